@@ -1,0 +1,66 @@
+// Paged addressing: streams a range of one head's keys and values into shared memory.
+#pragma once
+#include "attention/task.cuh"
+#include "tile/shared_tile.cuh"
+
+namespace rtc {
+
+template <Dtype kType, int kKeys, int kHeadDim, int kValueDim>
+struct KvStage {
+  using K = SharedTile<kType, kKeys, kHeadDim>;
+  using V = SharedTile<kType, kKeys, kValueDim>;
+  K k;
+  V v;
+  float k_scale[kKeys], v_scale[kKeys];  // filled only for per-token scales
+};
+
+// Lane r looks up row r of each tile, so a tile may start anywhere and span any number of pages.
+template <int kKeys, int kBlockSize, bool kTokenScales>
+struct PagedReader {
+  const PagedCache& cache;
+  const char* table_row;
+  int head;
+  Range slots;  // still to be read, counted along the table row
+  u32 page_low = 0, page_high = 0;
+  bool met_bad_page = false;
+
+  RTC_FN PagedReader(const PagedCache& cache, int sequence, int head, Range slots)
+      : cache(cache), table_row(at(cache.table, sequence)), head(head), slots(slots) {
+    look_up();
+  }
+
+  // Rows past the end repeat the last one, so that every address is readable.
+  RTC_FN u32 lane_slot() const { return min(slots.begin + lane() % kKeys, slots.end - 1); }
+
+  // The halves stay apart until they are used, a tile later: joining them would wait for the load.
+  RTC_FN void look_up() {
+    if (slots.begin >= slots.end) return;
+    const char* entry = table_row + lane_slot() / kBlockSize * cache.table.stride[1];
+    page_low = read<u32>(entry);
+    if (cache.table.dtype == Dtype::int64) page_high = read<u32>(entry + 4);
+  }
+
+  // Starts the next tile, if there is one, and commits a group of copies in any case.
+  template <class Stage>
+  RTC_FN void fetch(Stage& stage) {
+    const int count = slots.end - slots.begin;
+    if (count > 0) {
+      const bool is_bad = page_high != 0 || page_low >= cache.pages;
+      const u32 page = is_bad ? 0 : page_low, offset = lane_slot() % kBlockSize;
+      met_bad_page |= is_bad;
+      slots.begin += kKeys;
+      look_up();  // before the copies, or it would queue behind them
+      stage.k.fill(at(cache.k, page, offset, head), count);
+      stage.v.fill(at(cache.v, page, offset, head), count);
+      if (kTokenScales && lane() < kKeys) {
+        if (cache.k_token_scale.data)
+          copy_async<4>(&stage.k_scale[lane()], at(cache.k_token_scale, page, offset, head), true);
+        if (cache.v_token_scale.data)
+          copy_async<4>(&stage.v_scale[lane()], at(cache.v_token_scale, page, offset, head), true);
+      }
+    }
+    commit_copies();
+  }
+};
+
+}  // namespace rtc

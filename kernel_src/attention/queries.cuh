@@ -1,0 +1,58 @@
+// Query rows in registers, as the right operand of K Q^T.
+#pragma once
+#include "tile/shared_tile.cuh"
+
+namespace rtc {
+
+template <class KTile, Dtype kType, int kHeadDim, int kGroups>
+struct Queries {
+  // 8-bit keys are widened to fp16, so the queries must become fp16 too.
+  static constexpr Dtype kOperandType = KTile::kBytewise ? Dtype::fp16 : kType;
+
+  Mma::B operand[kGroups][KTile::kFragments] = {};
+  float unit = 1;  // real value = operand * unit
+
+  // `row` is the address of query Mma::b_col() of the group, 16-byte aligned and dense.
+  RTC_FN void load(int group, const char* row) {
+#pragma unroll
+    for (int f = 0; f < KTile::kFragments; f += KTile::kStepFragments)
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int channel = KTile::channel(f, Mma::b_row(i));
+        if (KTile::channel(f, 15) >= kHeadDim && channel >= kHeadDim) continue;
+        if constexpr (KTile::kBytewise) {
+          const auto pairs = read<Vector<u32, 2>>(row + channel * 2);
+          operand[group][f].r[i] = (pairs[0] & 0xffff) | pairs[1] << 16;
+          operand[group][f + 1].r[i] = pairs[0] >> 16 | (pairs[1] & 0xffff0000);
+        } else {
+          operand[group][f].r[i] = read<u32>(row + channel * 2);
+        }
+      }
+  }
+
+  // bf16 has the wider range, so a power of two first brings the largest value to 2^14. That is
+  // exact for all values within 2^28 of it.
+  RTC_FN void convert() {
+    if constexpr (kOperandType != kType) {
+      float top = 0;
+      for_each_pair([&](u32&, float low, float high) {
+        top = fmaxf(top, fmaxf(finite_magnitude(low), finite_magnitude(high)));
+      });
+      const int shift = max(exponent_of(warp_max(top)) - 14, -60);
+      const float factor = power_of_two(-shift);
+      for_each_pair([&](u32& pair, float low, float high) { pair = pack<kOperandType>(low * factor, high * factor); });
+      unit = power_of_two(shift);
+    }
+  }
+
+  template <class Visit>
+  RTC_FN void for_each_pair(Visit visit) {
+#pragma unroll
+    for (int n = 0; n < kGroups * KTile::kFragments * 2; ++n) {
+      u32& pair = operand[n / 2 / KTile::kFragments][n / 2 % KTile::kFragments].r[n % 2];
+      visit(pair, half_to_float<kType>(pair), half_to_float<kType>(pair >> 16));
+    }
+  }
+};
+
+}  // namespace rtc

@@ -1,0 +1,88 @@
+// Who reads which keys. The tiles of all tasks, laid end to end, are cut into `parts` shares.
+// A share holds whole tasks, and at each end perhaps a piece of one, which leaves a partial result.
+//
+// Any rising list of cuts gives the right answer, so a plan made for other lengths is only slower.
+#pragma once
+#include "attention/task.cuh"
+
+namespace rtc {
+
+struct alignas(8) Cut { int task, tile; };
+struct Share { Cut from, to; };
+
+// Finds the cuts of equal cost. A warp does this alone, so a kernel can schedule itself with no
+// barrier and no launch before it: each lane sums a run of tasks, and the warp descends into the
+// run that holds the cut.
+struct Balancer {
+  struct Runs {
+    int first, end, run;  // lane l has tasks [first + l * run, first + (l + 1) * run), up to `end`
+    i64 cost_through;     // of this lane's run and those before it
+  };
+
+  const Batch& batch;
+  int tile_keys;
+  Runs top;
+  i64 total, quota;
+
+  RTC_FN Balancer(const Batch& batch, int tile_keys, int parts) : batch(batch), tile_keys(tile_keys) {
+    top = survey(0, batch.tasks);
+    total = shuffle(top.cost_through, kLanes - 1);
+    quota = ceil_div<u64>(total, parts);
+  }
+
+  RTC_FN Runs survey(int first, int end) const {
+    const int run = ceil_div(end - first, kLanes), mine = first + lane() * run;
+    i64 cost = 0;
+#pragma unroll 1
+    for (int index = mine; index < min(mine + run, end); ++index)
+      cost += kTaskCost + describe_task(batch, index).tiles(tile_keys);
+    return {first, end, run, warp_prefix_sum(cost)};
+  }
+
+  RTC_FN Cut cut(int part) const {
+    i64 cost = part * quota;
+    if (cost >= total) return {batch.tasks, 0};
+    for (Runs runs = top;;) {
+      const int owner = warp_count(runs.cost_through <= cost);
+      if (owner > 0) cost -= shuffle(runs.cost_through, owner - 1);
+      const int first = runs.first + owner * runs.run;
+      if (runs.run == 1) return {first, max(int(cost) - kTaskCost, 0)};
+      runs = survey(first, min(first + runs.run, runs.end));
+    }
+  }
+};
+
+// Cuts that depend on nothing but the task's own length: every task has `splits` parts to itself.
+RTC_FN Share fixed_share(const Batch& batch, const Schedule& schedule, int tile_keys, int part) {
+  const int task = part / schedule.splits, split = part % schedule.splits;
+  const int tiles = describe_task(batch, task).tiles(tile_keys);
+  const int step = max(ceil_div(tiles, schedule.splits), kShortestFixedPiece / tile_keys);
+  const auto cut = [&](int n) { return n == 0 || n * step < tiles ? Cut{task, n * step} : Cut{task + 1, 0}; };
+  return {cut(split), cut(split + 1)};
+}
+
+RTC_FN Share planned_share(const Batch& batch, const Schedule& schedule, int part) {
+  const auto cut = [&](int n) {
+    const Cut planned = read<Cut>(schedule.plan + n * sizeof(Cut));
+    return n == schedule.parts || u32(planned.task) >= u32(batch.tasks) ? Cut{batch.tasks, 0} : planned;
+  };
+  return {cut(part), cut(part + 1)};
+}
+
+RTC_FN Share find_share(const Batch& batch, const Schedule& schedule, int tile_keys, int part) {
+  if (schedule.plan) return planned_share(batch, schedule, part);
+  if (schedule.splits) return fixed_share(batch, schedule, tile_keys, part);
+  const Balancer balancer(batch, tile_keys, schedule.parts);
+  return {balancer.cut(part), balancer.cut(part + 1)};
+}
+
+// What the merge needs to know of a task. It was cut if the two parts differ.
+struct alignas(16) Span { int first_part, last_part, q_row; };
+
+// Where a piece leaves its partial result. A part continues at most one task and opens at most one
+// that it cannot finish, so parts + min(parts, tasks) slots serve any lengths.
+RTC_FN int partial_slot(int parts, int part, int task, bool opens_task) {
+  return opens_task ? parts + min(part, task) : part;
+}
+
+}  // namespace rtc

@@ -1,0 +1,32 @@
+// Raises each scale until the values that share it fit the stored type.
+// Positive floats order like their bits, so an integer maximum does it, in any order.
+#include "generated/spec.cuh"
+#include "tile/rows.cuh"
+
+namespace rtc {
+
+RTC_FN void raise_scale(char* scale, float needed) {
+  if (needed > read<float>(scale)) atomic_max(reinterpret_cast<u32*>(scale), bit_cast<u32>(needed));
+}
+
+RTC_KERNEL(find_scales, FindScalesParams, kWarps) {
+  const Segment segment = Segment::number(warp_in_grid<kWarps>(), p.grid);
+  follow_previous_kernel();
+  if (segment.is_outside(p.grid)) return;
+
+  const Row values = segment.of(p.source), scales = segment.of(p.scale);
+  if (scales.stride == 0) {
+    const float needed = scale_for(row_magnitude(values, segment.begin), p.largest);
+    if (lane() == 0) raise_scale(scales.data, needed);
+    return;
+  }
+  for (i64 first = segment.lane_begin(); first < segment.end; first += kWarpValues) {
+    const Quad x = values.load(first);
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (first + i < segment.end)
+        raise_scale(scales.data + (first + i) * scales.stride, scale_for(finite_magnitude(x[i]), p.largest));
+  }
+}
+
+}  // namespace rtc

@@ -1,0 +1,221 @@
+// Attention of a few query tokens a sequence over a paged cache.
+//
+// Roles.   Every warp works alone, on one share of the keys (attention/schedule.cuh) and one
+//          column: a KV head and up to kQueryRows (token, head) pairs that read it. Neighbouring
+//          warps have the same share and neighbouring heads, so a block reads whole pages.
+// Math.    Transposed, S^T = K Q^T and O^T = V^T P^T, because the long side of the instruction is
+//          then filled with keys and channels, and only its short side is padded with queries.
+// Memory.  Each warp has a ring of kStages tiles of K and V, which it reuses to turn its result
+//          back into rows.
+// Sync.    No block barrier. A warp waits for its own copies and then for its own lanes.
+//
+// A task that lies in one share is stored here; merge_pieces.cu finishes the others.
+#include "attention/merge.cuh"
+#include "attention/paged.cuh"
+#include "attention/queries.cuh"
+#include "attention/schedule.cuh"
+#include "attention/scores.cuh"
+#include "attention/softmax.cuh"
+#include "generated/spec.cuh"
+
+namespace rtc {
+
+constexpr int kGroups = kQueryRows / Mma::kCols;
+constexpr int kKeyBlocks = kTileKeys / 16;
+
+using Stage = KvStage<kKvDtype, kTileKeys, kHeadDim, kValueDim>;
+using Q = Queries<Stage::K, kDtype, kHeadDim, kGroups>;
+using Softmax = OnlineSoftmax<Stage::V::kFragments>;
+constexpr Dtype kOperandType = Q::kOperandType;
+
+union WarpMemory {
+  Stage ring[kStages];
+  struct {
+    alignas(16) float out[kQueryRows][Stage::V::kFragments * 16 + 4];  // + 4 spreads rows over banks
+    float lse[kQueryRows];
+  } result;
+};
+static_assert(sizeof(WarpMemory) * kWarps == kSharedBytes);
+
+// The query rows of one warp. Heads vary fastest, then tokens.
+struct Column {
+  int kv_head, first_row, rows;
+
+  RTC_FN Column(const DecodeParams& p, int index)
+      : kv_head(index / p.row_tiles), first_row(index % p.row_tiles * kQueryRows),
+        rows(min(p.batch.q_len * kGqaRatio - first_row, kQueryRows)) {}
+
+  RTC_FN int token(int row) const { return (first_row + row) / kGqaRatio; }
+  RTC_FN int head(int row) const { return kv_head * kGqaRatio + (first_row + row) % kGqaRatio; }
+};
+
+// One column's attention over some of one task's keys.
+struct Attention {
+  const DecodeParams& p;
+  const Task& task;
+  const Column& column;
+  Q q;
+  ScoreRule<kExtras> rules[kGroups][Mma::kLaneCols];
+  Softmax softmax[kGroups];
+  float v_scale;
+
+  RTC_FN Attention(const DecodeParams& p, const Task& task, const Column& column) : p(p), task(task), column(column) {
+    const float k_scale = load_scale(p.cache.k_scale, task.sequence, column.kv_head);
+    v_scale = load_scale(p.cache.v_scale, task.sequence, column.kv_head);
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) {
+      const int q_row = g * Mma::kCols + Mma::b_col();
+      if (q_row < column.rows) q.load(g, at(p.q, task.q_row, column.token(q_row), column.head(q_row)));
+#pragma unroll
+      for (int c = 0; c < Mma::kLaneCols; ++c) {
+        const int row = g * Mma::kCols + Mma::col(c), token = column.token(row), head = column.head(row);
+        if (row >= column.rows) continue;
+        const float q_scale = load_scale(p.q_token_scale, task.q_row, token, head) *
+                              load_scale(p.q_scale, task.sequence, column.kv_head);
+        rules[g][c].set(p.batch, p.scoring, task, token, head, q_scale * k_scale);
+      }
+    }
+  }
+
+  RTC_FN void attend(const Stage& stage, int first_key) {
+    Mma::C s[kGroups][kKeyBlocks] = {};
+#pragma unroll
+    for (int b = 0; b < kKeyBlocks; ++b)
+      stage.k.for_each_fragment<false>(16 * b, [&](int f, const Mma::A& k) {
+#pragma unroll
+        for (int g = 0; g < kGroups; ++g) Mma::accumulate<kOperandType>(s[g][b], k, q.operand[g][f]);
+      });
+
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) dots_to_weights(g, s[g], stage, first_key);
+
+#pragma unroll
+    for (int b = 0; b < kKeyBlocks; ++b) {
+      Mma::B weights[kGroups];
+#pragma unroll
+      for (int g = 0; g < kGroups; ++g) weights[g] = Mma::to_b<kOperandType>(s[g][b]);
+      stage.v.for_each_fragment<true>(16 * b, [&](int f, const Mma::A& v) {
+#pragma unroll
+        for (int g = 0; g < kGroups; ++g) Mma::accumulate<kOperandType>(softmax[g].out[f], v, weights[g]);
+      });
+    }
+  }
+
+  // A per-token V scale goes into the weight. Its exponent also goes into the softmax's reference,
+  // which keeps the largest scaled weight near 1, and so within fp16, however small the scales are.
+  RTC_FN void dots_to_weights(int g, Mma::C (&s)[kKeyBlocks], const Stage& stage, int first_key) {
+    const bool scales_k = kExtras && p.cache.k_token_scale.data, scales_v = kExtras && p.cache.v_token_scale.data;
+    float peak[Mma::kLaneCols];
+#pragma unroll
+    for (int c = 0; c < Mma::kLaneCols; ++c) peak[c] = -kInf;
+#pragma unroll
+    for (int n = 0; n < 4 * kKeyBlocks; ++n) {
+      const int row = n / 4 * 16 + Mma::row(n % 4), c = Mma::lane_col(n % 4);
+      float& x = s[n / 4].v[n % 4];
+      const Key<kExtras> key(p.batch, p.scoring, task, first_key + row);
+      x = rules[g][c].logit(p.scoring, task, key, x * q.unit * (scales_k ? stage.k_scale[row] : 1.0f));
+      peak[c] = fmaxf(peak[c], scales_v ? x + clamp(exponent_of(stage.v_scale[row]), -60, 60) : x);
+    }
+    softmax[g].raise(peak);
+#pragma unroll
+    for (int n = 0; n < 4 * kKeyBlocks; ++n) {
+      float& x = s[n / 4].v[n % 4];
+      x = softmax[g].weigh(x, Mma::lane_col(n % 4));
+      if (scales_v) x *= stage.v_scale[n / 4 * 16 + Mma::row(n % 4)];
+    }
+  }
+
+  // Leaves the normalised rows and their LSE in shared memory.
+  RTC_FN void finish(WarpMemory& memory, bool faulty) {
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) {
+      float factor[Mma::kLaneCols];
+#pragma unroll
+      for (int c = 0; c < Mma::kLaneCols; ++c) {
+        const Softmax::Totals totals = softmax[g].finish(c);
+        factor[c] = faulty ? kNaN : totals.inverse_sum == 0 ? 0.0f : totals.inverse_sum * v_scale;
+        if (Mma::row(0) == 0) memory.result.lse[g * Mma::kCols + Mma::col(c)] = faulty ? kNaN : totals.lse;
+      }
+#pragma unroll
+      for (int n = 0; n < 4 * Stage::V::kFragments; ++n) {
+        const int f = n / 4, i = n % 4, c = Mma::lane_col(i);
+        memory.result.out[g * Mma::kCols + Mma::col(c)][Stage::V::channel(f, Mma::row(i))] =
+            softmax[g].out[f].v[i] * factor[c];
+      }
+    }
+    sync_warp();
+  }
+};
+
+RTC_FN void attend_to_keys(const DecodeParams& p, const Task& task, const Column& column, Range keys, WarpMemory& memory) {
+  PagedReader<kTileKeys, kBlockSize, kExtras> reader(
+      p.cache, task.sequence, column.kv_head, {task.padding + keys.begin, task.padding + keys.end});
+  Attention attention(p, task, column);
+#pragma unroll 1
+  for (int stage = 0; stage < kStages; ++stage) reader.fetch(memory.ring[stage]);
+  attention.q.convert();
+
+#pragma unroll 1
+  for (int key = keys.begin, stage = 0; key < keys.end; key += kTileKeys) {
+    wait_for_copies<kStages - 1>();
+    sync_warp();
+    attention.attend(memory.ring[stage], key);
+    sync_warp();
+    reader.fetch(memory.ring[stage]);
+    stage = stage + 1 == kStages ? 0 : stage + 1;
+  }
+  attention.finish(memory, task.faulty || warp_any(reader.met_bad_page));
+}
+
+// Calls store(token, head, channel, state) for every four channels of the column's result.
+template <class Store>
+RTC_FN void for_each_state(const Column& column, const WarpMemory& memory, Store store) {
+#pragma unroll 1
+  for (int n = lane(); n < column.rows * (kValueDim / 4); n += kLanes) {
+    const int row = n / (kValueDim / 4), channel = n % (kValueDim / 4) * 4;
+    const Quad out = *reinterpret_cast<const Quad*>(&memory.result.out[row][channel]);
+    store(column.token(row), column.head(row), channel, State{out, memory.result.lse[row]});
+  }
+  sync_warp();
+}
+
+RTC_KERNEL(paged_decode, DecodeParams, kWarps) {
+  WarpMemory& memory = reinterpret_cast<WarpMemory*>(shared_memory())[warp_in_block()];
+  const u32 worker = warp_in_grid<kWarps>();
+  const int part = worker / p.columns, column_index = worker % p.columns;
+  const Column column(p, column_index);
+  follow_previous_kernel();
+  if (part >= p.schedule.parts) return;
+
+  const auto [from, to] = find_share(p.batch, p.schedule, kTileKeys, part);
+#pragma unroll 1
+  for (int index = from.task; index < to.task + (to.tile > 0); ++index) {
+    const Task task = describe_task(p.batch, index);
+    const bool opens = index > from.task || from.tile <= 0, closes = index < to.task;
+    if (p.partials.spans && column_index == 0 && lane() == 0) {
+      Span& span = reinterpret_cast<Span*>(p.partials.spans)[index];
+      if (opens) span.first_part = part, span.q_row = task.q_row;
+      if (closes) span.last_part = part;
+    }
+    if (task.q_row < 0) continue;
+
+    const auto key_at = [&](int tile) {
+      return min(task.keys.begin + min(tile, task.tiles(kTileKeys)) * kTileKeys, task.keys.end);
+    };
+    const Range keys = {opens ? task.keys.begin : key_at(from.tile), closes ? task.keys.end : key_at(to.tile)};
+    attend_to_keys(p, task, column, keys, memory);
+
+    if (opens && closes) {
+      for_each_state(column, memory, [&](int token, int head, int channel, const State& state) {
+        store_result(p.output, task.q_row, token, head, channel, state);
+      });
+    } else {
+      const int slot = partial_slot(p.schedule.parts, part, index, opens);
+      for_each_state(column, memory, [&](int token, int head, int channel, const State& state) {
+        store_partial(p.partials, slot, token * p.output.heads + head, channel, state);
+      });
+    }
+  }
+}
+
+}  // namespace rtc

@@ -1,0 +1,92 @@
+// AMD instructions that gfx90a, gfx942 and gfx950 share.
+//
+// The FP8 conversion instructions are not used: they read FNUZ on gfx942 and OCP on gfx950, and
+// gfx90a has none, whereas a dtype must mean the same bytes on every GPU.
+#pragma once
+#include "generated/params.cuh"
+#include "generated/target.cuh"
+
+#define RTC_KERNEL(name, Params, warps) \
+  extern "C" __global__ void __launch_bounds__(64 * (warps)) name(const Params p)
+
+namespace rtc {
+
+template <class T, int kCount>
+using Native = T __attribute__((ext_vector_type(kCount)));
+
+RTC_FN int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+RTC_FN u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+
+RTC_FN char* shared_memory() {
+  extern __shared__ __attribute__((aligned(128))) char dynamic_shared[];
+  return dynamic_shared;
+}
+
+RTC_FN void sync_warp() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+RTC_FN u32 shuffle_word(u32 word, int source) { return __builtin_amdgcn_ds_bpermute(source * 4, word); }
+RTC_FN u64 ballot(bool condition) { return __builtin_amdgcn_ballot_w64(condition); }
+RTC_FN int count_bits(u64 bits) { return __builtin_popcountll(bits); }
+
+RTC_FN void atomic_max(u32* at, u32 value) {
+  __hip_atomic_fetch_max(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+// There is no dependent launch: stream order does this.
+RTC_FN void wait_for_previous_kernel() {}
+RTC_FN void admit_next_kernel() {}
+
+RTC_FN float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+RTC_FN float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
+RTC_FN float fp16_to_float(u16 bits) { return bit_cast<_Float16>(bits); }
+
+// Two floats as fp16 or bf16 in one register, rounded to nearest-even.
+template <Dtype kType>
+RTC_FN u32 pack(float low, float high) {
+  if constexpr (kType == Dtype::fp16)
+    return bit_cast<u32>(Native<_Float16, 2>{_Float16(low), _Float16(high)});
+  else
+    return bit_cast<u16>(__bf16(low)) | u32(bit_cast<u16>(__bf16(high))) << 16;
+}
+
+RTC_FN u32 fma_fp16x2(u32 a, u32 b, u32 c) {
+  using Pair = Native<_Float16, 2>;
+  return bit_cast<u32>(__builtin_elementwise_fma(bit_cast<Pair>(a), bit_cast<Pair>(b), bit_cast<Pair>(c)));
+}
+
+template <int kFirstByte>
+__device__ u32 e4m3_to_fp16x2(u32 bytes);  // never called: kNativeE4m3 is false
+
+// Copies 4 or 16 bytes to shared memory through registers, or zeros unless `wanted`.
+// The load is unconditional so that the compiler can issue a tile's loads together; the other
+// warps of the block cover the wait.
+template <int kBytes>
+RTC_FN void copy_async(void* smem, const char* source, bool wanted) {
+  using Words = Native<u32, kBytes / 4>;
+  using GlobalWords = const Words __attribute__((address_space(1)));
+  const Words words = __builtin_nontemporal_load((GlobalWords*)source);
+  *static_cast<Words*>(smem) = words & (wanted ? ~0u : 0u);
+}
+
+RTC_FN void commit_copies() {}
+template <int kPending> RTC_FN void wait_for_copies() {}
+
+template <Dtype kType>
+RTC_FN void mfma_16x16x16(float (&c)[4], const u32 (&a)[2], const u32 (&b)[2]) {
+  using Halves = Native<_Float16, 4>;
+  using Shorts = Native<short, 4>;
+  const Native<u32, 2> left = {a[0], a[1]}, right = {b[0], b[1]};
+  Native<float, 4> sum = {c[0], c[1], c[2], c[3]};
+  if constexpr (kType == Dtype::fp16)
+    sum = __builtin_amdgcn_mfma_f32_16x16x16f16(bit_cast<Halves>(left), bit_cast<Halves>(right), sum, 0, 0, 0);
+  else
+    sum = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bit_cast<Shorts>(left), bit_cast<Shorts>(right), sum, 0, 0, 0);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) c[i] = sum[i];
+}
+
+}  // namespace rtc

@@ -1,0 +1,49 @@
+// The matrix product on MFMA 16x16x16. The members mean what they do in nvidia/mma.cuh.
+#pragma once
+#include "target/amd/instructions.cuh"
+
+namespace rtc {
+
+constexpr int kLanes = 64;
+RTC_FN int lane() { return thread_index() % kLanes; }
+
+struct Mma {
+  static constexpr int kCols = 16;
+  static constexpr int kLaneCols = 1;
+  static constexpr int kColSpacing = 16;
+  static constexpr int kRegsA = 2;
+
+  struct A { u32 r[kRegsA]; };
+  struct B { u32 r[2]; };
+  struct C { float v[4]; };
+
+  static RTC_FN int row(int i) { return lane() / 16 * 4 + i; }
+  static RTC_FN constexpr int lane_col(int) { return 0; }
+  static RTC_FN int col(int) { return lane() % 16; }
+
+  static RTC_FN int b_row(int i) { return lane() / 16 * 4 + i * 2; }
+  static RTC_FN int b_col() { return lane() % 16; }
+
+  template <class Tile>
+  static RTC_FN A load(const Tile& tile, int row, int byte) {
+    const auto words = read<Vector<u32, 2>>(tile.at(row + lane() % 16, byte + lane() / 16 * 8));
+    return {{words[0], words[1]}};
+  }
+
+  template <class Tile>
+  static RTC_FN A load_transposed(const Tile& tile, int row, int byte) {
+    const auto unit = [&](int i) -> u32 {
+      return read<u16>(tile.at(row + lane() / 16 * 4 + i, byte + lane() % 16 * 2));
+    };
+    return {{unit(0) | unit(1) << 16, unit(2) | unit(3) << 16}};
+  }
+
+  // C already has the layout of B.
+  template <Dtype kType>
+  static RTC_FN B to_b(const C& c) { return {{pack<kType>(c.v[0], c.v[1]), pack<kType>(c.v[2], c.v[3])}}; }
+
+  template <Dtype kType>
+  static RTC_FN void accumulate(C& c, const A& a, const B& b) { mfma_16x16x16<kType>(c.v, a.r, b.r); }
+};
+
+}  // namespace rtc

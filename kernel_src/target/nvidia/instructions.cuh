@@ -1,0 +1,128 @@
+// NVIDIA instructions, sm_80 and later.
+#pragma once
+#include "generated/params.cuh"
+#include "generated/target.cuh"
+
+#define RTC_KERNEL(name, Params, warps) \
+  extern "C" __global__ void __launch_bounds__(32 * (warps), 1) name(const __grid_constant__ Params p)
+
+namespace rtc {
+
+RTC_FN int thread_index() { return threadIdx.x; }
+RTC_FN u32 block_index() { return blockIdx.x; }
+
+RTC_FN char* shared_memory() {
+  extern __shared__ __align__(128) char dynamic_shared[];
+  return dynamic_shared;
+}
+
+RTC_FN u32 shared_address(const void* smem) { return u32(__cvta_generic_to_shared(smem)); }
+
+RTC_FN void sync_warp() { __syncwarp(); }
+RTC_FN u32 shuffle_word(u32 word, int source) { return __shfl_sync(~0u, word, source); }
+RTC_FN u64 ballot(bool condition) { return __ballot_sync(~0u, condition); }
+RTC_FN int count_bits(u64 bits) { return __popcll(bits); }
+RTC_FN void atomic_max(u32* at, u32 value) { atomicMax(at, value); }
+
+RTC_FN void wait_for_previous_kernel() {
+  if constexpr (kDependentLaunch) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+RTC_FN void admit_next_kernel() {
+  if constexpr (kDependentLaunch) asm volatile("griddepcontrol.launch_dependents;");
+}
+
+RTC_FN float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+RTC_FN float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+RTC_FN float fp16_to_float(u16 bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+// Two floats as fp16 or bf16 in one register, rounded to nearest-even.
+template <Dtype kType>
+RTC_FN u32 pack(float low, float high) {
+  u32 pair;
+  if constexpr (kType == Dtype::fp16)
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+RTC_FN u32 fma_fp16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// Bytes 0 and 2 (or 1 and 3) of a word, from e4m3 to two fp16. Needs kNativeE4m3.
+template <int kFirstByte>
+RTC_FN u32 e4m3_to_fp16x2(u32 bytes) {
+  const u32 sorted = __byte_perm(bytes, 0, 0x3120);
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(sorted >> 16 * kFirstByte)));
+  return pair;
+}
+
+// Starts a copy of 4 or 16 bytes to shared memory, or of zeros unless `wanted`.
+// The source must be readable either way. 16-byte copies are streams: they bypass L1 and are the
+// first to leave L2.
+template <int kBytes>
+RTC_FN void copy_async(void* smem, const char* source, bool wanted) {
+  const u32 to = shared_address(smem), bytes = wanted ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+                 :: "r"(to), "l"(source), "r"(bytes), "l"(policy) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                 :: "r"(to), "l"(source), "r"(bytes) : "memory");
+  }
+}
+
+// Closes a group of this lane's copies.
+RTC_FN void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most the newest kPending groups of this lane are unfinished.
+template <int kPending>
+RTC_FN void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(kPending) : "memory"); }
+
+// Four 8 x 8 matrices of 16-bit units. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool kTransposed>
+RTC_FN void ldmatrix(u32 (&r)[4], const void* smem_row) {
+  if constexpr (kTransposed)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(smem_row)) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(smem_row)) : "memory");
+}
+
+// Transposes an 8 x 8 matrix of 16-bit units, held two to a lane.
+RTC_FN u32 movmatrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+template <Dtype kType>
+RTC_FN void mma_m16n8k16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+#define RTC_MMA(type)                                                             \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "     \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"  \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                   \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kType == Dtype::fp16) RTC_MMA("f16"); else RTC_MMA("bf16");
+#undef RTC_MMA
+}
+
+}  // namespace rtc

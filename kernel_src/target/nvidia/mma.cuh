@@ -1,0 +1,54 @@
+// The matrix product on mma.sync m16n8k16.
+#pragma once
+#include "target/nvidia/instructions.cuh"
+
+namespace rtc {
+
+constexpr int kLanes = 32;
+RTC_FN int lane() { return thread_index() % kLanes; }
+
+struct Mma {
+  static constexpr int kCols = 8;
+  static constexpr int kLaneCols = 2;    // columns of C that one lane holds
+  static constexpr int kColSpacing = 4;  // lanes this far apart hold the same columns
+  static constexpr int kRegsA = 4;
+
+  struct A { u32 r[kRegsA]; };
+  struct B { u32 r[2]; };
+  struct C { float v[4]; };
+
+  // C::v[i] is the element at row(i) and col(lane_col(i)).
+  static RTC_FN int row(int i) { return lane() / 4 + i / 2 * 8; }
+  static RTC_FN constexpr int lane_col(int i) { return i % 2; }
+  static RTC_FN int col(int lane_col) { return lane() % 4 * 2 + lane_col; }
+
+  // B::r[i] holds rows b_row(i) and the next, of column b_col().
+  static RTC_FN int b_row(int i) { return lane() % 4 * 2 + i * 8; }
+  static RTC_FN int b_col() { return lane() / 4; }
+
+  // The 16 x 16 units of 16 bits that start at (row, byte) of a shared tile.
+  template <class Tile>
+  static RTC_FN A load(const Tile& tile, int row, int byte) {
+    A a;
+    ldmatrix<false>(a.r, tile.at(row + lane() % 16, byte + lane() / 16 * 16));
+    return a;
+  }
+
+  template <class Tile>
+  static RTC_FN A load_transposed(const Tile& tile, int row, int byte) {
+    A a;
+    ldmatrix<true>(a.r, tile.at(row + lane() % 8 + lane() / 16 * 8, byte + lane() / 8 % 2 * 16));
+    return a;
+  }
+
+  // A result, rounded, as the right operand of the next product.
+  template <Dtype kType>
+  static RTC_FN B to_b(const C& c) {
+    return {{movmatrix(pack<kType>(c.v[0], c.v[1])), movmatrix(pack<kType>(c.v[2], c.v[3]))}};
+  }
+
+  template <Dtype kType>
+  static RTC_FN void accumulate(C& c, const A& a, const B& b) { mma_m16n8k16<kType>(c.v, a.r, b.r); }
+};
+
+}  // namespace rtc

@@ -1,0 +1,68 @@
+// The target layer: all that differs between chips. Each vendor has two headers.
+//
+//   instructions.cuh  one function per instruction; the CPU emulator replaces this file alone
+//   mma.cuh           `Mma`, the matrix product C[16][kCols] += A[16][16] B[16][kCols], and
+//                     which lane holds which element
+//
+// "Warp" also stands for an AMD wavefront, and kLanes is its width.
+#pragma once
+#include "generated/target.cuh"
+
+#if RTC_AMD
+#include "target/amd/mma.cuh"
+#else
+#include "target/nvidia/mma.cuh"
+#endif
+
+namespace rtc {
+
+RTC_FN int warp_in_block() { return thread_index() / kLanes; }
+
+template <int kWarps>
+RTC_FN u32 warp_in_grid() { return block_index() * kWarps + warp_in_block(); }
+
+// The value that lane `source` holds, for any type of 4 or 8 bytes.
+template <class T>
+RTC_FN T shuffle(T value, int source) {
+  auto words = bit_cast<Vector<u32, sizeof(T) / 4>>(value);
+#pragma unroll
+  for (int i = 0; i < int(sizeof(T) / 4); ++i) words[i] = shuffle_word(words[i], source);
+  return bit_cast<T>(words);
+}
+
+// Reductions over the lanes that are a multiple of `spacing` apart. All of them get the result.
+RTC_FN float warp_max(float x, int spacing = 1) {
+#pragma unroll
+  for (int bit = kLanes / 2; bit > 0; bit /= 2)
+    if (bit >= spacing) x = fmaxf(x, shuffle(x, lane() ^ bit));
+  return x;
+}
+
+RTC_FN float warp_sum(float x, int spacing = 1) {
+#pragma unroll
+  for (int bit = kLanes / 2; bit > 0; bit /= 2)
+    if (bit >= spacing) x += shuffle(x, lane() ^ bit);
+  return x;
+}
+
+// The sum over this lane and those below it.
+RTC_FN i64 warp_prefix_sum(i64 x) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) {
+    const i64 below = shuffle(x, max(lane() - step, 0));
+    if (lane() >= step) x += below;
+  }
+  return x;
+}
+
+RTC_FN bool warp_any(bool condition) { return ballot(condition) != 0; }
+RTC_FN int warp_count(bool condition) { return count_bits(ballot(condition)); }
+
+// Every kernel calls this before it touches global memory. With dependent launch, a kernel is
+// placed on the chip while the one before it still runs, which hides the launch gap.
+RTC_FN void follow_previous_kernel() {
+  wait_for_previous_kernel();
+  admit_next_kernel();
+}
+
+}  // namespace rtc

@@ -1,0 +1,82 @@
+// Single values between float and their stored bits, with the dtype known only at run time.
+// Rounding is to nearest-even, and the 8-bit types saturate. FP8 is done in integer arithmetic, so
+// the bytes are the same on every GPU.
+#pragma once
+#include "target/target.cuh"
+
+namespace rtc {
+
+RTC_FN constexpr int size_of(Dtype type) {
+  return type == Dtype::fp32 ? 4 : type == Dtype::fp16 || type == Dtype::bf16 ? 2 : 1;
+}
+
+struct Fp8 {
+  int mantissa_bits, bias;
+  float largest;
+  bool fnuz;  // no infinity and no -0, whose byte 0x80 is the only NaN
+
+  static RTC_FN Fp8 of(Dtype type) {
+    if (type == Dtype::fp8_e4m3) return {3, 7, 448.0f, false};
+    if (type == Dtype::fp8_e4m3fnuz) return {3, 8, 240.0f, true};
+    if (type == Dtype::fp8_e5m2) return {2, 15, 57344.0f, false};
+    return {2, 16, 57344.0f, true};
+  }
+
+  RTC_FN u32 encode(float x) const {
+    const float magnitude = fminf(fabsf(x), largest);
+    const int exponent = max(exponent_of(magnitude), 1 - bias);
+    const int steps = int(rintf(magnitude * power_of_two(mantissa_bits - exponent)));
+    const u32 code = ((exponent + bias - 1) << mantissa_bits) + steps;  // steps carry into the exponent
+    const u32 sign = fnuz && code == 0 ? 0 : bit_cast<u32>(x) >> 31 << 7;
+    return x != x ? (fnuz ? 0x80 : 0x7f) : sign | code;
+  }
+
+  RTC_FN float decode(u32 byte) const {
+    const int code = byte & 0x7f, exponent = max(code >> mantissa_bits, 1);
+    const int steps = code - ((exponent - 1) << mantissa_bits);
+    float magnitude = steps * power_of_two(exponent - bias - mantissa_bits);
+    if (magnitude > largest) magnitude = code == 0x7c ? kInf : kNaN;
+    return fnuz && byte == 0x80 ? kNaN : byte & 0x80 ? -magnitude : magnitude;
+  }
+};
+
+template <Dtype kType>
+RTC_FN float half_to_float(u32 bits) {
+  return kType == Dtype::fp16 ? fp16_to_float(u16(bits)) : bit_cast<float>(bits << 16);
+}
+
+// The stored bits of four values, each in the low end of a word.
+using QuadBits = Vector<u32, 4>;
+
+template <class To, class From, class Function>
+RTC_FN Vector<To, 4> map(const Vector<From, 4>& x, Function f) {
+  return {{To(f(x[0])), To(f(x[1])), To(f(x[2])), To(f(x[3]))}};
+}
+
+RTC_FN Quad decode(const QuadBits& bits, Dtype type) {
+  if (type == Dtype::bf16) return map<float>(bits, [](u32 b) { return half_to_float<Dtype::bf16>(b); });
+  if (type == Dtype::fp16) return map<float>(bits, [](u32 b) { return half_to_float<Dtype::fp16>(b); });
+  if (type == Dtype::fp32) return bit_cast<Quad>(bits);
+  if (type == Dtype::int8 || type == Dtype::uint8_offset) {
+    const u32 flip = type == Dtype::int8 ? 0x80 : 0;
+    return map<float>(bits, [&](u32 b) { return int(b ^ flip) - 128; });
+  }
+  const Fp8 format = Fp8::of(type);
+  return map<float>(bits, [&](u32 b) { return format.decode(b); });
+}
+
+RTC_FN QuadBits encode(const Quad& values, Dtype type) {
+  if (type == Dtype::bf16) return map<u32>(values, [](float x) { return pack<Dtype::bf16>(x, 0); });
+  if (type == Dtype::fp16) return map<u32>(values, [](float x) { return pack<Dtype::fp16>(x, 0); });
+  if (type == Dtype::fp32) return bit_cast<QuadBits>(values);
+  if (type == Dtype::int8 || type == Dtype::uint8_offset) {
+    const int offset = type == Dtype::int8 ? 0 : 128;
+    return map<u32>(values, [&](float x) {
+      return (int(x != x ? 0.0f : rintf(clamp(x, -128.0f, 127.0f))) + offset) & 0xff;
+    });
+  }
+  const Fp8 format = Fp8::of(type);
+  return map<u32>(values, [&](float x) { return format.encode(x); });
+}
+
+}  // namespace rtc

@@ -1,0 +1,60 @@
+// What the element-wise kernels share: a warp works on one segment of one row.
+#pragma once
+#include "tile/tensor.cuh"
+
+namespace rtc {
+
+constexpr int kWarpValues = 4 * kLanes;  // a warp's step along a row
+
+// Columns [begin, end) of row (i, j, k).
+struct Segment {
+  u32 i, j, k;
+  i64 begin, end;
+
+  static RTC_FN Segment number(u32 n, const RowGrid& grid) {
+    const u32 row = n / grid.segments, plane = row / grid.shape[2];
+    const i64 begin = i64(n % grid.segments) * kSegmentValues;
+    return {plane / grid.shape[1], plane % grid.shape[1], row % grid.shape[2],
+            begin, min(begin + kSegmentValues, grid.length)};
+  }
+
+  RTC_FN bool is_outside(const RowGrid& grid) const { return i >= grid.shape[0]; }
+  RTC_FN i64 lane_begin() const { return begin + 4 * lane(); }
+  RTC_FN Row of(const Tensor& t) const { return row_of(t, i, j, k, end); }
+};
+
+// Four factors from a row of fp32 scales, or `value` where there is no such row.
+RTC_FN Quad load_scales(const Row& scales, float value, i64 first) {
+  if (scales.data && scales.stride) return bit_cast<Quad>(scales.load_as<u32>(first));
+  if (scales.data) value = read<float>(scales.data);
+  return {{value, value, value, value}};
+}
+
+// to = from / scale or from * scale. With nothing to change the bits are copied, NaN included.
+RTC_FN void convert_quad(const Row& to, const Row& from, i64 first, const Quad& scale, Scaling scaling) {
+  QuadBits bits = from.load_bits(first);
+  if (scaling != Scaling::none || to.dtype != from.dtype) {
+    Quad x = decode(bits, from.dtype);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x[i] = scaling == Scaling::divide ? x[i] / scale[i] : x[i] * scale[i];
+    bits = encode(x, to.dtype);
+  }
+  to.store_bits(first, bits);
+}
+
+// The scale that maps a magnitude to the largest value of the stored type.
+RTC_FN float scale_for(float magnitude, float largest) { return fmaxf(magnitude / largest, kSmallestScale); }
+
+// The largest finite magnitude from column `begin` to the end of the row, in every lane.
+RTC_FN float row_magnitude(const Row& row, i64 begin) {
+  float top = 0;
+  for (i64 first = begin + 4 * lane(); first < row.length; first += kWarpValues) {
+    const Quad x = row.load(first);
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (first + i < row.length) top = fmaxf(top, finite_magnitude(x[i]));
+  }
+  return warp_max(top);
+}
+
+}  // namespace rtc

@@ -1,0 +1,45 @@
+// 8-bit cache bytes to fp16, two values at a time. fp16 holds every value of every 8-bit type
+// exactly, NaN and infinity included, and is the cheapest type to reach.
+#pragma once
+#include "target/target.cuh"
+
+namespace rtc {
+
+RTC_FN constexpr u32 twice(u32 half) { return half * 0x10001u; }
+
+// Bytes 0 and 2 (or 1 and 3) of a word, as two fp16.
+template <Dtype kType, int kFirstByte>
+RTC_FN u32 widen(u32 bytes) {
+  constexpr u32 kMinusZero = twice(0x8000);
+  if constexpr (kType == Dtype::int8 || kType == Dtype::uint8_offset) {
+    // As the low mantissa bits of 1024, an offset byte reads 1152 + its value.
+    constexpr u32 kFlip = kType == Dtype::int8 ? 0x80 : 0;
+    const u32 biased = (bytes >> 8 * kFirstByte & twice(0xff)) ^ twice(0x6400 | kFlip);
+    return fma_fp16x2(biased, twice(0x3c00), twice(0xe480));
+  } else if constexpr (kType == Dtype::fp8_e4m3 && kNativeE4m3) {
+    return e4m3_to_fp16x2<kFirstByte>(bytes);
+  } else {
+    const u32 high = bytes << 8 * (1 - kFirstByte);
+    const u32 sign = high & twice(0x8000), magnitude = high & twice(0x7f00);
+    if constexpr (kType == Dtype::fp8_e5m2) {
+      return sign | magnitude;
+    } else if constexpr (kType == Dtype::fp8_e4m3) {
+      // One bit to the right, the value is 256 times too small. Only 0x7f, NaN, carries into bit 14.
+      const u32 nan = ((magnitude >> 1) + twice(0x80)) & twice(0x4000);
+      return fma_fp16x2(sign | magnitude >> 1 | nan, twice(0x5c00), kMinusZero);
+    } else {
+      const u32 minus_zero = sign & ~(magnitude + twice(0x7f00));
+      const u32 nan = minus_zero - (minus_zero >> 6);
+      if constexpr (kType == Dtype::fp8_e4m3fnuz) {
+        return fma_fp16x2(sign | magnitude >> 1 | nan, twice(0x5800), kMinusZero);
+      } else {
+        // Half the e5m2 value: lower the exponent by one, or where it is below 2, halve the bits.
+        const u32 is_large = ((magnitude + twice(0x7800)) & twice(0x8000)) >> 15;
+        const u32 drop = is_large << 10 | (magnitude >> 1 & ~(is_large * 0xffff));
+        return sign | (magnitude - drop) | nan;
+      }
+    }
+  }
+}
+
+}  // namespace rtc

@@ -1,0 +1,22 @@
+"""LLM inference attention for NVIDIA and AMD GPUs, compiled at run time."""
+
+from rtc_attn.errors import CompileError, SetupError
+from rtc_attn.ops.append_kv import append_kv
+from rtc_attn.ops.merge_states import merge_states
+from rtc_attn.ops.paged_attention import paged_attention
+from rtc_attn.ops.plan_decode import DecodePlan, plan_decode
+from rtc_attn.ops.quantize import dequantize, quantize
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CompileError",
+    "DecodePlan",
+    "SetupError",
+    "append_kv",
+    "dequantize",
+    "merge_states",
+    "paged_attention",
+    "plan_decode",
+    "quantize",
+]

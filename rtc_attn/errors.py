@@ -1,0 +1,14 @@
+"""The errors that are not about a call's arguments, which raise TypeError or ValueError."""
+
+INSTALL_HINT = (
+    'Install the extra for your GPU: pip install "rtc-attn[cuda13]" (NVIDIA driver 580 or later), '
+    '"rtc-attn[cuda12]" or "rtc-attn[rocm]".'
+)
+
+
+class SetupError(RuntimeError):
+    """The driver, CuPy or a compiler is missing, or the GPU is not supported."""
+
+
+class CompileError(RuntimeError):
+    """A kernel did not compile, or is not in the cache while compiling is forbidden."""

@@ -1,0 +1,109 @@
+"""Parameter structs. One annotated dataclass gives both the C++ declaration and the bytes to launch with."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import struct
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass, is_dataclass
+from typing import Annotated, Any
+
+from rtc_attn.views import Address
+
+
+@dataclass(frozen=True)
+class Scalar:
+    c_type: str
+    code: str  # as the struct module spells it
+
+
+I32 = Annotated[int, Scalar("i32", "i")]
+U32 = Annotated[int, Scalar("u32", "I")]
+I64 = Annotated[int, Scalar("i64", "q")]
+F32 = Annotated[float, Scalar("float", "f")]
+Pointer = Annotated[Address | None, Scalar("char*", "Q")]
+
+
+@dataclass(frozen=True)
+class _Field:
+    name: str
+    kind: Scalar | type
+    count: int | None  # for an array, declared as Annotated[tuple[T, ...], count]
+
+
+@functools.cache
+def _fields(cls: type) -> tuple[_Field, ...]:
+    def field(name: str, hint: Any, count: int | None = None) -> _Field:
+        if is_dataclass(hint):
+            return _Field(name, typing.cast(type, hint), count)
+        if isinstance(hint, enum.EnumMeta):
+            return _Field(name, Scalar(hint.__name__, "i"), count)
+        if typing.get_origin(hint) is not Annotated:  # Python 3.10 wraps hints in Optional
+            return field(name, typing.get_args(hint)[0], count)
+        base, note = typing.get_args(hint)
+        return _Field(name, note, count) if isinstance(note, Scalar) else field(name, typing.get_args(base)[0], note)
+
+    return tuple(field(name, hint) for name, hint in typing.get_type_hints(cls, include_extras=True).items())
+
+
+@functools.cache
+def _format(cls: type) -> str:
+    """Every struct is aligned and padded to 8 bytes, which is what "0Q" does."""
+    codes = ((f.kind.code if isinstance(f.kind, Scalar) else _format(f.kind)) * (f.count or 1) for f in _fields(cls))
+    return f"0Q{''.join(codes)}0Q"
+
+
+def _values(params: Any) -> Iterator[Any]:
+    for field in _fields(params.__class__):
+        value = getattr(params, field.name)
+        items = value if field.count else (value,)
+        if isinstance(field.kind, Scalar):
+            yield from items
+        else:
+            for item in items:
+                yield from _values(item)
+
+
+@functools.cache
+def _offsets(cls: type) -> tuple[int, ...]:
+    offsets, end = [], 0
+    for code in _format(cls).replace("0Q", "|"):
+        size = 8 if code == "|" else struct.calcsize(code)
+        end += -end % size
+        if code != "|":
+            offsets.append(end)
+            end += size
+    return tuple(offsets)
+
+
+def pack(params: Any) -> tuple[bytes, list[tuple[int, Address]]]:
+    """The struct's bytes with every pointer null, and the byte offset of each pointer to fill in."""
+    values = list(_values(params))
+    pointers = [(at, v) for at, v in zip(_offsets(params.__class__), values, strict=True) if isinstance(v, Address)]
+    numbers = (0 if v is None or isinstance(v, Address) else v for v in values)
+    return struct.pack(_format(params.__class__), *numbers), pointers
+
+
+def declare(cls: type) -> str:
+    """The C++ declaration of a struct or an enum."""
+    if issubclass(cls, enum.Enum):
+        return f"enum class {cls.__name__} : i32 {{ {', '.join(f'{m.name} = {m.value}' for m in cls)} }};"
+    lines = [f"struct alignas(8) {cls.__name__} {{"]
+    for field in _fields(cls):
+        c_type = field.kind.c_type if isinstance(field.kind, Scalar) else field.kind.__name__
+        lines.append(f"  {c_type} {field.name}{f'[{field.count}]' if field.count else ''};")
+    lines.append(f"}};\nstatic_assert(sizeof({cls.__name__}) == {struct.calcsize(_format(cls))});")
+    return "\n".join(lines)
+
+
+def declare_constants(constants: dict[str, bool | int | float]) -> str:
+    def line(name: str, value: bool | int | float) -> str:
+        if isinstance(value, enum.Enum):
+            return f"constexpr auto {name} = {type(value).__name__}::{value.name};"
+        if isinstance(value, float):
+            return f"constexpr float {name} = {value!r}f;"
+        return f"constexpr {type(value).__name__} {name} = {str(value).lower()};"
+
+    return "\n".join(line(name, value) for name, value in constants.items())

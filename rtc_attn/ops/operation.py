@@ -1,0 +1,170 @@
+"""The path of every call. Checking and planning depend only on a call's signature (shapes, strides, dtypes,
+devices and options), so they run once for each; a warm call reads pointers, allocates and launches."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from rtc_attn.launch.program import SCRATCH, Program
+from rtc_attn.ops.arguments import Arguments
+from rtc_attn.runtime.arrays import CPU, LIBRARIES, Library, borrow, find_library, view_of
+from rtc_attn.runtime.build import is_switched_on
+from rtc_attn.runtime.execute import Executable
+from rtc_attn.runtime.gpu import Gpu
+from rtc_attn.runtime.host import Host
+
+P = TypeVar("P")
+
+MAX_SIGNATURES = 4096
+
+# The arguments that may be Python lists, with the kinds of NumPy dtype that they may hold and the one they become.
+_INDEX_LISTS = ("block_table", "seq_lens", "cu_seqlens_q", "kv_starts", "slots")
+_AITER_LISTS = ("block_tables", "context_lens", "cu_query_lens")
+_FLOAT_LISTS = ("q_scale", "k_scale", "v_scale", "out_scale", "scale", "alibi_slopes", "sinks", "bias")
+_LISTS: dict[str, tuple[str, type]] = {
+    **dict.fromkeys(_INDEX_LISTS + _AITER_LISTS, ("iu", np.int64)),
+    **dict.fromkeys(_FLOAT_LISTS, ("iuf", np.float32)),
+    "tree_mask": ("b", np.bool_),
+}
+
+
+@dataclass(frozen=True)
+class _Prepared(Generic[P]):
+    problem: P
+    library: Library
+    device: int
+    allocators: list[tuple[str, Callable[[], tuple[Any, int]]]]
+    gpu: Gpu | None
+    executable: Executable | None
+
+
+@dataclass(frozen=True)
+class Operation(Generic[P]):
+    check: Callable[..., P]  # takes Arguments, then the options
+    launch: Callable[[Program, P], None]
+    reference: Callable[[Any], None]
+    check_indices: Callable[[P, Host], None] | None = None  # what only the arrays' contents can show
+    _prepared: dict[Any, _Prepared[P]] = field(default_factory=dict)
+
+    def __call__(self, arrays: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+        """Run on `arrays`, whose first decides the library and device. Adds the results to them and returns them."""
+        signature: list[Any] = []
+        pointers: dict[str, int] = {}
+        held = []
+        for name, array in arrays.items():
+            if array is None:
+                continue
+            library = LIBRARIES.get(type(array))
+            if library is None:
+                if type(array) is float or isinstance(array, numbers.Real):
+                    signature.append((name, float(array)))
+                    continue
+                library, array = _adopt(name, array, signature)
+                held.append(array)
+            pointers[name], facts = library.describe(name, array)
+            signature.append((name, facts))
+
+        key = (*signature, *options.values())
+        try:
+            prepared = self._prepared[key]
+        except (KeyError, TypeError):
+            prepared = None
+        if prepared is None:
+            prepared = self._prepare(signature, options)  # which refuses unhashable options by name
+            if len(self._prepared) >= MAX_SIGNATURES:
+                self._prepared.clear()
+            self._prepared[key] = prepared
+
+        gpu = prepared.gpu
+        previous = gpu.select() if gpu else CPU
+        try:
+            for name, allocate in prepared.allocators:
+                arrays[name], pointers[name] = allocate()
+            if gpu and prepared.executable:
+                stream = prepared.library.stream(prepared.device)
+                if self.check_indices and is_switched_on("RTC_ATTN_CHECK") and gpu.capture_id(stream) is None:
+                    self.check_indices(prepared.problem, Host(pointers, lambda at, n: gpu.download(at, n, stream)))
+                prepared.executable.run(pointers, stream)
+            else:
+                host = Host(pointers, None)
+                if self.check_indices:
+                    self.check_indices(prepared.problem, host)
+                with np.errstate(all="ignore"):
+                    self.reference(host(prepared.problem))
+        finally:
+            if gpu:
+                gpu.restore(previous)
+        return arrays
+
+    def _prepare(self, signature: list[Any], options: dict[str, Any]) -> _Prepared[P]:
+        library, device = _home(signature)
+        given = {}
+        for name, facts in signature:
+            given[name] = facts if isinstance(facts, float) else view_of(name, facts)
+            if not isinstance(facts, float) and facts[1] != device:
+                raise ValueError(
+                    f"{name} is on {_place(facts[1])} and {signature[0][0]} is on {_place(device)}; "
+                    "all arrays need to be on one device"
+                )
+        gpu = library.gpu(device)
+        arguments = Arguments(given, gpu.chip if gpu else None)
+        problem = self.check(arguments, **options)
+        allocators = [(v.name, library.allocator(v.shape, v.dtype, device)) for v in arguments.results]
+        if gpu is None:
+            return _Prepared(problem, library, device, allocators, None, None)
+
+        program = Program(gpu.chip)
+        self.launch(program, problem)
+        if program.scratch_bytes:
+            allocators.append((SCRATCH, library.scratch_allocator(program.scratch_bytes, device)))
+        previous = gpu.select()
+        try:
+            return _Prepared(problem, library, device, allocators, gpu, Executable(program, gpu))
+        finally:
+            gpu.restore(previous)
+
+
+def hashable(option: object) -> object:
+    return tuple(option) if isinstance(option, list) else option
+
+
+def _place(device: int) -> str:
+    return "the CPU" if device == CPU else f"GPU {device}"
+
+
+def _home(signature: list[Any]) -> tuple[Library, int]:
+    """The library and device of a call's results: those of its first array."""
+    for _, facts in signature:
+        if not isinstance(facts, float):
+            return facts[0].for_results(facts[1]), facts[1]
+    return LIBRARIES[np.ndarray], CPU
+
+
+def _adopt(name: str, value: Any, signature: list[Any]) -> tuple[Library, Any]:
+    """An argument of a type not met before, a DLPack producer or a list, as an array of a known library."""
+    if library := find_library(value):
+        return library, value
+    library, device = _home(signature)
+    if hasattr(value, "__dlpack__"):
+        borrowed = borrow(name, value, None if device == CPU else library)
+        return LIBRARIES[type(borrowed)], borrowed
+    if name not in _LISTS or not isinstance(value, list | tuple | range):
+        raise TypeError(f"{name} is a {type(value).__name__}; it needs a NumPy, CuPy, PyTorch or DLPack array")
+
+    kinds, dtype = _LISTS[name]
+    try:
+        values = np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{name} is a list that is not a rectangle of numbers ({error})") from None
+    if values.size and values.dtype.kind not in kinds:
+        raise TypeError(f"{name} is a list of {values.dtype}; it needs {np.dtype(dtype)}")
+    gpu = library.gpu(device)
+    if gpu and gpu.capture_id(library.stream(device)) is not None:
+        raise TypeError(f"{name} is a Python list, which a graph cannot capture; it needs a device array")
+    array = library.upload(values.astype(dtype), device)
+    return library, array

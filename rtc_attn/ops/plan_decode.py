@@ -1,0 +1,99 @@
+"""Scheduling a decode step once, for all its layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype
+from rtc_attn.launch import decode
+from rtc_attn.launch.params import TASK_COST
+from rtc_attn.launch.program import Chip
+from rtc_attn.launch.specs import HeadShape, check_head_dim
+from rtc_attn.launch.targets import TARGETS
+from rtc_attn.ops.arguments import Arguments, check_dtype, check_integer, check_shape
+from rtc_attn.ops.batch import check_batch
+from rtc_attn.ops.operation import Operation, hashable
+from rtc_attn.problems import PlanDecode
+from rtc_attn.reference import sequences
+from rtc_attn.runtime.host import Host
+from rtc_attn.views import View
+
+_CPU_PLANS_FOR = Chip(TARGETS["sm_90a"], 132)  # an H100
+
+
+class DecodePlan:
+    """How a decode step divides its keys over the GPU. Only `plan_decode` makes one."""
+
+    def __init__(self, cuts: Any) -> None:
+        self._cuts = cuts
+        # A plan made from CPU lengths is no use to a kernel, and as a hint it may be dropped.
+        self._device_cuts = None if isinstance(cuts, np.ndarray) or getattr(cuts, "is_cpu", False) else cuts
+
+    def __repr__(self) -> str:
+        return f"DecodePlan(parts={self._cuts.shape[0] - 1})"
+
+
+def plan_decode(
+    seq_lens: Any,
+    *,
+    num_q_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    v_dim: int | None = None,
+    kv_dtype: Any = "bf16",
+    q_len: int = 1,
+    window: tuple[int | None, int | None] | None = None,
+    chunk: int | None = None,
+    kv_starts: Any = None,
+    out: DecodePlan | None = None,
+) -> DecodePlan:
+    """Divide the keys of a batch evenly over the GPU, for `paged_attention(..., plan=)`.
+
+    Without a plan, each call does this itself. A plan for other lengths or shapes gives the same result, more slowly.
+
+    Args:
+        seq_lens, window, chunk, kv_starts: as `paged_attention` will get them.
+        num_q_heads, num_kv_heads, head_dim, v_dim, q_len: the sizes of q and the caches.
+        kv_dtype: the caches' dtype or `kv_format`.
+        out: an earlier plan for the same sizes, to update in place, as a graph that captured it needs.
+    """
+    if out is not None and not isinstance(out, DecodePlan):
+        raise TypeError(f"out is a {type(out).__name__}; it needs what plan_decode returns")
+    options = {
+        "sizes": (num_q_heads, num_kv_heads, head_dim, head_dim if v_dim is None else v_dim, q_len),
+        "kv_dtype": kv_dtype,
+        "window": hashable(window),
+        "chunk": chunk,
+    }
+    cuts = _OPERATION({"seq_lens": seq_lens, "kv_starts": kv_starts, "out": out and out._cuts}, options)["out"]
+    return out or DecodePlan(cuts)
+
+
+def _check(
+    args: Arguments, sizes: tuple[object, ...], kv_dtype: object, window: object, chunk: object
+) -> PlanDecode[View]:
+    names = ("num_q_heads", "num_kv_heads", "head_dim", "v_dim", "q_len")
+    heads, kv_heads, head_dim, v_dim, q_len = (check_integer(*named, 1) for named in zip(names, sizes, strict=True))
+    if heads % kv_heads:
+        raise ValueError(f"num_q_heads is {heads}; it needs a multiple of num_kv_heads, {kv_heads}")
+    dtype = check_dtype("kv_dtype", kv_dtype, (*(HALVES if args.chip else args.floats), *QUANTIZED))
+    check_head_dim("head_dim", head_dim, dtype)
+    check_head_dim("v_dim", v_dim, dtype)
+
+    chip = args.chip or _CPU_PLANS_FOR
+    spec = decode.decode_spec(chip, HeadShape(Dtype.bf16, dtype, head_dim, v_dim, 1, heads // kv_heads), q_len)
+    shape = (decode.balanced_parts(chip, spec, kv_heads, q_len) + 1, 2)
+    cuts = args.optional("out", [Dtype.int32]) or args.result("out", Dtype.int32, shape)
+    check_shape(cuts, shape, "and so was planned for other sizes")
+    return PlanDecode(check_batch(args, None, q_len, True, window, chunk), spec.tiles.keys, cuts)
+
+
+def _check_indices(problem: PlanDecode[View], host: Host) -> None:
+    sequences.check_lengths(host(problem.batch))
+
+
+_OPERATION = Operation(
+    _check, decode.launch_plan, lambda problem: sequences.plan_decode(problem, TASK_COST), _check_indices
+)

@@ -1,0 +1,73 @@
+"""Converting to and from 8 bits. CuPy cannot cast FP8, and these give the same bytes on every device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rtc_attn.dtypes import QUANTIZED, Dtype
+from rtc_attn.launch.rows import launch_convert
+from rtc_attn.ops.arguments import Arguments, check_broadcast, check_dtype, check_integer
+from rtc_attn.ops.operation import Operation, hashable
+from rtc_attn.problems import Convert
+from rtc_attn.reference import numbers
+from rtc_attn.views import View
+
+
+def quantize(
+    x: Any, dtype: Any = "fp8_e4m3", *, scale: Any = None, axis: int | tuple[int, ...] | None = None
+) -> tuple[Any, Any]:
+    """Return (values, scale) with x close to values * scale. Rounds to nearest-even and saturates.
+
+    Args:
+        x: floats of any shape.
+        dtype: an FP8 type, int8 or "uint8_offset".
+        scale: a number, or fp32 that broadcasts to x. By default it is found from the largest finite magnitude.
+        axis: the axes along which values share a found scale, which keeps them with size 1. The default is all.
+            For a cache [pages, block_size, Hk, D], -1 gives per-token scales and (0, 1, 3) per-head ones.
+    """
+    results = _QUANTIZE({"x": x, "scale": scale}, {"dtype": dtype, "axis": hashable(axis)})
+    return results["out"], results["scale"]
+
+
+def dequantize(
+    x: Any, scale: Any = None, *, kv_format: str | None = None, out: Any = None, out_dtype: Any = None
+) -> Any:
+    """Return x * scale as `out_dtype`, which is fp32 by default.
+
+    Args:
+        x: 8-bit values, or floats to convert.
+        scale: a number, or fp32 that broadcasts to x.
+        kv_format: what the bytes of a uint8 x mean.
+    """
+    return _DEQUANTIZE({"x": x, "scale": scale, "out": out}, {"kv_format": kv_format, "out_dtype": out_dtype})["out"]
+
+
+def _check_quantize(args: Arguments, dtype: object, axis: object) -> Convert[View]:
+    x = args.array("x", args.floats)
+    result = args.result("out", check_dtype("dtype", dtype, QUANTIZED), x.shape)
+    scale = args.divisor("scale")
+    if scale is not None:
+        if axis is not None:
+            raise ValueError(f"axis is {axis} and scale is given; axis is for finding a scale, so give only one")
+        return Convert(x, result, _stretched(scale, x), divides=True)
+
+    axes = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]
+    shared = [check_integer("axis", a, -x.ndim) for a in axes]
+    if any(a >= x.ndim for a in shared):
+        raise ValueError(f"axis is {axis}; it needs to be below the {x.ndim} axes of x")
+    shape = tuple(1 if a in shared or a - x.ndim in shared else size for a, size in enumerate(x.shape))
+    return Convert(x, result, args.result("scale", Dtype.fp32, shape), divides=True, finds_scale=True)
+
+
+def _check_dequantize(args: Arguments, kv_format: object, out_dtype: object) -> Convert[View]:
+    x = args.stored("x", kv_format)
+    result = args.out(x.shape, args.floats, out_dtype, Dtype.fp32)
+    return Convert(x, result, _stretched(args.scale("scale"), x), divides=False)
+
+
+def _stretched(scale: View | float | None, x: View) -> View | float | None:
+    return check_broadcast(scale, x.shape) if isinstance(scale, View) else scale
+
+
+_QUANTIZE = Operation(_check_quantize, launch_convert, numbers.convert)
+_DEQUANTIZE = Operation(_check_dequantize, launch_convert, numbers.convert)

@@ -1,0 +1,1 @@
+"""Every operation in plain NumPy: the path that CPU arrays take."""

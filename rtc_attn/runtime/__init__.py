@@ -1,0 +1,1 @@
+"""Sources, compilers, the disk cache, devices and array libraries."""

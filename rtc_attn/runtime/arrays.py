@@ -1,0 +1,209 @@
+"""Array libraries: how to read an array's facts, allocate beside it and find its stream.
+
+PyTorch and CuPy are never imported here for their own sake: an array of theirs proves that they already are.
+"""
+
+from __future__ import annotations
+
+import abc
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rtc_attn.dtypes import FP8, Dtype, find_dtype
+from rtc_attn.runtime import dlpack
+from rtc_attn.runtime.gpu import Gpu, gpu, import_cupy
+from rtc_attn.views import Address, View
+
+CPU = -1
+
+# (library, device, native dtype, shape, strides, pointer % 16, writable): hashable, and quick to read.
+Facts = tuple["Library", int, Any, tuple[int, ...], tuple[int, ...] | None, int, bool]
+
+
+class Library(abc.ABC):
+    strides_in_bytes = True
+
+    @abc.abstractmethod
+    def describe(self, name: str, array: Any) -> tuple[int, Facts]:
+        """The array's pointer and facts."""
+
+    @abc.abstractmethod
+    def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Callable[[], tuple[Any, int]]:
+        """A function that makes a dense array, and returns it with its pointer."""
+
+    @abc.abstractmethod
+    def upload(self, values: NDArray[Any], device: int) -> Any: ...
+
+    def scratch_allocator(self, size: int, device: int) -> Callable[[], tuple[Any, int]]:
+        return self.allocator((size,), Dtype.uint8, device)
+
+    def stream(self, device: int) -> int:
+        return 0
+
+    def gpu(self, device: int) -> Gpu | None:
+        return None if device == CPU else gpu(device)
+
+    def for_results(self, device: int) -> Library:
+        return self
+
+
+class Numpy(Library):
+    def describe(self, name: str, array: Any) -> tuple[int, Facts]:
+        pointer = array.ctypes.data
+        return pointer, (self, CPU, array.dtype, array.shape, array.strides, pointer & 15, array.flags.writeable)
+
+    def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Callable[[], tuple[Any, int]]:
+        def allocate() -> tuple[Any, int]:
+            array = np.empty(shape, dtype.numpy)
+            return array, array.ctypes.data
+
+        return allocate
+
+    def upload(self, values: NDArray[Any], device: int) -> Any:
+        return values
+
+
+class Torch(Library):
+    strides_in_bytes = False
+
+    def __init__(self) -> None:
+        self._torch = torch = sys.modules["torch"]
+        # The public call builds a Stream object, which takes 5 us.
+        self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
+            lambda device: torch.cuda.current_stream(device).cuda_stream
+        )
+
+    def describe(self, name: str, array: Any) -> tuple[int, Facts]:
+        if array.requires_grad and self._torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{name} requires a gradient, and rtc-attn has no backward pass; use torch.no_grad() or .detach()"
+            )
+        if not (array.is_cuda or array.is_cpu):
+            raise ValueError(f"{name} is on the device {array.device}; it needs to be on a GPU or the CPU")
+        pointer = array.data_ptr()
+        return pointer, (self, array.get_device(), array.dtype, array.shape, array.stride(), pointer & 15, True)
+
+    def _device(self, device: int) -> Any:
+        return self._torch.device("cpu") if device == CPU else self._torch.device("cuda", device)
+
+    def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Callable[[], tuple[Any, int]]:
+        empty, native, place = self._torch.empty, getattr(self._torch, dtype.numpy.name), self._device(device)
+
+        def allocate() -> tuple[Any, int]:
+            array = empty(shape, dtype=native, device=place)
+            return array, array.data_ptr()
+
+        return allocate
+
+    def upload(self, values: NDArray[Any], device: int) -> Any:
+        return self._torch.from_numpy(values).to(self._device(device), non_blocking=True)
+
+    def stream(self, device: int) -> int:
+        return int(self._raw_stream(device))
+
+
+class Cupy(Library):
+    def __init__(self) -> None:
+        self._cupy = import_cupy()
+        self._graph_scratch: dict[tuple[int, int], list[Any]] = {}
+        self._lock = threading.Lock()
+
+    def describe(self, name: str, array: Any) -> tuple[int, Facts]:
+        data = array.data
+        return data.ptr, (self, data.device_id, array.dtype, array.shape, array.strides, data.ptr & 15, True)
+
+    def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Callable[[], tuple[Any, int]]:
+        ndarray, native, is_fp8 = self._cupy.ndarray, dtype.numpy, dtype in FP8
+
+        def allocate() -> tuple[Any, int]:
+            array = ndarray(shape, np.uint8).view(native) if is_fp8 else ndarray(shape, native)  # FP8 only as a view
+            return array, array.data.ptr
+
+        return allocate
+
+    def scratch_allocator(self, size: int, device: int) -> Callable[[], tuple[Any, int]]:
+        """CuPy's pool would hand a graph's scratch to others while the graph still writes it. So the calls
+        captured on one stream of one graph share a block, which is kept for the life of the process."""
+        alloc, capture_id = self._cupy.cuda.alloc, gpu(device).capture_id
+
+        def allocate() -> tuple[Any, int]:
+            stream = self.stream(device)
+            capture = capture_id(stream)
+            if capture is None:
+                memory = alloc(size)
+                return memory, memory.ptr
+            with self._lock:
+                blocks = self._graph_scratch.setdefault((capture, stream), [])
+                if not blocks or blocks[-1][0] < size:
+                    blocks.append((size, alloc(size)))
+                return None, blocks[-1][1].ptr
+
+        return allocate
+
+    def upload(self, values: NDArray[Any], device: int) -> Any:
+        with self._cupy.cuda.Device(device):
+            return self._cupy.asarray(values)
+
+    def stream(self, device: int) -> int:
+        return int(self._cupy.cuda.get_current_stream(device).ptr)
+
+
+class Dlpack(Numpy):
+    """Any other producer. Its results are CuPy arrays, or NumPy arrays on the CPU."""
+
+    strides_in_bytes = False
+
+    def describe(self, name: str, array: Any) -> tuple[int, Facts]:
+        pointer = array.pointer
+        return pointer, (self, array.device, array.dtype, array.shape, array.strides, pointer & 15, array.writable)
+
+    def for_results(self, device: int) -> Library:
+        return LIBRARIES[np.ndarray] if device == CPU else _shared(Cupy)
+
+
+LIBRARIES: dict[type, Library] = {np.ndarray: Numpy(), dlpack.Borrowed: Dlpack()}
+
+
+@functools.cache
+def _shared(kind: Callable[[], Library]) -> Library:
+    return kind()
+
+
+def find_library(array: Any) -> Library | None:
+    """The library of an array whose type is not in LIBRARIES yet."""
+    for module, class_name, kind in (("torch", "Tensor", Torch), ("cupy", "ndarray", Cupy), ("numpy", "ndarray", Numpy)):
+        if isinstance(array, getattr(sys.modules.get(module), class_name, ())):
+            return LIBRARIES.setdefault(type(array), _shared(kind))
+    return None
+
+
+def borrow(name: str, producer: Any, consumer: Library | None) -> dlpack.Borrowed:
+    """Ask a DLPack producer for its memory, ready for the stream that the consumer will launch on."""
+    device_type, device = producer.__dlpack_device__()
+    if device_type in (dlpack.CPU, dlpack.PINNED):
+        return dlpack.Borrowed(producer, CPU, None)
+    if device_type not in (dlpack.CUDA, dlpack.ROCM, dlpack.MANAGED):
+        raise ValueError(f"{name} is on DLPack device type {int(device_type)}; it needs CUDA, ROCm or the CPU")
+    stream = (consumer or _shared(Cupy)).stream(device)
+    return dlpack.Borrowed(producer, device, dlpack.consumer_stream(device_type, stream))
+
+
+def view_of(name: str, facts: Facts) -> View:
+    library, device, native, shape, strides, misalignment, writable = facts
+    dtype = find_dtype(native)
+    if dtype is None:
+        raise TypeError(f"{name} has the dtype {native}, which rtc-attn does not take")
+    if strides is None:
+        strides = View.dense(name, dtype, shape, Address(name)).strides
+    elif not library.strides_in_bytes:
+        strides = tuple(stride * dtype.itemsize for stride in strides)
+    view = View(name, dtype, tuple(shape), strides, Address(name), misalignment, writable)
+    if device != CPU and not view.is_aligned(dtype.itemsize):
+        raise ValueError(f"{name} has a start or byte strides {strides} that are not multiples of its element size")
+    return view

@@ -1,0 +1,69 @@
+"""The two driver calls that CuPy does not wrap: a dependent launch, and which graph a stream is capturing.
+
+They go through ctypes, which costs nothing to import and is as quick to call as a compiled binding.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+from ctypes import byref, c_int, c_uint64, c_void_p
+
+# Launches with the parameter struct at an address, on a stream.
+Launcher = Callable[[int, int], None]
+
+# A CUlaunchAttribute: CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 1.
+_DEPENDENT = ctypes.create_string_buffer(struct.pack("i4xi60x", 6, 1))
+_LAUNCH_CONFIG = struct.Struct("7IPPI0P")  # CUlaunchConfig
+
+
+@functools.cache
+def _cuda() -> ctypes.CDLL:
+    cuda = ctypes.CDLL("libcuda.so.1")
+    cuda.cuLaunchKernelEx.argtypes = [ctypes.c_char_p, c_void_p, ctypes.POINTER(c_void_p), c_void_p]
+    return cuda
+
+
+@functools.cache
+def _hip() -> ctypes.CDLL:
+    """The very runtime that CuPy has loaded, whatever its version."""
+    with open("/proc/self/maps") as maps:
+        return ctypes.CDLL(next(line[line.index("/") :].strip() for line in maps if "libamdhip64" in line))
+
+
+def dependent_launcher(function: int, blocks: int, threads: int, shared_bytes: int) -> Launcher:
+    from cupy.cuda.driver import CUDADriverError
+
+    launch_kernel, attribute = _cuda().cuLaunchKernelEx, ctypes.addressof(_DEPENDENT)
+
+    def launch(params: int, stream: int) -> None:
+        config = _LAUNCH_CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, attribute, 1)
+        status = launch_kernel(config, function, c_void_p(params), None)
+        if status:
+            raise CUDADriverError(status)
+
+    return launch
+
+
+def plain_launcher(function: int, blocks: int, threads: int, shared_bytes: int) -> Launcher:
+    from cupy.cuda.driver import launchKernel
+
+    def launch(params: int, stream: int) -> None:
+        arguments = c_void_p(params)
+        launchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(arguments), 0)
+
+    return launch
+
+
+def capture_id(stream: int, is_amd: bool) -> int | None:
+    """A number unique to the graph that the stream is capturing, if it is capturing one."""
+    if stream == 0:
+        return None
+    status, number = c_int(), c_uint64()
+    if is_amd:
+        _hip().hipStreamGetCaptureInfo(c_void_p(stream), byref(status), byref(number))
+    else:
+        _cuda().cuStreamGetCaptureInfo_v2(c_void_p(stream), byref(status), byref(number), None, None, None)
+    return number.value if status.value else None

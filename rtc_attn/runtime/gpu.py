@@ -1,0 +1,128 @@
+"""A GPU, reached through CuPy: what it is, and the kernels loaded on it."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rtc_attn.errors import INSTALL_HINT, SetupError
+from rtc_attn.launch.program import Chip
+from rtc_attn.launch.specs import Spec
+from rtc_attn.launch.targets import Target, find_target
+from rtc_attn.runtime import build, driver
+from rtc_attn.runtime.driver import Launcher
+
+
+class Gpu(Protocol):
+    """What running a program takes. The tests' CPU emulator is one too."""
+
+    chip: Chip
+
+    def select(self) -> int:
+        """Make this the current device, and return the one to give to `restore`."""
+
+    def restore(self, previous: int) -> None: ...
+    def launcher(self, spec: Spec, blocks: int) -> Launcher: ...
+    def capture_id(self, stream: int) -> int | None: ...
+    def download(self, pointer: int, size: int, stream: int) -> NDArray[np.uint8]: ...
+
+
+def import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        reason = "is not installed" if error.name == "cupy" else f"does not load ({' '.join(str(error).split())})"
+        raise SetupError(f"CuPy {reason}. {INSTALL_HINT}") from error
+    return cupy
+
+
+def device_count() -> int:
+    """At least 1, or a SetupError that says what is missing."""
+    runtime = import_cupy().cuda.runtime
+    try:
+        count = int(runtime.getDeviceCount())
+    except RuntimeError as error:
+        raise SetupError(f"No GPU can be used: there is none, or its driver is missing or too old ({error}).") from error
+    if count == 0:
+        raise SetupError("No GPU can be used: the driver lists none.")
+    return count
+
+
+def target_of(properties: dict[str, Any], is_amd: bool) -> Target:
+    if is_amd:  # the compute capability would not do: gfx90a reports 9.0, like an H100
+        return find_target(_text(properties["gcnArchName"]))
+    name = f"sm_{properties['major']}{properties['minor']}"
+    return find_target("sm_90a" if name == "sm_90" and not build.is_switched_on("RTC_ATTN_WARP_LEVEL") else name)
+
+
+def _text(value: bytes | str) -> str:
+    return value.decode() if isinstance(value, bytes) else value
+
+
+class CupyGpu:
+    def __init__(self, index: int) -> None:
+        device_count()
+        self._cupy = import_cupy()
+        self._runtime = self._cupy.cuda.runtime
+        properties = self._runtime.getDeviceProperties(index)
+        self.index = index
+        self.name = _text(properties["name"])
+        self.memory_bytes: int = properties["totalGlobalMem"]
+        self.chip = Chip(target_of(properties, self._runtime.is_hip), properties["multiProcessorCount"])
+        self._kernels: dict[Spec, Any] = {}
+        self._loading = threading.Lock()
+        self._thread = threading.local()
+
+    def select(self) -> int:
+        previous: int = self._runtime.getDevice()
+        # A new thread reports device 0, but has no context for the driver until it sets one.
+        if previous != self.index or not hasattr(self._thread, "has_context"):
+            self._runtime.setDevice(self.index)
+            self._thread.has_context = True
+        return previous
+
+    def restore(self, previous: int) -> None:
+        if previous != self.index:
+            self._runtime.setDevice(previous)
+
+    def launcher(self, spec: Spec, blocks: int) -> Launcher:
+        with self._loading:
+            if spec not in self._kernels:
+                self._kernels[spec] = self._load(spec)
+        make = driver.dependent_launcher if spec.target.dependent_launch else driver.plain_launcher
+        return make(self._kernels[spec].kernel.ptr, blocks, spec.warps * spec.target.lanes, spec.shared_bytes)
+
+    def _load(self, spec: Spec) -> Any:
+        def load() -> Any:
+            return self._cupy.RawModule(path=str(build.obtain(spec).path)).get_function(spec.kernel)
+
+        try:
+            kernel = load()
+        except self._cupy.cuda.driver.CUDADriverError:  # the file may have gone since it was checked
+            kernel = load()
+        if spec.shared_bytes and not spec.target.is_amd:  # ROCm needs no opt-in, and CuPy's call fails there
+            kernel.max_dynamic_shared_size_bytes = spec.shared_bytes
+        return kernel
+
+    def capture_id(self, stream: int) -> int | None:
+        return driver.capture_id(stream, self.chip.target.is_amd)
+
+    def download(self, pointer: int, size: int, stream: int) -> NDArray[np.uint8]:
+        data = np.empty(size, np.uint8)
+        self._runtime.memcpyAsync(data.ctypes.data, pointer, size, self._runtime.memcpyDeviceToHost, stream)
+        self._runtime.streamSynchronize(stream)
+        return data
+
+
+@functools.cache
+def gpu(index: int) -> CupyGpu:
+    return CupyGpu(index)
+
+
+def current_gpu() -> CupyGpu:
+    device_count()
+    return gpu(import_cupy().cuda.runtime.getDevice())

@@ -1,0 +1,92 @@
+"""The file that RTC_ATTN_RECORD writes and `compile --from` reads: a JSON object a line, a line a spec.
+
+A line keeps only what the caller chose, and no tile sizes, so it still names the right kernels after they change.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype, find_dtype, listed
+from rtc_attn.launch.specs import HELPER_KERNELS, DecodeSpec, HeadShape, Spec, check_head_dim
+
+logger = logging.getLogger("rtc_attn")
+
+FORMAT = 1
+MAX_FILE_BYTES = 64 << 20
+
+
+def record(spec: Spec) -> None:
+    path = os.environ.get("RTC_ATTN_RECORD")
+    if not path:
+        return
+    line: dict[str, object] = {"format": FORMAT, "kernel": spec.kernel, "arch": spec.target.name}
+    if isinstance(spec, DecodeSpec):
+        line |= {name: str(value) if isinstance(value, Dtype) else value for name, value in vars(spec.shape).items()}
+    try:
+        with open(path, "ab", buffering=0) as file:  # one write, so lines of several processes do not mix
+            file.write(json.dumps(line).encode() + b"\n")
+    except OSError as error:
+        logger.warning("Cannot append to RTC_ATTN_RECORD=%s (%s)", path, error)
+
+
+def read_record(path: Path) -> list[tuple[str, HeadShape | None]]:
+    """The architecture of each line, with its shape if it is an attention kernel."""
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB, too large for a record of specs")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not text: {error}") from None
+    found = []
+    for number, line in enumerate(text.splitlines(), 1):
+        try:
+            if line.strip():
+                found.append(_parse(json.loads(line)))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{path}, line {number}: not a JSON object on one line ({error.msg})") from None
+        except ValueError as error:
+            raise ValueError(f"{path}, line {number}: {error}") from None
+    if not found:
+        raise ValueError(f"{path} lists no specs; run your program with RTC_ATTN_RECORD={path} first")
+    return list(dict.fromkeys(found))
+
+
+def _parse(line: Any) -> tuple[str, HeadShape | None]:
+    if not isinstance(line, dict):
+        raise ValueError("not a JSON object")
+    if line.get("format") != FORMAT:
+        raise ValueError(f'"format" is {line.get("format")!r}; this release reads format {FORMAT}')
+    arch, kernel = line.get("arch"), line.get("kernel")
+    if not isinstance(arch, str):
+        raise ValueError(f'"arch" is {arch!r}; it needs a name such as "sm_90a"')
+    if kernel in HELPER_KERNELS:
+        return arch, None
+    if kernel != DecodeSpec.kernel:
+        raise ValueError(f'"kernel" is {kernel!r}, which this release does not have')
+
+    def dtype(name: str, choices: tuple[Dtype, ...]) -> Dtype:
+        found = find_dtype(line.get(name))
+        if found is None or found not in choices:
+            raise ValueError(f'"{name}" is {line.get(name)!r}; it needs {listed(choices)}')
+        return found
+
+    def size(name: str) -> int:
+        value = line.get(name)
+        if type(value) is not int or not 0 < value < 2**30:
+            raise ValueError(f'"{name}" is {value!r}; it needs a positive integer')
+        return value
+
+    q_dtype = dtype("dtype", HALVES)
+    sizes = (size(field.name) for field in fields(HeadShape)[2:])
+    shape = HeadShape(q_dtype, dtype("kv_dtype", (q_dtype, *QUANTIZED)), *sizes)
+    check_head_dim('"head_dim"', shape.head_dim, shape.kv_dtype)
+    check_head_dim('"v_dim"', shape.v_dim, shape.kv_dtype)
+    return arch, shape

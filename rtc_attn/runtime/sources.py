@@ -1,0 +1,52 @@
+"""The text that a spec compiles from: one kernel file and every header that it reaches."""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from rtc_attn.launch import params
+from rtc_attn.launch.specs import Spec
+from rtc_attn.launch.structs import declare, declare_constants
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# Inside the package when it is installed from a wheel, and beside it in a checkout.
+ROOT = next(folder for folder in (_PACKAGE / "kernel_src", _PACKAGE.parent / "kernel_src") if folder.is_dir())
+_INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    text: str
+    headers: dict[str, str]
+
+
+def _header(*declarations: str) -> str:
+    return "\n".join(('#pragma once\n#include "base/types.cuh"\nnamespace rtc {', *declarations, "}\n"))
+
+
+@functools.cache
+def _params_header() -> str:
+    return _header(*map(declare, params.DECLARED), declare_constants(params.CONSTANTS))
+
+
+def source_of(spec: Spec) -> Source:
+    target = spec.target
+    features = declare_constants({"kNativeE4m3": target.native_e4m3, "kDependentLaunch": target.dependent_launch})
+    generated = {
+        "generated/params.cuh": _params_header(),
+        "generated/target.cuh": _header(f"#define RTC_AMD {target.is_amd:d}", features),
+        "generated/spec.cuh": _header(declare_constants({**spec.constants()})),
+    }
+    main = f"kernels/{spec.kernel}.cu"
+    files: dict[str, str] = {}
+    pending = [main]
+    while pending:
+        name = pending.pop()
+        if name not in files:
+            files[name] = generated.get(name) or (ROOT / name).read_text(encoding="utf-8")
+            pending += _INCLUDE.findall(files[name])
+    return Source(f"{spec.kernel}.cu", files.pop(main), dict(sorted(files.items())))
