@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.backends import make_backend
+
+ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "torch")]
+WITH_KERNELS = ["emulated-sm_90a", "emulated-gfx942", *ON_GPU]
+
+# Keep the user's own cache out of it, but let one run profit from the last.
+os.environ.setdefault("RTC_ATTN_CACHE_DIR", str(Path(__file__).parent.parent / "build" / "test-cache"))
+
+
+@pytest.fixture(autouse=True)
+def _no_switches(monkeypatch):
+    for name in ("RTC_ATTN_NO_COMPILE", "RTC_ATTN_RECORD", "RTC_ATTN_CHECK"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(params=["reference", *WITH_KERNELS])
+def backend(request):
+    return make_backend(request.param)
+
+
+@pytest.fixture(params=WITH_KERNELS)
+def device(request):
+    """A back end that runs the kernels."""
+    return make_backend(request.param)
+
+
+@pytest.fixture(params=ON_GPU)
+def gpu(request):
+    return make_backend(request.param)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RTC_ATTN_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"

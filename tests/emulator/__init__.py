@@ -1,0 +1,164 @@
+"""A GPU made of C++ fibers, so that the real kernel source runs through the real launcher without one.
+
+Only `target/*/instructions.cuh` is replaced. Speed, hardware rounding and races between warps are not modelled.
+"""
+
+import ctypes
+import functools
+import hashlib
+import json
+import mmap
+import os
+import shutil
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from rtc_attn.launch.program import Chip
+from rtc_attn.launch.targets import TARGETS
+from rtc_attn.runtime import arrays
+from rtc_attn.runtime.sources import source_of
+
+HERE = Path(__file__).parent
+BUILDS = HERE.parent.parent / "build" / "emulator"
+COMPILER = shutil.which(os.environ.get("CXX", "g++"))
+FLAGS = ["-std=c++17", "-O1", "-fPIC", "-shared", "-fno-strict-aliasing", "-ffp-contract=off", "-Wno-psabi"]
+KERNEL_FLAGS = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-fno-gnu-unique", "-Wl,-Bsymbolic"]
+PROCESSORS = 3
+_LAUNCHING = threading.Lock()
+
+
+class KernelFault(RuntimeError):
+    pass
+
+
+def guarded_bytes(size, alignment=16):
+    """Bytes of 0xff, which read as NaN, that end at an unreadable page and start within a page of another."""
+    padded = -(-size // alignment) * alignment
+    pages = -(-padded // mmap.PAGESIZE)
+    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)
+    for page in (0, pages + 1):
+        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    data = memory[(pages + 1) * mmap.PAGESIZE - padded :][:size]
+    data[: 1 << 26] = 0xFF  # beyond that, untouched pages cost nothing
+    return data
+
+
+def _build(main, files, flags):
+    """Compile, or reuse the library that the same text gave before."""
+    key = hashlib.sha256(json.dumps([files, flags]).encode()).hexdigest()[:32]
+    library = BUILDS / f"{key}.so"
+    if not library.exists():
+        BUILDS.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=BUILDS) as folder:
+            for name, text in files.items():
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, name).write_text(text)
+            command = [COMPILER, *flags, "-I.", "-x", "c++", main, "-o", "out.so"]
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            assert done.returncode == 0, done.stderr[:4000]
+            os.replace(Path(folder, "out.so"), library)
+    return str(library)
+
+
+@functools.cache
+def _runtime():
+    files = {name: (HERE / name).read_text() for name in ("runtime.cpp", "include/emulator.h")}
+    flags = [*FLAGS, "-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]  # both object to switching stacks
+    launch = ctypes.CDLL(_build("runtime.cpp", files, flags), ctypes.RTLD_GLOBAL).launch
+    pointer, integer = ctypes.c_void_p, ctypes.c_int
+    launch.argtypes = [pointer, pointer, ctypes.c_uint, integer, integer, pointer, ctypes.c_size_t]
+    launch.restype = ctypes.c_char_p
+    return launch
+
+
+def load(source):
+    """A function that launches `source` with (params address, blocks, warps, lanes, shared bytes)."""
+    include = HERE / "include"
+    ours = {str(path.relative_to(include)): path.read_text() for path in sorted(include.rglob("*.*"))}
+    files = {**source.headers, **ours, source.name: '#include "emulator.h"\n' + source.text}
+    launch = _runtime()
+    entry = ctypes.CDLL(_build(source.name, files, FLAGS + KERNEL_FLAGS)).entry
+
+    def run(params, blocks, warps, lanes, shared_bytes):
+        shared = guarded_bytes(shared_bytes, 128)
+        with _LAUNCHING:
+            fault = launch(entry, params, blocks, warps, lanes, shared.ctypes.data, shared_bytes)
+        if fault:
+            raise KernelFault(f"{source.name}: {fault.decode()}")
+
+    return run
+
+
+@functools.cache
+def _kernel(spec):
+    return load(source_of(spec))
+
+
+class EmulatedGpu:
+    current = 0
+    capturing = False
+
+    def __init__(self, index, target):
+        self.index, self.chip, self.launched = index, Chip(target, PROCESSORS), []
+
+    def select(self):
+        previous, EmulatedGpu.current = EmulatedGpu.current, self.index
+        return previous
+
+    def restore(self, previous):
+        EmulatedGpu.current = previous
+
+    def launcher(self, spec, blocks):
+        run = _kernel(spec)
+
+        def launch(params, stream):
+            self.launched.append((spec, EmulatedGpu.current))
+            run(params, blocks, spec.warps, spec.target.lanes, spec.shared_bytes)
+
+        return launch
+
+    def capture_id(self, stream):
+        return 1 if self.capturing else None
+
+    def download(self, pointer, size, stream):
+        return np.frombuffer(ctypes.string_at(pointer, size), np.uint8)
+
+
+# Device n is a chip of the n-th target.
+GPUS = [EmulatedGpu(index, target) for index, target in enumerate(TARGETS.values())]
+
+
+class DeviceArray:
+    def __init__(self, values, device):
+        self.values, self.device = values, device
+        self.shape, self.dtype, self.nbytes = values.shape, values.dtype, values.nbytes
+
+
+class Library(arrays.Library):
+    def describe(self, name, array):
+        values = array.values
+        pointer = values.ctypes.data
+        return pointer, (self, array.device, values.dtype, values.shape, values.strides, pointer & 15, True)
+
+    def allocator(self, shape, dtype, device):
+        def allocate():
+            values = guarded_bytes(int(np.prod(shape)) * dtype.itemsize).view(dtype.numpy).reshape(shape)
+            return DeviceArray(values, device), values.ctypes.data
+
+        return allocate
+
+    def upload(self, values, device):
+        copy = guarded_bytes(values.nbytes).view(values.dtype).reshape(values.shape)
+        copy[...] = values
+        return DeviceArray(copy, device)
+
+    def gpu(self, device):
+        return GPUS[device]
+
+
+arrays.LIBRARIES[DeviceArray] = Library()
