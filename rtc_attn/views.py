@@ -60,9 +60,7 @@ class View:
 
     def with_axis(self, axis: int) -> View:
         """With a new axis of size 1 at `axis`."""
-        return self.relaid(
-            (*self.shape[:axis], 1, *self.shape[axis:]), (*self.strides[:axis], 0, *self.strides[axis:])
-        )
+        return self.relaid((*self.shape[:axis], 1, *self.shape[axis:]), (*self.strides[:axis], 0, *self.strides[axis:]))
 
     def broadcast(self, shape: tuple[int, ...]) -> View | None:
         """Stretched to `shape` by NumPy's rule, or None if that is impossible."""

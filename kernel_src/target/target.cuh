@@ -16,7 +16,7 @@
 
 namespace rtc {
 
-RTC_FN int warp_in_block() { return thread_index() / kLanes; }
+RTC_FN int warp_in_block() { return uniform(thread_index() / kLanes); }
 
 template <int kWarps>
 RTC_FN u32 warp_in_grid() { return block_index() * kWarps + warp_in_block(); }

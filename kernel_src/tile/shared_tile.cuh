@@ -22,8 +22,8 @@ struct SharedTile {
 
   alignas(128) char bytes[kSlabs * kRows * kSlabBytes];
 
-  static RTC_FN int offset(int row, int byte) {
-    const int twist = row * kSlabBytes / 128 % (kSlabBytes / 16) * 16;
+  static RTC_FN u32 offset(u32 row, u32 byte) {
+    const u32 twist = row * kSlabBytes / 128 % (kSlabBytes / 16) * 16;
     return (byte / kSlabBytes * kRows + row) * kSlabBytes + (byte % kSlabBytes ^ twist);
   }
 

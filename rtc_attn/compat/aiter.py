@@ -54,7 +54,7 @@ def paged_attention_v1(
 
     With `cu_query_lens`, only sequences of exactly one query row are computed, and all other rows of `out` keep their
     contents. With `mtp` > 1, the tokens of a sequence are causal among themselves. uint8 holds the device's own FP8:
-    e4m3fnuz on gfx90a and gfx942, and OCP e4m3 elsewhere. `workspace_buffer` must have upstream's size, but is not used.
+    e4m3fnuz on gfx90a and gfx942, and OCP e4m3 elsewhere. `workspace_buffer` needs upstream's size, but is unused.
     """
     if kv_cache_dtype not in ("auto", "fp8", "fp8_e4m3"):
         raise ValueError(f'kv_cache_dtype is {kv_cache_dtype!r}; it needs "auto", "fp8" or "fp8_e4m3"')
@@ -94,7 +94,8 @@ def _check_room(
     """Upstream's checks of `max_context_len`, which changes at every step and so stays out of the signature."""
     partitions = -(-longest // check_integer("partition_size", partition_size, 1))
     tokens = check_integer("mtp", mtp, 1)
-    query, cache, table = (getattr(arrays[name], "shape", ()) for name in ("query", "key_cache", "block_tables"))
+    shapes: list[Any] = [getattr(arrays[name], "shape", ()) for name in ("query", "key_cache", "block_tables")]
+    query, cache, table = shapes
     if (len(query), len(cache), len(table)) != (3, 4, 2):
         return  # the operation names what is wrong
     capacity = table[1] * cache[1 if layout == "NHD" else 2]

@@ -86,9 +86,9 @@ def pack(params: Any) -> tuple[bytes, list[tuple[int, Address]]]:
     return struct.pack(_format(params.__class__), *numbers), pointers
 
 
-def declare(cls: type) -> str:
+def declare(cls: Any) -> str:
     """The C++ declaration of a struct or an enum."""
-    if issubclass(cls, enum.Enum):
+    if not is_dataclass(cls):
         return f"enum class {cls.__name__} : i32 {{ {', '.join(f'{m.name} = {m.value}' for m in cls)} }};"
     lines = [f"struct alignas(8) {cls.__name__} {{"]
     for field in _fields(cls):

@@ -8,7 +8,9 @@ from rtc_attn.problems import MAX_LENGTH, Batch, Packing
 from rtc_attn.views import View
 
 
-def check_batch(args: Arguments, q_rows: int | None, q_len: int, causal: object, window: object, chunk: object) -> Batch[View]:
+def check_batch(
+    args: Arguments, q_rows: int | None, q_len: int, causal: object, window: object, chunk: object
+) -> Batch[View]:
     """`q_rows` is the first size of q, or None where there is no q."""
     seq_lens = args.array("seq_lens", INDICES, "[B]")
     sequences = seq_lens.shape[0]
@@ -22,7 +24,9 @@ def check_batch(args: Arguments, q_rows: int | None, q_len: int, causal: object,
         check_shape(seq_lens, (q_rows,), "to match q")
     q_rows = sequences if q_rows is None else q_rows
     if max(sequences, q_rows, q_len) > MAX_LENGTH:
-        raise ValueError(f"the batch has {max(sequences, q_rows, q_len)} sequences or tokens; the limit is {MAX_LENGTH}")
+        raise ValueError(
+            f"the batch has {max(sequences, q_rows, q_len)} sequences or tokens; the limit is {MAX_LENGTH}"
+        )
 
     left, right = _check_window(window)
     return Batch(
@@ -41,6 +45,8 @@ def _check_window(window: object) -> list[int]:
     if window is None:
         return [MAX_LENGTH, MAX_LENGTH]
     if not isinstance(window, tuple) or len(window) != 2:
-        raise TypeError(f"window is {window!r}; it needs a pair (left, right), such as (1023, 0) for the last 1024 keys")
+        raise TypeError(
+            f"window is {window!r}; it needs a pair (left, right), such as (1023, 0) for the last 1024 keys"
+        )
     sides = (-1 if side is None else check_integer("a side of window", side, -1) for side in window)
     return [MAX_LENGTH if side == -1 else min(side, MAX_LENGTH) for side in sides]

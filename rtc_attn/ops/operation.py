@@ -103,12 +103,12 @@ class Operation(Generic[P]):
 
     def _prepare(self, signature: list[Any], options: dict[str, Any]) -> _Prepared[P]:
         library, device = _home(signature)
-        given = {}
-        for name, facts in signature:
-            given[name] = facts if isinstance(facts, float) else view_of(name, facts)
-            if not isinstance(facts, float) and facts[1] != device:
+        given = {name: facts if isinstance(facts, float) else view_of(name, facts) for name, facts in signature}
+        places = {name: facts[1] for name, facts in signature if not isinstance(facts, float)}
+        for name, place in places.items():
+            if place != device:
                 raise ValueError(
-                    f"{name} is on {_place(facts[1])} and {signature[0][0]} is on {_place(device)}; "
+                    f"{name} is on {_place(place)} and {next(iter(places))} is on {_place(device)}; "
                     "all arrays need to be on one device"
                 )
         gpu = library.gpu(device)

@@ -228,9 +228,13 @@ def _check_heads(q: View, k: View, v: View) -> None:
 
 
 def _scaled(
-    scale: View | float | None, values: View, as_given: View, standard: Callable[[View], View], per_sequence: tuple[int, int]
+    scale: View | float | None,
+    values: View,
+    as_given: View,
+    standard: Callable[[View], View],
+    per_sequence: tuple[int, int],
 ) -> Scaled[View]:
-    """Sort a scale by what it varies with. `standard` turns an array laid out like `as_given` into one like `values`."""
+    """Sort a scale by what it varies with. `standard` takes the layout of `as_given` to that of `values`."""
     if not isinstance(scale, View):
         return Scaled(values, 1.0 if scale is None else scale)
     if scale.ndim <= 2:

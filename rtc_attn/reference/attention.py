@@ -36,7 +36,7 @@ def merge_states(problem: MergeStates[Array]) -> None:
 
 
 def paged_attention(problem: PagedAttention[Array]) -> None:
-    out = np.zeros(problem.out.shape)
+    out: Array = np.zeros(problem.out.shape)
     lse = np.full(out.shape[:-1], -np.inf)
     is_stored = np.full(len(out), problem.batch.packing is not Packing.lone_tokens)
     for sequence in sequences(problem.batch):

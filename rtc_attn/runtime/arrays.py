@@ -177,7 +177,11 @@ def _shared(kind: Callable[[], Library]) -> Library:
 
 def find_library(array: Any) -> Library | None:
     """The library of an array whose type is not in LIBRARIES yet."""
-    for module, class_name, kind in (("torch", "Tensor", Torch), ("cupy", "ndarray", Cupy), ("numpy", "ndarray", Numpy)):
+    for module, class_name, kind in (
+        ("torch", "Tensor", Torch),
+        ("cupy", "ndarray", Cupy),
+        ("numpy", "ndarray", Numpy),
+    ):
         if isinstance(array, getattr(sys.modules.get(module), class_name, ())):
             return LIBRARIES.setdefault(type(array), _shared(kind))
     return None

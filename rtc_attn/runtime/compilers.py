@@ -92,7 +92,7 @@ class Hiprtc:
         if child.returncode < 0:
             raise CompileError(
                 f"{self.version} crashed with signal {-child.returncode} while building {source.name} for "
-                f"{target.name}. It does that for an architecture that is newer than itself: gfx950 needs ROCm 7.\n{log}"
+                f"{target.name}. It does that for an architecture newer than itself: gfx950 needs ROCm 7.\n{log}"
             )
         if child.returncode:
             raise CompileError(f"{self.version} could not build {source.name} for {target.name}:\n{log}")

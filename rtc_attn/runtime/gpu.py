@@ -46,7 +46,9 @@ def device_count() -> int:
     try:
         count = int(runtime.getDeviceCount())
     except RuntimeError as error:
-        raise SetupError(f"No GPU can be used: there is none, or its driver is missing or too old ({error}).") from error
+        raise SetupError(
+            f"No GPU can be used: there is none, or its driver is missing or too old ({error})."
+        ) from error
     if count == 0:
         raise SetupError("No GPU can be used: the driver lists none.")
     return count

@@ -14,7 +14,7 @@ namespace rtc {
 template <class T, int kCount>
 using Native = T __attribute__((ext_vector_type(kCount)));
 
-RTC_FN int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+RTC_FN u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 RTC_FN u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
 
 RTC_FN char* shared_memory() {
@@ -29,6 +29,7 @@ RTC_FN void sync_warp() {
 }
 
 RTC_FN u32 shuffle_word(u32 word, int source) { return __builtin_amdgcn_ds_bpermute(source * 4, word); }
+RTC_FN u32 uniform(u32 word) { return __builtin_amdgcn_readfirstlane(word); }
 RTC_FN u64 ballot(bool condition) { return __builtin_amdgcn_ballot_w64(condition); }
 RTC_FN int count_bits(u64 bits) { return __builtin_popcountll(bits); }
 

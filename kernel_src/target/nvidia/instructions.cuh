@@ -8,7 +8,7 @@
 
 namespace rtc {
 
-RTC_FN int thread_index() { return threadIdx.x; }
+RTC_FN u32 thread_index() { return threadIdx.x; }
 RTC_FN u32 block_index() { return blockIdx.x; }
 
 RTC_FN char* shared_memory() {
@@ -20,6 +20,7 @@ RTC_FN u32 shared_address(const void* smem) { return u32(__cvta_generic_to_share
 
 RTC_FN void sync_warp() { __syncwarp(); }
 RTC_FN u32 shuffle_word(u32 word, int source) { return __shfl_sync(~0u, word, source); }
+RTC_FN u32 uniform(u32 word) { return shuffle_word(word, 0); }  // tells the compiler that all lanes agree
 RTC_FN u64 ballot(bool condition) { return __ballot_sync(~0u, condition); }
 RTC_FN int count_bits(u64 bits) { return __popcll(bits); }
 RTC_FN void atomic_max(u32* at, u32 value) { atomicMax(at, value); }

@@ -22,7 +22,7 @@ Operands collective(Operands mine) {
   return mine;
 }
 
-inline int thread_index() { return emulator::current.index; }
+inline u32 thread_index() { return emulator::current.index; }
 inline u32 block_index() { return emulator::current.block; }
 inline char* shared_memory() { return emulator::current.shared; }
 inline void wait_for_previous_kernel() {}
@@ -42,6 +42,7 @@ struct Shuffle {
   }
 };
 inline u32 shuffle_word(u32 word, int source) { return collective(Shuffle{word, u32(source)}).result; }
+inline u32 uniform(u32 word) { return shuffle_word(word, 0); }
 
 struct Ballot {
   u64 bits;

@@ -1,0 +1,101 @@
+"""`rtc-attn demo`
+
+smollm2-layer15.npz holds activations of layer 15 of HuggingFaceTB/SmolLM2-135M-Instruct (Apache-2.0) reading 1,000
+tokens of the Apache licence: `k` and `v` for all of them and `q` for the last 64, after RoPE, as bf16 bits. `out` is
+PyTorch's fp32 causal attention for those 64, stored as fp16.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import ml_dtypes
+import numpy as np
+
+from rtc_attn import SetupError, append_kv, paged_attention
+from rtc_attn.dtypes import Dtype
+from rtc_attn.launch.decode import decode_spec
+from rtc_attn.launch.program import Chip
+from rtc_attn.launch.specs import HeadShape
+from rtc_attn.launch.targets import TARGETS
+from rtc_attn.runtime import build
+from rtc_attn.runtime.gpu import current_gpu, import_cupy
+
+from .timing import microseconds
+
+BLOCK_SIZE = 16
+ALLOWED_ERROR = 2**-7  # of the largest output: twice what rounding it to bf16 can cost
+
+
+def load_activations() -> dict[str, Any]:
+    with np.load(Path(__file__).with_name("smollm2-layer15.npz")) as data:
+        return {name: data[name] if name == "out" else data[name].view(ml_dtypes.bfloat16) for name in data}
+
+
+def _decode(xp: Any, batch: int, time_call: Callable[[Callable[[], Any]], float]) -> None:
+    """Every sequence gets its own copy of the text in shuffled pages, and decodes one of its last tokens."""
+    data = load_activations()
+    tokens, kv_heads, head_dim = data["k"].shape
+    pages = -(-tokens // BLOCK_SIZE)
+    table = np.random.default_rng(0).permutation(batch * pages).reshape(batch, pages).astype(np.int32)
+    slots = xp.asarray((table[:, :, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)).reshape(batch, -1)[:, :tokens])
+    k, v = xp.asarray(data["k"]), xp.asarray(data["v"])
+    k_cache, v_cache = (xp.empty((batch * pages, BLOCK_SIZE, kv_heads, head_dim), k.dtype) for _ in "kv")
+    for sequence in range(batch):
+        append_kv(k, v, k_cache, v_cache, slots[sequence])
+
+    query = np.arange(batch) % len(data["q"])
+    lengths = tokens - len(data["q"]) + 1 + query
+    arguments = (xp.asarray(data["q"][query]), k_cache, v_cache, xp.asarray(table), xp.asarray(lengths))
+    out = paged_attention(*arguments)
+    expected = data["out"][query].astype(np.float32)
+    error = np.abs((out if xp is np else out.get()).astype(np.float32) - expected).max()
+    allowed = ALLOWED_ERROR * np.abs(expected).max()
+    took = time_call(lambda: paged_attention(*arguments))
+    size = int(lengths.sum()) * kv_heads * head_dim * 2 * k.itemsize
+
+    click.echo(f"Decoded {batch} sequences of about {tokens} tokens from layer 15 of SmolLM2-135M-Instruct, in bf16.")
+    click.echo(f"  largest error against PyTorch's fp32 result: {error:.4f} (allowed: {allowed:.4f})")
+    click.echo(f"  bandwidth: {size / 1e6:.0f} MB of cache in {took:,.0f} us, {size / took / 1e3:,.1f} GB/s")
+    if not error <= allowed:
+        raise click.ClickException("The result is wrong.")
+
+
+def _time_on_cpu(call: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    call()
+    return (time.perf_counter() - began) * 1e6
+
+
+def _compile_for_hopper() -> None:
+    data = load_activations()
+    _, heads, head_dim = data["q"].shape
+    shape = HeadShape(Dtype.bf16, Dtype.bf16, head_dim, head_dim, BLOCK_SIZE, heads // data["k"].shape[1])
+    spec, began = decode_spec(Chip(TARGETS["sm_90a"], 132), shape, q_len=1), time.perf_counter()
+    try:
+        entry = build.build(spec)
+    except SetupError as error:
+        click.echo(f"The GPU kernel was not compiled: {error}")
+        return
+    click.echo(
+        f"Compiled the same kernel for sm_90a with {entry.about['compiler']} in {time.perf_counter() - began:.1f} s:"
+    )
+    click.echo(f"  {spec.label}, {len(entry.code) >> 10} KiB")
+
+
+@click.command()
+def demo() -> None:
+    """Decode a real model's activations, check the result and show the bandwidth."""
+    try:
+        gpu = current_gpu()
+    except SetupError as error:
+        click.echo(f"{error}\nWith no GPU, the demo runs on the NumPy path.")
+        _decode(np, 64, _time_on_cpu)
+        _compile_for_hopper()
+    else:
+        click.echo(f"Running on {gpu.name} ({gpu.chip.target.name}).")
+        _decode(import_cupy(), 512, lambda call: microseconds([call]))

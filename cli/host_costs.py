@@ -1,0 +1,91 @@
+"""What a decode call costs besides GPU time: host time, the first call, and scratch memory."""
+
+from __future__ import annotations
+
+import importlib.util
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rtc_attn import paged_attention
+from rtc_attn.dtypes import Dtype
+from rtc_attn.runtime.gpu import import_cupy
+
+
+def _arrays(batch: int, length: int) -> list[Any]:
+    """32/8 heads of 128, with every table entry pointing at one page."""
+    q, cache = np.ones((batch, 32, 128), Dtype.bf16.numpy), np.ones((1, 16, 8, 128), Dtype.bf16.numpy)
+    table, lengths = np.zeros((batch, length // 16), np.int32), np.full(batch, length, np.int32)
+    return [import_cupy().asarray(array) for array in (q, cache, cache, table, lengths)]
+
+
+def _host_microseconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    """In turns, and in bursts short enough that the launch queue never fills and makes the host wait."""
+    burst, times = 100, {name: list[float]() for name in calls}
+    for _ in range(21):
+        for name, call in calls.items():
+            import_cupy().cuda.Device().synchronize()
+            began = time.perf_counter()
+            for _ in range(burst):
+                call()
+            times[name].append((time.perf_counter() - began) / burst * 1e6)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def _warm_calls() -> dict[str, Callable[[], Any]]:
+    arrays = _arrays(8, 1024)
+    calls: dict[str, Callable[[], Any]] = {"warm call on CuPy arrays, us": partial(paged_attention, *arrays)}
+    if importlib.util.find_spec("torch"):
+        import torch
+
+        if torch.cuda.is_available():
+            tensors = [torch.from_dlpack(array) for array in arrays]
+            q, kv = tensors[0][:, :, None], torch.randn(8, 8, 1024, 128, dtype=torch.bfloat16, device="cuda")
+            sdpa = torch.nn.functional.scaled_dot_product_attention
+            calls["warm call on tensors, us"] = partial(paged_attention, *tensors)
+            calls["PyTorch's SDPA, us"] = partial(sdpa, q, kv, kv, enable_gqa=True)
+    return calls
+
+
+def _first_call_seconds(cache_dir: str) -> float:
+    os.environ["RTC_ATTN_CACHE_DIR"] = cache_dir
+    os.environ.pop("RTC_ATTN_NO_COMPILE", None)
+    arrays, device = _arrays(8, 1024), import_cupy().cuda.Device()
+    device.synchronize()
+    began = time.perf_counter()
+    paged_attention(*arrays)
+    device.synchronize()
+    return time.perf_counter() - began
+
+
+def _in_a_new_process(cache_dir: str) -> float:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_first_call_seconds, cache_dir).result()
+
+
+def _scratch_mib(batch: int, length: int) -> float:
+    cupy = import_cupy()
+    arrays, pool = _arrays(batch, length), cupy.cuda.MemoryPool()
+    out = cupy.empty_like(arrays[0])
+    with cupy.cuda.using_allocator(pool.malloc):
+        paged_attention(*arrays, out=out)
+    cupy.cuda.Device().synchronize()
+    return float(pool.total_bytes() / 2**20)
+
+
+def measure_host_costs() -> dict[str, float]:
+    costs = _host_microseconds(_warm_calls())
+    with tempfile.TemporaryDirectory() as cache_dir:
+        costs["first call, empty cache, s"] = _in_a_new_process(cache_dir)
+        costs["first call, warm disk cache, ms"] = _in_a_new_process(cache_dir) * 1e3
+    for batch, length in ((1, 1024), (1, 2**20), (256, 1024)):
+        costs[f"scratch for {batch} x {length}, MiB"] = _scratch_mib(batch, length)
+    return costs

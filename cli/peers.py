@@ -1,0 +1,67 @@
+"""Other libraries' decode calls, on the same memory as ours."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rtc_attn.dtypes import Dtype
+
+from .workloads import Workload
+
+Calls = list[Callable[[], Any]]
+
+
+def _tensor(array: Any) -> Any:
+    import torch
+
+    return torch.from_dlpack(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
+
+
+def _integers(values: Any) -> Any:
+    import torch
+
+    return torch.tensor(np.asarray(values), dtype=torch.int32, device="cuda")
+
+
+@functools.cache
+def _workspace(peer: str) -> Any:
+    import torch
+
+    return torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
+
+
+def _flashinfer_fa2(work: Workload) -> Calls:
+    import flashinfer
+
+    shape, q = work.shape, _tensor(work.q)
+    caches = [tuple(map(_tensor, pair)) for pair in work.caches]
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+        _workspace("fa2"), "NHD", use_tensor_cores=True, backend="fa2"
+    )
+    last_page_lengths = [(length - 1) % shape.block_size + 1 for length in shape.lengths]
+    pages = map(_integers, (np.cumsum([0, *work.page_counts]), work.page_order, last_page_lengths))
+    sizes = (shape.heads, shape.kv_heads, shape.head_dim, shape.block_size)
+    wrapper.plan(*pages, *sizes, q_data_type=q.dtype, kv_data_type=caches[0][0].dtype)
+    return [partial(wrapper.run, q, pair) for pair in caches]
+
+
+def _flashinfer_xqa(work: Workload) -> Calls:
+    from flashinfer.decode import xqa_batch_decode_with_kv_cache as run
+
+    rest = (_tensor(work.table), _tensor(work.seq_lens), max(work.shape.lengths), work.shape.head_dim**-0.5)
+    return [partial(run, _tensor(work.q), tuple(map(_tensor, pair)), _workspace("xqa"), *rest) for pair in work.caches]
+
+
+def peers_for(work: Workload) -> dict[str, Callable[[Workload], Calls]]:
+    """The installed peers that take this shape."""
+    if importlib.util.find_spec("flashinfer") is None or work.shape.kv_dtype is Dtype.int8:
+        return {}
+    return {"FlashInfer fa2": _flashinfer_fa2} | (
+        {"FlashInfer XQA": _flashinfer_xqa} if work.shape.block_size >= 16 else {}
+    )

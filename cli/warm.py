@@ -1,0 +1,145 @@
+"""`rtc-attn compile`"""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from rtc_attn import SetupError
+from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype, find_dtype, listed
+from rtc_attn.launch.specs import HeadShape, Spec, check_head_dim, helper_specs, serving_specs
+from rtc_attn.launch.targets import Target, find_target
+from rtc_attn.problems import MAX_LENGTH
+from rtc_attn.runtime import build, cache
+from rtc_attn.runtime.gpu import current_gpu
+from rtc_attn.runtime.record import read_record
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+COMMON_HEAD_DIMS = [(64, 64), (128, 128)]
+COMMON_BLOCK_SIZES = [16]
+COMMON_GQA_RATIOS = [1, 4, 8]
+
+
+def _list_option(flag: str, parse: Callable[[str], Any], description: str) -> Callable[[Command], Command]:
+    """An option that takes values separated by commas, and may be repeated."""
+
+    def split(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[Any]:
+        try:
+            return [parse(item.strip()) for text in texts for item in text.split(",")]
+        except (ValueError, SetupError) as error:
+            raise click.BadParameter(str(error)) from None
+
+    return click.option(flag, multiple=True, callback=split, metavar="LIST", help=description)
+
+
+def _dtype(text: str) -> Dtype:
+    dtype = find_dtype(text)
+    if dtype is None or dtype not in (*HALVES, *QUANTIZED):
+        raise ValueError(f"{text!r} is not one of {listed((*HALVES, *QUANTIZED))}")
+    return dtype
+
+
+def _size(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) <= MAX_LENGTH:
+        raise ValueError(f"{text!r} is not an integer from 1 to {MAX_LENGTH}")
+    return int(text)
+
+
+def _head_dims(text: str) -> tuple[int, int]:
+    keys, slash, values = text.partition("/")
+    return _size(keys), _size(values if slash else keys)
+
+
+def _shapes(
+    dtypes: list[Dtype], head_dims: list[tuple[int, int]], block_sizes: list[int], gqa_ratios: list[int]
+) -> list[HeadShape]:
+    """A listed dtype is a cache's. An 8-bit one is built for each listed 16-bit q, or for both if none is listed."""
+    q_dtypes = [dtype for dtype in dtypes if dtype in HALVES] or HALVES
+    pairs = [(q, kv) for kv in dtypes or HALVES for q in q_dtypes if kv == q or kv in QUANTIZED]
+    sizes = (head_dims or COMMON_HEAD_DIMS, block_sizes or COMMON_BLOCK_SIZES, gqa_ratios or COMMON_GQA_RATIOS)
+    shapes = [HeadShape(*pair, *dims, block, ratio) for pair, dims, block, ratio in itertools.product(pairs, *sizes)]
+    for shape in shapes:
+        for size in (shape.head_dim, shape.v_dim):
+            check_head_dim("--head-dim", size, shape.kv_dtype)
+    return shapes
+
+
+def _this_gpu() -> Target:
+    try:
+        return current_gpu().chip.target
+    except SetupError as error:
+        raise click.ClickException(f"{error}\nName the target with --arch, such as --arch sm_90a.") from error
+
+
+def _build_all(specs: list[Spec], jobs: int | None) -> None:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Processes, because NVRTC holds a lock for part of each compile.
+    pool = ProcessPoolExecutor(min(jobs or cores, len(specs)), multiprocessing.get_context("spawn"))
+    try:
+        futures = [pool.submit(build.build, spec) for spec in specs]
+        with click.progressbar(as_completed(futures), len(specs), "Compiling", show_pos=True) as progress:
+            for future in progress:
+                if future.result().path.parent != cache.directory():
+                    raise click.ClickException(f"Cannot write to {cache.directory()}; set RTC_ATTN_CACHE_DIR.")
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@click.command("compile")
+@click.option("--warm", is_flag=True, help="Build every combination of the lists; one left out has common values.")
+@_list_option("--arch", find_target, "Such as sm_90a or gfx942; no GPU is needed.  [default: this machine's GPU]")
+@_list_option("--dtype", _dtype, "Cache types: fp16, bf16, fp8_e4m3, fp8_e5m2, int8, ...  [default: fp16,bf16]")
+@_list_option("--head-dim", _head_dims, "Head sizes; 192/128 gives V its own.  [default: 64,128]")
+@_list_option("--block-size", _size, "Tokens a page.  [default: 16]")
+@_list_option("--gqa-ratio", _size, "Query heads a KV head.  [default: 1,4,8]")
+@click.option(
+    "--from",
+    "record",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Build what a run with RTC_ATTN_RECORD=FILE used.",
+)
+@click.option("--jobs", "-j", type=click.IntRange(1), help="Compiles at a time.  [default: one a core]")
+def compile_command(
+    warm: bool,
+    arch: list[Target],
+    dtype: list[Dtype],
+    head_dim: list[tuple[int, int]],
+    block_size: list[int],
+    gqa_ratio: list[int],
+    record: Path | None,
+    jobs: int | None,
+) -> None:
+    """Build kernels ahead of time, so that serving compiles nothing."""
+    lists = (dtype, head_dim, block_size, gqa_ratio)
+    if not (warm or record or any(lists)):
+        raise click.UsageError("Say what to build: --warm, or --from FILE.")
+    wanted: list[tuple[Target, HeadShape | None]] = []
+    try:
+        for name, shape in read_record(record) if record else []:
+            wanted += [(target, shape) for target in arch or [find_target(name)]]
+        if any(lists) or not record:
+            shapes = _shapes(*lists)
+            wanted += itertools.product(arch or [_this_gpu()], shapes)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+    began = time.perf_counter()
+    specs = [spec for target, shape in wanted if shape for spec in serving_specs(target, shape)]
+    specs = list(dict.fromkeys(specs + [spec for target, _ in wanted for spec in helper_specs(target)]))
+    absent = [spec for spec in specs if build.cached(spec) is None]
+    if absent:
+        _build_all(absent, jobs)
+    targets = ", ".join(dict.fromkeys(target.name for target, _ in wanted))
+    click.echo(
+        f"{len(specs)} kernels for {targets} are in {cache.directory()}: "
+        f"{len(absent)} built in {time.perf_counter() - began:.1f} s, {len(specs) - len(absent)} already there."
+    )

@@ -1,0 +1,197 @@
+"""Streams, graphs, threads and DLPack."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from rtc_attn import append_kv, dequantize, paged_attention, plan_decode
+from rtc_attn.runtime import dlpack
+from tests.backends import Cupy, Emulated, Torch, span
+from tests.decode_cases import Case, Inputs
+from tests.oracle import BF16, E4M3, assert_same_bits
+
+
+class Lane:
+    """A new stream of the back end's library."""
+
+    def __init__(self, backend):
+        self.backend, self.is_cupy = backend, isinstance(backend, Cupy)
+        self.cuda = backend.cupy.cuda if self.is_cupy else backend.torch.cuda
+        self.stream = self.cuda.Stream(non_blocking=True) if self.is_cupy else self.cuda.Stream()
+
+    @contextlib.contextmanager
+    def current(self):
+        (self.cuda.Device() if self.is_cupy else self.cuda).synchronize()
+        with self.stream if self.is_cupy else self.cuda.stream(self.stream):
+            yield
+        self.stream.synchronize()
+
+    def capture(self, work):
+        """What `work` returns, and a function that replays it on this stream without waiting."""
+        with self.current():
+            if self.is_cupy:
+                self.stream.begin_capture()
+                try:
+                    result = work()
+                finally:
+                    graph = self.stream.end_capture()
+                return result, lambda: graph.launch(self.stream)
+            graph = self.cuda.CUDAGraph()
+            with self.cuda.graph(graph, stream=self.stream):
+                result = work()
+
+        def replay():
+            with self.cuda.stream(self.stream):
+                graph.replay()
+
+        return result, replay
+
+
+def overwrite(backend, array, values):
+    raw = array.view(np.uint8 if isinstance(backend, Cupy) else backend.torch.uint8).reshape(-1)
+    backend.write(raw, 0, span(values))
+
+
+@pytest.mark.parametrize("planned", [False, True])
+def test_a_graph_replays_with_other_lengths(gpu, planned):
+    shapes = [(24, 8, 64), (500, 16, 2, 64), (500, 16, 2, 64), (24, 400), (24,)]
+    blanks = [np.full(shape, -1 if len(shape) == 2 else 0, BF16 if len(shape) > 2 else np.int32) for shape in shapes]
+    arrays, lane = [gpu.put(x) for x in blanks], Lane(gpu)
+
+    def step():
+        plan = plan_decode(arrays[4], num_q_heads=8, num_kv_heads=2, head_dim=64) if planned else None
+        return paged_attention(*arrays, plan=plan, return_lse=True), plan
+
+    ((out, lse), _plan), replay = lane.capture(step)
+    for lengths in ((5, 900) + (0,) * 22, (0,) * 23 + (6000,), tuple(range(1, 240, 10))):
+        inputs = Inputs(Case("replayed", lengths=lengths))
+        for array, blank, values in zip(arrays, blanks, inputs.args, strict=True):
+            filled = blank.copy()
+            filled[tuple(map(slice, values.shape))] = values
+            overwrite(gpu, array, filled)
+        with lane.current():
+            replay()
+        inputs.check(gpu.get(out), gpu.get(lse))
+
+
+def test_two_graphs_at_once_share_nothing_with_each_other_or_later_arrays(gpu):
+    runs = []
+    for name in ("one", "two"):
+        inputs, lane = Inputs(Case(name, lengths=(3000, 500))), Lane(gpu)
+        arrays = [gpu.put(x) for x in inputs.args]
+        results, replay = lane.capture(lambda a=arrays: [paged_attention(*a) for _ in range(4)])
+        with lane.current():
+            bystanders = [gpu.put(np.full(size, 7, np.uint8)) for size in (1 << 12, 1 << 19, 1 << 20)]
+        runs.append((lane, replay, results, gpu.get(paged_attention(*arrays)), bystanders, arrays))
+    for _ in range(50):
+        for run in runs:
+            run[1]()
+    for lane, _, results, expected, bystanders, _ in runs:
+        lane.stream.synchronize()
+        for result in results:
+            assert_same_bits(gpu.get(result), expected)
+        assert all((gpu.get(x) == 7).all() for x in bystanders)
+
+
+def test_each_call_sees_the_append_before_it(gpu):
+    """In a graph the kernels follow one another as closely as they can."""
+    steps, lane = 40, Lane(gpu)
+    caches = [gpu.put(np.zeros((64, 16, 2, 64), BF16)) for _ in "kv"]
+    zeros = gpu.put(np.zeros((1024, 2, 64), BF16))
+    values = [gpu.put(np.full((1024, 2, 64), step, BF16)) for step in range(steps)]
+    q, slots, table, length = map(
+        gpu.put, (np.ones((1, 8, 64), BF16), np.arange(1024), np.arange(64)[None], np.array([1024]))
+    )
+
+    def work():
+        return [append_kv(zeros, v, *caches, slots) or paged_attention(q, *caches, table, length) for v in values]
+
+    outs, replay = lane.capture(work)
+    with lane.current():
+        replay()
+    assert all((gpu.get(out) == step).all() for step, out in enumerate(outs))
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_list_is_refused_during_capture(gpu):
+    inputs = Inputs(Case("list"))
+    arrays = [gpu.put(x) for x in inputs.args[:4]]
+    with pytest.raises(TypeError, match="seq_lens is a Python list"):
+        Lane(gpu).capture(lambda: paged_attention(*arrays, inputs.args[4].tolist()))
+
+
+def test_a_list_is_refused_during_an_emulated_capture(monkeypatch):
+    backend, inputs = Emulated("sm_90a"), Inputs(Case("list"))
+    monkeypatch.setattr(backend.gpu, "capturing", True)
+    with pytest.raises(TypeError, match="seq_lens is a Python list"):
+        backend.call(paged_attention, *inputs.args[:4], inputs.args[4].tolist())
+
+
+def test_threads(backend):
+    cases = [Inputs(Case(f"thread {n}", lengths=(100 + n, 7))) for n in range(4)]
+    arrays = [[backend.put(x) for x in inputs.args] for inputs in cases]
+    with ThreadPoolExecutor(4) as pool:
+        outs = list(pool.map(lambda a: paged_attention(*a), arrays * 5))
+    for inputs, out in zip(cases * 5, outs, strict=True):
+        assert_same_bits(backend.get(out), inputs.run(backend)[0])
+
+
+class Foreign:
+    """An array of a library that we know only through DLPack."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_other_dlpack_producers_are_used_in_place(place):
+    backend, inputs = Torch(place), Inputs(Case("foreign", kv_dtype=E4M3, layout="HND"))
+    inputs.args[1] = np.ascontiguousarray(inputs.args[1].swapaxes(1, 2)).swapaxes(1, 2)
+    arrays = [Foreign(backend.put(x)) for x in inputs.args]
+    out, lse = paged_attention(*arrays, **inputs.keywords)
+    assert type(out).__module__ == {"cpu": "numpy", "cuda": "cupy"}[place]
+    inputs.check(*(x.get() if place == "cuda" else x for x in (out, lse)))
+
+    mine = backend.put(np.zeros(out.shape, BF16))
+    given = Foreign(mine)
+    assert paged_attention(*arrays, layout="HND", out=given) is given
+    assert_same_bits(backend.get(mine), out.get() if place == "cuda" else out)
+
+
+def test_a_read_only_dlpack_export_is_not_written():
+    out = np.zeros(4, np.float32)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="out is read-only"):
+        dequantize(np.ones(4, np.int8), out=Foreign(out))
+
+
+def test_the_default_stream_as_dlpack_spells_it():
+    assert [dlpack.consumer_stream(kind, 0) for kind in (dlpack.CUDA, dlpack.ROCM)] == [1, 0]
+    assert dlpack.consumer_stream(dlpack.ROCM, 0x7F00) == 0x7F00
+
+
+SERVE = """
+from tests.backends import Cupy
+from tests.decode_cases import Case, Inputs, slopes
+for lengths in ((1,), (700, 3), (20,) * 300):
+    for more in ({}, {"q_len": 5}, {"arrays": {"alibi_slopes": slopes}}, {"options": {"batch_invariant": True}}):
+        inputs = Inputs(Case("served", lengths=lengths, heads=(4, 1), **more))
+        inputs.check(*inputs.run(Cupy()))
+"""
+
+
+@pytest.mark.parametrize("gpu", [pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True)
+def test_a_warmed_cache_serves_any_batch_without_compiling(gpu, empty_cache):
+    def serve():
+        environment = os.environ | {"RTC_ATTN_NO_COMPILE": "1"}
+        return subprocess.run([sys.executable, "-c", SERVE], env=environment, capture_output=True, text=True)
+
+    command = serve().stderr.splitlines()[-1].split()
+    assert command[:3] == ["rtc-attn", "compile", "--warm"]
+    subprocess.run([sys.executable, "-m", "cli", *command[1:]], check=True)
+    assert serve().returncode == 0
