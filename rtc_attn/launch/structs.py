@@ -86,10 +86,10 @@ def pack(params: Any) -> tuple[bytes, list[tuple[int, Address]]]:
     return struct.pack(_format(params.__class__), *numbers), pointers
 
 
-def declare(cls: Any) -> str:
+def declare(cls: type) -> str:
     """The C++ declaration of a struct or an enum."""
-    if not is_dataclass(cls):
-        return f"enum class {cls.__name__} : i32 {{ {', '.join(f'{m.name} = {m.value}' for m in cls)} }};"
+    if hasattr(cls, "__members__"):
+        return f"enum class {cls.__name__} : i32 {{ {', '.join(f'{m.name} = {m.value}' for m in cls.__members__.values())} }};"
     lines = [f"struct alignas(8) {cls.__name__} {{"]
     for field in _fields(cls):
         c_type = field.kind.c_type if isinstance(field.kind, Scalar) else field.kind.__name__

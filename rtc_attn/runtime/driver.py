@@ -34,7 +34,7 @@ def _hip() -> ctypes.CDLL:
 
 
 def dependent_launcher(function: int, blocks: int, threads: int, shared_bytes: int) -> Launcher:
-    from cupy.cuda.driver import CUDADriverError
+    from cupy.cuda import driver
 
     launch_kernel, attribute = _cuda().cuLaunchKernelEx, ctypes.addressof(_DEPENDENT)
 
@@ -42,17 +42,19 @@ def dependent_launcher(function: int, blocks: int, threads: int, shared_bytes: i
         config = _LAUNCH_CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, attribute, 1)
         status = launch_kernel(config, function, c_void_p(params), None)
         if status:
-            raise CUDADriverError(status)
+            raise driver.CUDADriverError(status)
 
     return launch
 
 
 def plain_launcher(function: int, blocks: int, threads: int, shared_bytes: int) -> Launcher:
-    from cupy.cuda.driver import launchKernel
+    from cupy.cuda import driver
+
+    launch_kernel = driver.launchKernel
 
     def launch(params: int, stream: int) -> None:
         arguments = c_void_p(params)
-        launchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(arguments), 0)
+        launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(arguments), 0)
 
     return launch
 

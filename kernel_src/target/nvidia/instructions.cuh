@@ -75,20 +75,14 @@ RTC_FN u32 e4m3_to_fp16x2(u32 bytes) {
 }
 
 // Starts a copy of 4 or 16 bytes to shared memory, or of zeros unless `wanted`.
-// The source must be readable either way. 16-byte copies are streams: they bypass L1 and are the
-// first to leave L2.
+// The source must be readable either way. 16-byte copies bypass L1.
 template <int kBytes>
 RTC_FN void copy_async(void* smem, const char* source, bool wanted) {
   const u32 to = shared_address(smem), bytes = wanted ? kBytes : 0;
-  if constexpr (kBytes == 16) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
-                 :: "r"(to), "l"(source), "r"(bytes), "l"(policy) : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
-                 :: "r"(to), "l"(source), "r"(bytes) : "memory");
-  }
+  if constexpr (kBytes == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(source), "r"(bytes) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" :: "r"(to), "l"(source), "r"(bytes) : "memory");
 }
 
 // Closes a group of this lane's copies.
