@@ -18,15 +18,16 @@ def plan_for(backend, lengths, **keywords):
 
 
 @pytest.mark.parametrize("count", [0, 1, 7, 65, 5000])
-def test_the_kernel_cuts_where_the_reference_does(device, count, monkeypatch):
+@pytest.mark.parametrize("keywords", [{}, {"window": (900, 0)}, {"chunk": 512}, {"kv_starts": None}], ids=str)
+def test_the_kernel_cuts_where_the_reference_does(device, count, keywords, monkeypatch):
     monkeypatch.setattr(planning, "_CPU_PLANS_FOR", device.gpu.chip)
     monkeypatch.setattr(planning, "_OPERATION", replace(planning._OPERATION, _prepared={}))
     rng = np.random.default_rng(count)
     lengths, padding = rng.integers(0, 3000, count) * rng.integers(0, 2, count), rng.integers(0, 40, count)
-    cuts = [
-        backend.get(plan_for(backend, lengths, q_len=2, window=(900, 0), kv_starts=backend.put(padding))._cuts)
-        for backend in (device, Reference())
-    ]
+    cuts = []
+    for backend in (device, Reference()):
+        given = {"kv_starts": backend.put(padding)} if "kv_starts" in keywords else keywords
+        cuts.append(backend.get(plan_for(backend, lengths, q_len=2, **given)._cuts))
     np.testing.assert_array_equal(*cuts)
 
 

@@ -117,6 +117,27 @@ def test_each_call_sees_the_append_before_it(gpu):
     assert all((gpu.get(out) == step).all() for step, out in enumerate(outs))
 
 
+def test_each_call_sees_the_table_and_length_written_just_before_it(gpu):
+    """The decode kernel peeks at both before the kernel that writes them has ended."""
+    lane, steps = Lane(gpu), 60
+    values = (np.zeros((1, 64)) + np.add.outer(np.arange(steps), np.arange(16))[..., None, None]).astype(BF16)
+    q, k, v = map(gpu.put, (np.ones((1, 4, 64), BF16), np.zeros_like(values), values))
+    rows = [gpu.put(np.array([step, 1 + 2 * (step % 4)], np.int32).view(np.float32)) for step in range(steps)]
+    memory, int32 = gpu.allocate(8), np.dtype(np.int32)
+    both = gpu.view(memory, 0, (2,), (4,), np.dtype(np.float32))
+    table, length = gpu.view(memory, 0, (1, 1), (4, 4), int32), gpu.view(memory, 4, (1,), (4,), int32)
+
+    def step(row):
+        dequantize(row, out=both)  # copies the bits
+        return paged_attention(q, k, v, table, length)
+
+    outs, replay = lane.capture(lambda: [step(row) for row in rows])
+    with lane.current():
+        replay()
+    for page, out in enumerate(outs):
+        assert (gpu.get(out) == page + page % 4).all()
+
+
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_a_list_is_refused_during_capture(gpu):
     inputs = Inputs(Case("list"))

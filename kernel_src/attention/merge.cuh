@@ -34,23 +34,28 @@ struct Merger {
     raise(top);
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
-      if (states[n].lse == -kInf) continue;
       const float w = weight(states[n].lse, top);
       sum += w;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) weighted[i] += w * states[n].out[i];
+      for (int i = 0; i < 4; ++i) weighted[i] = states[n].lse == -kInf ? weighted[i] : weighted[i] + w * states[n].out[i];
     }
   }
 
   // Joins the mergers of the lanes that are a multiple of `spacing` apart.
   RTC_FN void join_lanes(int spacing) {
-    raise(warp_max(reference, spacing));
-    sum = warp_sum(sum, spacing);
-    weighted = map<float>(weighted, [&](float x) { return warp_sum(x, spacing); });
+    float top = reference;
+#pragma unroll 1
+    for (int bit = spacing; bit < kLanes; bit *= 2) top = fmaxf(top, shuffle(top, lane() ^ bit));
+    raise(top);
+#pragma unroll 1
+    for (int bit = spacing; bit < kLanes; bit *= 2) {  // five sums at once, so their latencies overlap
+      sum += shuffle(sum, lane() ^ bit);
+      weighted = map<float>(weighted, [&](float x) { return x + shuffle(x, lane() ^ bit); });
+    }
   }
 
   RTC_FN State result() const {
-    const float inverse = sum == 0 ? 0.0f : 1.0f / sum;
+    const float inverse = sum == 0 ? 0.0f : fast_reciprocal(sum);
     return {map<float>(weighted, [&](float x) { return x * inverse; }), reference + fast_log2(sum) * kLn2};
   }
 };
@@ -68,16 +73,23 @@ RTC_FN void store_result(const Output& output, int row, int query, int head, int
   if (channel == 0 && output.lse.data) write(at(output.lse, row, query, head), state.lse);
 }
 
-// Partial results in scratch memory: out[slot][row][width] and lse[slot][row], both fp32.
-RTC_FN State load_partial(const Partials& partials, int slot, int row, int channel) {
-  const i64 n = i64(slot) * partials.rows + row;
-  return {read<Quad>(partials.out + (n * partials.width + channel) * 4), read<float>(partials.lse + n * 4)};
-}
+// Four channels of one row in the scratch arrays out[slot][row][width] and lse[slot][row].
+struct PartialQuad {
+  char *out, *lse;
+  i64 out_stride, lse_stride;
+  bool owns_lse;
 
-RTC_FN void store_partial(const Partials& partials, int slot, int row, int channel, const State& state) {
-  const i64 n = i64(slot) * partials.rows + row;
-  write(partials.out + (n * partials.width + channel) * 4, state.out);
-  if (channel == 0) write(partials.lse + n * 4, state.lse);
-}
+  RTC_FN PartialQuad(const Partials& partials, u32 row, u32 channel)
+      : out(partials.out + (u64(row) * partials.width + channel) * 4), lse(partials.lse + u64(row) * 4),
+        out_stride(u64(partials.rows) * partials.width * 4), lse_stride(u64(partials.rows) * 4),
+        owns_lse(channel == 0) {}
+
+  RTC_FN State load(u32 slot) const { return {read<Quad>(out + slot * out_stride), read<float>(lse + slot * lse_stride)}; }
+
+  RTC_FN void store(u32 slot, const State& state) const {
+    write(out + slot * out_stride, state.out);
+    if (owns_lse) write(lse + slot * lse_stride, state.lse);
+  }
+};
 
 }  // namespace rtc

@@ -24,8 +24,9 @@ struct PagedReader {
   u32 page_low = 0, page_high = 0;
   bool met_bad_page = false;
 
-  RTC_FN PagedReader(const PagedCache& cache, int sequence, int head, Range slots)
-      : cache(cache), table_row(at(cache.table, sequence)), head(head), slots(slots) {
+  RTC_FN PagedReader(const PagedCache& cache, const Task& task, int head, Range keys)
+      : cache(cache), table_row(at(cache.table, task.sequence)), head(head),
+        slots{task.padding + keys.begin, task.padding + keys.end} {
     look_up();
   }
 
@@ -40,14 +41,27 @@ struct PagedReader {
     if (cache.table.dtype == Dtype::int64) page_high = read<u32>(entry + 4);
   }
 
+  RTC_FN bool is_bad_page() const { return page_high != 0 || page_low >= cache.pages; }
+
+  // Asks L2 for the next tile, and passes over it.
+  template <class Stage>
+  RTC_FN void prefetch_tile() {
+    if (slots.begin >= slots.end) return;
+    if (!is_bad_page() && lane() < kKeys) {
+      prefetch<Stage::K::kRowBytes>(at(cache.k, page_low, lane_slot() % kBlockSize, head));
+      prefetch<Stage::V::kRowBytes>(at(cache.v, page_low, lane_slot() % kBlockSize, head));
+    }
+    slots.begin += kKeys;
+    look_up();
+  }
+
   // Starts the next tile, if there is one, and commits a group of copies in any case.
   template <class Stage>
   RTC_FN void fetch(Stage& stage) {
     const int count = slots.end - slots.begin;
     if (count > 0) {
-      const bool is_bad = page_high != 0 || page_low >= cache.pages;
-      const u32 page = is_bad ? 0 : page_low, offset = lane_slot() % kBlockSize;
-      met_bad_page |= is_bad;
+      const u32 page = is_bad_page() ? 0 : page_low, offset = lane_slot() % kBlockSize;
+      met_bad_page |= is_bad_page();
       slots.begin += kKeys;
       look_up();  // before the copies, or it would queue behind them
       stage.k.fill(at(cache.k, page, offset, head), count);

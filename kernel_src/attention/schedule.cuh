@@ -8,7 +8,21 @@
 namespace rtc {
 
 struct alignas(8) Cut { int task, tile; };
-struct Share { Cut from, to; };
+
+struct Share {
+  Cut from, to;
+
+  RTC_FN bool has(int task) const { return task < to.task + (to.tile > 0); }  // for tasks from `from` on
+  RTC_FN bool opens(int task) const { return task > from.task || from.tile <= 0; }
+  RTC_FN bool closes(int task) const { return task < to.task; }
+
+  RTC_FN Range keys(int index, const Task& task, int tile_keys) const {
+    const auto key_at = [&](int tile) {
+      return min(task.keys.begin + clamp(tile, 0, task.tiles(tile_keys)) * tile_keys, task.keys.end);
+    };
+    return {opens(index) ? task.keys.begin : key_at(from.tile), closes(index) ? task.keys.end : key_at(to.tile)};
+  }
+};
 
 // Finds the cuts of equal cost. A warp does this alone, so a kernel can schedule itself with no
 // barrier and no launch before it: each lane sums a run of tasks, and the warp descends into the
@@ -22,30 +36,42 @@ struct Balancer {
   const Batch& batch;
   int tile_keys;
   Runs top;
-  i64 total, quota;
+  i64 total, quota, spare;  // the first `spare` parts get one more than the quota
 
   RTC_FN Balancer(const Batch& batch, int tile_keys, int parts) : batch(batch), tile_keys(tile_keys) {
     top = survey(0, batch.tasks);
     total = shuffle(top.cost_through, kLanes - 1);
-    quota = ceil_div<u64>(total, parts);
+    quota = u64(total) / u32(parts);
+    spare = total - quota * parts;
   }
 
   RTC_FN Runs survey(int first, int end) const {
     const int run = ceil_div(end - first, kLanes), mine = first + lane() * run;
+    return {first, end, run, warp_prefix_sum(cost_of(mine, min(mine + run, end)))};
+  }
+
+  RTC_FN i64 cost_of(int first, int end) const {
     i64 cost = 0;
+    if (batch.packing == Packing::batched && !batch.kv_starts.data && !batch.chunk) {
+      // The usual case, with no branch, so that its loads overlap. An estimate would do, hence the low word.
+      const u32 most_keys = min(batch.max_slots, batch.window_left + batch.q_len);
+#pragma unroll 8
+      for (int index = first; index < end; ++index)
+        cost += kTaskCost + ceil_div<u32>(min(read<u32>(at(batch.seq_lens, index)), most_keys), tile_keys);
+    } else {
 #pragma unroll 1
-    for (int index = mine; index < min(mine + run, end); ++index)
-      cost += kTaskCost + describe_task(batch, index).tiles(tile_keys);
-    return {first, end, run, warp_prefix_sum(cost)};
+      for (int index = first; index < end; ++index) cost += kTaskCost + describe_task(batch, index).tiles(tile_keys);
+    }
+    return cost;
   }
 
   RTC_FN Cut cut(int part) const {
-    i64 cost = part * quota;
+    i64 cost = part * quota + min<i64>(part, spare);
     if (cost >= total) return {batch.tasks, 0};
     for (Runs runs = top;;) {
       const int owner = warp_count(runs.cost_through <= cost);
       if (owner > 0) cost -= shuffle(runs.cost_through, owner - 1);
-      const int first = runs.first + owner * runs.run;
+      const int first = min(runs.first + owner * runs.run, runs.end - 1);  // in case the lengths just changed
       if (runs.run == 1) return {first, max(int(cost) - kTaskCost, 0)};
       runs = survey(first, min(first + runs.run, runs.end));
     }

@@ -49,7 +49,7 @@ struct OnlineSoftmax {
   // A column that saw no key gets lse = -inf and a factor of 0.
   RTC_FN Totals finish(int c) const {
     const float total = warp_sum(sum[c], Mma::kColSpacing);
-    return {(reference[c] + fast_log2(total)) * kLn2, total == 0 ? 0.0f : 1.0f / total};
+    return {(reference[c] + fast_log2(total)) * kLn2, total == 0 ? 0.0f : fast_reciprocal(total)};
   }
 };
 

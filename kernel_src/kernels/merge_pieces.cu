@@ -18,7 +18,9 @@ RTC_KERNEL(merge_pieces, MergePiecesParams, kWarps) {
   const int channel = (warp % p.slices * p.channel_lanes + lane() % p.channel_lanes) * 4;
   const int piece_lane = lane() / p.channel_lanes, piece_lanes = kLanes / p.channel_lanes;
   const bool has_channels = channel < p.output.width;
-  follow_previous_kernel();
+  const PartialQuad partial(p.partials, row, has_channels ? channel : 0);
+  admit_next_kernel();  // first, so that it can take each processor as the decode kernel leaves it
+  wait_for_previous_kernel();
   if (task >= p.tasks) return;
 
   const Span span = read<Span>(p.partials.spans + i64(task) * sizeof(Span));
@@ -30,9 +32,10 @@ RTC_KERNEL(merge_pieces, MergePiecesParams, kWarps) {
     State states[kLoadsInFlight];
 #pragma unroll
     for (int n = 0; n < kLoadsInFlight; ++n) {
-      const int part = first + n * piece_lanes;
-      if (has_channels && part <= span.last_part)
-        states[n] = load_partial(p.partials, partial_slot(p.parts, part, task, part == span.first_part), row, channel);
+      // Past the end the last piece is read again and ignored, which is quicker than a branch.
+      const int wanted = first + n * piece_lanes, part = min(wanted, span.last_part);
+      states[n] = partial.load(partial_slot(p.parts, part, task, n == 0 && part == span.first_part));
+      if (part != wanted) states[n].lse = -kInf;
     }
     merger.add(states);
   }

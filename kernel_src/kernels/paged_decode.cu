@@ -1,13 +1,13 @@
 // Attention of a few query tokens a sequence over a paged cache.
 //
-// Roles.   Every warp works alone, on one share of the keys (attention/schedule.cuh) and one
+// Roles.   Every warp works on one share of the keys (attention/schedule.cuh) and one
 //          column: a KV head and up to kQueryRows (token, head) pairs that read it. Neighbouring
 //          warps have the same share and neighbouring heads, so a block reads whole pages.
 // Math.    Transposed, S^T = K Q^T and O^T = V^T P^T, because the long side of the instruction is
 //          then filled with keys and channels, and only its short side is padded with queries.
 // Memory.  Each warp has a ring of kStages tiles of K and V, which it reuses to turn its result
 //          back into rows.
-// Sync.    No block barrier. A warp waits for its own copies and then for its own lanes.
+// Sync.    Warps share no data. Each waits for its own copies and then for its own lanes.
 //
 // A task that lies in one share is stored here; merge_pieces.cu finishes the others.
 #include "attention/merge.cuh"
@@ -21,9 +21,11 @@
 namespace rtc {
 
 constexpr int kGroups = kQueryRows / Mma::kCols;
+constexpr int kPrefetchTiles = 3;  // about what memory can deliver between two kernels' streams
 constexpr int kKeyBlocks = kTileKeys / 16;
 
 using Stage = KvStage<kKvDtype, kTileKeys, kHeadDim, kValueDim>;
+using Reader = PagedReader<kTileKeys, kBlockSize, kExtras>;
 using Q = Queries<Stage::K, kDtype, kHeadDim, kGroups>;
 using Softmax = OnlineSoftmax<Stage::V::kFragments>;
 constexpr Dtype kOperandType = Q::kOperandType;
@@ -40,13 +42,15 @@ static_assert(sizeof(WarpMemory) * kWarps == kSharedBytes);
 // The query rows of one warp. Heads vary fastest, then tokens.
 struct Column {
   int kv_head, first_row, rows;
+  Range team;  // the warps of this block that have the same share
 
   RTC_FN Column(const DecodeParams& p, int index)
       : kv_head(index / p.row_tiles), first_row(index % p.row_tiles * kQueryRows),
-        rows(min(p.batch.q_len * kGqaRatio - first_row, kQueryRows)) {}
+        rows(min(p.batch.q_len * kGqaRatio - first_row, kQueryRows)),
+        team{max(warp_in_block() - index, 0), min(warp_in_block() - index + int(p.columns), kWarps)} {}
 
-  RTC_FN int token(int row) const { return (first_row + row) / kGqaRatio; }
-  RTC_FN int head(int row) const { return kv_head * kGqaRatio + (first_row + row) % kGqaRatio; }
+  RTC_FN int token(u32 row) const { return (first_row + row) / kGqaRatio; }
+  RTC_FN int head(u32 row) const { return kv_head * kGqaRatio + (first_row + row) % kGqaRatio; }
 };
 
 // One column's attention over some of one task's keys.
@@ -148,8 +152,7 @@ struct Attention {
 };
 
 RTC_FN void attend_to_keys(const DecodeParams& p, const Task& task, const Column& column, Range keys, WarpMemory& memory) {
-  PagedReader<kTileKeys, kBlockSize, kExtras> reader(
-      p.cache, task.sequence, column.kv_head, {task.padding + keys.begin, task.padding + keys.end});
+  Reader reader(p.cache, task, column.kv_head, keys);
   Attention attention(p, task, column);
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) reader.fetch(memory.ring[stage]);
@@ -161,6 +164,8 @@ RTC_FN void attend_to_keys(const DecodeParams& p, const Task& task, const Column
     sync_warp();
     attention.attend(memory.ring[stage], key);
     sync_warp();
+    // DRAM is quicker when rows as short as these are asked for together with their neighbours.
+    if constexpr (Stage::K::kRowBytes <= 128) keep_pace(column.team.begin, column.team.end - column.team.begin);
     reader.fetch(memory.ring[stage]);
     stage = stage + 1 == kStages ? 0 : stage + 1;
   }
@@ -171,12 +176,21 @@ RTC_FN void attend_to_keys(const DecodeParams& p, const Task& task, const Column
 template <class Store>
 RTC_FN void for_each_state(const Column& column, const WarpMemory& memory, Store store) {
 #pragma unroll 1
-  for (int n = lane(); n < column.rows * (kValueDim / 4); n += kLanes) {
-    const int row = n / (kValueDim / 4), channel = n % (kValueDim / 4) * 4;
+  for (u32 n = lane(); n < u32(column.rows) * (kValueDim / 4); n += kLanes) {
+    const u32 row = n / (kValueDim / 4), channel = n % (kValueDim / 4) * 4;
     const Quad out = *reinterpret_cast<const Quad*>(&memory.result.out[row][channel]);
     store(column.token(row), column.head(row), channel, State{out, memory.result.lse[row]});
   }
   sync_warp();
+}
+
+RTC_FN void prefetch_start(const DecodeParams& p, const Share& share, const Column& column) {
+  const int index = share.from.task;
+  if (!share.has(index)) return;
+  const Task task = describe_task(p.batch, index);
+  Reader reader(p.cache, task, column.kv_head, share.keys(index, task, kTileKeys));
+#pragma unroll 1
+  for (int tile = 0; tile < kPrefetchTiles; ++tile) reader.prefetch_tile<Stage>();
 }
 
 RTC_KERNEL(paged_decode, DecodeParams, kWarps) {
@@ -184,14 +198,23 @@ RTC_KERNEL(paged_decode, DecodeParams, kWarps) {
   const u32 worker = warp_in_grid<kWarps>();
   const int part = worker / p.columns, column_index = worker % p.columns;
   const Column column(p, column_index);
-  follow_previous_kernel();
   if (part >= p.schedule.parts) return;
 
-  const auto [from, to] = find_share(p.batch, p.schedule, kTileKeys, part);
+  // The first round is a guess, made while the previous kernel may still be writing the inputs. It
+  // only prefetches, so a wrong guess costs nothing but bandwidth that was idle.
+  Share share;
 #pragma unroll 1
-  for (int index = from.task; index < to.task + (to.tile > 0); ++index) {
+  for (bool is_guess = kDependentLaunch;; is_guess = false) {
+    share = find_share(p.batch, p.schedule, kTileKeys, part);
+    if (!is_guess) break;
+    prefetch_start(p, share, column);
+    follow_previous_kernel();
+  }
+
+#pragma unroll 1
+  for (int index = share.from.task; share.has(index); ++index) {
     const Task task = describe_task(p.batch, index);
-    const bool opens = index > from.task || from.tile <= 0, closes = index < to.task;
+    const bool opens = share.opens(index), closes = share.closes(index);
     if (p.partials.spans && column_index == 0 && lane() == 0) {
       Span& span = reinterpret_cast<Span*>(p.partials.spans)[index];
       if (opens) span.first_part = part, span.q_row = task.q_row;
@@ -199,11 +222,7 @@ RTC_KERNEL(paged_decode, DecodeParams, kWarps) {
     }
     if (task.q_row < 0) continue;
 
-    const auto key_at = [&](int tile) {
-      return min(task.keys.begin + min(tile, task.tiles(kTileKeys)) * kTileKeys, task.keys.end);
-    };
-    const Range keys = {opens ? task.keys.begin : key_at(from.tile), closes ? task.keys.end : key_at(to.tile)};
-    attend_to_keys(p, task, column, keys, memory);
+    attend_to_keys(p, task, column, share.keys(index, task, kTileKeys), memory);
 
     if (opens && closes) {
       for_each_state(column, memory, [&](int token, int head, int channel, const State& state) {
@@ -212,7 +231,7 @@ RTC_KERNEL(paged_decode, DecodeParams, kWarps) {
     } else {
       const int slot = partial_slot(p.schedule.parts, part, index, opens);
       for_each_state(column, memory, [&](int token, int head, int channel, const State& state) {
-        store_partial(p.partials, slot, token * p.output.heads + head, channel, state);
+        PartialQuad(p.partials, token * p.output.heads + head, channel).store(slot, state);
       });
     }
   }

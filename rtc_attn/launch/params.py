@@ -9,7 +9,7 @@ from rtc_attn.launch.structs import F32, I32, I64, U32, Pointer
 from rtc_attn.problems import Packing
 from rtc_attn.views import View
 
-TASK_COST = 1  # starting and finishing a task takes about as long as this many tiles
+TASK_COST = 2  # starting and finishing a task takes about as long as this many tiles
 SHORTEST_FIXED_PIECE = 256  # keys
 SEGMENT_VALUES = 2048  # the most of one row that a warp of an element-wise kernel takes
 MAX_MERGED_ARRAYS = 8
@@ -103,8 +103,8 @@ class Partials:
     spans: Pointer = None  # none if no task can be cut
     out: Pointer = None
     lse: Pointer = None
-    rows: I32 = 0  # (token, head) pairs of a task
-    width: I32 = 0
+    rows: U32 = 0  # (token, head) pairs of a task
+    width: U32 = 0
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,8 @@ def pack(params: Any) -> tuple[bytes, list[tuple[int, Address]]]:
 def declare(cls: type) -> str:
     """The C++ declaration of a struct or an enum."""
     if hasattr(cls, "__members__"):
-        return f"enum class {cls.__name__} : i32 {{ {', '.join(f'{m.name} = {m.value}' for m in cls.__members__.values())} }};"
+        members = ", ".join(f"{name} = {member.value}" for name, member in cls.__members__.items())
+        return f"enum class {cls.__name__} : i32 {{ {members} }};"
     lines = [f"struct alignas(8) {cls.__name__} {{"]
     for field in _fields(cls):
         c_type = field.kind.c_type if isinstance(field.kind, Scalar) else field.kind.__name__

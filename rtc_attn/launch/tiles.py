@@ -9,7 +9,6 @@ from rtc_attn.launch.targets import Target
 
 STAGE_BYTES = 8192  # about what a warp asks for at a time
 MAX_WARPS = 8
-MAX_STAGES = 3
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -46,9 +45,8 @@ def decode_tiles(target: Target, kv_dtype: Dtype, head_dim: int, v_dim: int, que
     stage = keys * (key_bytes + 8)  # with two per-token scales
     result = round_up(query_rows * (round_up(v_dim, 32 // kv_dtype.itemsize) + 5) * 4, 128)
 
-    # AMD copies through registers, so it hides latency with more warps instead of a deeper ring.
-    fitting_stages = target.shared_bytes // (MAX_WARPS * stage)
-    stages = 1 if target.is_amd else max(2, min(MAX_STAGES, fitting_stages))
+    # A third stage is slower on an H100. AMD copies through registers, so only more warps hide latency there.
+    stages = 1 if target.is_amd else 2
     per_warp = max(stages * stage, result)
     warps = min(MAX_WARPS, target.shared_bytes // per_warp)
     return DecodeTiles(keys, stages, warps, warps * per_warp)

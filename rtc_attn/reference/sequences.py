@@ -76,8 +76,9 @@ def plan_decode(problem: PlanDecode[Array], task_cost: int) -> None:
     """Cut the tiles of all sequences, laid end to end, into parts of equal cost."""
     costs = [task_cost + -(-len(sequence.keys) // problem.tile_keys) for sequence in sequences(problem.batch)]
     starts = np.cumsum([0, *costs])
-    parts = len(problem.cuts) - 1
-    spent = np.minimum(np.arange(parts + 1) * -(-starts[-1] // parts), starts[-1])
+    part = np.arange(len(problem.cuts))
+    quota, spare = divmod(starts[-1], part[-1])
+    spent = part * quota + np.minimum(part, spare)
     tasks = np.searchsorted(starts, spent, side="right") - 1
     problem.cuts[:, 0] = tasks
     problem.cuts[:, 1] = np.maximum(spent - starts[tasks] - task_cost, 0)

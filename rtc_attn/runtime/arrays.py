@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import math
 import sys
 import threading
 from collections.abc import Callable
@@ -93,10 +94,12 @@ class Torch(Library):
         return self._torch.device("cpu") if device == CPU else self._torch.device("cuda", device)
 
     def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Callable[[], tuple[Any, int]]:
-        empty, native, place = self._torch.empty, getattr(self._torch, dtype.numpy.name), self._device(device)
+        empty = self._torch.empty_strided  # takes half as long as torch.empty
+        native, place = getattr(self._torch, dtype.numpy.name), self._device(device)
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
         def allocate() -> tuple[Any, int]:
-            array = empty(shape, dtype=native, device=place)
+            array = empty(shape, strides, dtype=native, device=place)
             return array, array.data_ptr()
 
         return allocate

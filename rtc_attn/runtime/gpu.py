@@ -108,6 +108,7 @@ class CupyGpu:
             kernel = load()
         if spec.shared_bytes and not spec.target.is_amd:  # ROCm needs no opt-in, and CuPy's call fails there
             kernel.max_dynamic_shared_size_bytes = spec.shared_bytes
+            kernel.preferred_shared_memory_carveout = 100  # or the next kernel's blocks find no room beside ours
         return kernel
 
     def capture_id(self, stream: int) -> int | None:

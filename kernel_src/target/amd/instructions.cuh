@@ -37,12 +37,15 @@ RTC_FN void atomic_max(u32* at, u32 value) {
   __hip_atomic_fetch_max(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
+RTC_FN void keep_pace(int, int) {}  // there are no named barriers
+
 // There is no dependent launch: stream order does this.
 RTC_FN void wait_for_previous_kernel() {}
 RTC_FN void admit_next_kernel() {}
 
 RTC_FN float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 RTC_FN float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
+RTC_FN float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 RTC_FN float fp16_to_float(u16 bits) { return bit_cast<_Float16>(bits); }
 
 // Two floats as fp16 or bf16 in one register, rounded to nearest-even.
@@ -73,6 +76,7 @@ RTC_FN void copy_async(void* smem, const char* source, bool wanted) {
   *static_cast<Words*>(smem) = words & (wanted ? ~0u : 0u);
 }
 
+template <int kBytes> RTC_FN void prefetch(const char*) {}
 RTC_FN void commit_copies() {}
 template <int kPending> RTC_FN void wait_for_copies() {}
 

@@ -25,6 +25,10 @@ RTC_FN u64 ballot(bool condition) { return __ballot_sync(~0u, condition); }
 RTC_FN int count_bits(u64 bits) { return __popcll(bits); }
 RTC_FN void atomic_max(u32* at, u32 value) { atomicMax(at, value); }
 
+// Holds back the `warps` warps of the block that name this group, below 16, until all have come.
+// It is for speed alone, and a target may do nothing.
+RTC_FN void keep_pace(int group, int warps) { asm volatile("bar.sync %0, %1;" :: "r"(group), "r"(32 * warps)); }
+
 RTC_FN void wait_for_previous_kernel() {
   if constexpr (kDependentLaunch) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
@@ -40,6 +44,11 @@ RTC_FN float fast_exp2(float x) {
 
 RTC_FN float fast_log2(float x) {
   asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+RTC_FN float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
@@ -74,15 +83,35 @@ RTC_FN u32 e4m3_to_fp16x2(u32 bytes) {
   return pair;
 }
 
+RTC_FN u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // Starts a copy of 4 or 16 bytes to shared memory, or of zeros unless `wanted`.
-// The source must be readable either way. 16-byte copies bypass L1.
+// The source must be readable either way. 16-byte copies are streams: they bypass L1 and are the
+// first to leave L2.
 template <int kBytes>
 RTC_FN void copy_async(void* smem, const char* source, bool wanted) {
   const u32 to = shared_address(smem), bytes = wanted ? kBytes : 0;
   if constexpr (kBytes == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(source), "r"(bytes) : "memory");
+    // threadIdx.y is 0. It stops ptxas from keeping part of the address in a uniform register, which
+    // together with a cache policy it encodes as an illegal instruction (see test_compile.py).
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+                 :: "r"(to ^ threadIdx.y), "l"(source), "r"(bytes), "l"(evict_first()) : "memory");
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" :: "r"(to), "l"(source), "r"(bytes) : "memory");
+}
+
+// Asks L2 for a 16-byte aligned range of global memory. It is a hint, and a target may do nothing.
+template <int kBytes>
+RTC_FN void prefetch(const char* source) {
+  if constexpr (kBytes <= 128)
+    asm volatile("prefetch.global.L2 [%0];" :: "l"(source));
+  else if constexpr (kDependentLaunch)
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
+                 :: "l"(source), "n"(kBytes), "l"(evict_first()));
 }
 
 // Closes a group of this lane's copies.

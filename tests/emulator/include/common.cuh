@@ -26,11 +26,13 @@ inline u32 thread_index() { return emulator::current.index; }
 inline u32 block_index() { return emulator::current.block; }
 inline char* shared_memory() { return emulator::current.shared; }
 inline void wait_for_previous_kernel() {}
+inline void keep_pace(int, int) {}
 inline void admit_next_kernel() {}
 inline int count_bits(u64 bits) { return __builtin_popcountll(bits); }
 inline void atomic_max(u32* at, u32 value) { *at = max(*at, value); }
 inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline float fast_log2(float x) { return __builtin_log2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
 
 struct Sync { static void run(Sync* const*) {} };
 inline void sync_warp() { collective(Sync{}); }
@@ -110,6 +112,9 @@ void copy_async(void* smem, const char* source, bool wanted) {
   for (int i = 0; i < kBytes / 4; ++i) copy.data[i] = reinterpret_cast<const volatile u32*>(source)[i] * wanted;
   __builtin_memset(smem, 0xff, kBytes);
 }
+
+template <int kBytes>
+void prefetch(const volatile char* source) { source[0] + source[kBytes - 1]; }
 
 inline void commit_copies() { ++pending_copies[emulator::current.lane].group; }
 
