@@ -1,0 +1,149 @@
+"""The disk cache, with a real compiler."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rtc_attn import CompileError
+from rtc_attn.launch.specs import HelperSpec
+from rtc_attn.launch.targets import TARGETS
+from rtc_attn.runtime import build, cache, sources
+from tests.test_compile import needs_compiler
+
+SPEC = HelperSpec(TARGETS["sm_90a"], "plan_decode")
+OBTAIN = """
+from rtc_attn.launch.specs import HelperSpec
+from rtc_attn.launch.targets import TARGETS
+from rtc_attn.runtime import build
+assert build.obtain(HelperSpec(TARGETS["sm_90a"], "plan_decode")).code.startswith(b"\\x7fELF")
+"""
+
+
+@pytest.fixture(autouse=True)
+def compiles(empty_cache, monkeypatch):
+    """The sources that this process has compiled."""
+    compiler, seen = needs_compiler(SPEC.target), []
+    compile_source = compiler.compile
+    monkeypatch.setattr(
+        compiler, "compile", lambda source, target: seen.append(source) or compile_source(source, target)
+    )
+    return seen
+
+
+def start(prelude=""):
+    return subprocess.Popen([sys.executable, "-c", prelude + OBTAIN])
+
+
+def snapshot(folder):
+    return {path: (path.stat().st_mtime_ns, path.stat().st_ino) for path in (folder, *folder.iterdir())}
+
+
+def test_a_second_process_compiles_nothing_and_writes_nothing(empty_cache, compiles):
+    assert start().wait() == 0
+    before = snapshot(empty_cache)
+    build.obtain(SPEC)
+    assert (compiles, snapshot(empty_cache)) == ([], before)
+
+
+def test_eight_processes_race_for_one_entry(empty_cache):
+    assert [process.wait() for process in [start() for _ in range(8)]] == [0] * 8
+    assert list(empty_cache.iterdir()) == [build.cached(SPEC).path]
+
+
+@pytest.mark.parametrize("moment", ["rtc_attn.runtime.compilers.Nvrtc.compile", "os.replace"])
+def test_a_killed_process_holds_nobody_up(empty_cache, compiles, moment):
+    prelude = f"import os, rtc_attn.runtime.compilers\n{moment} = lambda *a: os.kill(os.getpid(), 9)"
+    assert start(prelude).wait() == -signal.SIGKILL
+    build.obtain(SPEC)
+    assert len(compiles) == 1
+    cache.clear()
+    assert not list(empty_cache.iterdir())
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:999] + bytes([b[999] ^ 1]) + b[1000:], lambda b: b + b"x"],
+    ids=["empty", "cut", "flipped", "longer"],
+)
+def test_a_damaged_entry_is_rebuilt(compiles, damage):
+    entry = build.obtain(SPEC)
+    entry.path.write_bytes(damage(entry.path.read_bytes()))
+    assert build.obtain(SPEC).code == entry.code == build.cached(SPEC).code
+    assert len(compiles) == 2
+
+
+def test_a_read_that_fails_once_is_tried_again(compiles, monkeypatch):
+    build.obtain(SPEC)
+    failures, read_bytes = [OSError(errno.ESTALE, "stale")], Path.read_bytes
+
+    def flaky(path):
+        if failures:
+            raise failures.pop()
+        return read_bytes(path)
+
+    monkeypatch.setattr(Path, "read_bytes", flaky)
+    build.obtain(SPEC)
+    assert (len(compiles), failures) == (1, [])
+
+
+def test_a_full_disk_costs_a_warning(empty_cache, monkeypatch, caplog):
+    replace = os.replace
+
+    def full(source, destination):
+        if Path(destination).parent == empty_cache:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        replace(source, destination)
+
+    monkeypatch.setattr(os, "replace", full)
+    entry = build.obtain(SPEC)
+    assert cache.read(entry.path).code == entry.code
+    assert "No space left" in caplog.text
+    assert not list(empty_cache.iterdir())
+
+
+def test_a_cache_that_cannot_exist_costs_a_warning(empty_cache, caplog):
+    empty_cache.write_text("a file in the way")
+    assert cache.read(build.obtain(SPEC).path)
+    assert "Cannot write to the kernel cache" in caplog.text
+
+
+def test_another_user_can_read_what_a_strict_umask_warmed(empty_cache, monkeypatch):
+    monkeypatch.setenv("RTC_ATTN_CACHE_DIR", str(empty_cache / "deeper"))
+    assert start("import os; os.umask(0o077)").wait() == 0
+    path = build.cached(SPEC).path
+    assert [p.stat().st_mode & 0o777 for p in (empty_cache, path.parent, path)] == [0o755, 0o755, 0o644]
+
+
+def test_the_key_covers_the_headers_reached_and_no_others(tmp_path, compiles, monkeypatch):
+    monkeypatch.setattr(sources, "ROOT", shutil.copytree(sources.ROOT, tmp_path / "sources"))
+
+    def after_editing(name, old, new):
+        text = (sources.ROOT / name).read_text()
+        assert old in text
+        (sources.ROOT / name).write_text(text.replace(old, new))
+        return build.obtain(SPEC).code
+
+    first = build.obtain(SPEC).code
+    assert after_editing("attention/softmax.cuh", "-kInf", "0") == first
+    assert after_editing("base/types.cuh", "(a + b - 1) / b", "(a + b - 2) / b") != first
+    assert len(compiles) == 2
+
+
+def test_the_key_covers_the_compilers_version_and_the_target(monkeypatch):
+    build.obtain(SPEC)
+    assert build.cached(HelperSpec(TARGETS["sm_80"], SPEC.kernel)) is None
+    monkeypatch.setattr(needs_compiler(SPEC.target), "version", "NVRTC 99.0")
+    assert build.cached(SPEC) is None
+
+
+def test_no_compile_turns_a_miss_into_the_command_to_run(compiles, monkeypatch):
+    monkeypatch.setenv("RTC_ATTN_NO_COMPILE", "1")
+    with pytest.raises(CompileError, match="rtc-attn compile --warm --arch sm_90a"):
+        build.obtain(SPEC)
+    assert compiles == []

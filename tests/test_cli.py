@@ -1,0 +1,155 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from cli import main
+from rtc_attn import CompileError
+from rtc_attn.dtypes import Dtype
+from rtc_attn.launch.specs import HeadShape, helper_specs, serving_specs
+from rtc_attn.launch.targets import TARGETS
+from rtc_attn.runtime import build
+from rtc_attn.runtime.record import read_record, record
+from tests.backends import why_no_gpu
+from tests.test_compile import needs_compiler
+
+SHAPE = HeadShape(Dtype.fp16, Dtype.fp8_e4m3, 32, 16, 5, 16)
+# As format 1 was released. Later releases must still read it.
+RECORD = """\
+{"format": 1, "kernel": "merge_pieces", "arch": "sm_90a"}
+{"format": 1, "kernel": "paged_decode", "arch": "sm_90a", "dtype": "fp16", "kv_dtype": "fp8_e4m3", "head_dim": 32, \
+"v_dim": 16, "block_size": 5, "gqa_ratio": 16}
+"""
+
+
+def run(*args, status=0):
+    result = CliRunner().invoke(main, [str(arg) for arg in args], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "gfx942"])
+def test_the_command_that_a_miss_prints_cures_it(arch, empty_cache, monkeypatch):
+    needs_compiler(TARGETS[arch])
+    monkeypatch.setenv("RTC_ATTN_NO_COMPILE", "1")
+    specs = serving_specs(TARGETS[arch], SHAPE) + helper_specs(TARGETS[arch])
+    with pytest.raises(CompileError) as miss:
+        build.obtain(specs[0])
+    command = str(miss.value).splitlines()[-1].split()[1:]
+    assert "10 built" in run(*command)
+    assert all(build.obtain(spec).code for spec in specs)
+    assert "0 built in" in run(*command)
+
+    listing = run("cache", "list")
+    assert f"{arch:8} paged_decode q=fp16 kv=fp8_e4m3 head_dim=32/16 block_size=5 gqa_ratio=16" in listing
+    (empty_cache / "notes.txt").write_text("mine")
+    assert "Removed 10 files" in run("cache", "clear")
+    assert [path.name for path in empty_cache.iterdir()] == ["notes.txt"]
+
+
+def test_a_recorded_run_is_built_for_its_own_or_another_target(tmp_path, empty_cache, monkeypatch):
+    needs_compiler(TARGETS["sm_80"])
+    path, hopper = tmp_path / "specs.jsonl", TARGETS["sm_90a"]
+    monkeypatch.setenv("RTC_ATTN_RECORD", str(path))
+    record(helper_specs(hopper)[0])
+    build.obtain(serving_specs(hopper, SHAPE)[0])
+    assert path.read_text() == RECORD
+    assert "8 kernels for sm_90a" in run("compile", "--from", path)
+    assert "8 kernels for sm_80" in run("compile", "--warm", "--from", path, "--arch", "sm_80")
+    assert all(build.cached(spec) for name in ("sm_80", "sm_90a") for spec in serving_specs(TARGETS[name], SHAPE))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_record_is_read_as_editors_save_it(tmp_path, encoding):
+    (tmp_path / "specs").write_bytes((RECORD + "\n" + RECORD).replace("\n", "\r\n").encode(encoding))
+    assert read_record(tmp_path / "specs") == [("sm_90a", None), ("sm_90a", SHAPE)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "lists no specs"),
+        (RECORD[:-9], "line 2: not a JSON object"),
+        (RECORD.replace('"format": 1', '"format": 2'), 'line 1: "format" is 2'),
+        (RECORD.replace('"head_dim": 32', '"head_dim": 24'), 'line 2: "head_dim" is 24'),
+        (RECORD.replace('"block_size": 5', '"block_size": null'), 'line 2: "block_size" is None'),
+        (RECORD.replace("fp8_e4m3", "bf16"), "line 2: \"kv_dtype\" is 'bf16'"),
+    ],
+)
+def test_a_bad_record_is_refused_by_line(tmp_path, text, message):
+    (tmp_path / "specs").write_text(text)
+    assert message in run("compile", "--from", tmp_path / "specs", status=2)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("", "Say what to build"),
+        ("--warm --arch sm_75", "It supports sm_80"),
+        ("--warm --arch sm_90a --dtype fp32", "'fp32' is not one of fp16, bf16"),
+        ("--warm --arch sm_90a --head-dim 64,100", "--head-dim is 100"),
+        ("--warm --arch sm_90a --block-size 0", "'0' is not an integer"),
+        ("--from nowhere.jsonl", "does not exist"),
+    ],
+)
+def test_bad_compile_options_build_nothing(args, message, empty_cache):
+    assert message in run("compile", *args.split(), status=2)
+    assert not empty_cache.exists()
+
+
+def test_warming_an_unwritable_cache_fails(empty_cache):
+    needs_compiler(TARGETS["sm_80"])
+    empty_cache.write_text("a file in the way")
+    assert "Cannot write to" in run("compile", "--warm", "--arch", "sm_80", "--head-dim", 8, "-j", 1, status=1)
+
+
+def test_demo():
+    output = run("demo")
+    assert "largest error" in output
+    assert "GB/s" in output
+    if why_no_gpu():
+        needs_compiler(TARGETS["sm_90a"])
+        assert "With no GPU" in output
+        assert "Compiled the same kernel for sm_90a" in output
+
+
+def test_info(empty_cache):
+    output = run("info")
+    assert f"{empty_cache}, 0 kernels" in output
+    assert ("missing: " + why_no_gpu() if why_no_gpu() else "GPU 0") in output
+
+
+@pytest.mark.parametrize("command", ["bench", "compile --warm"])
+def test_a_missing_gpu_is_one_message(command):
+    if not why_no_gpu():
+        pytest.skip("there is a GPU")
+    assert why_no_gpu() in run(*command.split(), status=1)
+
+
+@pytest.mark.parametrize("gpu", [pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True)
+def test_bench_prints_json(gpu, monkeypatch, capsys):
+    monkeypatch.setattr("cli.peers.importlib.util.find_spec", lambda name: None)
+    main(["bench", "D6", "--json"], standalone_mode=False)
+    result = json.loads(capsys.readouterr().out)["shapes"]["D6"]
+    assert result["gb_per_s"] == pytest.approx(2**25 / result["us"] / 1e3)
+
+
+def python(code):
+    root = Path(__file__).parent.parent
+    return subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True, check=True).stdout
+
+
+def test_with_nothing_optional_installed_the_demo_runs_and_gives_the_install_line():
+    hide = "import sys; sys.modules.update(cupy=None, cuda=None, torch=None)"
+    output = python(f"{hide}; from cli import main; main(['demo'])")
+    assert "CuPy is not installed" in output
+    assert "largest error" in output
+    assert "NVRTC is missing" in output
+    assert 'pip install "rtc-attn[cuda13]"' in output
+
+
+def test_importing_the_package_imports_no_gpu_library():
+    assert python("import sys, rtc_attn.compat; print({'cupy', 'torch', 'cuda'} & set(sys.modules))") == "set()\n"

@@ -1,0 +1,160 @@
+"""Every kernel builds for every target, with no GPU, within the chip's registers and shared memory."""
+
+import io
+import itertools
+import re
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+
+from rtc_attn import CompileError, SetupError
+from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype
+from rtc_attn.launch.specs import HeadShape, HelperSpec, helper_specs, serving_specs
+from rtc_attn.launch.targets import TARGETS, Target, find_target
+from rtc_attn.runtime import build
+from rtc_attn.runtime.compilers import compiler_for
+from rtc_attn.runtime.gpu import target_of
+from rtc_attn.runtime.sources import Source, source_of
+from tests.backends import missing
+
+BENCHMARKED = [
+    HeadShape(Dtype.bf16, Dtype.bf16, 128, 128, 16, 4),
+    HeadShape(Dtype.bf16, Dtype.bf16, 64, 64, 16, 8),
+    HeadShape(Dtype.bf16, Dtype.fp8_e4m3, 128, 128, 16, 4),
+    HeadShape(Dtype.bf16, Dtype.int8, 128, 128, 16, 4),
+]
+AWKWARD = [
+    HeadShape(Dtype.fp16, Dtype.fp16, 512, 512, 53, 7),
+    HeadShape(Dtype.fp16, Dtype.fp8_e5m2fnuz, 80, 16, 1, 24),
+]
+
+
+def needs_compiler(target):
+    try:
+        return compiler_for(target)
+    except SetupError as error:
+        missing(str(error))
+
+
+def compiled(spec):
+    compiler = needs_compiler(spec.target)
+    if spec.target.name == "gfx950" and compiler.version.startswith("hipRTC 6"):
+        pytest.skip(f"{compiler.version} does not know gfx950")
+    try:
+        return build.obtain(spec)
+    except SetupError as error:  # an NVRTC older than the chip
+        pytest.skip(str(error)) if compiler.version.startswith("NVRTC 12") else missing(str(error))
+
+
+@dataclass
+class Resources:
+    registers: int
+    spilled: int
+    static_shared_bytes: int
+
+
+def resources(spec):
+    entry = compiled(spec)
+    if not spec.target.is_amd:
+        log = entry.about["log"]
+        assert not re.search(r"warning|C75\d\d", log), log
+        patterns = (r"Used (\d+) registers", r"(\d+) bytes stack frame", r"(\d+) bytes smem|$")
+        return Resources(*(int(re.search(pattern, log)[1] or 0) for pattern in patterns))
+    try:
+        import msgpack
+        from elftools.elf.elffile import ELFFile
+    except ImportError as error:
+        missing(str(error))
+    notes = ELFFile(io.BytesIO(entry.path.read_bytes())).get_section_by_name(".note").iter_notes()
+    (kernel,) = msgpack.unpackb(next(n for n in notes if n["n_name"] == "AMDGPU")["n_descdata"])["amdhsa.kernels"]
+    assert (kernel[".name"], kernel[".wavefront_size"], entry.about["log"]) == (spec.kernel, 64, "")
+    assert [arg[".value_kind"] for arg in kernel[".args"] if "hidden" not in arg[".value_kind"]] == ["by_value"]
+    return Resources(kernel[".vgpr_count"], kernel[".private_segment_fixed_size"], kernel[".group_segment_fixed_size"])
+
+
+def assert_fits(spec):
+    used = resources(spec)
+    registers_of_a_processor = 4 * 512 * 64 if spec.target.is_amd else 65536
+    assert 0 < used.registers * spec.warps * spec.target.lanes <= registers_of_a_processor
+    assert used.static_shared_bytes + spec.shared_bytes <= spec.target.shared_bytes
+    return used
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_benchmarked_and_helper_kernels_do_not_spill(target):
+    target = TARGETS[target]
+    for spec in [serving_specs(target, shape)[0] for shape in BENCHMARKED] + helper_specs(target):
+        assert assert_fits(spec).spilled == 0, spec.label
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_awkward_shapes_with_every_option_fit(target):
+    for shape in AWKWARD:
+        assert_fits(serving_specs(TARGETS[target], shape)[-1])
+
+
+def test_the_tiles_of_every_allowed_shape_fit_every_chip():
+    for target, dtype in itertools.product(TARGETS.values(), (*HALVES, *QUANTIZED)):
+        sizes = range(16 // dtype.itemsize, 513, 16 // dtype.itemsize)
+        for head_dim, v_dim in itertools.product(sizes, sizes[::7]):
+            for spec in serving_specs(target, HeadShape(Dtype.bf16, dtype, head_dim, v_dim, 16, 1))[::2]:
+                assert spec.warps >= 1
+                assert spec.shared_bytes <= target.shared_bytes
+
+
+def has_illegal_copy(code):
+    """Whether some LDGSTS has the operands [R + UR0], desc[UR1], which the GPU refuses."""
+    tools = [path for folder in sys.path for path in Path(folder).glob("nvidia/*/bin/nvdisasm")]
+    if not tools:
+        pytest.skip("needs the nvidia-cuda-nvdisasm wheel")
+    listing = subprocess.run([tools[0], "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "LDGSTS" in listing
+    return "desc[UR1]" in listing
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_90a", "sm_100", "sm_120"])
+def test_ptxas_encodes_the_streaming_copy_legally(target):
+    for shape in BENCHMARKED:
+        assert not has_illegal_copy(compiled(serving_specs(TARGETS[target], shape)[0]).path)
+
+
+def test_ptxas_13_0_would_not_without_the_workaround(tmp_path):
+    """Once no supported NVRTC does this, `threadIdx.y` can leave copy_async."""
+    spec = serving_specs(TARGETS["sm_90a"], BENCHMARKED[0])[0]
+    compiler, source = needs_compiler(spec.target), source_of(spec)
+    if compiler.version != "NVRTC 13.0":
+        pytest.skip("seen with NVRTC 13.0")
+    headers = {name: text.replace(" ^ threadIdx.y", "") for name, text in source.headers.items()}
+    (tmp_path / "bare.cubin").write_bytes(compiler.compile(replace(source, headers=headers), spec.target).code)
+    assert has_illegal_copy(tmp_path / "bare.cubin")
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
+def test_a_compile_error_carries_the_compilers_message(target):
+    with pytest.raises(CompileError, match=r"(?s)bad\.cu.*no_such_name"):
+        needs_compiler(TARGETS[target]).compile(Source("bad.cu", "int x = no_such_name;", {}), TARGETS[target])
+
+
+def test_hiprtc_cannot_take_the_process_down():
+    unknown = Target("gfx9999", 65536)
+    with pytest.raises(CompileError, match="gfx9999"):
+        needs_compiler(unknown).compile(source_of(HelperSpec(unknown, "convert")), unknown)
+
+
+def test_a_device_is_known_by_its_properties(monkeypatch):
+    monkeypatch.delenv("RTC_ATTN_WARP_LEVEL", raising=False)
+    mi250 = {"major": 9, "minor": 0, "gcnArchName": b"gfx90a:sramecc+:xnack-"}
+    assert target_of(mi250, is_amd=True).name == "gfx90a"
+    assert target_of({"major": 9, "minor": 0}, is_amd=False).name == "sm_90a"
+    assert target_of({"major": 12, "minor": 0}, is_amd=False).name == "sm_120"
+    monkeypatch.setenv("RTC_ATTN_WARP_LEVEL", "1")
+    assert target_of({"major": 9, "minor": 0}, is_amd=False) == replace(TARGETS["sm_80"], name="sm_90")
+
+
+@pytest.mark.parametrize("name", ["sm_75", "gfx1100"])
+def test_an_unsupported_gpu_is_told_which_are_supported(name):
+    with pytest.raises(SetupError, match=f"not support .*{name}. It supports sm_80, .* or gfx950"):
+        find_target(name)

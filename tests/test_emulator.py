@@ -1,0 +1,75 @@
+"""The emulator itself: its MFMA against AMD's tables, and that it notices planted bugs."""
+
+import json
+import struct
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from rtc_attn.launch.specs import HelperSpec
+from rtc_attn.launch.targets import TARGETS
+from rtc_attn.runtime.sources import source_of
+from tests import emulator
+from tests.backends import Emulated
+from tests.oracle import BF16, FP16
+
+KERNEL = """
+#include "target/target.cuh"
+namespace rtc {{
+struct Buffers {{ u32 *a, *b; float* c; }};
+RTC_KERNEL(probe, Buffers, 1) {{ {body} }}
+}}
+"""
+
+
+def run(target, body, *buffers):
+    backend = Emulated(target)
+    source = replace(source_of(HelperSpec(TARGETS[target], "convert")), text=KERNEL.format(body=body))
+    arrays = [backend.put(x).values for x in buffers]
+    params = np.frombuffer(struct.pack("3Q", *(x.ctypes.data for x in arrays)), np.uint64)
+    emulator.load(source)(params.ctypes.data, 1, 1, TARGETS[target].lanes, 1024)
+    return arrays[-1]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("fp16", FP16), ("bf16", BF16)])
+def test_mfma_has_amds_published_layout(name, dtype):
+    tables = json.loads((emulator.HERE / "mfma_16x16x16.json").read_text())
+    a, b, c = np.random.default_rng(0).integers(-9, 9, (3, 16, 16))
+
+    def in_lanes(matrix, operand):
+        return matrix[tuple(np.moveaxis(tables[operand], -1, 0))]
+
+    body = f"""
+      const u32 a[2] = {{p.a[2 * lane()], p.a[2 * lane() + 1]}}, b[2] = {{p.b[2 * lane()], p.b[2 * lane() + 1]}};
+      mfma_16x16x16<Dtype::{name}>(*reinterpret_cast<float(*)[4]>(p.c + 4 * lane()), a, b);"""
+    operands = (in_lanes(a, "A").astype(dtype), in_lanes(b, "B").astype(dtype), in_lanes(c, "CD").astype(np.float32))
+    np.testing.assert_array_equal(run("gfx942", body, *operands), in_lanes(a @ b + c, "CD"))
+
+
+ONES = (np.ones(128, np.float32),) * 3
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("p.c[97 + lane()] = 0;", "out of bounds, in block 0, thread 31"),
+        ("shared_memory()[1024] = 0;", "out of bounds"),
+        ("p.c[0] = read<Quad>(reinterpret_cast<char*>(p.a + 1))[0];", "misaligned"),
+        ("if (lane() != 3) sync_warp();", "not at the same collective, in block 0, thread 3"),
+    ],
+)
+def test_planted_faults_are_reported(body, message):
+    with pytest.raises(emulator.KernelFault, match=message):
+        run("sm_80", body, *ONES)
+
+
+@pytest.mark.parametrize(("wait", "sync"), [(0, True), (1, True), (0, False)])
+def test_a_copy_is_seen_only_after_its_wait_and_a_sync(wait, sync):
+    body = f"""
+      copy_async<4>(shared_memory() + 4 * lane(), reinterpret_cast<char*>(p.a), true);
+      commit_copies();
+      wait_for_copies<{wait}>();
+      {"sync_warp();" * sync}
+      p.c[lane()] = read<float>(shared_memory() + 4 * (lane() ^ 1));"""
+    assert (run("sm_80", body, *ONES) == 1).all() == (wait == 0 and sync)
