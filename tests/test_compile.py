@@ -122,7 +122,7 @@ def test_ptxas_encodes_the_streaming_copy_legally(target):
 
 
 def test_ptxas_13_0_would_not_without_the_workaround(tmp_path):
-    """Once no supported NVRTC does this, `threadIdx.y` can leave copy_async."""
+    """Once no supported NVRTC does this, `threadIdx.y` can leave AsyncCopy."""
     spec = serving_specs(TARGETS["sm_90a"], BENCHMARKED[0])[0]
     compiler, source = needs_compiler(spec.target), source_of(spec)
     if compiler.version != "NVRTC 13.0":

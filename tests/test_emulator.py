@@ -67,7 +67,9 @@ def test_planted_faults_are_reported(body, message):
 @pytest.mark.parametrize(("wait", "sync"), [(0, True), (1, True), (0, False)])
 def test_a_copy_is_seen_only_after_its_wait_and_a_sync(wait, sync):
     body = f"""
-      copy_async<4>(shared_memory() + 4 * lane(), reinterpret_cast<char*>(p.a), true);
+      AsyncCopy<4> copy;
+      copy.start(shared_memory() + 4 * lane(), reinterpret_cast<char*>(p.a), true);
+      copy.release();
       commit_copies();
       wait_for_copies<{wait}>();
       {"sync_warp();" * sync}

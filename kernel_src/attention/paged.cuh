@@ -64,16 +64,21 @@ struct PagedReader {
       met_bad_page |= is_bad_page();
       slots.begin += kKeys;
       look_up();  // before the copies, or it would queue behind them
-      stage.k.fill(at(cache.k, page, offset, head), count);
-      stage.v.fill(at(cache.v, page, offset, head), count);
-      if (kTokenScales && lane() < kKeys) {
-        if (cache.k_token_scale.data)
-          copy_async<4>(&stage.k_scale[lane()], at(cache.k_token_scale, page, offset, head), true);
-        if (cache.v_token_scale.data)
-          copy_async<4>(&stage.v_scale[lane()], at(cache.v_token_scale, page, offset, head), true);
-      }
+      const auto k = stage.k.start_filling(at(cache.k, page, offset, head), count);
+      const auto v = stage.v.start_filling(at(cache.v, page, offset, head), count);
+      fetch_scale(stage.k_scale, cache.k_token_scale, page, offset);
+      fetch_scale(stage.v_scale, cache.v_token_scale, page, offset);
+      k.release();
+      v.release();
     }
     commit_copies();
+  }
+
+  RTC_FN void fetch_scale(float* smem_scales, const Tensor& scales, u32 page, u32 offset) const {
+    if (!kTokenScales || !scales.data || lane() >= kKeys) return;
+    AsyncCopy<4> copy;
+    copy.start(smem_scales + lane(), at(scales, page, offset, head), true);
+    copy.release();
   }
 };
 

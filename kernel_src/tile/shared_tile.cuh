@@ -29,21 +29,34 @@ struct SharedTile {
 
   RTC_FN const char* at(int row, int byte) const { return bytes + offset(row, byte); }
 
+  static constexpr int kRowLanes = kSlabBytes / 16;  // that copy a row together
+  static constexpr int kPasses = kRows * kRowLanes / kLanes;
+
+  struct [[nodiscard]] Copies {
+    AsyncCopy<16> of[kPasses * kSlabs];
+    RTC_FN void release() const {
+#pragma unroll
+      for (int n = 0; n < kPasses * kSlabs; ++n) of[n].release();
+    }
+  };
+
   // Starts copying `count` rows, where lane r knows the address of row r. Later rows, and the
   // rest of the last step, become zeros: a weight of 0 would not hide a stale NaN.
-  RTC_FN void fill(const char* lane_row, int count) {
-    constexpr int kRowLanes = kSlabBytes / 16;
+  RTC_FN Copies start_filling(const char* lane_row, int count) {
+    Copies copies;
 #pragma unroll
-    for (int pass = 0; pass < kRows * kRowLanes / kLanes; ++pass) {
+    for (int pass = 0; pass < kPasses; ++pass) {
       const int row = pass * (kLanes / kRowLanes) + lane() / kRowLanes;
       const char* source = shuffle(lane_row, row);
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         const int byte = slab * kSlabBytes + lane() % kRowLanes * 16;
         const bool in_row = (slab + 1) * kSlabBytes <= kRowBytes || byte < kRowBytes;
-        copy_async<16>(bytes + offset(row, byte), source + (in_row ? byte : 0), in_row && row < count);
+        copies.of[pass * kSlabs + slab].start(
+            bytes + offset(row, byte), source + (in_row ? byte : 0), in_row && row < count);
       }
     }
+    return copies;
   }
 
   // The channel behind unit `unit` of a fragment. Operand loads move 16-bit units, so 8-bit data

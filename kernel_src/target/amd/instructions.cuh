@@ -65,16 +65,26 @@ RTC_FN u32 fma_fp16x2(u32 a, u32 b, u32 c) {
 template <int kFirstByte>
 __device__ u32 e4m3_to_fp16x2(u32 bytes);  // never called: kNativeE4m3 is false
 
-// Copies 4 or 16 bytes to shared memory through registers, or zeros unless `wanted`.
-// The load is unconditional so that the compiler can issue a tile's loads together; the other
-// warps of the block cover the wait.
+// The copy goes through registers, and `release` waits for it. A tile's loads are thus in flight
+// together, and the other warps of the block cover the wait.
 template <int kBytes>
-RTC_FN void copy_async(void* smem, const char* source, bool wanted) {
+struct AsyncCopy {
   using Words = Native<u32, kBytes / 4>;
-  using GlobalWords = const Words __attribute__((address_space(1)));
-  const Words words = __builtin_nontemporal_load((GlobalWords*)source);
-  *static_cast<Words*>(smem) = words & (wanted ? ~0u : 0u);
-}
+  Words words, *to;
+  bool keep;
+
+  RTC_FN void start(void* smem, const char* source, bool wanted) {
+    using GlobalWords = const Words __attribute__((address_space(1)));
+    words = __builtin_nontemporal_load((GlobalWords*)source);
+    to = static_cast<Words*>(smem);
+    keep = wanted;
+  }
+
+  RTC_FN void release() const {
+    __builtin_amdgcn_sched_barrier(0);  // or the compiler pairs each load with its store, to save registers
+    *to = keep ? words : Words{};
+  }
+};
 
 template <int kBytes> RTC_FN void prefetch(const char*) {}
 RTC_FN void commit_copies() {}

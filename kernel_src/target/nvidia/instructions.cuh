@@ -89,20 +89,24 @@ RTC_FN u64 evict_first() {
   return policy;
 }
 
-// Starts a copy of 4 or 16 bytes to shared memory, or of zeros unless `wanted`.
-// The source must be readable either way. 16-byte copies are streams: they bypass L1 and are the
-// first to leave L2.
+// A copy of 4 or 16 bytes to shared memory, or of zeros unless `wanted`. The source must be
+// readable either way. Start a tile's copies, then release them all, then commit.
+// 16-byte copies are streams: they bypass L1 and are the first to leave L2.
 template <int kBytes>
-RTC_FN void copy_async(void* smem, const char* source, bool wanted) {
-  const u32 to = shared_address(smem), bytes = wanted ? kBytes : 0;
-  if constexpr (kBytes == 16)
-    // threadIdx.y is 0. It stops ptxas from keeping part of the address in a uniform register, which
-    // together with a cache policy it encodes as an illegal instruction (see test_compile.py).
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
-                 :: "r"(to ^ threadIdx.y), "l"(source), "r"(bytes), "l"(evict_first()) : "memory");
-  else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" :: "r"(to), "l"(source), "r"(bytes) : "memory");
-}
+struct AsyncCopy {
+  RTC_FN void start(void* smem, const char* source, bool wanted) {
+    const u32 to = shared_address(smem), bytes = wanted ? kBytes : 0;
+    if constexpr (kBytes == 16)
+      // threadIdx.y is 0. It stops ptxas from keeping part of the address in a uniform register, which
+      // together with a cache policy it encodes as an illegal instruction (see test_compile.py).
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+                   :: "r"(to ^ threadIdx.y), "l"(source), "r"(bytes), "l"(evict_first()) : "memory");
+    else
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" :: "r"(to), "l"(source), "r"(bytes) : "memory");
+  }
+
+  RTC_FN void release() const {}
+};
 
 // Asks L2 for a 16-byte aligned range of global memory. It is a hint, and a target may do nothing.
 template <int kBytes>

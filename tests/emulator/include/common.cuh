@@ -103,15 +103,22 @@ static PendingCopies pending_copies[kEmulatedLanes];
 static PendingCopies::Copy copy_queue[kEmulatedLanes][PendingCopies::kCapacity];
 
 template <int kBytes>
-void copy_async(void* smem, const char* source, bool wanted) {
-  PendingCopies& pending = pending_copies[emulator::current.lane];
-  if ((u64(smem) | u64(source)) % kBytes) emulator::fail("a misaligned copy");
-  if (pending.end - pending.begin == PendingCopies::kCapacity) emulator::fail("too many copies in flight");
-  auto& copy = copy_queue[emulator::current.lane][pending.end++ % PendingCopies::kCapacity];
-  copy = {smem, {}, kBytes, pending.group};
-  for (int i = 0; i < kBytes / 4; ++i) copy.data[i] = reinterpret_cast<const volatile u32*>(source)[i] * wanted;
-  __builtin_memset(smem, 0xff, kBytes);
-}
+struct AsyncCopy {
+  PendingCopies::Copy copy;
+
+  void start(void* smem, const char* source, bool wanted) {
+    if ((u64(smem) | u64(source)) % kBytes) emulator::fail("a misaligned copy");
+    copy = {smem, {}, kBytes, pending_copies[emulator::current.lane].group};
+    for (int i = 0; i < kBytes / 4; ++i) copy.data[i] = reinterpret_cast<const volatile u32*>(source)[i] * wanted;
+    __builtin_memset(smem, 0xff, kBytes);
+  }
+
+  void release() const {
+    PendingCopies& pending = pending_copies[emulator::current.lane];
+    if (pending.end - pending.begin == PendingCopies::kCapacity) emulator::fail("too many copies in flight");
+    copy_queue[emulator::current.lane][pending.end++ % PendingCopies::kCapacity] = copy;
+  }
+};
 
 template <int kBytes>
 void prefetch(const volatile char* source) { source[0] + source[kBytes - 1]; }
