@@ -1,0 +1,29 @@
+# `make demo` and `make test` set up a virtual environment first. They need Python 3.10 or later.
+PYTHON ?= python3
+VENV ?= .venv
+
+# The extra for this machine's GPU. With no GPU, cuda13 still brings the compiler.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
+EXTRA ?= $(shell if [ -n "$(DRIVER)" ]; then [ $(or $(DRIVER),0) -ge 580 ] && echo cuda13 || echo cuda12; \
+	elif [ -e /dev/kfd ]; then echo rocm; else echo cuda13; fi)
+INSTALLED := $(VENV)/installed-$(EXTRA)
+
+.PHONY: demo test lint install
+
+demo: $(INSTALLED)
+	$(VENV)/bin/rtc-attn demo
+
+test: $(INSTALLED)
+	$(VENV)/bin/pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(INSTALLED)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check -e ".[$(EXTRA),test,lint]"
+	touch $@
