@@ -38,3 +38,14 @@ def gpu(request):
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("RTC_ATTN_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-memory-pool", action="store_true", help="give compute-sanitizer each CuPy array's true end")
+
+
+def pytest_configure(config):
+    if config.getoption("--no-memory-pool"):
+        import cupy
+
+        cupy.cuda.set_allocator(None)

@@ -1,0 +1,21 @@
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests import oracle
+from tests.backends import make_backend
+
+
+@pytest.mark.parametrize("library", ["reference", pytest.param("cupy", marks=pytest.mark.gpu)])
+def test_the_example_runs(library, monkeypatch):
+    backend, names = make_backend(library), {}
+    if library == "reference":
+        monkeypatch.setitem(sys.modules, "cupy", np)
+    (example,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parent.parent / "README.md").read_text(), re.S)
+    exec(example, names)
+    q, k, v, out = (backend.get(names[name]).astype(np.float64) for name in ("q", "k", "v", "out"))
+    exact, plain = (oracle.attend(q, k, v, dtype)[0] for dtype in (None, oracle.FP16))
+    oracle.assert_as_good_as_plain(out, exact, plain.astype(oracle.FP16))
