@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rtc_attn import paged_attention
-from tests.backends import Reference
+from tests.backends import Emulated, Reference
 from tests.decode_cases import Case, Inputs, junk, sinks
 from tests.oracle import BF16, E4M3, FP8_TYPES, FP16, INT8, assert_same_bits
 
@@ -70,6 +70,14 @@ def test_a_window_is_not_forgotten_or_remembered(backend):
     arrays = (np.zeros((1, 8, 64), BF16), np.zeros_like(v), v, ints([[0]]), ints([4]))
     for window, mean in ((None, 1.5), ((1, 0), 2.5), ([2, 0], 2.0), (None, 1.5)):
         assert (backend.call(paged_attention, *arrays, window=window) == mean).all()
+
+
+@pytest.mark.parametrize(("dtype", "kv_dtype"), [(FP16, FP16), (BF16, E4M3)], ids=str)
+def test_many_tiny_weights_count_where_the_matrix_unit_flushes_subnormals(dtype, kv_dtype):
+    q, k = np.zeros((1, 1, 16), dtype), np.zeros((1, 4096, 1, 16), kv_dtype)
+    q[..., 0], k[0, 0, 0, 0] = 1, 10
+    arrays = (q, k, np.ones_like(k), ints([[0]]), ints([4096]))
+    assert (Emulated("gfx90a").call(paged_attention, *arrays, scale=1.0, num_splits=1) == 1).all()
 
 
 def test_rows_after_the_last_packed_sequence_are_empty(backend):

@@ -28,7 +28,7 @@ def run(target, body, *buffers):
     source = replace(source_of(HelperSpec(TARGETS[target], "convert")), text=KERNEL.format(body=body))
     arrays = [backend.put(x).values for x in buffers]
     params = np.frombuffer(struct.pack("3Q", *(x.ctypes.data for x in arrays)), np.uint64)
-    emulator.load(source)(params.ctypes.data, 1, 1, TARGETS[target].lanes, 1024)
+    emulator.load(source, TARGETS[target])(params.ctypes.data, 1, 1, 1024)
     return arrays[-1]
 
 

@@ -5,8 +5,11 @@
 
 namespace rtc {
 
-template <int kFragments>
+template <int kFragments, Dtype kWeightType>
 struct OnlineSoftmax {
+  // Weights go to the top of fp16's range. Below 2^-14 they would lose bits, and gfx90a would drop them.
+  static constexpr float kGain = kWeightType == Dtype::fp16 ? 16384 : 1;
+
   float reference[Mma::kLaneCols];  // weights are 2^(logit - reference)
   float sum[Mma::kLaneCols] = {};   // over this lane's keys, until `finish`
   Mma::C out[kFragments] = {};
@@ -41,7 +44,7 @@ struct OnlineSoftmax {
   RTC_FN float weigh(float logit, int c) {
     const float weight = logit == -kInf ? 0.0f : fast_exp2(logit - reference[c]);
     sum[c] += weight;
-    return weight;
+    return weight * kGain;
   }
 
   struct Totals { float lse, inverse_sum; };
@@ -49,7 +52,7 @@ struct OnlineSoftmax {
   // A column that saw no key gets lse = -inf and a factor of 0.
   RTC_FN Totals finish(int c) const {
     const float total = warp_sum(sum[c], Mma::kColSpacing);
-    return {(reference[c] + fast_log2(total)) * kLn2, total == 0 ? 0.0f : fast_reciprocal(total)};
+    return {(reference[c] + fast_log2(total)) * kLn2, total == 0 ? 0.0f : fast_reciprocal(total * kGain)};
   }
 };
 

@@ -27,8 +27,8 @@ constexpr int kKeyBlocks = kTileKeys / 16;
 using Stage = KvStage<kKvDtype, kTileKeys, kHeadDim, kValueDim>;
 using Reader = PagedReader<kTileKeys, kBlockSize, kExtras>;
 using Q = Queries<Stage::K, kDtype, kHeadDim, kGroups>;
-using Softmax = OnlineSoftmax<Stage::V::kFragments>;
 constexpr Dtype kOperandType = Q::kOperandType;
+using Softmax = OnlineSoftmax<Stage::V::kFragments, kOperandType>;
 
 union WarpMemory {
   Stage ring[kStages];

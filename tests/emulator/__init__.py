@@ -76,18 +76,18 @@ def _runtime():
     return launch
 
 
-def load(source):
-    """A function that launches `source` with (params address, blocks, warps, lanes, shared bytes)."""
+def load(source, target):
+    """A function that launches `source` with (params address, blocks, warps, shared bytes)."""
     include = HERE / "include"
     ours = {str(path.relative_to(include)): path.read_text() for path in sorted(include.rglob("*.*"))}
     files = {**source.headers, **ours, source.name: '#include "emulator.h"\n' + source.text}
-    launch = _runtime()
-    entry = ctypes.CDLL(_build(source.name, files, FLAGS + KERNEL_FLAGS)).entry
+    launch, flags = _runtime(), [*FLAGS, *KERNEL_FLAGS, f"-DFLUSHES_SUBNORMALS={target.name == 'gfx90a':d}"]
+    entry = ctypes.CDLL(_build(source.name, files, flags)).entry
 
-    def run(params, blocks, warps, lanes, shared_bytes):
+    def run(params, blocks, warps, shared_bytes):
         shared = guarded_bytes(shared_bytes, 128)
         with _LAUNCHING:
-            fault = launch(entry, params, blocks, warps, lanes, shared.ctypes.data, shared_bytes)
+            fault = launch(entry, params, blocks, warps, target.lanes, shared.ctypes.data, shared_bytes)
         if fault:
             raise KernelFault(f"{source.name}: {fault.decode()}")
 
@@ -96,7 +96,7 @@ def load(source):
 
 @functools.cache
 def _kernel(spec):
-    return load(source_of(spec))
+    return load(source_of(spec), spec.target)
 
 
 class EmulatedGpu:
@@ -118,7 +118,7 @@ class EmulatedGpu:
 
         def launch(params, stream):
             self.launched.append((spec, EmulatedGpu.current))
-            run(params, blocks, spec.warps, spec.target.lanes, spec.shared_bytes)
+            run(params, blocks, spec.warps, spec.shared_bytes)
 
         return launch
 

@@ -56,12 +56,23 @@ struct Ballot {
 };
 inline u64 ballot(bool condition) { return collective(Ballot{condition}).bits; }
 
-inline float fp16_to_float(u16 bits) { return bit_cast<_Float16>(bits); }
+inline float fp16_to_float(u16 bits) {
+  const u32 code = bits & 0x7fff;
+  const float size = code >= 0x7c00 ? (code == 0x7c00 ? kInf : kNaN) : bit_cast<float>(code << 13) * 0x1p112f;
+  return bits & 0x8000 ? -size : size;
+}
+
+inline u32 float_to_fp16(float x) {
+  const u32 sign = bit_cast<u32>(x) >> 31 << 15;
+  if (!(fabsf(x) < 65520)) return x != x ? 0x7fff : sign | 0x7c00;
+  const int exponent = max(exponent_of(x), -14);
+  return sign | (((exponent + 14) << 10) + int(rintf(fabsf(x) * power_of_two(10 - exponent))));
+}
 
 template <Dtype kType>
 u32 round_to(float x) {
   const u32 bits = bit_cast<u32>(x);
-  if (kType == Dtype::fp16) return bit_cast<u16>(_Float16(x));
+  if (kType == Dtype::fp16) return float_to_fp16(x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 

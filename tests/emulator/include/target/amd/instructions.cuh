@@ -9,12 +9,19 @@ template <Dtype kType>
 struct Mfma {
   float* c;
   const u32 *a, *b;
+
+  // gfx90a reads subnormal operands as zero.
+  static float operand(const u32* registers, int e) {
+    const float x = element<kType>(registers, e);
+    return fabsf(x) < (kType == Dtype::fp16 ? 0x1p-14f : 0x1p-126f) && FLUSHES_SUBNORMALS ? 0 : x;
+  }
+
   static void run(Mfma* const* lanes) {
     float a[16][16], b[16][16];
     for (int l = 0; l < 64; ++l)
       for (int e = 0; e < 4; ++e) {
-        a[l % 16][l / 16 * 4 + e] = element<kType>(lanes[l]->a, e);
-        b[l / 16 * 4 + e][l % 16] = element<kType>(lanes[l]->b, e);
+        a[l % 16][l / 16 * 4 + e] = operand(lanes[l]->a, e);
+        b[l / 16 * 4 + e][l % 16] = operand(lanes[l]->b, e);
       }
     for (int l = 0; l < 64; ++l)
       for (int e = 0; e < 4; ++e) {
