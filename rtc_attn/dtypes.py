@@ -43,7 +43,7 @@ class Dtype(enum.IntEnum):
     @property
     def largest(self) -> float:
         """The magnitude that a dynamic scale maps the largest value to."""
-        return 127.0 if self in (Dtype.int8, Dtype.uint8_offset) else float(ml_dtypes.finfo(self.numpy).max)
+        return 127.0 if self.numpy.kind in "iu" else float(ml_dtypes.finfo(self.numpy).max)
 
 
 _NUMPY: dict[Dtype, np.dtype[Any]] = {

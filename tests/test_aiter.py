@@ -73,6 +73,19 @@ def test_only_sequences_of_one_row_are_written(backend):
     assert_right(out, inputs, [0, 5, 6])
 
 
+def test_query_rows_need_not_start_at_zero(backend):
+    inputs = Inputs(Case("offset", lengths=(30, 5), q_len=(1, 1)))
+    query = np.concatenate([junk((2, 8, 64), BF16), inputs.args[0]])
+    out = run(backend, inputs, query=query, out=junk(query.shape, BF16), cu_query_lens=np.array([2, 3, 4], np.int32))
+    assert np.isnan(out[:2]).all()
+    assert_right(out[2:], inputs)
+
+
+def test_an_fp8_cache_needs_its_scales():
+    with pytest.raises(TypeError, match="v_scale is None"):
+        run(Reference(), Inputs(Case("unscaled", kv_dtype=E4M3, kv_scales="one")), v_scale=None)
+
+
 def test_uint8_is_the_devices_own_fp8(backend):
     fp8 = E4M3_FNUZ if backend.has_kernels and backend.gpu.chip.target.name in ("gfx90a", "gfx942") else E4M3
     inputs = Inputs(Case("bytes", kv_dtype=fp8, kv_scales="one"))

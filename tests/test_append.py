@@ -57,6 +57,8 @@ def test_hnd_offset_bytes_and_a_list_of_slots(backend):
     k, _ = append(backend, tokens(np.float32), caches, SLOTS.tolist(), layout="HND", kv_format="uint8_offset")
     rows = oracle.rounded(tokens(np.float32)[0], INT8).astype(int) + 128
     assert_same_bits(k.swapaxes(1, 2), with_rows(blank(np.uint8)[0], rows))
+    again, _ = append(backend, [rows.astype(np.uint8), tokens()[1]], caches, layout="HND", kv_format="uint8_offset")
+    assert_same_bits(again, k)
 
 
 @pytest.mark.parametrize(("dtype", "largest"), [(E4M3, 448), (INT8, 127)], ids=str)

@@ -142,6 +142,17 @@ def test_python_lists(backend):
     inputs.check(*inputs.run(backend, **{name: inputs.keywords[name].tolist() for name in ("k_scale", "sinks")}))
 
 
+def test_one_scale_may_have_any_rank(backend):
+    inputs = Inputs(Case("rank 3", kv_dtype=E4M3, kv_scales="one"))
+    inputs.check(*inputs.run(backend, k_scale=inputs.keywords["k_scale"].reshape(1, 1, 1)))
+
+
+def test_packed_rows_with_no_sequence_at_all(backend):
+    cache, scale = junk((1, 16, 2, 64), BF16), np.ones((1, 2), np.float32)[:0]
+    arrays = (normal(4, 8, 64), cache, cache, np.zeros((0, 1), np.int32), ints([]))
+    assert_empty(*backend.call(paged_attention, *arrays, cu_seqlens_q=ints([0]), v_scale=scale, return_lse=True))
+
+
 def test_a_head_scale_of_the_caches_rank(backend):
     inputs = Inputs(Case("rank 4", kv_dtype=E4M3, kv_scales="head", layout="HND"))
     inputs.check(*inputs.run(backend, k_scale=inputs.keywords["k_scale"].reshape(1, -1, 1, 1)))

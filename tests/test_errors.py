@@ -27,7 +27,7 @@ def caches(*shape, dtype=BF16):
 
 DECODE = {"q": zeros(2, 8, 64), **caches(4, 16, 2, 64), "block_table": ints(2, 3), "seq_lens": ints(2)}
 APPEND = {"k": zeros(3, 2, 64), "v": zeros(3, 2, 64), **caches(4, 16, 2, 64), "slots": ints(3)}
-PLAN = {"seq_lens": ints(2), "num_q_heads": 8, "num_kv_heads": 2, "head_dim": 64}
+PLAN = {"seq_lens": ints(2), "num_q_heads": 8, "num_kv_heads": 2, "head_dim": 64, "kv_dtype": "bf16"}
 VALID = {paged_attention: DECODE, append_kv: APPEND, plan_decode: PLAN}
 
 DECODE_ERRORS = [
@@ -68,6 +68,7 @@ DECODE_ERRORS = [
     ({"softcap": -1}, ValueError, "softcap is -1"),
     ({"k_scale": floats(3)}, ValueError, r"k_scale has the shape \[3\]"),
     ({"k_scale": floats(4, 16, 2)}, ValueError, "k_scale .* the 4 axes of k_cache"),
+    ({"k_scale": True}, TypeError, "k_scale is a bool"),
     ({"v_scale": zeros(1)}, TypeError, "v_scale has the dtype bf16; it needs fp32"),
     ({"sinks": floats(2)}, ValueError, r"sinks has the shape \[2\]; it needs \[8\]"),
     ({"alibi_slopes": ints(8)}, TypeError, "alibi_slopes has the dtype int32"),
@@ -92,6 +93,13 @@ OTHER_ERRORS = [
     (append_kv, {"k_scale": 0.0}, ValueError, "k_scale is 0"),
     (append_kv, {"dynamic_scales": True}, TypeError, "needs an 8-bit cache"),
     (append_kv, {"dynamic_scales": True, **caches(4, 16, 2, 64, dtype=E4M3)}, TypeError, "k_scale is None"),
+    (append_kv, {"k": zeros(3, 2, 64, dtype=E4M3)}, TypeError, "k has the dtype fp8_e4m3"),
+    (
+        append_kv,
+        {"k": zeros(3, 2, 64, dtype=E4M3), "k_scale": 0.5, **caches(4, 16, 2, 64, dtype=E4M3)},
+        ValueError,
+        "k is quantised already",
+    ),
     (plan_decode, {"num_q_heads": 7}, ValueError, "num_q_heads is 7"),
     (plan_decode, {"head_dim": 65}, ValueError, "head_dim is 65"),
     (plan_decode, {"kv_dtype": "int32"}, TypeError, "kv_dtype is 'int32'"),

@@ -9,7 +9,7 @@ from rtc_attn.ops import plan_decode as planning
 from tests.backends import Reference
 from tests.decode_cases import Case, Inputs
 
-SIZES = {"num_q_heads": 8, "num_kv_heads": 2, "head_dim": 64}
+SIZES = {"num_q_heads": 8, "num_kv_heads": 2, "head_dim": 64, "kv_dtype": "bf16"}
 CASE = Case("planned", lengths=(700, 0, 33, 260, 1, 90))
 
 
@@ -66,6 +66,17 @@ def test_a_wrong_plan_changes_nothing(device, lengths, keywords):
 def test_a_plan_from_cpu_lengths_is_harmless(backend):
     inputs = Inputs(CASE)
     inputs.check(*inputs.run(backend, plan=plan_decode(list(CASE.lengths), **SIZES)))
+
+
+def test_a_list_of_lengths_updates_a_device_plan(backend):
+    plan = plan_decode(list(CASE.lengths), **SIZES, out=plan_for(backend, (1,) * 6))
+    np.testing.assert_array_equal(backend.get(plan._cuts), backend.get(plan_for(backend, CASE.lengths)._cuts))
+
+
+def test_a_plan_of_sequences_is_not_used_for_packed_tokens(device):
+    inputs = Inputs(replace(CASE, q_len=(3, 0, 5, 4, 1, 2)))
+    planned, _ = inputs.run(device, plan=plan_for(device, CASE.lengths), out_dtype="fp32")
+    np.testing.assert_array_equal(planned, inputs.run(device, out_dtype="fp32")[0])
 
 
 def test_a_plan_is_updated_in_place(backend):

@@ -64,7 +64,7 @@ def test_a_graph_replays_with_other_lengths(gpu, planned):
     arrays, lane = [gpu.put(x) for x in blanks], Lane(gpu)
 
     def step():
-        plan = plan_decode(arrays[4], num_q_heads=8, num_kv_heads=2, head_dim=64) if planned else None
+        plan = plan_decode(arrays[4], num_q_heads=8, num_kv_heads=2, head_dim=64, kv_dtype=BF16) if planned else None
         return paged_attention(*arrays, plan=plan, return_lse=True), plan
 
     ((out, lse), _plan), replay = lane.capture(step)

@@ -120,6 +120,9 @@ def _check(
     query = args.array("query", args.floats, "[T, Hq, D]")
     for name in ("key_cache", "value_cache"):
         args.given[name] = fp8(name) if is_fp8 else args.array(name, [query.dtype])
+    for name in ("k_scale", "v_scale") if is_fp8 else ():
+        if name not in args.given:
+            raise TypeError(f"{name} is None; an FP8 cache needs one fp32 value")
     out = fp8("out") if "fp8_out_scale" in args.given else args.array("out", [query.dtype])
     args.given["out"] = check_shape(out, query.shape, "to match query")
 

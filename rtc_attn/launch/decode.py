@@ -41,8 +41,8 @@ def launch_plan(program: Program, problem: problems.PlanDecode[View]) -> None:
 
 def launch_decode(program: Program, problem: problems.PagedAttention[View]) -> None:
     k, v = problem.k, problem.v
-    _check_cache(k)
-    _check_cache(v)
+    _check_cache(k.values)
+    _check_cache(v.values)
     batch = _batch(problem.batch)
     if problem.out.size == 0 or batch.tasks == 0:
         return
@@ -90,28 +90,18 @@ def launch_decode(program: Program, problem: problems.PagedAttention[View]) -> N
         partials=partials,
         output=output,
     )
-    if problem.q.per_token is not None:
-        _check_token_scale(problem.q.per_token)
     program.launch(spec, schedule.parts * decode.columns, decode)
     if is_cut:
         _launch_merge(program, decode, problem.batch_invariant)
 
 
-def _check_cache(cache: problems.Scaled[View]) -> None:
-    values = cache.values
+def _check_cache(values: View) -> None:
     if not values.has_vector_rows:
         raise ValueError(
             f"{values.name} starts {values.misalignment} bytes past a multiple of 16 and has byte strides "
             f"{values.strides} for (page, token, head, channel); a cache is never copied, so it needs a dense last "
             "axis, and its start and other strides must be multiples of 16 bytes"
         )
-    if cache.per_token is not None:
-        _check_token_scale(cache.per_token)
-
-
-def _check_token_scale(scale: View) -> None:
-    if scale.shape[-1] != 1:
-        raise ValueError(f"{scale.name} has {scale.shape[-1]} values along its last axis; on a GPU it needs 1")
 
 
 def _readable_queries(program: Program, q: View, kv_dtype: Dtype) -> View:
@@ -153,8 +143,10 @@ def _schedule(
         splits = max(1, min(wanted, ceil_div(batch.max_slots, params.SHORTEST_FIXED_PIECE)))
         return params.Schedule(None, batch.tasks * splits, splits)
     parts = balanced_parts(chip, spec, problem.k.values.shape[2], batch.q_len)
-    plan = problem.plan
-    return params.Schedule(plan.address if plan is not None and plan.shape[0] == parts + 1 else None, parts, 0)
+    plan = problem.plan  # its tasks are whole sequences
+    if plan is None or plan.shape[0] != parts + 1 or batch.tasks != batch.sequences:
+        return params.Schedule(None, parts, 0)
+    return params.Schedule(plan.address, parts, 0)
 
 
 def _partials(program: Program, parts: int, tasks: int, rows: int, width: int) -> params.Partials:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from rtc_attn.dtypes import EIGHT_BIT, INDICES, QUANTIZED
+from rtc_attn.dtypes import INDICES, QUANTIZED, Dtype
 from rtc_attn.launch.rows import launch_append
 from rtc_attn.ops.arguments import Arguments, as_nhd, check_broadcast, check_flag, check_shape, check_writable
 from rtc_attn.ops.operation import Operation
@@ -30,7 +30,7 @@ def append_kv(
     """Store keys and values in a paged cache, in place, quantising them if the cache is 8-bit.
 
     Args:
-        k, v: [T, Hk, D].
+        k, v: [T, Hk, D], as floats, or already in the cache's 8-bit type and then with no scale.
         k_cache, v_cache, layout, kv_format: as for `paged_attention`.
         slots: [T], each page * block_size + offset. A negative slot is skipped. Two tokens must not share one.
         k_scale, v_scale: stored = real / scale. A number, or fp32 of one value, [Hk], or the cache's rank with each
@@ -44,8 +44,9 @@ def append_kv(
 
 
 def _check(args: Arguments, layout: object, kv_format: object, dynamic_scales: object) -> AppendKv[View]:
-    k, v = (args.array(name, (*args.floats, *EIGHT_BIT), "[T, Hk, D]") for name in "kv")
     k_cache, v_cache = args.caches(layout, kv_format)
+    as_stored = [args.array("k_cache", list(Dtype)).dtype] if k_cache.dtype in QUANTIZED else []
+    k, v = (args.array(name, (*args.floats, *as_stored), "[T, Hk, D]") for name in "kv")
     slots = check_shape(args.array("slots", INDICES, "[T]"), k.shape[:1], "with one slot for each token of k")
     dynamic = check_flag("dynamic_scales", dynamic_scales)
     if dynamic and k_cache.dtype not in QUANTIZED:
@@ -55,6 +56,10 @@ def _check(args: Arguments, layout: object, kv_format: object, dynamic_scales: o
         check_shape(source, (*slots.shape, *stored.shape[2:]), f"to match slots and {stored.name}")
         name, shape = f"{source.name}_scale", as_nhd(stored, layout).shape
         scale = args.divisor(name)
+        if source.dtype.itemsize == 1:
+            if scale is not None:
+                raise ValueError(f"{source.name} is quantised already and is stored as it is; leave out {name}")
+            source = source.reinterpreted(stored.dtype)
         if dynamic:
             if not isinstance(scale, View):
                 raise TypeError(f"{name} is {scale}; dynamic_scales needs an fp32 array {[*shape[:3], 1]} to write to")

@@ -21,13 +21,13 @@ from rtc_attn.runtime.host import Host
 P = TypeVar("P")
 
 MAX_SIGNATURES = 4096
+LISTS = (list, tuple, range)
 
 # The arguments that may be Python lists, with the kinds of NumPy dtype that they may hold and the one they become.
 _INDEX_LISTS = ("block_table", "seq_lens", "cu_seqlens_q", "kv_starts", "slots")
-_AITER_LISTS = ("block_tables", "context_lens", "cu_query_lens")
 _FLOAT_LISTS = ("q_scale", "k_scale", "v_scale", "out_scale", "scale", "alibi_slopes", "sinks", "bias")
-_LISTS: dict[str, tuple[str, type]] = {
-    **dict.fromkeys(_INDEX_LISTS + _AITER_LISTS, ("iu", np.int64)),
+_LIST_TYPES: dict[str, tuple[str, type]] = {
+    **dict.fromkeys(_INDEX_LISTS, ("iu", np.int64)),
     **dict.fromkeys(_FLOAT_LISTS, ("iuf", np.float32)),
     "tree_mask": ("b", np.bool_),
 }
@@ -61,7 +61,7 @@ class Operation(Generic[P]):
                 continue
             library = LIBRARIES.get(type(array))
             if library is None:
-                if type(array) is float or isinstance(array, numbers.Real):
+                if type(array) is float or (isinstance(array, numbers.Real) and type(array) is not bool):
                     signature.append((name, float(array)))
                     continue
                 library, array = _adopt(name, array, signature)
@@ -153,10 +153,10 @@ def _adopt(name: str, value: Any, signature: list[Any]) -> tuple[Library, Any]:
     if hasattr(value, "__dlpack__"):
         borrowed = borrow(name, value, None if device == CPU else library)
         return LIBRARIES[type(borrowed)], borrowed
-    if name not in _LISTS or not isinstance(value, list | tuple | range):
+    if name not in _LIST_TYPES or not isinstance(value, LISTS):
         raise TypeError(f"{name} is a {type(value).__name__}; it needs a NumPy, CuPy, PyTorch or DLPack array")
 
-    kinds, dtype = _LISTS[name]
+    kinds, dtype = _LIST_TYPES[name]
     try:
         values = np.asarray(value)
     except (ValueError, TypeError) as error:

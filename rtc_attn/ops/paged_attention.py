@@ -184,7 +184,10 @@ def check(
         return view and check_shape(view, (heads,), "with one value for each query head")
 
     def scaled(name: str, values: View, as_given: View, standard: Callable[[View], View]) -> Scaled[View]:
-        return _scaled(args.scale(name), values, as_given, standard, (count, kv_heads))
+        found = _scaled(args.scale(name), values, as_given, standard, (count, kv_heads))
+        if args.chip and found.per_token and found.per_token.shape[-1] != 1:
+            raise ValueError(f"{name} has {found.per_token.shape[-1]} values along its last axis; on a GPU it needs 1")
+        return found if count else Scaled(values)  # rows of a packed q outside any sequence have no scale to read
 
     def nhd(view: View) -> View:
         return as_nhd(view, layout)
@@ -237,6 +240,8 @@ def _scaled(
     """Sort a scale by what it varies with. `standard` takes the layout of `as_given` to that of `values`."""
     if not isinstance(scale, View):
         return Scaled(values, 1.0 if scale is None else scale)
+    if scale.size == 1:
+        scale = scale.relaid((), ())
     if scale.ndim <= 2:
         return Scaled(values, check_broadcast(scale, per_sequence))
     if scale.ndim != as_given.ndim:

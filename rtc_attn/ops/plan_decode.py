@@ -14,7 +14,7 @@ from rtc_attn.launch.specs import HeadShape, check_head_dim
 from rtc_attn.launch.targets import TARGETS
 from rtc_attn.ops.arguments import Arguments, check_dtype, check_integer, check_shape
 from rtc_attn.ops.batch import check_batch
-from rtc_attn.ops.operation import Operation, hashable
+from rtc_attn.ops.operation import LISTS, Operation, hashable
 from rtc_attn.problems import PlanDecode
 from rtc_attn.reference import sequences
 from rtc_attn.runtime.host import Host
@@ -41,8 +41,8 @@ def plan_decode(
     num_q_heads: int,
     num_kv_heads: int,
     head_dim: int,
+    kv_dtype: Any,
     v_dim: int | None = None,
-    kv_dtype: Any = "bf16",
     q_len: int = 1,
     window: tuple[int | None, int | None] | None = None,
     chunk: int | None = None,
@@ -67,7 +67,9 @@ def plan_decode(
         "window": hashable(window),
         "chunk": chunk,
     }
-    cuts = _OPERATION({"seq_lens": seq_lens, "kv_starts": kv_starts, "out": out and out._cuts}, options)["out"]
+    given = {"seq_lens": seq_lens, "kv_starts": kv_starts, "out": out and out._cuts}
+    lists_last = dict(sorted(given.items(), key=lambda item: isinstance(item[1], LISTS)))  # an array picks the device
+    cuts = _OPERATION(lists_last, options)["out"]
     return out or DecodePlan(cuts)
 
 

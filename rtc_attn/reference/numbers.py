@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from rtc_attn.dtypes import SMALLEST_SCALE
+from rtc_attn.dtypes import SMALLEST_SCALE, Dtype
 from rtc_attn.problems import Convert
 
 Array = NDArray[Any]
@@ -20,7 +19,7 @@ def decode(stored: Array, dtype: Any = np.float64) -> Array:
 
 
 def largest(dtype: np.dtype[Any]) -> float:
-    return 127.0 if dtype.kind in "iu" else float(ml_dtypes.finfo(dtype).max)
+    return next(ours for ours in Dtype if ours.numpy == dtype).largest
 
 
 def encode(real: Array, dtype: np.dtype[Any]) -> Array:

@@ -48,7 +48,7 @@ def check_lengths(batch: Batch[Array]) -> None:
     if batch.cu_seqlens_q is not None:
         starts, stops = batch.cu_seqlens_q[:-1], batch.cu_seqlens_q[1:]
         is_bad = (stops < starts) | (stops > batch.q_rows)
-        is_bad[:1] |= starts[:1] != 0
+        is_bad[:1] |= starts[:1] < 0 if batch.packing is Packing.lone_tokens else starts[:1] != 0
         for index in np.flatnonzero(is_bad)[:1]:
             raise ValueError(
                 f"sequence {index} has the query rows {starts[index]} to {stops[index]}; "
