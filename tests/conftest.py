@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,12 @@ def empty_cache(tmp_path, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--no-memory-pool", action="store_true", help="give compute-sanitizer each CuPy array's true end")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Each reason for a skip, once."""
+    for reason, count in Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", [])).items():
+        terminalreporter.write_line(f"{count} x {reason}")
 
 
 def pytest_configure(config):

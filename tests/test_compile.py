@@ -115,7 +115,7 @@ def has_illegal_copy(code):
     return "desc[UR1]" in listing
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_90a", "sm_100", "sm_120"])
+@pytest.mark.parametrize("target", ["sm_80", "sm_90-warp", "sm_90a", "sm_100", "sm_120"])
 def test_ptxas_encodes_the_streaming_copy_legally(target):
     for shape in BENCHMARKED:
         assert not has_illegal_copy(compiled(serving_specs(TARGETS[target], shape)[0]).path)
@@ -151,7 +151,11 @@ def test_a_device_is_known_by_its_properties(monkeypatch):
     assert target_of({"major": 9, "minor": 0}, is_amd=False).name == "sm_90a"
     assert target_of({"major": 12, "minor": 0}, is_amd=False).name == "sm_120"
     monkeypatch.setenv("RTC_ATTN_WARP_LEVEL", "1")
-    assert target_of({"major": 9, "minor": 0}, is_amd=False) == replace(TARGETS["sm_80"], name="sm_90")
+    assert target_of({"major": 9, "minor": 0}, is_amd=False) == replace(TARGETS["sm_80"], name="sm_90-warp")
+
+
+def test_a_chip_has_one_target_however_it_is_spelled():
+    assert [find_target(name).name for name in ("sm_90", "sm_90a", "sm_100a")] == ["sm_90a", "sm_90a", "sm_100"]
 
 
 @pytest.mark.parametrize("name", ["sm_75", "gfx1100"])

@@ -19,6 +19,11 @@ class Target:
     prefers_fnuz: bool = False  # what "FP8" means to other software on this chip
 
     @property
+    def arch(self) -> str:
+        """As the compiler knows it."""
+        return self.name.removesuffix("-warp")
+
+    @property
     def is_amd(self) -> bool:
         return self.name.startswith("gfx")
 
@@ -42,8 +47,8 @@ TARGETS = {
         Target("sm_86", 99 * KIB),
         Target("sm_87", 163 * KIB),
         Target("sm_89", 99 * KIB, native_e4m3=True),
-        Target("sm_90", 163 * KIB),  # Hopper held to what sm_80 has: RTC_ATTN_WARP_LEVEL=1
         _hopper_or_later("sm_90a", 227),
+        Target("sm_90-warp", 163 * KIB),  # Hopper held to what sm_80 has: RTC_ATTN_WARP_LEVEL=1
         _hopper_or_later("sm_100", 227),
         _hopper_or_later("sm_103", 227),
         _hopper_or_later("sm_110", 227),
@@ -57,8 +62,10 @@ TARGETS = {
 
 
 def find_target(name: str) -> Target:
-    """The target for an architecture name, with or without AMD's `:feature` suffixes."""
-    target = TARGETS.get(name.split(":")[0])
+    """The target for an architecture name, with or without AMD's `:feature` suffixes or NVIDIA's `a`."""
+    chip = name.split(":")[0]
+    spellings = (chip, chip + "a", chip.removesuffix("a")) if chip.startswith("sm_") else (chip,)
+    target = next((TARGETS[spelling] for spelling in spellings if spelling in TARGETS), None)
     if target is None:
         raise SetupError(f"rtc-attn does not support the GPU architecture {name}. It supports {listed(TARGETS)}.")
     return target

@@ -46,11 +46,11 @@ class Nvrtc:
     def options(self, target: Target) -> list[str]:
         # From 12.9, NVRTC starts the driver to use a cache of its own, whose hits have no ptxas report.
         own_cache = ["--no-cache"] if self._release >= (12, 9) else []
-        return [f"--gpu-architecture={target.name}", "--std=c++17", "--ptxas-options=-v", *own_cache]
+        return [f"--gpu-architecture={target.arch}", "--std=c++17", "--ptxas-options=-v", *own_cache]
 
     def compile(self, source: Source, target: Target) -> Binary:
         api = self._api
-        if int(target.name.removeprefix("sm_").removesuffix("a")) not in api.nvrtcGetSupportedArchs()[1]:
+        if int(target.arch.removeprefix("sm_").removesuffix("a")) not in api.nvrtcGetSupportedArchs()[1]:
             raise SetupError(f"{self.version} is too old to build for {target.name}. {INSTALL_HINT}")
         names, texts = ([text.encode() for text in part] for part in (source.headers, source.headers.values()))
         _, program = api.nvrtcCreateProgram(source.text.encode(), source.name.encode(), len(names), texts, names)
@@ -82,7 +82,7 @@ class Hiprtc:
         self.version = f"hipRTC {release if '.' in release else hashlib.sha256(path.read_bytes()).hexdigest()[:12]}"
 
     def options(self, target: Target) -> list[str]:
-        return [f"--offload-arch={target.name}", "-O3", "-std=c++17"]
+        return [f"--offload-arch={target.arch}", "-O3", "-std=c++17"]
 
     def compile(self, source: Source, target: Target) -> Binary:
         request = {"library": self._library, "options": self.options(target), **asdict(source)}

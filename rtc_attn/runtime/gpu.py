@@ -58,7 +58,7 @@ def target_of(properties: dict[str, Any], is_amd: bool) -> Target:
     if is_amd:  # the compute capability would not do: gfx90a reports 9.0, like an H100
         return find_target(_text(properties["gcnArchName"]))
     name = f"sm_{properties['major']}{properties['minor']}"
-    return find_target("sm_90a" if name == "sm_90" and not build.is_switched_on("RTC_ATTN_WARP_LEVEL") else name)
+    return find_target("sm_90-warp" if name == "sm_90" and build.is_switched_on("RTC_ATTN_WARP_LEVEL") else name)
 
 
 def _text(value: bytes | str) -> str:
