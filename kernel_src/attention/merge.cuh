@@ -37,7 +37,8 @@ struct Merger {
       const float w = weight(states[n].lse, top);
       sum += w;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) weighted[i] = states[n].lse == -kInf ? weighted[i] : weighted[i] + w * states[n].out[i];
+      for (int i = 0; i < 4; ++i)
+        weighted[i] = states[n].lse == -kInf ? weighted[i] : weighted[i] + w * states[n].out[i];
     }
   }
 
@@ -84,7 +85,9 @@ struct PartialQuad {
         out_stride(u64(partials.rows) * partials.width * 4), lse_stride(u64(partials.rows) * 4),
         owns_lse(channel == 0) {}
 
-  RTC_FN State load(u32 slot) const { return {read<Quad>(out + slot * out_stride), read<float>(lse + slot * lse_stride)}; }
+  RTC_FN State load(u32 slot) const {
+    return {read<Quad>(out + slot * out_stride), read<float>(lse + slot * lse_stride)};
+  }
 
   RTC_FN void store(u32 slot, const State& state) const {
     write(out + slot * out_stride, state.out);

@@ -39,6 +39,9 @@ RTC_FN int query_start(const Batch& batch, int sequence) {
 
 // The last sequence that starts at or before a packed token.
 RTC_FN int sequence_of_token(const Batch& batch, int token) {
+  // In a batch of decodes, token t is sequence t.
+  if (token < batch.sequences && query_start(batch, token) == token && query_start(batch, token + 1) > token)
+    return token;
   int low = 0;
   for (int high = batch.sequences; high - low > 1;) {
     const int middle = low + (high - low) / 2;

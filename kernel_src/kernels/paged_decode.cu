@@ -7,7 +7,8 @@
 //          then filled with keys and channels, and only its short side is padded with queries.
 // Memory.  Each warp has a ring of kStages tiles of K and V, which it reuses to turn its result
 //          back into rows.
-// Sync.    Warps share no data. Each waits for its own copies and then for its own lanes.
+// Sync.    Warps share no data. Each waits for its own copies and then for its own lanes. The one
+//          barrier, keep_pace, is for speed alone.
 //
 // A task that lies in one share is stored here; merge_pieces.cu finishes the others.
 #include "attention/merge.cuh"
@@ -151,7 +152,8 @@ struct Attention {
   }
 };
 
-RTC_FN void attend_to_keys(const DecodeParams& p, const Task& task, const Column& column, Range keys, WarpMemory& memory) {
+RTC_FN void attend_to_keys(const DecodeParams& p, const Task& task, const Column& column, Range keys,
+                           WarpMemory& memory) {
   Reader reader(p.cache, task, column.kv_head, keys);
   Attention attention(p, task, column);
 #pragma unroll 1
@@ -217,7 +219,8 @@ RTC_KERNEL(paged_decode, DecodeParams, kWarps) {
     const bool opens = share.opens(index), closes = share.closes(index);
     if (p.partials.spans && column_index == 0 && lane() == 0) {
       Span& span = reinterpret_cast<Span*>(p.partials.spans)[index];
-      if (opens) span.first_part = part, span.q_row = task.q_row;
+      if (opens) span.first_part = part;
+      if (opens) span.q_row = task.q_row;
       if (closes) span.last_part = part;
     }
     if (task.q_row < 0) continue;

@@ -61,7 +61,7 @@ class Operation(Generic[P]):
                 continue
             library = LIBRARIES.get(type(array))
             if library is None:
-                if type(array) is float or (isinstance(array, numbers.Real) and type(array) is not bool):
+                if type(array) is float or (not isinstance(array, bool) and isinstance(array, numbers.Real)):
                     signature.append((name, float(array)))
                     continue
                 library, array = _adopt(name, array, signature)
