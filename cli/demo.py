@@ -18,9 +18,7 @@ import numpy as np
 
 from rtc_attn import SetupError, append_kv, paged_attention
 from rtc_attn.dtypes import Dtype
-from rtc_attn.launch.decode import decode_spec
-from rtc_attn.launch.program import Chip
-from rtc_attn.launch.specs import HeadShape
+from rtc_attn.launch.specs import HeadShape, serving_specs
 from rtc_attn.launch.targets import TARGETS
 from rtc_attn.runtime import build
 from rtc_attn.runtime.gpu import current_gpu, import_cupy
@@ -75,7 +73,7 @@ def _compile_for_hopper() -> None:
     data = load_activations()
     _, heads, head_dim = data["q"].shape
     shape = HeadShape(Dtype.bf16, Dtype.bf16, head_dim, head_dim, BLOCK_SIZE, heads // data["k"].shape[1])
-    spec, began = decode_spec(Chip(TARGETS["sm_90a"], 132), shape, q_len=1), time.perf_counter()
+    spec, began = serving_specs(TARGETS["sm_90a"], shape)[0], time.perf_counter()
     try:
         entry = build.build(spec)
     except SetupError as error:

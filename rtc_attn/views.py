@@ -9,6 +9,10 @@ from typing import NamedTuple
 from rtc_attn.dtypes import Dtype
 
 
+def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 class Address(NamedTuple):
     """A byte offset into an array that is named now and supplied at each call."""
 
@@ -28,8 +32,7 @@ class View:
 
     @staticmethod
     def dense(name: str, dtype: Dtype, shape: tuple[int, ...], address: Address) -> View:
-        strides = tuple(dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return View(name, dtype, shape, strides, address)
+        return View(name, dtype, shape, dense_strides(shape, dtype.itemsize), address)
 
     @property
     def ndim(self) -> int:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import abc
 import functools
-import math
 import sys
 import threading
 from collections.abc import Callable
@@ -19,7 +18,7 @@ from numpy.typing import NDArray
 from rtc_attn.dtypes import FP8, Dtype, find_dtype
 from rtc_attn.runtime import dlpack
 from rtc_attn.runtime.gpu import Gpu, gpu, import_cupy
-from rtc_attn.views import Address, View
+from rtc_attn.views import Address, View, dense_strides
 
 CPU = -1
 
@@ -96,7 +95,7 @@ class Torch(Library):
     def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Callable[[], tuple[Any, int]]:
         empty = self._torch.empty_strided  # takes half as long as torch.empty
         native, place = getattr(self._torch, dtype.numpy.name), self._device(device)
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        strides = dense_strides(shape, 1)  # in elements
 
         def allocate() -> tuple[Any, int]:
             array = empty(shape, strides, dtype=native, device=place)
@@ -207,7 +206,7 @@ def view_of(name: str, facts: Facts) -> View:
     if dtype is None:
         raise TypeError(f"{name} has the dtype {native}, which rtc-attn does not take")
     if strides is None:
-        strides = View.dense(name, dtype, shape, Address(name)).strides
+        strides = dense_strides(shape, dtype.itemsize)
     elif not library.strides_in_bytes:
         strides = tuple(stride * dtype.itemsize for stride in strides)
     view = View(name, dtype, tuple(shape), strides, Address(name), misalignment, writable)
