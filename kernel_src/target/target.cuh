@@ -58,8 +58,8 @@ RTC_FN i64 warp_prefix_sum(i64 x) {
 RTC_FN bool warp_any(bool condition) { return ballot(condition) != 0; }
 RTC_FN int warp_count(bool condition) { return count_bits(ballot(condition)); }
 
-// Every kernel calls this before it touches global memory. With dependent launch, a kernel is
-// placed on the chip while the one before it still runs, which hides the launch gap.
+// With dependent launch, a kernel is placed on the chip while the one before it still runs, which
+// hides the launch gap. Until it has waited, it must write no global memory and trust none.
 RTC_FN void follow_previous_kernel() {
   wait_for_previous_kernel();
   admit_next_kernel();

@@ -45,7 +45,7 @@ def decode_tiles(target: Target, kv_dtype: Dtype, head_dim: int, v_dim: int, que
     stage = keys * (key_bytes + 8)  # with two per-token scales
     result = round_up(query_rows * (round_up(v_dim, 32 // kv_dtype.itemsize) + 5) * 4, 128)
 
-    # A third stage is slower on an H100. AMD copies through registers, so only more warps hide latency there.
+    # A third stage is no faster on an H100. AMD copies through registers, so only more warps hide latency there.
     stages = 1 if target.is_amd else 2
     per_warp = max(stages * stage, result)
     warps = min(MAX_WARPS, target.shared_bytes // per_warp)
