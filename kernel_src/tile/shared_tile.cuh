@@ -33,7 +33,7 @@ struct SharedTile {
   static constexpr int kPasses = kRows * kRowLanes / kLanes;
 
   struct [[nodiscard]] Copies {
-    AsyncCopy<16> of[kPasses * kSlabs];
+    AsyncCopy<16, true> of[kPasses * kSlabs];
     RTC_FN void release() const {
 #pragma unroll
       for (int n = 0; n < kPasses * kSlabs; ++n) of[n].release();

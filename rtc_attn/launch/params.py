@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from rtc_attn.dtypes import SMALLEST_SCALE, Dtype
-from rtc_attn.launch.structs import F32, I32, I64, U32, Pointer
+from rtc_attn.launch.structs import F32, I32, I64, U32, Pointer, TensorMap
 from rtc_attn.problems import Packing
 from rtc_attn.views import View
 
@@ -199,7 +199,7 @@ class AppendParams:
 
 
 DECLARED: tuple[type, ...] = (
-    *(Dtype, Packing, Scaling, Tensor),
+    *(Dtype, Packing, Scaling, Tensor, TensorMap),
     *(Batch, Schedule, PagedCache, Scoring, Output, Partials, DecodeParams, MergePiecesParams, PlanParams),
     *(RowGrid, ConvertParams, FindScalesParams, MergeStatesParams, AppendSide, AppendParams),
 )

@@ -25,6 +25,25 @@ I64 = Annotated[int, Scalar("i64", "q")]
 F32 = Annotated[float, Scalar("float", "f")]
 Pointer = Annotated[Address | None, Scalar("char*", "Q")]
 
+MAP_BYTES = 128
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """How Hopper's copy engine sees an array of four axes, innermost first. It loads boxes with the 128-byte swizzle.
+
+    The driver encodes it, pointer included. Maps come first in a kernel's parameters, which keeps them aligned.
+    """
+
+    address: Address
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, of all axes but the innermost, which is dense
+    box: tuple[int, ...]
+
+
+Map = Annotated[TensorMap | None, Scalar("TensorMap", "M")]
+
 
 @dataclass(frozen=True)
 class _Field:
@@ -55,6 +74,12 @@ def _format(cls: type) -> str:
     return f"0Q{''.join(codes)}0Q"
 
 
+@functools.cache
+def _struct(cls: type) -> struct.Struct:
+    layout = _format(cls).replace("M", f"{MAP_BYTES}s")
+    return struct.Struct(f"{layout}{-struct.calcsize(layout) % 64 if 'M' in _format(cls) else 0}x")
+
+
 def _values(params: Any) -> Iterator[Any]:
     for field in _fields(params.__class__):
         value = getattr(params, field.name)
@@ -70,7 +95,7 @@ def _values(params: Any) -> Iterator[Any]:
 def _offsets(cls: type) -> tuple[int, ...]:
     offsets, end = [], 0
     for code in _format(cls).replace("0Q", "|"):
-        size = 8 if code == "|" else struct.calcsize(code)
+        size = 8 if code == "|" else MAP_BYTES if code == "M" else struct.calcsize(code)
         end += -end % size
         if code != "|":
             offsets.append(end)
@@ -78,12 +103,15 @@ def _offsets(cls: type) -> tuple[int, ...]:
     return tuple(offsets)
 
 
-def pack(params: Any) -> tuple[bytes, list[tuple[int, Address]]]:
-    """The struct's bytes with every pointer null, and the byte offset of each pointer to fill in."""
-    values = list(_values(params))
-    pointers = [(at, v) for at, v in zip(_offsets(params.__class__), values, strict=True) if isinstance(v, Address)]
-    numbers = (0 if v is None or isinstance(v, Address) else v for v in values)
-    return struct.pack(_format(params.__class__), *numbers), pointers
+def pack(params: Any) -> tuple[bytes, list[tuple[int, Address | TensorMap]]]:
+    """The struct's bytes with every pointer and map null, and the byte offset of each one to fill in."""
+    cls, values = params.__class__, list(_values(params))
+    blanks = [(at, v) for at, v in zip(_offsets(cls), values, strict=True) if isinstance(v, Address | TensorMap)]
+    numbers = (
+        b"" if code == "M" else 0 if value is None or isinstance(value, Address) else value
+        for code, value in zip(_format(cls).replace("0Q", ""), values, strict=True)
+    )
+    return _struct(cls).pack(*numbers), blanks
 
 
 def declare(cls: type) -> str:
@@ -91,11 +119,13 @@ def declare(cls: type) -> str:
     if hasattr(cls, "__members__"):
         members = ", ".join(f"{name} = {member.value}" for name, member in cls.__members__.items())
         return f"enum class {cls.__name__} : i32 {{ {members} }};"
-    lines = [f"struct alignas(8) {cls.__name__} {{"]
+    if cls is TensorMap:
+        return f"struct alignas(64) TensorMap {{ char opaque[{MAP_BYTES}]; }};"
+    lines = [f"struct alignas({64 if 'M' in _format(cls) else 8}) {cls.__name__} {{"]
     for field in _fields(cls):
         c_type = field.kind.c_type if isinstance(field.kind, Scalar) else field.kind.__name__
         lines.append(f"  {c_type} {field.name}{f'[{field.count}]' if field.count else ''};")
-    lines.append(f"}};\nstatic_assert(sizeof({cls.__name__}) == {struct.calcsize(_format(cls))});")
+    lines.append(f"}};\nstatic_assert(sizeof({cls.__name__}) == {_struct(cls).size});")
     return "\n".join(lines)
 
 

@@ -16,6 +16,7 @@ class Target:
     shared_bytes: int  # the most that one block may have
     native_e4m3: bool = False  # an instruction converts OCP e4m3 to fp16
     dependent_launch: bool = False  # a kernel can be placed while the one before it runs
+    wgmma: bool = False  # and TMA
     prefers_fnuz: bool = False  # what "FP8" means to other software on this chip
 
     @property
@@ -36,8 +37,8 @@ class Target:
         return 16 if self.is_amd else 8
 
 
-def _hopper_or_later(name: str, shared_kib: int) -> Target:
-    return Target(name, shared_kib * KIB, native_e4m3=True, dependent_launch=True)
+def _hopper_or_later(name: str, shared_kib: int, wgmma: bool = False) -> Target:
+    return Target(name, shared_kib * KIB, native_e4m3=True, dependent_launch=True, wgmma=wgmma)
 
 
 TARGETS = {
@@ -47,7 +48,7 @@ TARGETS = {
         Target("sm_86", 99 * KIB),
         Target("sm_87", 163 * KIB),
         Target("sm_89", 99 * KIB, native_e4m3=True),
-        _hopper_or_later("sm_90a", 227),
+        _hopper_or_later("sm_90a", 227, wgmma=True),
         Target("sm_90-warp", 163 * KIB),  # Hopper held to what sm_80 has: RTC_ATTN_WARP_LEVEL=1
         _hopper_or_later("sm_100", 227),
         _hopper_or_later("sm_103", 227),

@@ -1,4 +1,4 @@
-"""The two driver calls that CuPy does not wrap: a dependent launch, and which graph a stream is capturing.
+"""The driver calls that CuPy does not wrap: a dependent launch, a tensor map, and which graph a stream is capturing.
 
 They go through ctypes, which costs nothing to import and is as quick to call as a compiled binding.
 """
@@ -9,7 +9,9 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable
-from ctypes import byref, c_int, c_uint64, c_void_p
+from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
+
+from rtc_attn.launch.structs import MAP_BYTES, TensorMap
 
 # Launches with the parameter struct at an address, on a stream.
 Launcher = Callable[[int, int], None]
@@ -57,6 +59,24 @@ def plain_launcher(function: int, blocks: int, threads: int, shared_bytes: int) 
         launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(arguments), 0)
 
     return launch
+
+
+@functools.lru_cache(4096)
+def encode_map(layout: TensorMap, pointer: int) -> bytes:
+    from cupy.cuda import driver
+
+    buffer = ctypes.create_string_buffer(2 * MAP_BYTES)
+    aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % MAP_BYTES
+    unsigned_type, no_interleave, swizzle_128, l2_lines_of_128, zero_fill = layout.itemsize // 2, 0, 3, 2, 0
+    sizes = (c_uint64 * 4)(*layout.shape), (c_uint64 * 3)(*layout.strides)
+    box = (c_uint32 * 4)(*layout.box), (c_uint32 * 4)(1, 1, 1, 1)
+    modes = no_interleave, swizzle_128, l2_lines_of_128, zero_fill
+    status = _cuda().cuTensorMapEncodeTiled(
+        c_void_p(aligned), unsigned_type, 4, c_void_p(pointer), *sizes, *box, *modes
+    )
+    if status:
+        raise driver.CUDADriverError(status)
+    return ctypes.string_at(aligned, MAP_BYTES)
 
 
 def capture_id(stream: int, is_amd: bool) -> int | None:

@@ -5,22 +5,28 @@ from __future__ import annotations
 from array import array
 
 from rtc_attn.launch.program import Program
-from rtc_attn.launch.structs import pack
+from rtc_attn.launch.structs import TensorMap, pack
 from rtc_attn.runtime.gpu import Gpu
+from rtc_attn.views import Address
 
 
 class Executable:
     def __init__(self, program: Program, gpu: Gpu) -> None:
         """Loads every kernel, so a failure to compile comes before any launch. The GPU must be selected."""
+        self._encode_map = gpu.encode_map
         self._steps = []
         for launch in program.launches:
-            data, pointers = pack(launch.params)
-            blanks = [(at // 8, address.array, address.offset) for at, address in pointers]
-            self._steps.append((gpu.launcher(launch.spec, launch.blocks), array("Q", data), blanks))
+            data, blanks = pack(launch.params)
+            addresses = [(at // 8, *blank) for at, blank in blanks if isinstance(blank, Address)]
+            maps = [(at // 8, blank, *blank.address) for at, blank in blanks if isinstance(blank, TensorMap)]
+            self._steps.append((gpu.launcher(launch.spec, launch.blocks), array("Q", data), addresses, maps))
 
     def run(self, pointers: dict[str, int], stream: int) -> None:
-        for launch, template, blanks in self._steps:
+        for launch, template, addresses, maps in self._steps:
             words = template[:]
-            for index, name, offset in blanks:
+            for index, name, offset in addresses:
                 words[index] = pointers[name] + offset
+            for index, layout, name, offset in maps:
+                encoded = array("Q", self._encode_map(layout, pointers[name] + offset))
+                words[index : index + len(encoded)] = encoded
             launch(words.buffer_info()[0], stream)

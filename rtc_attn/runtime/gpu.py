@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from rtc_attn.errors import INSTALL_HINT, SetupError
 from rtc_attn.launch.program import Chip
 from rtc_attn.launch.specs import Spec
+from rtc_attn.launch.structs import TensorMap
 from rtc_attn.launch.targets import Target, find_target
 from rtc_attn.runtime import build, driver
 from rtc_attn.runtime.driver import Launcher
@@ -27,6 +28,7 @@ class Gpu(Protocol):
 
     def restore(self, previous: int) -> None: ...
     def launcher(self, spec: Spec, blocks: int) -> Launcher: ...
+    def encode_map(self, layout: TensorMap, pointer: int) -> bytes: ...
     def capture_id(self, stream: int) -> int | None: ...
     def download(self, pointer: int, size: int, stream: int) -> NDArray[np.uint8]: ...
 
@@ -110,6 +112,9 @@ class CupyGpu:
             kernel.max_dynamic_shared_size_bytes = spec.shared_bytes
             kernel.preferred_shared_memory_carveout = 100  # or the next kernel's blocks find no room beside ours
         return kernel
+
+    def encode_map(self, layout: TensorMap, pointer: int) -> bytes:
+        return driver.encode_map(layout, pointer)
 
     def capture_id(self, stream: int) -> int | None:
         return driver.capture_id(stream, self.chip.target.is_amd)

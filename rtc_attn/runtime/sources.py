@@ -33,12 +33,25 @@ def _params_header() -> str:
     return _header(*map(declare, params.DECLARED), declare_constants(params.CONSTANTS))
 
 
+@functools.cache
+def _wgmma_header() -> str:
+    """The operand lists of wgmma, which inline assembly needs spelled out for every width."""
+    lines, uses = ["#pragma once"], []
+    for width in range(16, 257, 16):
+        count = width // 2
+        lines.append(f"#define RTC_ACCUMULATORS_{width}(c) " + ", ".join(f'"+f"(c[{i}])' for i in range(count)))
+        names = [", ".join(f"%{i}" for i in range(count)), *(f"%{count + i}" for i in range(7))]
+        uses.append(f"X({width}, " + ", ".join(f'"{name}"' for name in names) + ")")
+    return "\n".join([*lines, f"#define RTC_FOR_EACH_WGMMA_WIDTH(X) {' '.join(uses)}\n"])
+
+
 def source_of(spec: Spec) -> Source:
     target = spec.target
     features = declare_constants({"kNativeE4m3": target.native_e4m3, "kDependentLaunch": target.dependent_launch})
     generated = {
         "generated/params.cuh": _params_header(),
         "generated/target.cuh": _header(f"#define RTC_AMD {target.is_amd:d}", features),
+        "generated/wgmma.cuh": _wgmma_header(),
         "generated/spec.cuh": _header(declare_constants({**spec.constants()})),
     }
     main = f"kernels/{spec.kernel}.cu"

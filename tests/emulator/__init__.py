@@ -122,6 +122,9 @@ class EmulatedGpu:
 
         return launch
 
+    def encode_map(self, layout, pointer):
+        raise NotImplementedError
+
     def capture_id(self, stream):
         return 1 if self.capturing else None
 

@@ -28,6 +28,12 @@ RTC_FN void sync_warp() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
+RTC_FN void sync_block() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
 RTC_FN u32 shuffle_word(u32 word, int source) { return __builtin_amdgcn_ds_bpermute(source * 4, word); }
 RTC_FN u32 uniform(u32 word) { return __builtin_amdgcn_readfirstlane(word); }
 RTC_FN u64 ballot(bool condition) { return __builtin_amdgcn_ballot_w64(condition); }
@@ -35,6 +41,10 @@ RTC_FN int count_bits(u64 bits) { return __builtin_popcountll(bits); }
 
 RTC_FN void atomic_max(u32* at, u32 value) {
   __hip_atomic_fetch_max(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+RTC_FN u32 atomic_add(u32* at, u32 value) {
+  return __hip_atomic_fetch_add(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
 RTC_FN void keep_pace(int, int) {}  // there are no named barriers
@@ -67,7 +77,7 @@ __device__ u32 e4m3_to_fp16x2(u32 bytes);  // never called: kNativeE4m3 is false
 
 // The copy goes through registers, and `release` waits for it. A tile's loads are thus in flight
 // together, and the other warps of the block cover the wait.
-template <int kBytes>
+template <int kBytes, bool kReadOnce = false>
 struct AsyncCopy {
   using Words = Native<u32, kBytes / 4>;
   Words words, *to;
@@ -75,7 +85,7 @@ struct AsyncCopy {
 
   RTC_FN void start(void* smem, const char* source, bool wanted) {
     using GlobalWords = const Words __attribute__((address_space(1)));
-    words = __builtin_nontemporal_load((GlobalWords*)source);
+    words = kReadOnce ? __builtin_nontemporal_load((GlobalWords*)source) : *(GlobalWords*)source;
     to = static_cast<Words*>(smem);
     keep = wanted;
   }

@@ -12,18 +12,20 @@ RTC_FN u32 thread_index() { return threadIdx.x; }
 RTC_FN u32 block_index() { return blockIdx.x; }
 
 RTC_FN char* shared_memory() {
-  extern __shared__ __align__(128) char dynamic_shared[];
+  extern __shared__ __align__(1024) char dynamic_shared[];
   return dynamic_shared;
 }
 
 RTC_FN u32 shared_address(const void* smem) { return u32(__cvta_generic_to_shared(smem)); }
 
 RTC_FN void sync_warp() { __syncwarp(); }
+RTC_FN void sync_block() { __syncthreads(); }
 RTC_FN u32 shuffle_word(u32 word, int source) { return __shfl_sync(~0u, word, source); }
 RTC_FN u32 uniform(u32 word) { return shuffle_word(word, 0); }  // tells the compiler that all lanes agree
 RTC_FN u64 ballot(bool condition) { return __ballot_sync(~0u, condition); }
 RTC_FN int count_bits(u64 bits) { return __popcll(bits); }
 RTC_FN void atomic_max(u32* at, u32 value) { atomicMax(at, value); }
+RTC_FN u32 atomic_add(u32* at, u32 value) { return atomicAdd(at, value); }
 
 // Holds back the `warps` warps of the block that name this group, below 16, until all have come.
 // It is for speed alone, and a target may do nothing.
@@ -91,16 +93,18 @@ RTC_FN u64 evict_first() {
 
 // A copy of 4 or 16 bytes to shared memory, or of zeros unless `wanted`. The source must be
 // readable either way. Start a tile's copies, then release them all, then commit.
-// 16-byte copies are streams: they bypass L1 and are the first to leave L2.
-template <int kBytes>
+// 16-byte copies bypass L1, and those that are read once are the first to leave L2.
+template <int kBytes, bool kReadOnce = false>
 struct AsyncCopy {
   RTC_FN void start(void* smem, const char* source, bool wanted) {
     const u32 to = shared_address(smem), bytes = wanted ? kBytes : 0;
-    if constexpr (kBytes == 16)
+    if constexpr (kBytes == 16 && kReadOnce)
       // threadIdx.y is 0. It stops ptxas from keeping part of the address in a uniform register, which
       // together with a cache policy it encodes as an illegal instruction (see test_compile.py).
       asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
                    :: "r"(to ^ threadIdx.y), "l"(source), "r"(bytes), "l"(evict_first()) : "memory");
+    else if constexpr (kBytes == 16)
+      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(to), "l"(source), "r"(bytes) : "memory");
     else
       asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" :: "r"(to), "l"(source), "r"(bytes) : "memory");
   }

@@ -113,7 +113,7 @@ struct PendingCopies {
 static PendingCopies pending_copies[kEmulatedLanes];
 static PendingCopies::Copy copy_queue[kEmulatedLanes][PendingCopies::kCapacity];
 
-template <int kBytes>
+template <int kBytes, bool kReadOnce = false>
 struct AsyncCopy {
   PendingCopies::Copy copy;
 

@@ -1,0 +1,126 @@
+// What sm_90a adds to nvidia/instructions.cuh: mbarriers, the tensor copy engine (TMA) and wgmma.
+#pragma once
+#include "generated/wgmma.cuh"
+#include "target/nvidia/instructions.cuh"
+
+namespace rtc {
+
+// Every warp of a warpgroup gives up registers, or waits for more.
+template <int kCount> RTC_FN void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(kCount)); }
+template <int kCount> RTC_FN void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(kCount)); }
+
+// Barriers 1 to 15, which open when `warps` warps have waited or arrived.
+RTC_FN void wait_at_named(int name, int warps) { asm volatile("bar.sync %0, %1;" :: "r"(name), "r"(32 * warps) : "memory"); }
+RTC_FN void arrive_at_named(int name, int warps) { asm volatile("bar.arrive %0, %1;" :: "r"(name), "r"(32 * warps) : "memory"); }
+
+// In shared memory. A phase ends when its arrivals, and the bytes that they announced, have all come.
+struct Mbarrier {
+  u64 state;
+
+  RTC_FN void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  RTC_FN void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(this)) : "memory");
+  }
+
+  // The copies may be issued before or after this.
+  RTC_FN void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 :: "r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+
+  // Returns once the current phase's parity differs from `parity`. All lanes of a warp wait together.
+  RTC_FN void wait(u32 parity) {
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra.uni again; }"
+                 :: "r"(shared_address(this)), "r"(parity) : "memory");
+  }
+};
+
+// Orders this thread's ordinary accesses to shared memory before later ones by wgmma or TMA.
+RTC_FN void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+RTC_FN void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
+
+// Copies the map's box at (x, y, z, w), innermost first, with the 128-byte swizzle. Elements outside
+// the tensor arrive as zeros, and count towards the barrier's bytes like any other.
+RTC_FN void tma_load(void* smem, const TensorMap& map, Mbarrier& barrier, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
+               :: "r"(shared_address(smem)), "l"(&map), "r"(shared_address(&barrier)), "r"(x), "r"(y), "r"(z), "r"(w)
+               : "memory");
+}
+
+// Asks L2 for such a box.
+RTC_FN void tma_prefetch(const TensorMap& map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+               :: "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w));
+}
+
+// The mirror of ldmatrix<false>.
+RTC_FN void stmatrix(const u32 (&r)[4], void* smem_row) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
+               :: "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(shared_address(smem_row)) : "memory");
+}
+
+// Byte n of the result is byte (selector >> 4 n) % 8 of high:low.
+RTC_FN u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
+// Four floats as e4m3, the first in the lowest byte. It rounds to nearest-even and saturates.
+RTC_FN u32 pack_e4m3(float a, float b, float c, float d) {
+  u32 bytes;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      "  mov.b32 %0, {low, high}; }" : "=r"(bytes) : "f"(a), "f"(b), "f"(c), "f"(d));
+  return bytes;
+}
+
+// A batch of products is: fence, the products, commit, and later a wait that leaves at most the
+// newest kPending batches unfinished. Until then their registers and shared tiles are in use.
+RTC_FN void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+RTC_FN void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int kPending> RTC_FN void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(kPending) : "memory"); }
+
+// Keeps the compiler from moving a use of a register across a fence or a wait.
+RTC_FN void pin(float& x) { asm volatile("" : "+f"(x) :: "memory"); }
+RTC_FN void pin(u32& x) { asm volatile("" : "+r"(x) :: "memory"); }
+
+// c[64][kWidth] = a[64][32 bytes] b[32 bytes][kWidth] + (accumulates ? c : 0), for fp16, bf16 or e4m3.
+// `c` is this thread's kWidth / 2 values, `a` a descriptor or four registers, and `b` a descriptor of
+// rows that run along the summed axis, or with kTransposed (16-bit only) across it.
+template <int kWidth>
+struct Wgmma;
+
+#define RTC_WGMMA(width, c_list, shape_and_types, a, b, accumulates, signs, ...)                            \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " accumulates ", 0; wgmma.mma_async.sync.aligned.m64n" #width \
+               shape_and_types " {" c_list "}, " a ", " b ", p, " signs "; }" : RTC_ACCUMULATORS_##width(c) : __VA_ARGS__)
+
+#define RTC_WGMMA_BY_TYPE(width, c_list, a, b, accumulates, transposes, ...)                                 \
+  if constexpr (kType == Dtype::fp16)                                                                        \
+    RTC_WGMMA(width, c_list, "k16.f32.f16.f16", a, b, accumulates, "1, 1, " transposes, __VA_ARGS__);        \
+  else if constexpr (kType == Dtype::bf16)                                                                   \
+    RTC_WGMMA(width, c_list, "k16.f32.bf16.bf16", a, b, accumulates, "1, 1, " transposes, __VA_ARGS__);      \
+  else                                                                                                       \
+    RTC_WGMMA(width, c_list, "k32.f32.e4m3.e4m3", a, b, accumulates, "1, 1", __VA_ARGS__)
+
+// x0 to x6 name the operands that follow the accumulators.
+#define RTC_DEFINE_WGMMA(width, c_list, x0, x1, x2, x3, x4, x5, x6)                                          \
+  template <>                                                                                                \
+  struct Wgmma<width> {                                                                                      \
+    template <Dtype kType, bool kTransposed>                                                                 \
+    static RTC_FN void start(float* c, u64 a, u64 b, bool accumulates) {                                     \
+      RTC_WGMMA_BY_TYPE(width, c_list, x3, x0, x1, "0, " x2,                                                 \
+                        "l"(b), "r"(int(accumulates)), "n"(int(kTransposed)), "l"(a));                       \
+    }                                                                                                        \
+    template <Dtype kType, bool kTransposed>                                                                 \
+    static RTC_FN void start(float* c, const u32 (&a)[4], u64 b, bool accumulates) {                         \
+      RTC_WGMMA_BY_TYPE(width, c_list, "{" x3 ", " x4 ", " x5 ", " x6 "}", x0, x1, x2, "l"(b),               \
+                        "r"(int(accumulates)), "n"(int(kTransposed)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); \
+    }                                                                                                        \
+  };
+
+RTC_FOR_EACH_WGMMA_WIDTH(RTC_DEFINE_WGMMA)
+
+}  // namespace rtc
