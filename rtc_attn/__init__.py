@@ -2,6 +2,7 @@
 
 from rtc_attn.errors import CompileError, SetupError
 from rtc_attn.ops.append_kv import append_kv
+from rtc_attn.ops.attention import attention
 from rtc_attn.ops.merge_states import merge_states
 from rtc_attn.ops.paged_attention import paged_attention
 from rtc_attn.ops.plan_decode import DecodePlan, plan_decode
@@ -14,6 +15,7 @@ __all__ = [
     "DecodePlan",
     "SetupError",
     "append_kv",
+    "attention",
     "dequantize",
     "merge_states",
     "paged_attention",

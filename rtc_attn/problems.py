@@ -18,14 +18,15 @@ MAX_LENGTH = 2**30 - 1
 class Packing(enum.IntEnum):
     batched = 0  # q[b] holds the tokens of sequence b
     tokens = 1  # q[t] is one token, and cu_seqlens_q tells whose
-    lone_tokens = 2  # the same, but only sequences of exactly one token are computed and stored
+    short_sequences = 2  # the same, but only sequences of at most q_len tokens are computed and stored
 
 
 @dataclass(frozen=True)
 class Batch(Generic[A]):
     """Which keys each query may see."""
 
-    seq_lens: A
+    sequences: int
+    seq_lens: A | None  # without it, a sequence has all the keys that there is room for
     kv_starts: A | None
     cu_seqlens_q: A | None
     packing: Packing
@@ -33,8 +34,12 @@ class Batch(Generic[A]):
     q_len: int
     window: tuple[int, int]  # MAX_LENGTH leaves a side open; causality is a right side of 0
     chunk: int  # 0 is off
-    max_slots: int = MAX_LENGTH  # what a table row holds
-    max_keys: int = MAX_LENGTH  # what the bias covers
+    max_slots: int = MAX_LENGTH  # what a table row holds, or with no table a row of k
+    max_keys: int = MAX_LENGTH  # what the bias and the mask cover
+    seq_lens_q: A | None = None  # a sequence's later query tokens see nothing
+    cu_seqlens_k: A | None = None  # all keys then lie in row 0 of k
+    cache_rows: A | None = None  # each sequence's row of the table, or with no table of k, if not its own number
+    cache_row_count: int = MAX_LENGTH
 
 
 @dataclass(frozen=True)
@@ -47,24 +52,38 @@ class Scaled(Generic[A]):
 
 
 @dataclass(frozen=True)
-class PagedAttention(Generic[A]):
+class Hints:
+    """For speed alone: none changes a result beyond rounding."""
+
+    longest_q: int = 0  # 0 is unknown
+    longest_k: int = 0
+    num_splits: int = 0  # 0 lets the launcher choose
+    pack_gqa: bool | None = None  # whether query heads that share a KV head share a tile
+    idle_processors: int = 0  # left free for other work
+
+
+@dataclass(frozen=True)
+class Attention(Generic[A]):
     batch: Batch[A]
     q: Scaled[A]  # [q_rows, q_len, Hq, D]
     k: Scaled[A]  # [pages, block_size, Hk, D]
     v: Scaled[A]  # [pages, block_size, Hk, Dv]
-    block_table: A
+    block_table: A | None  # without it, a sequence's keys lie in one page, of any size
     scale: float
     softcap: float
     alibi_slopes: A | None  # [Hq]
     bias: A | None  # [B, Hq, q_len, max_keys]
+    mask: A | None  # the same, True for visible
     tree_mask: A | None  # [B, q_len, q_len]
     sinks: A | None  # [Hq]
     out: A  # [q_rows, q_len, Hq, Dv]
     out_scale: A | float
     lse: A | None  # [q_rows, q_len, Hq]
     batch_invariant: bool
-    num_splits: int
-    plan: A | None
+    hints: Hints
+    plan: A | None = None
+    value_q: A | None = None  # [q_rows, q_len, Hq, Dv]: <value_q, v> is added to <q, k>
+    fp8_weights: bool = False  # if q, k and v are all e4m3, the softmax weights may be rounded to it too
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ RTC_FN Task describe_task(const Batch& batch, int index) {
     if (batch.sequences == 0) return task;
     if (batch.packing == Packing::tokens) task.sequence = sequence_of_token(batch, index);
     const Range rows = {query_start(batch, task.sequence), query_start(batch, task.sequence + 1)};
-    if (batch.packing == Packing::lone_tokens) task.q_row = rows.end - rows.begin == 1 ? rows.begin : -1;
+    if (batch.packing == Packing::short_sequences) task.q_row = rows.end - rows.begin == 1 ? rows.begin : -1;
     if (!rows.contains(task.q_row)) return {0, task.q_row};
     from_end = rows.end - task.q_row;
   }

@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from rtc_attn.dtypes import Dtype
-from rtc_attn.launch.decode import launch_decode
+from rtc_attn.launch.attention import launch_attention
 from rtc_attn.ops import paged_attention
 from rtc_attn.ops.arguments import Arguments, check_integer, check_number, check_shape
+from rtc_attn.ops.keywords import check_indices
 from rtc_attn.ops.operation import Operation
-from rtc_attn.problems import Packing, PagedAttention
+from rtc_attn.problems import Attention, Packing
 from rtc_attn.reference import attention
 from rtc_attn.views import View
 
@@ -110,7 +111,7 @@ def _check_room(
 
 def _check(
     args: Arguments, layout: str, is_fp8: bool, scale: object, cap: object, mtp: int, sliding_window: object
-) -> PagedAttention[View]:
+) -> Attention[View]:
     device_fp8 = Dtype.fp8_e4m3fnuz if args.chip and args.chip.target.prefers_fnuz else Dtype.fp8_e4m3
 
     def fp8(name: str) -> View:
@@ -143,7 +144,7 @@ def _check(
     problem = paged_attention.check(
         args, layout=layout, kv_format=None, scale=check_number("scale", scale), softcap=cap, window=window
     )
-    return replace(problem, batch=replace(problem.batch, packing=Packing.lone_tokens)) if has_starts else problem
+    return replace(problem, batch=replace(problem.batch, packing=Packing.short_sequences)) if has_starts else problem
 
 
-_OPERATION = Operation(_check, launch_decode, attention.paged_attention, paged_attention.check_indices)
+_OPERATION = Operation(_check, launch_attention, attention.attention, check_indices)

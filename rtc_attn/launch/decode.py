@@ -39,7 +39,7 @@ def launch_plan(program: Program, problem: problems.PlanDecode[View]) -> None:
     program.launch("plan_decode", cuts, plan)
 
 
-def launch_decode(program: Program, problem: problems.PagedAttention[View]) -> None:
+def launch_decode(program: Program, problem: problems.Attention[View]) -> None:
     k, v = problem.k, problem.v
     _check_cache(k.values)
     _check_cache(v.values)
@@ -116,7 +116,7 @@ def _widened(program: Program, per_head: View | None) -> View | None:
 
 
 def _batch(batch: problems.Batch[View]) -> params.Batch:
-    sequences = batch.seq_lens.shape[0]
+    sequences = batch.sequences
     return params.Batch(
         seq_lens=tensor(batch.seq_lens),
         kv_starts=tensor(batch.kv_starts),
@@ -134,10 +134,8 @@ def _batch(batch: problems.Batch[View]) -> params.Batch:
     )
 
 
-def _schedule(
-    chip: Chip, spec: DecodeSpec, problem: problems.PagedAttention[View], batch: params.Batch
-) -> params.Schedule:
-    wanted = MAX_FIXED_SPLITS if problem.batch_invariant else min(problem.num_splits, MAX_FIXED_SPLITS)
+def _schedule(chip: Chip, spec: DecodeSpec, problem: problems.Attention[View], batch: params.Batch) -> params.Schedule:
+    wanted = MAX_FIXED_SPLITS if problem.batch_invariant else min(problem.hints.num_splits, MAX_FIXED_SPLITS)
     if wanted:
         # A narrow table only drops splits that would be empty, so it does not move any cut.
         splits = max(1, min(wanted, ceil_div(batch.max_slots, params.SHORTEST_FIXED_PIECE)))

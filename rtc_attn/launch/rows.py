@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from rtc_attn import problems
 from rtc_attn.dtypes import SMALLEST_SCALE, Dtype
-from rtc_attn.launch import params
-from rtc_attn.launch.params import MAX_MERGED_ARRAYS, RowGrid, Scaling, Tensor, tensor
+from rtc_attn.launch import row_params
+from rtc_attn.launch.params import Tensor, tensor
 from rtc_attn.launch.program import Program
+from rtc_attn.launch.row_params import MAX_MERGED_ARRAYS, RowGrid, Scaling
 from rtc_attn.launch.tiles import ceil_div
 from rtc_attn.views import View
 
@@ -41,7 +42,7 @@ def _grids(*operands: View | float | None, keep_last: bool = False) -> Iterator[
         for index in range(shape[0]):
             yield from _grids(*(x.layer(index) if isinstance(x, View) else x for x in operands), keep_last=keep_last)
     else:
-        grid = RowGrid(shape[:3], ceil_div(shape[3], params.SEGMENT_VALUES), shape[3])
+        grid = RowGrid(shape[:3], ceil_div(shape[3], row_params.SEGMENT_VALUES), shape[3])
         yield math.prod(grid.shape) * grid.segments, grid, [tensor(x) for x in operands]
 
 
@@ -53,7 +54,7 @@ def _convert(
     scaling: Scaling = Scaling.none,
 ) -> None:
     for warps, grid, (to, origin, factor) in _grids(result, source, scale):
-        program.launch("convert", warps, params.ConvertParams(grid, origin, to, factor, scaling))
+        program.launch("convert", warps, row_params.ConvertParams(grid, origin, to, factor, scaling))
 
 
 def copied(program: Program, source: View, dtype: Dtype) -> View:
@@ -68,7 +69,7 @@ def launch_convert(program: Program, problem: problems.Convert[View]) -> None:
     if problem.finds_scale and isinstance(scale, View):
         _convert(program, None, scale, SMALLEST_SCALE)
         for warps, grid, (values, scales) in _grids(source, scale):
-            find = params.FindScalesParams(grid, values, scales, problem.result.dtype.largest)
+            find = row_params.FindScalesParams(grid, values, scales, problem.result.dtype.largest)
             program.launch("find_scales", warps, find)
     scaling = Scaling.none if scale is None else Scaling.divide if problem.divides else Scaling.multiply
     _convert(program, source, problem.result, scale, scaling)
@@ -79,7 +80,7 @@ def launch_append(program: Program, problem: problems.AppendKv[View]) -> None:
     tokens, heads, _ = keys.source.shape
     pages, block_size, _, _ = keys.cache.shape
     sides = tuple(
-        params.AppendSide(
+        row_params.AppendSide(
             source=tensor(side.source.with_axis(0)),
             cache=tensor(side.cache),
             scale=tensor(side.scale),
@@ -89,7 +90,7 @@ def launch_append(program: Program, problem: problems.AppendKv[View]) -> None:
         for side in problem.sides
     )
     largest = keys.cache.dtype.largest if problem.dynamic else 0.0
-    append = params.AppendParams(
+    append = row_params.AppendParams(
         sides, tensor(problem.slots), pages * block_size, tokens, heads, block_size, problem.dynamic, largest
     )
     program.launch("append_kv", 2 * tokens * heads, append)
@@ -108,7 +109,7 @@ def launch_merge_states(program: Program, problem: problems.MergeStates[View]) -
     arrays = [out.layer(0) for out in outs] + [per_channel(lse.layer(0)) for lse in lses]
     padding = (Tensor(),) * (MAX_MERGED_ARRAYS - len(outs))
     for warps, grid, (out, lse, *parts) in _grids(problem.out, per_channel(problem.lse), *arrays, keep_last=True):
-        merge = params.MergeStatesParams(
+        merge = row_params.MergeStatesParams(
             grid=grid,
             out=out,
             lse=lse,

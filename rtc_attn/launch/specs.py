@@ -6,11 +6,12 @@ import functools
 from dataclasses import dataclass
 
 from rtc_attn.dtypes import Dtype
+from rtc_attn.launch import row_params
 from rtc_attn.launch.targets import Target
 from rtc_attn.launch.tiles import DecodeTiles, decode_tiles, query_row_choices
 
 MAX_HEAD_DIM = 512
-HELPER_KERNELS = ("merge_pieces", "plan_decode", "append_kv", "merge_states", "convert", "find_scales")
+HELPER_KERNELS = ("merge_pieces", "plan_decode", *row_params.KERNELS)
 
 
 def check_head_dim(name: str, size: int, dtype: Dtype) -> None:

@@ -79,15 +79,18 @@ class Arguments:
             raise ValueError(f"kv_format is {meaning}, but {view.name} is {view.dtype}; it is for uint8 arrays")
         return view
 
+    def keys_and_values(self, k_name: str, v_name: str, kv_format: object, layout: str) -> tuple[View, View]:
+        k, v = (self.stored(name, kv_format, layout) for name in (k_name, v_name))
+        if v.dtype != k.dtype:
+            raise TypeError(f"{v.name} has the dtype {v.dtype}; it needs that of {k.name}, {k.dtype}")
+        return k, check_shape(v, (*k.shape[:-1], v.shape[-1]), f"to match {k.name}")
+
     def caches(self, layout: object, kv_format: object) -> tuple[View, View]:
         """Both caches as [pages, block_size, Hk, D]."""
         if not isinstance(layout, str) or layout not in ("NHD", "HND"):
             raise ValueError(f'layout is {layout!r}; it needs "NHD" or "HND"')
         form = "[pages, block_size, Hk, D]" if layout == "NHD" else "[pages, Hk, block_size, D]"
-        k, v = (self.stored(name, kv_format, form) for name in ("k_cache", "v_cache"))
-        if v.dtype != k.dtype:
-            raise TypeError(f"{v.name} has the dtype {v.dtype}; it needs that of {k.name}, {k.dtype}")
-        check_shape(v, (*k.shape[:3], v.shape[3]), f"to match {k.name}")
+        k, v = self.keys_and_values("k_cache", "v_cache", kv_format, form)
         if not all(0 < size <= MAX_LENGTH for size in k.shape[1:]):
             raise ValueError(f"{k.name} has the shape {list(k.shape)}; it needs {form} with only pages allowed to be 0")
         return as_nhd(k, layout), as_nhd(v, layout)

@@ -9,20 +9,26 @@ from rtc_attn.views import View
 
 
 def check_batch(
-    args: Arguments, q_rows: int | None, q_len: int, causal: object, window: object, chunk: object
+    args: Arguments,
+    sequences: int,
+    counted_by: str,
+    q_rows: int,
+    q_len: int,
+    causal: object,
+    window: object,
+    chunk: object,
 ) -> Batch[View]:
-    """`q_rows` is the first size of q, or None where there is no q."""
-    seq_lens = args.array("seq_lens", INDICES, "[B]")
-    sequences = seq_lens.shape[0]
-    kv_starts = args.optional("kv_starts", INDICES, "[B]")
-    if kv_starts:
-        check_shape(kv_starts, (sequences,), f"to match {seq_lens.name}")
-    cu_seqlens_q = args.optional("cu_seqlens_q", INDICES, "[B + 1]")
-    if cu_seqlens_q:
-        check_shape(cu_seqlens_q, (sequences + 1,), f"for the {sequences} sequences of {seq_lens.name}")
-    elif q_rows is not None:
-        check_shape(seq_lens, (q_rows,), "to match q")
-    q_rows = sequences if q_rows is None else q_rows
+    """`counted_by` names the argument that `sequences` was read from. `q_rows` is the first size of q."""
+
+    def per_sequence(name: str) -> View | None:
+        view = args.optional(name, INDICES, "[B]")
+        return view and check_shape(view, (sequences,), f"to match {counted_by}")
+
+    def starts(name: str) -> View | None:
+        view = args.optional(name, INDICES, "[B + 1]")
+        return view and check_shape(view, (sequences + 1,), f"for the {sequences} sequences of {counted_by}")
+
+    cu_seqlens_q = starts("cu_seqlens_q")
     if max(sequences, q_rows, q_len) > MAX_LENGTH:
         raise ValueError(
             f"the batch has {max(sequences, q_rows, q_len)} sequences or tokens; the limit is {MAX_LENGTH}"
@@ -30,14 +36,18 @@ def check_batch(
 
     left, right = _check_window(window)
     return Batch(
-        seq_lens=seq_lens,
-        kv_starts=kv_starts,
+        sequences=sequences,
+        seq_lens=per_sequence("seq_lens"),
+        kv_starts=per_sequence("kv_starts"),
         cu_seqlens_q=cu_seqlens_q,
         packing=Packing.tokens if cu_seqlens_q else Packing.batched,
         q_rows=q_rows,
         q_len=q_len,
         window=(left, 0 if check_flag("causal", causal) and "tree_mask" not in args.given else right),
         chunk=0 if chunk is None else min(check_integer("chunk", chunk, 1), MAX_LENGTH),
+        seq_lens_q=per_sequence("seq_lens_q"),
+        cu_seqlens_k=starts("cu_seqlens_k"),
+        cache_rows=per_sequence("cache_rows"),
     )
 
 

@@ -24,12 +24,13 @@ MAX_SIGNATURES = 4096
 LISTS = (list, tuple, range)
 
 # The arguments that may be Python lists, with the kinds of NumPy dtype that they may hold and the one they become.
-_INDEX_LISTS = ("block_table", "seq_lens", "cu_seqlens_q", "kv_starts", "slots")
+_LENGTH_LISTS = ("seq_lens", "seq_lens_q", "seq_lens_k", "cu_seqlens_q", "cu_seqlens_k", "kv_starts")
+_INDEX_LISTS = (*_LENGTH_LISTS, "block_table", "slots", "positions")
 _FLOAT_LISTS = ("q_scale", "k_scale", "v_scale", "out_scale", "scale", "alibi_slopes", "sinks", "bias")
 _LIST_TYPES: dict[str, tuple[str, type]] = {
     **dict.fromkeys(_INDEX_LISTS, ("iu", np.int64)),
     **dict.fromkeys(_FLOAT_LISTS, ("iuf", np.float32)),
-    "tree_mask": ("b", np.bool_),
+    **dict.fromkeys(("mask", "tree_mask"), ("b", np.bool_)),
 }
 
 

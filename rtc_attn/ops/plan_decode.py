@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype
+from rtc_attn.dtypes import HALVES, INDICES, QUANTIZED, Dtype
 from rtc_attn.launch import decode
 from rtc_attn.launch.params import TASK_COST
 from rtc_attn.launch.program import Chip
@@ -89,7 +89,8 @@ def _check(
     shape = (decode.balanced_parts(chip, spec, kv_heads, q_len) + 1, 2)
     cuts = args.optional("out", [Dtype.int32]) or args.result("out", Dtype.int32, shape)
     check_shape(cuts, shape, "and so was planned for other sizes")
-    return PlanDecode(check_batch(args, None, q_len, True, window, chunk), spec.tiles.keys, cuts)
+    (count,) = args.array("seq_lens", INDICES, "[B]").shape
+    return PlanDecode(check_batch(args, count, "seq_lens", count, q_len, True, window, chunk), spec.tiles.keys, cuts)
 
 
 def _check_indices(problem: PlanDecode[View], host: Host) -> None:

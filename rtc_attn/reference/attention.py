@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn.problems import MergeStates, Packing, PagedAttention, Scaled
+from rtc_attn.problems import Attention, MergeStates, Packing, Scaled
 from rtc_attn.reference.numbers import Array, decode, encode
 from rtc_attn.reference.sequences import Sequence, sequences
 
@@ -35,10 +35,10 @@ def merge_states(problem: MergeStates[Array]) -> None:
     problem.lse[...] = lse
 
 
-def paged_attention(problem: PagedAttention[Array]) -> None:
+def attention(problem: Attention[Array]) -> None:
     out: Array = np.zeros(problem.out.shape)
     lse = np.full(out.shape[:-1], -np.inf)
-    is_stored = np.full(len(out), problem.batch.packing is not Packing.lone_tokens)
+    is_stored = np.full(len(out), problem.batch.packing is not Packing.short_sequences)
     for sequence in sequences(problem.batch):
         rows = sequence.q_rows
         is_stored[rows] = True
@@ -57,32 +57,37 @@ def _real(stored: Scaled[Array], index: tuple[Any, ...], sequence: int, kv_head:
     return np.asarray(real if stored.per_token is None else real * stored.per_token[index])
 
 
-def _attend(problem: PagedAttention[Array], sequence: Sequence, out: Array, lse: Array) -> None:
+def _attend(problem: Attention[Array], sequence: Sequence, out: Array, lse: Array) -> None:
     """Fill in one sequence's out [Sq, Hq, Dv] and lse [Sq, Hq]."""
-    _, block_size, kv_heads, head_dim = problem.k.values.shape
+    _, block_size, kv_heads, _ = problem.k.values.shape
     group = out.shape[1] // kv_heads
     keys = np.arange(sequence.keys.start, sequence.keys.stop)
-    entries, offsets = np.divmod(sequence.padding + keys, block_size)
-    pages = problem.block_table[sequence.index, entries]
+    pages, offsets = np.full_like(keys, sequence.cache_row), sequence.first_slot + keys
+    if problem.block_table is not None:
+        entries, offsets = np.divmod(offsets, block_size)
+        pages = problem.block_table[sequence.cache_row, entries]
     step = max(1, MAX_SCORES // (group * max(1, len(keys))))
 
     for kv_head in range(kv_heads):
         heads = slice(kv_head * group, (kv_head + 1) * group)
         q = _real(problem.q, (sequence.q_rows, slice(None), heads), sequence.index, kv_head)
         k, v = (_real(cache, (pages, offsets, kv_head), sequence.index, kv_head) for cache in (problem.k, problem.v))
+        if problem.value_q is not None:
+            q, k = np.concatenate([q, decode(problem.value_q[sequence.q_rows, :, heads])], -1), np.hstack([k, v])
         for first in range(0, sequence.q_len, step):
-            tokens = slice(first, first + step)
-            dots = q.reshape(-1, group, head_dim)[tokens] @ k.T
+            tokens = slice(first, min(first + step, sequence.q_len))
+            dots = q.reshape(-1, *q.shape[2:])[tokens] @ k.T
             weights, lse[tokens, heads] = softmax(_logits(problem, sequence, dots, tokens, heads, keys))
             out[tokens, heads] = weights @ v
 
 
 def _logits(
-    problem: PagedAttention[Array], sequence: Sequence, dots: Array, tokens: slice, heads: slice, keys: Array
+    problem: Attention[Array], sequence: Sequence, dots: Array, tokens: slice, heads: slice, keys: Array
 ) -> Array:
     """From dot products [tokens, heads, keys] to logits, with -inf for hidden keys."""
     first = sequence.length - sequence.q_len
-    depth, key_position, allowed = np.arange(sequence.q_len), keys, np.True_
+    depth, key_position = np.arange(sequence.q_len), keys
+    allowed: Any = True
     if problem.tree_mask is not None:
         tree, node = problem.tree_mask[sequence.index], np.maximum(keys - first, 0)
         depth = np.maximum(tree.sum(axis=1) - 1, 0)
@@ -95,9 +100,15 @@ def _logits(
         s -= decode(problem.alibi_slopes)[heads, None] * np.abs(position - key_position)
     if problem.softcap:
         s = problem.softcap * np.tanh(s / problem.softcap)
+
+    def per_score(dense: Array) -> Array:
+        rows = dense[sequence.index, heads, tokens].swapaxes(0, 1)
+        return rows if rows.shape[-1] == 1 else rows[..., keys]
+
     if problem.bias is not None:
-        bias = problem.bias[sequence.index, heads, tokens].swapaxes(0, 1)
-        s += decode(bias if bias.shape[-1] == 1 else bias[..., keys])
+        s += decode(per_score(problem.bias))
+    if problem.mask is not None:
+        allowed = allowed & per_score(problem.mask)
 
     (left, right), chunk = problem.batch.window, problem.batch.chunk
     visible = allowed & (key_position >= position - left) & (key_position <= position + right)

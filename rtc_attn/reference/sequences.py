@@ -16,58 +16,88 @@ class Sequence:
     index: int
     q_rows: slice
     q_len: int
-    padding: int
-    length: int  # after the padding
+    cache_row: int
+    first_slot: int  # of key 0, along that row
+    length: int  # from there on
     keys: range  # those that some query may see
+
+
+def _query_starts(batch: Batch[Array]) -> Array:
+    return np.arange(batch.sequences + 1) if batch.cu_seqlens_q is None else batch.cu_seqlens_q.astype(np.int64)
+
+
+def _room(batch: Batch[Array]) -> Array:
+    """The slots that each sequence has for its keys."""
+    if batch.cu_seqlens_k is None:
+        return np.full(batch.sequences, batch.max_slots)
+    return np.diff(batch.cu_seqlens_k.astype(np.int64))
 
 
 def sequences(batch: Batch[Array]) -> Iterator[Sequence]:
     """The sequences that have queries to compute."""
-    for index, slots in enumerate(batch.seq_lens.tolist()):
-        rows = (index, index + 1) if batch.cu_seqlens_q is None else batch.cu_seqlens_q[index : index + 2].tolist()
-        q_len = (rows[1] - rows[0]) * batch.q_len
-        if q_len == 0 or (batch.packing is Packing.lone_tokens and q_len != 1):
+    starts = _query_starts(batch).tolist()
+    for index, slots in enumerate((_room(batch) if batch.seq_lens is None else batch.seq_lens).tolist()):
+        rows = slice(starts[index], starts[index + 1])
+        owned = (rows.stop - rows.start) * batch.q_len
+        q_len = owned if batch.seq_lens_q is None else int(batch.seq_lens_q[index])
+        if q_len == 0 or (batch.packing is Packing.short_sequences and owned > batch.q_len):
             continue
         padding = 0 if batch.kv_starts is None else min(int(batch.kv_starts[index]), slots)
+        cache_row, first_slot = index if batch.cache_rows is None else int(batch.cache_rows[index]), padding
+        if batch.cu_seqlens_k is not None:
+            cache_row, first_slot = 0, int(batch.cu_seqlens_k[index]) + padding
         length = slots - padding
         first = length - q_len
         begin = max(0, first - batch.window[0], first // batch.chunk * batch.chunk if batch.chunk else 0)
-        yield Sequence(index, slice(*rows), q_len, padding, length, range(begin, length))
+        yield Sequence(index, rows, q_len, cache_row, first_slot, length, range(begin, length))
 
 
-def check_lengths(batch: Batch[Array]) -> None:
-    for name, values in (("seq_lens", batch.seq_lens), ("kv_starts", batch.kv_starts)):
-        if values is not None:
-            for index in np.flatnonzero(values < 0)[:1]:
-                raise ValueError(f"sequence {index} has {name}[{index}] = {values[index]}; it needs at least 0")
-    for index in np.flatnonzero(batch.seq_lens > batch.max_slots)[:1]:
+def _check_starts(side: str, starts: Array, rows: int, may_skip: bool = False) -> None:
+    noun = "query" if side == "q" else "key"
+    is_bad = (starts[1:] < starts[:-1]) | (starts[1:] > rows)
+    is_bad[:1] |= starts[0] < 0 if may_skip else starts[0] != 0
+    for index in np.flatnonzero(is_bad)[:1]:
         raise ValueError(
-            f"sequence {index} has seq_lens[{index}] = {batch.seq_lens[index]}; "
-            f"its row of block_table holds at most {batch.max_slots} keys"
+            f"sequence {index} has the {noun} rows {starts[index]} to {starts[index + 1]}; "
+            f"cu_seqlens_{side} needs to rise from 0 to at most the {rows} rows of {side}"
         )
+
+
+def check_lengths(batch: Batch[Array], holder: str = "block_table") -> None:
+    """`holder` names the array whose rows have room for a sequence's keys."""
     if batch.cu_seqlens_q is not None:
-        starts, stops = batch.cu_seqlens_q[:-1], batch.cu_seqlens_q[1:]
-        is_bad = (stops < starts) | (stops > batch.q_rows)
-        is_bad[:1] |= starts[:1] < 0 if batch.packing is Packing.lone_tokens else starts[:1] != 0
-        for index in np.flatnonzero(is_bad)[:1]:
-            raise ValueError(
-                f"sequence {index} has the query rows {starts[index]} to {stops[index]}; "
-                f"cu_seqlens_q needs to rise from 0 to at most the {batch.q_rows} rows of q"
-            )
+        _check_starts("q", batch.cu_seqlens_q, batch.q_rows, batch.packing is Packing.short_sequences)
+    if batch.cu_seqlens_k is not None:
+        _check_starts("k", batch.cu_seqlens_k, batch.max_slots)
+    limits = (
+        ("a length", batch.seq_lens, _room(batch), f"its part of {holder} holds"),
+        ("a left padding", batch.kv_starts, np.iinfo(np.int64).max, "it needs"),
+        ("a query length", batch.seq_lens_q, np.diff(_query_starts(batch)) * batch.q_len, "its part of q holds"),
+        ("a cache row", batch.cache_rows, batch.cache_row_count - 1, f"the rows of {holder} count to"),
+    )
+    for what, values, limit, why in limits:
+        if values is not None:
+            most = np.broadcast_to(limit, values.shape)
+            for index in np.flatnonzero((values < 0) | (values > most))[:1]:
+                need = "it needs at least 0" if values[index] < 0 else f"{why} at most {most[index]}"
+                raise ValueError(f"sequence {index} has {what} of {values[index]}; {need}")
+    if batch.max_keys < batch.max_slots:
+        for sequence in sequences(batch):
+            if sequence.length > batch.max_keys:
+                raise ValueError(
+                    f"sequence {sequence.index} has {sequence.length} keys; bias or mask covers only {batch.max_keys}"
+                )
 
 
 def check_pages(batch: Batch[Array], table: Array, pages: int, block_size: int) -> None:
-    check_lengths(batch)
     for sequence in sequences(batch):
-        index, keys = sequence.index, sequence.keys
-        if sequence.length > batch.max_keys:
-            raise ValueError(f"sequence {index} has {sequence.length} keys; bias covers only {batch.max_keys}")
+        row, keys = sequence.cache_row, sequence.keys
         if keys:
-            first, last = ((sequence.padding + key) // block_size for key in (keys[0], keys[-1]))
-            used = table[index, first : last + 1]
+            first, last = ((sequence.first_slot + key) // block_size for key in (keys[0], keys[-1]))
+            used = table[row, first : last + 1]
             for entry in first + np.flatnonzero((used < 0) | (used >= pages))[:1]:
                 raise ValueError(
-                    f"sequence {index} has block_table[{index}, {entry}] = {table[index, entry]}; "
+                    f"sequence {sequence.index} has block_table[{row}, {entry}] = {table[row, entry]}; "
                     f"it needs one of the cache's {pages} pages"
                 )
 

@@ -1,0 +1,160 @@
+"""The keywords that all attention calls share, beyond those that describe the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from rtc_attn.dtypes import EIGHT_BIT, FLOATS, FP8, HALVES, QUANTIZED, Dtype
+from rtc_attn.launch.specs import check_head_dim
+from rtc_attn.ops.arguments import Arguments, check_broadcast, check_flag, check_integer, check_number, check_shape
+from rtc_attn.problems import MAX_LENGTH, Attention, Batch, Hints, Scaled
+from rtc_attn.reference import sequences
+from rtc_attn.runtime.host import Host
+from rtc_attn.views import View
+
+
+def query_dtypes(args: Arguments) -> tuple[Dtype, ...]:
+    return (*(HALVES if args.chip else FLOATS), *EIGHT_BIT)
+
+
+def length_hint(name: str, value: object) -> int:
+    """Rounded up to a power of two, so that a call stays warm while its lengths grow. 0 is unknown."""
+    length = 0 if value is None else check_integer(name, value, 0)
+    return length and 1 << (min(length, MAX_LENGTH) - 1).bit_length()
+
+
+def check_keywords(
+    args: Arguments,
+    batch: Batch[View],
+    given_q: View,
+    given_k: View,
+    given_v: View,
+    as_pages: Callable[[View], View],
+    table: View | None,
+    *,
+    scale: object = None,
+    softcap: object = None,
+    out_dtype: object = None,
+    return_lse: object = False,
+    batch_invariant: object = False,
+    num_splits: object = None,
+    longest_q: int = 0,
+    longest_k: int = 0,
+) -> Attention[View]:
+    """`as_pages` takes k, v and their scales from the caller's layout to [pages, block_size, Hk, D]."""
+
+    def with_token_axis(view: View) -> View:
+        return view.with_axis(1) if given_q.ndim == 3 else view
+
+    q, k, v = with_token_axis(given_q), as_pages(given_k), as_pages(given_v)
+    _check_heads(q, k, v)
+    _, q_len, heads, head_dim = q.shape
+    count, kv_heads = batch.sequences, k.shape[2]
+
+    for name in ("bias", "mask", "tree_mask"):
+        if batch.cu_seqlens_q and name in args.given:
+            raise ValueError(f"{name} was given with cu_seqlens_q; it needs a q with a batch axis")
+    bias, mask = (
+        view and check_broadcast(view, (count, heads, q_len, view.shape[-1] if view.ndim else 1))
+        for view in (args.optional("bias", FLOATS), args.optional("mask", [Dtype.boolean]))
+    )
+    max_keys = min([MAX_LENGTH, *(view.shape[-1] for view in (bias, mask) if view and view.shape[-1] != 1)])
+    tree_mask = args.optional("tree_mask", [Dtype.boolean], "[Sq, Sq]", "[B, Sq, Sq]")
+    if tree_mask:
+        check_shape(tree_mask, (*tree_mask.shape[:-2], q_len, q_len), "to match the tokens of q")
+        tree_mask = check_broadcast(tree_mask, (count, q_len, q_len))
+    cap = 0.0 if softcap is None else check_number("softcap", softcap)
+    if cap and cap < 1e-30:
+        raise ValueError(f"softcap is {cap}; it needs to be positive, or 0 or None for no cap")
+
+    def per_head(name: str) -> View | None:
+        view = args.optional(name, (*FLOATS, *FP8), "[Hq]")
+        return view and check_shape(view, (heads,), "with one value for each query head")
+
+    def scaled(name: str, as_given: View, standard: Callable[[View], View]) -> Scaled[View]:
+        found = _scaled(args.scale(name), as_given, standard, (count, kv_heads))
+        if args.chip and found.per_token and found.per_token.shape[-1] != 1:
+            raise ValueError(f"{name} has {found.per_token.shape[-1]} values along its last axis; on a GPU it needs 1")
+        return found if count else Scaled(found.values)  # rows outside any sequence have no scale to read
+
+    shape = (*given_q.shape[:-1], v.shape[3])
+    value_q = args.optional("value_q", [q.dtype])
+    out = args.out(shape, (*args.floats, *EIGHT_BIT), out_dtype, Dtype.bf16 if q.dtype in EIGHT_BIT else q.dtype)
+    lse = args.result("lse", Dtype.fp32, shape[:-1]) if check_flag("return_lse", return_lse) else None
+    return Attention(
+        batch=replace(batch, max_keys=max_keys),
+        q=scaled("q_scale", given_q, with_token_axis),
+        k=scaled("k_scale", given_k, as_pages),
+        v=scaled("v_scale", given_v, as_pages),
+        block_table=table,
+        scale=head_dim**-0.5 if scale is None else check_number("scale", scale),
+        softcap=cap,
+        alibi_slopes=per_head("alibi_slopes"),
+        bias=bias,
+        mask=mask,
+        tree_mask=tree_mask,
+        sinks=per_head("sinks"),
+        out=with_token_axis(out),
+        out_scale=_one_value(args.divisor("out_scale")),
+        lse=lse and with_token_axis(lse),
+        batch_invariant=check_flag("batch_invariant", batch_invariant),
+        hints=Hints(longest_q, longest_k, 0 if num_splits is None else check_integer("num_splits", num_splits, 0)),
+        plan=args.optional("plan", [Dtype.int32]),
+        value_q=value_q and with_token_axis(check_shape(value_q, shape, f"to match {q.name} and {v.name}")),
+    )
+
+
+def _check_heads(q: View, k: View, v: View) -> None:
+    if k.dtype not in QUANTIZED and k.dtype != q.dtype and not (q.dtype in EIGHT_BIT and k.dtype in HALVES):
+        raise TypeError(f"{k.name} has the dtype {k.dtype} and {q.name} has {q.dtype}; it needs the same, or 8 bits")
+    if k.shape[3] != q.shape[-1]:
+        raise ValueError(f"{k.name} has a head size of {k.shape[3]}; it needs that of {q.name}, {q.shape[-1]}")
+    for view in (q, k, v):
+        check_head_dim(f"the head size of {view.name}", view.shape[-1], view.dtype)
+    if 0 in (q.shape[-2], k.shape[2]) or q.shape[-2] % k.shape[2]:
+        raise ValueError(
+            f"{q.name} has {q.shape[-2]} heads; it needs a multiple of the {k.shape[2]} heads of {k.name} "
+            "(is the layout right?)"
+        )
+
+
+def _scaled(
+    scale: View | float | None,
+    as_given: View,
+    standard: Callable[[View], View],
+    per_sequence: tuple[int, int],
+) -> Scaled[View]:
+    """Sort a scale by what it varies with. `standard` takes the layout of `as_given` to the problem's."""
+    values = standard(as_given)
+    if not isinstance(scale, View):
+        return Scaled(values, 1.0 if scale is None else scale)
+    if scale.size == 1:
+        scale = scale.relaid((), ())
+    if scale.ndim <= 2:
+        return Scaled(values, check_broadcast(scale, per_sequence))
+    if scale.ndim != as_given.ndim:
+        raise ValueError(
+            f"{scale.name} has the shape {list(scale.shape)}; it needs one value, [Hk], [B, Hk], "
+            f"or the {as_given.ndim} axes of {values.name}"
+        )
+    width = 1 if scale.shape[-1] == 1 else as_given.shape[-1]
+    scale = standard(check_broadcast(scale, (*as_given.shape[:-1], width)))
+    if width == 1 and scale.shape[2] == per_sequence[1] and not any(scale.strides[:2]):  # the same for all tokens
+        return Scaled(values, scale.relaid(per_sequence, (0, scale.strides[2])))
+    return Scaled(values, per_token=scale)
+
+
+def _one_value(scale: View | float | None) -> View | float:
+    if not isinstance(scale, View):
+        return 1.0 if scale is None else scale
+    if scale.size != 1:
+        raise ValueError(f"{scale.name} has the shape {list(scale.shape)}; it needs one value")
+    return scale.relaid((), ())
+
+
+def check_indices(problem: Attention[View], host: Host) -> None:
+    batch = host(problem.batch)
+    sequences.check_lengths(batch, "k" if problem.block_table is None else "block_table")
+    if problem.block_table is not None:
+        sequences.check_pages(batch, host(problem.block_table), *problem.k.values.shape[:2])
