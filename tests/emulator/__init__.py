@@ -1,6 +1,7 @@
 """A GPU made of C++ fibers, so that the real kernel source runs through the real launcher without one.
 
-Only `target/*/instructions.cuh` is replaced. Speed, hardware rounding and races between warps are not modelled.
+Only `target/*/instructions.cuh` is replaced. Speed, hardware rounding and memory fences are not modelled, and a race
+shows only if the one order that runtime/scheduler.cpp picks runs into it.
 """
 
 import ctypes
@@ -21,12 +22,15 @@ from rtc_attn.launch.program import Chip
 from rtc_attn.launch.targets import TARGETS
 from rtc_attn.runtime import arrays
 from rtc_attn.runtime.sources import source_of
+from tests.emulator import tensor_map
 
 HERE = Path(__file__).parent
 BUILDS = HERE.parent.parent / "build" / "emulator"
 COMPILER = shutil.which(os.environ.get("CXX", "g++"))
-FLAGS = ["-std=c++17", "-O1", "-fPIC", "-shared", "-fno-strict-aliasing", "-ffp-contract=off", "-Wno-psabi"]
-KERNEL_FLAGS = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-fno-gnu-unique", "-Wl,-Bsymbolic"]
+FLAGS = ["-std=c++17", "-fPIC", "-shared", "-fno-strict-aliasing", "-fno-plt", "-Wno-psabi", "-Wl,-Bsymbolic"]
+KERNEL_FLAGS = ["-O1", "-ffp-contract=off", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+RUNTIME_FLAGS = ["-O3", "-march=native", "-fno-semantic-interposition", "-fno-math-errno"]
+FIBER_FLAGS = ["-U_FORTIFY_SOURCE", "-fcf-protection=none"]  # both object to switching stacks
 PROCESSORS = 3
 _LAUNCHING = threading.Lock()
 
@@ -48,7 +52,7 @@ def guarded_bytes(size, alignment=16):
     return data
 
 
-def _build(main, files, flags):
+def _build(mains, files, flags):
     """Compile, or reuse the library that the same text gave before."""
     key = hashlib.sha256(json.dumps([files, flags]).encode()).hexdigest()[:32]
     library = BUILDS / f"{key}.so"
@@ -58,36 +62,42 @@ def _build(main, files, flags):
             for name, text in files.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_text(text)
-            command = [COMPILER, *flags, "-I.", "-x", "c++", main, "-o", "out.so"]
+            command = [COMPILER, *flags, "-I.", "-x", "c++", *mains, "-o", "out.so"]
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
             assert done.returncode == 0, done.stderr[:4000]
             os.replace(Path(folder, "out.so"), library)
     return str(library)
 
 
+def _read(folder):
+    return {str(path.relative_to(folder)): path.read_text() for path in sorted(folder.rglob("*.*"))}
+
+
 @functools.cache
 def _runtime():
-    files = {name: (HERE / name).read_text() for name in ("runtime.cpp", "include/emulator.h")}
-    flags = [*FLAGS, "-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]  # both object to switching stacks
-    launch = ctypes.CDLL(_build("runtime.cpp", files, flags), ctypes.RTLD_GLOBAL).launch
+    files = {f"runtime/{name}": text for name, text in _read(HERE / "runtime").items()}
+    files["include/emulator.h"] = (HERE / "include/emulator.h").read_text()
+    # What "native" means here, so that a library built for another processor is not reused.
+    files["native.txt"] = subprocess.check_output([COMPILER, "-march=native", "-dM", "-E", "-"], input="", text=True)
+    mains = [name for name in files if name.endswith(".cpp")]
+    launch = ctypes.CDLL(_build(mains, files, [*FLAGS, *RUNTIME_FLAGS, *FIBER_FLAGS]), ctypes.RTLD_GLOBAL).launch
     pointer, integer = ctypes.c_void_p, ctypes.c_int
-    launch.argtypes = [pointer, pointer, ctypes.c_uint, integer, integer, pointer, ctypes.c_size_t]
+    launch.argtypes = [pointer, pointer, integer, ctypes.c_uint, integer, integer, pointer, ctypes.c_uint]
     launch.restype = ctypes.c_char_p
     return launch
 
 
 def load(source, target):
     """A function that launches `source` with (params address, blocks, warps, shared bytes)."""
-    include = HERE / "include"
-    ours = {str(path.relative_to(include)): path.read_text() for path in sorted(include.rglob("*.*"))}
-    files = {**source.headers, **ours, source.name: '#include "emulator.h"\n' + source.text}
-    launch, flags = _runtime(), [*FLAGS, *KERNEL_FLAGS, f"-DFLUSHES_SUBNORMALS={target.name == 'gfx90a':d}"]
-    entry = ctypes.CDLL(_build(source.name, files, flags)).entry
+    files = {**source.headers, **_read(HERE / "include"), source.name: '#include "emulator.h"\n' + source.text}
+    flags = [*FLAGS, *KERNEL_FLAGS, "-fno-gnu-unique", f"-DFLUSHES_SUBNORMALS={target.name == 'gfx90a':d}"]
+    launch, library = _runtime(), ctypes.CDLL(_build([source.name], files, flags))
+    entry, params_bytes = library.entry, ctypes.c_int.in_dll(library, "params_bytes").value
 
     def run(params, blocks, warps, shared_bytes):
-        shared = guarded_bytes(shared_bytes, 128)
+        shared = guarded_bytes(shared_bytes, 128 if target.is_amd else 1024)
         with _LAUNCHING:
-            fault = launch(entry, params, blocks, warps, target.lanes, shared.ctypes.data, shared_bytes)
+            fault = launch(entry, params, params_bytes, blocks, warps, target.lanes, shared.ctypes.data, shared_bytes)
         if fault:
             raise KernelFault(f"{source.name}: {fault.decode()}")
 
@@ -123,7 +133,7 @@ class EmulatedGpu:
         return launch
 
     def encode_map(self, layout, pointer):
-        raise NotImplementedError
+        return tensor_map.encode_map(layout, pointer)
 
     def capture_id(self, stream):
         return 1 if self.capturing else None

@@ -1,0 +1,69 @@
+// What sm_90a adds.
+#pragma once
+#include "target/nvidia/instructions.cuh"
+
+namespace rtc {
+
+using emulator::pack_e4m3, emulator::wgmma_commit, emulator::wgmma_fence;
+
+template <int kCount> void shrink_registers() {}
+template <int kCount> void grow_registers() {}
+inline void fence_async_proxy() {}
+inline void prefetch_map(const TensorMap&) {}
+inline void tma_prefetch(const TensorMap&, int, int, int, int) {}
+inline void pin(float&) {}
+inline void pin(u32&) {}
+
+inline void wait_at_named(int name, int warps) { emulator::arrive_at_named(name, warps, true); }
+inline void arrive_at_named(int name, int warps) { emulator::arrive_at_named(name, warps, false); }
+
+struct Mbarrier {
+  u64 state;
+
+  void init(int arrivals) { emulator::mbarrier_init(&state, arrivals); }
+  void arrive() { emulator::mbarrier_arrive(&state, 0); }
+  void arrive_expecting(int bytes) { emulator::mbarrier_arrive(&state, bytes); }
+  void wait(u32 parity) { emulator::mbarrier_wait(&state, parity); }
+};
+
+inline void tma_load(void* smem, const TensorMap& map, Mbarrier& barrier, int x, int y, int z, int w) {
+  emulator::tma_load(smem, &map, &barrier.state, x, y, z, w);
+}
+
+inline void stmatrix(const u32 (&r)[4], void* smem_row) { emulator::stmatrix(r, smem_row); }
+
+inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  const u64 bytes = u64(high) << 32 | low;
+  u32 result = 0;
+  for (int n = 0; n < 4; ++n) {
+    const u32 choice = selector >> 4 * n, byte = bytes >> choice % 8 * 8 & 0xff;
+    result |= (choice & 8 ? byte / 128 * 0xff : byte) << 8 * n;  // the fourth bit asks for the byte's sign
+  }
+  return result;
+}
+
+template <int kPending> void wgmma_wait() { emulator::wgmma_wait(kPending); }
+
+template <int kWidth>
+struct Wgmma {
+  static_assert(kWidth % 16 == 0 && kWidth >= 16 && kWidth <= 256);
+
+  template <Dtype kType, bool kTransposed>
+  static constexpr emulator::WgmmaForm form() {
+    static_assert(!kTransposed || kType != Dtype::fp8_e4m3, "8-bit wgmma cannot transpose");
+    return {emulated_format<kType>(), kWidth, kTransposed};
+  }
+
+  template <Dtype kType, bool kTransposed>
+  static void start(float* c, u64 a, u64 b, bool accumulates) {
+    emulator::wgmma_start(form<kType, kTransposed>(), c, nullptr, a, b, accumulates);
+  }
+
+  // `a` is read again at the wait, to see that it has not changed, so it must not be a temporary.
+  template <Dtype kType, bool kTransposed>
+  static void start(float* c, const u32 (&a)[4], u64 b, bool accumulates) {
+    emulator::wgmma_start(form<kType, kTransposed>(), c, a, 0, b, accumulates);
+  }
+};
+
+}  // namespace rtc

@@ -1,0 +1,63 @@
+// The matrix instructions of one warp. test_emulator.py checks MFMA's layout against AMD's published tables.
+#include "product.h"
+
+namespace emulator {
+namespace {
+
+struct MmaSync {
+  Format format;
+  float* c;
+  const u32 *a, *b;
+
+  static void run(const MmaSync* lanes) {
+    Left a;
+    u32 b[8 * 8];
+    Column c[8];
+    for (int l = 0; l < 32; ++l) {
+      for (int j = 0; j < 4; ++j) a.of_lane(l, j) = lanes[l].a[j];
+      for (int j = 0; j < 2; ++j) b[l / 4 * 8 + j * 4 + l % 4] = lanes[l].b[j];
+      for (int i = 0; i < 4; ++i) accumulator(c, l, i) = lanes[l].c[i];
+    }
+    multiply(lanes->format, c, a, b, 8);
+    for (int l = 0; l < 32; ++l)
+      for (int i = 0; i < 4; ++i) lanes[l].c[i] = accumulator(c, l, i);
+  }
+};
+
+struct Mfma {
+  Format format;
+  bool flushes_subnormals;  // gfx90a reads them as zero
+  float* c;
+  const u32 *a, *b;
+
+  static void run(const Mfma* lanes) {
+    const u32 exponent = lanes->format == Format::fp16 ? 0x7c00 : 0x7f80;
+    const auto operand = [&](u32 pair) {
+      if (!lanes->flushes_subnormals) return pair;
+      return (pair & exponent ? pair & 0xffff : 0) | (pair >> 16 & exponent ? pair & 0xffff0000 : 0);
+    };
+    Left a;
+    u32 b[16 * 8];
+    Column c[16];
+    const auto accumulators = [&](int l) { return reinterpret_cast<float*>(c + l % 16) + l / 16 * 4; };
+    for (int l = 0; l < 64; ++l) {
+      for (int j = 0; j < 2; ++j) {
+        a.words[l / 16 * 2 + j][l % 16] = operand(lanes[l].a[j]);
+        b[l % 16 * 8 + l / 16 * 2 + j] = operand(lanes[l].b[j]);
+      }
+      memcpy(accumulators(l), lanes[l].c, 16);
+    }
+    multiply(lanes->format, c, a, b, 16);
+    for (int l = 0; l < 64; ++l) memcpy(lanes[l].c, accumulators(l), 16);
+  }
+};
+
+}  // namespace
+
+void mma_sync(Format format, float* c, const u32* a, const u32* b) { join(MmaSync{format, c, a, b}); }
+
+void mfma(Format format, float* c, const u32* a, const u32* b, bool flushes_subnormals) {
+  join(Mfma{format, flushes_subnormals, c, a, b});
+}
+
+}  // namespace emulator

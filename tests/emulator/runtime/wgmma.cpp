@@ -1,0 +1,170 @@
+// Hopper's asynchronous product. Each warp computes its own 16 rows.
+//
+// A GPU may read the operands at any time from issue to retirement, so they are read at both ends and
+// must agree. In between, the accumulators hold NaN.
+#include <algorithm>
+#include <deque>
+
+#include "descriptor.h"
+#include "product.h"
+
+namespace emulator {
+namespace {
+
+// A signalling NaN, so that even scaling it changes its bits.
+constexpr u32 kInFlight = 0x7fa0dead;
+
+struct Start {
+  WgmmaForm form;
+  float* c;
+  const u32* a_registers;  // or null, for the descriptor `a`
+  u64 a, b;
+  bool accumulates;
+
+  static void run(const Start* lanes);
+};
+
+struct Operands {
+  Left a;
+  u32 b[8 * kMaxWidth];
+
+  void read(const Start* lanes) {
+    if (lanes->a_registers) {
+      for (int l = 0; l < 32; ++l)
+        for (int j = 0; j < 4; ++j) a.of_lane(l, j) = lanes[l].a_registers[j];
+    } else {
+      u32 rows[16 * 8];
+      Descriptor(lanes->a).read_k_major(rows, current_warp() % 4 * 16, 16);
+      for (int i = 0; i < 16 * 8; ++i) a.words[i % 8][i / 8] = rows[i];
+    }
+    const Descriptor right(lanes->b);
+    lanes->form.transposed ? right.read_mn_major(b, lanes->form.width) : right.read_k_major(b, 0, lanes->form.width);
+  }
+};
+
+struct Product {
+  Start lanes[32];
+  u32 batch;
+  bool continues;  // on the accumulators of the one before, in its batch; they then stay out of the lanes
+  Operands operands;
+  u32 c_at_issue[32][kMaxWidth / 2];
+
+  Product() {}  // leaves the large arrays unfilled
+
+  int count() const { return lanes->form.width / 2; }
+  u32* c_of(int lane) const { return reinterpret_cast<u32*>(lanes[lane].c); }
+
+  void take_accumulators() {
+    for (int l = 0; l < 32; ++l) {
+      memcpy(c_at_issue[l], c_of(l), 4 * count());
+      std::fill_n(c_of(l), count(), kInFlight);
+    }
+  }
+
+  void gather_accumulators(Column* c) const {
+    u32 changed = 0;
+    for (int l = 0, n = count(); l < 32; ++l) {
+      for (int i = 0; i < n; ++i) changed |= c_of(l)[i] ^ kInFlight;
+      for (int i = 0; i < n; i += 4)
+        for (int j = 0; j < 4; ++j) accumulator(c + 2 * i, l, j) = bit_cast<float>(c_at_issue[l][i + j]);
+    }
+    if (changed) fail("an accumulator was overwritten while a wgmma was in flight");
+  }
+
+  void check_operands() const {
+    Operands now;
+    now.read(lanes);
+    if (memcmp(&now.a, &operands.a, sizeof now.a))
+      fail("%s overwritten while a wgmma was in flight",
+           lanes->a_registers ? "A registers went out of scope or were" : "the tile of A was");
+    if (memcmp(now.b, operands.b, 32 * lanes->form.width))
+      fail("the tile of B at shared byte %u was overwritten while a wgmma was in flight", Descriptor(lanes->b).start);
+  }
+};
+
+struct Pipeline {
+  std::deque<Product> products;
+  u32 open_batch = 0;
+  bool fenced = false;
+
+  // The oldest product's results go to the lanes, except those that a later product has taken.
+  void scatter_accumulators(Column* c) {
+    const Product& oldest = products[0];
+    for (int i = 0; i < oldest.count(); ++i) {
+      const auto place_in = [&](const Product& later) -> u64 { return oldest.c_of(0) + i - later.c_of(0); };
+      const auto heir = std::find_if(products.begin() + 1, products.end(),
+                                     [&](const Product& later) { return place_in(later) < u64(later.count()); });
+      const bool is_taken = heir != products.end();
+      for (int l = 0; l < 32; ++l)
+        (is_taken ? heir->c_at_issue[l][place_in(*heir)] : oldest.c_of(l)[i]) = bit_cast<u32>(accumulator(c, l, i));
+    }
+  }
+};
+Pipeline pipelines[kMaxWarps];
+
+void Start::run(const Start* lanes) {
+  Pipeline& pipeline = pipelines[current_warp()];
+  if (!pipeline.fenced) fail("a wgmma with no wgmma_fence since the last wait");
+  for (int l = 1; l < 32; ++l)
+    if (lanes[l].a != lanes->a || lanes[l].b != lanes->b || lanes[l].accumulates != lanes->accumulates ||
+        lanes[l].form.width != lanes->form.width)
+      fail("the lanes of a warp disagree about a wgmma");
+  const Product* last = pipeline.products.empty() ? nullptr : &pipeline.products.back();
+  Product& product = pipeline.products.emplace_back();
+  std::copy_n(lanes, 32, product.lanes);
+  product.batch = pipeline.open_batch;
+  product.continues =
+      last && last->batch == product.batch && last->lanes->c == lanes->c && last->count() == product.count();
+  product.operands.read(lanes);
+  if (!product.continues) product.take_accumulators();
+}
+
+struct Fence {
+  static void run(const Fence*) { pipelines[current_warp()].fenced = true; }
+};
+
+struct Commit {
+  static void run(const Commit*) { ++pipelines[current_warp()].open_batch; }
+};
+
+struct Wait {
+  int pending;
+
+  static void run(const Wait* lanes) {
+    Pipeline& pipeline = pipelines[current_warp()];
+    auto& products = pipeline.products;
+    pipeline.fenced = false;
+    Column c[kMaxWidth];
+    for (; !products.empty() && products[0].batch + lanes->pending < pipeline.open_batch; products.pop_front()) {
+      const Product& product = products[0];
+      const WgmmaForm form = product.lanes->form;
+      product.check_operands();
+      if (!product.continues) product.gather_accumulators(c);
+      if (!product.lanes->accumulates) std::fill_n(c, form.width, Column{});
+      multiply(form.format, c, product.operands.a, product.operands.b, form.width, form.transposed);
+      if (products.size() == 1 || !products[1].continues) pipeline.scatter_accumulators(c);
+    }
+  }
+};
+
+}  // namespace
+
+void wgmma_fence() { join(Fence{}); }
+void wgmma_commit() { join(Commit{}); }
+void wgmma_wait(int pending) { join(Wait{pending}); }
+
+void wgmma_start(WgmmaForm form, float* c, const u32* a_registers, u64 a, u64 b, bool accumulates) {
+  join(Start{form, c, a_registers, a, b, accumulates});
+}
+
+void reset_wgmma() {
+  Pipeline& pipeline = pipelines[current_warp()];
+  pipeline.products.clear();
+  pipeline.fenced = false;
+}
+
+void check_wgmma_retired() {
+  if (!pipelines[current_warp()].products.empty()) fail("a warp returned with a wgmma in flight");
+}
+
+}  // namespace emulator
