@@ -1,4 +1,4 @@
-"""The emulator itself: its MFMA against AMD's tables, and that it notices planted bugs."""
+"""The emulator itself: its MFMA against AMD's tables, its barriers, and that it notices planted bugs."""
 
 import json
 import struct
@@ -18,17 +18,17 @@ KERNEL = """
 #include "target/target.cuh"
 namespace rtc {{
 struct Buffers {{ u32 *a, *b; float* c; }};
-RTC_KERNEL(probe, Buffers, 1) {{ {body} }}
+RTC_KERNEL(probe, Buffers, {warps}) {{ {body} }}
 }}
 """
 
 
-def run(target, body, *buffers):
+def run(target, body, *buffers, warps=1, blocks=1, shared_bytes=1024):
     backend = Emulated(target)
-    source = replace(source_of(HelperSpec(TARGETS[target], "convert")), text=KERNEL.format(body=body))
+    source = replace(source_of(HelperSpec(TARGETS[target], "convert")), text=KERNEL.format(body=body, warps=warps))
     arrays = [backend.put(x).values for x in buffers]
     params = np.frombuffer(struct.pack("3Q", *(x.ctypes.data for x in arrays)), np.uint64)
-    emulator.load(source, TARGETS[target])(params.ctypes.data, 1, 1, 1024)
+    emulator.load(source, TARGETS[target])(params.ctypes.data, blocks, warps, shared_bytes)
     return arrays[-1]
 
 
@@ -75,3 +75,34 @@ def test_a_copy_is_seen_only_after_its_wait_and_a_sync(wait, sync):
       {"sync_warp();" * sync}
       p.c[lane()] = read<float>(shared_memory() + 4 * (lane() ^ 1));"""
     assert (run("sm_80", body, *ONES) == 1).all() == (wait == 0 and sync)
+
+
+def test_a_write_between_shared_memory_and_its_guard_page_is_reported():
+    with pytest.raises(emulator.KernelFault, match="out of bounds, to shared byte 128"):
+        run("sm_80", "shared_memory()[128] = 0;", *ONES, shared_bytes=128)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+@pytest.mark.parametrize("sync", [True, False])
+def test_warps_see_each_others_copies_only_after_a_block_barrier(target, sync):
+    threads = 15 * TARGETS[target].lanes
+    body = f"""
+      if (warp_in_block() == 15) return;
+      for (int i = thread_index(); i < 300 * {threads}; i += {threads}) {{
+        AsyncCopy<4> copy;
+        copy.start(shared_memory() + 4 * (i % {threads}), reinterpret_cast<char*>(p.a + thread_index()), true);
+        copy.release();
+      }}
+      commit_copies();
+      {"sync_block();" * sync}
+      wait_for_copies<0>();
+      {"sync_block();" * sync}
+      p.c[thread_index()] = read<float>(shared_memory() + 4 * ({threads - 1} - thread_index()));"""
+    x = np.arange(threads, dtype=np.float32)
+    assert (run(target, body, x, x, x, warps=16, shared_bytes=4096) == x[::-1]).all() == sync
+
+
+def test_blocks_run_backwards_and_their_warps_in_both_orders():
+    body = "if (lane() == 0) p.c[atomic_add(p.a, 1)] = 10 * block_index() + thread_index() / kLanes;"
+    order = run("sm_80", body, *(np.zeros(6, np.float32),) * 3, warps=3, blocks=2)
+    assert order.tolist() == [12, 11, 10, 0, 1, 2]

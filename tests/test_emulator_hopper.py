@@ -163,6 +163,7 @@ PIPELINE = f"""
   {STORE}"""
 TILES = np.random.default_rng(0).integers(-9, 9, (3, 16, 64)).astype(np.float16)
 WAIT, RELEASE = "wgmma_wait<0>();", "if (lane() == 0) s.empty.arrive();"
+LAST_LOAD = "if (thread_index() == 0) tma_load(s.a, p.a, s.full, 0, 0, 0, 0);"
 
 
 def run_pipeline(body):
@@ -182,6 +183,7 @@ def test_a_producer_feeds_a_warpgroup():
         ("s.empty.wait", "(&s.empty)[1].wait", "uninitialised"),
         (f"{WAIT}\n      {RELEASE}", RELEASE + WAIT, "tile of B .* overwritten"),
         ("s.full.wait(tile & 1);", "s.full.wait(1);", "not yet loaded"),
+        ("if (warp == 4) return;", f"{LAST_LOAD} if (warp == 4) return;", "nobody waited"),
         (WAIT, f"s.b[0] = 1; {WAIT}", "tile of B at shared byte 16384 was overwritten"),
         (WAIT, f"a[3] = 0; {WAIT}", "A registers .* overwritten"),
         (WAIT, f"c[7] *= 0.5f; {WAIT}", "accumulator was overwritten"),
@@ -197,3 +199,40 @@ def test_planted_faults_are_reported(right, wrong, message):
 
 def test_a_result_is_nan_until_its_wait():
     assert np.isnan(run_pipeline(PIPELINE.replace(WAIT, STORE + WAIT).removesuffix(STORE))).all()
+
+
+def take_turns(count):
+    """Two pairs of warps take turns as in a ping-pong schedule, and note whose turn it was."""
+    body = f"""
+      const int pair = warp / 2;
+      if (pair == 0) arrive_at_named(1, {count});
+      for (int turn = 0; turn < 3; ++turn) {{
+        wait_at_named(1 + pair, {count});
+        if (lane() == 0) p.c[1 + int(p.c[0]++)] = pair;
+        arrive_at_named(2 - pair, {count});
+      }}"""
+    return run(body, TILES, (64, 16), TILES, (64, 16), 13)[1:].tolist()
+
+
+def test_named_barriers_order_warps_and_a_wrong_count_deadlocks():
+    assert take_turns(4) == [0, 0, 1, 1] * 3
+    with pytest.raises(emulator.KernelFault, match=r"(?s)deadlock.*warp 3 waits for named barrier 2, with 2 of 5"):
+        take_turns(5)
+
+
+def test_floats_are_packed_as_e4m3_permuted_and_stored_as_matrices():
+    codes = np.arange(127, dtype=np.uint8).view(Dtype.fp8_e4m3.numpy).astype(np.float32)
+    sizes = np.concatenate([codes, (codes[1:] + codes[:-1]) / 2, [465, np.inf, 1e-30]], dtype=np.float32)
+    x = np.concatenate([sizes, -sizes]).reshape(32, 16)
+    body = """
+      if (lane() == 0) s.full.arrive_expecting(32 * 128), tma_load(s.a, p.a, s.full, 0, 0, 0, 0);
+      s.full.wait(0);
+      u32 r[4];
+      for (int j = 0; j < 4; ++j) {
+        const Quad x = read<Quad>(s.a + 128 * lane() + 16 * (j ^ lane() % 8));
+        r[j] = permute_bytes(pack_e4m3(x[3], 0, x[0], 0), pack_e4m3(0, x[2], 0, x[1]), 0x0572);
+      }
+      stmatrix(r, s.b + 16 * lane());
+      for (int j = 0; j < 4; ++j) p.c[4 * lane() + j] = read<float>(s.b + 128 * j + 4 * lane());"""
+    packed = run(body, x, (32, 32), x, (32, 32), (32, 4), warps=1).view(np.uint8)
+    np.testing.assert_array_equal(packed, x.clip(-448, 448).astype(Dtype.fp8_e4m3.numpy).view(np.uint8))
