@@ -52,6 +52,10 @@ class View:
         """Whether the last axis can be read 16 bytes at a time."""
         return self.size == 0 or (self.strides[-1] == self.dtype.itemsize and self.is_aligned(16, slice(-1)))
 
+    @property
+    def runs_backwards(self) -> bool:
+        return any(stride < 0 for size, stride in zip(self.shape, self.strides, strict=True) if size > 1)
+
     def relaid(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> View:
         return View(self.name, self.dtype, shape, strides, self.address, self.misalignment, self.writable)
 

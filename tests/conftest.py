@@ -24,6 +24,12 @@ def backend(request):
     return make_backend(request.param)
 
 
+@pytest.fixture(params=["reference", "emulated-sm_80", *WITH_KERNELS])
+def any_schedule(request):
+    """For prefill, where sm_90a has a kernel of its own and so leaves the warp-level one untested at 32 lanes."""
+    return make_backend(request.param)
+
+
 @pytest.fixture(params=WITH_KERNELS)
 def device(request):
     """A back end that runs the kernels."""

@@ -161,6 +161,8 @@ def _store(rng, real, dtype, kind, kv_heads):
 class Inputs:
     """`args` and `keywords` for paged_attention, and what it should return."""
 
+    function = staticmethod(paged_attention)
+
     def __init__(self, case):
         self.case, self.rng = case, np.random.default_rng(zlib.crc32(case.name.encode()))
         self.is_packed = isinstance(case.q_len, tuple)
@@ -240,18 +242,18 @@ class Inputs:
         results = []
         for b, qkv in enumerate(zip(*(self.real[name] for name in "qkv"), strict=True)):
             keywords = dict(self.keywords)
-            for name, rank in (("bias", 4), ("tree_mask", 3)):
+            for name, rank in (("bias", 4), ("mask", 4), ("tree_mask", 3)):
                 if name in keywords and keywords[name].ndim == rank:
                     keywords[name] = keywords[name][b]
-            if "bias" in keywords:
-                bias = keywords["bias"]
-                keywords["bias"] = np.broadcast_to(bias, (self.case.heads[0], self.q_lens[b], bias.shape[-1]))
+            for name in {"bias", "mask"} & set(keywords):
+                dense = keywords[name]
+                keywords[name] = np.broadcast_to(dense, (self.case.heads[0], self.q_lens[b], dense.shape[-1]))
             results.append(oracle.attend(*qkv, weight_dtype, **keywords))
         out, lse = (self._join(part) for part in zip(*results, strict=True))
         return out / self.keywords.get("out_scale", 1), lse
 
     def run(self, backend, **more):
-        return backend.call(paged_attention, *self.args, **self.keywords | more)
+        return backend.call(self.function, *self.args, **self.keywords | more)
 
     def check(self, out, lse):
         dtype = self.case.dtype if self.case.dtype.itemsize > 1 else BF16

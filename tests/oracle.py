@@ -55,6 +55,8 @@ def attend(q, k, v, weight_dtype=None, **keywords):
                 s = get("softcap") * np.tanh(s / get("softcap"))
             if get("bias") is not None:
                 s += get("bias")[h, i, :length][visible].astype(np.float64)
+            if get("mask") is not None:
+                s[~get("mask")[h, i, :length][visible]] = -np.inf
             logits = s if get("sinks") is None else np.append(s, float(get("sinks")[h]))
             if np.any(logits > -np.inf):
                 total = np.exp(logits - logits.max()).sum()

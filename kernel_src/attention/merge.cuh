@@ -61,13 +61,17 @@ struct Merger {
   }
 };
 
-// Adds the sink, which is one more state with a value of zero, and stores four channels of a row.
+// A sink is one more state, with a value of zero.
+RTC_FN State with_sink(const Output& output, int head, const State& state) {
+  if (!output.sinks.data) return state;
+  Merger merger;
+  merger.add({state, State{{}, load_float(at(output.sinks, head), output.sinks.dtype)}});
+  return merger.result();
+}
+
+// Adds the sink, and stores four channels of a row.
 RTC_FN void store_result(const Output& output, int row, int query, int head, int channel, State state) {
-  if (output.sinks.data) {
-    Merger merger;
-    merger.add({state, State{{}, load_float(at(output.sinks, head), output.sinks.dtype)}});
-    state = merger.result();
-  }
+  state = with_sink(output, head, state);
   const float scale = load_scale(output.scale);
   if (scale != 1) state.out = map<float>(state.out, [&](float x) { return x / scale; });
   row_of(output.out, row, query, head, output.width).store(channel, state.out);

@@ -7,36 +7,41 @@ namespace rtc {
 
 template <Dtype kType, int kKeys, int kHeadDim, int kValueDim>
 struct KvStage {
-  using K = SharedTile<kType, kKeys, kHeadDim>;
-  using V = SharedTile<kType, kKeys, kValueDim>;
+  template <int kWidth> using Tile = SharedTile<kType, kKeys, kWidth, (kWidth * size_of(kType) > 64 ? 128 : 64)>;
+  using K = Tile<kHeadDim>;
+  using V = Tile<kValueDim>;
+  using KFill = typename K::template Fill<kKeys, kType, true>;
+  using VFill = typename V::template Fill<kKeys, kType, true>;
   K k;
   V v;
   float k_scale[kKeys], v_scale[kKeys];  // filled only for per-token scales
 };
 
 // Lane r looks up row r of each tile, so a tile may start anywhere and span any number of pages.
+// A kBlockSize of 0 means that there is no table, and the task's cache row is its only page.
 template <int kKeys, int kBlockSize, bool kTokenScales>
 struct PagedReader {
   const PagedCache& cache;
   const char* table_row;
   int head;
   Range slots;  // still to be read, counted along the table row
-  u32 page_low = 0, page_high = 0;
+  u32 page_low, page_high = 0;
   bool met_bad_page = false;
 
   RTC_FN PagedReader(const PagedCache& cache, const Task& task, int head, Range keys)
-      : cache(cache), table_row(at(cache.table, task.sequence)), head(head),
-        slots{task.padding + keys.begin, task.padding + keys.end} {
+      : cache(cache), table_row(at(cache.table, task.cache_row)), head(head),
+        slots{task.first_slot + keys.begin, task.first_slot + keys.end}, page_low(kBlockSize ? 0 : task.cache_row) {
     look_up();
   }
 
   // Rows past the end repeat the last one, so that every address is readable.
   RTC_FN u32 lane_slot() const { return min(slots.begin + lane() % kKeys, slots.end - 1); }
+  RTC_FN u32 lane_offset() const { return kBlockSize ? lane_slot() % max(kBlockSize, 1) : lane_slot(); }
 
   // The halves stay apart until they are used, a tile later: joining them would wait for the load.
   RTC_FN void look_up() {
-    if (slots.begin >= slots.end) return;
-    const char* entry = table_row + lane_slot() / kBlockSize * cache.table.stride[1];
+    if (!kBlockSize || slots.is_empty()) return;
+    const char* entry = table_row + lane_slot() / max(kBlockSize, 1) * cache.table.stride[1];
     page_low = read<u32>(entry);
     if (cache.table.dtype == Dtype::int64) page_high = read<u32>(entry + 4);
   }
@@ -46,10 +51,10 @@ struct PagedReader {
   // Asks L2 for the next tile, and passes over it.
   template <class Stage>
   RTC_FN void prefetch_tile() {
-    if (slots.begin >= slots.end) return;
+    if (slots.is_empty()) return;
     if (!is_bad_page() && lane() < kKeys) {
-      prefetch<Stage::K::kRowBytes>(at(cache.k, page_low, lane_slot() % kBlockSize, head));
-      prefetch<Stage::V::kRowBytes>(at(cache.v, page_low, lane_slot() % kBlockSize, head));
+      prefetch<Stage::K::kRowBytes>(at(cache.k, page_low, lane_offset(), head));
+      prefetch<Stage::V::kRowBytes>(at(cache.v, page_low, lane_offset(), head));
     }
     slots.begin += kKeys;
     look_up();
@@ -58,14 +63,16 @@ struct PagedReader {
   // Starts the next tile, if there is one, and commits a group of copies in any case.
   template <class Stage>
   RTC_FN void fetch(Stage& stage) {
-    const int count = slots.end - slots.begin;
+    const int count = slots.size();
     if (count > 0) {
-      const u32 page = is_bad_page() ? 0 : page_low, offset = lane_slot() % kBlockSize;
+      const u32 page = is_bad_page() ? 0 : page_low, offset = lane_offset();
       met_bad_page |= is_bad_page();
       slots.begin += kKeys;
       look_up();  // before the copies, or it would queue behind them
-      const auto k = stage.k.start_filling(at(cache.k, page, offset, head), count);
-      const auto v = stage.v.start_filling(at(cache.v, page, offset, head), count);
+      typename Stage::KFill k;
+      typename Stage::VFill v;
+      k.start(stage.k, 0, at(cache.k, page, offset, head), {0, count});
+      v.start(stage.v, 0, at(cache.v, page, offset, head), {0, count});
       fetch_scale(stage.k_scale, cache.k_token_scale, page, offset);
       fetch_scale(stage.v_scale, cache.v_token_scale, page, offset);
       k.release();

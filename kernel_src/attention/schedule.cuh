@@ -52,7 +52,7 @@ struct Balancer {
 
   RTC_FN i64 cost_of(int first, int end) const {
     i64 cost = 0;
-    if (batch.packing == Packing::batched && !batch.kv_starts.data && !batch.chunk) {
+    if (batch.packing == Packing::batched && batch.seq_lens.data && !batch.kv_starts.data && !batch.chunk) {
       // The usual case, with no branch, so that its loads overlap. An estimate would do, hence the low word.
       const u32 most_keys = min(batch.max_slots, batch.window_left + batch.q_len);
 #pragma unroll 8
@@ -103,7 +103,7 @@ RTC_FN Share find_share(const Batch& batch, const Schedule& schedule, int tile_k
 }
 
 // What the merge needs to know of a task. It was cut if the two parts differ.
-struct alignas(16) Span { int first_part, last_part, q_row; };
+struct alignas(16) Span { int first_part, last_part, q_row, tokens; };
 
 // Where a piece leaves its partial result. A part continues at most one task and opens at most one
 // that it cannot finish, so parts + min(parts, tasks) slots serve any lengths.

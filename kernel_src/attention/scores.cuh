@@ -4,6 +4,13 @@
 
 namespace rtc {
 
+// A bias that masks with the most negative float must stay finite.
+RTC_FN float in_log2_units(float s) { return fabsf(s) < kInf ? clamp(s, -2e38f, 2e38f) * kLog2E : s; }
+
+// A per-token V scale goes into the weight. Its exponent also goes into the softmax's reference,
+// which keeps the largest scaled weight near 1, and so within fp16, however small the scales are.
+RTC_FN int value_exponent(float v_scale) { return clamp(exponent_of(v_scale), -60, 60); }
+
 RTC_FN bool tree_allows(const Scoring& scoring, int sequence, int query, int node) {
   return read<u8>(at(scoring.tree_mask, sequence, query, node));
 }
@@ -16,7 +23,7 @@ RTC_FN int tree_depth(const Scoring& scoring, int sequence, int node, int nodes)
   return max(seen - 1, 0);
 }
 
-// kExtras adds ALiBi, softcap, bias and tree masks, each of which the parameters may leave off.
+// kExtras adds ALiBi, softcap, bias, dense masks and tree masks, each of which the parameters may leave off.
 template <bool kExtras>
 struct Key {
   int index, position;
@@ -38,7 +45,7 @@ struct ScoreRule {
   Range visible = {0, 0};  // as constructed, a padding row that sees nothing
   int query = 0, position = 0;
   float slope = 0;
-  const char* bias_row = nullptr;
+  const char *bias_row = nullptr, *mask_row = nullptr;
 
   RTC_FN void set(const Batch& batch, const Scoring& scoring, const Task& task, int token, int head, float factor) {
     scale = scoring.scale * factor * (kExtras ? 1.0f : kLog2E);
@@ -48,6 +55,7 @@ struct ScoreRule {
     visible = visible_from(batch, position, task.length);
     if (kExtras && scoring.slopes.data) slope = load_float(at(scoring.slopes, head), scoring.slopes.dtype);
     if (kExtras && scoring.bias.data) bias_row = at(scoring.bias, task.sequence, head, query);
+    if (kExtras && scoring.mask.data) mask_row = at(scoring.mask, task.sequence, head, query);
   }
 
   RTC_FN float logit(const Scoring& scoring, const Task& task, const Key<kExtras>& key, float dot) const {
@@ -55,11 +63,11 @@ struct ScoreRule {
     float s = dot * scale;
     if constexpr (kExtras) {
       if (is_visible && key.node >= 0) is_visible = tree_allows(scoring, task.sequence, query, key.node);
+      if (is_visible && mask_row) is_visible = read<u8>(mask_row + key.index * scoring.mask.stride[3]);
       s -= slope * fabsf(float(position - key.position));
       if (scoring.softcap > 0) s = scoring.softcap * tanhf(s * scoring.inverse_softcap);
       if (is_visible && bias_row) s += load_float(bias_row + key.index * scoring.bias.stride[3], scoring.bias.dtype);
-      // A mask written as the most negative float must stay finite in units of log2.
-      s = fabsf(s) < kInf ? clamp(s, -2e38f, 2e38f) * kLog2E : s;
+      s = in_log2_units(s);
     }
     return is_visible ? s : -kInf;
   }

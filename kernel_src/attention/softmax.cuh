@@ -1,58 +1,83 @@
-// Online softmax for Mma::kCols queries, held transposed: keys and channels run down the rows of
-// each fragment, and a query is a column.
+// Online softmax over the fragments of `Mma` or `WideMma`. Keys and channels run down the rows of a
+// fragment, and a query is a column. Logits are in units of log2.
 #pragma once
 #include "target/target.cuh"
 
 namespace rtc {
 
-template <int kFragments, Dtype kWeightType>
-struct OnlineSoftmax {
-  // Weights go to the top of fp16's range. Below 2^-14 they would lose bits, and gfx90a would drop them.
-  static constexpr float kGain = kWeightType == Dtype::fp16 ? 16384 : 1;
+// What brings earlier sums of weighted values to a new reference.
+template <class Layout>
+struct Rescale {
+  bool is_needed;  // the same in all lanes
+  float factor[Layout::kLaneCols];
 
-  float reference[Mma::kLaneCols];  // weights are 2^(logit - reference)
-  float sum[Mma::kLaneCols] = {};   // over this lane's keys, until `finish`
-  Mma::C out[kFragments] = {};
+  template <int kCount>
+  RTC_FN void apply(typename Layout::C (&out)[kCount]) const {
+    if (!is_needed) return;
+#pragma unroll
+    for (int f = 0; f < kCount; ++f)
+#pragma unroll
+      for (int i = 0; i < Layout::kValues; ++i) out[f].v[i] *= factor[Layout::lane_col(i)];
+  }
+};
+
+// A reference stays until a logit passes the one that set it by kSlack. After the first few tiles
+// that is rare, and one vote then replaces the shuffles and the rescaling.
+template <class Layout, Dtype kWeightType, int kSlack>
+struct OnlineSoftmax {
+  static constexpr int kCols = Layout::kLaneCols;
+  static constexpr float kLowest = -3.4e38f;  // finite, so that a hidden key weighs 0 before any other is seen
+
+  // Weights go to the top of a short range. Below 2^-14 fp16 would lose bits, and gfx90a would drop them.
+  static constexpr int kGain = kWeightType == Dtype::fp16 ? 14 - kSlack : kWeightType == Dtype::fp8_e4m3 ? 7 : 0;
+
+  float reference[kCols];  // weights are 2^(logit - reference)
+  float highest[kCols];    // reference so far; only e4m3 weights need it
+  float sum[kCols] = {};   // over this lane's keys, until `finish`
 
   RTC_FN OnlineSoftmax() {
 #pragma unroll
-    for (int c = 0; c < Mma::kLaneCols; ++c) reference[c] = -kInf;
+    for (int c = 0; c < kCols; ++c) reference[c] = highest[c] = kLowest;
   }
 
-  // Lifts each reference to the largest of the lanes' peaks. After the first few tiles that is
-  // rarely needed, and one vote then replaces the shuffles and the rescaling.
-  RTC_FN void raise(const float (&peak)[Mma::kLaneCols]) {
+  // Takes each lane's largest logits of a tile. What a column does depends on no other column.
+  RTC_FN Rescale<Layout> prepare(const float (&peak)[kCols]) {
+    constexpr bool kFollowsTiles = kWeightType == Dtype::fp8_e4m3;
     bool rises = false;
 #pragma unroll
-    for (int c = 0; c < Mma::kLaneCols; ++c) rises |= peak[c] > reference[c];
-    if (!warp_any(rises)) return;
+    for (int c = 0; c < kCols; ++c) rises |= peak[c] - kGain > reference[c] + kSlack;
+    Rescale<Layout> rescale = {kFollowsTiles || warp_any(rises)};
+    if (!rescale.is_needed) return rescale;
 
-    float shrink[Mma::kLaneCols];
 #pragma unroll
-    for (int c = 0; c < Mma::kLaneCols; ++c) {
-      const float top = warp_max(fmaxf(peak[c], reference[c]), Mma::kColSpacing);
-      shrink[c] = top == reference[c] ? 1.0f : fast_exp2(reference[c] - top);
-      reference[c] = top;
-      sum[c] *= shrink[c];
+    for (int c = 0; c < kCols; ++c) {
+      const float top = warp_max(peak[c], Layout::kPeers) - kGain;
+      float next = top > reference[c] + kSlack ? top : reference[c];
+      if constexpr (kFollowsTiles) {
+        // e4m3 spans only 2^17, so one strong key would flush all others. The reference also falls.
+        highest[c] = fmaxf(highest[c], top);
+        next = fmaxf(top, highest[c] - 40);
+      }
+      rescale.factor[c] = next == reference[c] ? 1.0f : fast_exp2(reference[c] - next);
+      reference[c] = next;
+      sum[c] *= rescale.factor[c];
     }
-#pragma unroll
-    for (int f = 0; f < kFragments; ++f)
-#pragma unroll
-      for (int i = 0; i < 4; ++i) out[f].v[i] *= shrink[Mma::lane_col(i)];
+    return rescale;
   }
 
-  RTC_FN float weigh(float logit, int c) {
-    const float weight = logit == -kInf ? 0.0f : fast_exp2(logit - reference[c]);
+  // The weight of the logit score * unit.
+  RTC_FN float weigh(float score, int c, float unit = 1) {
+    const float weight = fast_exp2(fmaf(score, unit, -reference[c]));
     sum[c] += weight;
-    return weight * kGain;
+    return weight;
   }
 
   struct Totals { float lse, inverse_sum; };
 
   // A column that saw no key gets lse = -inf and a factor of 0.
   RTC_FN Totals finish(int c) const {
-    const float total = warp_sum(sum[c], Mma::kColSpacing);
-    return {(reference[c] + fast_log2(total)) * kLn2, total == 0 ? 0.0f : fast_reciprocal(total * kGain)};
+    const float total = warp_sum(sum[c], Layout::kPeers);
+    return {(reference[c] + fast_log2(total)) * kLn2, total == 0 ? 0.0f : fast_reciprocal(total)};
   }
 };
 

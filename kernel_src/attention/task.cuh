@@ -1,14 +1,9 @@
-// A task is a set of query tokens that read the same keys: a sequence of a batched q, or one token
-// of a packed q. This header is the only reader of the lengths, and trusts none of them.
+// A task is a run of one sequence's query tokens, with the keys that they may see. This header is the
+// only reader of the lengths, and trusts none of them.
 #pragma once
 #include "tile/tensor.cuh"
 
 namespace rtc {
-
-struct Range {
-  int begin, end;
-  RTC_FN bool contains(int i) const { return begin <= i && i < end; }
-};
 
 // The key positions that a query at `position` may see. Causality is a window with right = 0.
 RTC_FN Range visible_from(const Batch& batch, int position, int length) {
@@ -23,18 +18,51 @@ RTC_FN Range visible_from(const Batch& batch, int position, int length) {
 
 struct Task {
   int sequence;
-  int q_row;     // along the first axis of q and out; negative if the task must write nothing
-  int padding;   // cache slots before key 0
-  int length;    // keys after the padding
-  int position;  // of the first query token
-  Range keys;    // those that some query may see
-  bool faulty;   // the length is negative, or beyond the table row or the bias
+  int q_row;       // along the first axis of q and out
+  int tokens;      // whose results are stored
+  int live;        // the first of those, which attend; the others see nothing
+  int cache_row;   // of the table, or with no table of k
+  int first_slot;  // of key 0, along that row
+  int length;      // keys from there on
+  int position;    // of the first query token
+  Range keys;      // those that some query may see
+  bool faulty;     // a length or index is negative, or beyond what the arrays hold
 
-  RTC_FN int tiles(int tile_keys) const { return ceil_div(keys.end - keys.begin, tile_keys); }
+  RTC_FN int tiles(int tile_keys) const { return ceil_div(keys.size(), tile_keys); }
 };
 
-RTC_FN int query_start(const Batch& batch, int sequence) {
-  return int(clamp<i64>(load_integer(batch.cu_seqlens_q, sequence), 0, batch.q_rows));
+RTC_FN int packed_start(const Tensor& starts, int sequence, int rows) {
+  return int(clamp<i64>(load_integer(starts, sequence), 0, rows));
+}
+
+RTC_FN int query_start(const Batch& batch, int sequence) { return packed_start(batch.cu_seqlens_q, sequence, batch.q_rows); }
+RTC_FN Range query_rows(const Batch& batch, int sequence) { return {query_start(batch, sequence), query_start(batch, sequence + 1)}; }
+
+// The task of `tokens`, out of the `owned` that the sequence has in q.
+RTC_FN Task describe_tokens(const Batch& batch, int sequence, int q_row, int owned, Range tokens) {
+  const auto load = [&](const Tensor& t, int otherwise) { return t.data ? load_integer(t, sequence) : otherwise; };
+  Range room = {0, batch.max_slots};
+  if (batch.cu_seqlens_k.data) {
+    room.begin = packed_start(batch.cu_seqlens_k, sequence, batch.max_slots);
+    room.end = max(packed_start(batch.cu_seqlens_k, sequence + 1, batch.max_slots), room.begin);
+  }
+  const u64 slots = load(batch.seq_lens, room.size()), q_len = load(batch.seq_lens_q, owned);
+  const u64 cache_row = load(batch.cache_rows, batch.cu_seqlens_k.data ? 0 : sequence);
+  const i64 padding = load(batch.kv_starts, 0);
+
+  Task task = {sequence, q_row, tokens.size()};
+  task.faulty = slots > u64(room.size()) || q_len > u64(owned) || cache_row >= u64(batch.cache_row_count) ||
+                padding < 0 || i64(slots) - padding > batch.max_keys;
+  if (task.faulty) return task;
+  task.live = clamp(int(q_len) - tokens.begin, 0, tokens.size());
+  task.cache_row = cache_row;
+  task.length = int(max<i64>(slots - padding, 0));
+  task.first_slot = room.begin + int(slots) - task.length;
+  task.position = task.length - int(q_len) + tokens.begin;
+  if (task.live == 0) return task;
+  task.keys.begin = max(visible_from(batch, task.position, task.length).begin, 0);
+  task.keys.end = max(visible_from(batch, task.position + task.live - 1, task.length).end, task.keys.begin);
+  return task;
 }
 
 // The last sequence that starts at or before a packed token.
@@ -50,28 +78,24 @@ RTC_FN int sequence_of_token(const Batch& batch, int token) {
   return low;
 }
 
+// A task of the decode kernel: a whole sequence, or one token of a packed q.
 RTC_FN Task describe_task(const Batch& batch, int index) {
-  Task task = {index, index};
-  int from_end = batch.q_len;  // query tokens of the sequence, from this task's first one on
-  if (batch.packing != Packing::batched) {
-    if (batch.sequences == 0) return task;
-    if (batch.packing == Packing::tokens) task.sequence = sequence_of_token(batch, index);
-    const Range rows = {query_start(batch, task.sequence), query_start(batch, task.sequence + 1)};
-    if (batch.packing == Packing::short_sequences) task.q_row = rows.end - rows.begin == 1 ? rows.begin : -1;
-    if (!rows.contains(task.q_row)) return {0, task.q_row};
-    from_end = rows.end - task.q_row;
+  int sequence = index, q_row = index, owned = batch.q_len;
+  Range tokens = {0, owned};
+  if (batch.packing == Packing::tokens) {
+    if (batch.sequences == 0) return {0, q_row, 1};
+    sequence = sequence_of_token(batch, index);
+    const Range rows = query_rows(batch, sequence);
+    if (!rows.contains(index)) return {0, q_row, 1};
+    owned = rows.size();
+    tokens = {index - rows.begin, index - rows.begin + 1};
+  } else if (batch.packing == Packing::short_sequences) {
+    const Range rows = query_rows(batch, sequence);
+    if (rows.is_empty() || rows.size() > batch.q_len) return {};
+    q_row = rows.begin;
+    tokens.end = owned = rows.size();
   }
-
-  const i64 slots = load_integer(batch.seq_lens, task.sequence);
-  const i64 padding = batch.kv_starts.data ? load_integer(batch.kv_starts, task.sequence) : 0;
-  task.faulty = slots < 0 || slots > batch.max_slots || padding < 0 || slots - padding > batch.max_keys;
-  if (task.faulty) return task;
-  task.padding = int(min(padding, slots));
-  task.length = int(slots) - task.padding;
-  task.position = task.length - from_end;
-  task.keys.begin = max(visible_from(batch, task.position, task.length).begin, 0);
-  task.keys.end = max(visible_from(batch, task.position + batch.q_len - 1, task.length).end, task.keys.begin);
-  return task;
+  return describe_tokens(batch, sequence, q_row, owned, tokens);
 }
 
 }  // namespace rtc

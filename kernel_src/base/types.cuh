@@ -32,6 +32,15 @@ template <class T> RTC_FN constexpr T max(T a, T b) { return a < b ? b : a; }
 template <class T> RTC_FN constexpr T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> RTC_FN constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
+struct Range {
+  int begin, end;
+  RTC_FN int size() const { return end - begin; }
+  RTC_FN bool is_empty() const { return end <= begin; }
+  RTC_FN bool contains(int i) const { return begin <= i && i < end; }
+  RTC_FN bool covers(int first, int count) const { return begin <= first && first + count <= end; }
+  RTC_FN Range counted_from(int origin) const { return {begin - origin, end - origin}; }
+};
+
 template <class To, class From> RTC_FN To bit_cast(const From& from) { return __builtin_bit_cast(To, from); }
 template <class T> RTC_FN T read(const char* at) { return *reinterpret_cast<const T*>(at); }
 template <class T> RTC_FN void write(char* at, T value) { *reinterpret_cast<T*>(at) = value; }

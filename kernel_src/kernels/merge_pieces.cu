@@ -24,7 +24,7 @@ RTC_KERNEL(merge_pieces, MergePiecesParams, kWarps) {
   if (task >= p.tasks) return;
 
   const Span span = read<Span>(p.partials.spans + i64(task) * sizeof(Span));
-  if (span.first_part == span.last_part) return;
+  if (span.first_part == span.last_part || token >= span.tokens) return;
 
   Merger merger;
 #pragma unroll 1

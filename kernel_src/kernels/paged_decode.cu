@@ -1,4 +1,4 @@
-// Attention of a few query tokens a sequence over a paged cache.
+// Attention of a few query tokens a sequence, over a paged cache or contiguous keys.
 //
 // Roles.   Every warp works on one share of the keys (attention/schedule.cuh) and one
 //          column: a KV head and up to kQueryRows (token, head) pairs that read it. Neighbouring
@@ -29,7 +29,7 @@ using Stage = KvStage<kKvDtype, kTileKeys, kHeadDim, kValueDim>;
 using Reader = PagedReader<kTileKeys, kBlockSize, kExtras>;
 using Q = Queries<Stage::K, kDtype, kHeadDim, kGroups>;
 constexpr Dtype kOperandType = Q::kOperandType;
-using Softmax = OnlineSoftmax<Stage::V::kFragments, kOperandType>;
+using Softmax = OnlineSoftmax<Mma, kOperandType, 0>;
 
 union WarpMemory {
   Stage ring[kStages];
@@ -42,14 +42,14 @@ static_assert(sizeof(WarpMemory) * kWarps == kSharedBytes);
 
 // The query rows of one warp. Heads vary fastest, then tokens.
 struct Column {
-  int kv_head, first_row, rows;
+  int kv_head, first_row;
   Range team;  // the warps of this block that have the same share
 
   RTC_FN Column(const DecodeParams& p, int index)
       : kv_head(index / p.row_tiles), first_row(index % p.row_tiles * kQueryRows),
-        rows(min(p.batch.q_len * kGqaRatio - first_row, kQueryRows)),
         team{max(warp_in_block() - index, 0), min(warp_in_block() - index + int(p.columns), kWarps)} {}
 
+  RTC_FN int rows(int tokens) const { return clamp(tokens * kGqaRatio - first_row, 0, kQueryRows); }
   RTC_FN int token(u32 row) const { return (first_row + row) / kGqaRatio; }
   RTC_FN int head(u32 row) const { return kv_head * kGqaRatio + (first_row + row) % kGqaRatio; }
 };
@@ -62,6 +62,7 @@ struct Attention {
   Q q;
   ScoreRule<kExtras> rules[kGroups][Mma::kLaneCols];
   Softmax softmax[kGroups];
+  Mma::C out[kGroups][Stage::V::kFragments] = {};
   float v_scale;
 
   RTC_FN Attention(const DecodeParams& p, const Task& task, const Column& column) : p(p), task(task), column(column) {
@@ -70,11 +71,11 @@ struct Attention {
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
       const int q_row = g * Mma::kCols + Mma::b_col();
-      if (q_row < column.rows) q.load(g, at(p.q, task.q_row, column.token(q_row), column.head(q_row)));
+      if (q_row < column.rows(task.live)) q.load(g, at(p.q, task.q_row, column.token(q_row), column.head(q_row)));
 #pragma unroll
       for (int c = 0; c < Mma::kLaneCols; ++c) {
         const int row = g * Mma::kCols + Mma::col(c), token = column.token(row), head = column.head(row);
-        if (row >= column.rows) continue;
+        if (row >= column.rows(task.live)) continue;
         const float q_scale = load_scale(p.q_token_scale, task.q_row, token, head) *
                               load_scale(p.q_scale, task.sequence, column.kv_head);
         rules[g][c].set(p.batch, p.scoring, task, token, head, q_scale * k_scale);
@@ -101,13 +102,11 @@ struct Attention {
       for (int g = 0; g < kGroups; ++g) weights[g] = Mma::to_b<kOperandType>(s[g][b]);
       stage.v.for_each_fragment<true>(16 * b, [&](int f, const Mma::A& v) {
 #pragma unroll
-        for (int g = 0; g < kGroups; ++g) Mma::accumulate<kOperandType>(softmax[g].out[f], v, weights[g]);
+        for (int g = 0; g < kGroups; ++g) Mma::accumulate<kOperandType>(out[g][f], v, weights[g]);
       });
     }
   }
 
-  // A per-token V scale goes into the weight. Its exponent also goes into the softmax's reference,
-  // which keeps the largest scaled weight near 1, and so within fp16, however small the scales are.
   RTC_FN void dots_to_weights(int g, Mma::C (&s)[kKeyBlocks], const Stage& stage, int first_key) {
     const bool scales_k = kExtras && p.cache.k_token_scale.data, scales_v = kExtras && p.cache.v_token_scale.data;
     float peak[Mma::kLaneCols];
@@ -119,9 +118,9 @@ struct Attention {
       float& x = s[n / 4].v[n % 4];
       const Key<kExtras> key(p.batch, p.scoring, task, first_key + row);
       x = rules[g][c].logit(p.scoring, task, key, x * q.unit * (scales_k ? stage.k_scale[row] : 1.0f));
-      peak[c] = fmaxf(peak[c], scales_v ? x + clamp(exponent_of(stage.v_scale[row]), -60, 60) : x);
+      peak[c] = fmaxf(peak[c], scales_v ? x + value_exponent(stage.v_scale[row]) : x);
     }
-    softmax[g].raise(peak);
+    softmax[g].prepare(peak).apply(out[g]);
 #pragma unroll
     for (int n = 0; n < 4 * kKeyBlocks; ++n) {
       float& x = s[n / 4].v[n % 4];
@@ -145,7 +144,7 @@ struct Attention {
       for (int n = 0; n < 4 * Stage::V::kFragments; ++n) {
         const int f = n / 4, i = n % 4, c = Mma::lane_col(i);
         memory.result.out[g * Mma::kCols + Mma::col(c)][Stage::V::channel(f, Mma::row(i))] =
-            softmax[g].out[f].v[i] * factor[c];
+            out[g][f].v[i] * factor[c];
       }
     }
     sync_warp();
@@ -176,9 +175,9 @@ RTC_FN void attend_to_keys(const DecodeParams& p, const Task& task, const Column
 
 // Calls store(token, head, channel, state) for every four channels of the column's result.
 template <class Store>
-RTC_FN void for_each_state(const Column& column, const WarpMemory& memory, Store store) {
+RTC_FN void for_each_state(const Task& task, const Column& column, const WarpMemory& memory, Store store) {
 #pragma unroll 1
-  for (u32 n = lane(); n < u32(column.rows) * (kValueDim / 4); n += kLanes) {
+  for (u32 n = lane(); n < u32(column.rows(task.tokens)) * (kValueDim / 4); n += kLanes) {
     const u32 row = n / (kValueDim / 4), channel = n % (kValueDim / 4) * 4;
     const Quad out = *reinterpret_cast<const Quad*>(&memory.result.out[row][channel]);
     store(column.token(row), column.head(row), channel, State{out, memory.result.lse[row]});
@@ -220,20 +219,20 @@ RTC_KERNEL(paged_decode, DecodeParams, kWarps) {
     if (p.partials.spans && column_index == 0 && lane() == 0) {
       Span& span = reinterpret_cast<Span*>(p.partials.spans)[index];
       if (opens) span.first_part = part;
-      if (opens) span.q_row = task.q_row;
+      if (opens) span.q_row = task.q_row, span.tokens = task.tokens;
       if (closes) span.last_part = part;
     }
-    if (task.q_row < 0) continue;
+    if (task.tokens == 0) continue;
 
     attend_to_keys(p, task, column, share.keys(index, task, kTileKeys), memory);
 
     if (opens && closes) {
-      for_each_state(column, memory, [&](int token, int head, int channel, const State& state) {
+      for_each_state(task, column, memory, [&](int token, int head, int channel, const State& state) {
         store_result(p.output, task.q_row, token, head, channel, state);
       });
     } else {
       const int slot = partial_slot(p.schedule.parts, part, index, opens);
-      for_each_state(column, memory, [&](int token, int head, int channel, const State& state) {
+      for_each_state(task, column, memory, [&](int token, int head, int channel, const State& state) {
         PartialQuad(p.partials, token * p.output.heads + head, channel).store(slot, state);
       });
     }

@@ -2,7 +2,9 @@
 //
 //   instructions.cuh  one function per instruction; the CPU emulator replaces this file alone
 //   mma.cuh           `Mma`, the matrix product C[16][kCols] += A[16][16] B[16][kCols], and
-//                     which lane holds which element
+//                     which lane holds which element; and `WideMma`, the same with 16 columns
+//
+// hopper/ adds wgmma and TMA, for the kernels that are written for that chip.
 //
 // "Warp" also stands for an AMD wavefront, and kLanes is its width.
 #pragma once
@@ -30,18 +32,18 @@ RTC_FN T shuffle(T value, int source) {
   return bit_cast<T>(words);
 }
 
-// Reductions over the lanes that are a multiple of `spacing` apart. All of them get the result.
-RTC_FN float warp_max(float x, int spacing = 1) {
+// Reductions over the lanes whose numbers differ only in the bits of `peers`. All of them get the result.
+RTC_FN float warp_max(float x, int peers = kLanes - 1) {
 #pragma unroll
   for (int bit = kLanes / 2; bit > 0; bit /= 2)
-    if (bit >= spacing) x = fmaxf(x, shuffle(x, lane() ^ bit));
+    if (bit & peers) x = fmaxf(x, shuffle(x, lane() ^ bit));
   return x;
 }
 
-RTC_FN float warp_sum(float x, int spacing = 1) {
+RTC_FN float warp_sum(float x, int peers = kLanes - 1) {
 #pragma unroll
   for (int bit = kLanes / 2; bit > 0; bit /= 2)
-    if (bit >= spacing) x += shuffle(x, lane() ^ bit);
+    if (bit & peers) x += shuffle(x, lane() ^ bit);
   return x;
 }
 

@@ -1,24 +1,24 @@
-// A tile of cache rows in shared memory: how it is laid out, filled and read as matrix operands.
+// A tile of rows in shared memory: how it is laid out, filled and read as matrix operands.
 #pragma once
 #include "tile/numbers.cuh"
 #include "tile/widen.cuh"
 
 namespace rtc {
 
-// Rows are cut into slabs of 128 bytes (64 for short rows), and the 16-byte chunks of a slab row
+// Rows are cut into slabs of 128 or 64 bytes, and the 16-byte chunks of a slab row
 // are permuted by the row number, so that eight rows of one column fall into different banks.
-template <Dtype kType, int kRows, int kWidth>
+// With 128, that is the layout that TMA writes and wgmma reads.
+template <Dtype kType, int kRows, int kWidth, int kSlabBytes = 128>
 struct SharedTile {
   static constexpr bool kBytewise = size_of(kType) == 1;
   static constexpr int kRowBytes = kWidth * size_of(kType);
-  static constexpr int kSlabBytes = kRowBytes > 64 ? 128 : 64;
   static constexpr int kSlabs = ceil_div(kRowBytes, kSlabBytes);
 
   // A step is the 32 bytes of one operand load: one fragment of 16 channels, or two of 8-bit data.
   static constexpr int kSteps = ceil_div(kRowBytes, 32);
   static constexpr int kStepFragments = kBytewise ? 2 : 1;
   static constexpr int kFragments = kSteps * kStepFragments;
-  static_assert(kRowBytes % 16 == 0 && kRows % 16 == 0 && kRows <= kLanes);
+  static_assert(kRowBytes % 16 == 0 && kRows % 16 == 0);
 
   alignas(128) char bytes[kSlabs * kRows * kSlabBytes];
 
@@ -28,36 +28,57 @@ struct SharedTile {
   }
 
   RTC_FN const char* at(int row, int byte) const { return bytes + offset(row, byte); }
+  RTC_FN char* at(int row, int byte) { return bytes + offset(row, byte); }
 
-  static constexpr int kRowLanes = kSlabBytes / 16;  // that copy a row together
-  static constexpr int kPasses = kRows * kRowLanes / kLanes;
+  // Copies in flight to kCount rows, from data stored as kStored. Where that is narrower than the
+  // tile's type, 16 bytes land at the start of the 32 that they will fill once they are widened.
+  template <int kCount, Dtype kStored, bool kReadOnce = false>
+  struct Fill {
+    static constexpr int kGrowth = size_of(kType) / size_of(kStored);
+    static constexpr int kRowLanes = kSlabBytes / 16 / kGrowth;  // that copy a row together
+    static constexpr int kPasses = kCount * kRowLanes / kLanes;
+    static_assert(kCount <= kLanes && kCount * kRowLanes % kLanes == 0);
 
-  struct [[nodiscard]] Copies {
-    AsyncCopy<16, true> of[kPasses * kSlabs];
-    RTC_FN void release() const {
-#pragma unroll
-      for (int n = 0; n < kPasses * kSlabs; ++n) of[n].release();
-    }
-  };
+    AsyncCopy<16, kReadOnce> copies[kPasses * kSlabs];
 
-  // Starts copying `count` rows, where lane r knows the address of row r. Later rows, and the
-  // rest of the last step, become zeros: a weight of 0 would not hide a stale NaN.
-  RTC_FN Copies start_filling(const char* lane_row, int count) {
-    Copies copies;
+    static RTC_FN int lane_row(int pass) { return pass * (kLanes / kRowLanes) + lane() / kRowLanes; }
+    static RTC_FN int lane_byte(int slab) { return slab * kSlabBytes + lane() % kRowLanes * 16 * kGrowth; }
+
+    // Lane r knows the address of row first + r. Rows outside `wanted`, which also counts from `first`,
+    // and the rest of the last slab become zeros: a weight of 0 would not hide a stale NaN.
+    RTC_FN void start(SharedTile& tile, int first, const char* address, Range wanted) {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int row = pass * (kLanes / kRowLanes) + lane() / kRowLanes;
-      const char* source = shuffle(lane_row, row);
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int row = lane_row(pass);
+        const char* source = shuffle(address, row);
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        const int byte = slab * kSlabBytes + lane() % kRowLanes * 16;
-        const bool in_row = (slab + 1) * kSlabBytes <= kRowBytes || byte < kRowBytes;
-        copies.of[pass * kSlabs + slab].start(
-            bytes + offset(row, byte), source + (in_row ? byte : 0), in_row && row < count);
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          const int byte = lane_byte(slab);
+          const bool in_row = (slab + 1) * kSlabBytes <= kRowBytes || byte < kRowBytes;
+          copies[pass * kSlabs + slab].start(
+              tile.at(first + row, byte), source + (in_row ? byte / kGrowth : 0), in_row && wanted.contains(row));
+        }
       }
     }
-    return copies;
-  }
+
+    RTC_FN void release() const {
+#pragma unroll
+      for (int n = 0; n < kPasses * kSlabs; ++n) copies[n].release();
+    }
+
+    // Once its copies have landed, a lane widens what it copied itself.
+    static RTC_FN void widen(SharedTile& tile, int first) {
+      if constexpr (kGrowth > 1) {
+#pragma unroll 2
+        for (int n = 0; n < kPasses * kSlabs; ++n) {
+          const int row = first + lane_row(n / kSlabs), byte = lane_byte(n % kSlabs);
+          const auto stored = read<Vector<u32, 4>>(tile.at(row, byte));
+          write(tile.at(row, byte), widen_in_order<kStored, kType>(stored[0], stored[1]));
+          write(tile.at(row, byte + 16), widen_in_order<kStored, kType>(stored[2], stored[3]));
+        }
+      }
+    }
+  };
 
   // The channel behind unit `unit` of a fragment. Operand loads move 16-bit units, so 8-bit data
   // comes out as the even channels of a step and then the odd ones. Nothing puts them back in

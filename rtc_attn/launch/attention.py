@@ -1,5 +1,100 @@
-"""Which kernels serve an attention problem."""
+"""Which kernels serve an attention problem, and the copies that they need first."""
 
+from __future__ import annotations
+
+from dataclasses import replace
+
+from rtc_attn.dtypes import FP8, HALVES, Dtype
 from rtc_attn.launch.decode import launch_decode
+from rtc_attn.launch.prefill import launch_prefill
+from rtc_attn.launch.prefill_tiles import multiplies_fp8
+from rtc_attn.launch.program import Program
+from rtc_attn.launch.rows import copied
+from rtc_attn.problems import Attention, Packing, Scaled
+from rtc_attn.views import View
 
-launch_attention = launch_decode
+# Decode reads the keys once for every 16 (token, head) pairs of a KV head. Beyond this many, prefill is quicker.
+MAX_DECODE_ROWS = 32
+MAX_SHORT_TOKENS = 4  # in a packed q; every sequence gets scratch and merge work for this many
+
+
+def launch_attention(program: Program, problem: Attention[View]) -> None:
+    if problem.block_table is not None:
+        _check_cache(problem.k.values)
+        _check_cache(problem.v.values)
+    if problem.out.size == 0:
+        return
+    if _is_decode(problem):
+        return launch_decode(program, _readable(program, problem, keeps_fp8=False))
+
+    q, k, v = problem.q.values, problem.k.values, problem.v.values
+    is_fp8 = problem.fp8_weights and q.dtype is k.dtype is Dtype.fp8_e4m3
+    is_fp8 = is_fp8 and multiplies_fp8(program.chip.target, k.shape[3], v.shape[3])
+    problem = _readable(program, problem, is_fp8)
+    short_tokens = 0
+    if problem.batch.packing is Packing.tokens and _can_decode(problem) and not is_fp8:
+        short_tokens = min(max(16 // _gqa_ratio(problem), 1), MAX_SHORT_TOKENS)
+    launch_prefill(program, problem, short_tokens)
+    if short_tokens:  # second, since a merge of prefill's splits writes all rows
+        batch = replace(problem.batch, packing=Packing.short_sequences, q_len=short_tokens)
+        launch_decode(program, replace(problem, batch=batch, plan=None))
+
+
+def _gqa_ratio(problem: Attention[View]) -> int:
+    return problem.q.values.shape[2] // problem.k.values.shape[2]
+
+
+def _can_decode(problem: Attention[View]) -> bool:
+    return problem.value_q is None and (problem.hints.pack_gqa is not False or _gqa_ratio(problem) == 1)
+
+
+def _is_decode(problem: Attention[View]) -> bool:
+    """Whether the decode kernel takes all of it. It is right for any lengths, and only it knows trees."""
+    batch, longest = problem.batch, problem.hints.longest_q
+    if batch.packing is Packing.short_sequences or problem.tree_mask is not None:
+        return True
+    is_ragged = batch.packing is Packing.tokens or batch.seq_lens_q is not None
+    if not _can_decode(problem) or (problem.batch_invariant and is_ragged):  # the array's size would pick the kernel
+        return False
+    if batch.packing is Packing.tokens:
+        return longest == 1 if longest else batch.q_rows <= batch.sequences
+    return batch.q_len == 1 or batch.q_len * _gqa_ratio(problem) <= MAX_DECODE_ROWS
+
+
+def _check_cache(values: View) -> None:
+    if not values.has_vector_rows:
+        raise ValueError(
+            f"{values.name} starts {values.misalignment} bytes past a multiple of 16 and has byte strides "
+            f"{values.strides} for (page, token, head, channel); a cache is never copied, so it needs a dense last "
+            "axis, and its start and other strides must be multiples of 16 bytes"
+        )
+
+
+def _readable(program: Program, problem: Attention[View], keeps_fp8: bool) -> Attention[View]:
+    """With copies of the arrays that the kernels cannot read as they lie."""
+
+    def queries(view: View, dtype: Dtype) -> View:
+        is_readable = view.dtype is dtype and view.has_vector_rows and not view.runs_backwards
+        return view if is_readable else copied(program, view, dtype)
+
+    def keys(stored: Scaled[View]) -> Scaled[View]:
+        view = stored.values
+        if view.size == 0:  # a kernel may read a row that it then ignores
+            shape = (1, max(view.shape[1], 1), *view.shape[2:])
+            return Scaled(program.scratch(view.dtype, view.shape[3]).relaid(shape, (0, 0, 0, view.dtype.itemsize)))
+        return stored if view.has_vector_rows else replace(stored, values=copied(program, view, view.dtype))
+
+    def per_head(view: View | None) -> View | None:
+        return copied(program, view, Dtype.fp32) if view is not None and view.dtype in FP8 else view
+
+    q, kv_dtype = problem.q.values, problem.k.values.dtype
+    dtype = q.dtype if q.dtype in HALVES or keeps_fp8 else kv_dtype if kv_dtype in HALVES else Dtype.bf16
+    return replace(
+        problem,
+        q=replace(problem.q, values=queries(q, dtype)),
+        value_q=problem.value_q and queries(problem.value_q, dtype),
+        k=keys(problem.k),
+        v=keys(problem.v),
+        sinks=per_head(problem.sinks),
+        alibi_slopes=per_head(problem.alibi_slopes),
+    )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from rtc_attn.dtypes import Dtype
-from rtc_attn.launch.structs import F32, I32, I64, U32, Pointer, TensorMap
+from rtc_attn.launch.structs import F32, I32, I64, U32, Map, Pointer, TensorMap
 from rtc_attn.problems import Packing
 from rtc_attn.views import View
 
@@ -36,6 +36,9 @@ class Batch:
     seq_lens: Tensor
     kv_starts: Tensor
     cu_seqlens_q: Tensor
+    seq_lens_q: Tensor
+    cu_seqlens_k: Tensor
+    cache_rows: Tensor
     packing: Packing
     tasks: I32
     sequences: I32
@@ -46,6 +49,7 @@ class Batch:
     chunk: I32
     max_slots: I32
     max_keys: I32
+    cache_row_count: I32
 
 
 @dataclass(frozen=True)
@@ -57,10 +61,11 @@ class Schedule:
 
 @dataclass(frozen=True)
 class PagedCache:
-    table: Tensor  # [sequence, page]
+    table: Tensor  # [cache row, page]; with no data, a cache row is a page
     k: Tensor  # [page, slot, head, channel]
     v: Tensor
     pages: U32
+    block_size: U32
     k_scale: Tensor  # [sequence, head]
     v_scale: Tensor
     k_token_scale: Tensor  # [page, slot, head]
@@ -74,6 +79,7 @@ class Scoring:
     inverse_softcap: F32
     slopes: Tensor  # [head]
     bias: Tensor  # [sequence, head, token, key]
+    mask: Tensor
     tree_mask: Tensor  # [sequence, token, node]
 
 
@@ -129,7 +135,65 @@ class PlanParams:
     tile_keys: I32
 
 
+@dataclass(frozen=True)
+class Tiling:
+    """How prefill is cut into work items. attention/work.cuh explains the terms."""
+
+    header: Pointer  # of the plan; none if items need neither a counter nor a list
+    stretches: Pointer  # none for a uniform batch
+    faults: Pointer  # a byte a sequence, if there are pages
+    uniform_tiles: U32  # of a sequence
+    uniform_items: U32
+    blocks: U32
+    tile_tokens: I32
+    packed_heads: I32
+    inverse_packed_heads: U32  # in units of 2^-16, rounded up
+    gqa_ratio: U32
+    splits: U32
+    columns: U32  # of a sequence
+    kv_head_columns: U32
+    cached_keys: U32  # of one head, that L2 can keep
+    key_alignment: U32  # of a tile's first slot
+
+
+@dataclass(frozen=True)
+class PlanPrefillParams:
+    batch: Batch
+    tiling: Tiling
+    table: Tensor
+    pages: U32
+    block_size: U32
+    short_tokens: I32  # sequences with no more are left to the decode kernel
+    capacity: U32  # of the list, in tiles
+    checkers: I32  # blocks that check pages
+
+
+@dataclass(frozen=True)
+class Prefill:
+    tiling: Tiling
+    batch: Batch
+    cache: PagedCache
+    q: Tensor  # [row, token, head, channel]
+    value_q: Tensor
+    q_scale: Tensor  # [sequence, KV head]
+    q_token_scale: Tensor  # [row, token, head]
+    scoring: Scoring
+    output: Output  # of split 0
+    out_split_stride: I64
+    lse_split_stride: I64
+
+
+@dataclass(frozen=True)
+class HopperPrefill:
+    q_map: Map  # (channel, head, token, row)
+    k_map: Map  # (channel, slot, head, page)
+    v_map: Map
+    box_keys: U32  # 0 if TMA cannot read K and V
+    common: Prefill
+
+
 DECLARED: tuple[type, ...] = (
     *(Dtype, Packing, Tensor, TensorMap),
     *(Batch, Schedule, PagedCache, Scoring, Output, Partials, DecodeParams, MergePiecesParams, PlanParams),
+    *(Tiling, PlanPrefillParams, Prefill, HopperPrefill),
 )

@@ -8,6 +8,7 @@ from rtc_attn.dtypes import Dtype
 from rtc_attn.launch.specs import HelperSpec, Spec
 from rtc_attn.launch.targets import Target
 from rtc_attn.launch.tiles import ceil_div, round_up
+from rtc_attn.problems import Hints
 from rtc_attn.views import Address, View
 
 SCRATCH = "scratch"
@@ -37,6 +38,12 @@ class Program:
         view = View.dense(SCRATCH, dtype, shape, Address(SCRATCH, self.scratch_bytes))
         self.scratch_bytes += round_up(max(view.size, 1) * dtype.itemsize, 256)
         return view
+
+    def processors(self, hints: Hints) -> int:
+        return max(self.chip.processors - hints.idle_processors, 1)
+
+    def launch_blocks(self, kernel: str, blocks: int, params: object) -> None:
+        self.launch(kernel, blocks * HelperSpec(self.chip.target, kernel).warps, params)
 
     def launch(self, kernel: Spec | str, warps: int, params: object) -> None:
         """Run a spec, or the helper kernel of that name, on at least `warps` warps."""

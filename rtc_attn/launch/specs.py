@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rtc_attn.dtypes import Dtype
+from rtc_attn.dtypes import HALVES, Dtype
 from rtc_attn.launch import row_params
+from rtc_attn.launch.prefill_tiles import PrefillTiles, fits_hopper, hopper_tiles, multiplies_fp8, warp_tiles
 from rtc_attn.launch.targets import Target
 from rtc_attn.launch.tiles import DecodeTiles, decode_tiles, query_row_choices
 
 MAX_HEAD_DIM = 512
-HELPER_KERNELS = ("merge_pieces", "plan_decode", *row_params.KERNELS)
+MAX_VALUE_QUERY_HEAD_DIM = 64
+HELPER_KERNELS = ("merge_pieces", "plan_decode", "plan_prefill", *row_params.KERNELS)
 
 
 def check_head_dim(name: str, size: int, dtype: Dtype) -> None:
@@ -27,15 +29,20 @@ class HelperSpec:
     target: Target
     kernel: str
 
-    warps = 4
-    shared_bytes = 0
+    @property
+    def warps(self) -> int:
+        return 16 if self.kernel == "plan_prefill" else 4
+
+    @property
+    def shared_bytes(self) -> int:
+        return 256 if self.kernel == "plan_prefill" else 0
 
     @property
     def label(self) -> str:
         return self.kernel
 
     def constants(self) -> dict[str, int]:
-        return {"kWarps": self.warps}
+        return {"kWarps": self.warps, "kSharedBytes": self.shared_bytes}
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,7 @@ class HeadShape:
     kv_dtype: Dtype
     head_dim: int
     v_dim: int
-    block_size: int
+    block_size: int  # 0 for keys that are not paged
     gqa_ratio: int
 
 
@@ -55,7 +62,7 @@ class DecodeSpec:
     target: Target
     shape: HeadShape
     query_rows: int
-    extras: bool  # ALiBi, softcap, bias, tree masks and per-token cache scales
+    extras: bool  # ALiBi, softcap, bias, masks and per-token cache scales
 
     kernel = "paged_decode"
 
@@ -96,15 +103,91 @@ class DecodeSpec:
         }
 
 
-Spec = HelperSpec | DecodeSpec
+@dataclass(frozen=True)
+class PrefillShape:
+    """Prefill takes the page size and the GQA ratio at run time."""
+
+    dtype: Dtype  # of the products: 16-bit, or e4m3 where `multiplies_fp8` allows
+    kv_dtype: Dtype
+    head_dim: int
+    v_dim: int
+
+
+@dataclass(frozen=True)
+class PrefillSpec:
+    target: Target
+    shape: PrefillShape
+    extras: bool  # ALiBi, softcap, bias, dense masks and per-token scales
+    value_query: bool = False
+
+    @property
+    def is_hopper(self) -> bool:
+        return fits_hopper(self.target, self.shape.head_dim, self.shape.v_dim) and not self.value_query
+
+    @property
+    def kernel(self) -> str:
+        return "prefill_hopper" if self.is_hopper else "prefill"
+
+    @functools.cached_property
+    def tiles(self) -> PrefillTiles:
+        s = self.shape
+        if self.is_hopper:
+            return hopper_tiles(self.target, s.dtype, s.head_dim, s.v_dim, self.extras)
+        return warp_tiles(self.target, s.head_dim, s.v_dim, self.extras, self.value_query)
+
+    @property
+    def warps(self) -> int:
+        return self.tiles.warps
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.tiles.shared_bytes
+
+    @property
+    def label(self) -> str:
+        s, options = self.shape, " extras" * self.extras + " qv" * self.value_query
+        return f"{self.kernel} q={s.dtype} kv={s.kv_dtype} head_dim={s.head_dim}/{s.v_dim}{options}"
+
+    def constants(self) -> dict[str, int]:
+        return {
+            "kDtype": self.shape.dtype,
+            "kKvDtype": self.shape.kv_dtype,
+            "kHeadDim": self.shape.head_dim,
+            "kValueDim": self.shape.v_dim,
+            "kExtras": self.extras,
+            "kValueQuery": self.value_query,
+            "kTileKeys": self.tiles.keys,
+            "kWarps": self.warps,
+            "kSharedBytes": self.shared_bytes,
+            **self.tiles.constants,
+        }
+
+
+Spec = HelperSpec | DecodeSpec | PrefillSpec
 
 
 def helper_specs(target: Target) -> list[Spec]:
     return [HelperSpec(target, kernel) for kernel in HELPER_KERNELS]
 
 
-def serving_specs(target: Target, shape: HeadShape) -> list[Spec]:
-    """Every attention kernel that some call with this shape may pick."""
+def decode_specs(target: Target, shape: HeadShape) -> list[Spec]:
     choices = query_row_choices(target, shape.head_dim, shape.v_dim)
     reachable = [rows for rows in choices if rows >= shape.gqa_ratio or rows == choices[-1]]
     return [DecodeSpec(target, shape, rows, extras) for rows in reachable for extras in (False, True)]
+
+
+def prefill_specs(target: Target, shape: PrefillShape) -> list[Spec]:
+    """An 8-bit q runs in bf16 unless it is e4m3 and the chip can multiply it, and only the call tells which it is."""
+    shapes = [shape if shape.dtype in HALVES else replace(shape, dtype=Dtype.bf16)]
+    if shapes[0].dtype is Dtype.bf16 and shape.kv_dtype is Dtype.fp8_e4m3:
+        shapes += [replace(shape, dtype=shape.kv_dtype)] * multiplies_fp8(target, shape.head_dim, shape.v_dim)
+    specs: list[Spec] = [PrefillSpec(target, one, extras) for one in shapes for extras in (False, True)]
+    if shape.kv_dtype in HALVES and shape.head_dim <= MAX_VALUE_QUERY_HEAD_DIM:
+        specs.append(PrefillSpec(target, shape, extras=True, value_query=True))
+    return specs
+
+
+def serving_specs(target: Target, shape: HeadShape | PrefillShape) -> list[Spec]:
+    """Every attention kernel that some call with this shape may pick."""
+    prefill = prefill_specs(target, PrefillShape(shape.dtype, shape.kv_dtype, shape.head_dim, shape.v_dim))
+    return prefill if isinstance(shape, PrefillShape) else decode_specs(target, shape) + prefill

@@ -10,12 +10,13 @@ RTC_FN int lane() { return thread_index() % kLanes; }
 struct Mma {
   static constexpr int kCols = 16;
   static constexpr int kLaneCols = 1;
-  static constexpr int kColSpacing = 16;
+  static constexpr int kPeers = 0b110000;
+  static constexpr int kValues = 4;
   static constexpr int kRegsA = 2;
 
   struct A { u32 r[kRegsA]; };
   struct B { u32 r[2]; };
-  struct C { float v[4]; };
+  struct C { float v[kValues]; };
 
   static RTC_FN int row(int i) { return lane() / 16 * 4 + i; }
   static RTC_FN constexpr int lane_col(int) { return 0; }
@@ -44,6 +45,14 @@ struct Mma {
 
   template <Dtype kType>
   static RTC_FN void accumulate(C& c, const A& a, const B& b) { mfma_16x16x16<kType>(c.v, a.r, b.r); }
+};
+
+struct WideMma : Mma {
+  static constexpr int kRun = 4;
+  static RTC_FN constexpr int lane_row(int i) { return i; }
+
+  template <class Tile>
+  static RTC_FN B load_b(const Tile& tile, int row, int byte) { return bit_cast<B>(load(tile, row, byte)); }
 };
 
 }  // namespace rtc

@@ -9,13 +9,14 @@ RTC_FN int lane() { return thread_index() % kLanes; }
 
 struct Mma {
   static constexpr int kCols = 8;
-  static constexpr int kLaneCols = 2;    // columns of C that one lane holds
-  static constexpr int kColSpacing = 4;  // lanes this far apart hold the same columns
+  static constexpr int kLaneCols = 2;     // columns of C that one lane holds
+  static constexpr int kPeers = 0b11100;  // lanes that differ only in these bits hold the same columns
+  static constexpr int kValues = 4;
   static constexpr int kRegsA = 4;
 
   struct A { u32 r[kRegsA]; };
   struct B { u32 r[2]; };
-  struct C { float v[4]; };
+  struct C { float v[kValues]; };
 
   // C::v[i] is the element at row(i) and col(lane_col(i)).
   static RTC_FN int row(int i) { return lane() / 4 + i / 2 * 8; }
@@ -49,6 +50,58 @@ struct Mma {
 
   template <Dtype kType>
   static RTC_FN void accumulate(C& c, const A& a, const B& b) { mma_m16n8k16<kType>(c.v, a.r, b.r); }
+};
+
+// Two instructions with their operands swapped, so that what is B here is the hardware's A. A result
+// is then the next product's operand as it lies, and has the layout of wgmma's accumulators.
+struct WideMma {
+  static constexpr int kCols = 16;
+  static constexpr int kLaneCols = 2;
+  static constexpr int kPeers = 0b00011;
+  static constexpr int kValues = 8;
+  static constexpr int kRun = 2;  // neighbouring values that are neighbouring rows; the four peers' runs alternate
+
+  struct A { u32 r[4]; };
+  struct B { u32 r[4]; };
+  struct C { float v[kValues]; };
+
+  static RTC_FN int row(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
+  static RTC_FN constexpr int lane_row(int i) { return i / 4 * 2 + i % 2; }  // among the lane's four, from the top
+  static RTC_FN constexpr int lane_col(int i) { return i / 2 % 2; }
+  static RTC_FN int col(int lane_col) { return lane() / 4 + lane_col * 8; }
+
+  template <class Tile>
+  static RTC_FN A load(const Tile& tile, int row, int byte) {
+    A a;
+    ldmatrix<false>(a.r, tile.at(row + lane() % 8 + lane() / 16 * 8, byte + lane() / 8 % 2 * 16));
+    return a;
+  }
+
+  template <class Tile>
+  static RTC_FN A load_transposed(const Tile& tile, int row, int byte) {
+    A a;
+    ldmatrix<true>(a.r, tile.at(row + lane() % 16, byte + lane() / 16 * 16));
+    return a;
+  }
+
+  // From a tile whose rows are B's columns.
+  template <class Tile>
+  static RTC_FN B load_b(const Tile& tile, int row, int byte) { return bit_cast<B>(Mma::load(tile, row, byte)); }
+
+  template <Dtype kType>
+  static RTC_FN B to_b(const C& c) {
+    const auto pair = [&](int i) { return pack<kType>(c.v[i], c.v[i + 1]); };
+    return {{pair(0), pair(2), pair(4), pair(6)}};
+  }
+
+  template <Dtype kType>
+  static RTC_FN void accumulate(C& c, const A& a, const B& b) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u32 rows[2] = {a.r[2 * half], a.r[2 * half + 1]};
+      mma_m16n8k16<kType>(*reinterpret_cast<float(*)[4]>(c.v + 4 * half), b.r, rows);
+    }
+  }
 };
 
 }  // namespace rtc

@@ -1,0 +1,46 @@
+// Where the keys of a prefill tile lie, and how one warp copies a band of them.
+#pragma once
+#include "attention/work.cuh"
+#include "tile/shared_tile.cuh"
+
+namespace rtc {
+
+template <int kKeys>
+struct TokenScales { float k[kKeys], v[kKeys]; };
+
+// The place of one key, or of the nearest trusted one, so that the address is always readable.
+// plan_prefill.cu has checked the pages of trusted keys.
+struct KeyRow {
+  u32 page = 0, offset = 0;
+
+  RTC_FN KeyRow(const PagedCache& cache, const Work& work, int key) {
+    if (work.trusted.is_empty()) return;
+    page = work.task.cache_row;
+    offset = work.task.first_slot + clamp(key, work.trusted.begin, work.trusted.end - 1);
+    if (!cache.table.data) return;
+    const u32 entry = offset / cache.block_size;
+    page = read<u32>(at(cache.table, page, entry));
+    offset -= entry * cache.block_size;
+  }
+
+  // Lane r has the place of row first + r of the tile that starts at `key`.
+  template <class Fill, class Tile>
+  RTC_FN void start(Fill& fill, Tile& tile, const Tensor& from, const Work& work, int key, int first) const {
+    fill.start(tile, first, at(from, page, offset, work.kv_head), work.trusted.counted_from(key + first));
+  }
+
+  // The same for per-token scales, in `count` lanes. The caller commits and waits.
+  template <class Scales>
+  RTC_FN void copy_scales(Scales& scales, const PagedCache& cache, const Work& work, int key, int first, int count) const {
+    const auto copy = [&](float* to, const Tensor& from) {
+      if (!from.data || lane() >= count) return;
+      AsyncCopy<4> copy;
+      copy.start(to + first + lane(), at(from, page, offset, work.kv_head), work.trusted.contains(key + first + lane()));
+      copy.release();
+    };
+    copy(scales.k, cache.k_token_scale);
+    copy(scales.v, cache.v_token_scale);
+  }
+};
+
+}  // namespace rtc

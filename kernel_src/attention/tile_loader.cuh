@@ -1,0 +1,81 @@
+// How one Hopper warp brings a whole tile of keys or values into shared memory: as TMA boxes where the
+// pages allow it, and otherwise 16 bytes a lane.
+#pragma once
+#include "attention/key_rows.cuh"
+#include "target/hopper/instructions.cuh"
+
+namespace rtc {
+
+template <Dtype kStored, int kKeys>
+struct TileLoader {
+  static constexpr int kBand = kKeys % 32 ? 16 : 32;
+
+  const HopperPrefill& p;
+  const Work& work;
+  int key;
+  KeyRow row;  // of this lane's box, or its row of the first band. It is looked up before the wait for room.
+
+  RTC_FN TileLoader(const HopperPrefill& p, const Work& work, int key)
+      : p(p), work(work), key(key), row(p.common.cache, work, key + min<int>(lane() * max(p.box_keys, 1u), kKeys - 1)) {}
+
+  RTC_FN bool is_trusted() const { return work.trusted.covers(key, kKeys); }
+
+  // The barrier still needs this warp's arrival, with the tile's bytes.
+  template <class Tile>
+  RTC_FN void start_boxes(Tile& tile, const TensorMap& map, Mbarrier& barrier) const {
+    const u32 lane_offset = row.offset - row.offset % p.common.tiling.key_alignment;
+#pragma unroll 1
+    for (int first = 0, box = 0; first < kKeys; first += p.box_keys, ++box) {
+      const int page = shuffle(row.page, box), offset = shuffle(lane_offset, box);
+#pragma unroll
+      for (int slab = 0; slab < Tile::kSlabs; ++slab)
+        if (lane() == 0)
+          tma_load(tile.bytes + (slab * kKeys + first) * 128, map, barrier, slab * 128 / size_of(kStored), offset, work.kv_head, page);
+    }
+  }
+
+  // Boxes bring whatever lies around the sequence, and a weight of 0 would not hide a NaN.
+  template <class Tile>
+  RTC_FN void clear_untrusted(Tile& tile) const {
+    if (is_trusted()) return;
+    const Range rows = work.trusted.counted_from(key);
+#pragma unroll 1
+    for (int row = lane() / 8; row < kKeys; row += 4)
+#pragma unroll
+      for (int slab = 0; slab < Tile::kSlabs; ++slab)
+        if (!rows.contains(row)) write(tile.at(row, slab * 128 + lane() % 8 * 16), Quad{});
+  }
+
+  // Returns when the tile is there, widened and with zeros for the untrusted keys.
+  template <class Tile>
+  RTC_FN void gather(Tile& tile, const Tensor& from) const {
+    using Fill = typename Tile::template Fill<kBand, kStored>;
+    KeyRow band = row;
+#pragma unroll 1
+    for (int first = 0; first < kKeys; first += kBand) {
+      const KeyRow next(p.common.cache, work, key + first + kBand + lane());
+      Fill fill;
+      band.start(fill, tile, from, work, key, first);
+      fill.release();
+      band = next;
+    }
+    commit_copies();
+    wait_for_copies<0>();
+#pragma unroll 1
+    for (int first = 0; first < kKeys; first += kBand) Fill::widen(tile, first);
+  }
+
+  template <class Scales>
+  RTC_FN void copy_scales(Scales& scales) const {
+    const PagedCache& cache = p.common.cache;
+    if (!cache.k_token_scale.data && !cache.v_token_scale.data) return;
+#pragma unroll 1
+    for (int first = 0; first < kKeys; first += kLanes)
+      KeyRow(cache, work, key + first + lane()).copy_scales(scales, cache, work, key, first, kKeys - first);
+    commit_copies();
+    wait_for_copies<0>();
+    sync_warp();
+  }
+};
+
+}  // namespace rtc

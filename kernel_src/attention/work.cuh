@@ -1,0 +1,115 @@
+// The work items of prefill, and their order.
+//
+// An item is a tile of query rows with one split of its keys. The rows are `tile_tokens` tokens times
+// `packed_heads` query heads of one KV head, heads fastest. Items are numbered so that the keys in
+// use at any time fit L2, and so that the long ones come first and the short ones fill the gaps.
+#pragma once
+#include "attention/task.cuh"
+
+namespace rtc {
+
+// Query tiles whose items are numbered together: one sequence's, or those of a whole uniform batch.
+// plan_prefill.cu writes one copy for each tile, so that an item finds its own with no search.
+struct alignas(16) Stretch {
+  int sequence;
+  u32 first_tile, tiles;
+  u32 keys;  // about how many a tile reads, at most
+};
+
+// The start of the plan in memory.
+struct PlanHeader { u32 items_taken, tiles; };
+
+// Where a sequence lies in q. A packed q has two more, with no keys: the rows before the first and after the last.
+struct QueryRun {
+  int q_row, owned;
+
+  static RTC_FN QueryRun of(const Batch& batch, int sequence) {
+    if (batch.packing == Packing::batched) return {sequence, batch.q_len};
+    const Range rows = sequence < batch.sequences    ? query_rows(batch, sequence)
+                       : sequence == batch.sequences ? Range{query_start(batch, sequence), batch.q_rows}
+                                                     : Range{0, query_start(batch, 0)};
+    return {rows.begin, max(rows.size(), 0)};
+  }
+
+  RTC_FN Task task(const Batch& batch, int sequence, Range tokens) const {
+    return sequence < batch.sequences ? describe_tokens(batch, sequence, q_row, owned, tokens) : Task{0, q_row, tokens.size()};
+  }
+};
+
+struct alignas(16) Work {
+  Range span;     // the keys of the tiles to visit, of which there is at least one
+  Range clear;    // the keys that need no mask
+  Range trusted;  // the keys that hold real data; the others may be anything
+  float scale, v_scale;
+  int first_token, first_head, kv_head, split;
+  Task task;
+
+  RTC_FN bool exists() const { return !span.is_empty(); }
+};
+
+struct TileRow {
+  int token, head;  // counted from the item's first
+
+  RTC_FN TileRow(const Tiling& tiling, u32 row)
+      : token(row * tiling.inverse_packed_heads >> 16), head(row - token * tiling.packed_heads) {}
+};
+
+RTC_FN u32 count_items(const Tiling& tiling) {
+  return tiling.stretches ? read<PlanHeader>(tiling.header).tiles * tiling.columns : tiling.uniform_items;
+}
+
+// A column is one split of one group of packed heads, of one sequence. Neighbouring columns form
+// sections whose keys fit L2. Within one, the last query tile comes first, since it sees the most.
+struct Place {
+  int sequence, tile, group, split;
+
+  RTC_FN Place(const Batch& batch, const Tiling& tiling, u32 item) {
+    Stretch stretch = {0, 0, tiling.uniform_tiles, u32(batch.max_slots)};
+    u32 columns = tiling.columns * batch.sequences;
+    if (tiling.stretches) {
+      stretch = read<Stretch>(tiling.stretches + u64(item / tiling.columns) * sizeof(Stretch));
+      columns = tiling.columns;
+      item -= stretch.first_tile * columns;
+    }
+    const u32 kv_heads = columns / tiling.kv_head_columns;
+    const u32 sections = ceil_div(kv_heads, max(tiling.cached_keys / max(stretch.keys, 1u), 1u));
+    const u32 full_width = ceil_div(kv_heads, sections) * tiling.kv_head_columns;
+    const u32 first = item / (full_width * stretch.tiles) * full_width, rest = item - first * stretch.tiles;
+    const u32 width = min(full_width, columns - first), column = first + rest % width;
+    tile = stretch.tiles - 1 - rest / width;
+    sequence = stretch.sequence + column / tiling.columns;
+    group = column % tiling.columns / tiling.splits;
+    split = column % tiling.columns % tiling.splits;
+  }
+};
+
+template <int kTileKeys>
+RTC_FN Work describe_work(const Prefill& p, u32 item) {
+  const Tiling& tiling = p.tiling;
+  const Place place(p.batch, tiling, item);
+  const QueryRun queries = QueryRun::of(p.batch, place.sequence);
+  Work work = {{0, kTileKeys}};
+  work.first_token = place.tile * tiling.tile_tokens;
+  work.first_head = place.group * tiling.packed_heads;
+  work.kv_head = u32(work.first_head) / tiling.gqa_ratio;
+  work.split = place.split;
+  Task& task = work.task;
+  task = queries.task(p.batch, place.sequence, {work.first_token, min(work.first_token + tiling.tile_tokens, queries.owned)});
+  if (tiling.faults && place.sequence < p.batch.sequences) task.faulty |= tiling.faults[place.sequence];
+  work.scale = p.scoring.scale * load_scale(p.q_scale, task.sequence, work.kv_head) *
+               load_scale(p.cache.k_scale, task.sequence, work.kv_head);
+  work.v_scale = load_scale(p.cache.v_scale, task.sequence, work.kv_head) / load_scale(p.output.scale);
+  if (task.faulty || task.keys.is_empty()) return work;
+
+  const int begin = task.keys.begin - u32(task.first_slot + task.keys.begin) % tiling.key_alignment;
+  const u32 tiles = ceil_div<u32>(task.keys.end - begin, kTileKeys), share = ceil_div(tiles, tiling.splits);
+  if (work.split * share >= tiles) return work;
+  work.span = {begin + int(work.split * share) * kTileKeys, begin + int(min((work.split + 1) * share, tiles)) * kTileKeys};
+  work.trusted = {task.keys.begin, task.length};
+  if (task.live == task.tokens && work.scale > 0)  // see QueryBlock::weigh
+    work.clear = {max(visible_from(p.batch, task.position + task.live - 1, task.length).begin, 0),
+                  visible_from(p.batch, task.position, task.length).end};
+  return work;
+}
+
+}  // namespace rtc

@@ -1,0 +1,75 @@
+"""The parts of an attention problem as the structs that the decode and prefill kernels share."""
+
+from __future__ import annotations
+
+from rtc_attn.launch import params
+from rtc_attn.launch.params import Tensor, tensor
+from rtc_attn.problems import Attention, Batch, Packing
+from rtc_attn.views import View
+
+
+def has_extras(problem: Attention[View]) -> bool:
+    """Whether the problem needs more than the plain kernels do."""
+    arrays = (problem.alibi_slopes, problem.bias, problem.mask, problem.tree_mask)
+    return problem.softcap > 0 or any(x is not None for x in (*arrays, problem.k.per_token, problem.v.per_token))
+
+
+def per_query(batch: Batch[View], view: View | None) -> Tensor:
+    """An array [row, token, ...]. In a packed one, a sequence's later tokens are the rows after its first."""
+    if view is not None and batch.packing is not Packing.batched:
+        view = view.relaid(view.shape, (view.strides[0], view.strides[0], *view.strides[2:]))
+    return tensor(view)
+
+
+def batch_of(batch: Batch[View]) -> params.Batch:
+    return params.Batch(
+        seq_lens=tensor(batch.seq_lens),
+        kv_starts=tensor(batch.kv_starts),
+        cu_seqlens_q=tensor(batch.cu_seqlens_q),
+        seq_lens_q=tensor(batch.seq_lens_q),
+        cu_seqlens_k=tensor(batch.cu_seqlens_k),
+        cache_rows=tensor(batch.cache_rows),
+        packing=batch.packing,
+        tasks=batch.q_rows if batch.packing is Packing.tokens else batch.sequences,
+        sequences=batch.sequences,
+        q_rows=batch.q_rows,
+        q_len=batch.q_len,
+        window_left=batch.window[0],
+        window_right=batch.window[1],
+        chunk=batch.chunk,
+        max_slots=batch.max_slots,
+        max_keys=batch.max_keys,
+        cache_row_count=batch.cache_row_count,
+    )
+
+
+def cache_of(problem: Attention[View]) -> params.PagedCache:
+    k, v = problem.k, problem.v
+    return params.PagedCache(
+        table=tensor(problem.block_table),
+        k=tensor(k.values),
+        v=tensor(v.values),
+        pages=min(k.values.shape[0], 2**31),
+        block_size=k.values.shape[1],
+        k_scale=tensor(k.per_sequence),
+        v_scale=tensor(v.per_sequence),
+        k_token_scale=tensor(k.per_token),
+        v_token_scale=tensor(v.per_token),
+    )
+
+
+def scoring_of(problem: Attention[View]) -> params.Scoring:
+    return params.Scoring(
+        scale=problem.scale,
+        softcap=problem.softcap,
+        inverse_softcap=problem.softcap and 1 / problem.softcap,
+        slopes=tensor(problem.alibi_slopes),
+        bias=tensor(problem.bias),
+        mask=tensor(problem.mask),
+        tree_mask=tensor(problem.tree_mask),
+    )
+
+
+def output_of(problem: Attention[View]) -> params.Output:
+    out, lse = (per_query(problem.batch, view) for view in (problem.out, problem.lse))
+    return params.Output(out, lse, tensor(problem.sinks), tensor(problem.out_scale), *problem.out.shape[2:])

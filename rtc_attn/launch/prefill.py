@@ -1,0 +1,168 @@
+"""The launches of prefill: its plan, one of its two kernels, and the merge of any splits."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from rtc_attn.dtypes import HALVES, Dtype
+from rtc_attn.launch import operands, params
+from rtc_attn.launch.params import tensor
+from rtc_attn.launch.program import Program
+from rtc_attn.launch.rows import launch_merge_states
+from rtc_attn.launch.specs import PrefillShape, PrefillSpec
+from rtc_attn.launch.structs import TensorMap
+from rtc_attn.launch.tiles import ceil_div
+from rtc_attn.problems import Attention, MergeStates, Packing
+from rtc_attn.views import View
+
+CACHED_BYTES = 16 << 20  # of K and V in use at a time. An H100's L2 is two halves of 25 MB, and both may hold a line.
+MAX_SPLITS = 64
+ITEM_COST = 1.5  # starting and storing an item takes about as long as this many key tiles
+MERGE_COST = 3
+
+
+def launch_prefill(program: Program, problem: Attention[View], short_tokens: int = 0) -> None:
+    """Sequences of a packed q with at most `short_tokens` tokens are left out."""
+    q, k, v = problem.q.values, problem.k.values, problem.v.values
+    extras = operands.has_extras(problem) or problem.q.per_token is not None or problem.value_q is not None
+    shape = PrefillShape(q.dtype, k.dtype, k.shape[3], v.shape[3])
+    spec = PrefillSpec(program.chip.target, shape, extras, problem.value_q is not None)
+    box_keys = _box_keys(spec, problem)
+    tiling = _plan(program, spec, problem, short_tokens, box_keys if problem.block_table else 1)
+
+    out, lse = problem.out, problem.lse
+    is_direct = out.dtype in (q.dtype if q.dtype in HALVES else Dtype.bf16, Dtype.fp32) and out.has_vector_rows
+    outs = lses = None
+    if tiling.splits > 1 or not is_direct:
+        outs, lses = (program.scratch(Dtype.fp32, tiling.splits, *size) for size in (out.shape, out.shape[:-1]))
+        problem = replace(problem, out=outs.layer(0), lse=lses.layer(0))
+
+    common = params.Prefill(
+        tiling=tiling,
+        batch=operands.batch_of(problem.batch),
+        cache=operands.cache_of(problem),
+        q=operands.per_query(problem.batch, q),
+        value_q=operands.per_query(problem.batch, problem.value_q),
+        q_scale=tensor(problem.q.per_sequence),
+        q_token_scale=operands.per_query(problem.batch, problem.q.per_token),
+        scoring=operands.scoring_of(problem),
+        output=operands.output_of(problem),
+        out_split_stride=outs.strides[0] if outs else 0,
+        lse_split_stride=lses.strides[0] if lses else 0,
+    )
+    program.launch(
+        spec, tiling.blocks * spec.warps, _with_maps(problem, common, box_keys) if spec.is_hopper else common
+    )
+    if outs and lses:
+        lse = lse or program.scratch(Dtype.fp32, *out.shape[:-1])
+        launch_merge_states(program, MergeStates((outs,), (lses,), out, lse))
+
+
+def _plan(
+    program: Program, spec: PrefillSpec, problem: Attention[View], short_tokens: int, key_alignment: int
+) -> params.Tiling:
+    batch, k, v = problem.batch, problem.k.values, problem.v.values
+    heads, kv_heads = problem.q.values.shape[2], k.shape[2]
+    is_packed = batch.packing is not Packing.batched
+    q_len = ceil_div(batch.q_rows, max(batch.sequences, 1)) if is_packed else batch.q_len
+    packed_heads = _packed_heads(problem, heads // kv_heads, spec.tiles.rows, q_len)
+    tile_tokens = spec.tiles.rows // packed_heads
+    fewest_tiles = ceil_div(batch.q_rows, tile_tokens) if is_packed else batch.sequences * ceil_div(q_len, tile_tokens)
+    most_tiles = fewest_tiles + (batch.sequences + 1) * is_packed
+
+    resident = program.processors(problem.hints) * (1 if spec.is_hopper else 2)
+    splits = _splits(problem, fewest_tiles * heads // packed_heads, resident, spec.tiles.keys, q_len)
+    columns = heads // packed_heads * splits
+    items = most_tiles * columns
+    if items >= 2**30:
+        raise ValueError(f"the call is too large: it has {items} tiles of queries, and the limit is {2**30}")
+    # The warp-level kernel leaves it to the hardware to hand out its items.
+    blocks = min(items, resident if spec.is_hopper or problem.hints.idle_processors else 2**20)
+
+    is_ragged = is_packed or batch.seq_lens is not None
+    has_plan = is_ragged or (spec.is_hopper and items > blocks)
+    tiling = params.Tiling(
+        header=program.scratch(Dtype.int32, 2).address if has_plan else None,
+        stretches=program.scratch(Dtype.int32, most_tiles, 4).address if is_ragged else None,
+        faults=program.scratch(Dtype.uint8, batch.sequences).address if problem.block_table else None,
+        uniform_tiles=ceil_div(q_len, tile_tokens),
+        uniform_items=items,
+        blocks=blocks,
+        tile_tokens=tile_tokens,
+        packed_heads=packed_heads,
+        inverse_packed_heads=ceil_div(2**16, packed_heads),
+        gqa_ratio=heads // kv_heads,
+        splits=splits,
+        columns=columns,
+        kv_head_columns=columns // kv_heads,
+        cached_keys=CACHED_BYTES // ((k.shape[3] + v.shape[3]) * k.dtype.itemsize),
+        key_alignment=max(key_alignment, 1),
+    )
+    if has_plan:
+        checkers = min(batch.sequences, program.chip.processors) if problem.block_table else 0
+        cache = operands.cache_of(problem)
+        plan = params.PlanPrefillParams(
+            operands.batch_of(batch),
+            tiling,
+            cache.table,
+            cache.pages,
+            cache.block_size,
+            short_tokens,
+            most_tiles,
+            checkers,
+        )
+        program.launch_blocks("plan_prefill", 1 + checkers, plan)
+    return tiling
+
+
+def _packed_heads(problem: Attention[View], gqa_ratio: int, rows: int, q_len: int) -> int:
+    """How many query heads share a tile: the divisor of the ratio that needs the fewest tiles."""
+    divisors = [n for n in range(min(gqa_ratio, rows), 0, -1) if gqa_ratio % n == 0]
+    if problem.hints.pack_gqa or problem.batch_invariant:
+        return divisors[0]
+    if problem.hints.pack_gqa is False:
+        return 1
+    return min(divisors, key=lambda n: ceil_div(q_len, rows // n) * gqa_ratio // n)
+
+
+def _splits(problem: Attention[View], items: int, resident: int, tile_keys: int, q_len: int) -> int:
+    """Into how many parts to cut the keys of each query tile, so that few tiles still fill the chip."""
+    batch, hints = problem.batch, problem.hints
+    keys = min(batch.max_slots, hints.longest_k or batch.max_slots, sum(batch.window) + tile_keys)
+    tiles = max(ceil_div(keys, tile_keys), 1)
+    if problem.batch_invariant or hints.num_splits:
+        return 1 if problem.batch_invariant else min(hints.num_splits, tiles, MAX_SPLITS)
+
+    def cost(splits: int) -> float:
+        merge = MERGE_COST + ITEM_COST * items * splits / resident
+        return ceil_div(items * splits, resident) * (ceil_div(tiles, splits) + ITEM_COST) + merge * (splits > 1)
+
+    # Several rounds of items pay only if all are long, and a table's width or a packed k's size does not show that.
+    is_known = hints.longest_k or not (batch.seq_lens or batch.cu_seqlens_k)
+    rounds = 4 if is_known and keys >= 4 * q_len else 1
+    return min(range(1, max(min(rounds * resident // items, MAX_SPLITS), 1) + 1), key=cost)
+
+
+def _box_keys(spec: PrefillSpec, problem: Attention[View]) -> int:
+    """How many keys TMA copies at a time, or 0 if it cannot. A box has whole groups of eight rows of one page."""
+    k, v = problem.k.values, problem.v.values
+    if not spec.is_hopper or k.dtype != spec.shape.dtype or k.runs_backwards or v.runs_backwards:
+        return 0
+    keys = math.gcd(spec.tiles.keys, k.shape[1]) if problem.block_table else spec.tiles.keys
+    return 0 if keys % 8 else keys
+
+
+def _with_maps(problem: Attention[View], common: params.Prefill, box_keys: int) -> params.HopperPrefill:
+    def tensor_map(view: View, *box: int) -> TensorMap:
+        itemsize = view.dtype.itemsize
+        strides = tuple(stride if size > 1 else 16 for size, stride in zip(view.shape, view.strides, strict=True))
+        return TensorMap(view.address, itemsize, view.shape[::-1], strides[2::-1], (128 // itemsize, *box, 1))
+
+    q = problem.q.values if problem.batch.packing is Packing.batched else problem.q.values.transposed(1, 0, 2, 3)
+    k_map, v_map = (
+        tensor_map(stored.values.transposed(0, 2, 1, 3), box_keys, 1) if box_keys else None
+        for stored in (problem.k, problem.v)
+    )
+    q_map = tensor_map(q, common.tiling.packed_heads, common.tiling.tile_tokens)
+    return params.HopperPrefill(q_map, k_map, v_map, box_keys, common)

@@ -1,0 +1,81 @@
+"""How the two prefill kernels divide a chip's shared memory and registers. The kernels assert that they fit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rtc_attn.dtypes import Dtype
+from rtc_attn.launch.targets import Target
+from rtc_attn.launch.tiles import round_up
+
+SMALL_STRUCTS_BYTES = 512  # work items and barriers
+
+
+@dataclass(frozen=True)
+class PrefillTiles:
+    rows: int
+    keys: int
+    warps: int
+    shared_bytes: int
+    constants: dict[str, int]
+
+
+def fits_hopper(target: Target, head_dim: int, v_dim: int) -> bool:
+    return target.wgmma and max(head_dim, v_dim) <= 256
+
+
+def multiplies_fp8(target: Target, head_dim: int, v_dim: int) -> bool:
+    """FP8 products are summed in a second set of registers, and wider values leave no room for it."""
+    return fits_hopper(target, head_dim, v_dim) and v_dim <= 128
+
+
+def _row_bytes(dtype: Dtype, width: int) -> int:
+    return round_up(width * dtype.itemsize, 128)
+
+
+def warp_tiles(target: Target, head_dim: int, v_dim: int, extras: bool, value_query: bool) -> PrefillTiles:
+    """The largest tiles that fit. A warp has two groups of 16 rows if it can, since they share each load of K and V."""
+    k_row, v_row = (_row_bytes(Dtype.bf16, width) for width in (head_dim, v_dim))
+    slices = 1 if v_dim <= 256 else 2
+    shapes = [(4, 2)] * (v_dim <= 128 and not extras) + [(4, 1), (2, 1)]
+    for (warps, groups), keys in ((shape, keys) for shape in shapes for keys in (64, 32, 16)):
+        rows = warps // slices * groups * 16
+        size = rows * (k_row + v_row * value_query) + keys * (k_row + v_row + 16) + SMALL_STRUCTS_BYTES
+        if size <= target.shared_bytes:
+            return PrefillTiles(rows, keys, warps, size, {"kGroups": groups, "kSlices": slices})
+    raise ValueError(f"head sizes of {head_dim} and {v_dim} do not fit the shared memory of {target.name}")
+
+
+def hopper_tiles(target: Target, dtype: Dtype, head_dim: int, v_dim: int, extras: bool) -> PrefillTiles:
+    is_fp8 = dtype.itemsize == 1
+    k_row, v_row = (_row_bytes(dtype, width) for width in (head_dim, v_dim))
+    # With small heads the exponentials take as long as the products, and a third consumer helps to hide them.
+    consumers = 3 if max(head_dim, v_dim) <= 64 and not (extras or is_fp8) else 2
+    rows = 64 * consumers
+
+    def registers(keys: int) -> int:  # of scores, weights and results
+        return keys // 2 + keys * dtype.itemsize // 8 + round_up(v_dim, 16) // (1 if is_fp8 else 2)
+
+    def size(keys: int, stages: int, query_stages: int) -> int:
+        v_tile = round_up(v_dim, 16) * 128 if is_fp8 else keys * v_row
+        stage = keys * (k_row + 8 * extras) + v_tile
+        return query_stages * rows * k_row + stages * stage + 2 * keys * v_row * is_fp8 + 1024
+
+    budget = 128 if consumers == 3 else 208 if is_fp8 else 192
+    budget -= 32 * extras
+    choices = range(128, 0, -32 // dtype.itemsize)
+    keys = next(n for n in choices if registers(n) <= budget and size(n, 2, 1) <= target.shared_bytes)
+    holds_queries = registers(keys) + head_dim * dtype.itemsize // 8 <= budget
+    query_stages = 2 if not holds_queries and size(keys, 2, 2) <= target.shared_bytes else 1
+    stages = max(n for n in (2, 3, 4) if size(keys, n, query_stages) <= target.shared_bytes)
+    constants = {
+        "kConsumers": consumers,
+        "kStages": stages,
+        "kQueryStages": query_stages,
+        "kHoldsQueries": holds_queries,
+        "kHasNextQueries": holds_queries or query_stages > 1,
+        "kTakesTurns": True,
+        "kProducerRegisters": 32 if consumers == 3 else 40,
+        "kConsumerRegisters": 160 if consumers == 3 else 232,
+    }
+    return PrefillTiles(rows, keys, 4 + 4 * consumers, size(keys, stages, query_stages), constants)
