@@ -2,7 +2,9 @@
 
 from rtc_attn.errors import CompileError, SetupError
 from rtc_attn.ops.append_kv import append_kv
+from rtc_attn.ops.apply_rope import apply_rope
 from rtc_attn.ops.attention import attention
+from rtc_attn.ops.cache_slots import cache_slots
 from rtc_attn.ops.merge_states import merge_states
 from rtc_attn.ops.paged_attention import paged_attention
 from rtc_attn.ops.plan_decode import DecodePlan, plan_decode
@@ -15,7 +17,9 @@ __all__ = [
     "DecodePlan",
     "SetupError",
     "append_kv",
+    "apply_rope",
     "attention",
+    "cache_slots",
     "dequantize",
     "merge_states",
     "paged_attention",

@@ -13,6 +13,7 @@ A = TypeVar("A")
 
 # Lengths, windows and chunks stay below this, so sums of two fit 32 bits.
 MAX_LENGTH = 2**30 - 1
+MAX_PAGES = 2**31
 
 
 class Packing(enum.IntEnum):
@@ -124,3 +125,64 @@ class Convert(Generic[A]):
     scale: A | float | None  # of the source's rank, each axis 1 or full
     divides: bool
     finds_scale: bool = False
+
+
+@dataclass(frozen=True)
+class Tokens(Generic[A]):
+    """Whose tokens the first two axes of an array hold. Row b is sequence b, or with `cu_seqlens` a row is a token."""
+
+    sequences: int
+    rows: int
+    columns: int
+    cu_seqlens: A | None = None
+
+
+@dataclass(frozen=True)
+class Rotation(Generic[A]):
+    cos: A  # [positions, pairs]
+    sin: A
+    interleaved: bool  # pair m is the channels (2m, 2m + 1), and not (m, m + pairs)
+
+
+@dataclass(frozen=True)
+class ApplyRope(Generic[A]):
+    x: A  # [rows, columns, H, D]
+    out: A
+    tokens: Tokens[A]
+    rotation: Rotation[A]
+    positions: A | None  # [rows, columns]
+    starts: A | None  # [B]: without `positions`, that of each sequence's first token, if not 0
+
+
+@dataclass(frozen=True)
+class CacheSlots(Generic[A]):
+    tokens: Tokens[A]
+    block_table: A
+    block_size: int
+    row_slots: int  # what a table row holds
+    seq_lens: A
+    slots: A  # [rows * columns]
+
+
+@dataclass(frozen=True)
+class NewKeys(Generic[A]):
+    k: A  # [rows, columns, Hk, D]
+    v: A
+    tokens: Tokens[A]
+    rotation: Rotation[A] | None = None  # of these keys, and of the queries
+    starts: A | None = None  # [B]: where the positions of both start, if not at the sequence's length
+    queries_advance: bool = True  # or all queries of a sequence have its first position
+
+
+@dataclass(frozen=True)
+class ExtendCache(Generic[A]):
+    """What comes before `attention`, whose lengths do not count the new keys yet and whose q is not rotated yet."""
+
+    attention: Attention[A]
+    new: NewKeys[A] | None
+    length: int | None  # of every sequence, in place of seq_lens. It is the call's late integer
+
+    @property
+    def query_tokens(self) -> Tokens[A]:
+        batch = self.attention.batch
+        return Tokens(batch.sequences, batch.q_rows, batch.q_len, batch.cu_seqlens_q)

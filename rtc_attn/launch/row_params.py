@@ -6,14 +6,24 @@ from typing import Annotated
 
 from rtc_attn.dtypes import SMALLEST_SCALE
 from rtc_attn.launch.params import Tensor
-from rtc_attn.launch.structs import F32, I32, I64, U32
+from rtc_attn.launch.structs import F32, I32, I64, U32, Pointer, Scalar
+from rtc_attn.views import Address
 
-KERNELS = ("append_kv", "merge_states", "convert", "find_scales")
+KERNELS = ("append_kv", "merge_states", "convert", "find_scales", "apply_rope", "cache_slots", "extend_cache")
 
 SEGMENT_VALUES = 2048  # the most of one row that a warp takes
 MAX_MERGED_ARRAYS = 8
+SHARE_HEADS = 4  # that a rotating thread takes: they share its cosines and sines, and their loads overlap
 
-CONSTANTS: dict[str, int | float] = {"kSegmentValues": SEGMENT_VALUES, "kSmallestScale": SMALLEST_SCALE}
+CONSTANTS: dict[str, int | float] = {
+    "kSegmentValues": SEGMENT_VALUES,
+    "kSmallestScale": SMALLEST_SCALE,
+    "kShareHeads": SHARE_HEADS,
+}
+
+# A call's late integer (see ops/operation.py) is filled into a struct at each launch, as a pointer is.
+LATE = "late"
+Late = Annotated[Address | None, Scalar("i64", "q")]
 
 
 class Scaling(enum.IntEnum):
@@ -80,12 +90,75 @@ class AppendParams:
     largest: F32
 
 
+@dataclass(frozen=True)
+class Tokens:
+    cu_seqlens: Tensor
+    sequences: U32
+    rows: U32
+    columns: U32
+
+
+@dataclass(frozen=True)
+class PageTable:
+    entries: Tensor  # [row, page]; with no data, row r is page r
+    pages: U32
+    block_size: U32
+    row_slots: U32
+
+
+@dataclass(frozen=True)
+class CacheSlotsParams:
+    tokens: Tokens
+    table: PageTable
+    seq_lens: Tensor
+    slots: Pointer
+
+
+@dataclass(frozen=True)
+class Rotation:
+    cos: Tensor  # [position, pair]
+    sin: Tensor
+    positions: I64
+    pairs: U32  # 0 makes a plain copy
+    interleaved: I32
+    half: U32  # where the second half of the rotated channels starts; no interleaved pair lies across it
+
+
+@dataclass(frozen=True)
+class RotatedCopy:
+    source: Tensor  # [row, column, head, channel]
+    result: Tensor
+    tokens: Tokens
+    rotation: Rotation
+    heads: U32
+    width: U32
+    octets: U32  # threads along a head
+    threads: U32
+    is_dense: I32  # both arrays are 16-bit, and every quad of channels is whole and aligned
+
+
+@dataclass(frozen=True)
+class ApplyRopeParams:
+    copy: RotatedCopy
+    positions: Tensor  # [row, column]
+    starts: Tensor
+
+
+@dataclass(frozen=True)
+class ExtendCacheParams:
+    copies: Annotated[tuple[RotatedCopy, ...], 3]  # k and v to their caches, and q to scratch
+    warps: Annotated[tuple[U32, ...], 3]
+    table: PageTable
+    cache_rows: Tensor
+    cache_row_count: U32
+    seq_lens: Tensor
+    length: Late  # of every sequence, if seq_lens has no data
+    new_lens: Pointer
+    starts: Tensor  # of the rotary positions
+    queries_advance: I32
+
+
 DECLARED: tuple[type, ...] = (
-    Scaling,
-    RowGrid,
-    ConvertParams,
-    FindScalesParams,
-    MergeStatesParams,
-    AppendSide,
-    AppendParams,
+    *(Scaling, RowGrid, ConvertParams, FindScalesParams, MergeStatesParams, AppendSide, AppendParams),
+    *(Tokens, PageTable, CacheSlotsParams, Rotation, RotatedCopy, ApplyRopeParams, ExtendCacheParams),
 )

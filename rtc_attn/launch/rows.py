@@ -64,10 +64,14 @@ def copied(program: Program, source: View, dtype: Dtype) -> View:
     return copy
 
 
+def fill(program: Program, result: View, value: float) -> None:
+    _convert(program, None, result, value)
+
+
 def launch_convert(program: Program, problem: problems.Convert[View]) -> None:
     source, scale = problem.source, problem.scale
     if problem.finds_scale and isinstance(scale, View):
-        _convert(program, None, scale, SMALLEST_SCALE)
+        fill(program, scale, SMALLEST_SCALE)
         for warps, grid, (values, scales) in _grids(source, scale):
             find = row_params.FindScalesParams(grid, values, scales, problem.result.dtype.largest)
             program.launch("find_scales", warps, find)

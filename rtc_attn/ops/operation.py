@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from rtc_attn.launch.program import SCRATCH, Program
+from rtc_attn.launch.row_params import LATE
 from rtc_attn.ops.arguments import Arguments
 from rtc_attn.runtime.arrays import CPU, LIBRARIES, Library, borrow, find_library, view_of
 from rtc_attn.runtime.build import is_switched_on
@@ -25,7 +26,11 @@ LISTS = (list, tuple, range)
 
 # The arguments that may be Python lists, with the kinds of NumPy dtype that they may hold and the one they become.
 _LENGTH_LISTS = ("seq_lens", "seq_lens_q", "seq_lens_k", "cu_seqlens_q", "cu_seqlens_k", "kv_starts")
-_INDEX_LISTS = (*_LENGTH_LISTS, "block_table", "slots", "positions")
+_INDEX_LISTS = (
+    *(*_LENGTH_LISTS, "block_table", "slots", "positions", "starts", "cu_seqlens"),
+    *("seqused_q", "seqused_k", "cu_seqlens_k_new", "page_table", "rotary_seqlens"),  # FlashAttention's names
+    *("cache_seqlens", "cache_batch_idx", "cache_leftpad"),
+)
 _FLOAT_LISTS = ("q_scale", "k_scale", "v_scale", "out_scale", "scale", "alibi_slopes", "sinks", "bias")
 _LIST_TYPES: dict[str, tuple[str, type]] = {
     **dict.fromkeys(_INDEX_LISTS, ("iu", np.int64)),
@@ -50,10 +55,14 @@ class Operation(Generic[P]):
     launch: Callable[[Program, P], None]
     reference: Callable[[Any], None]
     check_indices: Callable[[P, Host], None] | None = None  # what only the arrays' contents can show
+    bind: Callable[[P, int], P] | None = None  # checks a call's late integer, and puts it into the problem
     _prepared: dict[Any, _Prepared[P]] = field(default_factory=dict)
 
-    def __call__(self, arrays: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-        """Run on `arrays`, whose first decides the library and device. Adds the results to them and returns them."""
+    def __call__(self, arrays: dict[str, Any], options: dict[str, Any], late: int | None = None) -> dict[str, Any]:
+        """Run on `arrays`, whose first decides the library and device. Adds the results to them and returns them.
+
+        `late` is an integer that changes from call to call, and so stays out of the signature as a pointer does.
+        """
         signature: list[Any] = []
         pointers: dict[str, int] = {}
         held = []
@@ -81,7 +90,9 @@ class Operation(Generic[P]):
                 self._prepared.clear()
             self._prepared[key] = prepared
 
-        gpu = prepared.gpu
+        gpu, problem = prepared.gpu, prepared.problem
+        if late is not None and self.bind:
+            problem, pointers[LATE] = self.bind(problem, late), late
         previous = gpu.select() if gpu else CPU
         try:
             for name, allocate in prepared.allocators:
@@ -89,14 +100,14 @@ class Operation(Generic[P]):
             if gpu and prepared.executable:
                 stream = prepared.library.stream(prepared.device)
                 if self.check_indices and is_switched_on("RTC_ATTN_CHECK") and gpu.capture_id(stream) is None:
-                    self.check_indices(prepared.problem, Host(pointers, lambda at, n: gpu.download(at, n, stream)))
+                    self.check_indices(problem, Host(pointers, lambda at, n: gpu.download(at, n, stream)))
                 prepared.executable.run(pointers, stream)
             else:
                 host = Host(pointers, None)
                 if self.check_indices:
-                    self.check_indices(prepared.problem, host)
+                    self.check_indices(problem, host)
                 with np.errstate(all="ignore"):
-                    self.reference(host(prepared.problem))
+                    self.reference(host(problem))
         finally:
             if gpu:
                 gpu.restore(previous)

@@ -1,0 +1,91 @@
+// Copies tokens from one array to another, rotating their first channels on the way.
+#pragma once
+#include "tile/rope.cuh"
+#include "tile/tokens.cuh"
+
+namespace rtc {
+
+// Channels [begin, end) of a head: a quad, or less at the end of a half.
+struct Channels {
+  u32 begin, end;
+
+  RTC_FN Row of(char* head, const Tensor& t) const {
+    return {head + begin * t.stride[3], t.stride[3], i64(end) - begin, t.dtype};
+  }
+};
+
+// A thread's share: two quads of channels in up to kShareHeads heads of one token. The channels that
+// are not rotated are cut in two halves as well, so neighbouring threads always touch neighbouring quads.
+struct CopyShare {
+  const RotatedCopy& copy;
+  Token token;
+  u32 head, heads;
+  Channels low, high;
+  bool is_rotated;
+
+  RTC_FN CopyShare(const RotatedCopy& copy, u32 thread) : copy(copy) {
+    const u32 groups = ceil_div<u32>(copy.heads, kShareHeads), group = thread / copy.octets;
+    token = Token::number(group / groups, copy.tokens);
+    head = group % groups * kShareHeads;
+    heads = min<u32>(copy.heads - head, kShareHeads);
+
+    const u32 half = copy.rotation.half, rotated = 2 * copy.rotation.pairs;
+    const u32 octet = thread % copy.octets, rotated_octets = ceil_div(half, 4u);
+    if (octet < rotated_octets) {
+      low = {4 * octet, half};
+      high = {4 * octet + half, rotated};
+    } else {
+      low = {rotated + 4 * (octet - rotated_octets), copy.width};
+      high = {low.begin + 4 * (copy.octets - rotated_octets), copy.width};
+    }
+    is_rotated = octet < rotated_octets && token.has_sequence();
+  }
+
+  // Writes the share to result[i][j].
+  RTC_FN void move(u32 i, u32 j, u64 position) const {
+    char* from = at(copy.source, token.row, token.column, head);
+    char* to = at(copy.result, i, j, head);
+    if (!is_rotated && from == to && copy.source.stride[2] == copy.result.stride[2] &&
+        copy.source.stride[3] == copy.result.stride[3])
+      return;
+    copy.is_dense ? move_dense(to, from, position) : move_strided(to, from, position);
+  }
+
+  RTC_FN Turn turn_at(u64 position) const { return {copy.rotation, is_rotated ? position : ~0ull, low.begin}; }
+
+  // All loads start before the first is used, which the branches of a `Row` would prevent.
+  RTC_FN void move_dense(char* to, const char* from, u64 position) const {
+    using Stored = Vector<u16, 4>;
+    u64 lows[kShareHeads], highs[kShareHeads];
+#pragma unroll
+    for (u32 h = 0; h < kShareHeads; ++h) {
+      const char* source = from + min(h, heads - 1) * copy.source.stride[2];
+      lows[h] = read<u64>(source + 2 * low.begin);
+      highs[h] = read<u64>(source + 2 * high.begin);
+    }
+    const Turn turn = turn_at(position);
+    const Dtype type = copy.source.dtype == Dtype::fp16 ? Dtype::fp16 : Dtype::bf16;  // prunes the other types
+    const auto same = [](u32 bits) { return bits; };
+#pragma unroll
+    for (u32 h = 0; h < kShareHeads; ++h) {
+      if (h >= heads) continue;
+      QuadBits x = map<u32>(bit_cast<Stored>(lows[h]), same), y = map<u32>(bit_cast<Stored>(highs[h]), same);
+      if (is_rotated) turn.apply(x, y, type);
+      write(to + h * copy.result.stride[2] + 2 * low.begin, map<u16>(x, same));
+      write(to + h * copy.result.stride[2] + 2 * high.begin, map<u16>(y, same));
+    }
+  }
+
+  RTC_FN void move_strided(char* to, char* from, u64 position) const {
+    const Turn turn = turn_at(position);
+#pragma unroll 1
+    for (u32 h = 0; h < heads; ++h, from += copy.source.stride[2], to += copy.result.stride[2]) {
+      QuadBits x = low.of(from, copy.source).load_bits(0), y = high.of(from, copy.source).load_bits(0);
+      if (is_rotated) turn.apply(x, y, copy.source.dtype);
+      low.of(to, copy.result).store_bits(0, x);
+      high.of(to, copy.result).store_bits(0, y);
+    }
+  }
+};
+
+}  // namespace rtc

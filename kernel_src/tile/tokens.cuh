@@ -1,0 +1,49 @@
+// Which sequence a new token belongs to, and where it lies in a cache. No index is trusted.
+#pragma once
+#include "tile/tensor.cuh"
+
+namespace rtc {
+
+RTC_FN int first_token(const Tokens& tokens, int sequence) {
+  return int(clamp<i64>(load_integer(tokens.cu_seqlens, sequence), 0, tokens.rows));
+}
+
+RTC_FN int count_tokens(const Tokens& tokens, int sequence) {
+  if (!tokens.cu_seqlens.data) return tokens.columns;
+  return max(first_token(tokens, sequence + 1) - first_token(tokens, sequence), 0);
+}
+
+// Token `index` of the `count` that `sequence` has. A packed row outside every sequence has a count of 0.
+struct Token {
+  u32 row, column;
+  int sequence, index, count;
+
+  static RTC_FN Token number(u32 n, const Tokens& tokens) {
+    const u32 row = n / tokens.columns, column = n % tokens.columns;
+    if (!tokens.cu_seqlens.data) return {row, column, int(row), int(column), int(tokens.columns)};
+    if (tokens.sequences == 0) return {row, column};
+    int low = 0;
+    for (int high = tokens.sequences; high - low > 1;) {
+      const int middle = low + (high - low) / 2;
+      if (first_token(tokens, middle) <= int(row)) low = middle; else high = middle;
+    }
+    const int index = int(row) - first_token(tokens, low), count = count_tokens(tokens, low);
+    return {row, column, low, index, 0 <= index && index < count ? count : 0};
+  }
+
+  RTC_FN bool has_sequence() const { return count > 0; }
+};
+
+struct Place {
+  u32 page, offset;
+  bool exists;
+};
+
+// Slot `position` along a row of the table.
+RTC_FN Place find_place(const PageTable& table, u32 row, u64 position) {
+  if (position >= table.row_slots) return {};
+  const u64 page = table.entries.data ? load_integer(table.entries, row, u32(position) / table.block_size) : row;
+  return {u32(page), u32(position) % table.block_size, page < table.pages};
+}
+
+}  // namespace rtc

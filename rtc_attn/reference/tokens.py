@@ -1,0 +1,40 @@
+"""Which sequence each token of a batched or packed array belongs to."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rtc_attn.problems import Tokens
+from rtc_attn.reference.numbers import Array
+
+
+def check_tokens(tokens: Tokens[Array], name: str) -> None:
+    """`name` is the caller's for cu_seqlens."""
+    starts = tokens.cu_seqlens
+    if starts is None:
+        return
+    is_bad = (starts[1:] < starts[:-1]) | (starts[1:] > tokens.rows)
+    is_bad[:1] |= starts[0] != 0
+    for index in np.flatnonzero(is_bad)[:1]:
+        raise ValueError(
+            f"sequence {index} has the rows {starts[index]} to {starts[index + 1]}; "
+            f"{name} needs to rise from 0 to at most the {tokens.rows} tokens"
+        )
+
+
+def count_tokens(tokens: Tokens[Array]) -> Array:
+    if tokens.cu_seqlens is None:
+        return np.full(tokens.sequences, tokens.columns, np.int64)
+    return np.diff(tokens.cu_seqlens.astype(np.int64))
+
+
+def locate(tokens: Tokens[Array]) -> tuple[Array, Array]:
+    """Each token's sequence, and its index in it. Packed rows after the last sequence are left out."""
+    counts = count_tokens(tokens)
+    sequence = np.repeat(np.arange(tokens.sequences), counts)
+    return sequence, np.arange(len(sequence)) - (np.cumsum(counts) - counts)[sequence]
+
+
+def flattened(x: Array) -> Array:
+    """From [rows, columns, ...] to [tokens, ...]."""
+    return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
