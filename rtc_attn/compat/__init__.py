@@ -1,5 +1,5 @@
 """Other libraries' signatures and conventions, on our kernels."""
 
-from rtc_attn.compat import aiter
+from rtc_attn.compat import aiter, flash_attn, paddle
 
-__all__ = ["aiter"]
+__all__ = ["aiter", "flash_attn", "paddle"]

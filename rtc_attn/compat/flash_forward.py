@@ -1,0 +1,143 @@
+"""The conventions that FlashAttention-3's attention calls share, with each other and with Paddle's port."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from rtc_attn.dtypes import FLOATS, HALVES, Dtype
+from rtc_attn.launch.attention import launch_attention
+from rtc_attn.launch.program import Program
+from rtc_attn.launch.rows import fill
+from rtc_attn.ops import attention
+from rtc_attn.ops.arguments import Arguments, check_flag, check_integer, check_number, check_shape
+from rtc_attn.ops.keywords import check_indices, length_hint
+from rtc_attn.ops.operation import Operation
+from rtc_attn.problems import Attention
+from rtc_attn.reference import attention as reference
+from rtc_attn.reference.numbers import Array
+from rtc_attn.views import View
+
+MAX_HEAD_DIM_WITH_QV = 64
+
+_DESCALES = {"q_descale": "q_scale", "k_descale": "k_scale", "v_descale": "v_scale"}
+_OUR_NAMES = _DESCALES | {
+    "qv": "value_q",
+    "seqused_q": "seq_lens_q",
+    "seqused_k": "seq_lens_k",
+    "cache_seqlens": "seq_lens",
+    "cache_batch_idx": "cache_rows",
+    "cache_leftpad": "kv_starts",
+    "page_table": "block_table",
+}
+
+
+def longest(name: str, value: object) -> int:
+    """A max_seqlen argument as a hint. An array counts as unknown, since reading it could wait for the GPU."""
+    return 0 if hasattr(value, "shape") and not isinstance(value, numbers.Number) else length_hint(name, value)
+
+
+def check_window(window_size: object) -> tuple[int, int]:
+    """Any negative side is open, and becomes -1."""
+    if not isinstance(window_size, tuple) or len(window_size) != 2:
+        raise TypeError(f"window_size is {window_size!r}; it needs a pair (left, right)")
+    left, right = (_at_least("a side of window_size", side, -1) for side in window_size)
+    return left, right
+
+
+def _at_least(name: str, value: object, least: int) -> int:
+    """Upstream gives all smaller values the meaning of `least`."""
+    return max(check_integer(name, value, -(2**63)), least)
+
+
+def check_forward(
+    args: Arguments,
+    check: Callable[..., Attention[View]] = attention.check,
+    *,
+    names: tuple[str, str, str] = ("q", "k", "v"),
+    softmax_scale: object,
+    causal: object,
+    window_size: object,
+    attention_chunk: object = 0,
+    softcap: object,
+    num_splits: object,
+    pack_gqa: object,
+    sm_margin: object,
+    return_lse: bool,
+    longest_q: int = 0,
+    longest_k: int = 0,
+) -> Attention[View]:
+    """Put upstream's arguments to one of our own checks. `names` are upstream's for q, k and v."""
+    is_packed = "cu_seqlens_q" in args.given
+    q_layout = "[T, Hq, D] with cu_seqlens_q" if is_packed else "[B, Sq, Hq, D]"
+    q = args.array(names[0], (*(HALVES if args.chip else FLOATS), Dtype.fp8_e4m3), q_layout)
+    k, v = (args.array(name, [q.dtype]) for name in names[1:])
+    if "qv" in args.given:
+        _check_allows_qv(q)
+    if q.dtype is not Dtype.fp8_e4m3:
+        args.given = {name: view for name, view in args.given.items() if name not in _DESCALES}
+    descales = [args.array(name, [Dtype.fp32], "[B, Hk]") for name in _DESCALES if name in args.given]
+
+    args.given = {_OUR_NAMES.get(name, name): view for name, view in args.given.items()} | {"q": q, "k": k, "v": v}
+    problem = check(
+        args,
+        scale=None if softmax_scale is None else check_number("softmax_scale", softmax_scale),
+        causal=causal,
+        window=check_window(window_size),
+        chunk=_at_least("attention_chunk", attention_chunk, 0) or None,
+        softcap=max(check_number("softcap", softcap), 0.0),
+        num_splits=_at_least("num_splits", num_splits, 0),
+        longest_q=longest_q,
+        longest_k=longest_k,
+    )
+    for descale in descales:
+        check_shape(descale, (problem.batch.sequences, k.shape[-2]), "with one value for each sequence and KV head")
+    if problem.value_q and softmax_scale is None:
+        problem = replace(problem, scale=(q.shape[-1] + v.shape[-1]) ** -0.5)
+    hints = replace(
+        problem.hints,
+        pack_gqa=None if pack_gqa is None else check_flag("pack_gqa", pack_gqa),
+        idle_processors=check_integer("sm_margin", sm_margin, 0),
+    )
+    return replace(problem, hints=hints, lse=heads_first_lse(args, q) if return_lse else None, fp8_weights=True)
+
+
+def _check_allows_qv(q: View) -> None:
+    if q.dtype is Dtype.fp8_e4m3:
+        raise TypeError(f"qv was given and {q.name} has the dtype {q.dtype}; qv needs fp16 or bf16")
+    if q.shape[-1] > MAX_HEAD_DIM_WITH_QV:
+        raise ValueError(
+            f"qv was given and {q.name} has a head size of {q.shape[-1]}; qv needs at most {MAX_HEAD_DIM_WITH_QV}"
+        )
+
+
+def heads_first_lse(args: Arguments, q: View) -> View:
+    """A result [B, Hq, Sq], or [Hq, T] for a packed q, seen in the order of a problem."""
+    *batch, tokens, heads, _ = q.shape
+    lse = args.result("lse", Dtype.fp32, (*batch, heads, tokens))
+    return lse.transposed(0, 2, 1) if batch else lse.transposed(1, 0).with_axis(1)
+
+
+def launch_forward(program: Program, problem: Attention[View]) -> None:
+    """Attention, but with upstream's LSE of +inf where the key tensor as a whole is empty."""
+    launch_attention(program, problem)
+    if problem.lse and not problem.k.values.size:
+        fill(program, problem.lse, math.inf)
+
+
+def reference_forward(problem: Attention[Array]) -> None:
+    reference.attention(problem)
+    if problem.lse is not None and not problem.k.values.size:
+        problem.lse[...] = math.inf
+
+
+_OPERATION = Operation(check_forward, launch_forward, reference_forward, check_indices)
+
+
+def forward(arrays: dict[str, Any], **options: Any) -> Any:
+    """`arrays` starts with q, k and v, under the caller's names for them."""
+    results = _OPERATION(arrays, {"names": tuple(arrays)[:3], **options})
+    return (results["out"], results["lse"]) if options["return_lse"] else results["out"]
