@@ -1,4 +1,4 @@
-"""What a decode call costs besides GPU time: host time, the first call, and scratch memory."""
+"""What a call costs besides GPU time: host time, the first call, and scratch memory."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn import paged_attention
+from rtc_attn import attention, paged_attention
 from rtc_attn.dtypes import Dtype
 from rtc_attn.runtime.gpu import import_cupy
 
@@ -55,20 +55,21 @@ def _warm_calls() -> dict[str, Callable[[], Any]]:
     return calls
 
 
-def _first_call_seconds(cache_dir: str) -> float:
+def _first_call_seconds(cache_dir: str, is_prefill: bool) -> float:
     os.environ["RTC_ATTN_CACHE_DIR"] = cache_dir
     os.environ.pop("RTC_ATTN_NO_COMPILE", None)
     arrays, device = _arrays(8, 1024), import_cupy().cuda.Device()
+    prompt = import_cupy().asarray(np.ones((1, 4096, 8, 128), Dtype.bf16.numpy))
     device.synchronize()
     began = time.perf_counter()
-    paged_attention(*arrays)
+    attention(prompt, prompt, prompt, causal=True) if is_prefill else paged_attention(*arrays)
     device.synchronize()
     return time.perf_counter() - began
 
 
-def _in_a_new_process(cache_dir: str) -> float:
+def _in_a_new_process(cache_dir: str, is_prefill: bool = False) -> float:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_first_call_seconds, cache_dir).result()
+        return pool.submit(_first_call_seconds, cache_dir, is_prefill).result()
 
 
 def _scratch_mib(batch: int, length: int) -> float:
@@ -86,6 +87,8 @@ def measure_host_costs() -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache_dir:
         costs["first call, empty cache, s"] = _in_a_new_process(cache_dir)
         costs["first call, warm disk cache, ms"] = _in_a_new_process(cache_dir) * 1e3
+    with tempfile.TemporaryDirectory() as cache_dir:
+        costs["first prefill call, empty cache, s"] = _in_a_new_process(cache_dir, is_prefill=True)
     for batch, length in ((1, 1024), (1, 2**20), (256, 1024)):
         costs[f"scratch for {batch} x {length}, MiB"] = _scratch_mib(batch, length)
     return costs

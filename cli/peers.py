@@ -1,8 +1,9 @@
-"""Other libraries' decode calls, on the same memory as ours."""
+"""Other libraries' calls, on the same memory as ours."""
 
 from __future__ import annotations
 
 import functools
+import importlib
 import importlib.util
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +13,7 @@ import numpy as np
 
 from rtc_attn.dtypes import Dtype
 
+from .prompts import Prompts
 from .workloads import Workload
 
 Calls = list[Callable[[], Any]]
@@ -65,3 +67,33 @@ def peers_for(work: Workload) -> dict[str, Callable[[Workload], Calls]]:
     return {"FlashInfer fa2": _flashinfer_fa2} | (
         {"FlashInfer XQA": _flashinfer_xqa} if work.shape.block_size >= 16 else {}
     )
+
+
+def _flash_attention_3(module: str, work: Prompts) -> Calls:
+    run = importlib.import_module(module).flash_attn_func
+    return [partial(run, *map(_tensor, qkv), causal=work.shape.causal) for qkv in work.inputs]
+
+
+def _sdpa(backend: str, work: Prompts) -> Calls:
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.functional import scaled_dot_product_attention
+
+    def run(*qkv: Any) -> Any:
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            return scaled_dot_product_attention(*qkv, is_causal=work.shape.causal, enable_gqa=True).transpose(1, 2)
+
+    return [partial(run, *(_tensor(x).transpose(1, 2) for x in qkv)) for qkv in work.inputs]
+
+
+def prefill_peers_for(work: Prompts) -> dict[str, Callable[[Prompts], Calls]]:
+    shape, peers = work.shape, dict[str, Callable[[Prompts], Calls]]()
+    if shape.block_size or importlib.util.find_spec("torch") is None:
+        return peers
+    for module in ("fa3_fwd_interface", "flash_attn_interface"):  # a forward-only build, and upstream's
+        if importlib.util.find_spec(module):
+            peers["FA3"] = partial(_flash_attention_3, module)
+    if shape.dtype.itemsize == 2:
+        peers["cuDNN"] = partial(_sdpa, "CUDNN_ATTENTION")
+        if shape.head_dim == shape.v_dim:
+            peers["PyTorch's FA2"] = partial(_sdpa, "FLASH_ATTENTION")
+    return peers

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import statistics
 import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from rtc_attn.runtime.gpu import import_cupy
 
 CALLS_IN_A_GRAPH = 8
 REPLAYS = 15
+ROUNDS = 3
+REST_SECONDS = 0.3
 
 
 def microseconds(calls: Sequence[Callable[[], Any]]) -> float:
@@ -43,3 +46,13 @@ def microseconds(calls: Sequence[Callable[[], Any]]) -> float:
             end.synchronize()
             times.append(cuda.get_elapsed_time(start, end) * 1e3 / len(cycle))
     return float(statistics.median(times[3:]))
+
+
+def microseconds_in_turns(rivals: dict[str, Sequence[Callable[[], Any]]]) -> dict[str, float]:
+    """For work that reaches the GPU's power limit, whose clock then depends on what ran before."""
+    times = {name: list[float]() for name in rivals}
+    for _ in range(ROUNDS):
+        for name, calls in rivals.items():
+            time.sleep(REST_SECONDS)
+            times[name].append(microseconds(calls))
+    return {name: statistics.median(values) for name, values in times.items()}

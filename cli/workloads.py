@@ -51,6 +51,21 @@ SHAPES = {
 }
 
 
+def repeated(pool: Any, count: int) -> Any:
+    """A device array of `count` items, which repeats those of a host array."""
+    cupy = import_cupy()
+    source = cupy.asarray(pool.view(np.uint8))
+    array = cupy.empty((count, *source.shape[1:]), np.uint8)
+    for first in range(0, count, len(source)):
+        part = array[first : first + len(source)]
+        part.data.copy_from_device(source.data, part.nbytes)
+    return array.view(pool.dtype)
+
+
+def to_host(out: Any) -> Any:
+    return out.get().astype(np.float32) if hasattr(out, "get") else out.float().cpu().numpy()
+
+
 class Workload:
     """A shape's arrays on the GPU, with shuffled pages and as many copies of the caches as it takes."""
 
@@ -74,16 +89,7 @@ class Workload:
         self.q, self.table = cupy.asarray(self._q), cupy.asarray(self._table)
         self.seq_lens = cupy.asarray(np.array(shape.lengths, np.int32))
         copies = min(-(-CYCLED_BYTES // shape.cache_bytes), 256)
-        self.caches = [tuple(self._repeated(pool) for pool in self._pools) for _ in range(copies)]
-
-    def _repeated(self, pool: Any) -> Any:
-        cupy = import_cupy()
-        source = cupy.asarray(pool.view(np.uint8))
-        cache = cupy.empty((len(self.page_order), *source.shape[1:]), np.uint8)
-        for first in range(0, len(cache), len(source)):
-            part = cache[first : first + len(source)]
-            part.data.copy_from_device(source.data, part.nbytes)
-        return cache.view(pool.dtype)
+        self.caches = [tuple(repeated(pool, len(self.page_order)) for pool in self._pools) for _ in range(copies)]
 
     def calls(self, planned: bool) -> list[Callable[[], Any]]:
         shape = self.shape
@@ -108,6 +114,5 @@ class Workload:
 
 
 def relative_error(out: Any, rows: list[int], expected: Any) -> float:
-    values = out.get() if hasattr(out, "get") else out.float().cpu().numpy()
-    got = values[rows].astype(np.float32).reshape(expected.shape)
+    got = to_host(out)[rows].reshape(expected.shape)
     return float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
