@@ -37,7 +37,7 @@ struct TileScores {
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
       const TileRow row(p.tiling, first_row + WideMma::col(c));
-      values[c] = of(work.first_token + min(row.token, work.task.live - 1), work.first_head + row.head);
+      values[c] = of(work.first_token + min<int>(row.token, work.task.live - 1), work.first_head + row.head);
     }
     return values;
   }
@@ -51,6 +51,7 @@ struct TileScores {
   }
 
   // Returns the unit of the changed scores.
+  template <bool kDense>
   RTC_FN float apply_extras(const TokenScales<kKeys>& scales) const {
     const Scoring& scoring = p.scoring;
     const auto scale = per_query([&](int token, int head) {
@@ -66,9 +67,11 @@ struct TileScores {
       update([&](float x, int c, int row) { return x - slope[c] * fabsf(ahead[c] - (row - WideMma::row(0))); });
     }
     if (scoring.softcap > 0) cap(scoring.softcap, scoring.inverse_softcap);
-    if (scoring.bias.data) add_bias(scoring.bias);
-    if (scoring.mask.data) update_from(scoring.mask, [](float x, const char* at) { return read<u8>(at) ? x : -kInf; });
-    return scoring.bias.data ? 1.0f : kLog2E;
+    if constexpr (kDense) {
+      if (scoring.bias.data) add_bias(scoring.bias);
+      if (scoring.mask.data) update_from(scoring.mask, [](float x, const char* at) { return read<u8>(at) ? x : -kInf; });
+    }
+    return kDense && scoring.bias.data ? 1.0f : kLog2E;
   }
 
   // Most tiles stay well below the cap, where tanh needs no exponential.
@@ -119,9 +122,9 @@ struct TileScores {
   }
 };
 
-// kExtras adds ALiBi, softcap, bias, dense masks and per-token scales, each of which the parameters may leave off.
-template <Dtype kWeightType, int kKeys, bool kExtras>
+template <Dtype kWeightType, int kKeys, Rules kRules>
 struct QueryBlock {
+  static constexpr bool kExtras = kRules != Rules::plain;
   static constexpr int kCols = WideMma::kLaneCols;
   using Softmax = OnlineSoftmax<WideMma, kWeightType, kSoftmaxSlack>;
 
@@ -129,17 +132,19 @@ struct QueryBlock {
   const Work& work;
   int first_row;
   Softmax& softmax;
+  Range clear = work.clear;  // copies, so that they stay in registers
+  float scale = work.scale * kLog2E;
 
   // Turns dot products into weights. The caller rescales what it has summed so far.
   template <class Scales>
   RTC_FN Rescale<WideMma> weigh(WideMma::C (&s)[kKeys / 16], int first_key, const Scales& scales) const {
     const TileScores<kKeys> scores = {s, p, work, first_row, first_key};
-    const bool is_clear = work.clear.covers(first_key, kKeys);
+    const bool is_clear = clear.covers(first_key, kKeys);
 
     // A score times `unit` is a logit. That product is folded into the exponential, unless the unit is
     // not positive: then it would change which score is largest, and no tile counts as clear.
-    float unit = work.scale * kLog2E;
-    if constexpr (kExtras) unit = work.trusted.is_empty() ? 1.0f : scores.apply_extras(scales);
+    float unit = scale;
+    if constexpr (kExtras) unit = work.trusted.is_empty() ? 1.0f : scores.template apply_extras<kRules == Rules::dense>(scales);
     if (!is_clear) {
       if (!kExtras && !(unit > 0)) {
         scores.update([&](float x, int, int) { return x * unit; });
@@ -173,15 +178,13 @@ struct QueryBlock {
     for (int c = 0; c < kCols; ++c) {
       const auto totals = softmax.finish(c);
       const TileRow row(p.tiling, first_row + WideMma::col(c));
-      const int token = work.first_token + row.token, head = work.first_head + row.head;
-      if (row.token >= work.task.tokens) continue;
+      if (row.token >= u32(work.task.tokens)) continue;
 
       State state = {{{totals.inverse_sum == 0 ? 0.0f : totals.inverse_sum * work.v_scale}}, totals.lse};
-      if (work.split == 0) state = with_sink(output, head, state);
+      if (output.sinks.data && work.split == 0) state = with_sink(output, work.first_head + row.head, state);
       if (work.task.faulty) state = {{{kNaN}}, kNaN};
-      if (output.lse.data && first_channel + WideMma::row(0) == 0)
-        write(at(output.lse, work.task.q_row, token, head) + work.split * p.lse_split_stride, state.lse);
-      char* to = at(output.out, work.task.q_row, token, head) + work.split * p.out_split_stride;
+      if (output.lse.data && first_channel + WideMma::row(0) == 0) write(work.lse + row.offset_in(output.lse), state.lse);
+      char* to = work.out + row.offset_in(output.out);
       if (output.out.dtype == Dtype::fp32)
         store_row<Dtype::fp32, kWidth>(to, out, c, state.out[0], first_channel);
       else

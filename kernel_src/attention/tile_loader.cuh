@@ -8,7 +8,7 @@ namespace rtc {
 
 template <Dtype kStored, int kKeys>
 struct TileLoader {
-  static constexpr int kBand = kKeys % 32 ? 16 : 32;
+  static constexpr int kBand = 16;
 
   const HopperPrefill& p;
   const Work& work;

@@ -40,6 +40,7 @@ struct alignas(16) Work {
   Range span;     // the keys of the tiles to visit, of which there is at least one
   Range clear;    // the keys that need no mask
   Range trusted;  // the keys that hold real data; the others may be anything
+  char *out, *lse;  // of the first token and head
   float scale, v_scale;
   int first_token, first_head, kv_head, split;
   Task task;
@@ -48,10 +49,12 @@ struct alignas(16) Work {
 };
 
 struct TileRow {
-  int token, head;  // counted from the item's first
+  u32 token, head;  // counted from the item's first
 
   RTC_FN TileRow(const Tiling& tiling, u32 row)
       : token(row * tiling.inverse_packed_heads >> 16), head(row - token * tiling.packed_heads) {}
+
+  RTC_FN i64 offset_in(const Tensor& t) const { return token * t.stride[1] + head * t.stride[2]; }
 };
 
 RTC_FN u32 count_items(const Tiling& tiling) {
@@ -99,6 +102,9 @@ RTC_FN Work describe_work(const Prefill& p, u32 item) {
   work.scale = p.scoring.scale * load_scale(p.q_scale, task.sequence, work.kv_head) *
                load_scale(p.cache.k_scale, task.sequence, work.kv_head);
   work.v_scale = load_scale(p.cache.v_scale, task.sequence, work.kv_head) / load_scale(p.output.scale);
+  const auto first_of = [&](const Tensor& t) { return at(t, task.q_row, work.first_token, work.first_head); };
+  work.out = first_of(p.output.out) + work.split * p.out_split_stride;
+  work.lse = first_of(p.output.lse) + work.split * p.lse_split_stride;
   if (task.faulty || task.keys.is_empty()) return work;
 
   const int begin = task.keys.begin - u32(task.first_slot + task.keys.begin) % tiling.key_alignment;

@@ -19,7 +19,7 @@ using QTile = SharedTile<kDtype, kRows, kHeadDim>;
 using KTile = SharedTile<kDtype, kTileKeys, kHeadDim>;
 using VTile = SharedTile<kDtype, kTileKeys, kValueDim>;
 using ValueQTile = SharedTile<kDtype, kValueQuery ? kRows : 16, kValueQuery ? kValueDim : 8>;
-using Block = QueryBlock<kDtype, kTileKeys, kExtras>;
+using Block = QueryBlock<kDtype, kTileKeys, kRules>;
 
 struct Shared {
   QTile q;
@@ -59,7 +59,7 @@ RTC_FN void copy_queries(Tile& tile, const Tensor& from, const Prefill& p, const
 #pragma unroll 1
   for (int first = 16 * warp_in_block(); first < kRows; first += 16 * kWarps) {
     const TileRow row(p.tiling, first + lane() % 16);
-    const int token = work.first_token + min(row.token, work.task.tokens - 1);
+    const int token = work.first_token + min<int>(row.token, work.task.tokens - 1);
     typename Tile::template Fill<16, kDtype> fill;
     fill.start(tile, first, at(from, work.task.q_row, token, work.first_head + row.head), {0, 16});
     fill.release();
@@ -109,7 +109,7 @@ RTC_FN void attend(const Prefill& p, Shared& smem) {
   const auto look_up = [&](int key) { return KeyRow(p.cache, work, key + k.first() + lane() % k.kCount); };
   const auto start_keys = [&](const KeyRow& row, int key, int parity) {
     k.start(smem.k, p.cache.k, row, work, key);
-    if (kExtras && k.exists()) row.copy_scales(smem.scales[parity], p.cache, work, key, k.first(), k.kCount);
+    if (Block::kExtras && k.exists()) row.copy_scales(smem.scales[parity], p.cache, work, key, k.first(), k.kCount);
   };
 
   KeyRow row = look_up(work.span.begin);

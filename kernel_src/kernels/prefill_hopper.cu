@@ -19,6 +19,7 @@
 namespace rtc {
 
 constexpr bool kIsFp8 = kDtype == Dtype::fp8_e4m3;
+constexpr bool kExtras = kRules != Rules::plain;
 constexpr int kRows = 64 * kConsumers;
 constexpr int kConsumerWarps = 4 * kConsumers;
 constexpr int kValueBlocks = ceil_div(kValueDim, 16);
@@ -30,7 +31,7 @@ using QTile = SharedTile<kDtype, kRows, kHeadDim>;
 using KTile = SharedTile<kDtype, kTileKeys, kHeadDim>;
 using StoredVTile = SharedTile<kDtype, kTileKeys, kValueDim>;
 using VTile = Choose<kIsFp8, SharedTile<kDtype, kValueBlocks * 16, kTileKeys>, StoredVTile>::Type;
-using Block = QueryBlock<kDtype, kTileKeys, kExtras>;
+using Block = QueryBlock<kDtype, kTileKeys, kRules>;
 using Loader = TileLoader<kKvDtype, kTileKeys>;
 
 struct Shared {
@@ -125,21 +126,29 @@ struct Producer {
     loader.clear_untrusted(tile);
   }
 
-  RTC_FN void run() {
-    const bool takes_turns = warp >= 2 || !uses_boxes();
+  // Calls load(n, loader) for this warp's tiles: every second one if two warps take turns.
+  template <bool kSchedules, class Load>
+  RTC_FN void for_each_tile(bool takes_turns, Load load) {
 #pragma unroll 1
     for (u32 item = 0, n = 0;; ++item) {
-      if (warp == 1) schedule(item);
+      if (kSchedules && warp == 1) schedule(item);
       const Work& work = smem.receive_work(item);
       if (!work.exists()) return;
 #pragma unroll 1
       for (int key = work.span.begin; key < work.span.end && (takes_turns || warp == 0); key += kTileKeys, ++n) {
-        if (takes_turns && n % 2 != warp % 2) continue;
-        const Loader loader(p, work, key);
-        if (warp < 2) load_keys(n, loader); else load_values(n, loader, smem.v[n % kStages], smem.untransposed[n % 2]);
+        if (!takes_turns || n % 2 == warp % 2) load(n, Loader(p, work, key));
       }
       smem.work_ring.release(item);
     }
+  }
+
+  RTC_FN void run() {
+    if (warp < 2)
+      for_each_tile<true>(!uses_boxes(), [&](u32 n, const Loader& loader) { load_keys(n, loader); });
+    else
+      for_each_tile<false>(true, [&](u32 n, const Loader& loader) {
+        load_values(n, loader, smem.v[n % kStages], smem.untransposed[n % 2]);
+      });
   }
 };
 

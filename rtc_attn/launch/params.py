@@ -1,5 +1,6 @@
 """The attention kernels' parameters. Kernels see all of this as "generated/params.cuh"."""
 
+import enum
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -15,6 +16,14 @@ CONSTANTS: dict[str, int | float] = {
     "kTaskCost": TASK_COST,
     "kShortestFixedPiece": SHORTEST_FIXED_PIECE,
 }
+
+
+class Rules(enum.IntEnum):
+    """What a prefill kernel can do to a score, besides scaling and hiding it. Parameters may leave each rule off."""
+
+    plain = 0
+    extras = 1  # ALiBi, softcap and per-token scales
+    dense = 2  # those, bias and masks
 
 
 @dataclass(frozen=True)
@@ -193,7 +202,7 @@ class HopperPrefill:
 
 
 DECLARED: tuple[type, ...] = (
-    *(Dtype, Packing, Tensor, TensorMap),
+    *(Dtype, Packing, Rules, Tensor, TensorMap),
     *(Batch, Schedule, PagedCache, Scoring, Output, Partials, DecodeParams, MergePiecesParams, PlanParams),
     *(Tiling, PlanPrefillParams, Prefill, HopperPrefill),
 )

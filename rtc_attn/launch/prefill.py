@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from rtc_attn.dtypes import HALVES, Dtype
 from rtc_attn.launch import operands, params
-from rtc_attn.launch.params import tensor
+from rtc_attn.launch.params import Rules, tensor
 from rtc_attn.launch.program import Program
 from rtc_attn.launch.rows import launch_merge_states
 from rtc_attn.launch.specs import PrefillShape, PrefillSpec
@@ -25,9 +25,8 @@ MERGE_COST = 3
 def launch_prefill(program: Program, problem: Attention[View], short_tokens: int = 0) -> None:
     """Sequences of a packed q with at most `short_tokens` tokens are left out."""
     q, k, v = problem.q.values, problem.k.values, problem.v.values
-    extras = operands.has_extras(problem) or problem.q.per_token is not None or problem.value_q is not None
     shape = PrefillShape(q.dtype, k.dtype, k.shape[3], v.shape[3])
-    spec = PrefillSpec(program.chip.target, shape, extras, problem.value_q is not None)
+    spec = PrefillSpec(program.chip.target, shape, _rules(problem), problem.value_q is not None)
     box_keys = _box_keys(spec, problem)
     tiling = _plan(program, spec, problem, short_tokens, box_keys if problem.block_table else 1)
 
@@ -57,6 +56,12 @@ def launch_prefill(program: Program, problem: Attention[View], short_tokens: int
     if outs and lses:
         lse = lse or program.scratch(Dtype.fp32, *out.shape[:-1])
         launch_merge_states(program, MergeStates((outs,), (lses,), out, lse))
+
+
+def _rules(problem: Attention[View]) -> Rules:
+    if problem.bias or problem.mask:
+        return Rules.dense
+    return Rules.extras if operands.has_extras(problem) or problem.q.per_token or problem.value_q else Rules.plain
 
 
 def _plan(

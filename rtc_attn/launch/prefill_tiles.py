@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rtc_attn.dtypes import Dtype
+from rtc_attn.launch.params import Rules
 from rtc_attn.launch.targets import Target
 from rtc_attn.launch.tiles import round_up
 
@@ -33,11 +34,11 @@ def _row_bytes(dtype: Dtype, width: int) -> int:
     return round_up(width * dtype.itemsize, 128)
 
 
-def warp_tiles(target: Target, head_dim: int, v_dim: int, extras: bool, value_query: bool) -> PrefillTiles:
+def warp_tiles(target: Target, head_dim: int, v_dim: int, rules: Rules, value_query: bool) -> PrefillTiles:
     """The largest tiles that fit. A warp has two groups of 16 rows if it can, since they share each load of K and V."""
     k_row, v_row = (_row_bytes(Dtype.bf16, width) for width in (head_dim, v_dim))
     slices = 1 if v_dim <= 256 else 2
-    shapes = [(4, 2)] * (v_dim <= 128 and not extras) + [(4, 1), (2, 1)]
+    shapes = [(4, 2)] * (v_dim <= 128 and rules is Rules.plain) + [(4, 1), (2, 1)]
     for (warps, groups), keys in ((shape, keys) for shape in shapes for keys in (64, 32, 16)):
         rows = warps // slices * groups * 16
         size = rows * (k_row + v_row * value_query) + keys * (k_row + v_row + 16) + SMALL_STRUCTS_BYTES
@@ -46,8 +47,8 @@ def warp_tiles(target: Target, head_dim: int, v_dim: int, extras: bool, value_qu
     raise ValueError(f"head sizes of {head_dim} and {v_dim} do not fit the shared memory of {target.name}")
 
 
-def hopper_tiles(target: Target, dtype: Dtype, head_dim: int, v_dim: int, extras: bool) -> PrefillTiles:
-    is_fp8 = dtype.itemsize == 1
+def hopper_tiles(target: Target, dtype: Dtype, head_dim: int, v_dim: int, rules: Rules) -> PrefillTiles:
+    is_fp8, extras = dtype.itemsize == 1, rules is not Rules.plain
     k_row, v_row = (_row_bytes(dtype, width) for width in (head_dim, v_dim))
     # With small heads the exponentials take as long as the products, and a third consumer helps to hide them.
     consumers = 3 if max(head_dim, v_dim) <= 64 and not (extras or is_fp8) else 2
@@ -62,8 +63,8 @@ def hopper_tiles(target: Target, dtype: Dtype, head_dim: int, v_dim: int, extras
         return query_stages * rows * k_row + stages * stage + 2 * keys * v_row * is_fp8 + 1024
 
     budget = 128 if consumers == 3 else 208 if is_fp8 else 192
-    budget -= 32 * extras
-    choices = range(128, 0, -32 // dtype.itemsize)
+    budget -= 16 * extras
+    choices = range(64 if rules is Rules.dense else 128, 0, -32 // dtype.itemsize)
     keys = next(n for n in choices if registers(n) <= budget and size(n, 2, 1) <= target.shared_bytes)
     holds_queries = registers(keys) + head_dim * dtype.itemsize // 8 <= budget
     query_stages = 2 if not holds_queries and size(keys, 2, 2) <= target.shared_bytes else 1

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from rtc_attn.dtypes import HALVES, Dtype
 from rtc_attn.launch import row_params
+from rtc_attn.launch.params import Rules
 from rtc_attn.launch.prefill_tiles import PrefillTiles, fits_hopper, hopper_tiles, multiplies_fp8, warp_tiles
 from rtc_attn.launch.targets import Target
 from rtc_attn.launch.tiles import DecodeTiles, decode_tiles, query_row_choices
@@ -117,7 +118,7 @@ class PrefillShape:
 class PrefillSpec:
     target: Target
     shape: PrefillShape
-    extras: bool  # ALiBi, softcap, bias, dense masks and per-token scales
+    rules: Rules
     value_query: bool = False
 
     @property
@@ -132,8 +133,8 @@ class PrefillSpec:
     def tiles(self) -> PrefillTiles:
         s = self.shape
         if self.is_hopper:
-            return hopper_tiles(self.target, s.dtype, s.head_dim, s.v_dim, self.extras)
-        return warp_tiles(self.target, s.head_dim, s.v_dim, self.extras, self.value_query)
+            return hopper_tiles(self.target, s.dtype, s.head_dim, s.v_dim, self.rules)
+        return warp_tiles(self.target, s.head_dim, s.v_dim, self.rules, self.value_query)
 
     @property
     def warps(self) -> int:
@@ -145,7 +146,7 @@ class PrefillSpec:
 
     @property
     def label(self) -> str:
-        s, options = self.shape, " extras" * self.extras + " qv" * self.value_query
+        s, options = self.shape, f" {self.rules.name}" * (self.rules is not Rules.plain) + " qv" * self.value_query
         return f"{self.kernel} q={s.dtype} kv={s.kv_dtype} head_dim={s.head_dim}/{s.v_dim}{options}"
 
     def constants(self) -> dict[str, int]:
@@ -154,7 +155,7 @@ class PrefillSpec:
             "kKvDtype": self.shape.kv_dtype,
             "kHeadDim": self.shape.head_dim,
             "kValueDim": self.shape.v_dim,
-            "kExtras": self.extras,
+            "kRules": self.rules,
             "kValueQuery": self.value_query,
             "kTileKeys": self.tiles.keys,
             "kWarps": self.warps,
@@ -181,9 +182,9 @@ def prefill_specs(target: Target, shape: PrefillShape) -> list[Spec]:
     shapes = [shape if shape.dtype in HALVES else replace(shape, dtype=Dtype.bf16)]
     if shapes[0].dtype is Dtype.bf16 and shape.kv_dtype is Dtype.fp8_e4m3:
         shapes += [replace(shape, dtype=shape.kv_dtype)] * multiplies_fp8(target, shape.head_dim, shape.v_dim)
-    specs: list[Spec] = [PrefillSpec(target, one, extras) for one in shapes for extras in (False, True)]
+    specs: list[Spec] = [PrefillSpec(target, one, rules) for one in shapes for rules in Rules]
     if shape.kv_dtype in HALVES and shape.head_dim <= MAX_VALUE_QUERY_HEAD_DIM:
-        specs.append(PrefillSpec(target, shape, extras=True, value_query=True))
+        specs.append(PrefillSpec(target, shape, Rules.extras, value_query=True))
     return specs
 
 
