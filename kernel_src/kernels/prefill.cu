@@ -13,7 +13,7 @@ namespace rtc {
 
 constexpr int kRows = kWarps / kSlices * kGroups * 16;
 constexpr int kKeyBlocks = kTileKeys / 16;
-constexpr int kSliceBlocks = ceil_div(kValueDim, 16 * kSlices);
+constexpr int kSliceBlocks = (kValueDim - 1) / (16 * kSlices) + 1;  // hipRTC takes ceil_div here for a host call
 
 using QTile = SharedTile<kDtype, kRows, kHeadDim>;
 using KTile = SharedTile<kDtype, kTileKeys, kHeadDim>;
