@@ -130,7 +130,7 @@ def test_the_key_covers_the_headers_reached_and_no_others(tmp_path, compiles, mo
         return build.obtain(SPEC).code
 
     first = build.obtain(SPEC).code
-    assert after_editing("attention/softmax.cuh", "-kInf", "0") == first
+    assert after_editing("attention/softmax.cuh", "#pragma once", "#error not reached") == first
     assert after_editing("base/types.cuh", "(a + b - 1) / b", "(a + b - 2) / b") != first
     assert len(compiles) == 2
 
