@@ -15,7 +15,7 @@ import click
 
 from rtc_attn import SetupError
 from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype, find_dtype, listed
-from rtc_attn.launch.specs import HeadShape, Spec, check_head_dim, helper_specs, serving_specs
+from rtc_attn.launch.specs import HeadShape, Shape, Spec, check_head_dim, helper_specs, serving_specs
 from rtc_attn.launch.targets import Target, find_target
 from rtc_attn.problems import MAX_LENGTH
 from rtc_attn.runtime import build, cache
@@ -27,6 +27,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 COMMON_HEAD_DIMS = [(64, 64), (128, 128)]
 COMMON_BLOCK_SIZES = [16]
 COMMON_GQA_RATIOS = [1, 4, 8]
+UNPAGED = 0  # as a block size
 
 
 def _list_option(flag: str, parse: Callable[[str], Any], description: str) -> Callable[[Command], Command]:
@@ -54,6 +55,10 @@ def _size(text: str) -> int:
     return int(text)
 
 
+def _block_size(text: str) -> int:
+    return UNPAGED if text == "none" else _size(text)
+
+
 def _head_dims(text: str) -> tuple[int, int]:
     keys, slash, values = text.partition("/")
     return _size(keys), _size(values if slash else keys)
@@ -65,7 +70,8 @@ def _shapes(
     """A listed dtype is a cache's. An 8-bit one is built for each listed 16-bit q, or for both if none is listed."""
     q_dtypes = [dtype for dtype in dtypes if dtype in HALVES] or HALVES
     pairs = [(q, kv) for kv in dtypes or HALVES for q in q_dtypes if kv == q or kv in QUANTIZED]
-    sizes = (head_dims or COMMON_HEAD_DIMS, block_sizes or COMMON_BLOCK_SIZES, gqa_ratios or COMMON_GQA_RATIOS)
+    block_sizes = [*(block_sizes or COMMON_BLOCK_SIZES), UNPAGED]
+    sizes = (head_dims or COMMON_HEAD_DIMS, block_sizes, gqa_ratios or COMMON_GQA_RATIOS)
     shapes = [HeadShape(*pair, *dims, block, ratio) for pair, dims, block, ratio in itertools.product(pairs, *sizes)]
     for shape in shapes:
         for size in (shape.head_dim, shape.v_dim):
@@ -99,7 +105,7 @@ def _build_all(specs: list[Spec], jobs: int | None) -> None:
 @_list_option("--arch", find_target, "Such as sm_90a or gfx942; no GPU is needed.  [default: this machine's GPU]")
 @_list_option("--dtype", _dtype, "Cache types: fp16, bf16, fp8_e4m3, fp8_e5m2, int8, ...  [default: fp16,bf16]")
 @_list_option("--head-dim", _head_dims, "Head sizes; 192/128 gives V its own.  [default: 64,128]")
-@_list_option("--block-size", _size, "Tokens a page.  [default: 16]")
+@_list_option("--block-size", _block_size, "Tokens a page, or none. Unpaged keys are always covered.  [default: 16]")
 @_list_option("--gqa-ratio", _size, "Query heads a KV head.  [default: 1,4,8]")
 @click.option(
     "--from",
@@ -122,7 +128,7 @@ def compile_command(
     lists = (dtype, head_dim, block_size, gqa_ratio)
     if not (warm or record or any(lists)):
         raise click.UsageError("Say what to build: --warm, or --from FILE.")
-    wanted: list[tuple[Target, HeadShape | None]] = []
+    wanted: list[tuple[Target, Shape | None]] = []
     try:
         for name, shape in read_record(record) if record else []:
             wanted += [(target, shape) for target in arch or [find_target(name)]]

@@ -9,9 +9,9 @@ from click.testing import CliRunner
 from cli import main
 from rtc_attn import CompileError
 from rtc_attn.dtypes import Dtype
-from rtc_attn.launch.specs import HeadShape, helper_specs, serving_specs
+from rtc_attn.launch.specs import HeadShape, PrefillShape, helper_specs, prefill_specs, serving_specs
 from rtc_attn.launch.targets import TARGETS
-from rtc_attn.runtime import build
+from rtc_attn.runtime import build, cache
 from rtc_attn.runtime.record import read_record, record
 from tests.backends import why_no_gpu
 from tests.test_compile import needs_compiler
@@ -22,6 +22,10 @@ RECORD = """\
 {"format": 1, "kernel": "merge_pieces", "arch": "sm_90a"}
 {"format": 1, "kernel": "paged_decode", "arch": "sm_90a", "dtype": "fp16", "kv_dtype": "fp8_e4m3", "head_dim": 32, \
 "v_dim": 16, "block_size": 5, "gqa_ratio": 16}
+"""
+PREFILL_RECORD = """\
+{"format": 1, "kernel": "prefill_hopper", "arch": "sm_90a", "dtype": "fp8_e4m3", "kv_dtype": "fp8_e4m3", \
+"head_dim": 32, "v_dim": 16}
 """
 
 
@@ -39,27 +43,28 @@ def test_the_command_that_a_miss_prints_cures_it(arch, empty_cache, monkeypatch)
     with pytest.raises(CompileError) as miss:
         build.obtain(specs[0])
     command = str(miss.value).splitlines()[-1].split()[1:]
-    assert "10 built" in run(*command)
+    output = run(*command)
+    count = len(cache.entry_paths())
+    assert f"{count} built" in output
     assert all(build.obtain(spec).code for spec in specs)
     assert "0 built in" in run(*command)
 
     listing = run("cache", "list")
     assert f"{arch:8} paged_decode q=fp16 kv=fp8_e4m3 head_dim=32/16 block_size=5 gqa_ratio=16" in listing
+    assert "q=fp16 kv=fp8_e4m3 head_dim=32/16 dense" in listing
     (empty_cache / "notes.txt").write_text("mine")
-    assert "Removed 10 files" in run("cache", "clear")
+    assert f"Removed {count} files" in run("cache", "clear")
     assert [path.name for path in empty_cache.iterdir()] == ["notes.txt"]
 
 
-def test_a_recorded_run_is_built_for_its_own_or_another_target(tmp_path, empty_cache, monkeypatch):
-    needs_compiler(TARGETS["sm_80"])
+def test_the_format_of_a_record(tmp_path, monkeypatch):
+    needs_compiler(TARGETS["sm_90a"])
     path, hopper = tmp_path / "specs.jsonl", TARGETS["sm_90a"]
     monkeypatch.setenv("RTC_ATTN_RECORD", str(path))
     record(helper_specs(hopper)[0])
     build.obtain(serving_specs(hopper, SHAPE)[0])
-    assert path.read_text() == RECORD
-    assert "8 kernels for sm_90a" in run("compile", "--from", path)
-    assert "8 kernels for sm_80" in run("compile", "--warm", "--from", path, "--arch", "sm_80")
-    assert all(build.cached(spec) for name in ("sm_80", "sm_90a") for spec in serving_specs(TARGETS[name], SHAPE))
+    record(prefill_specs(hopper, PrefillShape(Dtype.fp8_e4m3, Dtype.fp8_e4m3, 32, 16))[-1])
+    assert path.read_text() == RECORD + PREFILL_RECORD
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -77,6 +82,11 @@ def test_a_record_is_read_as_editors_save_it(tmp_path, encoding):
         (RECORD.replace('"head_dim": 32', '"head_dim": 24'), 'line 2: "head_dim" is 24'),
         (RECORD.replace('"block_size": 5', '"block_size": null'), 'line 2: "block_size" is None'),
         (RECORD.replace("fp8_e4m3", "bf16"), "line 2: \"kv_dtype\" is 'bf16'"),
+        (RECORD.replace('"block_size": 5', '"block_size": -1'), 'line 2: "block_size" is -1'),
+        (RECORD.replace('"gqa_ratio": 16', '"gqa_ratio": 0'), 'line 2: "gqa_ratio" is 0'),
+        (RECORD.replace("fp16", "fp8_e4m3"), "line 2: \"dtype\" is 'fp8_e4m3'"),
+        (PREFILL_RECORD.replace('"kv_dtype": "fp8_e4m3"', '"kv_dtype": "int8"'), "line 1: \"kv_dtype\" is 'int8'"),
+        (PREFILL_RECORD.replace("prefill_hopper", "backward"), "line 1: \"kernel\" is 'backward'"),
     ],
 )
 def test_a_bad_record_is_refused_by_line(tmp_path, text, message):
@@ -110,10 +120,12 @@ def test_demo():
     output = run("demo")
     assert "largest error" in output
     assert "GB/s" in output
+    assert "TFLOP/s" in output
     if why_no_gpu():
         needs_compiler(TARGETS["sm_90a"])
         assert "With no GPU" in output
-        assert "Compiled the same kernel for sm_90a" in output
+        assert "Compiled the same kernels for sm_90a" in output
+        assert "prefill_hopper" in output
 
 
 def test_info(empty_cache):

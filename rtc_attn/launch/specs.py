@@ -165,6 +165,7 @@ class PrefillSpec:
 
 
 Spec = HelperSpec | DecodeSpec | PrefillSpec
+Shape = HeadShape | PrefillShape
 
 
 def helper_specs(target: Target) -> list[Spec]:
@@ -188,7 +189,7 @@ def prefill_specs(target: Target, shape: PrefillShape) -> list[Spec]:
     return specs
 
 
-def serving_specs(target: Target, shape: HeadShape | PrefillShape) -> list[Spec]:
+def serving_specs(target: Target, shape: Shape) -> list[Spec]:
     """Every attention kernel that some call with this shape may pick."""
     prefill = prefill_specs(target, PrefillShape(shape.dtype, shape.kv_dtype, shape.head_dim, shape.v_dim))
     return prefill if isinstance(shape, PrefillShape) else decode_specs(target, shape) + prefill

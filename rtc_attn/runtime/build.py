@@ -10,8 +10,9 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
+from rtc_attn.dtypes import HALVES, Dtype
 from rtc_attn.errors import CompileError
-from rtc_attn.launch.specs import DecodeSpec, Spec
+from rtc_attn.launch.specs import HeadShape, HelperSpec, Spec
 from rtc_attn.runtime import cache
 from rtc_attn.runtime.compilers import compiler_for
 from rtc_attn.runtime.record import record
@@ -57,9 +58,11 @@ def obtain(spec: Spec) -> cache.Entry:
 
 def warm_command(spec: Spec) -> str:
     command = f"rtc-attn compile --warm --arch {spec.target.name}"
-    if not isinstance(spec, DecodeSpec):
+    if isinstance(spec, HelperSpec):
         return command
     s = spec.shape
-    dtypes = s.dtype if s.dtype == s.kv_dtype else f"{s.dtype},{s.kv_dtype}"
+    q_dtype = s.dtype if s.dtype in HALVES else Dtype.bf16  # which brings the kernels of an 8-bit q along
+    dtypes = q_dtype if q_dtype == s.kv_dtype else f"{q_dtype},{s.kv_dtype}"
     head_dim = s.head_dim if s.head_dim == s.v_dim else f"{s.head_dim}/{s.v_dim}"
-    return f"{command} --dtype {dtypes} --head-dim {head_dim} --block-size {s.block_size} --gqa-ratio {s.gqa_ratio}"
+    decode = f" --block-size {s.block_size or 'none'} --gqa-ratio {s.gqa_ratio}" if isinstance(s, HeadShape) else ""
+    return f"{command} --dtype {dtypes} --head-dim {head_dim}{decode}"

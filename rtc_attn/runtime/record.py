@@ -8,12 +8,11 @@ from __future__ import annotations
 import json
 import logging
 import os
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype, find_dtype, listed
-from rtc_attn.launch.specs import HELPER_KERNELS, DecodeSpec, HeadShape, Spec, check_head_dim
+from rtc_attn.launch.specs import HELPER_KERNELS, HeadShape, HelperSpec, PrefillShape, Shape, Spec, check_head_dim
 
 logger = logging.getLogger("rtc_attn")
 
@@ -26,7 +25,7 @@ def record(spec: Spec) -> None:
     if not path:
         return
     line: dict[str, object] = {"format": FORMAT, "kernel": spec.kernel, "arch": spec.target.name}
-    if isinstance(spec, DecodeSpec):
+    if not isinstance(spec, HelperSpec):
         line |= {name: str(value) if isinstance(value, Dtype) else value for name, value in vars(spec.shape).items()}
     try:
         with open(path, "ab", buffering=0) as file:  # one write, so lines of several processes do not mix
@@ -35,7 +34,7 @@ def record(spec: Spec) -> None:
         logger.warning("Cannot append to RTC_ATTN_RECORD=%s (%s)", path, error)
 
 
-def read_record(path: Path) -> list[tuple[str, HeadShape | None]]:
+def read_record(path: Path) -> list[tuple[str, Shape | None]]:
     """The architecture of each line, with its shape if it is an attention kernel."""
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
@@ -59,7 +58,7 @@ def read_record(path: Path) -> list[tuple[str, HeadShape | None]]:
     return list(dict.fromkeys(found))
 
 
-def _parse(line: Any) -> tuple[str, HeadShape | None]:
+def _parse(line: Any) -> tuple[str, Shape | None]:
     if not isinstance(line, dict):
         raise ValueError("not a JSON object")
     if line.get("format") != FORMAT:
@@ -69,7 +68,7 @@ def _parse(line: Any) -> tuple[str, HeadShape | None]:
         raise ValueError(f'"arch" is {arch!r}; it needs a name such as "sm_90a"')
     if kernel in HELPER_KERNELS:
         return arch, None
-    if kernel != DecodeSpec.kernel:
+    if kernel not in ("paged_decode", "prefill", "prefill_hopper"):
         raise ValueError(f'"kernel" is {kernel!r}, which this release does not have')
 
     def dtype(name: str, choices: tuple[Dtype, ...]) -> Dtype:
@@ -78,15 +77,18 @@ def _parse(line: Any) -> tuple[str, HeadShape | None]:
             raise ValueError(f'"{name}" is {line.get(name)!r}; it needs {listed(choices)}')
         return found
 
-    def size(name: str) -> int:
+    def size(name: str, least: int = 1) -> int:
         value = line.get(name)
-        if type(value) is not int or not 0 < value < 2**30:
-            raise ValueError(f'"{name}" is {value!r}; it needs a positive integer')
+        if type(value) is not int or not least <= value < 2**30:
+            raise ValueError(f'"{name}" is {value!r}; it needs an integer from {least} to {2**30 - 1}')
         return value
 
-    q_dtype = dtype("dtype", HALVES)
-    sizes = (size(field.name) for field in fields(HeadShape)[2:])
-    shape = HeadShape(q_dtype, dtype("kv_dtype", (q_dtype, *QUANTIZED)), *sizes)
-    check_head_dim('"head_dim"', shape.head_dim, shape.kv_dtype)
-    check_head_dim('"v_dim"', shape.v_dim, shape.kv_dtype)
-    return arch, shape
+    is_decode = kernel == "paged_decode"
+    q_dtype = dtype("dtype", HALVES if is_decode else (*HALVES, Dtype.fp8_e4m3))
+    kv_dtype = dtype("kv_dtype", (q_dtype, *QUANTIZED) if q_dtype in HALVES else (q_dtype,))
+    head_dim, v_dim = size("head_dim"), size("v_dim")
+    check_head_dim('"head_dim"', head_dim, kv_dtype)
+    check_head_dim('"v_dim"', v_dim, kv_dtype)
+    if is_decode:
+        return arch, HeadShape(q_dtype, kv_dtype, head_dim, v_dim, size("block_size", least=0), size("gqa_ratio"))
+    return arch, PrefillShape(q_dtype, kv_dtype, head_dim, v_dim)

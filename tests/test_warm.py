@@ -1,0 +1,137 @@
+"""What `rtc-attn compile` would build, against what calls pick. Nothing is compiled or run."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from rtc_attn import apply_rope, cache_slots
+from rtc_attn.compat.flash_attn import flash_attn_func
+from rtc_attn.dtypes import HALVES, Dtype, find_dtype
+from rtc_attn.launch.specs import DecodeSpec, HeadShape, PrefillSpec, helper_specs, serving_specs
+from rtc_attn.launch.targets import TARGETS
+from rtc_attn.runtime import build
+from rtc_attn.runtime.record import record
+from tests import decode_cases, emulator, flash_cases, plain_rope, prefill_cases
+from tests.backends import Emulated
+from tests.decode_cases import Inputs
+from tests.oracle import BF16, E4M3, FP16
+from tests.prefill_cases import UnpagedInputs
+from tests.test_cli import PREFILL_RECORD, RECORD, run
+
+ARCHS = ["sm_90a", "sm_80", "gfx942"]
+
+
+class IdleGpu(emulator.EmulatedGpu):
+    def launcher(self, spec, blocks):
+        return lambda params, stream: self.launched.append(spec)
+
+
+@functools.cache
+def idle_backend(arch):
+    """A device of its own, because an operation keeps the launchers of each device that it has met."""
+    backend = Emulated(arch)
+    backend.gpu = IdleGpu(len(emulator.GPUS), TARGETS[arch])
+    emulator.GPUS.append(backend.gpu)
+    return backend
+
+
+def picked(arch, *calls):
+    """The specs that functions of a back end launch."""
+    backend = idle_backend(arch)
+    backend.gpu.launched.clear()
+    for call in calls:
+        call(backend)
+    assert backend.gpu.launched
+    return set(backend.gpu.launched)
+
+
+@pytest.fixture
+def warmed(monkeypatch):
+    """The specs that a command line builds."""
+
+    def warmed(*args):
+        built = set()
+        monkeypatch.setattr(build, "cached", lambda spec: None)
+        monkeypatch.setattr("cli.warm._build_all", lambda specs, jobs: built.update(specs))
+        run(*args)
+        return built
+
+    return warmed
+
+
+def flags(case):
+    kv_dtype = find_dtype(case.options.get("kv_format") or case.kv_dtype or case.dtype)
+    q_dtype = find_dtype(case.dtype if case.dtype.itemsize > 1 else BF16)
+    return (
+        f"--dtype {q_dtype},{kv_dtype} --head-dim {case.dims[0]}/{case.dims[1]} "
+        f"--block-size {case.block_size} --gqa-ratio {case.heads[0] // case.heads[1]}"
+    ).split()
+
+
+def test_a_shapes_flags_cover_its_paged_and_unpaged_calls(warmed):
+    for case in decode_cases.CASES + prefill_cases.CASES + prefill_cases.FP8_CASES + prefill_cases.ONLY_UNPAGED:
+        kinds = [Inputs] * (case not in prefill_cases.ONLY_UNPAGED) + [UnpagedInputs] * (case not in decode_cases.CASES)
+        calls = [kind(case).run for kind in kinds]
+        for arch in ARCHS:
+            assert picked(arch, *calls) <= warmed("compile", "--warm", "--arch", arch, *flags(case)), case.name
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_defaults_cover_flash_attention_and_the_small_operations(arch, warmed):
+    steps = [
+        flash_cases.Step("", q_len=q_len, new=q_len, paged=paged, rotary=32, lengths=(9, 0, 31), **more)
+        for q_len in (1, 3, 40, (40, 1, 2))
+        for paged in (False, True)
+        for more in ({}, {"dtype": FP16}, {"has_qv": True}, {"options": {"softcap": 5.0, "pack_gqa": False}})
+    ]
+    x, table = np.zeros((1, 50, 4, 128), BF16), np.zeros((1, 4), np.int32)
+    calls = [
+        *(lambda backend, step=step: flash_cases.StepInputs(step).run(backend) for step in steps),
+        lambda backend: backend.call(flash_attn_func, x, x, x),
+        lambda backend: backend.call(apply_rope, x, *plain_rope.tables(50, 32, BF16)),
+        lambda backend: backend.call(cache_slots, table, table[:, 0], block_size=16),
+    ]
+    defaults = warmed("compile", "--warm", "--arch", arch)
+    assert picked(arch, *calls) <= defaults
+    assert len(defaults - set(helper_specs(TARGETS[arch]))) <= 110  # at over a second each
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_spec_is_built_by_its_command_and_from_its_record(arch, warmed, tmp_path, monkeypatch):
+    target, path = TARGETS[arch], tmp_path / "specs.jsonl"
+    monkeypatch.setenv("RTC_ATTN_RECORD", str(path))
+    shapes = [
+        HeadShape(dtype, kv_dtype, *dims, block_size, 3)
+        for dtype in HALVES
+        for kv_dtype in (dtype, Dtype.fp8_e4m3, Dtype.uint8_offset)
+        for dims, block_size in (((48, 512), 0), ((96, 96), 5))
+    ]
+    specs = [spec for shape in shapes for spec in serving_specs(target, shape)]
+    prefill = [spec for spec in specs if isinstance(spec, PrefillSpec)]
+    assert any(spec.value_query for spec in prefill)
+    assert any(spec.shape.dtype is Dtype.fp8_e4m3 for spec in prefill) == target.wgmma
+    for spec in specs + helper_specs(target):
+        assert spec in warmed(*build.warm_command(spec).split()[1:])
+        record(spec)
+        assert spec in warmed("compile", "--from", path)
+        path.unlink()
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_record_covers_other_lengths_and_other_targets(arch, warmed, tmp_path):
+    (tmp_path / "decode").write_text(RECORD)
+    (tmp_path / "prefill").write_text(PREFILL_RECORD)
+    shape = {"dtype": FP16, "kv_dtype": E4M3, "dims": (32, 16), "block_size": 5, "heads": (16, 1)}
+    short = decode_cases.Case("short", lengths=(90, 7), **shape)
+    long = replace(short, q_len=70)
+    calls = [Inputs(case).run for case in (short, long, replace(short, q_len=(70, 1), kv_scales="token"))]
+    assert picked(arch, *calls) <= warmed("compile", "--from", tmp_path / "decode", "--arch", arch)
+    fp8 = UnpagedInputs(prefill_cases.fp8(long))
+    assert picked(arch, fp8.run) <= warmed("compile", "--warm", "--from", tmp_path / "prefill", "--arch", arch)
+
+
+def test_a_block_size_of_none_leaves_the_paged_kernels_out(warmed):
+    specs = warmed("compile", "--arch", "sm_80", "--block-size", "none")
+    assert {spec.shape.block_size for spec in specs if isinstance(spec, DecodeSpec)} == {0}
