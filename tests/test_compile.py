@@ -10,9 +10,19 @@ from pathlib import Path
 
 import pytest
 
+from cli.prompts import PROMPTS
 from rtc_attn import CompileError, SetupError
 from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype
-from rtc_attn.launch.specs import HeadShape, HelperSpec, helper_specs, serving_specs
+from rtc_attn.launch.params import Rules
+from rtc_attn.launch.specs import (
+    HeadShape,
+    HelperSpec,
+    PrefillShape,
+    decode_specs,
+    helper_specs,
+    prefill_specs,
+    serving_specs,
+)
 from rtc_attn.launch.targets import TARGETS, Target, find_target
 from rtc_attn.runtime import build
 from rtc_attn.runtime.compilers import compiler_for
@@ -30,6 +40,14 @@ AWKWARD = [
     HeadShape(Dtype.fp16, Dtype.fp16, 512, 512, 53, 7),
     HeadShape(Dtype.fp16, Dtype.fp8_e5m2fnuz, 80, 16, 1, 24),
 ]
+BENCHMARKED_PREFILL = list(dict.fromkeys(PrefillShape(p.dtype, p.dtype, p.head_dim, p.v_dim) for p in PROMPTS.values()))
+# For their last specs: e4m3 products where the chip has them, the widest heads, and a value query.
+EXTREME_PREFILL = [
+    PrefillShape(Dtype.fp8_e4m3, Dtype.fp8_e4m3, 208, 80),
+    PrefillShape(Dtype.fp16, Dtype.fp16, 512, 512),
+    PrefillShape(Dtype.bf16, Dtype.bf16, 64, 512),
+]
+MAIN_TARGETS = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120", "gfx90a", "gfx942"]
 
 
 def needs_compiler(target):
@@ -90,17 +108,33 @@ def test_benchmarked_and_helper_kernels_do_not_spill(target):
         assert assert_fits(spec).spilled == 0, spec.label
 
 
+@pytest.mark.parametrize("shape", BENCHMARKED_PREFILL, ids=lambda s: f"{s.dtype}-{s.head_dim}-{s.v_dim}")
+@pytest.mark.parametrize("target", MAIN_TARGETS)
+def test_benchmarked_prefill_does_not_spill(target, shape):
+    plain = [spec for spec in prefill_specs(TARGETS[target], shape) if spec.rules is Rules.plain]
+    used = assert_fits(plain[-1])  # the last multiplies e4m3 where the chip can
+    assert used.spilled == 0, used
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_awkward_shapes_with_every_option_fit(target):
     for shape in AWKWARD:
-        assert_fits(serving_specs(TARGETS[target], shape)[-1])
+        assert_fits(decode_specs(TARGETS[target], shape)[-1])
+    assert_fits(prefill_specs(TARGETS[target], PrefillShape(Dtype.fp16, Dtype.fp8_e5m2fnuz, 80, 16))[-1])
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_90a", "gfx942"])
+def test_unpaged_decode_and_extreme_prefill_fit(target):
+    assert_fits(decode_specs(TARGETS[target], HeadShape(Dtype.bf16, Dtype.bf16, 24, 40, 0, 3))[-1])
+    for shape in EXTREME_PREFILL:
+        assert_fits(prefill_specs(TARGETS[target], shape)[-1])
 
 
 def test_the_tiles_of_every_allowed_shape_fit_every_chip():
     for target, dtype in itertools.product(TARGETS.values(), (*HALVES, *QUANTIZED)):
         sizes = range(16 // dtype.itemsize, 513, 16 // dtype.itemsize)
         for head_dim, v_dim in itertools.product(sizes, sizes[::7]):
-            for spec in serving_specs(target, HeadShape(Dtype.bf16, dtype, head_dim, v_dim, 16, 1))[::2]:
+            for spec in serving_specs(target, HeadShape(Dtype.bf16, dtype, head_dim, v_dim, 16, 1)):
                 assert spec.warps >= 1
                 assert spec.shared_bytes <= target.shared_bytes
 
