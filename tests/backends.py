@@ -40,10 +40,16 @@ class Backend:
     def put(self, x):
         if not isinstance(x, np.ndarray):
             return x
+        if min(x.strides, default=0) < 0:
+            return self.put_backwards(x)
         data, start = span(x), x.ctypes.data % 16
         memory = self.allocate(start + data.size)
         self.write(memory, start, data)
         return self.view(memory, start, x.shape, x.strides, x.dtype)
+
+    def put_backwards(self, x):
+        flip = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in x.strides)
+        return self.put(x[flip])[flip]
 
     def call(self, function, *args, **kwargs):
         """Call with copies of NumPy arrays, and return NumPy arrays."""
@@ -110,6 +116,9 @@ class Torch(Backend):
             if not self.torch.cuda.is_available():
                 pytest.skip("this PyTorch build cannot use the GPU")
             self.gpu = current_gpu()
+
+    def put_backwards(self, x):
+        pytest.skip("PyTorch has no negative strides")
 
     def allocate(self, size):
         return self.torch.empty(-(-size // 16) * 16 + 16, dtype=self.torch.uint8, device=self.device)

@@ -251,7 +251,7 @@ def test_malformed_query_starts_are_clamped_or_named(backend, starts):
         out, _ = inputs.run(backend, cu_seqlens_q=ints(starts))
         assert np.isfinite(out).all()
     else:
-        with pytest.raises(ValueError, match=r"sequence \d has the query rows"):
+        with pytest.raises(ValueError, match=r"sequence \d has the rows .* cu_seqlens_q needs"):
             inputs.run(backend, cu_seqlens_q=ints(starts))
 
 

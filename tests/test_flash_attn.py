@@ -12,7 +12,7 @@ from rtc_attn.compat.flash_attn import (
     flash_attn_varlen_func,
     get_scheduler_metadata,
 )
-from tests import emulator, oracle
+from tests import oracle
 from tests.backends import Reference, Torch
 from tests.decode_cases import junk
 from tests.flash_cases import HEAD_DIM, HEADS, KV_HEADS, assert_sequence, descales, random
@@ -177,11 +177,7 @@ def partials():
 
 
 @pytest.mark.parametrize("dtype", [None, FP16, BF16], ids=str)
-def test_combine(backend, dtype, monkeypatch):
-    def swapaxes(array, *axes):
-        return emulator.DeviceArray(array.values.swapaxes(*axes), array.device)
-
-    monkeypatch.setattr(emulator.DeviceArray, "swapaxes", swapaxes, raising=False)
+def test_combine(backend, dtype):
     outs, lses = partials()
     given = backend.put(junk(outs.shape[1:], BF16)) if dtype == BF16 else None
     out, lse = flash_attn_combine(backend.put(outs), backend.put(lses), given, dtype)

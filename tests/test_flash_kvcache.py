@@ -125,7 +125,7 @@ def test_a_faulty_sequence_writes_nothing(backend, paged, name, value, message, 
 def test_a_new_key_on_a_page_out_of_range_is_not_written(backend, page, monkeypatch):
     inputs = StepInputs(Step("bad page", new=2, paged=True))
     changes = {"page_table": with_second(inputs.given["page_table"], page)}
-    assert_only_the_second_fails(backend, inputs, changes, rf"table\[1, 0\] = {page}", monkeypatch)
+    assert_only_the_second_fails(backend, inputs, changes, rf"page_table\[1, 0\] = {page}", monkeypatch)
 
 
 def assert_only_the_second_fails(backend, inputs, changes, message, monkeypatch):

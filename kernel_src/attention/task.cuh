@@ -1,7 +1,7 @@
 // A task is a run of one sequence's query tokens, with the keys that they may see. This header is the
 // only reader of the lengths, and trusts none of them.
 #pragma once
-#include "tile/tensor.cuh"
+#include "tile/packed.cuh"
 
 namespace rtc {
 
@@ -30,10 +30,6 @@ struct Task {
 
   RTC_FN int tiles(int tile_keys) const { return ceil_div(keys.size(), tile_keys); }
 };
-
-RTC_FN int packed_start(const Tensor& starts, int sequence, int rows) {
-  return int(clamp<i64>(load_integer(starts, sequence), 0, rows));
-}
 
 RTC_FN int query_start(const Batch& batch, int sequence) { return packed_start(batch.cu_seqlens_q, sequence, batch.q_rows); }
 RTC_FN Range query_rows(const Batch& batch, int sequence) { return {query_start(batch, sequence), query_start(batch, sequence + 1)}; }
@@ -65,26 +61,13 @@ RTC_FN Task describe_tokens(const Batch& batch, int sequence, int q_row, int own
   return task;
 }
 
-// The last sequence that starts at or before a packed token.
-RTC_FN int sequence_of_token(const Batch& batch, int token) {
-  // In a batch of decodes, token t is sequence t.
-  if (token < batch.sequences && query_start(batch, token) == token && query_start(batch, token + 1) > token)
-    return token;
-  int low = 0;
-  for (int high = batch.sequences; high - low > 1;) {
-    const int middle = low + (high - low) / 2;
-    if (query_start(batch, middle) <= token) low = middle; else high = middle;
-  }
-  return low;
-}
-
 // A task of the decode kernel: a whole sequence, or one token of a packed q.
 RTC_FN Task describe_task(const Batch& batch, int index) {
   int sequence = index, q_row = index, owned = batch.q_len;
   Range tokens = {0, owned};
   if (batch.packing == Packing::tokens) {
     if (batch.sequences == 0) return {0, q_row, 1};
-    sequence = sequence_of_token(batch, index);
+    sequence = sequence_of_row(batch.cu_seqlens_q, batch.sequences, batch.q_rows, index);
     const Range rows = query_rows(batch, sequence);
     if (!rows.contains(index)) return {0, q_row, 1};
     owned = rows.size();

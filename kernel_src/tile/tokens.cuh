@@ -1,12 +1,10 @@
 // Which sequence a new token belongs to, and where it lies in a cache. No index is trusted.
 #pragma once
-#include "tile/tensor.cuh"
+#include "tile/packed.cuh"
 
 namespace rtc {
 
-RTC_FN int first_token(const Tokens& tokens, int sequence) {
-  return int(clamp<i64>(load_integer(tokens.cu_seqlens, sequence), 0, tokens.rows));
-}
+RTC_FN int first_token(const Tokens& tokens, int sequence) { return packed_start(tokens.cu_seqlens, sequence, tokens.rows); }
 
 RTC_FN int count_tokens(const Tokens& tokens, int sequence) {
   if (!tokens.cu_seqlens.data) return tokens.columns;
@@ -22,13 +20,9 @@ struct Token {
     const u32 row = n / tokens.columns, column = n % tokens.columns;
     if (!tokens.cu_seqlens.data) return {row, column, int(row), int(column), int(tokens.columns)};
     if (tokens.sequences == 0) return {row, column};
-    int low = 0;
-    for (int high = tokens.sequences; high - low > 1;) {
-      const int middle = low + (high - low) / 2;
-      if (first_token(tokens, middle) <= int(row)) low = middle; else high = middle;
-    }
-    const int index = int(row) - first_token(tokens, low), count = count_tokens(tokens, low);
-    return {row, column, low, index, 0 <= index && index < count ? count : 0};
+    const int sequence = sequence_of_row(tokens.cu_seqlens, tokens.sequences, tokens.rows, row);
+    const int index = int(row) - first_token(tokens, sequence), count = count_tokens(tokens, sequence);
+    return {row, column, sequence, index, 0 <= index && index < count ? count : 0};
   }
 
   RTC_FN bool has_sequence() const { return count > 0; }

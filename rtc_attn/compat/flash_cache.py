@@ -8,11 +8,12 @@ from typing import Any
 
 from rtc_attn.compat.flash_forward import check_forward, launch_forward, reference_forward
 from rtc_attn.dtypes import INDICES, Dtype
-from rtc_attn.launch.attention import _check_cache
+from rtc_attn.launch.attention import check_cache
 from rtc_attn.launch.program import Program
 from rtc_attn.launch.tokens import launch_extend_cache
 from rtc_attn.ops import attention, paged_attention
 from rtc_attn.ops.arguments import Arguments, check_flag, check_shape, check_writable
+from rtc_attn.ops.keywords import holder_of
 from rtc_attn.ops.operation import Operation
 from rtc_attn.ops.tokens import check_rotation, tokens_of, with_columns
 from rtc_attn.problems import MAX_LENGTH, Attention, Batch, ExtendCache, NewKeys, Rotation
@@ -68,10 +69,6 @@ def _check_paged(args: Arguments, **keywords: Any) -> Attention[View]:
     return replace(problem, batch=replace(problem.batch, seq_lens=None))
 
 
-def _holder(problem: Attention[View]) -> str:
-    return "k_cache" if problem.block_table is None else "page_table"
-
-
 def _check_new_keys(args: Arguments, problem: Attention[View]) -> NewKeys[View]:
     k_cache, v_cache = check_writable(problem.k.values), check_writable(problem.v.values)
     layout = "[T, Hk, D] with cu_seqlens_k_new" if "cu_seqlens_k_new" in args.given else "[B, Sn, Hk, D]"
@@ -85,7 +82,7 @@ def _check_new_keys(args: Arguments, problem: Attention[View]) -> NewKeys[View]:
             f"{(tokens.cu_seqlens or k).name} has {tokens.sequences} sequences; it needs the {batch.sequences} of q"
         )
     if batch.sequences and not tokens.cu_seqlens and tokens.columns > batch.max_slots:
-        raise ValueError(f"k has {tokens.columns} new keys; a row of {_holder(problem)} holds only {batch.max_slots}")
+        raise ValueError(f"k has {tokens.columns} new keys; a row of {holder_of(problem)} holds only {batch.max_slots}")
     return NewKeys(with_columns(k), with_columns(v), tokens)
 
 
@@ -115,7 +112,7 @@ def _bind(problem: ExtendCache[View], length: int) -> ExtendCache[View]:
     count = new.tokens.columns if new and not new.tokens.cu_seqlens else 0
     if length + count > (batch.max_slots if batch.sequences else MAX_LENGTH):
         raise ValueError(
-            f"cache_seqlens is {length}, with {count} new keys to follow; a row of {_holder(problem.attention)} "
+            f"cache_seqlens is {length}, with {count} new keys to follow; a row of {holder_of(problem.attention)} "
             f"holds only {batch.max_slots}"
         )
     if new and new.rotation and not new.starts:
@@ -127,7 +124,7 @@ def _bind(problem: ExtendCache[View], length: int) -> ExtendCache[View]:
 
 
 def _check_indices(problem: ExtendCache[View], host: Host) -> None:
-    holder, new = _holder(problem.attention), problem.new
+    holder, new = holder_of(problem.attention), problem.new
     batch: Batch[Array] = host(problem.attention.batch)
     before = after = extension.lengths_before(batch, problem.length)
     sequences.check_lengths(replace(batch, seq_lens=before), holder)
@@ -144,12 +141,12 @@ def _check_indices(problem: ExtendCache[View], host: Host) -> None:
     if problem.attention.block_table:
         table = host(problem.attention.block_table)
         for touched in (extension.new_keys_alone(batch, before, after), replace(batch, seq_lens=after)):
-            sequences.check_pages(touched, table, *problem.attention.k.values.shape[:2])
+            sequences.check_pages(touched, table, holder, *problem.attention.k.values.shape[:2])
 
 
 def _launch(program: Program, problem: ExtendCache[View]) -> None:
     for cache in (problem.attention.k, problem.attention.v):  # an unpaged one would otherwise be copied at every step
-        _check_cache(cache.values)
+        check_cache(cache.values)
     launch_forward(program, launch_extend_cache(program, problem))
 
 

@@ -20,8 +20,8 @@ MAX_SHORT_TOKENS = 4  # in a packed q; every sequence gets scratch and merge wor
 
 def launch_attention(program: Program, problem: Attention[View]) -> None:
     if problem.block_table is not None:
-        _check_cache(problem.k.values)
-        _check_cache(problem.v.values)
+        check_cache(problem.k.values)
+        check_cache(problem.v.values)
     if problem.out.size == 0:
         return
     if _is_decode(problem):
@@ -61,7 +61,7 @@ def _is_decode(problem: Attention[View]) -> bool:
     return batch.q_len == 1 or batch.q_len * _gqa_ratio(problem) <= MAX_DECODE_ROWS
 
 
-def _check_cache(values: View) -> None:
+def check_cache(values: View) -> None:
     if not values.has_vector_rows:
         raise ValueError(
             f"{values.name} starts {values.misalignment} bytes past a multiple of 16 and has byte strides "

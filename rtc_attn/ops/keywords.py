@@ -153,8 +153,13 @@ def _one_value(scale: View | float | None) -> View | float:
     return scale.relaid((), ())
 
 
+def holder_of(problem: Attention[View]) -> str:
+    """The caller's name for the array whose rows have room for a sequence's keys."""
+    return (problem.block_table or problem.k.values).name
+
+
 def check_indices(problem: Attention[View], host: Host) -> None:
-    batch = host(problem.batch)
-    sequences.check_lengths(batch, "k" if problem.block_table is None else "block_table")
+    batch, holder = host(problem.batch), holder_of(problem)
+    sequences.check_lengths(batch, holder)
     if problem.block_table is not None:
-        sequences.check_pages(batch, host(problem.block_table), *problem.k.values.shape[:2])
+        sequences.check_pages(batch, host(problem.block_table), holder, *problem.k.values.shape[:2])

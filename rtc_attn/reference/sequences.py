@@ -9,6 +9,7 @@ import numpy as np
 
 from rtc_attn.problems import Batch, Packing, PlanDecode
 from rtc_attn.reference.numbers import Array
+from rtc_attn.reference.tokens import check_starts
 
 
 @dataclass(frozen=True)
@@ -52,23 +53,10 @@ def sequences(batch: Batch[Array]) -> Iterator[Sequence]:
         yield Sequence(index, rows, q_len, cache_row, first_slot, length, range(begin, length))
 
 
-def _check_starts(side: str, starts: Array, rows: int, may_skip: bool = False) -> None:
-    noun = "query" if side == "q" else "key"
-    is_bad = (starts[1:] < starts[:-1]) | (starts[1:] > rows)
-    is_bad[:1] |= starts[0] < 0 if may_skip else starts[0] != 0
-    for index in np.flatnonzero(is_bad)[:1]:
-        raise ValueError(
-            f"sequence {index} has the {noun} rows {starts[index]} to {starts[index + 1]}; "
-            f"cu_seqlens_{side} needs to rise from 0 to at most the {rows} rows of {side}"
-        )
-
-
 def check_lengths(batch: Batch[Array], holder: str = "block_table") -> None:
     """`holder` names the array whose rows have room for a sequence's keys."""
-    if batch.cu_seqlens_q is not None:
-        _check_starts("q", batch.cu_seqlens_q, batch.q_rows, batch.packing is Packing.short_sequences)
-    if batch.cu_seqlens_k is not None:
-        _check_starts("k", batch.cu_seqlens_k, batch.max_slots)
+    check_starts(batch.cu_seqlens_q, "cu_seqlens_q", batch.q_rows, batch.packing is Packing.short_sequences)
+    check_starts(batch.cu_seqlens_k, "cu_seqlens_k", batch.max_slots)
     limits = (
         ("a length", batch.seq_lens, _room(batch), f"its part of {holder} holds"),
         ("a left padding", batch.kv_starts, np.iinfo(np.int64).max, "it needs"),
@@ -89,7 +77,7 @@ def check_lengths(batch: Batch[Array], holder: str = "block_table") -> None:
                 )
 
 
-def check_pages(batch: Batch[Array], table: Array, pages: int, block_size: int) -> None:
+def check_pages(batch: Batch[Array], table: Array, name: str, pages: int, block_size: int) -> None:
     for sequence in sequences(batch):
         row, keys = sequence.cache_row, sequence.keys
         if keys:
@@ -97,7 +85,7 @@ def check_pages(batch: Batch[Array], table: Array, pages: int, block_size: int) 
             used = table[row, first : last + 1]
             for entry in first + np.flatnonzero((used < 0) | (used >= pages))[:1]:
                 raise ValueError(
-                    f"sequence {sequence.index} has block_table[{row}, {entry}] = {table[row, entry]}; "
+                    f"sequence {sequence.index} has {name}[{row}, {entry}] = {table[row, entry]}; "
                     f"it needs one of the cache's {pages} pages"
                 )
 

@@ -8,18 +8,21 @@ from rtc_attn.problems import Tokens
 from rtc_attn.reference.numbers import Array
 
 
-def check_tokens(tokens: Tokens[Array], name: str) -> None:
-    """`name` is the caller's for cu_seqlens."""
-    starts = tokens.cu_seqlens
+def check_starts(starts: Array | None, name: str, rows: int, may_skip: bool = False) -> None:
+    """`starts` is the caller's cu_seqlens called `name`. With `may_skip`, the first need not be 0."""
     if starts is None:
         return
-    is_bad = (starts[1:] < starts[:-1]) | (starts[1:] > tokens.rows)
-    is_bad[:1] |= starts[0] != 0
+    is_bad = (starts[1:] < starts[:-1]) | (starts[1:] > rows)
+    is_bad[:1] |= starts[0] < 0 if may_skip else starts[0] != 0
     for index in np.flatnonzero(is_bad)[:1]:
         raise ValueError(
             f"sequence {index} has the rows {starts[index]} to {starts[index + 1]}; "
-            f"{name} needs to rise from 0 to at most the {tokens.rows} tokens"
+            f"{name} needs to rise from 0 to at most the {rows} tokens"
         )
+
+
+def check_tokens(tokens: Tokens[Array], name: str) -> None:
+    check_starts(tokens.cu_seqlens, name, tokens.rows)
 
 
 def count_tokens(tokens: Tokens[Array]) -> Array:

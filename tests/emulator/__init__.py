@@ -151,6 +151,12 @@ class DeviceArray:
         self.values, self.device = values, device
         self.shape, self.dtype, self.nbytes = values.shape, values.dtype, values.nbytes
 
+    def __getitem__(self, index):
+        return DeviceArray(self.values[index], self.device)
+
+    def swapaxes(self, *axes):
+        return DeviceArray(self.values.swapaxes(*axes), self.device)
+
 
 class Library(arrays.Library):
     def describe(self, name, array):

@@ -1,0 +1,23 @@
+// Sequences that lie end to end in an array of `rows` rows. `starts` is its cu_seqlens, which is not trusted.
+#pragma once
+#include "tile/tensor.cuh"
+
+namespace rtc {
+
+RTC_FN int packed_start(const Tensor& starts, int sequence, int rows) {
+  return int(clamp<i64>(load_integer(starts, sequence), 0, rows));
+}
+
+// The last sequence that starts at or before `row`, or else the first.
+RTC_FN int sequence_of_row(const Tensor& starts, int sequences, int rows, int row) {
+  const auto start = [&](int sequence) { return packed_start(starts, sequence, rows); };
+  if (row < sequences && start(row) == row && start(row + 1) > row) return row;  // as in a batch of decodes
+  int low = 0;
+  for (int high = sequences; high - low > 1;) {
+    const int middle = low + (high - low) / 2;
+    if (start(middle) <= row) low = middle; else high = middle;
+  }
+  return low;
+}
+
+}  // namespace rtc
