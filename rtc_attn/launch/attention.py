@@ -34,6 +34,8 @@ def launch_attention(program: Program, problem: Attention[View]) -> None:
     short_tokens = 0
     if problem.batch.packing is Packing.tokens and _can_decode(problem) and not is_fp8:
         short_tokens = min(max(16 // _gqa_ratio(problem), 1), MAX_SHORT_TOKENS)
+    if short_tokens and problem.out.address == problem.q.values.address:  # decode reads q after prefill has written
+        problem = replace(problem, q=replace(problem.q, values=copied(program, q, q.dtype)))
     launch_prefill(program, problem, short_tokens)
     if short_tokens:  # second, since a merge of prefill's splits writes all rows
         batch = replace(problem.batch, packing=Packing.short_sequences, q_len=short_tokens)

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -18,6 +18,7 @@ from rtc_attn.runtime.build import is_switched_on
 from rtc_attn.runtime.execute import Executable
 from rtc_attn.runtime.gpu import Gpu
 from rtc_attn.runtime.host import Host
+from rtc_attn.views import Address, View
 
 P = TypeVar("P")
 
@@ -79,13 +80,14 @@ class Operation(Generic[P]):
             pointers[name], facts = library.describe(name, array)
             signature.append((name, facts))
 
-        key = (*signature, *options.values())
+        out_is_q = "out" in pointers and pointers["out"] == pointers.get("q")
+        key = (*signature, *options.values(), out_is_q)
         try:
             prepared = self._prepared[key]
         except (KeyError, TypeError):
             prepared = None
         if prepared is None:
-            prepared = self._prepare(signature, options)  # which refuses unhashable options by name
+            prepared = self._prepare(signature, options, out_is_q)  # which refuses unhashable options by name
             if len(self._prepared) >= MAX_SIGNATURES:
                 self._prepared.clear()
             self._prepared[key] = prepared
@@ -113,9 +115,11 @@ class Operation(Generic[P]):
                 gpu.restore(previous)
         return arrays
 
-    def _prepare(self, signature: list[Any], options: dict[str, Any]) -> _Prepared[P]:
+    def _prepare(self, signature: list[Any], options: dict[str, Any], out_is_q: bool) -> _Prepared[P]:
         library, device = _home(signature)
         given = {name: facts if isinstance(facts, float) else view_of(name, facts) for name, facts in signature}
+        if out_is_q and isinstance(out := given["out"], View):
+            given["out"] = replace(out, address=Address("q"))  # so that the launches can tell
         places = {name: facts[1] for name, facts in signature if not isinstance(facts, float)}
         for name, place in places.items():
             if place != device:
