@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rtc_attn import append_kv, dequantize, merge_states, paged_attention, plan_decode, quantize
+from rtc_attn import append_kv, attention, dequantize, merge_states, paged_attention, plan_decode, quantize
 from tests.backends import Emulated
 from tests.emulator import EmulatedGpu
 from tests.oracle import BF16, E4M3, FP16
@@ -25,10 +25,16 @@ def caches(*shape, dtype=BF16):
     return {"k_cache": zeros(*shape, dtype=dtype), "v_cache": zeros(*shape, dtype=dtype)}
 
 
+def keys(*shape, dtype=BF16):
+    return {"k": zeros(*shape, dtype=dtype), "v": zeros(*shape, dtype=dtype)}
+
+
 DECODE = {"q": zeros(2, 8, 64), **caches(4, 16, 2, 64), "block_table": ints(2, 3), "seq_lens": ints(2)}
 APPEND = {"k": zeros(3, 2, 64), "v": zeros(3, 2, 64), **caches(4, 16, 2, 64), "slots": ints(3)}
 PLAN = {"seq_lens": ints(2), "num_q_heads": 8, "num_kv_heads": 2, "head_dim": 64, "kv_dtype": "bf16"}
-VALID = {paged_attention: DECODE, append_kv: APPEND, plan_decode: PLAN}
+BATCHED = {"q": zeros(2, 40, 8, 64), "k": zeros(2, 50, 2, 64), "v": zeros(2, 50, 2, 64)}
+PACKED = {name: x[0] for name, x in BATCHED.items()} | {"cu_seqlens_q": ints(3), "cu_seqlens_k": ints(3)}
+VALID = {paged_attention: DECODE, attention: BATCHED, append_kv: APPEND, plan_decode: PLAN}
 
 DECODE_ERRORS = [
     ({"q": None}, TypeError, "q is None"),
@@ -86,6 +92,57 @@ DECODE_ERRORS = [
     ({"plan": ints(3, 2)}, TypeError, "plan is a"),
     ({"mask": None}, TypeError, "mask"),
 ]
+ATTENTION_ERRORS = [
+    ({"k": None}, TypeError, "k is None"),
+    ({"v": 1.0}, TypeError, "v is 1.0; it needs an array"),
+    ({"q": zeros(40, 8, 64)}, ValueError, r"q has the shape \[40, 8, 64\]; it needs \[B, Sq, Hq, D\]"),
+    (keys(50, 2, 64), ValueError, r"k has the shape \[50, 2, 64\]; it needs \[B, Sk, Hk, D\]"),
+    (keys(3, 50, 2, 64), ValueError, r"k has the shape \[3, 50, 2, 64\]; it needs \[2, 50, 2, 64\] to match q"),
+    ({"v": zeros(2, 49, 2, 64)}, ValueError, r"v has the shape \[2, 49, 2, 64\]; it needs \[2, 50, 2, 64\] to match k"),
+    (keys(2, 50, 3, 64), ValueError, "q has 8 heads; it needs a multiple of the 3 heads of k"),
+    (keys(2, 50, 0, 64), ValueError, "the 0 heads of k"),
+    (keys(2, 50, 2, 32), ValueError, "k has a head size of 32; it needs that of q, 64"),
+    ({"v": zeros(2, 50, 2, 12)}, ValueError, "head size of v is 12"),
+    ({"v": zeros(2, 50, 2, 0)}, ValueError, "head size of v is 0"),
+    (keys(2, 50, 2, 64, dtype=FP16), TypeError, "k has the dtype fp16 and q has bf16"),
+    ({"v": zeros(2, 50, 2, 64, dtype=FP16)}, TypeError, "v has the dtype fp16; it needs that of k, bf16"),
+    (keys(2, 50, 2, 64, dtype=np.uint8), TypeError, "k is uint8, so kv_format"),
+    (
+        dict.fromkeys("kv", np.broadcast_to(zeros(64), (2, 2**30, 2, 64))),
+        ValueError,
+        f"k has {2**30} tokens; the limit",
+    ),
+    ({"seq_lens_q": ints(3)}, ValueError, r"seq_lens_q has the shape \[3\]; it needs \[2\] to match q"),
+    ({"seq_lens_k": ints(3)}, ValueError, r"seq_lens_k has the shape \[3\]; it needs \[2\] to match q"),
+    ({"seq_lens_k": floats(2)}, TypeError, "seq_lens_k has the dtype fp32; it needs int32 or int64"),
+    ({"seq_lens_k": 50}, TypeError, "seq_lens_k is 50"),
+    ({"mask": ints(40, 50)}, TypeError, "mask has the dtype int32; it needs bool"),
+    ({"mask": zeros(39, 50, dtype=bool)}, ValueError, r"mask has the shape \[39, 50\]; it needs to broadcast"),
+    ({"mask": zeros(40, 49, dtype=bool)}, ValueError, "mask covers 49 keys; it needs 1 or the 50 of k"),
+    ({"bias": floats(40, 51)}, ValueError, "bias covers 51 keys; it needs 1 or the 50 of k"),
+    ({"bias": zeros(40, 50, dtype=bool)}, TypeError, "bias has the dtype bool"),
+    (
+        {"tree_mask": zeros(40, 40, dtype=bool), "seq_lens_q": ints(2)},
+        ValueError,
+        "tree_mask was given with seq_lens_q",
+    ),
+    ({"k_scale": floats(2, 49, 2, 1)}, ValueError, r"k_scale has the shape \[2, 49, 2, 1\]; it needs to broadcast"),
+    ({"q_scale": floats(8)}, ValueError, r"q_scale has the shape \[8\]; it needs to broadcast to \[2, 2\]"),
+    ({"window": 128}, TypeError, "window is 128; it needs a pair"),
+    ({"max_seqlen_q": -1}, ValueError, "max_seqlen_q is -1"),
+    ({"out": zeros(2, 50, 8, 64)}, ValueError, r"out has the shape \[2, 50, 8, 64\]; it needs \[2, 40, 8, 64\]"),
+    ({"layout": "HND"}, TypeError, "layout"),
+    ({"plan": None}, TypeError, "plan"),
+    (PACKED | {"cu_seqlens_k": None}, ValueError, "cu_seqlens_q was given without cu_seqlens_k"),
+    (PACKED | {"cu_seqlens_q": None}, ValueError, "cu_seqlens_k was given without cu_seqlens_q"),
+    (PACKED | {"q": BATCHED["q"]}, ValueError, r"q has the shape .* it needs \[T, Hq, D\] with cu_seqlens_q"),
+    (PACKED | keys(2, 50, 2, 64), ValueError, r"k has the shape .* it needs \[T, Hk, D\] with cu_seqlens_k"),
+    (PACKED | {"cu_seqlens_q": ints(0)}, ValueError, "cu_seqlens_q is empty"),
+    (PACKED | {"cu_seqlens_q": floats(3)}, TypeError, "cu_seqlens_q has the dtype fp32"),
+    (PACKED | {"cu_seqlens_k": ints(4)}, ValueError, r"cu_seqlens_k has the shape \[4\]; it needs \[3\] for the 2 seq"),
+    (PACKED | {"seq_lens_k": ints(3)}, ValueError, r"seq_lens_k .* it needs \[2\] to match cu_seqlens_q"),
+    (PACKED | {"mask": zeros(1, dtype=bool)}, ValueError, "mask was given with cu_seqlens_q"),
+]
 OTHER_ERRORS = [
     (append_kv, {"v": zeros(3, 2, 32)}, ValueError, r"v has the shape \[3, 2, 32\]; it needs \[3, 2, 64\]"),
     (append_kv, {"slots": ints(2)}, ValueError, "slots has the shape"),
@@ -116,7 +173,7 @@ OTHER_ERRORS = [
 
 @pytest.mark.parametrize(
     ("function", "changes", "error", "message"),
-    [(paged_attention, *row) for row in DECODE_ERRORS] + OTHER_ERRORS,
+    [(paged_attention, *row) for row in DECODE_ERRORS] + [(attention, *row) for row in ATTENTION_ERRORS] + OTHER_ERRORS,
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_arguments(backend, function, changes, error, message):
@@ -139,6 +196,11 @@ def test_what_only_a_kernel_cannot_take(device, changes, error, message):
         device.call(paged_attention, **DECODE | changes)
 
 
+def test_fp32_attention_is_for_the_cpu_alone(device):
+    with pytest.raises(TypeError, match="q has the dtype fp32"):
+        device.call(attention, **{name: x.astype(np.float32) for name, x in BATCHED.items()})
+
+
 def test_a_cpu_array_among_device_arrays(device):
     arrays = {name: device.put(x) for name, x in DECODE.items()}
     with pytest.raises(ValueError, match="seq_lens is on the CPU and q is on GPU"):
@@ -152,6 +214,8 @@ def test_arrays_choose_the_device_and_the_current_one_stays():
     assert EmulatedGpu.current == 0
     with pytest.raises(ValueError, match=f"v_cache is on GPU {here.gpu.index} and q is on GPU {there.gpu.index}"):
         there.call(paged_attention, **DECODE | {"v_cache": here.put(DECODE["v_cache"])})
+    with pytest.raises(ValueError, match=f"k is on GPU {here.gpu.index} and q is on GPU {there.gpu.index}"):
+        there.call(attention, **BATCHED | {"k": here.put(BATCHED["k"])})
 
 
 def test_a_gradient_is_refused():

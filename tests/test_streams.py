@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from rtc_attn import append_kv, dequantize, paged_attention, plan_decode
+from rtc_attn import append_kv, attention, dequantize, paged_attention, plan_decode
 from rtc_attn.runtime import dlpack
 from tests.backends import Cupy, Emulated, Torch, span
-from tests.decode_cases import Case, Inputs
+from tests.decode_cases import Case, Inputs, junk
 from tests.oracle import BF16, E4M3, assert_same_bits
+from tests.prefill_cases import UnpagedInputs, ragged
 
 
 class Lane:
@@ -57,6 +58,14 @@ def overwrite(backend, array, values):
     backend.write(raw, 0, span(values))
 
 
+def refill(backend, arrays, blanks, contents):
+    """Overwrite each array with its blank, and a corner of it with new values."""
+    for array, blank, values in zip(arrays, blanks, contents, strict=True):
+        filled = blank.copy()
+        filled[tuple(map(slice, values.shape))] = values
+        overwrite(backend, array, filled)
+
+
 @pytest.mark.parametrize("planned", [False, True])
 def test_a_graph_replays_with_other_lengths(gpu, planned):
     shapes = [(24, 8, 64), (500, 16, 2, 64), (500, 16, 2, 64), (24, 400), (24,)]
@@ -70,19 +79,56 @@ def test_a_graph_replays_with_other_lengths(gpu, planned):
     ((out, lse), _plan), replay = lane.capture(step)
     for lengths in ((5, 900) + (0,) * 22, (0,) * 23 + (6000,), tuple(range(1, 240, 10))):
         inputs = Inputs(Case("replayed", lengths=lengths))
-        for array, blank, values in zip(arrays, blanks, inputs.args, strict=True):
-            filled = blank.copy()
-            filled[tuple(map(slice, values.shape))] = values
-            overwrite(gpu, array, filled)
+        refill(gpu, arrays, blanks, inputs.args)
         with lane.current():
             replay()
         inputs.check(gpu.get(out), gpu.get(lse))
 
 
-def test_two_graphs_at_once_share_nothing_with_each_other_or_later_arrays(gpu):
+@pytest.mark.parametrize("is_paged", [True, False])
+def test_a_prefill_graph_replays_with_other_lengths(gpu, is_paged):
+    """600 packed rows and 24 sequences, of which most are padding at first."""
+    keys, lengths = junk((150, 16, 2, 64) if is_paged else (2400, 2, 64), BF16), np.zeros(24, np.int32)
+    starts = np.zeros(25, np.int32)
+    blanks = [
+        junk((600, 4, 64), BF16),
+        keys,
+        keys,
+        np.full((24, 70), -1, np.int32) if is_paged else starts,
+        lengths,
+        starts,
+    ]
+    arrays, lane = [gpu.put(x) for x in blanks], Lane(gpu)
+
+    def step():
+        if is_paged:
+            return paged_attention(*arrays[:5], cu_seqlens_q=arrays[5], return_lse=True)
+        named = dict(zip(("cu_seqlens_k", "seq_lens_k", "cu_seqlens_q"), arrays[3:], strict=True))
+        return attention(*arrays[:3], **named, causal=True, return_lse=True)
+
+    results, replay = lane.capture(step)
+    for lengths, q_lens in (
+        ((5, 900) + (0,) * 22, (1, 200) + (0,) * 22),
+        ((0,) * 23 + (600,), (0,) * 23 + (600,)),
+        (tuple(range(1, 120, 5)), tuple(range(24))),
+    ):
+        inputs = (Inputs if is_paged else UnpagedInputs)(ragged("replayed", lengths, q_lens))
+        named = ["cu_seqlens_q"] if is_paged else ["cu_seqlens_k", "seq_lens_k", "cu_seqlens_q"]
+        refill(gpu, arrays, blanks, [*inputs.args, *(inputs.keywords[name] for name in named)])
+        with lane.current():
+            replay()
+        (out, lse), used = map(gpu.get, results), sum(q_lens)
+        inputs.check(out[:used], lse[:used])
+        assert (out[used:] == 0).all()
+        assert np.isneginf(lse[used:]).all()
+
+
+# Prefill has more items here than a GPU has processors, so that its blocks take them from a counter.
+@pytest.mark.parametrize("shape", [{}, {"q_len": 1200, "heads": (16, 2)}], ids=["decode", "prefill"])
+def test_two_graphs_at_once_share_nothing_with_each_other_or_later_arrays(gpu, shape):
     runs = []
     for name in ("one", "two"):
-        inputs, lane = Inputs(Case(name, lengths=(3000, 500))), Lane(gpu)
+        inputs, lane = Inputs(Case(name, lengths=(3000, 500), **shape)), Lane(gpu)
         arrays = [gpu.put(x) for x in inputs.args]
         results, replay = lane.capture(lambda a=arrays: [paged_attention(*a) for _ in range(4)])
         with lane.current():
@@ -153,8 +199,9 @@ def test_a_list_is_refused_during_an_emulated_capture(monkeypatch):
         backend.call(paged_attention, *inputs.args[:4], inputs.args[4].tolist())
 
 
-def test_threads(backend):
-    cases = [Inputs(Case(f"thread {n}", lengths=(100 + n, 7))) for n in range(4)]
+@pytest.mark.parametrize("q_len", [None, 40], ids=["decode", "prefill"])
+def test_threads(backend, q_len):
+    cases = [Inputs(Case(f"thread {n}", lengths=(100 + n, 7), q_len=q_len)) for n in range(4)]
     arrays = [[backend.put(x) for x in inputs.args] for inputs in cases]
     with ThreadPoolExecutor(4) as pool:
         outs = list(pool.map(lambda a: paged_attention(*a), arrays * 5))
