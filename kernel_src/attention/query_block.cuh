@@ -1,14 +1,23 @@
 // Sixteen query rows of a prefill tile, held by one warp as the columns of `WideMma`: from a tile's
-// dot products to its weights, and from the weighted values to memory.
+// dot products to its weights.
 #pragma once
 #include "attention/key_rows.cuh"
-#include "attention/merge.cuh"
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
 
 namespace rtc {
 
 constexpr int kSoftmaxSlack = 4;
+
+// Sets each score to change(score, lane column, row of the tile).
+template <int kBlocks, class Change>
+RTC_FN void update(WideMma::C (&s)[kBlocks], Change change) {
+#pragma unroll
+  for (int b = 0; b < kBlocks; ++b)
+#pragma unroll
+    for (int i = 0; i < WideMma::kValues; ++i)
+      s[b].v[i] = change(s[b].v[i], WideMma::lane_col(i), 16 * b + WideMma::row(i));
+}
 
 // The scores of kKeys keys from `first_key` on. Each rule is one loop behind one branch that all lanes take alike.
 template <int kKeys>
@@ -19,16 +28,6 @@ struct TileScores {
   const Prefill& p;
   const Work& work;
   int first_row, first_key;
-
-  // Sets each score to change(score, lane column, row of the tile).
-  template <class Change>
-  RTC_FN void update(Change change) const {
-#pragma unroll
-    for (int b = 0; b < kKeys / 16; ++b)
-#pragma unroll
-      for (int i = 0; i < WideMma::kValues; ++i)
-        s[b].v[i] = change(s[b].v[i], WideMma::lane_col(i), 16 * b + WideMma::row(i));
-  }
 
   // One value for each of the lane's columns, of(token, head). A row that does not attend repeats one that does.
   template <class Of>
@@ -47,7 +46,7 @@ struct TileScores {
   RTC_FN void update_from(const Tensor& dense, Change change) const {
     const auto rows = per_query([&](int token, int head) { return at(dense, work.task.sequence, head, token); });
     const int last = work.task.length - 1;
-    update([&](float x, int c, int row) { return change(x, rows[c] + clamp(first_key + row, 0, last) * dense.stride[3]); });
+    update(s, [&](float x, int c, int row) { return change(x, rows[c] + clamp(first_key + row, 0, last) * dense.stride[3]); });
   }
 
   // Returns the unit of the changed scores.
@@ -57,14 +56,14 @@ struct TileScores {
     const auto scale = per_query([&](int token, int head) {
       return work.scale * load_scale(p.q_token_scale, work.task.q_row, token, head);
     });
-    update([&](float x, int c, int) { return x * scale[c]; });
-    if (p.cache.k_token_scale.data) update([&](float x, int, int row) { return x * scales.k[row]; });
+    update(s, [&](float x, int c, int) { return x * scale[c]; });
+    if (p.cache.k_token_scale.data) update(s, [&](float x, int, int row) { return x * scales.k[row]; });
     if (scoring.slopes.data) {
       const auto slope = per_query([&](int, int head) { return load_float(at(scoring.slopes, head), scoring.slopes.dtype); });
       const auto ahead = per_query([&](int token, int) {
         return float(work.task.position + (token - work.first_token) - first_key - WideMma::row(0));
       });
-      update([&](float x, int c, int row) { return x - slope[c] * fabsf(ahead[c] - (row - WideMma::row(0))); });
+      update(s, [&](float x, int c, int row) { return x - slope[c] * fabsf(ahead[c] - (row - WideMma::row(0))); });
     }
     if (scoring.softcap > 0) cap(scoring.softcap, scoring.inverse_softcap);
     if constexpr (kDense) {
@@ -83,11 +82,11 @@ struct TileScores {
     };
     const auto large = [&](float x) { return cap - 2 * cap * fast_reciprocal(1 + fast_exp2(x * (2 * kLog2E * inverse))); };
     float top = 0;
-    update([&](float x, int, int) { return top = fmaxf(top, fabsf(x)), x; });
+    update(s, [&](float x, int, int) { return top = fmaxf(top, fabsf(x)), x; });
     if (warp_any(top >= kSmall * cap))
-      update([&](float x, int, int) { return fabsf(x) < kSmall * cap ? small(x) : large(x); });
+      update(s, [&](float x, int, int) { return fabsf(x) < kSmall * cap ? small(x) : large(x); });
     else
-      update([&](float x, int, int) { return small(x); });
+      update(s, [&](float x, int, int) { return small(x); });
   }
 
   RTC_FN void add_bias(const Tensor& bias) const {
@@ -96,7 +95,7 @@ struct TileScores {
     else if (bias.dtype == Dtype::fp16) add_as(Dtype::fp16);
     else if (bias.dtype == Dtype::fp32) add_as(Dtype::fp32);
     else add_as(Dtype::fp64);
-    update([](float x, int, int) { return in_log2_units(x); });
+    update(s, [](float x, int, int) { return in_log2_units(x); });
   }
 
   // A bit for each of the lane's keys that comes before `key`.
@@ -135,81 +134,55 @@ struct QueryBlock {
   Range clear = work.clear;  // copies, so that they stay in registers
   float scale = work.scale * kLog2E;
 
-  // Turns dot products into weights. The caller rescales what it has summed so far.
-  template <class Scales>
-  RTC_FN Rescale<WideMma> weigh(WideMma::C (&s)[kKeys / 16], int first_key, const Scales& scales) const {
-    const TileScores<kKeys> scores = {s, p, work, first_row, first_key};
-    const bool is_clear = clear.covers(first_key, kKeys);
+  using Scores = WideMma::C[kKeys / 16];
+  float unit;  // a score of the current tile times this is a logit
 
-    // A score times `unit` is a logit. That product is folded into the exponential, unless the unit is
-    // not positive: then it would change which score is largest, and no tile counts as clear.
-    float unit = scale;
-    if constexpr (kExtras) unit = work.trusted.is_empty() ? 1.0f : scores.template apply_extras<kRules == Rules::dense>(scales);
-    if (!is_clear) {
+  // Dot products become weights in three steps. After the second, the caller rescales what it has summed so far.
+  template <class Scales>
+  RTC_FN void apply_rules(Scores& s, int first_key, const Scales& scales) {
+    const TileScores<kKeys> scores = {s, p, work, first_row, first_key};
+
+    // The product with `unit` is folded into the exponential, unless the unit is not positive: then it
+    // would change which score is largest, and no tile counts as clear.
+    unit = scale;
+    if constexpr (kExtras)
+      unit = work.trusted.is_empty() ? 1.0f : scores.template apply_extras<kRules == Rules::dense>(scales);
+    if (!clear.covers(first_key, kKeys)) {
       if (!kExtras && !(unit > 0)) {
-        scores.update([&](float x, int, int) { return x * unit; });
+        update(s, [&](float x, int, int) { return x * unit; });
         unit = 1;
       }
       scores.hide_invisible();
     }
+  }
 
-    const bool scales_v = kExtras && p.cache.v_token_scale.data;
+  template <class Scales>
+  RTC_FN Rescale<WideMma> prepare(Scores& s, const Scales& scales) const {
     float peak[kCols];
 #pragma unroll
     for (int c = 0; c < kCols; ++c) peak[c] = -kInf;
-    if (scales_v) {
-      scores.update([&](float x, int c, int row) { return peak[c] = fmaxf(peak[c], x * unit + value_exponent(scales.v[row])), x; });
+    if (scales_values()) {
+      update(s, [&](float x, int c, int row) {
+        return peak[c] = fmaxf(peak[c], x * unit + value_exponent(scales.v[row])), x;
+      });
     } else {
-      scores.update([&](float x, int c, int) { return peak[c] = fmaxf(peak[c], x), x; });
+      update(s, [&](float x, int c, int) { return peak[c] = fmaxf(peak[c], x), x; });
 #pragma unroll
       for (int c = 0; c < kCols; ++c) peak[c] *= unit;
     }
-    const Rescale<WideMma> rescale = softmax.prepare(peak);
-    scores.update([&](float x, int c, int) { return softmax.weigh(x, c, unit); });
-    if (scales_v) scores.update([&](float x, int, int row) { return x * scales.v[row]; });
-    return rescale;
+    return softmax.prepare(peak);
   }
 
-  // Stores kBlocks * 16 channels from `first_channel` on, of rows that are kWidth wide, as kOutType or fp32.
-  template <Dtype kOutType, int kWidth, int kBlocks>
-  RTC_FN void store(const WideMma::C (&out)[kBlocks], int first_channel = 0) const {
-    const Output& output = p.output;
-#pragma unroll
-    for (int c = 0; c < kCols; ++c) {
-      const auto totals = softmax.finish(c);
-      const TileRow row(p.tiling, first_row + WideMma::col(c));
-      if (row.token >= u32(work.task.tokens)) continue;
-
-      State state = {{{totals.inverse_sum == 0 ? 0.0f : totals.inverse_sum * work.v_scale}}, totals.lse};
-      if (output.sinks.data && work.split == 0) state = with_sink(output, work.first_head + row.head, state);
-      if (work.task.faulty) state = {{{kNaN}}, kNaN};
-      if (output.lse.data && first_channel + WideMma::row(0) == 0) write(work.lse + row.offset_in(output.lse), state.lse);
-      char* to = work.out + row.offset_in(output.out);
-      if (output.out.dtype == Dtype::fp32)
-        store_row<Dtype::fp32, kWidth>(to, out, c, state.out[0], first_channel);
-      else
-        store_row<kOutType, kWidth>(to, out, c, state.out[0], first_channel);
-    }
+  // Of the tile's block of 16 keys.
+  template <class Scales>
+  RTC_FN WideMma::C weigh(const Scores& s, int block, const Scales& scales) const {
+    WideMma::C weights[1] = {s[block]};
+    update(weights, [&](float x, int c, int) { return softmax.weigh(x, c, unit); });
+    if (scales_values()) update(weights, [&](float x, int, int row) { return x * scales.v[16 * block + row]; });
+    return weights[0];
   }
 
-  template <Dtype kType, int kWidth, int kBlocks>
-  static RTC_FN void store_row(char* to, const WideMma::C (&out)[kBlocks], int c, float factor, int first_channel) {
-    constexpr int kRun = WideMma::kRun, kWords = kRun * size_of(kType) / 4;
-#pragma unroll
-    for (int b = 0; b < kBlocks; ++b)
-#pragma unroll
-      for (int i = 0; i < WideMma::kValues; i += kRun) {
-        const int channel = first_channel + 16 * b + WideMma::row(i);
-        if (WideMma::lane_col(i) != c || (kWidth % (16 * kBlocks) && channel >= kWidth)) continue;
-        const float* x = out[b].v + i;
-        Vector<u32, kWords> words;
-#pragma unroll
-        for (int w = 0; w < kWords; ++w)
-          if constexpr (kType == Dtype::fp32) words[w] = bit_cast<u32>(x[w] * factor);
-          else words[w] = pack<kType>(x[2 * w] * factor, x[2 * w + 1] * factor);
-        write(to + channel * size_of(kType), words);
-      }
-  }
+  RTC_FN bool scales_values() const { return kExtras && p.cache.v_token_scale.data; }
 };
 
 }  // namespace rtc

@@ -72,12 +72,30 @@ struct OnlineSoftmax {
     return weight;
   }
 
+  // Calls weigh_tile() with the references as they are, which saves looking for the largest logits. If a weight
+  // may have left its type's range, it returns false and has counted nothing.
+  template <class WeighTile>
+  RTC_FN bool try_without_preparing(WeighTile weigh_tile) {
+    constexpr float kLimit = kWeightType == Dtype::fp16 ? 65504.0f : 0x1p24f;
+    float before[kCols];
+#pragma unroll
+    for (int c = 0; c < kCols; ++c) before[c] = sum[c], sum[c] = -0.0f;
+    weigh_tile();
+    bool overflows = false;
+#pragma unroll
+    for (int c = 0; c < kCols; ++c) overflows |= sum[c] > kLimit;
+    overflows = warp_any(overflows);
+#pragma unroll
+    for (int c = 0; c < kCols; ++c) sum[c] = overflows ? before[c] : before[c] + sum[c];
+    return !overflows;
+  }
+
   struct Totals { float lse, inverse_sum; };
 
   // A column that saw no key gets lse = -inf and a factor of 0.
   RTC_FN Totals finish(int c) const {
     const float total = warp_sum(sum[c], Layout::kPeers);
-    return {(reference[c] + fast_log2(total)) * kLn2, total == 0 ? 0.0f : fast_reciprocal(total)};
+    return {(reference[c] + fast_log2(total)) * kLn2, fast_reciprocal(total == 0 ? kInf : total)};
   }
 };
 

@@ -16,21 +16,24 @@ struct TileLoader {
   KeyRow row;  // of this lane's box, or its row of the first band. It is looked up before the wait for room.
 
   RTC_FN TileLoader(const HopperPrefill& p, const Work& work, int key)
-      : p(p), work(work), key(key), row(p.common.cache, work, key + min<int>(lane() * max(p.box_keys, 1u), kKeys - 1)) {}
+      : p(p), work(work), key(key), row(p.common.cache, work, key + min<int>(lane() * max(p.box_keys, 1u), kKeys - 1)) {
+    row.offset &= -p.common.tiling.key_alignment;
+  }
 
   RTC_FN bool is_trusted() const { return work.trusted.covers(key, kKeys); }
 
   // The barrier still needs this warp's arrival, with the tile's bytes.
   template <class Tile>
   RTC_FN void start_boxes(Tile& tile, const TensorMap& map, Mbarrier& barrier) const {
-    const u32 lane_offset = row.offset - row.offset % p.common.tiling.key_alignment;
+    constexpr int kSlabChannels = 128 / size_of(kStored);
+    const int head = uniform(work.kv_head);
 #pragma unroll 1
     for (int first = 0, box = 0; first < kKeys; first += p.box_keys, ++box) {
-      const int page = shuffle(row.page, box), offset = shuffle(lane_offset, box);
+      const int page = shuffle(row.page, box), offset = shuffle(row.offset, box);
+      if (is_elected())
 #pragma unroll
-      for (int slab = 0; slab < Tile::kSlabs; ++slab)
-        if (lane() == 0)
-          tma_load(tile.bytes + (slab * kKeys + first) * 128, map, barrier, slab * 128 / size_of(kStored), offset, work.kv_head, page);
+        for (int slab = 0; slab < Tile::kSlabs; ++slab)
+          tma_load(tile.bytes + (slab * kKeys + first) * 128, map, barrier, slab * kSlabChannels, offset, head, page);
     }
   }
 

@@ -40,7 +40,7 @@ struct alignas(16) Work {
   Range span;     // the keys of the tiles to visit, of which there is at least one
   Range clear;    // the keys that need no mask
   Range trusted;  // the keys that hold real data; the others may be anything
-  char *out, *lse;  // of the first token and head
+  i64 out, lse;   // byte offsets of the first token and head
   float scale, v_scale;
   int first_token, first_head, kv_head, split;
   Task task;
@@ -63,10 +63,10 @@ RTC_FN u32 count_items(const Tiling& tiling) {
 
 // A column is one split of one group of packed heads, of one sequence. Neighbouring columns form
 // sections whose keys fit L2. Within one, the last query tile comes first, since it sees the most.
-struct Place {
+struct ItemPlace {
   int sequence, tile, group, split;
 
-  RTC_FN Place(const Batch& batch, const Tiling& tiling, u32 item) {
+  RTC_FN ItemPlace(const Batch& batch, const Tiling& tiling, u32 item) {
     Stretch stretch = {0, 0, tiling.uniform_tiles, u32(batch.max_slots)};
     u32 columns = tiling.columns * batch.sequences;
     if (tiling.stretches) {
@@ -86,36 +86,49 @@ struct Place {
   }
 };
 
+// Chooses the keys of an item whose task is known.
 template <int kTileKeys>
-RTC_FN Work describe_work(const Prefill& p, u32 item) {
+RTC_FN void choose_keys(Work& work, const Prefill& p) {
+  const Task& task = work.task;
+  const int begin = task.keys.begin - (task.first_slot + task.keys.begin & p.tiling.key_alignment - 1);
+  const u32 tiles = ceil_div<u32>(task.keys.end - begin, kTileKeys), share = ceil_div(tiles, p.tiling.splits);
+  const u32 first = work.split * share;
+  if (task.faulty || task.keys.is_empty() || first >= tiles) {
+    work.span = {0, kTileKeys};
+    work.clear = work.trusted = {};
+    work.v_scale = 0;  // the scale of an unused sequence may be NaN
+    return;
+  }
+  work.span = {begin + int(first) * kTileKeys, begin + int(min(first + share, tiles)) * kTileKeys};
+  work.trusted = {task.keys.begin, task.length};
+  const bool can_be_clear = task.live == task.tokens && work.scale > 0;  // see QueryBlock::apply_rules
+  work.clear.begin = max(visible_from(p.batch, task.position + task.live - 1, task.length).begin, 0);
+  work.clear.end = can_be_clear ? visible_from(p.batch, task.position, task.length).end : 0;
+}
+
+// It fills in `work` piece by piece, because Hopper's loading warps have too few registers to hold it whole.
+template <int kTileKeys>
+RTC_FN void describe_work(Work& work, const Prefill& p, u32 item) {
   const Tiling& tiling = p.tiling;
-  const Place place(p.batch, tiling, item);
+  const ItemPlace place(p.batch, tiling, item);
   const QueryRun queries = QueryRun::of(p.batch, place.sequence);
-  Work work = {{0, kTileKeys}};
+  const bool is_real = place.sequence < p.batch.sequences;
   work.first_token = place.tile * tiling.tile_tokens;
   work.first_head = place.group * tiling.packed_heads;
   work.kv_head = u32(work.first_head) / tiling.gqa_ratio;
   work.split = place.split;
-  Task& task = work.task;
-  task = queries.task(p.batch, place.sequence, {work.first_token, min(work.first_token + tiling.tile_tokens, queries.owned)});
-  if (tiling.faults && place.sequence < p.batch.sequences) task.faulty |= tiling.faults[place.sequence];
-  work.scale = p.scoring.scale * load_scale(p.q_scale, task.sequence, work.kv_head) *
-               load_scale(p.cache.k_scale, task.sequence, work.kv_head);
-  work.v_scale = load_scale(p.cache.v_scale, task.sequence, work.kv_head) / load_scale(p.output.scale);
-  const auto first_of = [&](const Tensor& t) { return at(t, task.q_row, work.first_token, work.first_head); };
+
+  const auto first_of = [&](const Tensor& t) { return at(t, queries.q_row, work.first_token, work.first_head) - t.data; };
   work.out = first_of(p.output.out) + work.split * p.out_split_stride;
   work.lse = first_of(p.output.lse) + work.split * p.lse_split_stride;
-  if (task.faulty || task.keys.is_empty()) return work;
+  const auto scale_of = [&](const Tensor& t) { return load_scale(t, is_real ? place.sequence : 0, work.kv_head); };
+  work.scale = p.scoring.scale * scale_of(p.q_scale) * scale_of(p.cache.k_scale);
+  work.v_scale = scale_of(p.cache.v_scale) / load_scale(p.output.scale);
 
-  const int begin = task.keys.begin - u32(task.first_slot + task.keys.begin) % tiling.key_alignment;
-  const u32 tiles = ceil_div<u32>(task.keys.end - begin, kTileKeys), share = ceil_div(tiles, tiling.splits);
-  if (work.split * share >= tiles) return work;
-  work.span = {begin + int(work.split * share) * kTileKeys, begin + int(min((work.split + 1) * share, tiles)) * kTileKeys};
-  work.trusted = {task.keys.begin, task.length};
-  if (task.live == task.tokens && work.scale > 0)  // see QueryBlock::weigh
-    work.clear = {max(visible_from(p.batch, task.position + task.live - 1, task.length).begin, 0),
-                  visible_from(p.batch, task.position, task.length).end};
-  return work;
+  const Range tokens = {work.first_token, min(work.first_token + tiling.tile_tokens, queries.owned)};
+  work.task = queries.task(p.batch, place.sequence, tokens);
+  if (tiling.faults && is_real && tiling.faults[place.sequence]) work.task.faulty = true;
+  choose_keys<kTileKeys>(work, p);
 }
 
 }  // namespace rtc

@@ -7,6 +7,7 @@
 //          8-bit data is widened where it lands.
 // Sync.    Two block barriers a tile. Each says that one of K and V has landed and the other is free.
 #include "attention/query_block.cuh"
+#include "attention/result_rows.cuh"
 #include "generated/spec.cuh"
 
 namespace rtc {
@@ -132,23 +133,29 @@ RTC_FN void attend(const Prefill& p, Shared& smem) {
     if (key + kTileKeys < work.span.end) start_keys(row, key + kTileKeys, parity ^ 1);
     if constexpr (kValueQuery) add_dots(s, smem.value_q, first_row, smem.v);
 #pragma unroll
-    for (int g = 0; g < kGroups; ++g) block(g).weigh(s[g], key, smem.scales[parity]).apply(out[g]);
+    for (int g = 0; g < kGroups; ++g) {
+      Block rows = block(g);
+      rows.apply_rules(s[g], key, smem.scales[parity]);
+      rows.prepare(s[g], smem.scales[parity]).apply(out[g]);
+#pragma unroll
+      for (int b = 0; b < kKeyBlocks; ++b) s[g][b] = rows.weigh(s[g], b, smem.scales[parity]);
+    }
     add_values(out, s, smem.v, first_channel);
   }
+  static_assert(kWarps * sizeof(WideMma::Scratch) <= sizeof(QTile));
+  auto& scratch = reinterpret_cast<WideMma::Scratch*>(&smem.q)[warp_in_block()];
 #pragma unroll
-  for (int g = 0; g < kGroups; ++g) block(g).store<kDtype, kValueDim>(out[g], first_channel);
+  for (int g = 0; g < kGroups; ++g)
+    ResultRows(block(g), first_channel == 0).store<kDtype, kValueDim>(out[g], first_channel, p.output.out.dtype, scratch);
 }
 
 RTC_KERNEL(prefill, Prefill, kWarps) {
   Shared& smem = *reinterpret_cast<Shared*>(shared_memory());
   follow_previous_kernel();
-#pragma unroll 1
-  for (u32 item = block_index(); item < count_items(p.tiling); item += p.tiling.blocks) {
-    if (thread_index() == 0) smem.work = describe_work<kTileKeys>(p, item);
-    sync_block();
-    attend(p, smem);
-    sync_block();
-  }
+  if (block_index() >= count_items(p.tiling)) return;
+  if (thread_index() == 0) describe_work<kTileKeys>(smem.work, p, block_index());
+  sync_block();
+  attend(p, smem);
 }
 
 }  // namespace rtc

@@ -45,13 +45,8 @@ struct Turns {
     if (group == kGroups - 1) pass();
   }
 
-  RTC_FN void wait() const {
-    if constexpr (kGroups > 1) wait_at_named(1 + group, 8);
-  }
-
-  RTC_FN void pass() const {
-    if constexpr (kGroups > 1) arrive_at_named(group == kGroups - 1 ? 1 : 2 + group, 8);
-  }
+  RTC_FN void wait() const { wait_at_named(1 + group, 8); }
+  RTC_FN void pass() const { arrive_at_named(group == kGroups - 1 ? 1 : 2 + group, 8); }
 };
 
 }  // namespace rtc

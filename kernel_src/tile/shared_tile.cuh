@@ -30,6 +30,13 @@ struct SharedTile {
   RTC_FN const char* at(int row, int byte) const { return bytes + offset(row, byte); }
   RTC_FN char* at(int row, int byte) { return bytes + offset(row, byte); }
 
+  // at(row + lane_row, byte + lane_byte), where 8 divides `row` and the two bytes have no bit in common.
+  // In this form the compiler sees that a lane needs few addresses, and constants for the rest.
+  RTC_FN char* in_block(int row, int byte, u32 lane_row, u32 lane_byte) const {
+    char* for_lane = opaque(bytes + (offset(lane_row, lane_byte) ^ byte % kSlabBytes));
+    return for_lane + (byte / kSlabBytes * kRows + row) * kSlabBytes;
+  }
+
   // Copies in flight to kCount rows, from data stored as kStored. Where that is narrower than the
   // tile's type, 16 bytes land at the start of the 32 that they will fill once they are widened.
   template <int kCount, Dtype kStored, bool kReadOnce = false>

@@ -43,22 +43,22 @@ RTC_FN WideMma::B to_e4m3_operand(const WideMma::C& first, const WideMma::C& sec
 }
 
 // One warp turns 8-bit [key][channel] into [channel][key], which the 8-bit wgmma cannot do for itself.
-template <Dtype kType, int kKeys, int kChannels>
-RTC_FN void transpose_bytes(SharedTile<kType, kChannels, kKeys>& to, const SharedTile<kType, kKeys, kChannels>& from) {
+template <class Transposed, Dtype kType, int kKeys, int kChannels>
+RTC_FN void transpose_bytes(Transposed& to, const SharedTile<kType, kKeys, kChannels>& from) {
   // A lane loads channels 2g and 2g + 1 of its keys. The upper half of the warp stores the odd one
   // first, which spreads the eight rows of each stored matrix over all banks.
   const u32 first = lane() < 16 ? 0x6420 : 0x7531, second = first ^ 0x1111;
   const int row = lane() % 8 * 2 + (lane() / 8 % 2 ^ lane() % 8 / 4);
-#pragma unroll 1
+#pragma unroll 2
   for (int channel = 0; channel < kChannels; channel += 16) {
     u32 r[kKeys / 32][4];
 #pragma unroll
-    for (int n = 0; n < kKeys / 32; ++n) ldmatrix<true>(r[n], from.at(32 * n + lane(), channel));
+    for (int n = 0; n < kKeys / 32; ++n) ldmatrix<true>(r[n], from.in_block(32 * n, channel, lane(), 0));
 #pragma unroll
     for (int n = 0; n < kKeys / 32; ++n) {
       const u32 sorted[4] = {permute_bytes(r[n][0], r[n][1], first), permute_bytes(r[n][0], r[n][1], second),
                              permute_bytes(r[n][2], r[n][3], first), permute_bytes(r[n][2], r[n][3], second)};
-      stmatrix(sorted, to.at(channel + row, 32 * n + lane() / 16 * 16));
+      stmatrix(sorted, to.in_block(channel, 32 * n, row, lane() / 16 * 16));
     }
   }
 }

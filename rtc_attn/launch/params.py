@@ -162,7 +162,7 @@ class Tiling:
     columns: U32  # of a sequence
     kv_head_columns: U32
     cached_keys: U32  # of one head, that L2 can keep
-    key_alignment: U32  # of a tile's first slot
+    key_alignment: U32  # of a tile's first slot: a power of two
 
 
 @dataclass(frozen=True)

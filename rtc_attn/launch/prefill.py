@@ -83,10 +83,10 @@ def _plan(
     if items >= 2**30:
         raise ValueError(f"the call is too large: it has {items} tiles of queries, and the limit is {2**30}")
     # The warp-level kernel leaves it to the hardware to hand out its items.
-    blocks = min(items, resident if spec.is_hopper or problem.hints.idle_processors else 2**20)
+    blocks = min(items, resident) if spec.is_hopper else items
 
     is_ragged = is_packed or batch.seq_lens is not None
-    has_plan = is_ragged or (spec.is_hopper and items > blocks)
+    has_plan = is_ragged or items > blocks
     tiling = params.Tiling(
         header=program.scratch(Dtype.int32, 2).address if has_plan else None,
         stretches=program.scratch(Dtype.int32, most_tiles, 4).address if is_ragged else None,
@@ -154,7 +154,7 @@ def _box_keys(spec: PrefillSpec, problem: Attention[View]) -> int:
     k, v = problem.k.values, problem.v.values
     if not spec.is_hopper or k.dtype != spec.shape.dtype or k.runs_backwards or v.runs_backwards:
         return 0
-    keys = math.gcd(spec.tiles.keys, k.shape[1]) if problem.block_table else spec.tiles.keys
+    keys = math.gcd(spec.tiles.keys, k.shape[1], 128) if problem.block_table else spec.tiles.keys
     return 0 if keys % 8 else keys
 
 

@@ -55,14 +55,14 @@ def hopper_tiles(target: Target, dtype: Dtype, head_dim: int, v_dim: int, rules:
     rows = 64 * consumers
 
     def registers(keys: int) -> int:  # of scores, weights and results
-        return keys // 2 + keys * dtype.itemsize // 8 + round_up(v_dim, 16) // (1 if is_fp8 else 2)
+        return keys // 2 + keys * dtype.itemsize // 8 + (round_up(v_dim, 32) * 3 // 4 if is_fp8 else round_up(v_dim, 16) // 2)
 
     def size(keys: int, stages: int, query_stages: int) -> int:
-        v_tile = round_up(v_dim, 16) * 128 if is_fp8 else keys * v_row
+        v_tile = round_up(v_dim, 32) * 128 if is_fp8 else keys * v_row
         stage = keys * (k_row + 8 * extras) + v_tile
-        return query_stages * rows * k_row + stages * stage + 2 * keys * v_row * is_fp8 + 1024
+        return query_stages * rows * k_row + stages * stage + 2 * keys * v_row * is_fp8 + 1024 * (consumers + 1)
 
-    budget = 128 if consumers == 3 else 208 if is_fp8 else 192
+    budget = 128 if consumers == 3 else 192
     budget -= 16 * extras
     choices = range(64 if rules is Rules.dense else 128, 0, -32 // dtype.itemsize)
     keys = next(n for n in choices if registers(n) <= budget and size(n, 2, 1) <= target.shared_bytes)
@@ -75,7 +75,7 @@ def hopper_tiles(target: Target, dtype: Dtype, head_dim: int, v_dim: int, rules:
         "kQueryStages": query_stages,
         "kHoldsQueries": holds_queries,
         "kHasNextQueries": holds_queries or query_stages > 1,
-        "kTakesTurns": True,
+        "kGuesses": head_dim + v_dim <= 256 and not (extras or is_fp8),  # longer products hide the maximum anyway
         "kProducerRegisters": 32 if consumers == 3 else 40,
         "kConsumerRegisters": 160 if consumers == 3 else 232,
     }

@@ -35,6 +35,7 @@ RTC_FN void sync_block() {
 }
 
 RTC_FN u32 shuffle_word(u32 word, int source) { return __builtin_amdgcn_ds_bpermute(source * 4, word); }
+RTC_FN char* opaque(const char* smem) { return const_cast<char*>(smem); }
 RTC_FN u32 uniform(u32 word) { return __builtin_amdgcn_readfirstlane(word); }
 RTC_FN u64 ballot(bool condition) { return __builtin_amdgcn_ballot_w64(condition); }
 RTC_FN int count_bits(u64 bits) { return __builtin_popcountll(bits); }

@@ -53,6 +53,17 @@ struct WideMma : Mma {
 
   template <class Tile>
   static RTC_FN B load_b(const Tile& tile, int row, int byte) { return bit_cast<B>(load(tile, row, byte)); }
+
+  using Scratch = Vector<u32, 2>[8][16];
+  static RTC_FN void join_runs(Vector<u32, 4>& words, Scratch& scratch) {
+    const int peer = lane() / 16, column = lane() % 16;
+    sync_warp();
+    scratch[peer][column] = {{words[0], words[1]}};
+    scratch[4 + peer][column] = {{words[2], words[3]}};
+    sync_warp();
+    const Vector<u32, 2> low = scratch[2 * peer][column], high = scratch[2 * peer + 1][column];
+    words = {{low[0], low[1], high[0], high[1]}};
+  }
 };
 
 }  // namespace rtc

@@ -9,6 +9,13 @@ namespace rtc {
 template <int kCount> RTC_FN void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(kCount)); }
 template <int kCount> RTC_FN void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(kCount)); }
 
+// True in one lane of a whole warp. Under any other condition, ptxas wraps each TMA instruction in a loop over lanes.
+RTC_FN bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 // Barriers 1 to 15, which open when `warps` warps have waited or arrived.
 RTC_FN void wait_at_named(int name, int warps) { asm volatile("bar.sync %0, %1;" :: "r"(name), "r"(32 * warps) : "memory"); }
 RTC_FN void arrive_at_named(int name, int warps) { asm volatile("bar.arrive %0, %1;" :: "r"(name), "r"(32 * warps) : "memory"); }

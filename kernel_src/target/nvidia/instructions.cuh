@@ -18,6 +18,13 @@ RTC_FN char* shared_memory() {
 
 RTC_FN u32 shared_address(const void* smem) { return u32(__cvta_generic_to_shared(smem)); }
 
+// Hides how an address was made, so that constants added to it end up in the instructions and not in registers.
+RTC_FN char* opaque(const char* smem) {
+  u32 address = shared_address(smem);
+  asm("" : "+r"(address));
+  return static_cast<char*>(__cvta_shared_to_generic(address));
+}
+
 RTC_FN void sync_warp() { __syncwarp(); }
 RTC_FN void sync_block() { __syncthreads(); }
 RTC_FN u32 shuffle_word(u32 word, int source) { return __shfl_sync(~0u, word, source); }
@@ -138,6 +145,12 @@ RTC_FN void ldmatrix(u32 (&r)[4], const void* smem_row) {
   else
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(smem_row)) : "memory");
+}
+
+// Two matrices, whose addresses lanes 0 to 15 give.
+RTC_FN void ldmatrix(u32& first, u32& second, const void* smem_row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(first), "=r"(second) : "r"(shared_address(smem_row)) : "memory");
 }
 
 // Transposes an 8 x 8 matrix of 16-bit units, held two to a lane.

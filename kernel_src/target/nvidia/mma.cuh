@@ -31,14 +31,14 @@ struct Mma {
   template <class Tile>
   static RTC_FN A load(const Tile& tile, int row, int byte) {
     A a;
-    ldmatrix<false>(a.r, tile.at(row + lane() % 16, byte + lane() / 16 * 16));
+    ldmatrix<false>(a.r, tile.in_block(row, byte, lane() % 16, lane() / 16 * 16));
     return a;
   }
 
   template <class Tile>
   static RTC_FN A load_transposed(const Tile& tile, int row, int byte) {
     A a;
-    ldmatrix<true>(a.r, tile.at(row + lane() % 8 + lane() / 16 * 8, byte + lane() / 8 % 2 * 16));
+    ldmatrix<true>(a.r, tile.in_block(row, byte, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2 * 16));
     return a;
   }
 
@@ -73,14 +73,14 @@ struct WideMma {
   template <class Tile>
   static RTC_FN A load(const Tile& tile, int row, int byte) {
     A a;
-    ldmatrix<false>(a.r, tile.at(row + lane() % 8 + lane() / 16 * 8, byte + lane() / 8 % 2 * 16));
+    ldmatrix<false>(a.r, tile.in_block(row, byte, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2 * 16));
     return a;
   }
 
   template <class Tile>
   static RTC_FN A load_transposed(const Tile& tile, int row, int byte) {
     A a;
-    ldmatrix<true>(a.r, tile.at(row + lane() % 16, byte + lane() / 16 * 16));
+    ldmatrix<true>(a.r, tile.in_block(row, byte, lane() % 16, lane() / 16 * 16));
     return a;
   }
 
@@ -92,6 +92,21 @@ struct WideMma {
   static RTC_FN B to_b(const C& c) {
     const auto pair = [&](int i) { return pack<kType>(c.v[i], c.v[i + 1]); };
     return {{pair(0), pair(2), pair(4), pair(6)}};
+  }
+
+  // Takes a lane's 16-bit values of one column of 32 rows, and gives its n-th peer rows 8 n to 8 n + 7.
+  // It goes in two rounds because Hopper's tiles leave no more room.
+  using Scratch = Vector<u32, 4>[16];
+  static RTC_FN void join_runs(Vector<u32, 4>& words, Scratch& scratch) {
+    const auto slot = [&](int matrix, int row) { return scratch + 8 * matrix + (row ^ 4 * matrix); };
+    const Vector<u32, 4> mine = words;
+#pragma unroll
+    for (int round = 0; round < 2; ++round) {
+      sync_warp();
+      if (lane() / 2 % 2 == round) *slot(lane() % 2, lane() / 4) = mine;
+      sync_warp();
+      ldmatrix(words[2 * round], words[2 * round + 1], slot(lane() / 8 % 2, lane() % 8));
+    }
   }
 
   template <Dtype kType>

@@ -40,6 +40,7 @@ inline u32 shuffle_word(u32 word, int source) {
   return word;
 }
 
+inline char* opaque(const char* smem) { return const_cast<char*>(smem); }
 inline u32 uniform(u32 word) { return shuffle_word(word, 0); }
 
 inline u64 ballot(bool condition) {

@@ -8,6 +8,7 @@ using emulator::pack_e4m3, emulator::wgmma_commit, emulator::wgmma_fence;
 
 template <int kCount> void shrink_registers() {}
 template <int kCount> void grow_registers() {}
+inline bool is_elected() { return thread_index() % 32 == 0; }
 inline void fence_async_proxy() {}
 inline void prefetch_map(const TensorMap&) {}
 inline void tma_prefetch(const TensorMap&, int, int, int, int) {}

@@ -9,6 +9,12 @@ inline u32 shared_address(const void* smem) { return emulator::shared_offset(sme
 template <bool kTransposed>
 void ldmatrix(u32 (&r)[4], const void* smem_row) { emulator::ldmatrix(r, smem_row, kTransposed); }
 
+inline void ldmatrix(u32& first, u32& second, const void* smem_row) {
+  u32 r[4];
+  emulator::ldmatrix(r, smem_row, false);
+  first = r[0], second = r[1];
+}
+
 inline u32 movmatrix(u32 pair) {
   emulator::movmatrix(pair);
   return pair;

@@ -1,0 +1,116 @@
+// The four loading warps of prefill_hopper.cu. Warp 0 loads K. Warp 1 takes the next item and loads its Q, and
+// helps with K where TMA cannot be used. Warps 2 and 3 load V in turn, and transpose it if it stays 8-bit.
+#pragma once
+#include "attention/tile_loader.cuh"
+#include "kernels/prefill_hopper_shared.cuh"
+#include "tile/warpgroup.cuh"
+
+namespace rtc {
+
+constexpr int kLookaheadKeys = 4 * kTileKeys;
+
+using Loader = TileLoader<kKvDtype, kTileKeys>;
+
+struct Producer {
+  const HopperPrefill& p;
+  Shared& smem;
+  int warp;
+  u32 phase = 0;  // of this warp's own barrier: `nearly_done` or `landed`
+
+  RTC_FN bool uses_boxes() const { return kDtype == kKvDtype && p.box_keys; }
+
+  // The n-th item of this block.
+  RTC_FN void schedule(u32 n) {
+    const Tiling& tiling = p.common.tiling;
+    Work& work = smem.work[n % kItemSlots];
+    smem.work_ring.wait_for_room(n);
+    if (lane() == 0) {
+      u32 item = block_index() + n * tiling.blocks;
+      if (n > 0 && tiling.header) item = tiling.blocks + atomic_add(&reinterpret_cast<PlanHeader*>(tiling.header)->items_taken, 1);
+      if (item < count_items(tiling)) describe_work<kTileKeys>(work, p.common, item); else work.span = {};
+    }
+    smem.work_ring.publish(n);
+    if (work.exists()) load_queries(n, work);
+  }
+
+  RTC_FN void load_queries(u32 n, const Work& work) {
+    const Tiling& tiling = p.common.tiling;
+    const bool is_packed = p.common.batch.packing != Packing::batched;
+    const int token = work.first_token + (is_packed ? work.task.q_row : 0), q_row = is_packed ? 0 : work.task.q_row;
+    constexpr int kSlabChannels = 128 / size_of(kDtype);
+    if (!kHasNextQueries && is_elected())
+      for (int slab = 0; slab < QTile::kSlabs; ++slab) tma_prefetch(p.q_map, slab * kSlabChannels, work.first_head, token, q_row);
+    smem.q_ring.wait_for_room(n);
+    if (!is_elected()) return;
+    Mbarrier& barrier = smem.q_ring.filling(n);
+    for (int slab = 0; slab < QTile::kSlabs; ++slab)
+      tma_load(smem.q[n % kQueryStages].at(0, slab * 128), p.q_map, barrier, slab * kSlabChannels, work.first_head, token, q_row);
+    barrier.arrive_expecting(QTile::kSlabs * tiling.tile_tokens * tiling.packed_heads * 128);
+  }
+
+  RTC_FN void load_keys(u32 n, const Loader& loader) {
+    KTile& tile = smem.k[n % kStages];
+    smem.k_ring.wait_for_room(n);
+    if (uses_boxes()) loader.start_boxes(tile, p.k_map, smem.k_ring.filling(n)); else loader.gather(tile, p.common.cache.k);
+    if constexpr (kExtras) loader.copy_scales(smem.scales[n % kStages]);
+    if (!uses_boxes()) smem.k_ring.publish(n);
+    else if (lane() == 0) smem.k_ring.filling(n).arrive_expecting(sizeof(KTile));
+  }
+
+  template <class Tile, class Staging>
+  RTC_FN void load_values(u32 n, const Loader& loader, Tile& tile, Staging& untransposed) {
+    if constexpr (kIsFp8) {
+      fetch_values(untransposed, loader);
+      sync_warp();
+      smem.v_ring.wait_for_room(n);
+      transpose_bytes(tile, untransposed);
+    } else {
+      smem.v_ring.wait_for_room(n);
+      if (uses_boxes() && loader.is_trusted()) return send_values(tile, loader, smem.v_ring.filling(n));
+      fetch_values(tile, loader);
+    }
+    smem.v_ring.publish(n);
+  }
+
+  RTC_FN void send_values(StoredVTile& tile, const Loader& loader, Mbarrier& barrier) const {
+    loader.start_boxes(tile, p.v_map, barrier);
+    if (lane() == 0) barrier.arrive_expecting(sizeof(StoredVTile));
+  }
+
+  RTC_FN void fetch_values(StoredVTile& tile, const Loader& loader) {
+    if (!uses_boxes()) return loader.gather(tile, p.common.cache.v);
+    send_values(tile, loader, smem.landed[warp % 2]);
+    smem.landed[warp % 2].wait(phase++ % 2);
+    loader.clear_untrusted(tile);
+  }
+
+  // Calls load(n, loader) for this warp's tiles: every second one if two warps take turns.
+  template <bool kSchedules, class Load>
+  RTC_FN void for_each_tile(bool takes_turns, Load load) {
+#pragma unroll 1
+    for (u32 item = 0, n = 0;; ++item) {
+      if (kSchedules && warp == 1) schedule(item);
+      const Work& work = smem.receive_work(item);
+      if (!work.exists()) return;
+#pragma unroll 1
+      for (int key = work.span.begin; key < work.span.end && (takes_turns || warp == 0); key += kTileKeys, ++n) {
+        if (!takes_turns || n % 2 == warp % 2) load(n, Loader(p, work, key));
+        if (kSchedules && warp == 0 && lane() == 0 && key + kTileKeys + kLookaheadKeys == work.span.end) smem.nearly_done.arrive();
+      }
+      // An item taken sooner might wait here while another block is idle.
+      if (kSchedules && warp == 1 && work.span.size() > kLookaheadKeys) smem.nearly_done.wait(phase++ % 2);
+      smem.work_ring.release(item);
+    }
+  }
+
+  RTC_FN void run() {
+    if (warp < 2)
+      for_each_tile<true>(!uses_boxes(), [&](u32 n, const Loader& loader) { load_keys(n, loader); });
+    else
+      for_each_tile<false>(true, [&](u32 n, const Loader& loader) {
+        load_values(n, loader, smem.v[n % kStages], smem.untransposed[n % 2]);
+      });
+  }
+};
+
+}  // namespace rtc

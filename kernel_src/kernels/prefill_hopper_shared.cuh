@@ -1,0 +1,55 @@
+// The shared memory of prefill_hopper.cu.
+#pragma once
+#include "attention/key_rows.cuh"
+#include "generated/spec.cuh"
+#include "tile/ring.cuh"
+
+namespace rtc {
+
+constexpr bool kIsFp8 = kDtype == Dtype::fp8_e4m3;
+constexpr bool kExtras = kRules != Rules::plain;
+constexpr int kRows = 64 * kConsumers;
+constexpr int kConsumerWarps = 4 * kConsumers;
+constexpr int kItemSlots = 4;
+constexpr int kValueBlocks = kIsFp8 ? 2 * ceil_div(kValueDim, 32) : ceil_div(kValueDim, 16);
+
+template <bool kFirst, class First, class Second> struct Choose { using Type = Second; };
+template <class First, class Second> struct Choose<true, First, Second> { using Type = First; };
+
+using QTile = SharedTile<kDtype, kRows, kHeadDim>;
+using KTile = SharedTile<kDtype, kTileKeys, kHeadDim>;
+using StoredVTile = SharedTile<kDtype, kTileKeys, kValueDim>;
+using VTile = Choose<kIsFp8, SharedTile<kDtype, kValueBlocks * 16, kTileKeys>, StoredVTile>::Type;
+
+struct Shared {
+  QTile q[kQueryStages];
+  KTile k[kStages];
+  VTile v[kStages];
+  Choose<kIsFp8, StoredVTile, Quad>::Type untransposed[2];
+  TokenScales<kExtras ? kTileKeys : 1> scales[kStages];
+  WideMma::Scratch scratch[kConsumerWarps];
+  Work work[kItemSlots];
+  Ring<kItemSlots> work_ring;
+  Ring<kQueryStages> q_ring;
+  Ring<kStages> k_ring, v_ring;
+  Mbarrier landed[2];  // a V warp's boxes, when it has more to do with them
+  Mbarrier nearly_done;  // with the keys of an item longer than the lookahead
+
+  RTC_FN void init() {
+    work_ring.init(kWarps);
+    q_ring.init(kConsumerWarps);
+    k_ring.init(kConsumerWarps);
+    v_ring.init(kConsumerWarps);
+    for (Mbarrier& barrier : landed) barrier.init(1);
+    nearly_done.init(1);
+    fence_async_proxy();
+  }
+
+  RTC_FN const Work& receive_work(u32 item) {
+    work_ring.wait_for_data(item);
+    return work[item % kItemSlots];
+  }
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+}  // namespace rtc
