@@ -43,6 +43,8 @@ CASES = [
     long("many short sequences", lengths=tuple(n * 7 % 45 for n in range(40)), q_len=20, heads=(2, 1)),
     long("hnd", layout="HND", index_dtype=np.int64),
     long("sharp softmax", q_magnitude=30),
+    long("logits that leap by hundreds", lengths=(700, 300), q_magnitude=400),
+    long("sharp softmax in fp16", lengths=(700, 300), dtype=FP16, q_magnitude=6),
     long("negative scale", options={"scale": -0.2}),
     long("scale of zero", options={"scale": 0.0}),
     long("mha and block 1", heads=(3, 3), block_size=1),
@@ -114,6 +116,7 @@ def fp8(case):
 
 FP8_CASES = [
     fp8(long("fp8", dims=(128, 128))),
+    fp8(long("fp8, sharp softmax", lengths=(900, 300), dims=(128, 128), q_magnitude=4)),
     fp8(ragged("fp8, packed", dims=(128, 128), options={"window": (200, 0)})),
     fp8(long("fp8, head 64, splits and sinks", arrays={"sinks": sinks(BF16)}, options={"num_splits": 2})),
     fp8(long("fp8, per token and capped", kv_scales="token", options={"softcap": 10.0})),

@@ -469,3 +469,14 @@ def test_real_activations_in_chunks(backend):
             rows = slice(begin - 936, end - 936)
             out = backend.call(paged_attention, data["q"][None, rows], *caches, table, [end])
             assert_close_to_pytorch(out[0], data["out"][rows])
+
+
+@pytest.mark.parametrize("strong_key", [0, 1000])
+def test_a_strong_key_does_not_flush_the_fp8_weights_of_many_weak_ones(device, strong_key):
+    """Each weak key has 2^-19 of the strong one's weight, below the range of e4m3. Only they have a value."""
+    keys, gap = 16384, 13.0
+    q, k, v = np.zeros((1, 64, 1, 16), E4M3), np.zeros((1, keys, 1, 16), E4M3), np.ones((1, keys, 1, 16), E4M3)
+    q[..., 0], k[0, strong_key, 0, 0], v[0, strong_key] = 1, gap, 0
+    out = device.call(attention, q, k, v, scale=1.0, num_splits=1, out_dtype="fp32")
+    weak = (keys - 1) * np.exp(-gap)
+    np.testing.assert_allclose(out, weak / (1 + weak), rtol=2**-3)

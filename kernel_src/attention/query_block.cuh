@@ -7,8 +7,6 @@
 
 namespace rtc {
 
-constexpr int kSoftmaxSlack = 4;
-
 // Sets each score to change(score, lane column, row of the tile).
 template <int kBlocks, class Change>
 RTC_FN void update(WideMma::C (&s)[kBlocks], Change change) {
@@ -125,7 +123,7 @@ template <Dtype kWeightType, int kKeys, Rules kRules>
 struct QueryBlock {
   static constexpr bool kExtras = kRules != Rules::plain;
   static constexpr int kCols = WideMma::kLaneCols;
-  using Softmax = OnlineSoftmax<WideMma, kWeightType, kSoftmaxSlack>;
+  using Softmax = OnlineSoftmax<WideMma, kWeightType, kWeightType == Dtype::fp8_e4m3 ? 3 : 4>;
 
   const Prefill& p;
   const Work& work;

@@ -1,6 +1,7 @@
 // The end of a prefill item for one warp's sixteen rows: from the weighted values to memory.
 #pragma once
 #include "attention/merge.cuh"
+#include "attention/softmax.cuh"
 #include "attention/work.cuh"
 
 namespace rtc {
@@ -12,15 +13,16 @@ struct ResultRows {
   float factor[kCols];
   bool exists[kCols];
 
-  // Stores the LSE, if this warp has channel 0.
+  // With `has_sums`, every row of `sums` holds what to divide by.
   template <class Block>
-  RTC_FN ResultRows(const Block& block, bool stores_lse) {
+  RTC_FN ResultRows(const Block& block, bool stores_lse, const WideMma::C& sums = {}, bool has_sums = false) {
     const Output& output = block.p.output;
     const Work& work = block.work;
     State states[kCols];
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
-      const auto totals = block.softmax.finish(c);
+      auto totals = block.softmax.finish(c);
+      if (has_sums) totals.inverse_sum = reciprocal_or_zero(sums.v[c * kRun]);
       states[c] = {{{totals.inverse_sum * work.v_scale}}, totals.lse};
       if (work.task.faulty) states[c] = {{{kNaN}}, kNaN};
     }
@@ -42,7 +44,7 @@ struct ResultRows {
 
   // Stores kBlocks * 16 channels from `first_channel` on, of rows that are kWidth wide, as kHalfType or fp32.
   template <Dtype kHalfType, int kWidth, int kBlocks>
-  RTC_FN void store(const WideMma::C (&out)[kBlocks], int first_channel, Dtype type, WideMma::Scratch& scratch) const {
+  RTC_FN void store(const WideMma::C* out, int first_channel, Dtype type, WideMma::Scratch& scratch) const {
     constexpr int kPairs = ceil_div(kBlocks, 2);
     constexpr bool kIsWhole = kBlocks % 2 == 0 && kWidth % (16 * kBlocks) == 0;
     const auto is_wanted = [&](int c, int channel) {

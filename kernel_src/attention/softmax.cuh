@@ -5,6 +5,8 @@
 
 namespace rtc {
 
+RTC_FN float reciprocal_or_zero(float x) { return fast_reciprocal(x == 0 ? kInf : x); }
+
 // What brings earlier sums of weighted values to a new reference.
 template <class Layout>
 struct Rescale {
@@ -29,10 +31,15 @@ struct OnlineSoftmax {
   static constexpr float kLowest = -3.4e38f;  // finite, so that a hidden key weighs 0 before any other is seen
 
   // Weights go to the top of a short range. Below 2^-14 fp16 would lose bits, and gfx90a would drop them.
-  static constexpr int kGain = kWeightType == Dtype::fp16 ? 14 - kSlack : kWeightType == Dtype::fp8_e4m3 ? 7 : 0;
+  static constexpr bool kIsE4m3 = kWeightType == Dtype::fp8_e4m3;
+  static constexpr int kGain = kWeightType == Dtype::fp16 ? 14 - kSlack : kIsE4m3 ? 8 - kSlack : 0;
+
+  // e4m3 spans only 2^17, so one strong key would flush all others. Its reference also falls, to a tile
+  // that lies kDrop below it, but stays within kDepth of the highest so that the sums cannot overflow.
+  static constexpr int kDrop = 6, kDepth = 40;
 
   float reference[kCols];  // weights are 2^(logit - reference)
-  float highest[kCols];    // reference so far; only e4m3 weights need it
+  float highest[kCols];    // reference so far
   float sum[kCols] = {};   // over this lane's keys, until `finish`
 
   RTC_FN OnlineSoftmax() {
@@ -40,23 +47,21 @@ struct OnlineSoftmax {
     for (int c = 0; c < kCols; ++c) reference[c] = highest[c] = kLowest;
   }
 
-  // Takes each lane's largest logits of a tile. What a column does depends on no other column.
+  // Takes each lane's largest logits of a tile.
   RTC_FN Rescale<Layout> prepare(const float (&peak)[kCols]) {
-    constexpr bool kFollowsTiles = kWeightType == Dtype::fp8_e4m3;
     bool rises = false;
 #pragma unroll
     for (int c = 0; c < kCols; ++c) rises |= peak[c] - kGain > reference[c] + kSlack;
-    Rescale<Layout> rescale = {kFollowsTiles || warp_any(rises)};
+    Rescale<Layout> rescale = {kIsE4m3 || warp_any(rises)};
     if (!rescale.is_needed) return rescale;
 
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
       const float top = warp_max(peak[c], Layout::kPeers) - kGain;
       float next = top > reference[c] + kSlack ? top : reference[c];
-      if constexpr (kFollowsTiles) {
-        // e4m3 spans only 2^17, so one strong key would flush all others. The reference also falls.
-        highest[c] = fmaxf(highest[c], top);
-        next = fmaxf(top, highest[c] - 40);
+      if constexpr (kIsE4m3) {
+        highest[c] = fmaxf(highest[c], next);
+        if (top < next - kDrop) next = fmaxf(top + kDrop / 2, highest[c] - kDepth);
       }
       rescale.factor[c] = next == reference[c] ? 1.0f : fast_exp2(reference[c] - next);
       reference[c] = next;
@@ -72,18 +77,17 @@ struct OnlineSoftmax {
     return weight;
   }
 
-  // Calls weigh_tile() with the references as they are, which saves looking for the largest logits. If a weight
-  // may have left its type's range, it returns false and has counted nothing.
+  // Calls weigh_tile() with the references as they are, which saves looking for the largest logits. If that
+  // reports a weight too large for its type, or a sum shows there may be one, this returns false and counts nothing.
   template <class WeighTile>
   RTC_FN bool try_without_preparing(WeighTile weigh_tile) {
     constexpr float kLimit = kWeightType == Dtype::fp16 ? 65504.0f : 0x1p24f;
     float before[kCols];
 #pragma unroll
     for (int c = 0; c < kCols; ++c) before[c] = sum[c], sum[c] = -0.0f;
-    weigh_tile();
-    bool overflows = false;
+    bool overflows = weigh_tile();
 #pragma unroll
-    for (int c = 0; c < kCols; ++c) overflows |= sum[c] > kLimit;
+    for (int c = 0; c < kCols; ++c) overflows |= !kIsE4m3 && sum[c] > kLimit;
     overflows = warp_any(overflows);
 #pragma unroll
     for (int c = 0; c < kCols; ++c) sum[c] = overflows ? before[c] : before[c] + sum[c];
@@ -95,7 +99,7 @@ struct OnlineSoftmax {
   // A column that saw no key gets lse = -inf and a factor of 0.
   RTC_FN Totals finish(int c) const {
     const float total = warp_sum(sum[c], Layout::kPeers);
-    return {(reference[c] + fast_log2(total)) * kLn2, fast_reciprocal(total == 0 ? kInf : total)};
+    return {(reference[c] + fast_log2(total)) * kLn2, reciprocal_or_zero(total)};
   }
 };
 

@@ -146,7 +146,8 @@ RTC_FN void attend(const Prefill& p, Shared& smem) {
   auto& scratch = reinterpret_cast<WideMma::Scratch*>(&smem.q)[warp_in_block()];
 #pragma unroll
   for (int g = 0; g < kGroups; ++g)
-    ResultRows(block(g), first_channel == 0).store<kDtype, kValueDim>(out[g], first_channel, p.output.out.dtype, scratch);
+    ResultRows(block(g), first_channel == 0)
+        .store<kDtype, kValueDim, kSliceBlocks>(out[g], first_channel, p.output.out.dtype, scratch);
 }
 
 RTC_KERNEL(prefill, Prefill, kWarps) {

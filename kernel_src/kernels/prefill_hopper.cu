@@ -7,7 +7,8 @@
 // Softmax. Beside running products, other arithmetic is slow unless it fits between the exponentials, and
 //          the search for a maximum does not. With kGuesses it is made only if a weight turns out too large.
 // FP8.     The tensor cores sum 8-bit products in fewer bits than fp32. So each tile's P V starts from zero,
-//          half of the channels at a time, and is added in fp32 by the instruction that rescales the total.
+//          half of the channels at a time, and is added to the total in fp32. V gains a block of ones,
+//          which sums the weights as they were rounded: dividing by that cancels much of their error.
 // Sync.    Items, Q, K and V each pass through a `Ring`. Consumers take `Turns`.
 #include "attention/query_block.cuh"
 #include "attention/result_rows.cuh"
@@ -17,9 +18,11 @@ namespace rtc {
 
 using Block = QueryBlock<kDtype, kTileKeys, kRules>;
 
+constexpr u32 kReviewKeys = 16 * kTileKeys;  // how often an FP8 reference gets the chance to fall
+
 struct Consumer {
   static constexpr int kWeightSteps = kTileKeys * size_of(kDtype) / 32;
-  static constexpr int kHalfBlocks = kIsFp8 ? kValueBlocks / 2 : 1;
+  static constexpr int kHalfWidth = 8 * kTotalBlocks;
 
   const Prefill& p;
   Shared& smem;
@@ -30,9 +33,8 @@ struct Consumer {
   WideMma::B q[kHoldsQueries ? QTile::kSteps : 1];
   WideMma::C s[kTileKeys / 16];
   WideMma::B weights[kWeightSteps];
-  WideMma::C total[kValueBlocks];  // P V of all tiles so far
-  WideMma::C half[kHalfBlocks];    // in FP8, half of one tile's
-  Rescale<WideMma> rescale;        // in FP8, from the reference of `total` to that of `weights`
+  WideMma::C total[kTotalBlocks];  // P V of all tiles so far
+  float half[kHalfWidth / 2];      // in FP8, half of one tile's
 
   RTC_FN auto& scales() const { return smem.scales[n % kStages]; }
 
@@ -64,54 +66,53 @@ struct Consumer {
   RTC_FN void finish_scores(Block& block, int key, int end) {
     pin(s);
     if (!kHoldsQueries && key + kTileKeys == end) smem.q_ring.release(item);
-    if constexpr (!kExtras) smem.k_ring.release(n);
+    if constexpr (!kExtras) smem.k_ring.release(n);  // otherwise its scales are needed until the weights are made
     block.apply_rules(s, key, scales());
   }
 
-  RTC_FN void weigh(const Block& block) {
-#pragma unroll
-    for (int step = 0; step < kWeightSteps; ++step)
-      if constexpr (kIsFp8) {
-        const WideMma::C first = block.weigh(s, 2 * step, scales());
-        weights[step] = to_e4m3_operand(first, block.weigh(s, 2 * step + 1, scales()));
-      } else {
-        weights[step] = WideMma::to_b<kDtype>(block.weigh(s, step, scales()));
-      }
-    pin(weights);
-    if constexpr (kExtras) smem.k_ring.release(n);  // its scales were still in use
+  RTC_FN WideMma::B weights_of(const Block& block, int step) const {
+    if constexpr (kIsFp8) {
+      const WideMma::C first = block.weigh(s, 2 * step, scales());
+      return to_e4m3_operand(first, block.weigh(s, 2 * step + 1, scales()));
+    }
+    return WideMma::to_b<kDtype>(block.weigh(s, step, scales()));
   }
 
-  RTC_FN void start_values(u32 tile, int which_half = 0) {
-    const Descriptor values(smem.v[tile % kStages], which_half * 16 * kHalfBlocks);
-    if (which_half == 0) smem.v_ring.wait_for_data(tile);
+  RTC_FN void weigh(const Block& block, int first_step = 0) {
+#pragma unroll
+    for (int step = first_step; step < kWeightSteps; ++step) weights[step] = weights_of(block, step);
+    pin(weights);
+  }
+
+  template <int kHalf = 0>
+  RTC_FN void start_values(u32 tile) {
+    const Descriptor values(smem.v[tile % kStages], kHalf * kHalfWidth);
+    if constexpr (!kIsFp8) smem.v_ring.wait_for_data(tile);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kWeightSteps; ++step)
       if constexpr (kIsFp8)
-        Wgmma<16 * kHalfBlocks>::start<kDtype, false>(half[0].v, weights[step].r, values.along(step), step > 0);
+        Wgmma<kHalfWidth>::start<kDtype, false>(half, weights[step].r, values.along(step), step > 0);
       else
         Wgmma<16 * kValueBlocks>::start<kDtype, true>(total[0].v, weights[step].r, values.across(step), true);
     wgmma_commit();
   }
 
-  RTC_FN void add_half(int which_half) {
-    pin(half);
+  template <int kHalf>
+  RTC_FN void add_half() {
 #pragma unroll
-    for (int b = 0; b < kHalfBlocks; ++b)
-#pragma unroll
-      for (int i = 0; i < WideMma::kValues; ++i) {
-        float& sum = total[which_half * kHalfBlocks + b].v[i];
-        sum = fmaf(sum, rescale.factor[WideMma::lane_col(i)], half[b].v[i]);
-        pin(sum);
-      }
+    for (int i = 0, to = kHalf * kHalfWidth / 2; i < kHalfWidth / 2; ++i, ++to) {
+      pin(half[i]);
+      pin(total[to / WideMma::kValues].v[to % WideMma::kValues] += half[i]);
+    }
   }
 
   // kLater batches were started after the first half.
   template <int kLater>
   RTC_FN void start_second_half(u32 tile) {
     wgmma_wait<kLater>();
-    add_half(0);
-    start_values(tile, 1);
+    add_half<0>();
+    start_values<1>(tile);
   }
 
   template <int kLater>
@@ -119,7 +120,13 @@ struct Consumer {
     wgmma_wait<kLater>();
     pin(weights);
     smem.v_ring.release(tile);
-    if constexpr (kIsFp8) add_half(1); else pin(total);
+    if constexpr (kIsFp8) add_half<1>(); else pin(total);
+  }
+
+  RTC_FN void store(const Block& block) const {
+    constexpr Dtype kOutType = kIsFp8 ? Dtype::bf16 : kDtype;
+    const ResultRows rows(block, true, total[kTotalBlocks - 1], kIsFp8 && !block.scales_values());
+    rows.store<kOutType, kValueDim, kValueBlocks>(total, 0, p.output.out.dtype, smem.scratch[warp]);
   }
 
   RTC_FN void first_scores() {
@@ -129,31 +136,49 @@ struct Consumer {
     turns.pass();
   }
 
+  // Waits for what the next turn needs, so that the turn is short. The branches also keep ptxas from
+  // lifting the wait for P V above the arithmetic that comes before this.
+  RTC_FN void look_ahead(int key, Range span) {
+    if constexpr (kIsFp8) smem.v_ring.wait_for_data(n);
+    if (key + kTileKeys < span.end) smem.k_ring.wait_for_data(n + 1);
+  }
+
+  // Weighs with the references that there are, and returns whether that will do.
+  RTC_FN bool guess(const Block& block, int key, Range span) {
+    return block.softmax.try_without_preparing([&] {
+      WideMma::B early[kEarlySteps + 1];  // made while P V still reads `weights`
+#pragma unroll
+      for (int step = 0; step < kEarlySteps; ++step) early[step] = weights_of(block, step);
+      pin(early);
+      look_ahead(key, span);
+      //X
+      finish_values<0>(n - 1);
+#pragma unroll
+      for (int step = 0; step < kEarlySteps; ++step) weights[step] = early[step];
+      weigh(block, kEarlySteps);
+      return block.scales_values() | (kIsFp8 && (any_saturated(weights) | u32(key - span.begin) % kReviewKeys == 0));
+    });
+  }
+
   // The scores and weights of a tile, with P V of the one before.
-  RTC_FN void next_tile(Block& block, int key, int end) {
+  RTC_FN void next_tile(Block& block, int key, Range span) {
     ++n;
-    turns.wait(); //W
+    turns.wait();
     if constexpr (kIsFp8) start_values(n - 1);
     start_scores();
     if constexpr (kIsFp8) start_second_half<1>(n - 1); else start_values(n - 1);
     turns.pass(); //P
 
     wgmma_wait<1>();
-    finish_scores(block, key, end);
-    Rescale<WideMma> next = {};
-    if constexpr (!kGuesses) next = block.prepare(s, scales());
-    if (key + kTileKeys < end) smem.k_ring.wait_for_data(n + 1);
-    //X
-    finish_values<0>(n - 1);
-
-    if constexpr (kGuesses) {
-      if (block.softmax.try_without_preparing([&] { weigh(block); })) return;
-      next = block.prepare(s, scales());
+    finish_scores(block, key, span.end);
+    if (!kGuesses || !guess(block, key, span)) {
+      const Rescale<WideMma> rescale = block.prepare(s, scales());
+      if constexpr (!kGuesses) look_ahead(key, span), finish_values<0>(n - 1);
+      rescale.apply(total);
+      pin(total);
+      weigh(block);
     }
-    if constexpr (kIsFp8) rescale = next; else next.apply(total);
-    pin(total);
-    weigh(block);
-    //Y
+    if constexpr (kExtras) smem.k_ring.release(n);
   }
 
   // Takes an item whose first scores are ready, and returns whether that is true of another.
@@ -164,12 +189,12 @@ struct Consumer {
     finish_scores(block, span.begin, span.end);
     block.prepare(s, scales());
     weigh(block);
-    rescale = {};
+    if constexpr (kExtras) smem.k_ring.release(n);
     for (WideMma::C& c : total) c = {};
     pin(total);
-    if (span.size() > kTileKeys) smem.k_ring.wait_for_data(n + 1);
+    look_ahead(span.begin, span);
 #pragma unroll 1
-    for (int key = span.begin + kTileKeys; key < span.end; key += kTileKeys) next_tile(block, key, span.end);
+    for (int key = span.begin + kTileKeys; key < span.end; key += kTileKeys) next_tile(block, key, span);
 
     const bool has_next = smem.receive_work(++item).exists();
     ++n;
@@ -182,8 +207,7 @@ struct Consumer {
     }
     turns.pass();
     finish_values<kHasNextQueries>(n - 1);
-    constexpr Dtype kOutType = kIsFp8 ? Dtype::bf16 : kDtype;
-    ResultRows(block, true).store<kOutType, kValueDim>(total, 0, p.output.out.dtype, smem.scratch[warp]);
+    store(block);
     smem.work_ring.release(item - 1);
     if constexpr (!kHasNextQueries) {
       if (!has_next) return false;

@@ -64,12 +64,20 @@ struct Producer {
       sync_warp();
       smem.v_ring.wait_for_room(n);
       transpose_bytes(tile, untransposed);
+      if (n < kStages) write_ones(tile);
     } else {
       smem.v_ring.wait_for_room(n);
       if (uses_boxes() && loader.is_trusted()) return send_values(tile, loader, smem.v_ring.filling(n));
       fetch_values(tile, loader);
     }
     smem.v_ring.publish(n);
+  }
+
+  template <class Tile>
+  static RTC_FN void write_ones(Tile& tile) {
+    constexpr u32 kOnes = 0x38383838;
+#pragma unroll 1
+    for (int row = 16 * kValueBlocks; row < 16 * kTotalBlocks; ++row) write(tile.at(row, 4 * lane()), kOnes);
   }
 
   RTC_FN void send_values(StoredVTile& tile, const Loader& loader, Mbarrier& barrier) const {

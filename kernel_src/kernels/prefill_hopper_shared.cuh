@@ -11,7 +11,8 @@ constexpr bool kExtras = kRules != Rules::plain;
 constexpr int kRows = 64 * kConsumers;
 constexpr int kConsumerWarps = 4 * kConsumers;
 constexpr int kItemSlots = 4;
-constexpr int kValueBlocks = kIsFp8 ? 2 * ceil_div(kValueDim, 32) : ceil_div(kValueDim, 16);
+constexpr int kValueBlocks = ceil_div(kValueDim, 16);  // of channels
+constexpr int kTotalBlocks = kValueBlocks + kIsFp8;    // with the block of ones
 
 template <bool kFirst, class First, class Second> struct Choose { using Type = Second; };
 template <class First, class Second> struct Choose<true, First, Second> { using Type = First; };
@@ -19,7 +20,7 @@ template <class First, class Second> struct Choose<true, First, Second> { using 
 using QTile = SharedTile<kDtype, kRows, kHeadDim>;
 using KTile = SharedTile<kDtype, kTileKeys, kHeadDim>;
 using StoredVTile = SharedTile<kDtype, kTileKeys, kValueDim>;
-using VTile = Choose<kIsFp8, SharedTile<kDtype, kValueBlocks * 16, kTileKeys>, StoredVTile>::Type;
+using VTile = Choose<kIsFp8, SharedTile<kDtype, kTotalBlocks * 16, kTileKeys>, StoredVTile>::Type;
 
 struct Shared {
   QTile q[kQueryStages];

@@ -42,6 +42,15 @@ RTC_FN WideMma::B to_e4m3_operand(const WideMma::C& first, const WideMma::C& sec
   return {{four(first, 0), four(first, 2), four(second, 0), four(second, 2)}};
 }
 
+// Whether any of these e4m3 values, none of which is negative, is the largest one or NaN.
+template <int kCount>
+RTC_FN bool any_saturated(const WideMma::B (&b)[kCount]) {
+  u32 carries = 0;
+#pragma unroll
+  for (int n = 0; n < kCount * 4; ++n) carries |= b[n / 4].r[n % 4] + 0x02020202;
+  return carries & 0x80808080;
+}
+
 // One warp turns 8-bit [key][channel] into [channel][key], which the 8-bit wgmma cannot do for itself.
 template <class Transposed, Dtype kType, int kKeys, int kChannels>
 RTC_FN void transpose_bytes(Transposed& to, const SharedTile<kType, kKeys, kChannels>& from) {

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rtc_attn.dtypes import Dtype
 from rtc_attn.launch.params import Rules
 from rtc_attn.launch.targets import Target
-from rtc_attn.launch.tiles import round_up
+from rtc_attn.launch.tiles import ceil_div, round_up
 
 SMALL_STRUCTS_BYTES = 512  # work items and barriers
 
@@ -53,12 +53,13 @@ def hopper_tiles(target: Target, dtype: Dtype, head_dim: int, v_dim: int, rules:
     # With small heads the exponentials take as long as the products, and a third consumer helps to hide them.
     consumers = 3 if max(head_dim, v_dim) <= 64 and not (extras or is_fp8) else 2
     rows = 64 * consumers
+    blocks = ceil_div(v_dim, 16) + is_fp8  # of channels; in FP8 one more sums the weights
 
     def registers(keys: int) -> int:  # of scores, weights and results
-        return keys // 2 + keys * dtype.itemsize // 8 + (round_up(v_dim, 32) * 3 // 4 if is_fp8 else round_up(v_dim, 16) // 2)
+        return keys // 2 + keys * dtype.itemsize // 8 + blocks * (12 if is_fp8 else 8)
 
     def size(keys: int, stages: int, query_stages: int) -> int:
-        v_tile = round_up(v_dim, 32) * 128 if is_fp8 else keys * v_row
+        v_tile = 16 * blocks * 128 if is_fp8 else keys * v_row
         stage = keys * (k_row + 8 * extras) + v_tile
         return query_stages * rows * k_row + stages * stage + 2 * keys * v_row * is_fp8 + 1024 * (consumers + 1)
 
@@ -75,7 +76,8 @@ def hopper_tiles(target: Target, dtype: Dtype, head_dim: int, v_dim: int, rules:
         "kQueryStages": query_stages,
         "kHoldsQueries": holds_queries,
         "kHasNextQueries": holds_queries or query_stages > 1,
-        "kGuesses": head_dim + v_dim <= 256 and not (extras or is_fp8),  # longer products hide the maximum anyway
+        "kGuesses": k_row + v_row <= 640 and rules is not Rules.dense,  # longer products hide the search for a maximum anyway
+        "kEarlySteps": 1 if is_fp8 else 0,
         "kProducerRegisters": 32 if consumers == 3 else 40,
         "kConsumerRegisters": 160 if consumers == 3 else 232,
     }
