@@ -132,6 +132,15 @@ def test_a_record_covers_other_lengths_and_other_targets(arch, warmed, tmp_path)
     assert picked(arch, fp8.run) <= warmed("compile", "--warm", "--from", tmp_path / "prefill", "--arch", arch)
 
 
+def test_a_record_of_prompts_covers_decoding(warmed, tmp_path, monkeypatch):
+    monkeypatch.setenv("RTC_ATTN_RECORD", str(tmp_path / "record"))
+    short = decode_cases.Case("short", lengths=(90, 7), block_size=11)
+    for q_len in (70, 71):
+        picked("sm_80", Inputs(replace(short, q_len=q_len)).run)
+    assert len((tmp_path / "record").read_text().splitlines()) == 1
+    assert picked("sm_80", Inputs(short).run) <= warmed("compile", "--from", tmp_path / "record")
+
+
 def test_a_block_size_of_none_leaves_the_paged_kernels_out(warmed):
     specs = warmed("compile", "--arch", "sm_80", "--block-size", "none")
     assert {spec.shape.block_size for spec in specs if isinstance(spec, DecodeSpec)} == {0}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rtc_attn.dtypes import FP8, HALVES, Dtype
-from rtc_attn.launch.decode import launch_decode
+from rtc_attn.launch.decode import decode_spec, head_shape, launch_decode
 from rtc_attn.launch.prefill import launch_prefill
 from rtc_attn.launch.prefill_tiles import multiplies_fp8
 from rtc_attn.launch.program import Program
@@ -31,6 +31,8 @@ def launch_attention(program: Program, problem: Attention[View]) -> None:
     is_fp8 = problem.fp8_weights and q.dtype is k.dtype is Dtype.fp8_e4m3
     is_fp8 = is_fp8 and multiplies_fp8(program.chip.target, k.shape[3], v.shape[3])
     problem = _readable(program, problem, is_fp8)
+    if not is_fp8:  # a program that was recorded on prompts will also decode
+        program.related.append(decode_spec(program.chip, head_shape(problem), 1))
     short_tokens = 0
     if problem.batch.packing is Packing.tokens and _can_decode(problem) and not is_fp8:
         short_tokens = min(max(16 // _gqa_ratio(problem), 1), MAX_SHORT_TOKENS)

@@ -19,6 +19,14 @@ INVARIANT_CHANNEL_LANES = 8
 MERGE_WARPS_PER_PROCESSOR = 8
 
 
+def head_shape(problem: problems.Attention[View]) -> HeadShape:
+    q, v = problem.q.values, problem.v.values
+    _, block_size, kv_heads, v_dim = v.shape
+    return HeadShape(
+        q.dtype, v.dtype, q.shape[3], v_dim, block_size if problem.block_table else 0, q.shape[2] // kv_heads
+    )
+
+
 def decode_spec(chip: Chip, shape: HeadShape, q_len: int, extras: bool = False) -> DecodeSpec:
     rows = choose_query_rows(chip.target, shape.head_dim, shape.v_dim, q_len * shape.gqa_ratio)
     return DecodeSpec(chip.target, shape, rows, extras)
@@ -44,9 +52,8 @@ def launch_decode(program: Program, problem: problems.Attention[View]) -> None:
     if batch.tasks == 0:
         return
     q, v = problem.q.values, problem.v.values
-    heads, (_, block_size, kv_heads, v_dim) = q.shape[2], v.shape
-    shape = HeadShape(q.dtype, v.dtype, q.shape[3], v_dim, block_size if problem.block_table else 0, heads // kv_heads)
-    spec = decode_spec(program.chip, shape, batch.q_len, operands.has_extras(problem))
+    heads, (kv_heads, v_dim) = q.shape[2], v.shape[2:]
+    spec = decode_spec(program.chip, head_shape(problem), batch.q_len, operands.has_extras(problem))
 
     schedule = _schedule(replace(program.chip, processors=program.processors(problem.hints)), spec, problem, batch)
     is_cut = schedule.splits != 1 and schedule.parts > 1

@@ -32,6 +32,7 @@ class Program:
     chip: Chip
     launches: list[Launch] = field(default_factory=list)
     scratch_bytes: int = 0
+    related: list[Spec] = field(default_factory=list)  # not launched, but a record of the call should name them
 
     def scratch(self, dtype: Dtype, *shape: int) -> View:
         """A dense temporary, holding junk. All of a call's temporaries share one allocation."""

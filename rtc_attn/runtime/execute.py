@@ -5,21 +5,30 @@ from __future__ import annotations
 from array import array
 
 from rtc_attn.launch.program import Program
+from rtc_attn.launch.specs import DecodeSpec, HelperSpec, PrefillSpec
 from rtc_attn.launch.structs import TensorMap, pack
 from rtc_attn.runtime.gpu import Gpu
+from rtc_attn.runtime.record import record_once
 from rtc_attn.views import Address
+
+_REACH = (DecodeSpec, PrefillSpec, HelperSpec)
 
 
 class Executable:
     def __init__(self, program: Program, gpu: Gpu) -> None:
         """Loads every kernel, so a failure to compile comes before any launch. The GPU must be selected."""
         self._encode_map = gpu.encode_map
+        for spec in program.related:
+            record_once(spec)
+        # Decode first: if a kernel is missing, the command that builds this one builds the others too.
+        by_reach = sorted(program.launches, key=lambda launch: _REACH.index(type(launch.spec)))
+        launchers = {id(launch): gpu.launcher(launch.spec, launch.blocks) for launch in by_reach}
         self._steps = []
         for launch in program.launches:
             data, blanks = pack(launch.params)
             addresses = [(at // 8, *blank) for at, blank in blanks if isinstance(blank, Address)]
             maps = [(at // 8, blank, *blank.address) for at, blank in blanks if isinstance(blank, TensorMap)]
-            self._steps.append((gpu.launcher(launch.spec, launch.blocks), array("Q", data), addresses, maps))
+            self._steps.append((launchers[id(launch)], array("Q", data), addresses, maps))
 
     def run(self, pointers: dict[str, int], stream: int) -> None:
         for launch, template, addresses, maps in self._steps:

@@ -19,6 +19,8 @@ logger = logging.getLogger("rtc_attn")
 FORMAT = 1
 MAX_FILE_BYTES = 64 << 20
 
+_recorded: set[tuple[str | None, Spec]] = set()
+
 
 def record(spec: Spec) -> None:
     path = os.environ.get("RTC_ATTN_RECORD")
@@ -32,6 +34,13 @@ def record(spec: Spec) -> None:
             file.write(json.dumps(line).encode() + b"\n")
     except OSError as error:
         logger.warning("Cannot append to RTC_ATTN_RECORD=%s (%s)", path, error)
+
+
+def record_once(spec: Spec) -> None:
+    key = (os.environ.get("RTC_ATTN_RECORD"), spec)
+    if key not in _recorded:
+        _recorded.add(key)
+        record(spec)
 
 
 def read_record(path: Path) -> list[tuple[str, Shape | None]]:
