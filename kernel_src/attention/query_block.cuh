@@ -97,19 +97,20 @@ struct TileScores {
   }
 
   // A bit for each of the lane's keys that comes before `key`.
-  RTC_FN u32 keys_before(int key) const {
+  using Bits = typename Choose<(kKeys > 128), u64, u32>::Type;
+  RTC_FN Bits keys_before(int key) const {
     constexpr u32 kRun = WideMma::kRun, kPeriod = 4 * kRun;
     const u32 rows = clamp(key - first_key - WideMma::row(0), 0, kKeys);
-    return u32((u64(1) << (rows / kPeriod * kRun + min(rows % kPeriod, kRun))) - 1);
+    return Bits((u64(1) << (rows / kPeriod * kRun + min(rows % kPeriod, kRun))) - 1);
   }
 
   RTC_FN void hide_invisible() const {
-    static_assert(kKeys <= 128);
+    static_assert(kKeys < 256);
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
       const int token = TileRow(p.tiling, first_row + WideMma::col(c)).token;
       const Range seen = visible_from(p.batch, work.task.position + min(token, work.task.live), work.trusted.end);
-      const u32 bits = token < work.task.live ? keys_before(max(seen.end, 0)) & ~keys_before(max(seen.begin, 0)) : 0;
+      const Bits bits = token < work.task.live ? keys_before(max(seen.end, 0)) & ~keys_before(max(seen.begin, 0)) : 0;
 #pragma unroll
       for (int b = 0; b < kKeys / 16; ++b)
 #pragma unroll

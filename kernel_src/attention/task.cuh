@@ -31,20 +31,30 @@ struct Task {
   RTC_FN int tiles(int tile_keys) const { return ceil_div(keys.size(), tile_keys); }
 };
 
-RTC_FN int query_start(const Batch& batch, int sequence) { return packed_start(batch.cu_seqlens_q, sequence, batch.q_rows); }
-RTC_FN Range query_rows(const Batch& batch, int sequence) { return {query_start(batch, sequence), query_start(batch, sequence + 1)}; }
+RTC_FN int query_start(const Batch& batch, int sequence) {
+  return packed_start(batch.cu_seqlens_q, sequence, batch.q_rows);
+}
+
+RTC_FN Range query_rows(const Batch& batch, int sequence) {
+  return {query_start(batch, sequence), query_start(batch, sequence + 1)};
+}
 
 // The task of `tokens`, out of the `owned` that the sequence has in q.
 RTC_FN Task describe_tokens(const Batch& batch, int sequence, int q_row, int owned, Range tokens) {
   const auto load = [&](const Tensor& t, int otherwise) { return t.data ? load_integer(t, sequence) : otherwise; };
   Range room = {0, batch.max_slots};
-  if (batch.cu_seqlens_k.data) {
-    room.begin = packed_start(batch.cu_seqlens_k, sequence, batch.max_slots);
-    room.end = max(packed_start(batch.cu_seqlens_k, sequence + 1, batch.max_slots), room.begin);
+  u64 q_len = owned, cache_row = sequence;
+  i64 padding = 0;
+  if (batch.has_rare_arrays) {
+    if (batch.cu_seqlens_k.data) {
+      room.begin = packed_start(batch.cu_seqlens_k, sequence, batch.max_slots);
+      room.end = max(packed_start(batch.cu_seqlens_k, sequence + 1, batch.max_slots), room.begin);
+    }
+    q_len = load(batch.seq_lens_q, owned);
+    cache_row = load(batch.cache_rows, batch.cu_seqlens_k.data ? 0 : sequence);
+    padding = load(batch.kv_starts, 0);
   }
-  const u64 slots = load(batch.seq_lens, room.size()), q_len = load(batch.seq_lens_q, owned);
-  const u64 cache_row = load(batch.cache_rows, batch.cu_seqlens_k.data ? 0 : sequence);
-  const i64 padding = load(batch.kv_starts, 0);
+  const u64 slots = load(batch.seq_lens, room.size());
 
   Task task = {sequence, q_row, tokens.size()};
   task.faulty = slots > u64(room.size()) || q_len > u64(owned) || cache_row >= u64(batch.cache_row_count) ||

@@ -32,6 +32,9 @@ template <class T> RTC_FN constexpr T max(T a, T b) { return a < b ? b : a; }
 template <class T> RTC_FN constexpr T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> RTC_FN constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
+template <bool kFirst, class First, class Second> struct Choose { using Type = Second; };
+template <class First, class Second> struct Choose<true, First, Second> { using Type = First; };
+
 struct Range {
   int begin, end;
   RTC_FN int size() const { return end - begin; }

@@ -7,8 +7,8 @@
 // Softmax. Beside running products, other arithmetic is slow unless it fits between the exponentials, and
 //          the search for a maximum does not. With kGuesses it is made only if a weight turns out too large.
 // FP8.     The tensor cores sum 8-bit products in fewer bits than fp32. So each tile's P V starts from zero,
-//          half of the channels at a time, and is added to the total in fp32. V gains a block of ones,
-//          which sums the weights as they were rounded: dividing by that cancels much of their error.
+//          and is added to the total in fp32. V gains a block of ones, which sums the weights as they
+//          were rounded: dividing by that cancels much of their error.
 // Sync.    Items, Q, K and V each pass through a `Ring`. Consumers take `Turns`.
 #include "attention/query_block.cuh"
 #include "attention/result_rows.cuh"
@@ -18,11 +18,10 @@ namespace rtc {
 
 using Block = QueryBlock<kDtype, kTileKeys, kRules>;
 
-constexpr u32 kReviewKeys = 16 * kTileKeys;  // how often an FP8 reference gets the chance to fall
+constexpr u32 kReviewKeys = 2048 / kTileKeys * kTileKeys;  // how often an FP8 reference gets the chance to fall
 
 struct Consumer {
   static constexpr int kWeightSteps = kTileKeys * size_of(kDtype) / 32;
-  static constexpr int kHalfWidth = 8 * kTotalBlocks;
 
   const Prefill& p;
   Shared& smem;
@@ -34,7 +33,6 @@ struct Consumer {
   WideMma::C s[kTileKeys / 16];
   WideMma::B weights[kWeightSteps];
   WideMma::C total[kTotalBlocks];  // P V of all tiles so far
-  float half[kHalfWidth / 2];      // in FP8, half of one tile's
 
   RTC_FN auto& scales() const { return smem.scales[n % kStages]; }
 
@@ -70,63 +68,62 @@ struct Consumer {
     block.apply_rules(s, key, scales());
   }
 
-  RTC_FN WideMma::B weights_of(const Block& block, int step) const {
-    if constexpr (kIsFp8) {
-      const WideMma::C first = block.weigh(s, 2 * step, scales());
-      return to_e4m3_operand(first, block.weigh(s, 2 * step + 1, scales()));
-    }
-    return WideMma::to_b<kDtype>(block.weigh(s, step, scales()));
-  }
-
-  RTC_FN void weigh(const Block& block, int first_step = 0) {
-#pragma unroll
-    for (int step = first_step; step < kWeightSteps; ++step) weights[step] = weights_of(block, step);
-    pin(weights);
-  }
-
-  template <int kHalf = 0>
-  RTC_FN void start_values(u32 tile) {
-    const Descriptor values(smem.v[tile % kStages], kHalf * kHalfWidth);
-    if constexpr (!kIsFp8) smem.v_ring.wait_for_data(tile);
-    wgmma_fence();
+  RTC_FN void weigh(const Block& block) {
 #pragma unroll
     for (int step = 0; step < kWeightSteps; ++step)
-      if constexpr (kIsFp8)
-        Wgmma<kHalfWidth>::start<kDtype, false>(half, weights[step].r, values.along(step), step > 0);
-      else
-        Wgmma<16 * kValueBlocks>::start<kDtype, true>(total[0].v, weights[step].r, values.across(step), true);
-    wgmma_commit();
+      if constexpr (kIsFp8) {
+        const WideMma::C first = block.weigh(s, 2 * step, scales());
+        weights[step] = to_e4m3_operand(first, block.weigh(s, 2 * step + 1, scales()));
+      } else {
+        weights[step] = WideMma::to_b<kDtype>(block.weigh(s, step, scales()));
+      }
+    pin(weights);
   }
 
-  template <int kHalf>
-  RTC_FN void add_half() {
+  // Weighs with the references that there are, and returns whether that will do.
+  RTC_FN bool guess(const Block& block, u32 keys_done) {
+    if (block.scales_values() || (kIsFp8 && keys_done % kReviewKeys == 0)) return false;
+    return block.softmax.try_without_preparing([&] { return weigh(block), kIsFp8 && any_saturated(weights); });
+  }
+
+  // P V of tile n - 1. In FP8 it is also finished, since the scores need its registers.
+  RTC_FN void start_values() {
+    const Descriptor values(smem.v[(n - 1) % kStages]);
+    WideMma::C product[kTotalBlocks];
+    if constexpr (!kIsFp8) smem.v_ring.wait_for_data(n - 1);
+    wgmma_fence();
 #pragma unroll
-    for (int i = 0, to = kHalf * kHalfWidth / 2; i < kHalfWidth / 2; ++i, ++to) {
-      pin(half[i]);
-      pin(total[to / WideMma::kValues].v[to % WideMma::kValues] += half[i]);
+    for (int step = 0; step < kWeightSteps; ++step) {
+      using Product = Wgmma<16 * kTotalBlocks>;
+      if constexpr (kIsFp8) Product::start<kDtype, false>(product[0].v, weights[step].r, values.along(step), step > 0);
+      else Product::start<kDtype, true>(total[0].v, weights[step].r, values.across(step), true);
+    }
+    wgmma_commit();
+    if constexpr (kIsFp8) {
+      finish_values<0>();
+      pin(product);
+      if (n == 0) return;  // never, but the branch keeps ptxas from putting the sums off until the scores have started
+#pragma unroll
+      for (int b = 0; b < kTotalBlocks; ++b)
+#pragma unroll
+        for (int i = 0; i < WideMma::kValues; ++i) total[b].v[i] += product[b].v[i];
+      pin(total);
     }
   }
 
-  // kLater batches were started after the first half.
+  // kLater batches were started after it.
   template <int kLater>
-  RTC_FN void start_second_half(u32 tile) {
-    wgmma_wait<kLater>();
-    add_half<0>();
-    start_values<1>(tile);
-  }
-
-  template <int kLater>
-  RTC_FN void finish_values(u32 tile) {
+  RTC_FN void finish_values() {
     wgmma_wait<kLater>();
     pin(weights);
-    smem.v_ring.release(tile);
-    if constexpr (kIsFp8) add_half<1>(); else pin(total);
+    pin(total);
+    smem.v_ring.release(n - 1);
   }
 
   RTC_FN void store(const Block& block) const {
     constexpr Dtype kOutType = kIsFp8 ? Dtype::bf16 : kDtype;
     const ResultRows rows(block, true, total[kTotalBlocks - 1], kIsFp8 && !block.scales_values());
-    rows.store<kOutType, kValueDim, kValueBlocks>(total, 0, p.output.out.dtype, smem.scratch[warp]);
+    rows.store<kOutType, kValueDim, kValueBlocks>(total, 0, p.output.out.dtype, smem.scratch[warp_in_block() - 4]);
   }
 
   RTC_FN void first_scores() {
@@ -136,44 +133,29 @@ struct Consumer {
     turns.pass();
   }
 
-  // Waits for what the next turn needs, so that the turn is short. The branches also keep ptxas from
-  // lifting the wait for P V above the arithmetic that comes before this.
+  // Waits for what the next turn needs, at a time when there is nothing else to do.
   RTC_FN void look_ahead(int key, Range span) {
     if constexpr (kIsFp8) smem.v_ring.wait_for_data(n);
     if (key + kTileKeys < span.end) smem.k_ring.wait_for_data(n + 1);
-  }
-
-  // Weighs with the references that there are, and returns whether that will do.
-  RTC_FN bool guess(const Block& block, int key, Range span) {
-    return block.softmax.try_without_preparing([&] {
-      WideMma::B early[kEarlySteps + 1];  // made while P V still reads `weights`
-#pragma unroll
-      for (int step = 0; step < kEarlySteps; ++step) early[step] = weights_of(block, step);
-      pin(early);
-      look_ahead(key, span);
-      //X
-      finish_values<0>(n - 1);
-#pragma unroll
-      for (int step = 0; step < kEarlySteps; ++step) weights[step] = early[step];
-      weigh(block, kEarlySteps);
-      return block.scales_values() | (kIsFp8 && (any_saturated(weights) | u32(key - span.begin) % kReviewKeys == 0));
-    });
   }
 
   // The scores and weights of a tile, with P V of the one before.
   RTC_FN void next_tile(Block& block, int key, Range span) {
     ++n;
     turns.wait();
-    if constexpr (kIsFp8) start_values(n - 1);
+    if constexpr (kIsFp8) start_values();
     start_scores();
-    if constexpr (kIsFp8) start_second_half<1>(n - 1); else start_values(n - 1);
-    turns.pass(); //P
-
-    wgmma_wait<1>();
+    if constexpr (!kIsFp8) start_values();
+    turns.pass();
+    if constexpr (kIsFp8) look_ahead(key, span);
+    wgmma_wait<!kIsFp8>();
     finish_scores(block, key, span.end);
-    if (!kGuesses || !guess(block, key, span)) {
-      const Rescale<WideMma> rescale = block.prepare(s, scales());
-      if constexpr (!kGuesses) look_ahead(key, span), finish_values<0>(n - 1);
+
+    Rescale<WideMma> rescale = {};
+    if constexpr (!kGuesses) rescale = block.prepare(s, scales());
+    if constexpr (!kIsFp8) look_ahead(key, span), finish_values<0>();
+    if (!kGuesses || !guess(block, key - span.begin)) {
+      if constexpr (kGuesses) rescale = block.prepare(s, scales());
       rescale.apply(total);
       pin(total);
       weigh(block);
@@ -199,14 +181,13 @@ struct Consumer {
     const bool has_next = smem.receive_work(++item).exists();
     ++n;
     turns.wait();
-    start_values(n - 1);
-    if constexpr (kIsFp8) start_second_half<0>(n - 1);
+    start_values();
     if constexpr (kHasNextQueries) {
       if (has_next) start_item();
       start_scores();  // of stale tiles if there is no item: with a branch around it, ptxas serialises all products
     }
     turns.pass();
-    finish_values<kHasNextQueries>(n - 1);
+    if constexpr (!kIsFp8) finish_values<kHasNextQueries>();
     store(block);
     smem.work_ring.release(item - 1);
     if constexpr (!kHasNextQueries) {

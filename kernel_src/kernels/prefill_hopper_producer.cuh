@@ -77,7 +77,7 @@ struct Producer {
   static RTC_FN void write_ones(Tile& tile) {
     constexpr u32 kOnes = 0x38383838;
 #pragma unroll 1
-    for (int row = 16 * kValueBlocks; row < 16 * kTotalBlocks; ++row) write(tile.at(row, 4 * lane()), kOnes);
+    for (int byte = lane() / 16 * 4; byte < kTileKeys; byte += 8) write(tile.at(16 * kValueBlocks + lane() % 16, byte), kOnes);
   }
 
   RTC_FN void send_values(StoredVTile& tile, const Loader& loader, Mbarrier& barrier) const {

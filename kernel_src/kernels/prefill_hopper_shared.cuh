@@ -14,9 +14,6 @@ constexpr int kItemSlots = 4;
 constexpr int kValueBlocks = ceil_div(kValueDim, 16);  // of channels
 constexpr int kTotalBlocks = kValueBlocks + kIsFp8;    // with the block of ones
 
-template <bool kFirst, class First, class Second> struct Choose { using Type = Second; };
-template <class First, class Second> struct Choose<true, First, Second> { using Type = First; };
-
 using QTile = SharedTile<kDtype, kRows, kHeadDim>;
 using KTile = SharedTile<kDtype, kTileKeys, kHeadDim>;
 using StoredVTile = SharedTile<kDtype, kTileKeys, kValueDim>;

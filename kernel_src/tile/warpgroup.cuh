@@ -58,18 +58,21 @@ RTC_FN void transpose_bytes(Transposed& to, const SharedTile<kType, kKeys, kChan
   // first, which spreads the eight rows of each stored matrix over all banks.
   const u32 first = lane() < 16 ? 0x6420 : 0x7531, second = first ^ 0x1111;
   const int row = lane() % 8 * 2 + (lane() / 8 % 2 ^ lane() % 8 / 4);
-#pragma unroll 2
-  for (int channel = 0; channel < kChannels; channel += 16) {
-    u32 r[kKeys / 32][4];
+  constexpr int kBatch = kKeys % 96 ? kKeys / 32 : 3;  // of loads in flight
+#pragma unroll 1
+  for (int channel = 0; channel < kChannels; channel += 16)
 #pragma unroll
-    for (int n = 0; n < kKeys / 32; ++n) ldmatrix<true>(r[n], from.in_block(32 * n, channel, lane(), 0));
+    for (int key = 0; key < kKeys; key += 32 * kBatch) {
+      u32 r[kBatch][4];
 #pragma unroll
-    for (int n = 0; n < kKeys / 32; ++n) {
-      const u32 sorted[4] = {permute_bytes(r[n][0], r[n][1], first), permute_bytes(r[n][0], r[n][1], second),
-                             permute_bytes(r[n][2], r[n][3], first), permute_bytes(r[n][2], r[n][3], second)};
-      stmatrix(sorted, to.in_block(channel, 32 * n, row, lane() / 16 * 16));
+      for (int n = 0; n < kBatch; ++n) ldmatrix<true>(r[n], from.in_block(key + 32 * n, channel, lane(), 0));
+#pragma unroll
+      for (int n = 0; n < kBatch; ++n) {
+        const u32 sorted[4] = {permute_bytes(r[n][0], r[n][1], first), permute_bytes(r[n][0], r[n][1], second),
+                               permute_bytes(r[n][2], r[n][3], first), permute_bytes(r[n][2], r[n][3], second)};
+        stmatrix(sorted, to.in_block(channel, key + 32 * n, row, lane() / 16 * 16));
+      }
     }
-  }
 }
 
 }  // namespace rtc

@@ -40,6 +40,7 @@ def batch_of(batch: Batch[View]) -> params.Batch:
         max_slots=batch.max_slots,
         max_keys=batch.max_keys,
         cache_row_count=batch.cache_row_count,
+        has_rare_arrays=any((batch.kv_starts, batch.seq_lens_q, batch.cu_seqlens_k, batch.cache_rows)),
     )
 
 

@@ -42,12 +42,6 @@ def tensor(x: View | float | None) -> Tensor:
 
 @dataclass(frozen=True)
 class Batch:
-    seq_lens: Tensor
-    kv_starts: Tensor
-    cu_seqlens_q: Tensor
-    seq_lens_q: Tensor
-    cu_seqlens_k: Tensor
-    cache_rows: Tensor
     packing: Packing
     tasks: I32
     sequences: I32
@@ -59,6 +53,13 @@ class Batch:
     max_slots: I32
     max_keys: I32
     cache_row_count: I32
+    has_rare_arrays: I32  # any of the last four. One test of this saves a short decode from fetching them all
+    seq_lens: Tensor
+    cu_seqlens_q: Tensor
+    kv_starts: Tensor
+    seq_lens_q: Tensor
+    cu_seqlens_k: Tensor
+    cache_rows: Tensor
 
 
 @dataclass(frozen=True)

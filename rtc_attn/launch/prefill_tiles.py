@@ -56,17 +56,17 @@ def hopper_tiles(target: Target, dtype: Dtype, head_dim: int, v_dim: int, rules:
     blocks = ceil_div(v_dim, 16) + is_fp8  # of channels; in FP8 one more sums the weights
 
     def registers(keys: int) -> int:  # of scores, weights and results
-        return keys // 2 + keys * dtype.itemsize // 8 + blocks * (12 if is_fp8 else 8)
+        return max(keys // 2, 8 * blocks * is_fp8) + keys * dtype.itemsize // 8 + 8 * blocks
 
     def size(keys: int, stages: int, query_stages: int) -> int:
-        v_tile = 16 * blocks * 128 if is_fp8 else keys * v_row
+        v_tile = 16 * blocks * round_up(keys, 128) if is_fp8 else keys * v_row
         stage = keys * (k_row + 8 * extras) + v_tile
         return query_stages * rows * k_row + stages * stage + 2 * keys * v_row * is_fp8 + 1024 * (consumers + 1)
 
     budget = 128 if consumers == 3 else 192
     budget -= 16 * extras
-    choices = range(64 if rules is Rules.dense else 128, 0, -32 // dtype.itemsize)
-    keys = next(n for n in choices if registers(n) <= budget and size(n, 2, 1) <= target.shared_bytes)
+    choices = range(64 if rules is Rules.dense else 192 if is_fp8 else 128, 0, -32 // dtype.itemsize)
+    keys = next(n for n in choices if registers(n) <= budget and size(n, 2, 1 + is_fp8) <= target.shared_bytes)
     holds_queries = registers(keys) + head_dim * dtype.itemsize // 8 <= budget
     query_stages = 2 if not holds_queries and size(keys, 2, 2) <= target.shared_bytes else 1
     stages = max(n for n in (2, 3, 4) if size(keys, n, query_stages) <= target.shared_bytes)
@@ -76,8 +76,8 @@ def hopper_tiles(target: Target, dtype: Dtype, head_dim: int, v_dim: int, rules:
         "kQueryStages": query_stages,
         "kHoldsQueries": holds_queries,
         "kHasNextQueries": holds_queries or query_stages > 1,
-        "kGuesses": k_row + v_row <= 640 and rules is not Rules.dense,  # longer products hide the search for a maximum anyway
-        "kEarlySteps": 1 if is_fp8 else 0,
+        "kGuesses": k_row + v_row <= 640
+        and rules is not Rules.dense,  # longer products hide the search for a maximum anyway
         "kProducerRegisters": 32 if consumers == 3 else 40,
         "kConsumerRegisters": 160 if consumers == 3 else 232,
     }

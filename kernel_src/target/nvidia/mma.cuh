@@ -31,14 +31,14 @@ struct Mma {
   template <class Tile>
   static RTC_FN A load(const Tile& tile, int row, int byte) {
     A a;
-    ldmatrix<false>(a.r, tile.in_block(row, byte, lane() % 16, lane() / 16 * 16));
+    ldmatrix<false>(a.r, tile.at(row + lane() % 16, byte + lane() / 16 * 16));
     return a;
   }
 
   template <class Tile>
   static RTC_FN A load_transposed(const Tile& tile, int row, int byte) {
     A a;
-    ldmatrix<true>(a.r, tile.in_block(row, byte, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2 * 16));
+    ldmatrix<true>(a.r, tile.at(row + lane() % 8 + lane() / 16 * 8, byte + lane() / 8 % 2 * 16));
     return a;
   }
 
@@ -86,7 +86,11 @@ struct WideMma {
 
   // From a tile whose rows are B's columns.
   template <class Tile>
-  static RTC_FN B load_b(const Tile& tile, int row, int byte) { return bit_cast<B>(Mma::load(tile, row, byte)); }
+  static RTC_FN B load_b(const Tile& tile, int row, int byte) {
+    B b;
+    ldmatrix<false>(b.r, tile.in_block(row, byte, lane() % 16, lane() / 16 * 16));
+    return b;
+  }
 
   template <Dtype kType>
   static RTC_FN B to_b(const C& c) {
