@@ -31,11 +31,13 @@ struct KeyRow {
 
   // The same for per-token scales, in `count` lanes. The caller commits and waits.
   template <class Scales>
-  RTC_FN void copy_scales(Scales& scales, const PagedCache& cache, const Work& work, int key, int first, int count) const {
+  RTC_FN void copy_scales(Scales& scales, const PagedCache& cache, const Work& work, int key, int first,
+                          int count) const {
     const auto copy = [&](float* to, const Tensor& from) {
       if (!from.data || lane() >= count) return;
       AsyncCopy<4> copy;
-      copy.start(to + first + lane(), at(from, page, offset, work.kv_head), work.trusted.contains(key + first + lane()));
+      const int row = first + lane();
+      copy.start(to + row, at(from, page, offset, work.kv_head), work.trusted.contains(key + row));
       copy.release();
     };
     copy(scales.k, cache.k_token_scale);

@@ -44,7 +44,9 @@ struct TileScores {
   RTC_FN void update_from(const Tensor& dense, Change change) const {
     const auto rows = per_query([&](int token, int head) { return at(dense, work.task.sequence, head, token); });
     const int last = work.task.length - 1;
-    update(s, [&](float x, int c, int row) { return change(x, rows[c] + clamp(first_key + row, 0, last) * dense.stride[3]); });
+    update(s, [&](float x, int c, int row) {
+      return change(x, rows[c] + clamp(first_key + row, 0, last) * dense.stride[3]);
+    });
   }
 
   // Returns the unit of the changed scores.
@@ -57,7 +59,8 @@ struct TileScores {
     update(s, [&](float x, int c, int) { return x * scale[c]; });
     if (p.cache.k_token_scale.data) update(s, [&](float x, int, int row) { return x * scales.k[row]; });
     if (scoring.slopes.data) {
-      const auto slope = per_query([&](int, int head) { return load_float(at(scoring.slopes, head), scoring.slopes.dtype); });
+      const Tensor& slopes = scoring.slopes;
+      const auto slope = per_query([&](int, int head) { return load_float(at(slopes, head), slopes.dtype); });
       const auto ahead = per_query([&](int token, int) {
         return float(work.task.position + (token - work.first_token) - first_key - WideMma::row(0));
       });
@@ -66,7 +69,8 @@ struct TileScores {
     if (scoring.softcap > 0) cap(scoring.softcap, scoring.inverse_softcap);
     if constexpr (kDense) {
       if (scoring.bias.data) add_bias(scoring.bias);
-      if (scoring.mask.data) update_from(scoring.mask, [](float x, const char* at) { return read<u8>(at) ? x : -kInf; });
+      if (scoring.mask.data)
+        update_from(scoring.mask, [](float x, const char* at) { return read<u8>(at) ? x : -kInf; });
     }
     return kDense && scoring.bias.data ? 1.0f : kLog2E;
   }
@@ -78,7 +82,9 @@ struct TileScores {
       const float t = x * x * (inverse * inverse);
       return x * fmaf(fmaf(fmaf(fmaf(0.015640253f, t, -0.052230973f), t, 0.133135184f), t, -0.333326215f), t, 1.0f);
     };
-    const auto large = [&](float x) { return cap - 2 * cap * fast_reciprocal(1 + fast_exp2(x * (2 * kLog2E * inverse))); };
+    const auto large = [&](float x) {
+      return cap - 2 * cap * fast_reciprocal(1 + fast_exp2(x * (2 * kLog2E * inverse)));
+    };
     float top = 0;
     update(s, [&](float x, int, int) { return top = fmaxf(top, fabsf(x)), x; });
     if (warp_any(top >= kSmall * cap))
@@ -88,7 +94,9 @@ struct TileScores {
   }
 
   RTC_FN void add_bias(const Tensor& bias) const {
-    const auto add_as = [&](Dtype type) { update_from(bias, [&](float x, const char* at) { return x + load_float(at, type); }); };
+    const auto add_as = [&](Dtype type) {
+      update_from(bias, [&](float x, const char* at) { return x + load_float(at, type); });
+    };
     if (bias.dtype == Dtype::bf16) add_as(Dtype::bf16);
     else if (bias.dtype == Dtype::fp16) add_as(Dtype::fp16);
     else if (bias.dtype == Dtype::fp32) add_as(Dtype::fp32);
@@ -97,20 +105,19 @@ struct TileScores {
   }
 
   // A bit for each of the lane's keys that comes before `key`.
-  using Bits = typename Choose<(kKeys > 128), u64, u32>::Type;
-  RTC_FN Bits keys_before(int key) const {
+  RTC_FN u32 keys_before(int key) const {
     constexpr u32 kRun = WideMma::kRun, kPeriod = 4 * kRun;
     const u32 rows = clamp(key - first_key - WideMma::row(0), 0, kKeys);
-    return Bits((u64(1) << (rows / kPeriod * kRun + min(rows % kPeriod, kRun))) - 1);
+    return u32((u64(1) << (rows / kPeriod * kRun + min(rows % kPeriod, kRun))) - 1);
   }
 
   RTC_FN void hide_invisible() const {
-    static_assert(kKeys < 256);
+    static_assert(kKeys <= 128);
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
       const int token = TileRow(p.tiling, first_row + WideMma::col(c)).token;
       const Range seen = visible_from(p.batch, work.task.position + min(token, work.task.live), work.trusted.end);
-      const Bits bits = token < work.task.live ? keys_before(max(seen.end, 0)) & ~keys_before(max(seen.begin, 0)) : 0;
+      const u32 bits = token < work.task.live ? keys_before(max(seen.end, 0)) & ~keys_before(max(seen.begin, 0)) : 0;
 #pragma unroll
       for (int b = 0; b < kKeys / 16; ++b)
 #pragma unroll

@@ -34,17 +34,16 @@ struct OnlineSoftmax {
   static constexpr bool kIsE4m3 = kWeightType == Dtype::fp8_e4m3;
   static constexpr int kGain = kWeightType == Dtype::fp16 ? 14 - kSlack : kIsE4m3 ? 8 - kSlack : 0;
 
-  // e4m3 spans only 2^17, so one strong key would flush all others. Its reference also falls, to a tile
-  // that lies kDrop below it, but stays within kDepth of the highest so that the sums cannot overflow.
-  static constexpr int kDrop = 6, kDepth = 40;
+  // e4m3 spans only 2^17, so one strong key would flush all others. Its reference also falls, towards a tile
+  // that lies kDrop below it, as far as keeps the sums below 2^kDepth.
+  static constexpr int kDrop = 6, kDepth = 50;
 
   float reference[kCols];  // weights are 2^(logit - reference)
-  float highest[kCols];    // reference so far
   float sum[kCols] = {};   // over this lane's keys, until `finish`
 
   RTC_FN OnlineSoftmax() {
 #pragma unroll
-    for (int c = 0; c < kCols; ++c) reference[c] = highest[c] = kLowest;
+    for (int c = 0; c < kCols; ++c) reference[c] = kLowest;
   }
 
   // Takes each lane's largest logits of a tile.
@@ -57,12 +56,11 @@ struct OnlineSoftmax {
 
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
-      const float top = warp_max(peak[c], Layout::kPeers) - kGain;
+      float top = peak[c] - kGain;
+      if constexpr (kIsE4m3) top = fmaxf(top, reference[c] + (fast_log2(sum[c]) - kDepth));
+      top = warp_max(top, Layout::kPeers);
       float next = top > reference[c] + kSlack ? top : reference[c];
-      if constexpr (kIsE4m3) {
-        highest[c] = fmaxf(highest[c], next);
-        if (top < next - kDrop) next = fmaxf(top + kDrop / 2, highest[c] - kDepth);
-      }
+      if (kIsE4m3 && top < next - kDrop) next = fmaxf(top + kDrop / 2, kLowest);
       rescale.factor[c] = next == reference[c] ? 1.0f : fast_exp2(reference[c] - next);
       reference[c] = next;
       sum[c] *= rescale.factor[c];

@@ -2,7 +2,7 @@
 // pages allow it, and otherwise 16 bytes a lane.
 #pragma once
 #include "attention/key_rows.cuh"
-#include "target/hopper/instructions.cuh"
+#include "tile/warpgroup.cuh"
 
 namespace rtc {
 
@@ -42,22 +42,23 @@ struct TileLoader {
   RTC_FN void clear_untrusted(Tile& tile) const {
     if (is_trusted()) return;
     const Range rows = work.trusted.counted_from(key);
+    const u32 me = fresh_lane();
 #pragma unroll 1
-    for (int row = lane() / 8; row < kKeys; row += 4)
+    for (int row = me / 8; row < kKeys; row += 4)
 #pragma unroll
       for (int slab = 0; slab < Tile::kSlabs; ++slab)
-        if (!rows.contains(row)) write(tile.at(row, slab * 128 + lane() % 8 * 16), Quad{});
+        if (!rows.contains(row)) write(tile.at(row, slab * 128 + me % 8 * 16), Quad{});
   }
 
   // Returns when the tile is there, widened and with zeros for the untrusted keys.
   template <class Tile>
   RTC_FN void gather(Tile& tile, const Tensor& from) const {
-    using Fill = typename Tile::template Fill<kBand, kStored>;
+    typename Tile::template Fill<kBand, kStored> fill;
+    fill.this_lane = fresh_lane();
     KeyRow band = row;
 #pragma unroll 1
     for (int first = 0; first < kKeys; first += kBand) {
       const KeyRow next(p.common.cache, work, key + first + kBand + lane());
-      Fill fill;
       band.start(fill, tile, from, work, key, first);
       fill.release();
       band = next;
@@ -65,7 +66,7 @@ struct TileLoader {
     commit_copies();
     wait_for_copies<0>();
 #pragma unroll 1
-    for (int first = 0; first < kKeys; first += kBand) Fill::widen(tile, first);
+    for (int first = 0; first < kKeys; first += kBand) fill.widen(tile, first);
   }
 
   template <class Scales>

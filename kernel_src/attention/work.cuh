@@ -32,7 +32,8 @@ struct QueryRun {
   }
 
   RTC_FN Task task(const Batch& batch, int sequence, Range tokens) const {
-    return sequence < batch.sequences ? describe_tokens(batch, sequence, q_row, owned, tokens) : Task{0, q_row, tokens.size()};
+    if (sequence >= batch.sequences) return {0, q_row, tokens.size()};
+    return describe_tokens(batch, sequence, q_row, owned, tokens);
   }
 };
 
@@ -118,7 +119,9 @@ RTC_FN void describe_work(Work& work, const Prefill& p, u32 item) {
   work.kv_head = u32(work.first_head) / tiling.gqa_ratio;
   work.split = place.split;
 
-  const auto first_of = [&](const Tensor& t) { return at(t, queries.q_row, work.first_token, work.first_head) - t.data; };
+  const auto first_of = [&](const Tensor& t) {
+    return at(t, queries.q_row, work.first_token, work.first_head) - t.data;
+  };
   work.out = first_of(p.output.out) + work.split * p.out_split_stride;
   work.lse = first_of(p.output.lse) + work.split * p.lse_split_stride;
   const auto scale_of = [&](const Tensor& t) { return load_scale(t, is_real ? place.sequence : 0, work.kv_head); };

@@ -18,7 +18,9 @@ RTC_FN Stretch stretch_of(const PlanPrefillParams& p, int sequence) {
   return {sequence, 0, ceil_div<u32>(queries.owned, p.tiling.tile_tokens), u32(task.keys.size())};
 }
 
-RTC_FN int class_of(const Stretch& stretch) { return kClasses - 1 - ((bit_cast<u32>(stretch.keys + 1.0f) >> 22) - 2 * 127); }
+RTC_FN int class_of(const Stretch& stretch) {
+  return kClasses - 1 - ((bit_cast<u32>(stretch.keys + 1.0f) >> 22) - 2 * 127);
+}
 
 // A counting sort. The order within a class is left to chance, which no result depends on.
 RTC_FN void list_tiles(const PlanPrefillParams& p, PlanHeader& header) {
@@ -74,7 +76,8 @@ RTC_KERNEL(plan_prefill, PlanPrefillParams, kWarps) {
     if (thread_index() == 0) header.items_taken = 0;
     if (p.tiling.stretches) list_tiles(p, header);
   } else {
-    for (int sequence = block_index() - 1; sequence < p.batch.sequences; sequence += p.checkers) check_pages(p, sequence);
+    for (int sequence = block_index() - 1; sequence < p.batch.sequences; sequence += p.checkers)
+      check_pages(p, sequence);
   }
 }
 

@@ -69,7 +69,8 @@ RTC_FN void copy_queries(Tile& tile, const Tensor& from, const Prefill& p, const
 
 // s += keys queries^T
 template <class QueryTile, class KeyTile>
-RTC_FN void add_dots(WideMma::C (&s)[kGroups][kKeyBlocks], const QueryTile& queries, int first_row, const KeyTile& keys) {
+RTC_FN void add_dots(WideMma::C (&s)[kGroups][kKeyBlocks], const QueryTile& queries, int first_row,
+                     const KeyTile& keys) {
 #pragma unroll
   for (int step = 0; step < KeyTile::kSteps; ++step) {
     WideMma::B q[kGroups];

@@ -6,9 +6,9 @@
 //          while the other consumers' products run. That carries on from one item to the next.
 // Softmax. Beside running products, other arithmetic is slow unless it fits between the exponentials, and
 //          the search for a maximum does not. With kGuesses it is made only if a weight turns out too large.
-// FP8.     The tensor cores sum 8-bit products in fewer bits than fp32. So each tile's P V starts from zero,
-//          and is added to the total in fp32. V gains a block of ones, which sums the weights as they
-//          were rounded: dividing by that cancels much of their error.
+// FP8.     The tensor cores sum 8-bit products in about 14 bits, so every kBankKeys keys the sums move to a
+//          `Bank` in fp32. V gains channels of ones, which sum the weights as they were rounded and added:
+//          dividing by that cancels much of the error.
 // Sync.    Items, Q, K and V each pass through a `Ring`. Consumers take `Turns`.
 #include "attention/query_block.cuh"
 #include "attention/result_rows.cuh"
@@ -18,7 +18,9 @@ namespace rtc {
 
 using Block = QueryBlock<kDtype, kTileKeys, kRules>;
 
-constexpr u32 kReviewKeys = 2048 / kTileKeys * kTileKeys;  // how often an FP8 reference gets the chance to fall
+// FP8's references also get their chance to fall then. On normal data, 768 gives a relative error of 0.027, and 1536
+// gives 0.029 at 6% more speed.
+constexpr int kBankKeys = 1152 / kTileKeys * kTileKeys;
 
 struct Consumer {
   static constexpr int kWeightSteps = kTileKeys * size_of(kDtype) / 32;
@@ -32,8 +34,11 @@ struct Consumer {
   WideMma::B q[kHoldsQueries ? QTile::kSteps : 1];
   WideMma::C s[kTileKeys / 16];
   WideMma::B weights[kWeightSteps];
-  WideMma::C total[kTotalBlocks];  // P V of all tiles so far
+  WideMma::C total[kTotalBlocks];  // P V of all tiles so far, less what is in the bank
 
+  // warp_in_block() is not hoisted out of the loops, where these addresses would take up registers.
+  RTC_FN auto& bank() const { return smem.banks[kIsFp8 ? (warp_in_block() - 4) * kLanes + lane() : 0]; }
+  RTC_FN auto& scratch() const { return smem.scratch[warp_in_block() - 4]; }
   RTC_FN auto& scales() const { return smem.scales[n % kStages]; }
 
   RTC_FN void start_item() {
@@ -81,34 +86,22 @@ struct Consumer {
   }
 
   // Weighs with the references that there are, and returns whether that will do.
-  RTC_FN bool guess(const Block& block, u32 keys_done) {
-    if (block.scales_values() || (kIsFp8 && keys_done % kReviewKeys == 0)) return false;
+  RTC_FN bool guess(const Block& block) {
+    if (block.scales_values()) return false;
     return block.softmax.try_without_preparing([&] { return weigh(block), kIsFp8 && any_saturated(weights); });
   }
 
-  // P V of tile n - 1. In FP8 it is also finished, since the scores need its registers.
+  // P V of tile n - 1.
   RTC_FN void start_values() {
     const Descriptor values(smem.v[(n - 1) % kStages]);
-    WideMma::C product[kTotalBlocks];
-    if constexpr (!kIsFp8) smem.v_ring.wait_for_data(n - 1);
+    smem.v_ring.wait_for_data(n - 1);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kWeightSteps; ++step) {
-      using Product = Wgmma<16 * kTotalBlocks>;
-      if constexpr (kIsFp8) Product::start<kDtype, false>(product[0].v, weights[step].r, values.along(step), step > 0);
-      else Product::start<kDtype, true>(total[0].v, weights[step].r, values.across(step), true);
+      const u64 part = kIsFp8 ? values.along(step) : values.across(step);
+      Wgmma<kTotalWidth>::start<kDtype, !kIsFp8>(total[0].v, weights[step].r, part, true);
     }
     wgmma_commit();
-    if constexpr (kIsFp8) {
-      finish_values<0>();
-      pin(product);
-      if (n == 0) return;  // never, but the branch keeps ptxas from putting the sums off until the scores have started
-#pragma unroll
-      for (int b = 0; b < kTotalBlocks; ++b)
-#pragma unroll
-        for (int i = 0; i < WideMma::kValues; ++i) total[b].v[i] += product[b].v[i];
-      pin(total);
-    }
   }
 
   // kLater batches were started after it.
@@ -123,7 +116,7 @@ struct Consumer {
   RTC_FN void store(const Block& block) const {
     constexpr Dtype kOutType = kIsFp8 ? Dtype::bf16 : kDtype;
     const ResultRows rows(block, true, total[kTotalBlocks - 1], kIsFp8 && !block.scales_values());
-    rows.store<kOutType, kValueDim, kValueBlocks>(total, 0, p.output.out.dtype, smem.scratch[warp_in_block() - 4]);
+    rows.store<kOutType, kValueDim, kValueBlocks>(total, 0, p.output.out.dtype, scratch());
   }
 
   RTC_FN void first_scores() {
@@ -133,33 +126,32 @@ struct Consumer {
     turns.pass();
   }
 
-  // Waits for what the next turn needs, at a time when there is nothing else to do.
-  RTC_FN void look_ahead(int key, Range span) {
-    if constexpr (kIsFp8) smem.v_ring.wait_for_data(n);
-    if (key + kTileKeys < span.end) smem.k_ring.wait_for_data(n + 1);
-  }
-
   // The scores and weights of a tile, with P V of the one before.
   RTC_FN void next_tile(Block& block, int key, Range span) {
+    const u32 keys_done = key - span.begin;
     ++n;
     turns.wait();
-    if constexpr (kIsFp8) start_values();
     start_scores();
-    if constexpr (!kIsFp8) start_values();
+    start_values();
     turns.pass();
-    if constexpr (kIsFp8) look_ahead(key, span);
-    wgmma_wait<!kIsFp8>();
+    wgmma_wait<1>();
     finish_scores(block, key, span.end);
 
+    // A search that is sure to be made runs under P V, unless the bank still needs the old references.
+    constexpr bool kPreparesEarly = !kGuesses && !kIsFp8;
     Rescale<WideMma> rescale = {};
-    if constexpr (!kGuesses) rescale = block.prepare(s, scales());
-    if constexpr (!kIsFp8) look_ahead(key, span), finish_values<0>();
-    if (!kGuesses || !guess(block, key - span.begin)) {
-      if constexpr (kGuesses) rescale = block.prepare(s, scales());
+    if constexpr (kPreparesEarly) rescale = block.prepare(s, scales());
+    if (key + kTileKeys < span.end) smem.k_ring.wait_for_data(n + 1);  // now, while there is nothing else to do
+    finish_values<0>();
+    const bool banks = kIsFp8 && keys_done % kBankKeys == 0;
+    if (!kGuesses || banks || !guess(block)) {
+      if (banks && keys_done > kBankKeys) bank().withdraw(total, block.softmax.reference);
+      if (banks) bank().deposit(total, block.softmax.reference);
+      if constexpr (!kPreparesEarly) rescale = block.prepare(s, scales());
       rescale.apply(total);
-      pin(total);
       weigh(block);
     }
+    pin(total);
     if constexpr (kExtras) smem.k_ring.release(n);
   }
 
@@ -174,7 +166,7 @@ struct Consumer {
     if constexpr (kExtras) smem.k_ring.release(n);
     for (WideMma::C& c : total) c = {};
     pin(total);
-    look_ahead(span.begin, span);
+    if (span.size() > kTileKeys) smem.k_ring.wait_for_data(n + 1);
 #pragma unroll 1
     for (int key = span.begin + kTileKeys; key < span.end; key += kTileKeys) next_tile(block, key, span);
 
@@ -187,7 +179,8 @@ struct Consumer {
       start_scores();  // of stale tiles if there is no item: with a branch around it, ptxas serialises all products
     }
     turns.pass();
-    if constexpr (!kIsFp8) finish_values<kHasNextQueries>();
+    finish_values<kHasNextQueries>();
+    if (kIsFp8 && span.size() > kBankKeys) bank().withdraw(total, softmax.reference);
     store(block);
     smem.work_ring.release(item - 1);
     if constexpr (!kHasNextQueries) {

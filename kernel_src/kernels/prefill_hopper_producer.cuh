@@ -7,7 +7,7 @@
 
 namespace rtc {
 
-constexpr int kLookaheadKeys = 4 * kTileKeys;
+constexpr int kLookaheadKeys = 4 * kTileKeys;  // the next item is taken when this many are left to load
 
 using Loader = TileLoader<kKvDtype, kTileKeys>;
 
@@ -25,8 +25,9 @@ struct Producer {
     Work& work = smem.work[n % kItemSlots];
     smem.work_ring.wait_for_room(n);
     if (lane() == 0) {
+      PlanHeader* plan = reinterpret_cast<PlanHeader*>(tiling.header);
       u32 item = block_index() + n * tiling.blocks;
-      if (n > 0 && tiling.header) item = tiling.blocks + atomic_add(&reinterpret_cast<PlanHeader*>(tiling.header)->items_taken, 1);
+      if (n > 0 && plan) item = tiling.blocks + atomic_add(&plan->items_taken, 1);
       if (item < count_items(tiling)) describe_work<kTileKeys>(work, p.common, item); else work.span = {};
     }
     smem.work_ring.publish(n);
@@ -39,19 +40,22 @@ struct Producer {
     const int token = work.first_token + (is_packed ? work.task.q_row : 0), q_row = is_packed ? 0 : work.task.q_row;
     constexpr int kSlabChannels = 128 / size_of(kDtype);
     if (!kHasNextQueries && is_elected())
-      for (int slab = 0; slab < QTile::kSlabs; ++slab) tma_prefetch(p.q_map, slab * kSlabChannels, work.first_head, token, q_row);
+      for (int slab = 0; slab < QTile::kSlabs; ++slab)
+        tma_prefetch(p.q_map, slab * kSlabChannels, work.first_head, token, q_row);
     smem.q_ring.wait_for_room(n);
     if (!is_elected()) return;
     Mbarrier& barrier = smem.q_ring.filling(n);
+    QTile& tile = smem.q[n % kQueryStages];
     for (int slab = 0; slab < QTile::kSlabs; ++slab)
-      tma_load(smem.q[n % kQueryStages].at(0, slab * 128), p.q_map, barrier, slab * kSlabChannels, work.first_head, token, q_row);
+      tma_load(tile.at(0, slab * 128), p.q_map, barrier, slab * kSlabChannels, work.first_head, token, q_row);
     barrier.arrive_expecting(QTile::kSlabs * tiling.tile_tokens * tiling.packed_heads * 128);
   }
 
   RTC_FN void load_keys(u32 n, const Loader& loader) {
     KTile& tile = smem.k[n % kStages];
     smem.k_ring.wait_for_room(n);
-    if (uses_boxes()) loader.start_boxes(tile, p.k_map, smem.k_ring.filling(n)); else loader.gather(tile, p.common.cache.k);
+    if (uses_boxes()) loader.start_boxes(tile, p.k_map, smem.k_ring.filling(n));
+    else loader.gather(tile, p.common.cache.k);
     if constexpr (kExtras) loader.copy_scales(smem.scales[n % kStages]);
     if (!uses_boxes()) smem.k_ring.publish(n);
     else if (lane() == 0) smem.k_ring.filling(n).arrive_expecting(sizeof(KTile));
@@ -77,7 +81,8 @@ struct Producer {
   static RTC_FN void write_ones(Tile& tile) {
     constexpr u32 kOnes = 0x38383838;
 #pragma unroll 1
-    for (int byte = lane() / 16 * 4; byte < kTileKeys; byte += 8) write(tile.at(16 * kValueBlocks + lane() % 16, byte), kOnes);
+    for (int byte = lane() / 16 * 4; byte < kTileKeys; byte += 8)
+      write(tile.at(16 * kValueBlocks + lane() % 16, byte), kOnes);
   }
 
   RTC_FN void send_values(StoredVTile& tile, const Loader& loader, Mbarrier& barrier) const {
@@ -103,7 +108,8 @@ struct Producer {
 #pragma unroll 1
       for (int key = work.span.begin; key < work.span.end && (takes_turns || warp == 0); key += kTileKeys, ++n) {
         if (!takes_turns || n % 2 == warp % 2) load(n, Loader(p, work, key));
-        if (kSchedules && warp == 0 && lane() == 0 && key + kTileKeys + kLookaheadKeys == work.span.end) smem.nearly_done.arrive();
+        if (kSchedules && warp == 0 && lane() == 0 && key + kTileKeys + kLookaheadKeys == work.span.end)
+          smem.nearly_done.arrive();
       }
       // An item taken sooner might wait here while another block is idle.
       if (kSchedules && warp == 1 && work.span.size() > kLookaheadKeys) smem.nearly_done.wait(phase++ % 2);

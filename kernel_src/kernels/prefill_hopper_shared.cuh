@@ -1,5 +1,6 @@
 // The shared memory of prefill_hopper.cu.
 #pragma once
+#include "attention/bank.cuh"
 #include "attention/key_rows.cuh"
 #include "generated/spec.cuh"
 #include "tile/ring.cuh"
@@ -13,6 +14,7 @@ constexpr int kConsumerWarps = 4 * kConsumers;
 constexpr int kItemSlots = 4;
 constexpr int kValueBlocks = ceil_div(kValueDim, 16);  // of channels
 constexpr int kTotalBlocks = kValueBlocks + kIsFp8;    // with the block of ones
+constexpr int kTotalWidth = 16 * kValueBlocks + 8 * kIsFp8;
 
 using QTile = SharedTile<kDtype, kRows, kHeadDim>;
 using KTile = SharedTile<kDtype, kTileKeys, kHeadDim>;
@@ -24,6 +26,7 @@ struct Shared {
   KTile k[kStages];
   VTile v[kStages];
   Choose<kIsFp8, StoredVTile, Quad>::Type untransposed[2];
+  Bank<kIsFp8 ? kValueBlocks : 1> banks[kIsFp8 ? 2 * kRows : 1];
   TokenScales<kExtras ? kTileKeys : 1> scales[kStages];
   WideMma::Scratch scratch[kConsumerWarps];
   Work work[kItemSlots];

@@ -47,9 +47,10 @@ struct SharedTile {
     static_assert(kCount <= kLanes && kCount * kRowLanes % kLanes == 0);
 
     AsyncCopy<16, kReadOnce> copies[kPasses * kSlabs];
+    u32 this_lane = lane();
 
-    static RTC_FN int lane_row(int pass) { return pass * (kLanes / kRowLanes) + lane() / kRowLanes; }
-    static RTC_FN int lane_byte(int slab) { return slab * kSlabBytes + lane() % kRowLanes * 16 * kGrowth; }
+    RTC_FN int lane_row(int pass) const { return pass * (kLanes / kRowLanes) + this_lane / kRowLanes; }
+    RTC_FN int lane_byte(int slab) const { return slab * kSlabBytes + this_lane % kRowLanes * 16 * kGrowth; }
 
     // Lane r knows the address of row first + r. Rows outside `wanted`, which also counts from `first`,
     // and the rest of the last slab become zeros: a weight of 0 would not hide a stale NaN.
@@ -74,7 +75,7 @@ struct SharedTile {
     }
 
     // Once its copies have landed, a lane widens what it copied itself.
-    static RTC_FN void widen(SharedTile& tile, int first) {
+    RTC_FN void widen(SharedTile& tile, int first) const {
       if constexpr (kGrowth > 1) {
 #pragma unroll 2
         for (int n = 0; n < kPasses * kSlabs; ++n) {

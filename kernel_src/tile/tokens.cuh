@@ -4,7 +4,9 @@
 
 namespace rtc {
 
-RTC_FN int first_token(const Tokens& tokens, int sequence) { return packed_start(tokens.cu_seqlens, sequence, tokens.rows); }
+RTC_FN int first_token(const Tokens& tokens, int sequence) {
+  return packed_start(tokens.cu_seqlens, sequence, tokens.rows);
+}
 
 RTC_FN int count_tokens(const Tokens& tokens, int sequence) {
   if (!tokens.cu_seqlens.data) return tokens.columns;

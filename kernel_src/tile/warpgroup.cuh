@@ -35,6 +35,13 @@ RTC_FN void pin(WideMma::B (&b)[kCount]) {
   for (int n = 0; n < kCount * 4; ++n) pin(b[n / 4].r[n % 4]);
 }
 
+// lane(), except that nothing made from it is hoisted out of the loops around it, to take up scarce registers.
+RTC_FN u32 fresh_lane() {
+  u32 index = lane();
+  pin(index);
+  return index % kLanes;
+}
+
 // 32 rows of a result as one e4m3 operand. Of each 16 keys, a lane has 2t, 2t + 1, 2t + 8 and 2t + 9,
 // where the instruction expects 4t to 4t + 3. `transpose_bytes` puts V's keys in the same order.
 RTC_FN WideMma::B to_e4m3_operand(const WideMma::C& first, const WideMma::C& second) {
@@ -56,23 +63,21 @@ template <class Transposed, Dtype kType, int kKeys, int kChannels>
 RTC_FN void transpose_bytes(Transposed& to, const SharedTile<kType, kKeys, kChannels>& from) {
   // A lane loads channels 2g and 2g + 1 of its keys. The upper half of the warp stores the odd one
   // first, which spreads the eight rows of each stored matrix over all banks.
-  const u32 first = lane() < 16 ? 0x6420 : 0x7531, second = first ^ 0x1111;
-  const int row = lane() % 8 * 2 + (lane() / 8 % 2 ^ lane() % 8 / 4);
-  constexpr int kBatch = kKeys % 96 ? kKeys / 32 : 3;  // of loads in flight
-#pragma unroll 1
-  for (int channel = 0; channel < kChannels; channel += 16)
+  const u32 me = fresh_lane();
+  const u32 first = me < 16 ? 0x6420 : 0x7531, second = first ^ 0x1111;
+  const int row = me % 8 * 2 + (me / 8 % 2 ^ me % 8 / 4);
+#pragma unroll 2
+  for (int channel = 0; channel < kChannels; channel += 16) {
+    u32 r[kKeys / 32][4];
 #pragma unroll
-    for (int key = 0; key < kKeys; key += 32 * kBatch) {
-      u32 r[kBatch][4];
+    for (int n = 0; n < kKeys / 32; ++n) ldmatrix<true>(r[n], from.in_block(32 * n, channel, me, 0));
 #pragma unroll
-      for (int n = 0; n < kBatch; ++n) ldmatrix<true>(r[n], from.in_block(key + 32 * n, channel, lane(), 0));
-#pragma unroll
-      for (int n = 0; n < kBatch; ++n) {
-        const u32 sorted[4] = {permute_bytes(r[n][0], r[n][1], first), permute_bytes(r[n][0], r[n][1], second),
-                               permute_bytes(r[n][2], r[n][3], first), permute_bytes(r[n][2], r[n][3], second)};
-        stmatrix(sorted, to.in_block(channel, key + 32 * n, row, lane() / 16 * 16));
-      }
+    for (int n = 0; n < kKeys / 32; ++n) {
+      const u32 sorted[4] = {permute_bytes(r[n][0], r[n][1], first), permute_bytes(r[n][0], r[n][1], second),
+                             permute_bytes(r[n][2], r[n][3], first), permute_bytes(r[n][2], r[n][3], second)};
+      stmatrix(sorted, to.in_block(channel, 32 * n, row, me / 16 * 16));
     }
+  }
 }
 
 }  // namespace rtc

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rtc_attn.dtypes import Dtype
 from rtc_attn.launch.params import Rules
 from rtc_attn.launch.targets import Target
-from rtc_attn.launch.tiles import ceil_div, round_up
+from rtc_attn.launch.tiles import round_up
 
 SMALL_STRUCTS_BYTES = 512  # work items and barriers
 
@@ -26,7 +26,7 @@ def fits_hopper(target: Target, head_dim: int, v_dim: int) -> bool:
 
 
 def multiplies_fp8(target: Target, head_dim: int, v_dim: int) -> bool:
-    """FP8 products are summed in a second set of registers, and wider values leave no room for it."""
+    """FP8 sums are put by in shared memory, and wider values leave no room for that."""
     return fits_hopper(target, head_dim, v_dim) and v_dim <= 128
 
 
@@ -50,34 +50,34 @@ def warp_tiles(target: Target, head_dim: int, v_dim: int, rules: Rules, value_qu
 def hopper_tiles(target: Target, dtype: Dtype, head_dim: int, v_dim: int, rules: Rules) -> PrefillTiles:
     is_fp8, extras = dtype.itemsize == 1, rules is not Rules.plain
     k_row, v_row = (_row_bytes(dtype, width) for width in (head_dim, v_dim))
-    # With small heads the exponentials take as long as the products, and a third consumer helps to hide them.
-    consumers = 3 if max(head_dim, v_dim) <= 64 and not (extras or is_fp8) else 2
+    width = round_up(v_dim, 16) + 8 * is_fp8  # in FP8, V gains channels of ones
+    # With such short rows the exponentials take as long as the products, and a third consumer helps to hide them.
+    consumers = 3 if max(k_row, v_row) <= 128 and not extras else 2
     rows = 64 * consumers
-    blocks = ceil_div(v_dim, 16) + is_fp8  # of channels; in FP8 one more sums the weights
 
     def registers(keys: int) -> int:  # of scores, weights and results
-        return max(keys // 2, 8 * blocks * is_fp8) + keys * dtype.itemsize // 8 + 8 * blocks
+        return keys // 2 + keys * dtype.itemsize // 8 + width // 2
 
     def size(keys: int, stages: int, query_stages: int) -> int:
-        v_tile = 16 * blocks * round_up(keys, 128) if is_fp8 else keys * v_row
+        v_tile = round_up(width, 16) * 128 if is_fp8 else keys * v_row
         stage = keys * (k_row + 8 * extras) + v_tile
-        return query_stages * rows * k_row + stages * stage + 2 * keys * v_row * is_fp8 + 1024 * (consumers + 1)
+        untransposed_and_bank = (2 * keys * v_row + rows * width * 4) * is_fp8
+        return query_stages * rows * k_row + stages * stage + untransposed_and_bank + 1024 * (consumers + 1)
 
-    budget = 128 if consumers == 3 else 192
-    budget -= 16 * extras
-    choices = range(64 if rules is Rules.dense else 192 if is_fp8 else 128, 0, -32 // dtype.itemsize)
-    keys = next(n for n in choices if registers(n) <= budget and size(n, 2, 1 + is_fp8) <= target.shared_bytes)
+    budget = 128 if consumers == 3 else 192 - 16 * extras
+    choices = range(64 if rules is Rules.dense else 128, 0, -32 // dtype.itemsize)
+    keys = next(n for n in choices if registers(n) <= budget and size(n, 2, 1) <= target.shared_bytes)
     holds_queries = registers(keys) + head_dim * dtype.itemsize // 8 <= budget
     query_stages = 2 if not holds_queries and size(keys, 2, 2) <= target.shared_bytes else 1
     stages = max(n for n in (2, 3, 4) if size(keys, n, query_stages) <= target.shared_bytes)
+    guesses = k_row + v_row <= 640 and rules is not Rules.dense  # longer products hide the search for a maximum
     constants = {
         "kConsumers": consumers,
         "kStages": stages,
         "kQueryStages": query_stages,
         "kHoldsQueries": holds_queries,
         "kHasNextQueries": holds_queries or query_stages > 1,
-        "kGuesses": k_row + v_row <= 640
-        and rules is not Rules.dense,  # longer products hide the search for a maximum anyway
+        "kGuesses": guesses,
         "kProducerRegisters": 32 if consumers == 3 else 40,
         "kConsumerRegisters": 160 if consumers == 3 else 232,
     }

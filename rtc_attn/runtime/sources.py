@@ -38,7 +38,7 @@ def _params_header() -> str:
 def _wgmma_header() -> str:
     """The operand lists of wgmma, which inline assembly needs spelled out for every width."""
     lines, uses = ["#pragma once"], []
-    for width in range(16, 257, 16):
+    for width in range(16, 257, 8):
         count = width // 2
         lines.append(f"#define RTC_ACCUMULATORS_{width}(c) " + ", ".join(f'"+f"(c[{i}])' for i in range(count)))
         names = [", ".join(f"%{i}" for i in range(count)), *(f"%{count + i}" for i in range(7))]

@@ -6,8 +6,10 @@
 namespace rtc {
 
 // Every warp of a warpgroup gives up registers, or waits for more.
-template <int kCount> RTC_FN void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(kCount)); }
-template <int kCount> RTC_FN void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(kCount)); }
+template <int kCount>
+RTC_FN void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(kCount)); }
+template <int kCount>
+RTC_FN void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(kCount)); }
 
 // True in one lane of a whole warp. Under any other condition, ptxas wraps each TMA instruction in a loop over lanes.
 RTC_FN bool is_elected() {
@@ -17,8 +19,13 @@ RTC_FN bool is_elected() {
 }
 
 // Barriers 1 to 15, which open when `warps` warps have waited or arrived.
-RTC_FN void wait_at_named(int name, int warps) { asm volatile("bar.sync %0, %1;" :: "r"(name), "r"(32 * warps) : "memory"); }
-RTC_FN void arrive_at_named(int name, int warps) { asm volatile("bar.arrive %0, %1;" :: "r"(name), "r"(32 * warps) : "memory"); }
+RTC_FN void wait_at_named(int name, int warps) {
+  asm volatile("bar.sync %0, %1;" :: "r"(name), "r"(32 * warps) : "memory");
+}
+
+RTC_FN void arrive_at_named(int name, int warps) {
+  asm volatile("bar.arrive %0, %1;" :: "r"(name), "r"(32 * warps) : "memory");
+}
 
 // In shared memory. A phase ends when its arrivals, and the bytes that they announced, have all come.
 struct Mbarrier {
@@ -40,7 +47,8 @@ struct Mbarrier {
 
   // Returns once the current phase's parity differs from `parity`. All lanes of a warp wait together.
   RTC_FN void wait(u32 parity) {
-    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra.uni again; }"
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+                 "  @!done bra.uni again; }"
                  :: "r"(shared_address(this)), "r"(parity) : "memory");
   }
 };
@@ -53,7 +61,8 @@ RTC_FN void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensorma
 // Copies the map's box at (x, y, z, w), innermost first, with the 128-byte swizzle. Elements outside
 // the tensor arrive as zeros, and count towards the barrier's bytes like any other.
 RTC_FN void tma_load(void* smem, const TensorMap& map, Mbarrier& barrier, int x, int y, int z, int w) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%3, %4, %5, %6}], [%2];"
                :: "r"(shared_address(smem)), "l"(&map), "r"(shared_address(&barrier)), "r"(x), "r"(y), "r"(z), "r"(w)
                : "memory");
 }
@@ -88,7 +97,8 @@ RTC_FN u32 pack_e4m3(float a, float b, float c, float d) {
 // newest kPending batches unfinished. Until then their registers and shared tiles are in use.
 RTC_FN void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 RTC_FN void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int kPending> RTC_FN void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(kPending) : "memory"); }
+template <int kPending>
+RTC_FN void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(kPending) : "memory"); }
 
 // Keeps the compiler from moving a use of a register across a fence or a wait.
 RTC_FN void pin(float& x) { asm volatile("" : "+f"(x) :: "memory"); }
@@ -102,7 +112,8 @@ struct Wgmma;
 
 #define RTC_WGMMA(width, c_list, shape_and_types, a, b, accumulates, signs, ...)                            \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, " accumulates ", 0; wgmma.mma_async.sync.aligned.m64n" #width \
-               shape_and_types " {" c_list "}, " a ", " b ", p, " signs "; }" : RTC_ACCUMULATORS_##width(c) : __VA_ARGS__)
+               shape_and_types " {" c_list "}, " a ", " b ", p, " signs "; }"                     \
+               : RTC_ACCUMULATORS_##width(c) : __VA_ARGS__)
 
 #define RTC_WGMMA_BY_TYPE(width, c_list, a, b, accumulates, transposes, ...)                                 \
   if constexpr (kType == Dtype::fp16)                                                                        \

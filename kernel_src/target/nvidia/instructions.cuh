@@ -111,7 +111,8 @@ struct AsyncCopy {
       asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
                    :: "r"(to ^ threadIdx.y), "l"(source), "r"(bytes), "l"(evict_first()) : "memory");
     else if constexpr (kBytes == 16)
-      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(to), "l"(source), "r"(bytes) : "memory");
+      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                   :: "r"(to), "l"(source), "r"(bytes) : "memory");
     else
       asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" :: "r"(to), "l"(source), "r"(bytes) : "memory");
   }

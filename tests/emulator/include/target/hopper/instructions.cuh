@@ -47,7 +47,7 @@ template <int kPending> void wgmma_wait() { emulator::wgmma_wait(kPending); }
 
 template <int kWidth>
 struct Wgmma {
-  static_assert(kWidth % 16 == 0 && kWidth >= 16 && kWidth <= 256);
+  static_assert(kWidth % 8 == 0 && kWidth >= 16 && kWidth <= 256);
 
   template <Dtype kType, bool kTransposed>
   static constexpr emulator::WgmmaForm form() {
