@@ -66,7 +66,7 @@ struct TileLoader {
     commit_copies();
     wait_for_copies<0>();
 #pragma unroll 1
-    for (int first = 0; first < kKeys; first += kBand) fill.widen(tile, first);
+    for (int first = 0; first < kKeys; first += kBand) fill.template widen<2>(tile, first);
   }
 
   template <class Scales>

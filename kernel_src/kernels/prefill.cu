@@ -102,9 +102,11 @@ RTC_FN void add_values(WideMma::C (&out)[kGroups][kSliceBlocks], const WideMma::
   }
 }
 
+RTC_FN int first_row_of_warp() { return warp_in_block() / kSlices * kGroups * 16; }
+
 RTC_FN void attend(const Prefill& p, Shared& smem) {
   const Work& work = smem.work;
-  const int first_row = warp_in_block() / kSlices * kGroups * 16;
+  const int first_row = first_row_of_warp();
   const int first_channel = warp_in_block() % kSlices * kSliceBlocks * 16;
   Band<KTile> k;
   Band<VTile> v;
@@ -121,7 +123,6 @@ RTC_FN void attend(const Prefill& p, Shared& smem) {
 
   Block::Softmax softmax[kGroups];
   WideMma::C out[kGroups][kSliceBlocks] = {};
-  const auto block = [&](int g) { return Block{p, work, first_row + 16 * g, softmax[g]}; };
 #pragma unroll 1
   for (int key = work.span.begin, parity = 0; key < work.span.end; key += kTileKeys, parity ^= 1) {
     k.finish(smem.k);
@@ -135,7 +136,7 @@ RTC_FN void attend(const Prefill& p, Shared& smem) {
     if constexpr (kValueQuery) add_dots(s, smem.value_q, first_row, smem.v);
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
-      Block rows = block(g);
+      Block rows = {p, work, first_row + 16 * g, softmax[g]};
       rows.apply_rules(s[g], key, smem.scales[parity]);
       rows.prepare(s[g], smem.scales[parity]).apply(out[g]);
 #pragma unroll
@@ -146,9 +147,10 @@ RTC_FN void attend(const Prefill& p, Shared& smem) {
   static_assert(kWarps * sizeof(WideMma::Scratch) <= sizeof(QTile));
   auto& scratch = reinterpret_cast<WideMma::Scratch*>(&smem.q)[warp_in_block()];
 #pragma unroll
-  for (int g = 0; g < kGroups; ++g)
-    ResultRows(block(g), first_channel == 0)
-        .store<kDtype, kValueDim, kSliceBlocks>(out[g], first_channel, p.output.out.dtype, scratch);
+  for (int g = 0; g < kGroups; ++g) {
+    const ResultRows rows(Block{p, work, first_row_of_warp() + 16 * g, softmax[g]}, first_channel == 0);
+    rows.store<kDtype, kValueDim, kSliceBlocks>(out[g], first_channel, p.output.out.dtype, scratch);
+  }
 }
 
 RTC_KERNEL(prefill, Prefill, kWarps) {

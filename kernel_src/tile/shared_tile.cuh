@@ -75,9 +75,10 @@ struct SharedTile {
     }
 
     // Once its copies have landed, a lane widens what it copied itself.
+    template <int kAtOnce = 1>
     RTC_FN void widen(SharedTile& tile, int first) const {
       if constexpr (kGrowth > 1) {
-#pragma unroll 2
+#pragma unroll kAtOnce
         for (int n = 0; n < kPasses * kSlabs; ++n) {
           const int row = first + lane_row(n / kSlabs), byte = lane_byte(n % kSlabs);
           const auto stored = read<Vector<u32, 4>>(tile.at(row, byte));
