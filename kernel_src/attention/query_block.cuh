@@ -131,7 +131,8 @@ template <Dtype kWeightType, int kKeys, Rules kRules>
 struct QueryBlock {
   static constexpr bool kExtras = kRules != Rules::plain;
   static constexpr int kCols = WideMma::kLaneCols;
-  using Softmax = OnlineSoftmax<WideMma, kWeightType, kWeightType == Dtype::fp8_e4m3 ? 3 : 4>;
+  static constexpr int kSlack = kWeightType == Dtype::fp8_e4m3 ? 3 : 4;
+  using Softmax = OnlineSoftmax<WideMma, kWeightType, kSlack>;
 
   const Prefill& p;
   const Work& work;
@@ -163,7 +164,7 @@ struct QueryBlock {
   }
 
   template <class Scales>
-  RTC_FN Rescale<WideMma> prepare(Scores& s, const Scales& scales) const {
+  RTC_FN Rescale<WideMma> prepare(Scores& s, const Scales& scales, int slack = kSlack) const {
     float peak[kCols];
 #pragma unroll
     for (int c = 0; c < kCols; ++c) peak[c] = -kInf;
@@ -176,7 +177,7 @@ struct QueryBlock {
 #pragma unroll
       for (int c = 0; c < kCols; ++c) peak[c] *= unit;
     }
-    return softmax.prepare(peak);
+    return softmax.prepare(peak, slack);
   }
 
   // Of the tile's block of 16 keys.

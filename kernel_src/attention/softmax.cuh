@@ -46,11 +46,11 @@ struct OnlineSoftmax {
     for (int c = 0; c < kCols; ++c) reference[c] = kLowest;
   }
 
-  // Takes each lane's largest logits of a tile.
-  RTC_FN Rescale<Layout> prepare(const float (&peak)[kCols]) {
+  // Takes each lane's largest logits of a tile. `slack` is at most kSlack.
+  RTC_FN Rescale<Layout> prepare(const float (&peak)[kCols], int slack = kSlack) {
     bool rises = false;
 #pragma unroll
-    for (int c = 0; c < kCols; ++c) rises |= peak[c] - kGain > reference[c] + kSlack;
+    for (int c = 0; c < kCols; ++c) rises |= peak[c] - kGain > reference[c] + slack;
     Rescale<Layout> rescale = {kIsE4m3 || warp_any(rises)};
     if (!rescale.is_needed) return rescale;
 
@@ -59,7 +59,7 @@ struct OnlineSoftmax {
       float top = peak[c] - kGain;
       if constexpr (kIsE4m3) top = fmaxf(top, reference[c] + (fast_log2(sum[c]) - kDepth));
       top = warp_max(top, Layout::kPeers);
-      float next = top > reference[c] + kSlack ? top : reference[c];
+      float next = top > reference[c] + slack ? top : reference[c];
       if (kIsE4m3 && top < next - kDrop) next = fmaxf(top + kDrop / 2, kLowest);
       rescale.factor[c] = next == reference[c] ? 1.0f : fast_exp2(reference[c] - next);
       reference[c] = next;

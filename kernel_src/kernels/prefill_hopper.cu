@@ -147,7 +147,7 @@ struct Consumer {
     if (!kGuesses || banks || !guess(block)) {
       if (banks && keys_done > kBankKeys) bank().withdraw(total, block.softmax.reference);
       if (banks) bank().deposit(total, block.softmax.reference);
-      if constexpr (!kPreparesEarly) rescale = block.prepare(s, scales());
+      if constexpr (!kPreparesEarly) rescale = block.prepare(s, scales(), 0);  // with room for the next guess
       rescale.apply(total);
       weigh(block);
     }
