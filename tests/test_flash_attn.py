@@ -12,8 +12,9 @@ from rtc_attn.compat.flash_attn import (
     flash_attn_varlen_func,
     get_scheduler_metadata,
 )
-from tests import oracle
-from tests.backends import Reference, Torch
+from rtc_attn.launch.program import Program
+from tests import emulator, oracle
+from tests.backends import Emulated, Reference, Torch
 from tests.decode_cases import junk
 from tests.flash_cases import HEAD_DIM, HEADS, KV_HEADS, assert_sequence, descales, random
 from tests.oracle import BF16, E4M3, E5M2, FP16
@@ -24,6 +25,22 @@ STARTS_Q, STARTS_K = np.array([0, 20, 20, 25, 31], np.int32), np.array([0, 70, 7
 def qkv(q_rows, k_rows, dtype=BF16, v_dim=HEAD_DIM):
     shapes = ((*q_rows, HEADS, HEAD_DIM), (*k_rows, KV_HEADS, HEAD_DIM), (*k_rows, KV_HEADS, v_dim))
     return [random(np.random.default_rng(n), *shape, dtype=dtype) for n, shape in enumerate(shapes)]
+
+
+def test_the_tuning_arguments_shape_the_launch(monkeypatch):
+    tilings, launch = [], Program.launch
+
+    def spy(program, kernel, warps, params):
+        if hasattr(params, "common"):
+            tilings.append(params.common.tiling)
+        launch(program, kernel, warps, params)
+
+    monkeypatch.setattr(Program, "launch", spy)
+    arrays = qkv((2, 37), (2, 401))
+    for keywords in ({"pack_gqa": True, "num_splits": 3}, {"pack_gqa": False, "sm_margin": 2}):
+        Emulated("sm_90a").call(flash_attn_func, *arrays, **keywords)
+    launched = [(tiling.packed_heads, tiling.splits, tiling.blocks) for tiling in tilings]
+    assert launched == [(HEADS // KV_HEADS, 3, emulator.PROCESSORS), (1, 1, emulator.PROCESSORS - 2)]
 
 
 def assert_batch(backend, q, k, v, **keywords):

@@ -19,6 +19,7 @@ STEPS = [
     Step("lengths alone"),
     Step("a full cache", lengths=None),
     Step("full pages", lengths=None, paged=True, rows=(4, 0, 2)),
+    Step("a prefill over full pages", q_len=20, lengths=None, paged=True),
     Step("one length", lengths=37, padding=(0, 37, 5)),
     Step("one length, pages and an append", lengths=47, new=2, paged=True, rotary=64, queries_advance=False),
     Step("an append that fills a row", lengths=(95, 0, 15), new=1, options={"scheduler_metadata": np.zeros(7)}),

@@ -86,6 +86,35 @@ def test_a_packed_neighbour_full_of_nan_changes_no_bit(backend, causal):
     assert_same_results([part[45:181] for part in backend.call(attention, q, k, v, **keywords)], expected)
 
 
+@pytest.mark.parametrize(("dtype", "dim"), [(BF16, 64), (FP16, 128), (E4M3, 128), (BF16, 256)])
+def test_a_packed_neighbours_queries_change_no_bit(device, dtype, dim):
+    """On Hopper they are loaded into the same tile, and here they would make it look for a new maximum."""
+    q, (k, v) = (3 * normal(80, 1, dim, dtype=np.float32)), normal(2, 700, 1, dim, dtype=dtype)
+    keywords = {"cu_seqlens_q": ints([0, 41, 80]), "cu_seqlens_k": ints([0, 650, 700]), "batch_invariant": True}
+    expected = device.call(attention, q.astype(dtype), k, v, **keywords)[:41]
+    for factor in (10, 1e7, np.nan):
+        louder = np.concatenate([q[:41], q[41:] * factor])
+        with np.errstate(all="ignore"):
+            assert_same_bits(device.call(attention, louder.astype(dtype), k, v, **keywords)[:41], expected)
+
+
+@pytest.mark.parametrize("q_len", [1, 40])
+@pytest.mark.parametrize(("dtype", "size"), [(FP16, 3e3), (FP16, 1e4), (BF16, 1e5)])
+def test_huge_logits_pick_one_value(any_schedule, dtype, size, q_len):
+    q, k = ((size * normal(1, n, 2, 64, dtype=np.float32)).astype(dtype) for n in (q_len, 300))
+    v = normal(1, 300, 2, 64, dtype=dtype)
+    best = np.einsum("qhd,khd->qhk", q[0].astype(float), k[0].astype(float)).argmax(axis=-1)
+    assert_same_bits(any_schedule.call(attention, q, k, v)[0], v[0, best, np.arange(2)])
+
+
+@pytest.mark.parametrize("q_len", [1, 40])
+@pytest.mark.parametrize("low", [-3e7, -1e8])
+def test_a_large_finite_bias_hides_the_first_keys_in_fp16(any_schedule, low, q_len):
+    q, (k, v) = normal(1, q_len, 2, 64, dtype=FP16), normal(2, 1, 300, 2, 64, dtype=FP16)
+    finite, infinite = (np.where(np.arange(300) < 150, x, 0).astype(np.float32) for x in (low, -np.inf))
+    assert_same_bits(*(any_schedule.call(attention, q, k, v, bias=bias, num_splits=1) for bias in (finite, infinite)))
+
+
 @pytest.mark.parametrize("causal", [True, False])
 def test_no_keys_at_all(backend, causal):
     q, none, pages = normal(2, 40, 4, 64), junk((2, 0, 2, 64), BF16), junk((3, 16, 2, 64), BF16)

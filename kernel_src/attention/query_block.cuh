@@ -144,6 +144,12 @@ struct QueryBlock {
   using Scores = WideMma::C[kKeys / 16];
   float unit;  // a score of the current tile times this is a logit
 
+  RTC_FN void ignore_absent_rows() const {
+#pragma unroll
+    for (int c = 0; c < kCols; ++c)
+      if (TileRow(p.tiling, first_row + WideMma::col(c)).token >= u32(work.task.tokens)) softmax.ignore(c);
+  }
+
   // Dot products become weights in three steps. After the second, the caller rescales what it has summed so far.
   template <class Scales>
   RTC_FN void apply_rules(Scores& s, int first_key, const Scales& scales) {
@@ -155,16 +161,13 @@ struct QueryBlock {
     if constexpr (kExtras)
       unit = work.trusted.is_empty() ? 1.0f : scores.template apply_extras<kRules == Rules::dense>(scales);
     if (!clear.covers(first_key, kKeys)) {
-      if (!kExtras && !(unit > 0)) {
-        update(s, [&](float x, int, int) { return x * unit; });
-        unit = 1;
-      }
+      if (!kExtras && !(unit > 0)) apply_unit(s);
       scores.hide_invisible();
     }
   }
 
   template <class Scales>
-  RTC_FN Rescale<WideMma> prepare(Scores& s, const Scales& scales, int slack = kSlack) const {
+  RTC_FN Rescale<WideMma> prepare(Scores& s, const Scales& scales, int slack = kSlack) {
     float peak[kCols];
 #pragma unroll
     for (int c = 0; c < kCols; ++c) peak[c] = -kInf;
@@ -177,7 +180,17 @@ struct QueryBlock {
 #pragma unroll
       for (int c = 0; c < kCols; ++c) peak[c] *= unit;
     }
+    // A reference is rounded and the product in the exponential is not. The difference must stay small.
+    bool is_huge = false;
+#pragma unroll
+    for (int c = 0; c < kCols; ++c) is_huge |= finite_magnitude(peak[c]) >= Softmax::kHuge && !softmax.is_ignored(c);
+    if (warp_any(is_huge)) apply_unit(s);
     return softmax.prepare(peak, slack);
+  }
+
+  RTC_FN void apply_unit(Scores& s) {
+    update(s, [&](float x, int, int) { return x * unit; });
+    unit = 1;
   }
 
   // Of the tile's block of 16 keys.

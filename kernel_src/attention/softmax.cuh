@@ -46,21 +46,29 @@ struct OnlineSoftmax {
     for (int c = 0; c < kCols; ++c) reference[c] = kLowest;
   }
 
+  // Beyond this, rounding would change a weight by more than its type has room for.
+  static constexpr float kHuge = 0x1p20f;
+  static RTC_FN float reference_for(float peak) { return kGain && fabsf(peak) < kHuge ? peak - kGain : peak; }
+
+  // For a column that holds no query, but whatever was there. It then has no say in what the others do.
+  RTC_FN void ignore(int c) { reference[c] = kInf; }
+  RTC_FN bool is_ignored(int c) const { return reference[c] == kInf; }
+
   // Takes each lane's largest logits of a tile. `slack` is at most kSlack.
   RTC_FN Rescale<Layout> prepare(const float (&peak)[kCols], int slack = kSlack) {
     bool rises = false;
 #pragma unroll
-    for (int c = 0; c < kCols; ++c) rises |= peak[c] - kGain > reference[c] + slack;
+    for (int c = 0; c < kCols; ++c) rises |= reference_for(peak[c]) > reference[c] + slack;
     Rescale<Layout> rescale = {kIsE4m3 || warp_any(rises)};
     if (!rescale.is_needed) return rescale;
 
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
-      float top = peak[c] - kGain;
+      float top = reference_for(peak[c]);
       if constexpr (kIsE4m3) top = fmaxf(top, reference[c] + (fast_log2(sum[c]) - kDepth));
       top = warp_max(top, Layout::kPeers);
       float next = top > reference[c] + slack ? top : reference[c];
-      if (kIsE4m3 && top < next - kDrop) next = fmaxf(top + kDrop / 2, kLowest);
+      if (kIsE4m3 && top < next - kDrop && !is_ignored(c)) next = fmaxf(top + kDrop / 2, kLowest);
       rescale.factor[c] = next == reference[c] ? 1.0f : fast_exp2(reference[c] - next);
       reference[c] = next;
       sum[c] *= rescale.factor[c];
@@ -75,17 +83,19 @@ struct OnlineSoftmax {
     return weight;
   }
 
-  // Calls weigh_tile() with the references as they are, which saves looking for the largest logits. If that
-  // reports a weight too large for its type, or a sum shows there may be one, this returns false and counts nothing.
-  template <class WeighTile>
-  RTC_FN bool try_without_preparing(WeighTile weigh_tile) {
+  // Calls weigh_tile() with the references as they are, which saves looking for the largest logits. If a weight
+  // may then be too large for its type, this returns false and has counted nothing. The sums show that, except
+  // in the short range of e4m3, where saturates(column) must.
+  template <class WeighTile, class Saturates>
+  RTC_FN bool try_without_preparing(WeighTile weigh_tile, Saturates saturates) {
     constexpr float kLimit = kWeightType == Dtype::fp16 ? 65504.0f : 0x1p24f;
     float before[kCols];
 #pragma unroll
     for (int c = 0; c < kCols; ++c) before[c] = sum[c], sum[c] = -0.0f;
-    bool overflows = weigh_tile();
+    weigh_tile();
+    bool overflows = false;
 #pragma unroll
-    for (int c = 0; c < kCols; ++c) overflows |= !kIsE4m3 && sum[c] > kLimit;
+    for (int c = 0; c < kCols; ++c) overflows |= kIsE4m3 ? saturates(c) & !is_ignored(c) : sum[c] > kLimit;
     overflows = warp_any(overflows);
 #pragma unroll
     for (int c = 0; c < kCols; ++c) sum[c] = overflows ? before[c] : before[c] + sum[c];

@@ -88,7 +88,7 @@ struct Consumer {
   // Weighs with the references that there are, and returns whether that will do.
   RTC_FN bool guess(const Block& block) {
     if (block.scales_values()) return false;
-    return block.softmax.try_without_preparing([&] { return weigh(block), kIsFp8 && any_saturated(weights); });
+    return block.softmax.try_without_preparing([&] { weigh(block); }, [&](int c) { return any_saturated(weights, c); });
   }
 
   // P V of tile n - 1.
@@ -160,6 +160,7 @@ struct Consumer {
     Block::Softmax softmax;
     Block block = {p, work, 16 * warp, softmax};
     const Range span = work.span;
+    block.ignore_absent_rows();
     finish_scores(block, span.begin, span.end);
     block.prepare(s, scales());
     weigh(block);

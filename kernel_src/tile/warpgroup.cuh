@@ -49,12 +49,12 @@ RTC_FN WideMma::B to_e4m3_operand(const WideMma::C& first, const WideMma::C& sec
   return {{four(first, 0), four(first, 2), four(second, 0), four(second, 2)}};
 }
 
-// Whether any of these e4m3 values, none of which is negative, is the largest one or NaN.
+// Whether any of a lane column's e4m3 values, none of which is negative, is the largest one or NaN.
 template <int kCount>
-RTC_FN bool any_saturated(const WideMma::B (&b)[kCount]) {
+RTC_FN bool any_saturated(const WideMma::B (&b)[kCount], int column) {
   u32 carries = 0;
 #pragma unroll
-  for (int n = 0; n < kCount * 4; ++n) carries |= b[n / 4].r[n % 4] + 0x02020202;
+  for (int n = column; n < kCount * 4; n += 2) carries |= b[n / 4].r[n % 4] + 0x02020202;
   return carries & 0x80808080;
 }
 

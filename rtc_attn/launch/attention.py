@@ -31,8 +31,8 @@ def launch_attention(program: Program, problem: Attention[View]) -> None:
     is_fp8 = problem.fp8_weights and q.dtype is k.dtype is Dtype.fp8_e4m3
     is_fp8 = is_fp8 and multiplies_fp8(program.chip.target, k.shape[3], v.shape[3])
     problem = _readable(program, problem, is_fp8)
-    if not is_fp8:  # a program that was recorded on prompts will also decode
-        program.related.append(decode_spec(program.chip, head_shape(problem), 1))
+    shape = head_shape(problem)  # a program that was recorded on prompts will also decode
+    program.related.append(decode_spec(program.chip, replace(shape, dtype=Dtype.bf16) if is_fp8 else shape, 1))
     short_tokens = 0
     if problem.batch.packing is Packing.tokens and _can_decode(problem) and not is_fp8:
         short_tokens = min(max(16 // _gqa_ratio(problem), 1), MAX_SHORT_TOKENS)

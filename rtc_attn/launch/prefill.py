@@ -86,7 +86,7 @@ def _plan(
     blocks = min(items, resident) if spec.is_hopper else items
 
     is_ragged = is_packed or batch.seq_lens is not None
-    has_plan = is_ragged or items > blocks
+    has_plan = is_ragged or items > blocks or problem.block_table is not None
     tiling = params.Tiling(
         header=program.scratch(Dtype.int32, 2).address if has_plan else None,
         stretches=program.scratch(Dtype.int32, most_tiles, 4).address if is_ragged else None,
