@@ -116,7 +116,6 @@ def fp8(case):
 
 FP8_CASES = [
     fp8(long("fp8", dims=(128, 128))),
-    fp8(long("fp8, sharp softmax", lengths=(900, 300), dims=(128, 128), q_magnitude=4)),
     fp8(ragged("fp8, packed", dims=(128, 128), options={"window": (200, 0)})),
     fp8(long("fp8, head 64, splits and sinks", arrays={"sinks": sinks(BF16)}, options={"num_splits": 2})),
     fp8(long("fp8, per token and capped", kv_scales="token", options={"softcap": 10.0})),

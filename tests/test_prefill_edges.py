@@ -12,7 +12,7 @@ from rtc_attn.launch.targets import TARGETS
 from rtc_attn.ops.arguments import Arguments
 from rtc_attn.ops.attention import check
 from rtc_attn.views import Address, View
-from tests import emulator
+from tests import emulator, oracle
 from tests.backends import Emulated, Reference, make_backend, span
 from tests.conftest import WITH_KERNELS
 from tests.decode_cases import Inputs, junk, sinks
@@ -498,6 +498,21 @@ def test_real_activations_in_chunks(backend):
             rows = slice(begin - 936, end - 936)
             out = backend.call(paged_attention, data["q"][None, rows], *caches, table, [end])
             assert_close_to_pytorch(out[0], data["out"][rows])
+
+
+def test_a_sharp_softmax_in_fp8(device):
+    """q and k are small integers. Hopper sums those exactly, and any other score only to about 1 part in 2,000."""
+    rng = np.random.default_rng(0)
+    q, k = (rng.integers(-2, 3, (1, tokens, 1, 128)).astype(E4M3) for tokens in (70, 2500))
+    v, scale = normal(1, 2500, 1, 128, dtype=E4M3), 0.2
+    out, lse = device.call(attention, q, k, v, scale=scale, num_splits=1, return_lse=True)
+
+    q, k, v = (x[0, :, 0].astype(np.float64) for x in (q, k, v))
+    logits = q @ k.T * scale
+    weights = 256 * np.exp(logits - logits.max(axis=1, keepdims=True))
+    exact, plain = (w @ v / weights.sum(axis=1, keepdims=True) for w in (weights, weights.astype(E4M3).astype(float)))
+    oracle.assert_as_good_as_plain(out[0, :, 0], exact, plain.astype(BF16))
+    oracle.assert_lse_close(lse[0, :, 0], np.logaddexp.reduce(logits, axis=1))
 
 
 @pytest.mark.parametrize("strong_key", [0, 1000])
