@@ -35,7 +35,7 @@ def run(*args, status=0):
     return result.output
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "gfx942"])
+@pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
 def test_the_command_that_a_miss_prints_cures_it(arch, empty_cache, monkeypatch):
     needs_compiler(TARGETS[arch])
     monkeypatch.setenv("RTC_ATTN_NO_COMPILE", "1")

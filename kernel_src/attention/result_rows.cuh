@@ -56,7 +56,7 @@ struct ResultRows {
 #pragma unroll
         for (int i = 0; i < WideMma::kValues; i += kRun) {
           const int c = WideMma::lane_col(i), channel = 16 * b + WideMma::row(i);
-          Vector<float, kRun> run;
+          Vector<float, kRun> run;  // by fmaf, or the products would be shared with the other branch and all made at once
 #pragma unroll
           for (int r = 0; r < kRun; ++r) run[r] = fmaf(out[b].v[i + r], factor[c], 0.0f);
           if (is_wanted(c, channel)) write(to[c] + 4 * (first_channel + channel), run);
@@ -65,25 +65,31 @@ struct ResultRows {
     }
 
     // A store costs the same whatever its width, so lanes first trade their short runs for 16 bytes each.
-    Vector<u32, 4> words[kPairs][kCols];
+    // Stores would hold up the trades behind them, so as many go first as there are registers for.
+    constexpr int kBatch = kPairs < 4 ? kPairs : 4;
 #pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) {
+    for (int first = 0; first < kPairs; first += kBatch) {
+      Vector<u32, 4> words[kBatch][kCols];
 #pragma unroll
-      for (int n = 0; n < 2 * WideMma::kValues; n += 2) {
-        const int half = n / WideMma::kValues, i = n % WideMma::kValues, c = WideMma::lane_col(i);
-        const float* x = out[min(2 * pair + half, kBlocks - 1)].v + i;
-        words[pair][c][2 * half + WideMma::lane_row(i) / 2] = pack<kHalfType>(x[0] * factor[c], x[1] * factor[c]);
+      for (int pair = first; pair < min(first + kBatch, kPairs); ++pair) {
+#pragma unroll
+        for (int n = 0; n < 2 * WideMma::kValues; n += 2) {
+          const int half = n / WideMma::kValues, i = n % WideMma::kValues, c = WideMma::lane_col(i);
+          const float* x = out[min(2 * pair + half, kBlocks - 1)].v + i;
+          const u32 word = pack<kHalfType>(x[0] * factor[c], x[1] * factor[c]);
+          words[pair - first][c][2 * half + WideMma::lane_row(i) / 2] = word;
+        }
+#pragma unroll
+        for (int c = 0; c < kCols; ++c) WideMma::join_runs(words[pair - first][c], scratch);
       }
 #pragma unroll
-      for (int c = 0; c < kCols; ++c) WideMma::join_runs(words[pair][c], scratch);
+      for (int c = 0; c < kCols; ++c)
+#pragma unroll
+        for (int pair = first; pair < min(first + kBatch, kPairs); ++pair) {
+          const int channel = 32 * pair + WideMma::row(0) * 8 / kRun;
+          if (is_wanted(c, channel)) write(to[c] + 2 * (first_channel + channel), words[pair - first][c]);
+        }
     }
-#pragma unroll
-    for (int c = 0; c < kCols; ++c)
-#pragma unroll
-      for (int pair = 0; pair < kPairs; ++pair) {
-        const int channel = 32 * pair + WideMma::row(0) * 8 / kRun;
-        if (is_wanted(c, channel)) write(to[c] + 2 * (first_channel + channel), words[pair][c]);
-      }
   }
 };
 

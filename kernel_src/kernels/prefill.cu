@@ -71,7 +71,9 @@ RTC_FN void copy_queries(Tile& tile, const Tensor& from, const Prefill& p, const
 template <class QueryTile, class KeyTile>
 RTC_FN void add_dots(WideMma::C (&s)[kGroups][kKeyBlocks], const QueryTile& queries, int first_row,
                      const KeyTile& keys) {
-#pragma unroll
+  // Widening needs some of the registers that loading far ahead would take.
+  constexpr int kAtOnce = kKvDtype == kDtype ? KeyTile::kSteps : 4;
+#pragma unroll kAtOnce
   for (int step = 0; step < KeyTile::kSteps; ++step) {
     WideMma::B q[kGroups];
 #pragma unroll
