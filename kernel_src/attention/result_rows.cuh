@@ -56,7 +56,8 @@ struct ResultRows {
 #pragma unroll
         for (int i = 0; i < WideMma::kValues; i += kRun) {
           const int c = WideMma::lane_col(i), channel = 16 * b + WideMma::row(i);
-          Vector<float, kRun> run;  // by fmaf, or the products would be shared with the other branch and all made at once
+          // With a plain product, the compiler shares these with the 16-bit stores and makes them all at once.
+          Vector<float, kRun> run;
 #pragma unroll
           for (int r = 0; r < kRun; ++r) run[r] = fmaf(out[b].v[i + r], factor[c], 0.0f);
           if (is_wanted(c, channel)) write(to[c] + 4 * (first_channel + channel), run);

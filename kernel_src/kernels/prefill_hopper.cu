@@ -18,8 +18,8 @@ namespace rtc {
 
 using Block = QueryBlock<kDtype, kTileKeys, kRules>;
 
-// FP8's references also get their chance to fall then. On normal data, 768 gives a relative error of 0.027, and 1536
-// gives 0.029 at 6% more speed.
+// How often FP8 banks its sums and lets its references fall. On normal data, 768 gives a relative error of 0.027,
+// and 1536 gives 0.029 at 6% more speed.
 constexpr int kBankKeys = 1152 / kTileKeys * kTileKeys;
 
 struct Consumer {
