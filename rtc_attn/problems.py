@@ -63,12 +63,11 @@ class Hints:
     idle_processors: int = 0  # left free for other work
 
 
-@dataclass(frozen=True)
-class Attention(Generic[A]):
+@dataclass(frozen=True, kw_only=True)
+class AnyAttention(Generic[A]):
+    """All but the queries, keys and values."""
+
     batch: Batch[A]
-    q: Scaled[A]  # [q_rows, q_len, Hq, D]
-    k: Scaled[A]  # [pages, block_size, Hk, D]
-    v: Scaled[A]  # [pages, block_size, Hk, Dv]
     block_table: A | None  # without it, a sequence's keys lie in one page, of any size
     scale: float
     softcap: float
@@ -83,8 +82,53 @@ class Attention(Generic[A]):
     batch_invariant: bool
     hints: Hints
     plan: A | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(AnyAttention[A]):
+    q: Scaled[A]  # [q_rows, q_len, Hq, D]
+    k: Scaled[A]  # [pages, block_size, Hk, D]
+    v: Scaled[A]  # [pages, block_size, Hk, Dv]
     value_q: A | None = None  # [q_rows, q_len, Hq, Dv]: <value_q, v> is added to <q, k>
     fp8_weights: bool = False  # if q, k and v are all e4m3, the softmax weights may be rounded to it too
+
+
+class GroupScales(enum.IntEnum):
+    """The scales that a packed MLA row holds for its latent part."""
+
+    none = 0
+    floats = 1  # four fp32, one for every 128 channels
+    exponents = 2  # eight uint8, of which the first seven stand for 2^(byte - 127), one for every 64 channels
+
+
+@dataclass(frozen=True)
+class LatentCache(Generic[A]):
+    """A key is its latent part and then its rope part, which may be 0 wide. A value is a key's first channels."""
+
+    latent: Scaled[A]  # [pages, block_size, Hk, width]; here `per_token` may have the full width too
+    rope: Scaled[A]
+    group_scales: A | None = None  # [pages, block_size, Hk, 4 or 8]
+
+
+@dataclass(frozen=True)
+class KeyList(Generic[A]):
+    """The keys of a cache that each query token sees. An index out of range is unused."""
+
+    cache: LatentCache[A]
+    indices: A  # [q_rows, q_len, topk]: slots, or positions along a row of the block table if there is one
+    lengths: A | None  # [q_rows]: how many leading indices count, clamped to 0 and topk
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mla(AnyAttention[A]):
+    """With `lists`, `batch` only tells which sequence a row of q belongs to, and how many slots a table row holds."""
+
+    q_latent: Scaled[A]  # [q_rows, q_len, Hq, width], cut where the keys are
+    q_rope: Scaled[A]
+    cache: LatentCache[A]
+    lists: tuple[KeyList[A], ...] = ()  # for sparse attention: one over `cache`, and perhaps one over a like cache
+    max_logits: A | None = None  # [q_rows, q_len, Hq]: each row's largest score, or -inf
+    bare_lse: bool = False  # as FlashMLA gives it: without the sink, and +inf for a row that sees no key
 
 
 @dataclass(frozen=True)

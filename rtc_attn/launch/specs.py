@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from rtc_attn.dtypes import HALVES, Dtype
 from rtc_attn.launch import row_params
+from rtc_attn.launch.mla_specs import MlaSpec
 from rtc_attn.launch.params import Rules
 from rtc_attn.launch.prefill_tiles import PrefillTiles, fits_hopper, hopper_tiles, multiplies_fp8, warp_tiles
 from rtc_attn.launch.targets import Target
@@ -164,7 +165,7 @@ class PrefillSpec:
         }
 
 
-Spec = HelperSpec | DecodeSpec | PrefillSpec
+Spec = HelperSpec | DecodeSpec | PrefillSpec | MlaSpec
 Shape = HeadShape | PrefillShape
 
 
