@@ -77,6 +77,11 @@ class View:
         kept = (stride * (size != 1) for size, stride in zip(self.shape, self.strides, strict=True))
         return self.relaid(shape, (0,) * added + tuple(kept))
 
+    def channels(self, start: int, stop: int) -> View:
+        """A slice of the last axis."""
+        address = Address(self.address.array, self.address.offset + start * self.strides[-1])
+        return replace(self, shape=(*self.shape[:-1], stop - start), address=address)
+
     def layer(self, index: int) -> View:
         """Item `index` of the first axis."""
         address = Address(self.address.array, self.address.offset + index * self.strides[0])

@@ -28,7 +28,7 @@ LISTS = (list, tuple, range)
 # The arguments that may be Python lists, with the kinds of NumPy dtype that they may hold and the one they become.
 _LENGTH_LISTS = ("seq_lens", "seq_lens_q", "seq_lens_k", "cu_seqlens_q", "cu_seqlens_k", "kv_starts")
 _INDEX_LISTS = (
-    *(*_LENGTH_LISTS, "block_table", "slots", "positions", "starts", "cu_seqlens"),
+    *(*_LENGTH_LISTS, "block_table", "slots", "positions", "starts", "cu_seqlens", "indices", "topk_lens"),
     *("seqused_q", "seqused_k", "cu_seqlens_k_new", "page_table", "rotary_seqlens"),  # FlashAttention's names
     *("cache_seqlens", "cache_batch_idx", "cache_leftpad"),
 )
@@ -169,10 +169,11 @@ def _adopt(name: str, value: Any, signature: list[Any]) -> tuple[Library, Any]:
     if hasattr(value, "__dlpack__"):
         borrowed = borrow(name, value, None if device == CPU else library)
         return LIBRARIES[type(borrowed)], borrowed
-    if name not in _LIST_TYPES or not isinstance(value, LISTS):
+    argument = name.partition("[")[0]  # a member of a pair is named like "k_scale[0]"
+    if argument not in _LIST_TYPES or not isinstance(value, LISTS):
         raise TypeError(f"{name} is a {type(value).__name__}; it needs a NumPy, CuPy, PyTorch or DLPack array")
 
-    kinds, dtype = _LIST_TYPES[name]
+    kinds, dtype = _LIST_TYPES[argument]
     try:
         values = np.asarray(value)
     except (ValueError, TypeError) as error:
