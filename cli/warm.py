@@ -15,7 +15,17 @@ import click
 
 from rtc_attn import SetupError
 from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype, find_dtype, listed
-from rtc_attn.launch.specs import HeadShape, Shape, Spec, check_head_dim, helper_specs, serving_specs
+from rtc_attn.launch.mla_specs import MlaShape
+from rtc_attn.launch.specs import (
+    HeadShape,
+    Shape,
+    Spec,
+    check_head_dim,
+    check_rope_dim,
+    helper_specs,
+    packed_shapes,
+    serving_specs,
+)
 from rtc_attn.launch.targets import Target, find_target
 from rtc_attn.problems import MAX_LENGTH
 from rtc_attn.runtime import build, cache
@@ -23,10 +33,12 @@ from rtc_attn.runtime.gpu import current_gpu
 from rtc_attn.runtime.record import read_record
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+MlaRow = tuple[int, int] | str  # the latent and rope widths, or a packed format
 
 COMMON_HEAD_DIMS = [(64, 64), (128, 128)]
 COMMON_BLOCK_SIZES = [16]
 COMMON_GQA_RATIOS = [1, 4, 8]
+COMMON_MLA_ROWS: list[MlaRow] = [(512, 64)]
 UNPAGED = 0  # as a block size
 
 
@@ -64,18 +76,54 @@ def _head_dims(text: str) -> tuple[int, int]:
     return _size(keys), _size(values if slash else keys)
 
 
-def _shapes(
+def _mla_row(text: str) -> MlaRow:
+    formats = packed_shapes(Dtype.bf16)
+    if text in formats:
+        return text
+    latent, _, rope = text.partition("+")
+    if not (latent.isdecimal() and rope.isdecimal()):
+        raise ValueError(f"{text!r} is neither latent+rope widths, such as 512+64, nor one of {listed(formats)}")
+    return int(latent), int(rope)
+
+
+def _q_dtypes(dtypes: list[Dtype]) -> list[Dtype]:
+    return [dtype for dtype in dtypes if dtype in HALVES] or [*HALVES]
+
+
+def _dtype_pairs(dtypes: list[Dtype]) -> list[tuple[Dtype, Dtype]]:
+    """A listed dtype is a cache's. An 8-bit one is built for each listed 16-bit q, or for both if none is listed."""
+    return [(q, kv) for kv in dtypes or HALVES for q in _q_dtypes(dtypes) if kv == q or kv in QUANTIZED]
+
+
+def _head_shapes(
     dtypes: list[Dtype], head_dims: list[tuple[int, int]], block_sizes: list[int], gqa_ratios: list[int]
 ) -> list[HeadShape]:
-    """A listed dtype is a cache's. An 8-bit one is built for each listed 16-bit q, or for both if none is listed."""
-    q_dtypes = [dtype for dtype in dtypes if dtype in HALVES] or HALVES
-    pairs = [(q, kv) for kv in dtypes or HALVES for q in q_dtypes if kv == q or kv in QUANTIZED]
+    pairs = _dtype_pairs(dtypes)
     block_sizes = [*(block_sizes or COMMON_BLOCK_SIZES), UNPAGED]
     sizes = (head_dims or COMMON_HEAD_DIMS, block_sizes, gqa_ratios or COMMON_GQA_RATIOS)
     shapes = [HeadShape(*pair, *dims, block, ratio) for pair, dims, block, ratio in itertools.product(pairs, *sizes)]
     for shape in shapes:
         for size in (shape.head_dim, shape.v_dim):
             check_head_dim("--head-dim", size, shape.kv_dtype)
+    return shapes
+
+
+def _mla_shapes(dtypes: list[Dtype], rope_dtypes: list[Dtype], rows: list[MlaRow]) -> list[MlaShape]:
+    q_dtypes, shapes = _q_dtypes(dtypes), []
+    for rope in rope_dtypes:
+        if rope not in (*q_dtypes, *QUANTIZED):
+            raise ValueError(f"--rope-dtype is {rope}; a 16-bit rope part needs q's type, which is {listed(q_dtypes)}")
+    for row in rows or COMMON_MLA_ROWS:
+        if isinstance(row, str):
+            shapes += [shape for q in q_dtypes for shape in packed_shapes(q)[row]]
+            continue
+        latent_dim, rope_dim = row
+        for q, kv in _dtype_pairs(dtypes):
+            check_head_dim("the latent width of --mla-row", latent_dim, kv)
+            for rope in rope_dtypes if rope_dtypes and rope_dim else [kv]:
+                if rope in (q, *QUANTIZED):
+                    check_rope_dim("the rope width of --mla-row", rope_dim, rope)
+                    shapes.append(MlaShape(q, kv, rope, latent_dim, rope_dim, latent_dim))
     return shapes
 
 
@@ -107,6 +155,9 @@ def _build_all(specs: list[Spec], jobs: int | None) -> None:
 @_list_option("--head-dim", _head_dims, "Head sizes; 192/128 gives V its own.  [default: 64,128]")
 @_list_option("--block-size", _block_size, "Tokens a page, or none. Unpaged keys are always covered.  [default: 16]")
 @_list_option("--gqa-ratio", _size, "Query heads a KV head.  [default: 1,4,8]")
+@click.option("--mla", is_flag=True, help="Build MLA's kernels, and the others only if --head-dim is given.")
+@_list_option("--mla-row", _mla_row, "Latent+rope widths, or a packed format such as flashmla_656.  [default: 512+64]")
+@_list_option("--rope-dtype", _dtype, "Types of an MLA cache's rope part.  [default: that of the latent part]")
 @click.option(
     "--from",
     "record",
@@ -121,19 +172,29 @@ def compile_command(
     head_dim: list[tuple[int, int]],
     block_size: list[int],
     gqa_ratio: list[int],
+    mla: bool,
+    mla_row: list[MlaRow],
+    rope_dtype: list[Dtype],
     record: Path | None,
     jobs: int | None,
 ) -> None:
     """Build kernels ahead of time, so that serving compiles nothing."""
     lists = (dtype, head_dim, block_size, gqa_ratio)
-    if not (warm or record or any(lists)):
+    mla = mla or bool(mla_row or rope_dtype)
+    if not (warm or record or mla or any(lists)):
         raise click.UsageError("Say what to build: --warm, or --from FILE.")
+    if mla and not head_dim and (block_size or gqa_ratio):
+        raise click.UsageError(
+            "MLA's kernels serve every block size and number of heads. "
+            "Leave out --block-size and --gqa-ratio, or add --head-dim to build the other kernels too."
+        )
     wanted: list[tuple[Target, Shape | None]] = []
     try:
         for name, shape in read_record(record) if record else []:
             wanted += [(target, shape) for target in arch or [find_target(name)]]
-        if any(lists) or not record:
-            shapes = _shapes(*lists)
+        if mla or any(lists) or not record:
+            shapes: list[Shape] = [*_mla_shapes(dtype, rope_dtype, mla_row)] if mla else []
+            shapes += _head_shapes(*lists) if head_dim or not mla else []
             wanted += itertools.product(arch or [_this_gpu()], shapes)
     except ValueError as error:
         raise click.UsageError(str(error)) from None

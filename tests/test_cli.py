@@ -9,7 +9,8 @@ from click.testing import CliRunner
 from cli import main
 from rtc_attn import CompileError
 from rtc_attn.dtypes import Dtype
-from rtc_attn.launch.specs import HeadShape, PrefillShape, helper_specs, prefill_specs, serving_specs
+from rtc_attn.launch.mla_specs import MlaShape
+from rtc_attn.launch.specs import HeadShape, PrefillShape, helper_specs, packed_shapes, prefill_specs, serving_specs
 from rtc_attn.launch.targets import TARGETS
 from rtc_attn.runtime import build, cache
 from rtc_attn.runtime.record import read_record, record
@@ -26,6 +27,12 @@ RECORD = """\
 PREFILL_RECORD = """\
 {"format": 1, "kernel": "prefill_hopper", "arch": "sm_90a", "dtype": "fp8_e4m3", "kv_dtype": "fp8_e4m3", \
 "head_dim": 32, "v_dim": 16}
+"""
+MLA_RECORD = """\
+{"format": 1, "kernel": "mla", "arch": "sm_80", "dtype": "fp16", "kv_dtype": "int8", "rope_dtype": "fp16", \
+"latent_dim": 48, "rope_dim": 24, "v_dim": 48, "group_scales": "none"}
+{"format": 1, "kernel": "mla_hopper", "arch": "sm_90a", "dtype": "fp16", "kv_dtype": "fp8_e4m3", "rope_dtype": "bf16", \
+"latent_dim": 448, "rope_dim": 64, "v_dim": 512, "group_scales": "exponents"}
 """
 
 
@@ -64,7 +71,9 @@ def test_the_format_of_a_record(tmp_path, monkeypatch):
     record(helper_specs(hopper)[0])
     build.obtain(serving_specs(hopper, SHAPE)[0])
     record(prefill_specs(hopper, PrefillShape(Dtype.fp8_e4m3, Dtype.fp8_e4m3, 32, 16))[-1])
-    assert path.read_text() == RECORD + PREFILL_RECORD
+    record(serving_specs(TARGETS["sm_80"], MlaShape(Dtype.fp16, Dtype.int8, Dtype.fp16, 48, 24, 48))[0])
+    record(serving_specs(hopper, *packed_shapes(Dtype.fp16)["flashmla_584"])[-1])
+    assert path.read_text() == RECORD + PREFILL_RECORD + MLA_RECORD
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -87,6 +96,13 @@ def test_a_record_is_read_as_editors_save_it(tmp_path, encoding):
         (RECORD.replace("fp16", "fp8_e4m3"), "line 2: \"dtype\" is 'fp8_e4m3'"),
         (PREFILL_RECORD.replace('"kv_dtype": "fp8_e4m3"', '"kv_dtype": "int8"'), "line 1: \"kv_dtype\" is 'int8'"),
         (PREFILL_RECORD.replace("prefill_hopper", "backward"), "line 1: \"kernel\" is 'backward'"),
+        (MLA_RECORD.replace('"latent_dim": 48', '"latent_dim": 40'), 'line 1: "latent_dim" is 40'),
+        (MLA_RECORD.replace('"rope_dim": 24', '"rope_dim": 584'), 'line 1: "rope_dim" is 584'),
+        (MLA_RECORD.replace('"rope_dim": 24', '"rope_dim": 0'), "line 1: \"rope_dtype\" is 'fp16'; it needs int8"),
+        (MLA_RECORD.replace('"rope_dtype": "fp16"', '"rope_dtype": "bf16"'), "line 1: \"rope_dtype\" is 'bf16'"),
+        (MLA_RECORD.replace('"v_dim": 48', '"v_dim": 32'), 'line 1: "v_dim" is 32'),
+        (MLA_RECORD.replace('"none"', "[]"), 'line 1: "group_scales" is []; it needs none, floats or exponents'),
+        (MLA_RECORD.replace("exponents", "floats"), "line 2: \"group_scales\" is 'floats', but no packed row"),
     ],
 )
 def test_a_bad_record_is_refused_by_line(tmp_path, text, message):
@@ -102,6 +118,11 @@ def test_a_bad_record_is_refused_by_line(tmp_path, text, message):
         ("--warm --arch sm_90a --dtype fp32", "'fp32' is not one of fp16, bf16"),
         ("--warm --arch sm_90a --head-dim 64,100", "--head-dim is 100"),
         ("--warm --arch sm_90a --block-size 0", "'0' is not an integer"),
+        ("--mla --arch sm_90a --mla-row 576", "'576' is neither latent+rope widths"),
+        ("--mla --arch sm_90a --mla-row 576+0", "the latent width of --mla-row is 576"),
+        ("--mla --arch sm_90a --mla-row 64+8 --dtype int8", "the rope width of --mla-row is 8; int8 needs"),
+        ("--mla --arch sm_90a --dtype fp16 --rope-dtype bf16", "--rope-dtype is bf16"),
+        ("--mla --arch sm_90a --block-size 64", "MLA's kernels serve every block size"),
         ("--from nowhere.jsonl", "does not exist"),
     ],
 )

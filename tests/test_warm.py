@@ -1,6 +1,7 @@
 """What `rtc-attn compile` would build, against what calls pick. Nothing is compiled or run."""
 
 import functools
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,8 @@ import pytest
 from rtc_attn import apply_rope, cache_slots
 from rtc_attn.compat.flash_attn import flash_attn_func
 from rtc_attn.dtypes import HALVES, Dtype, find_dtype
-from rtc_attn.launch.specs import DecodeSpec, HeadShape, PrefillSpec, helper_specs, serving_specs
+from rtc_attn.launch.mla_specs import MlaShape, MlaSpec
+from rtc_attn.launch.specs import DecodeSpec, HeadShape, PrefillSpec, helper_specs, packed_shapes, serving_specs
 from rtc_attn.launch.targets import TARGETS
 from rtc_attn.runtime import build
 from rtc_attn.runtime.record import record
@@ -108,6 +110,11 @@ def test_every_spec_is_built_by_its_command_and_from_its_record(arch, warmed, tm
         for kv_dtype in (dtype, Dtype.fp8_e4m3, Dtype.uint8_offset)
         for dims, block_size in (((48, 512), 0), ((96, 96), 5))
     ]
+    for dtype in HALVES:
+        parts = itertools.product((dtype, Dtype.fp8_e5m2, Dtype.int8), repeat=2)
+        shapes += [MlaShape(dtype, latent, rope, 96, 576, 96) for latent, rope in parts]
+        shapes += [MlaShape(dtype, latent, latent, 512, 0, 512) for latent in (dtype, Dtype.uint8_offset)]
+        shapes += itertools.chain(*packed_shapes(dtype).values())
     specs = [spec for shape in shapes for spec in serving_specs(target, shape)]
     prefill = [spec for spec in specs if isinstance(spec, PrefillSpec)]
     assert any(spec.value_query for spec in prefill)
@@ -144,3 +151,20 @@ def test_a_record_of_prompts_covers_decoding(warmed, tmp_path, monkeypatch):
 def test_a_block_size_of_none_leaves_the_paged_kernels_out(warmed):
     specs = warmed("compile", "--arch", "sm_80", "--block-size", "none")
     assert {spec.shape.block_size for spec in specs if isinstance(spec, DecodeSpec)} == {0}
+
+
+def test_mla_and_the_other_kernels_are_built_only_when_asked_for(warmed):
+    def built(*args):
+        return warmed("compile", "--warm", "--arch", "sm_80", *args)
+
+    assert not any(isinstance(spec, MlaSpec) for spec in built())
+    mla = built("--mla") - set(helper_specs(TARGETS["sm_80"]))
+    assert {spec.shape for spec in mla} == {MlaShape(dtype, dtype, dtype, 512, 64, 512) for dtype in HALVES}
+    assert built("--mla", "--head-dim", "192/128") == mla | built("--head-dim", "192/128")
+    assert built("--mla-row", "512+64") == built("--mla")
+
+
+def test_a_16_bit_rope_part_goes_with_a_q_of_its_type(warmed):
+    specs = warmed("compile", "--arch", "sm_80", "--dtype", "int8", "--rope-dtype", "bf16")
+    shapes = {spec.shape for spec in specs if isinstance(spec, MlaSpec)}
+    assert shapes == {MlaShape(Dtype.bf16, Dtype.int8, Dtype.bf16, 512, 64, 512)}

@@ -7,21 +7,27 @@ from dataclasses import dataclass, replace
 
 from rtc_attn.dtypes import HALVES, Dtype
 from rtc_attn.launch import row_params
-from rtc_attn.launch.mla_specs import MlaSpec
+from rtc_attn.launch.mla_specs import MAX_ROPE_DIM, MlaShape, MlaSpec, mla_specs
 from rtc_attn.launch.params import Rules
 from rtc_attn.launch.prefill_tiles import PrefillTiles, fits_hopper, hopper_tiles, multiplies_fp8, warp_tiles
 from rtc_attn.launch.targets import Target
 from rtc_attn.launch.tiles import DecodeTiles, decode_tiles, query_row_choices
+from rtc_attn.problems import GroupScales
 
 MAX_HEAD_DIM = 512
 MAX_VALUE_QUERY_HEAD_DIM = 64
 HELPER_KERNELS = ("merge_pieces", "plan_decode", "plan_prefill", *row_params.KERNELS)
 
 
-def check_head_dim(name: str, size: int, dtype: Dtype) -> None:
+def check_head_dim(name: str, size: int, dtype: Dtype, largest: int = MAX_HEAD_DIM) -> None:
     multiple = 16 if dtype.itemsize == 1 else 8
-    if not 0 < size <= MAX_HEAD_DIM or size % multiple:
-        raise ValueError(f"{name} is {size}; {dtype} needs a multiple of {multiple} up to {MAX_HEAD_DIM}")
+    if not 0 < size <= largest or size % multiple:
+        raise ValueError(f"{name} is {size}; {dtype} needs a multiple of {multiple} up to {largest}")
+
+
+def check_rope_dim(name: str, size: int, dtype: Dtype) -> None:
+    if size:
+        check_head_dim(name, size, dtype, MAX_ROPE_DIM)
 
 
 @dataclass(frozen=True)
@@ -166,7 +172,21 @@ class PrefillSpec:
 
 
 Spec = HelperSpec | DecodeSpec | PrefillSpec | MlaSpec
-Shape = HeadShape | PrefillShape
+Shape = HeadShape | PrefillShape | MlaShape
+
+
+def packed_shapes(dtype: Dtype) -> dict[str, list[MlaShape]]:
+    """What each `kv_format` of packed rows may come to, under a q of `dtype`."""
+    e4m3 = MlaShape(dtype, Dtype.fp8_e4m3, Dtype.bf16, 512, 64, 512, GroupScales.floats)
+    return {
+        "flashmla_656": [e4m3],
+        "flashmla_584": [replace(e4m3, latent_dim=448, group_scales=GroupScales.exponents)],
+        "ascend_656": [e4m3, replace(e4m3, kv_dtype=Dtype.int8)],
+    }
+
+
+def packed_format(shape: MlaShape) -> str | None:
+    return next((name for name, shapes in packed_shapes(shape.dtype).items() if shape in shapes), None)
 
 
 def helper_specs(target: Target) -> list[Spec]:
@@ -192,5 +212,7 @@ def prefill_specs(target: Target, shape: PrefillShape) -> list[Spec]:
 
 def serving_specs(target: Target, shape: Shape) -> list[Spec]:
     """Every attention kernel that some call with this shape may pick."""
+    if isinstance(shape, MlaShape):
+        return [*mla_specs(target, shape)]
     prefill = prefill_specs(target, PrefillShape(shape.dtype, shape.kv_dtype, shape.head_dim, shape.v_dim))
     return prefill if isinstance(shape, PrefillShape) else decode_specs(target, shape) + prefill

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from rtc_attn.dtypes import HALVES, Dtype
 from rtc_attn.errors import CompileError
-from rtc_attn.launch.specs import HeadShape, HelperSpec, Spec
+from rtc_attn.launch.mla_specs import MlaShape
+from rtc_attn.launch.specs import HeadShape, HelperSpec, Spec, packed_format
 from rtc_attn.runtime import cache
 from rtc_attn.runtime.compilers import compiler_for
 from rtc_attn.runtime.record import record
@@ -63,6 +64,11 @@ def warm_command(spec: Spec) -> str:
     s = spec.shape
     q_dtype = s.dtype if s.dtype in HALVES else Dtype.bf16  # which brings the kernels of an 8-bit q along
     dtypes = q_dtype if q_dtype == s.kv_dtype else f"{q_dtype},{s.kv_dtype}"
+    if isinstance(s, MlaShape):
+        if s.group_scales:
+            return f"{command} --mla --dtype {q_dtype} --mla-row {packed_format(s)}"
+        rope = f" --rope-dtype {s.rope_dtype}" * (s.rope_dtype is not s.kv_dtype)
+        return f"{command} --mla --dtype {dtypes}{rope} --mla-row {s.latent_dim}+{s.rope_dim}"
     head_dim = s.head_dim if s.head_dim == s.v_dim else f"{s.head_dim}/{s.v_dim}"
     decode = f" --block-size {s.block_size or 'none'} --gqa-ratio {s.gqa_ratio}" if isinstance(s, HeadShape) else ""
     return f"{command} --dtype {dtypes} --head-dim {head_dim}{decode}"

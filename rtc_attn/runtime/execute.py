@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 
+from rtc_attn.launch.mla_specs import MlaSpec
 from rtc_attn.launch.program import Program
 from rtc_attn.launch.specs import DecodeSpec, HelperSpec, PrefillSpec
 from rtc_attn.launch.structs import TensorMap, pack
@@ -11,7 +12,7 @@ from rtc_attn.runtime.gpu import Gpu
 from rtc_attn.runtime.record import record_once
 from rtc_attn.views import Address
 
-_REACH = (DecodeSpec, PrefillSpec, HelperSpec)
+_REACH = (DecodeSpec, PrefillSpec, MlaSpec, HelperSpec)
 
 
 class Executable:

@@ -5,6 +5,7 @@ A line keeps only what the caller chose, and no tile sizes, so it still names th
 
 from __future__ import annotations
 
+import enum
 import json
 import logging
 import os
@@ -12,12 +13,26 @@ from pathlib import Path
 from typing import Any
 
 from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype, find_dtype, listed
-from rtc_attn.launch.specs import HELPER_KERNELS, HeadShape, HelperSpec, PrefillShape, Shape, Spec, check_head_dim
+from rtc_attn.launch.mla_specs import MlaShape
+from rtc_attn.launch.specs import (
+    HELPER_KERNELS,
+    HeadShape,
+    HelperSpec,
+    PrefillShape,
+    Shape,
+    Spec,
+    check_head_dim,
+    check_rope_dim,
+    packed_format,
+)
+from rtc_attn.problems import GroupScales
 
 logger = logging.getLogger("rtc_attn")
 
 FORMAT = 1
 MAX_FILE_BYTES = 64 << 20
+
+Line = dict[str, Any]
 
 _recorded: set[tuple[str | None, Spec]] = set()
 
@@ -26,9 +41,11 @@ def record(spec: Spec) -> None:
     path = os.environ.get("RTC_ATTN_RECORD")
     if not path:
         return
-    line: dict[str, object] = {"format": FORMAT, "kernel": spec.kernel, "arch": spec.target.name}
+    line: Line = {"format": FORMAT, "kernel": spec.kernel, "arch": spec.target.name}
     if not isinstance(spec, HelperSpec):
-        line |= {name: str(value) if isinstance(value, Dtype) else value for name, value in vars(spec.shape).items()}
+        line |= {
+            name: value.name if isinstance(value, enum.Enum) else value for name, value in vars(spec.shape).items()
+        }
     try:
         with open(path, "ab", buffering=0) as file:  # one write, so lines of several processes do not mix
             file.write(json.dumps(line).encode() + b"\n")
@@ -77,27 +94,56 @@ def _parse(line: Any) -> tuple[str, Shape | None]:
         raise ValueError(f'"arch" is {arch!r}; it needs a name such as "sm_90a"')
     if kernel in HELPER_KERNELS:
         return arch, None
+    if kernel in ("mla", "mla_hopper"):
+        return arch, _mla_shape(line)
     if kernel not in ("paged_decode", "prefill", "prefill_hopper"):
         raise ValueError(f'"kernel" is {kernel!r}, which this release does not have')
 
-    def dtype(name: str, choices: tuple[Dtype, ...]) -> Dtype:
-        found = find_dtype(line.get(name))
-        if found is None or found not in choices:
-            raise ValueError(f'"{name}" is {line.get(name)!r}; it needs {listed(choices)}')
-        return found
-
-    def size(name: str, least: int = 1) -> int:
-        value = line.get(name)
-        if type(value) is not int or not least <= value < 2**30:
-            raise ValueError(f'"{name}" is {value!r}; it needs an integer from {least} to {2**30 - 1}')
-        return value
-
     is_decode = kernel == "paged_decode"
-    q_dtype = dtype("dtype", HALVES if is_decode else (*HALVES, Dtype.fp8_e4m3))
-    kv_dtype = dtype("kv_dtype", (q_dtype, *QUANTIZED) if q_dtype in HALVES else (q_dtype,))
-    head_dim, v_dim = size("head_dim"), size("v_dim")
-    check_head_dim('"head_dim"', head_dim, kv_dtype)
-    check_head_dim('"v_dim"', v_dim, kv_dtype)
+    q_dtype = _dtype(line, "dtype", HALVES if is_decode else (*HALVES, Dtype.fp8_e4m3))
+    kv_dtype = _dtype(line, "kv_dtype", (q_dtype, *QUANTIZED) if q_dtype in HALVES else (q_dtype,))
+    dims = _head_dim(line, "head_dim", kv_dtype), _head_dim(line, "v_dim", kv_dtype)
     if is_decode:
-        return arch, HeadShape(q_dtype, kv_dtype, head_dim, v_dim, size("block_size", least=0), size("gqa_ratio"))
-    return arch, PrefillShape(q_dtype, kv_dtype, head_dim, v_dim)
+        return arch, HeadShape(q_dtype, kv_dtype, *dims, _size(line, "block_size", least=0), _size(line, "gqa_ratio"))
+    return arch, PrefillShape(q_dtype, kv_dtype, *dims)
+
+
+def _mla_shape(line: Line) -> MlaShape:
+    names = list(GroupScales.__members__)
+    if line.get("group_scales") not in names:
+        raise ValueError(f'"group_scales" is {line.get("group_scales")!r}; it needs {listed(names)}')
+    scales, q_dtype = GroupScales[line["group_scales"]], _dtype(line, "dtype", HALVES)
+    kv_dtype = _dtype(line, "kv_dtype", (q_dtype, *QUANTIZED))
+    latent_dim, rope_dim = _head_dim(line, "latent_dim", kv_dtype), _size(line, "rope_dim", least=0)
+    rope_dtypes = (Dtype.bf16,) if scales else (q_dtype, *QUANTIZED) if rope_dim else (kv_dtype,)
+    rope_dtype = _dtype(line, "rope_dtype", rope_dtypes)
+    check_rope_dim('"rope_dim"', rope_dim, rope_dtype)
+    shape = MlaShape(q_dtype, kv_dtype, rope_dtype, latent_dim, rope_dim, _size(line, "v_dim"), scales)
+    if scales and not packed_format(shape):
+        raise ValueError(
+            f'"group_scales" is {scales.name!r}, but no packed row has those with {latent_dim} latent channels '
+            f"of {kv_dtype}, {rope_dim} rope channels and values of {shape.v_dim}"
+        )
+    if not scales and shape.v_dim != latent_dim:
+        raise ValueError(f'"v_dim" is {shape.v_dim}; it needs to equal "latent_dim", {latent_dim}')
+    return shape
+
+
+def _dtype(line: Line, name: str, choices: tuple[Dtype, ...]) -> Dtype:
+    found = find_dtype(line.get(name))
+    if found is None or found not in choices:
+        raise ValueError(f'"{name}" is {line.get(name)!r}; it needs {listed(choices)}')
+    return found
+
+
+def _size(line: Line, name: str, least: int = 1) -> int:
+    value = line.get(name)
+    if type(value) is not int or not least <= value < 2**30:
+        raise ValueError(f'"{name}" is {value!r}; it needs an integer from {least} to {2**30 - 1}')
+    return value
+
+
+def _head_dim(line: Line, name: str, dtype: Dtype) -> int:
+    size = _size(line, name)
+    check_head_dim(f'"{name}"', size, dtype)
+    return size
