@@ -6,9 +6,11 @@ from rtc_attn.ops.apply_rope import apply_rope
 from rtc_attn.ops.attention import attention
 from rtc_attn.ops.cache_slots import cache_slots
 from rtc_attn.ops.merge_states import merge_states
+from rtc_attn.ops.mla_attention import mla_attention
 from rtc_attn.ops.paged_attention import paged_attention
 from rtc_attn.ops.plan_decode import DecodePlan, plan_decode
 from rtc_attn.ops.quantize import dequantize, quantize
+from rtc_attn.ops.sparse_mla_attention import sparse_mla_attention
 
 __version__ = "0.1.0"
 
@@ -22,7 +24,9 @@ __all__ = [
     "cache_slots",
     "dequantize",
     "merge_states",
+    "mla_attention",
     "paged_attention",
     "plan_decode",
     "quantize",
+    "sparse_mla_attention",
 ]

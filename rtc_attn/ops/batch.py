@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from rtc_attn.dtypes import INDICES
 from rtc_attn.ops.arguments import Arguments, check_flag, check_integer, check_shape
 from rtc_attn.problems import MAX_LENGTH, Batch, Packing
@@ -49,6 +51,24 @@ def check_batch(
         cu_seqlens_k=starts("cu_seqlens_k"),
         cache_rows=per_sequence("cache_rows"),
     )
+
+
+def check_paged_batch(
+    args: Arguments, q: View, cache: View, causal: object, window: object, chunk: object
+) -> tuple[Batch[View], View]:
+    """The batch that "seq_lens" and "block_table" lay over a cache [pages, block_size, ...], and that table."""
+    seq_lens = args.array("seq_lens", INDICES, "[B]")
+    if "cu_seqlens_q" not in args.given:
+        check_shape(seq_lens, q.shape[:1], f"to match {q.name}")
+    q_len = q.shape[1] if q.ndim == 4 else 1
+    batch = check_batch(args, seq_lens.shape[0], seq_lens.name, q.shape[0], q_len, causal, window, chunk)
+
+    table = args.array("block_table", INDICES, "[B, max_pages]")
+    if batch.cache_rows is None:
+        check_shape(table, (batch.sequences, table.shape[1]), f"to match {seq_lens.name}")
+    pages, block_size = cache.shape[:2]
+    max_slots = min(table.shape[1] * block_size, MAX_LENGTH) if pages else 0
+    return replace(batch, max_slots=max_slots, cache_row_count=min(table.shape[0], MAX_LENGTH)), table
 
 
 def _check_window(window: object) -> list[int]:

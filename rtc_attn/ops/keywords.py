@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from rtc_attn.dtypes import EIGHT_BIT, FLOATS, FP8, HALVES, QUANTIZED, Dtype
 from rtc_attn.launch.specs import check_head_dim
 from rtc_attn.ops.arguments import Arguments, check_broadcast, check_flag, check_integer, check_number, check_shape
-from rtc_attn.problems import MAX_LENGTH, Attention, Batch, Hints, Scaled
+from rtc_attn.problems import MAX_LENGTH, AnyAttention, Attention, Batch, Hints, Scaled
 from rtc_attn.reference import sequences
 from rtc_attn.runtime.host import Host
 from rtc_attn.views import View
@@ -34,6 +35,39 @@ def check_keywords(
     table: View | None,
     *,
     scale: object = None,
+    **keywords: Any,
+) -> Attention[View]:
+    """`as_pages` takes k, v and their scales from the caller's layout to [pages, block_size, Hk, D]."""
+    q, k, v = with_token_axis(given_q), as_pages(given_k), as_pages(given_v)
+    _check_heads(q, k, v)
+
+    def scaled(name: str, as_given: View, standard: Callable[[View], View]) -> Scaled[View]:
+        found = sort_scale(args.scale(name), standard(as_given), as_given.shape, standard, batch.sequences, k.shape[2])
+        if args.chip and found.per_token and found.per_token.shape[-1] != 1:
+            raise ValueError(f"{name} has {found.per_token.shape[-1]} values along its last axis; on a GPU it needs 1")
+        return found if batch.sequences else Scaled(found.values)  # rows outside any sequence have no scale to read
+
+    shape = (*given_q.shape[:-1], v.shape[3])
+    value_q = args.optional("value_q", [q.dtype])
+    dtype = Dtype.bf16 if q.dtype in EIGHT_BIT else q.dtype
+    common = check_common(args, batch, table, shape, dtype, q.shape[3] ** -0.5 if scale is None else scale, **keywords)
+    return Attention(
+        **vars(common),
+        q=scaled("q_scale", given_q, with_token_axis),
+        k=scaled("k_scale", given_k, as_pages),
+        v=scaled("v_scale", given_v, as_pages),
+        value_q=value_q and with_token_axis(check_shape(value_q, shape, f"to match {q.name} and {v.name}")),
+    )
+
+
+def check_common(
+    args: Arguments,
+    batch: Batch[View],
+    table: View | None,
+    out_shape: tuple[int, ...],
+    default_dtype: Dtype,
+    scale: object,
+    *,
     softcap: object = None,
     out_dtype: object = None,
     return_lse: object = False,
@@ -41,17 +75,9 @@ def check_keywords(
     num_splits: object = None,
     longest_q: int = 0,
     longest_k: int = 0,
-) -> Attention[View]:
-    """`as_pages` takes k, v and their scales from the caller's layout to [pages, block_size, Hk, D]."""
-
-    def with_token_axis(view: View) -> View:
-        return view.with_axis(1) if given_q.ndim == 3 else view
-
-    q, k, v = with_token_axis(given_q), as_pages(given_k), as_pages(given_v)
-    _check_heads(q, k, v)
-    _, q_len, heads, head_dim = q.shape
-    count, kv_heads = batch.sequences, k.shape[2]
-
+) -> AnyAttention[View]:
+    """The keywords that do not depend on how queries, keys and values are stored."""
+    count, q_len, heads = batch.sequences, batch.q_len, out_shape[-2]
     for name in ("bias", "mask", "tree_mask"):
         if batch.cu_seqlens_q and name in args.given:
             raise ValueError(f"{name} was given with cu_seqlens_q; it needs a q with a batch axis")
@@ -72,23 +98,11 @@ def check_keywords(
         view = args.optional(name, (*FLOATS, *FP8), "[Hq]")
         return view and check_shape(view, (heads,), "with one value for each query head")
 
-    def scaled(name: str, as_given: View, standard: Callable[[View], View]) -> Scaled[View]:
-        found = _scaled(args.scale(name), as_given, standard, (count, kv_heads))
-        if args.chip and found.per_token and found.per_token.shape[-1] != 1:
-            raise ValueError(f"{name} has {found.per_token.shape[-1]} values along its last axis; on a GPU it needs 1")
-        return found if count else Scaled(found.values)  # rows outside any sequence have no scale to read
-
-    shape = (*given_q.shape[:-1], v.shape[3])
-    value_q = args.optional("value_q", [q.dtype])
-    out = args.out(shape, (*args.floats, *EIGHT_BIT), out_dtype, Dtype.bf16 if q.dtype in EIGHT_BIT else q.dtype)
-    lse = args.result("lse", Dtype.fp32, shape[:-1]) if check_flag("return_lse", return_lse) else None
-    return Attention(
+    out = args.out(out_shape, (*args.floats, *EIGHT_BIT), out_dtype, default_dtype)
+    return AnyAttention(
         batch=replace(batch, max_keys=max_keys),
-        q=scaled("q_scale", given_q, with_token_axis),
-        k=scaled("k_scale", given_k, as_pages),
-        v=scaled("v_scale", given_v, as_pages),
         block_table=table,
-        scale=head_dim**-0.5 if scale is None else check_number("scale", scale),
+        scale=check_number("scale", scale),
         softcap=cap,
         alibi_slopes=per_head("alibi_slopes"),
         bias=bias,
@@ -97,12 +111,22 @@ def check_keywords(
         sinks=per_head("sinks"),
         out=with_token_axis(out),
         out_scale=_one_value(args.divisor("out_scale")),
-        lse=lse and with_token_axis(lse),
+        lse=row_statistic(args, "lse", out_shape) if check_flag("return_lse", return_lse) else None,
         batch_invariant=check_flag("batch_invariant", batch_invariant),
         hints=Hints(longest_q, longest_k, 0 if num_splits is None else check_integer("num_splits", num_splits, 0)),
         plan=args.optional("plan", [Dtype.int32]),
-        value_q=value_q and with_token_axis(check_shape(value_q, shape, f"to match {q.name} and {v.name}")),
     )
+
+
+def with_token_axis(view: View) -> View:
+    """An array like q as [q_rows, q_len, Hq, D]."""
+    return view.with_axis(1) if view.ndim == 3 else view
+
+
+def row_statistic(args: Arguments, name: str, out_shape: tuple[int, ...]) -> View:
+    """A new result with an fp32 for each row of the output, seen as [q_rows, q_len, Hq]."""
+    result = args.result(name, Dtype.fp32, out_shape[:-1])
+    return result.with_axis(1) if result.ndim == 2 else result
 
 
 def _check_heads(q: View, k: View, v: View) -> None:
@@ -112,36 +136,40 @@ def _check_heads(q: View, k: View, v: View) -> None:
         raise ValueError(f"{k.name} has a head size of {k.shape[3]}; it needs that of {q.name}, {q.shape[-1]}")
     for view in (q, k, v):
         check_head_dim(f"the head size of {view.name}", view.shape[-1], view.dtype)
+    check_groups(q, k, " (is the layout right?)")
+
+
+def check_groups(q: View, k: View, hint: str = "") -> None:
     if 0 in (q.shape[-2], k.shape[2]) or q.shape[-2] % k.shape[2]:
         raise ValueError(
-            f"{q.name} has {q.shape[-2]} heads; it needs a multiple of the {k.shape[2]} heads of {k.name} "
-            "(is the layout right?)"
+            f"{q.name} has {q.shape[-2]} heads; it needs a multiple of the {k.shape[2]} heads of {k.name}{hint}"
         )
 
 
-def _scaled(
+def sort_scale(
     scale: View | float | None,
-    as_given: View,
+    values: View,
+    given_shape: tuple[int, ...],
     standard: Callable[[View], View],
-    per_sequence: tuple[int, int],
+    count: int,
+    kv_heads: int,
 ) -> Scaled[View]:
-    """Sort a scale by what it varies with. `standard` takes the layout of `as_given` to the problem's."""
-    values = standard(as_given)
+    """Sort a scale by what it varies with. `standard` took `values` from `given_shape` to the problem's layout."""
     if not isinstance(scale, View):
         return Scaled(values, 1.0 if scale is None else scale)
     if scale.size == 1:
         scale = scale.relaid((), ())
     if scale.ndim <= 2:
-        return Scaled(values, check_broadcast(scale, per_sequence))
-    if scale.ndim != as_given.ndim:
+        return Scaled(values, check_broadcast(scale, (count, kv_heads)))
+    if scale.ndim != len(given_shape):
         raise ValueError(
             f"{scale.name} has the shape {list(scale.shape)}; it needs one value, [Hk], [B, Hk], "
-            f"or the {as_given.ndim} axes of {values.name}"
+            f"or the {len(given_shape)} axes of {values.name}"
         )
-    width = 1 if scale.shape[-1] == 1 else as_given.shape[-1]
-    scale = standard(check_broadcast(scale, (*as_given.shape[:-1], width)))
-    if width == 1 and scale.shape[2] == per_sequence[1] and not any(scale.strides[:2]):  # the same for all tokens
-        return Scaled(values, scale.relaid(per_sequence, (0, scale.strides[2])))
+    width = 1 if scale.shape[-1] == 1 else given_shape[-1]
+    scale = standard(check_broadcast(scale, (*given_shape[:-1], width)))
+    if width == 1 and scale.shape[2] == kv_heads and not any(scale.strides[:2]):  # the same for all tokens
+        return Scaled(values, scale.relaid((count, kv_heads), (0, scale.strides[2])))
     return Scaled(values, per_token=scale)
 
 

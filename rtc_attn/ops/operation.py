@@ -80,7 +80,7 @@ class Operation(Generic[P]):
             pointers[name], facts = library.describe(name, array)
             signature.append((name, facts))
 
-        out_is_q = "out" in pointers and pointers["out"] == pointers.get("q")
+        out_is_q = "out" in pointers and pointers["out"] == pointers.get("q", pointers.get("q[0]"))
         key = (*signature, *options.values(), out_is_q)
         try:
             prepared = self._prepared[key]
@@ -119,7 +119,9 @@ class Operation(Generic[P]):
         library, device = _home(signature)
         given = {name: facts if isinstance(facts, float) else view_of(name, facts) for name, facts in signature}
         if out_is_q and isinstance(out := given["out"], View):
-            given["out"] = replace(out, address=Address("q"))  # so that the launches can tell
+            given["out"] = replace(
+                out, address=Address("q" if "q" in given else "q[0]")
+            )  # so that the launches can tell
         places = {name: facts[1] for name, facts in signature if not isinstance(facts, float)}
         for name, place in places.items():
             if place != device:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
-from rtc_attn.dtypes import INDICES
 from rtc_attn.launch.attention import launch_attention
-from rtc_attn.ops.arguments import Arguments, as_nhd, check_shape
-from rtc_attn.ops.batch import check_batch
+from rtc_attn.ops.arguments import Arguments, as_nhd
+from rtc_attn.ops.batch import check_paged_batch
 from rtc_attn.ops.keywords import check_indices, check_keywords, length_hint, query_dtypes
 from rtc_attn.ops.operation import Operation, hashable
 from rtc_attn.ops.plan_decode import DecodePlan
-from rtc_attn.problems import MAX_LENGTH, Attention
+from rtc_attn.problems import Attention
 from rtc_attn.reference import attention
 from rtc_attn.views import View
 
@@ -78,8 +76,6 @@ def paged_attention(
         batch_invariant: a sequence's bits do not depend on the rest of the batch.
         max_seqlen_q, max_seqlen_k, num_splits, plan: hints for speed, which never change more than rounding.
     """
-    if plan is not None and not isinstance(plan, DecodePlan):
-        raise TypeError(f"plan is a {type(plan).__name__}; it needs what plan_decode returns")
     arrays = {
         "q": q,
         "k_cache": k_cache,
@@ -97,7 +93,7 @@ def paged_attention(
         "sinks": sinks,
         "out": out,
         "out_scale": out_scale,
-        "plan": plan and plan._device_cuts,
+        "plan": None if plan is None else cuts_of(plan),
     }
     options = {
         "layout": layout,
@@ -129,27 +125,24 @@ def check(
     **keywords: Any,
 ) -> Attention[View]:
     """Besides the arrays of `paged_attention`, `args` may hold "cache_rows" and "value_q"."""
-    is_packed = "cu_seqlens_q" in args.given
-    q_layouts = ["[T, Hq, D] with cu_seqlens_q"] if is_packed else ["[B, Hq, D]", "[B, Sq, Hq, D]"]
-    q = args.array("q", query_dtypes(args), *q_layouts)
+    q = args.array("q", query_dtypes(args), *query_layouts(args))
     k, v = args.caches(layout, kv_format)
-    seq_lens = args.array("seq_lens", INDICES, "[B]")
-    if not is_packed:
-        check_shape(seq_lens, q.shape[:1], f"to match {q.name}")
-    q_len = q.shape[1] if q.ndim == 4 else 1
-    batch = check_batch(args, seq_lens.shape[0], seq_lens.name, q.shape[0], q_len, causal, window, chunk)
-
-    table = args.array("block_table", INDICES, "[B, max_pages]")
-    if batch.cache_rows is None:
-        check_shape(table, (batch.sequences, table.shape[1]), f"to match {seq_lens.name}")
-    pages, block_size = k.shape[:2]
-    max_slots = min(table.shape[1] * block_size, MAX_LENGTH) if pages else 0
-    batch = replace(batch, max_slots=max_slots, cache_row_count=min(table.shape[0], MAX_LENGTH))
+    batch, table = check_paged_batch(args, q, k, causal, window, chunk)
 
     def nhd(view: View) -> View:
         return as_nhd(view, layout)
 
     return check_keywords(args, batch, q, nhd(k), nhd(v), nhd, table, **keywords)
+
+
+def cuts_of(plan: object) -> Any:
+    if not isinstance(plan, DecodePlan):
+        raise TypeError(f"plan is a {type(plan).__name__}; it needs what plan_decode returns")
+    return plan._device_cuts
+
+
+def query_layouts(args: Arguments) -> list[str]:
+    return ["[T, Hq, D] with cu_seqlens_q"] if "cu_seqlens_q" in args.given else ["[B, Hq, D]", "[B, Sq, Hq, D]"]
 
 
 _OPERATION = Operation(check, launch_attention, attention.attention, check_indices)

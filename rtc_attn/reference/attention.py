@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from rtc_attn.problems import Attention, MergeStates, Packing, Scaled
+from rtc_attn.problems import AnyAttention, Attention, MergeStates, Packing, Scaled
 from rtc_attn.reference.numbers import Array, decode, encode
 from rtc_attn.reference.sequences import Sequence, sequences
 
 MAX_SCORES = 1 << 24  # held at a time
+
+Index = tuple[Any, ...]
+# From a sequence's number, an index into q and (pages, offsets, KV head): the real q [tokens, heads, D], k and v.
+Operands = Callable[[int, Index, Index], tuple[Array, Array, Array]]
 
 
 def softmax(logits: Array) -> tuple[Array, Array]:
@@ -35,54 +40,82 @@ def merge_states(problem: MergeStates[Array]) -> None:
     problem.lse[...] = lse
 
 
+class Rows:
+    """The results of all query rows in float64, before sinks. They start as those of a row that sees no key."""
+
+    def __init__(self, problem: AnyAttention[Array]) -> None:
+        self.problem = problem
+        self.out: Array = np.zeros(problem.out.shape)
+        self.lse: Array = np.full(self.out.shape[:-1], -np.inf)
+        self.max_logits = self.lse.copy()
+        self.is_stored = np.full(len(self.out), problem.batch.packing is not Packing.short_sequences)
+
+    def attend(self, index: Index, logits: Array, v: Array) -> None:
+        """`index` picks the rows from [q_rows, q_len, Hq]."""
+        weights, self.lse[index] = softmax(logits)
+        self.out[index] = weights @ v
+        self.max_logits[index] = logits.max(axis=-1, initial=-np.inf)
+
+    def store(self, bare_lse: bool = False) -> None:
+        problem, out, lse = self.problem, self.out, self.lse
+        if problem.sinks is not None:
+            lse = np.logaddexp(self.lse, decode(problem.sinks))
+            out = out * np.exp(self.lse - np.where(np.isneginf(lse), 0, lse))[..., None]
+        if bare_lse:
+            lse = np.where(np.isneginf(self.lse), np.inf, self.lse)
+        problem.out[self.is_stored] = encode(out[self.is_stored] / problem.out_scale, problem.out.dtype)
+        if problem.lse is not None:
+            problem.lse[self.is_stored] = lse[self.is_stored]
+
+
 def attention(problem: Attention[Array]) -> None:
-    out: Array = np.zeros(problem.out.shape)
-    lse = np.full(out.shape[:-1], -np.inf)
-    is_stored = np.full(len(out), problem.batch.packing is not Packing.short_sequences)
-    for sequence in sequences(problem.batch):
-        rows = sequence.q_rows
-        is_stored[rows] = True
-        _attend(problem, sequence, out[rows].reshape(-1, *out.shape[2:]), lse[rows].reshape(-1, out.shape[2]))
-    if problem.sinks is not None:
-        sinks = np.broadcast_to(decode(problem.sinks), lse.shape)
-        out, lse = merge(np.stack([out, np.zeros_like(out)]), np.stack([lse, sinks]))
-    problem.out[is_stored] = encode(out[is_stored] / problem.out_scale, problem.out.dtype)
-    if problem.lse is not None:
-        problem.lse[is_stored] = lse[is_stored]
-
-
-def _real(stored: Scaled[Array], index: tuple[Any, ...], sequence: int, kv_head: int) -> Array:
-    shared = stored.per_sequence
-    real = decode(stored.values[index]) * (shared[sequence, kv_head] if isinstance(shared, np.ndarray) else shared)
-    return np.asarray(real if stored.per_token is None else real * stored.per_token[index])
-
-
-def _attend(problem: Attention[Array], sequence: Sequence, out: Array, lse: Array) -> None:
-    """Fill in one sequence's out [Sq, Hq, Dv] and lse [Sq, Hq]."""
-    _, block_size, kv_heads, _ = problem.k.values.shape
-    group = out.shape[1] // kv_heads
-    keys = np.arange(sequence.keys.start, sequence.keys.stop)
-    pages, offsets = np.full_like(keys, sequence.cache_row), sequence.first_slot + keys
-    if problem.block_table is not None:
-        entries, offsets = np.divmod(offsets, block_size)
-        pages = problem.block_table[sequence.cache_row, entries]
-    step = max(1, MAX_SCORES // (group * max(1, len(keys))))
-
-    for kv_head in range(kv_heads):
-        heads = slice(kv_head * group, (kv_head + 1) * group)
-        q = _real(problem.q, (sequence.q_rows, slice(None), heads), sequence.index, kv_head)
-        k, v = (_real(cache, (pages, offsets, kv_head), sequence.index, kv_head) for cache in (problem.k, problem.v))
+    def operands(sequence: int, queries: Index, slots: Index) -> tuple[Array, Array, Array]:
+        q = real(problem.q, queries, sequence, slots[2])
+        k, v = (real(cache, slots, sequence, slots[2]) for cache in (problem.k, problem.v))
         if problem.value_q is not None:
-            q, k = np.concatenate([q, decode(problem.value_q[sequence.q_rows, :, heads])], -1), np.hstack([k, v])
-        for first in range(0, sequence.q_len, step):
-            tokens = slice(first, min(first + step, sequence.q_len))
-            dots = q.reshape(-1, *q.shape[2:])[tokens] @ k.T
-            weights, lse[tokens, heads] = softmax(_logits(problem, sequence, dots, tokens, heads, keys))
-            out[tokens, heads] = weights @ v
+            q, k = np.concatenate([q, decode(problem.value_q[queries])], -1), np.hstack([k, v])
+        return q, k, v
+
+    attend_batch(problem, problem.k.values.shape, operands).store()
+
+
+def real(stored: Scaled[Array], index: Index, sequence: int, kv_head: int) -> Array:
+    shared = stored.per_sequence
+    values = decode(stored.values[index]) * (shared[sequence, kv_head] if isinstance(shared, np.ndarray) else shared)
+    return np.asarray(values if stored.per_token is None else values * stored.per_token[index])
+
+
+def attend_batch(problem: AnyAttention[Array], cache_shape: tuple[int, ...], operands: Operands) -> Rows:
+    rows = Rows(problem)
+    _, block_size, kv_heads, _ = cache_shape
+    group = problem.out.shape[2] // kv_heads
+    for sequence in sequences(problem.batch):
+        rows.is_stored[sequence.q_rows] = True
+        keys = np.arange(sequence.keys.start, sequence.keys.stop)
+        pages, offsets = np.full_like(keys, sequence.cache_row), sequence.first_slot + keys
+        if problem.block_table is not None:
+            entries, offsets = np.divmod(offsets, block_size)
+            pages = problem.block_table[sequence.cache_row, entries]
+        row, column = np.divmod(np.arange(sequence.q_len), problem.out.shape[1])
+        row += sequence.q_rows.start
+        step = max(1, MAX_SCORES // (group * max(1, len(keys))))
+
+        for kv_head in range(kv_heads):
+            heads = slice(kv_head * group, (kv_head + 1) * group)
+            q, k, v = operands(sequence.index, (row, column, heads), (pages, offsets, kv_head))
+            for first in range(0, sequence.q_len, step):
+                tokens = slice(first, min(first + step, sequence.q_len))
+                logits = _logits(problem, sequence, q[tokens] @ k.T, tokens, heads, keys)
+                rows.attend((row[tokens], column[tokens], heads), logits, v)
+    return rows
+
+
+def capped(scores: Array, softcap: float) -> Array:
+    return softcap * np.tanh(scores / softcap) if softcap else scores
 
 
 def _logits(
-    problem: Attention[Array], sequence: Sequence, dots: Array, tokens: slice, heads: slice, keys: Array
+    problem: AnyAttention[Array], sequence: Sequence, dots: Array, tokens: slice, heads: slice, keys: Array
 ) -> Array:
     """From dot products [tokens, heads, keys] to logits, with -inf for hidden keys."""
     first = sequence.length - sequence.q_len
@@ -98,8 +131,7 @@ def _logits(
     s = problem.scale * dots
     if problem.alibi_slopes is not None:
         s -= decode(problem.alibi_slopes)[heads, None] * np.abs(position - key_position)
-    if problem.softcap:
-        s = problem.softcap * np.tanh(s / problem.softcap)
+    s = capped(s, problem.softcap)
 
     def per_score(dense: Array) -> Array:
         rows = dense[sequence.index, heads, tokens].swapaxes(0, 1)
