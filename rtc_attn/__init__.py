@@ -2,6 +2,7 @@
 
 from rtc_attn.errors import CompileError, SetupError
 from rtc_attn.ops.append_kv import append_kv
+from rtc_attn.ops.append_mla_kv import append_mla_kv
 from rtc_attn.ops.apply_rope import apply_rope
 from rtc_attn.ops.attention import attention
 from rtc_attn.ops.cache_slots import cache_slots
@@ -19,6 +20,7 @@ __all__ = [
     "DecodePlan",
     "SetupError",
     "append_kv",
+    "append_mla_kv",
     "apply_rope",
     "attention",
     "cache_slots",

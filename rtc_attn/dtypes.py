@@ -74,6 +74,8 @@ INDICES = (Dtype.int32, Dtype.int64)
 
 # The floor of a dynamic scale, so that all-zero data never divides by zero.
 SMALLEST_SCALE = 2.0**-60
+SMALLEST_POWER_SCALE = 1e-4  # FlashMLA's floor, before the scale is rounded up to a power of two
+SMALLEST_CLIPPED_TOP = 1e-8  # Ascend's floor of the magnitude that an int8 scale fits
 
 
 def find_dtype(given: object) -> Dtype | None:

@@ -15,6 +15,10 @@ A = TypeVar("A")
 MAX_LENGTH = 2**30 - 1
 MAX_PAGES = 2**31
 
+# FlashMLA's metadata counts in tiles of this many keys, and charges this many more for each piece of a sequence.
+METADATA_TILE_KEYS = 64
+METADATA_PIECE_COST = 5
+
 
 class Packing(enum.IntEnum):
     batched = 0  # q[b] holds the tokens of sequence b
@@ -145,11 +149,48 @@ class AppendSide(Generic[A]):
     scale: A | float | None  # broadcast to the cache
 
 
+class Dynamic(enum.IntEnum):
+    """Whether an append finds each row's scale, and writes it to the sides that have an array for one."""
+
+    off = 0
+    separate = 1
+    shared = 2  # both sides have the same array, and get the scale that fits both
+
+
+class GroupRule(enum.IntEnum):
+    """How a group of channels gets its scale from its largest finite magnitude, `top`."""
+
+    power_of_two = 0  # FlashMLA's: the next one from max(top / 448, SMALLEST_POWER_SCALE)
+    fitted = 1  # Ascend's for e4m3: top / 448, or 1 for zeros
+    clipped = 2  # Ascend's for int8: limit / 127, where limit = max(top, SMALLEST_CLIPPED_TOP) * clip_ratio
+
+
+@dataclass(frozen=True)
+class Grouping(Generic[A]):
+    rule: GroupRule
+    channels: int  # of a group
+    clip_ratio: A | float
+
+
 @dataclass(frozen=True)
 class AppendKv(Generic[A]):
+    """The sides are keys and values, or the latent and rope parts of MLA."""
+
     sides: tuple[AppendSide[A], AppendSide[A]]
     slots: A
-    dynamic: bool
+    dynamic: Dynamic = Dynamic.off
+    grouping: Grouping[A] | None = None  # for packed rows, whose group scales are then the first side's scale
+
+
+@dataclass(frozen=True)
+class MlaMetadata(Generic[A]):
+    """FlashMLA's division of a batch into parts of equal cost."""
+
+    sequences: int
+    seq_lens: A | None  # without it, every sequence has `topk` keys
+    topk: int
+    shares: A  # [parts, 8]
+    num_splits: A  # [B + 1]
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,25 @@
-// Writes new tokens into a paged cache. A warp takes the key or the value of one head of one token.
+// Writes new tokens into a paged cache. Its two sides are keys and values, or the latent and rope parts of MLA.
 #include "generated/spec.cuh"
-#include "tile/rows.cuh"
+#include "tile/append.cuh"
 
 namespace rtc {
 
 RTC_KERNEL(append_kv, AppendParams, kWarps) {
-  const u32 warp = warp_in_grid<kWarps>(), token = warp / 2 / p.heads, head = warp / 2 % p.heads;
-  const AppendSide& side = p.sides[warp % 2];
+  Append append;
   follow_previous_kernel();
-  if (token >= p.tokens) return;
+  if (!append.find(p, warp_in_grid<kWarps>())) return;
 
-  const u64 slot = load_integer(p.slots, token);
-  if (slot >= u64(p.capacity)) return;  // negative ones too
-  const u64 page = slot / p.block_size, offset = slot % p.block_size;
-  const Row from = row_of(side.source, 0, token, head, side.width);
-  const Row to = row_of(side.cache, page, offset, head, side.width);
-  Row scales = row_of(side.scale, page, offset, head, side.width);
+  const AppendSide& side = p.sides[append.side];
+  const Row from = append.source(side), to = append.cache(side);
+  Row scales = append.scales(side);
   float scale = side.scale.value;
 
-  if (p.dynamic) {
-    scale = scale_for(row_magnitude(from, 0), p.largest);
-    if (lane() == 0) write(scales.data, scale);
+  if (p.dynamic != Dynamic::off && scales.data) {
+    const auto fit = [&](const AppendSide& s) { return scale_for(row_magnitude(append.source(s), 0), s.largest); };
+    const bool is_shared = p.dynamic == Dynamic::shared;
+    scale = fit(side);
+    if (is_shared) scale = fmaxf(scale, fit(p.sides[1 - append.side]));
+    if (lane() == 0 && !(is_shared && append.side == 1)) write(scales.data, scale);
     scales.data = nullptr;
   }
   for (int first = 4 * lane(); first < side.width; first += kWarpValues)

@@ -4,12 +4,16 @@ import enum
 from dataclasses import dataclass
 from typing import Annotated
 
-from rtc_attn.dtypes import SMALLEST_SCALE
+from rtc_attn.dtypes import SMALLEST_CLIPPED_TOP, SMALLEST_POWER_SCALE, SMALLEST_SCALE
 from rtc_attn.launch.params import Tensor
 from rtc_attn.launch.structs import F32, I32, I64, U32, Pointer, Scalar
+from rtc_attn.problems import Dynamic, GroupRule
 from rtc_attn.views import Address
 
-KERNELS = ("append_kv", "merge_states", "convert", "find_scales", "apply_rope", "cache_slots", "extend_cache")
+KERNELS = (
+    *("append_kv", "append_packed", "merge_states", "convert", "find_scales"),
+    *("apply_rope", "cache_slots", "extend_cache", "mla_metadata"),
+)
 
 SEGMENT_VALUES = 2048  # the most of one row that a warp takes
 MAX_MERGED_ARRAYS = 8
@@ -18,6 +22,8 @@ SHARE_HEADS = 4  # that a rotating thread takes: they share its cosines and sine
 CONSTANTS: dict[str, int | float] = {
     "kSegmentValues": SEGMENT_VALUES,
     "kSmallestScale": SMALLEST_SCALE,
+    "kSmallestPowerScale": SMALLEST_POWER_SCALE,
+    "kSmallestClippedTop": SMALLEST_CLIPPED_TOP,
     "kShareHeads": SHARE_HEADS,
 }
 
@@ -76,6 +82,7 @@ class AppendSide:
     scale: Tensor
     scaling: Scaling
     width: I32
+    largest: F32  # of the cache's type
 
 
 @dataclass(frozen=True)
@@ -86,8 +93,34 @@ class AppendParams:
     tokens: U32
     heads: U32
     block_size: U32
-    dynamic: I32  # find each row's scale and store it
-    largest: F32
+    dynamic: Dynamic
+
+
+@dataclass(frozen=True)
+class Grouping:
+    rule: GroupRule
+    channels: I32  # of a group: a power of two from 4 to 128
+    largest: F32  # of the stored type
+    clip_ratio: Tensor
+
+
+@dataclass(frozen=True)
+class AppendPackedParams:
+    append: AppendParams
+    grouping: Grouping
+
+
+@dataclass(frozen=True)
+class MlaMetadataParams:
+    seq_lens: Tensor
+    shares: Pointer
+    num_splits: Pointer
+    sequences: I32
+    parts: I32
+    topk: I32  # the length of every sequence, if seq_lens has no data
+    max_length: I32
+    tile_keys: I32
+    piece_cost: I32
 
 
 @dataclass(frozen=True)
@@ -159,6 +192,7 @@ class ExtendCacheParams:
 
 
 DECLARED: tuple[type, ...] = (
-    *(Scaling, RowGrid, ConvertParams, FindScalesParams, MergeStatesParams, AppendSide, AppendParams),
+    *(Scaling, RowGrid, ConvertParams, FindScalesParams, MergeStatesParams, MlaMetadataParams),
+    *(Dynamic, AppendSide, AppendParams, GroupRule, Grouping, AppendPackedParams),
     *(Tokens, PageTable, CacheSlotsParams, Rotation, RotatedCopy, ApplyRopeParams, ExtendCacheParams),
 )

@@ -90,14 +90,22 @@ def launch_append(program: Program, problem: problems.AppendKv[View]) -> None:
             scale=tensor(side.scale),
             scaling=Scaling.none if side.scale is None else Scaling.divide,
             width=side.source.shape[2],
+            largest=side.cache.dtype.largest,
         )
         for side in problem.sides
     )
-    largest = keys.cache.dtype.largest if problem.dynamic else 0.0
     append = row_params.AppendParams(
-        sides, tensor(problem.slots), pages * block_size, tokens, heads, block_size, problem.dynamic, largest
+        sides, tensor(problem.slots), pages * block_size, tokens, heads, block_size, problem.dynamic
     )
-    program.launch("append_kv", 2 * tokens * heads, append)
+    if problem.grouping:
+        packed = row_params.AppendPackedParams(append, grouping_params(problem.grouping, keys.cache.dtype))
+        program.launch("append_packed", 2 * tokens * heads, packed)
+    else:
+        program.launch("append_kv", 2 * tokens * heads, append)
+
+
+def grouping_params(grouping: problems.Grouping[View], stored: Dtype) -> row_params.Grouping:
+    return row_params.Grouping(grouping.rule, grouping.channels, stored.largest, tensor(grouping.clip_ratio))
 
 
 def launch_merge_states(program: Program, problem: problems.MergeStates[View]) -> None:

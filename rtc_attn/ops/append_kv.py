@@ -8,7 +8,7 @@ from rtc_attn.dtypes import INDICES, QUANTIZED, Dtype
 from rtc_attn.launch.rows import launch_append
 from rtc_attn.ops.arguments import Arguments, as_nhd, check_broadcast, check_flag, check_shape, check_writable
 from rtc_attn.ops.operation import Operation
-from rtc_attn.problems import AppendKv, AppendSide
+from rtc_attn.problems import AppendKv, AppendSide, Dynamic
 from rtc_attn.reference import cache
 from rtc_attn.runtime.host import Host
 from rtc_attn.views import View
@@ -54,24 +54,32 @@ def _check(args: Arguments, layout: object, kv_format: object, dynamic_scales: o
 
     def side(source: View, stored: View) -> AppendSide[View]:
         check_shape(source, (*slots.shape, *stored.shape[2:]), f"to match slots and {stored.name}")
-        name, shape = f"{source.name}_scale", as_nhd(stored, layout).shape
+        name = f"{source.name}_scale"
         scale = args.divisor(name)
-        if source.dtype.itemsize == 1:
-            if scale is not None:
-                raise ValueError(f"{source.name} is quantised already and is stored as it is; leave out {name}")
-            source = source.reinterpreted(stored.dtype)
         if dynamic:
-            if not isinstance(scale, View):
-                raise TypeError(f"{name} is {scale}; dynamic_scales needs an fp32 array {[*shape[:3], 1]} to write to")
-            check_writable(check_shape(scale, (*shape[:3], 1), "for dynamic_scales"))
+            check_scales_to_find(name, scale, (*as_nhd(stored, layout).shape[:3], 1))
         if isinstance(scale, View):
-            scale = _cache_scale(scale, stored, layout)
-        return AppendSide(source, check_writable(stored), scale)
+            scale = cache_scale(scale, stored, layout)
+        return check_side(source, stored, scale, name)
 
-    return AppendKv((side(k, k_cache), side(v, v_cache)), slots, dynamic)
+    return AppendKv((side(k, k_cache), side(v, v_cache)), slots, Dynamic.separate if dynamic else Dynamic.off)
 
 
-def _cache_scale(scale: View, stored: View, layout: object) -> View:
+def check_side(source: View, stored: View, scale: View | float | None, scale_name: str) -> AppendSide[View]:
+    if source.dtype.itemsize == 1:
+        if scale is not None:
+            raise ValueError(f"{source.name} is quantised already and is stored as it is; leave out {scale_name}")
+        source = source.reinterpreted(stored.dtype)
+    return AppendSide(source, check_writable(stored), scale)
+
+
+def check_scales_to_find(name: str, scale: View | float | None, shape: tuple[int, ...]) -> None:
+    if not isinstance(scale, View):
+        raise TypeError(f"{name} is {scale}; dynamic_scales needs an fp32 array {list(shape)} to write to")
+    check_writable(check_shape(scale, shape, "for dynamic_scales"))
+
+
+def cache_scale(scale: View, stored: View, layout: object) -> View:
     if scale.ndim == 4:
         return as_nhd(check_broadcast(scale, as_nhd(stored, layout).shape), layout)
     if scale.ndim > 1 and scale.size != 1:
@@ -82,9 +90,9 @@ def _cache_scale(scale: View, stored: View, layout: object) -> View:
     return check_broadcast(check_broadcast(per_head, stored.shape[2:3]).with_axis(1), stored.shape)
 
 
-def _check_indices(problem: AppendKv[View], host: Host) -> None:
+def check_indices(problem: AppendKv[View], host: Host) -> None:
     pages, block_size = problem.sides[0].cache.shape[:2]
     cache.check_slots(host(problem.slots), pages * block_size)
 
 
-_OPERATION = Operation(_check, launch_append, cache.append_kv, _check_indices)
+_OPERATION = Operation(_check, launch_append, cache.append_kv, check_indices)

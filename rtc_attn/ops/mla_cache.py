@@ -26,6 +26,10 @@ class CacheParts:
     rank: int  # of the caller's arrays
 
     @property
+    def both(self) -> tuple[View, View]:
+        return self.latent, self.rope
+
+    @property
     def widths(self) -> tuple[int, int]:
         return self.latent.shape[3], self.rope.shape[3]
 

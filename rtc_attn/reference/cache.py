@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from rtc_attn.problems import MAX_PAGES, AppendKv, CacheSlots
-from rtc_attn.reference.numbers import Array, find_scale, rescale
+from rtc_attn.problems import MAX_PAGES, AppendKv, CacheSlots, Dynamic
+from rtc_attn.reference.numbers import Array, find_scale, quantize_groups, rescale
 from rtc_attn.reference.tokens import count_tokens, locate
 
 
@@ -16,14 +16,19 @@ def check_slots(slots: Array, capacity: int) -> None:
 
 def append_kv(problem: AppendKv[Array]) -> None:
     kept = problem.slots >= 0
-    for side in problem.sides:
+    place = np.divmod(problem.slots[kept], problem.sides[0].cache.shape[1])
+    fits = [find_scale(side.source[kept], side.cache.dtype, (2,)) for side in problem.sides if problem.dynamic]
+    for index, side in enumerate(problem.sides):
         source, scale = side.source[kept], side.scale
-        place = np.divmod(problem.slots[kept], side.cache.shape[1])
-        if isinstance(scale, np.ndarray):
+        if not isinstance(scale, np.ndarray):
+            side.cache[place] = rescale(source, side.cache.dtype, scale, divides=True)
+        elif problem.grouping:
+            side.cache[place], found = quantize_groups(source, side.cache.dtype, problem.grouping)
+            scale[..., : found.shape[-1]][place] = found if scale.dtype == np.float32 else found.view(np.uint32) >> 23
+        else:
             if problem.dynamic:
-                scale[..., :1][place] = find_scale(source, side.cache.dtype, (2,))
-            scale = scale[place]
-        side.cache[place] = rescale(source, side.cache.dtype, scale, divides=True)
+                scale[..., :1][place] = np.maximum(*fits) if problem.dynamic is Dynamic.shared else fits[index]
+            side.cache[place] = rescale(source, side.cache.dtype, scale[place], divides=True)
 
 
 def cache_slots(problem: CacheSlots[Array]) -> None:

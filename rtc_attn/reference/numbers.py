@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rtc_attn.dtypes import SMALLEST_SCALE, Dtype
-from rtc_attn.problems import Convert
+from rtc_attn.dtypes import SMALLEST_CLIPPED_TOP, SMALLEST_POWER_SCALE, SMALLEST_SCALE, Dtype
+from rtc_attn.problems import Convert, Grouping, GroupRule
 
 Array = NDArray[Any]
 
@@ -40,10 +40,29 @@ def rescale(source: Array, dtype: np.dtype[Any], scale: Array | float | None, di
     return encode(real / factor if divides else real * factor, dtype)
 
 
-def find_scale(source: Array, dtype: np.dtype[Any], axes: tuple[int, ...]) -> Array:
+def _finite_top(source: Array, axes: tuple[int, ...]) -> Array:
     magnitude = np.abs(decode(source, np.float32))
-    top = np.max(magnitude, axis=axes, keepdims=True, initial=0, where=np.isfinite(magnitude))
-    return np.asarray(np.maximum(top / np.float32(largest(dtype)), np.float32(SMALLEST_SCALE)))
+    return np.asarray(np.max(magnitude, axis=axes, keepdims=True, initial=0, where=np.isfinite(magnitude)))
+
+
+def find_scale(source: Array, dtype: np.dtype[Any], axes: tuple[int, ...]) -> Array:
+    return np.asarray(np.maximum(_finite_top(source, axes) / np.float32(largest(dtype)), np.float32(SMALLEST_SCALE)))
+
+
+def quantize_groups(source: Array, dtype: np.dtype[Any], grouping: Grouping[Array]) -> tuple[Array, Array]:
+    """The stored values, and an fp32 scale for each group along the last axis."""
+    *rows, width = source.shape
+    groups = decode(source, np.float32).reshape(*rows, width // grouping.channels, grouping.channels)
+    top, most = _finite_top(groups, (-1,)), np.float32(largest(dtype))
+    if grouping.rule is GroupRule.power_of_two:
+        fraction, exponent = np.frexp(np.maximum(top / most, np.float32(SMALLEST_POWER_SCALE)))
+        scales = np.ldexp(np.float32(1), exponent - (fraction == 0.5))
+    elif grouping.rule is GroupRule.clipped:
+        limit = np.maximum(top, np.float32(SMALLEST_CLIPPED_TOP)) * np.asarray(grouping.clip_ratio, np.float32)
+        groups, scales = np.clip(groups, -limit, limit), limit / most
+    else:
+        scales = np.where(top > 0, find_scale(groups, dtype, (-1,)), np.float32(1))
+    return encode(groups / scales, dtype).reshape(source.shape), scales[..., 0]
 
 
 def convert(problem: Convert[Array]) -> None:

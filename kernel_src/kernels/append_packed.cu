@@ -1,0 +1,22 @@
+// Writes new tokens as packed MLA rows: the latent side in groups with a scale each, and the rope side as it is.
+#include "generated/spec.cuh"
+#include "tile/append.cuh"
+#include "tile/groups.cuh"
+
+namespace rtc {
+
+RTC_KERNEL(append_packed, AppendPackedParams, kWarps) {
+  Append append;
+  follow_previous_kernel();
+  if (!append.find(p.append, warp_in_grid<kWarps>())) return;
+
+  const AppendSide& side = p.append.sides[append.side];
+  const Row from = append.source(side), to = append.cache(side);
+  for (int start = 0; start < side.width; start += kWarpValues) {
+    const int first = start + 4 * lane();
+    if (append.side == 0) store_grouped(to, append.scales(side), first, from.load(first), p.grouping);
+    else convert_quad(to, from, first, {{1, 1, 1, 1}}, Scaling::none);
+  }
+}
+
+}  // namespace rtc

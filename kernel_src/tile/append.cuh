@@ -1,0 +1,25 @@
+// What the kernels that append to a cache share: a warp takes one side of one head of one token.
+#pragma once
+#include "tile/rows.cuh"
+
+namespace rtc {
+
+struct Append {
+  u32 side, token, head;
+  u64 page, offset;
+
+  // False if the warp has no token, or the token no slot.
+  RTC_FN bool find(const AppendParams& p, u32 warp) {
+    side = warp % 2, token = warp / 2 / p.heads, head = warp / 2 % p.heads;
+    if (token >= p.tokens) return false;
+    const u64 slot = load_integer(p.slots, token);
+    page = slot / p.block_size, offset = slot % p.block_size;
+    return slot < u64(p.capacity);  // which a negative one is not
+  }
+
+  RTC_FN Row source(const AppendSide& s) const { return row_of(s.source, 0, token, head, s.width); }
+  RTC_FN Row cache(const AppendSide& s) const { return row_of(s.cache, page, offset, head, s.width); }
+  RTC_FN Row scales(const AppendSide& s) const { return row_of(s.scale, page, offset, head, s.width); }
+};
+
+}  // namespace rtc

@@ -1,0 +1,37 @@
+// Quantising with a scale for each group of adjacent channels, as the latent part of a packed MLA row is.
+// A lane holds four channels, so a group lies in adjacent lanes. Every lane of the warp must take part.
+#pragma once
+#include "tile/rows.cuh"
+
+namespace rtc {
+
+// The least power of two that is not below x, which is positive and normal.
+RTC_FN float next_power_of_two(float x) { return bit_cast<float>((bit_cast<u32>(x) + 0x7fffff) & 0x7f800000); }
+
+// Turns x into what is left to round and store, and returns the scale of its group.
+RTC_FN float scale_group(Quad& x, const Grouping& grouping) {
+  const Quad size = map<float>(x, finite_magnitude);
+  const float top = warp_max(fmaxf(fmaxf(size[0], size[1]), fmaxf(size[2], size[3])), grouping.channels / 4 - 1);
+  float scale, limit = kInf;
+  if (grouping.rule == GroupRule::power_of_two) {
+    scale = next_power_of_two(fmaxf(top / grouping.largest, kSmallestPowerScale));
+  } else if (grouping.rule == GroupRule::clipped) {
+    limit = fmaxf(top, kSmallestClippedTop) * load_scale(grouping.clip_ratio);
+    scale = limit / grouping.largest;
+  } else {
+    scale = top > 0 ? scale_for(top, grouping.largest) : 1.0f;
+  }
+  x = map<float>(x, [&](float value) { return clamp(value, -limit, limit) / scale; });
+  return scale;
+}
+
+// Stores the lane's channels from `first` on, if the row has them. `scales` holds fp32, or exponents as bytes.
+RTC_FN void store_grouped(const Row& values, const Row& scales, int first, Quad x, const Grouping& grouping) {
+  const float scale = scale_group(x, grouping);
+  values.store(first, x);
+  if (first >= values.length || first % grouping.channels) return;
+  char* const to = scales.data + first / grouping.channels * scales.stride;
+  if (scales.dtype == Dtype::fp32) write(to, scale); else write(to, u8(exponent_of(scale) + 127));
+}
+
+}  // namespace rtc
