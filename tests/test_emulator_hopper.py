@@ -232,7 +232,7 @@ def test_floats_are_packed_as_e4m3_permuted_and_stored_as_matrices():
         const Quad x = read<Quad>(s.a + 128 * lane() + 16 * (j ^ lane() % 8));
         r[j] = permute_bytes(pack_e4m3(x[3], 0, x[0], 0), pack_e4m3(0, x[2], 0, x[1]), 0x0572);
       }
-      stmatrix(r, s.b + 16 * lane());
+      stmatrix<false>(r, s.b + 16 * lane());
       for (int j = 0; j < 4; ++j) p.c[4 * lane() + j] = read<float>(s.b + 128 * j + 4 * lane());"""
     packed = run(body, x, (32, 32), x, (32, 32), (32, 4), warps=1).view(np.uint8)
     np.testing.assert_array_equal(packed, x.clip(-448, 448).astype(Dtype.fp8_e4m3.numpy).view(np.uint8))

@@ -65,15 +65,23 @@ struct Merger {
 RTC_FN State with_sink(const Output& output, int head, const State& state) {
   if (!output.sinks.data) return state;
   Merger merger;
-  merger.add({state, State{{}, load_float(at(output.sinks, head), output.sinks.dtype)}});
+  const float sink = load_float(at(output.sinks, head), output.sinks.dtype);
+  merger.add({state, State{{}, min(sink, 3e38f)}});  // an infinite one takes all the weight
   return merger.result();
 }
 
-// Adds the sink, and stores four channels of a row.
-RTC_FN void store_result(const Output& output, int row, int query, int head, int channel, State state) {
-  state = with_sink(output, head, state);
+// A row's state over all its keys, as it is stored.
+RTC_FN State finished(const Output& output, int head, const State& bare) {
+  State state = with_sink(output, head, bare);
   const float scale = load_scale(output.scale);
   if (scale != 1) state.out = map<float>(state.out, [&](float x) { return x / scale; });
+  if (output.bare_lse) state.lse = bare.lse == -kInf ? kInf : bare.lse;
+  return state;
+}
+
+// Finishes and stores four channels of a row.
+RTC_FN void store_result(const Output& output, int row, int query, int head, int channel, State state) {
+  state = finished(output, head, state);
   row_of(output.out, row, query, head, output.width).store(channel, state.out);
   if (channel == 0 && output.lse.data) write(at(output.lse, row, query, head), state.lse);
 }

@@ -1,4 +1,4 @@
-// The end of a prefill item for one warp's sixteen rows: from the weighted values to memory.
+// The end of attention for one warp's sixteen rows: from the weighted values to memory.
 #pragma once
 #include "attention/merge.cuh"
 #include "attention/softmax.cuh"
@@ -12,6 +12,8 @@ struct ResultRows {
   char* to[kCols];
   float factor[kCols];
   bool exists[kCols];
+
+  ResultRows() = default;
 
   // With `has_sums`, every row of `sums` holds what to divide by.
   template <class Block>

@@ -105,6 +105,19 @@ RTC_FN Share find_share(const Batch& batch, const Schedule& schedule, int tile_k
 // What the merge needs to know of a task. It was cut if the two parts differ.
 struct alignas(16) Span { int first_part, last_part, q_row, tokens; };
 
+// One thread of each part calls these two for the merge: the first for each of its tasks.
+RTC_FN void note_span(const Partials& partials, const Share& share, int part, int index, const Task& task) {
+  if (!partials.spans) return;
+  Span& span = reinterpret_cast<Span*>(partials.spans)[index];
+  if (share.opens(index)) span.first_part = part, span.q_row = task.q_row, span.tokens = task.tokens;
+  if (share.closes(index)) span.last_part = part;
+}
+
+RTC_FN void note_open_task(const Partials& partials, const Share& share, int part) {
+  const int last = share.to.task;
+  if (partials.open_tasks) write(partials.open_tasks + 4 * part, share.has(last) && share.opens(last) ? last : -1);
+}
+
 // Where a piece leaves its partial result. A part continues at most one task and opens at most one
 // that it cannot finish, so parts + min(parts, tasks) slots serve any lengths.
 RTC_FN int partial_slot(int parts, int part, int task, bool opens_task) {

@@ -71,7 +71,8 @@ RTC_FN Task describe_tokens(const Batch& batch, int sequence, int q_row, int own
   return task;
 }
 
-// A task of the decode kernel: a whole sequence, or one token of a packed q.
+// A task of a decode kernel: a whole sequence, or a row of a packed q. There, every q_len-th token of a sequence
+// takes those after it along.
 RTC_FN Task describe_task(const Batch& batch, int index) {
   int sequence = index, q_row = index, owned = batch.q_len;
   Range tokens = {0, owned};
@@ -81,7 +82,8 @@ RTC_FN Task describe_task(const Batch& batch, int index) {
     const Range rows = query_rows(batch, sequence);
     if (!rows.contains(index)) return {0, q_row, 1};
     owned = rows.size();
-    tokens = {index - rows.begin, index - rows.begin + 1};
+    tokens = {index - rows.begin, min(index - rows.begin + batch.q_len, owned)};
+    if (tokens.begin % batch.q_len) return {};
   } else if (batch.packing == Packing::short_sequences) {
     const Range rows = query_rows(batch, sequence);
     if (rows.is_empty() || rows.size() > batch.q_len) return {};

@@ -1,7 +1,7 @@
 // Finishes the tasks that a decode kernel cut into pieces.
 //
-// A warp takes `channel_lanes` * 4 channels of one row, and its lanes share out the pieces. With
-// few rows there are many pieces, and the host then picks a narrow slice: more warps, and more
+// A warp takes `channel_lanes` * 4 channels of some rows of one task, and its lanes share out the pieces.
+// With few rows there are many pieces, and the host then picks a narrow slice: more warps, and more
 // loads in flight for each channel. The order of the sum is fixed, so the bits are too.
 #include "attention/merge.cuh"
 #include "attention/schedule.cuh"
@@ -11,21 +11,8 @@ namespace rtc {
 
 constexpr int kLoadsInFlight = 9;
 
-RTC_KERNEL(merge_pieces, MergePiecesParams, kWarps) {
-  const u32 warp = warp_in_grid<kWarps>(), task_row = warp / p.slices;
-  const int task = task_row / p.partials.rows, row = task_row % p.partials.rows;
-  const int token = row / p.output.heads, head = row % p.output.heads;
-  const int channel = (warp % p.slices * p.channel_lanes + lane() % p.channel_lanes) * 4;
+RTC_FN State merge(const MergePiecesParams& p, int task, const Span& span, const PartialQuad& partial) {
   const int piece_lane = lane() / p.channel_lanes, piece_lanes = kLanes / p.channel_lanes;
-  const bool has_channels = channel < p.output.width;
-  const PartialQuad partial(p.partials, row, has_channels ? channel : 0);
-  admit_next_kernel();  // first, so that it can take each processor as the decode kernel leaves it
-  wait_for_previous_kernel();
-  if (task >= p.tasks) return;
-
-  const Span span = read<Span>(p.partials.spans + i64(task) * sizeof(Span));
-  if (span.first_part == span.last_part || token >= span.tokens) return;
-
   Merger merger;
 #pragma unroll 1
   for (int first = span.first_part + piece_lane; first <= span.last_part; first += kLoadsInFlight * piece_lanes) {
@@ -40,7 +27,28 @@ RTC_KERNEL(merge_pieces, MergePiecesParams, kWarps) {
     merger.add(states);
   }
   merger.join_lanes(p.channel_lanes);
-  if (has_channels && piece_lane == 0) store_result(p.output, span.q_row, token, head, channel, merger.result());
+  return merger.result();
+}
+
+RTC_KERNEL(merge_pieces, MergePiecesParams, kWarps) {
+  const u32 warp = warp_in_grid<kWarps>(), task_row = warp / p.slices;
+  const int channel = (warp % p.slices * p.channel_lanes + lane() % p.channel_lanes) * 4;
+  const bool has_channels = channel < p.output.width;
+  int task = task_row / p.row_step;
+  u32 row = task_row % p.row_step;
+  admit_next_kernel();  // first, so that it can take each processor as the decode kernel leaves it
+  wait_for_previous_kernel();
+  if (task >= p.candidates) return;
+  if (p.partials.open_tasks) task = read<int>(p.partials.open_tasks + 4 * task);
+  if (task < 0) return;
+
+  const Span span = read<Span>(p.partials.spans + i64(task) * sizeof(Span));
+  if (span.first_part == span.last_part) return;
+#pragma unroll 1
+  for (const u32 heads = p.output.heads; row < span.tokens * heads; row += p.row_step) {
+    const State state = merge(p, task, span, PartialQuad(p.partials, row, has_channels ? channel : 0));
+    if (has_channels && lane() < p.channel_lanes) store_result(p.output, span.q_row, row / heads, row % heads, channel, state);
+  }
 }
 
 }  // namespace rtc

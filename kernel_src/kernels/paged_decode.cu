@@ -212,16 +212,13 @@ RTC_KERNEL(paged_decode, DecodeParams, kWarps) {
     follow_previous_kernel();
   }
 
+  const bool takes_notes = column_index == 0 && lane() == 0;
+  if (takes_notes) note_open_task(p.partials, share, part);
 #pragma unroll 1
   for (int index = share.from.task; share.has(index); ++index) {
     const Task task = describe_task(p.batch, index);
     const bool opens = share.opens(index), closes = share.closes(index);
-    if (p.partials.spans && column_index == 0 && lane() == 0) {
-      Span& span = reinterpret_cast<Span*>(p.partials.spans)[index];
-      if (opens) span.first_part = part;
-      if (opens) span.q_row = task.q_row, span.tokens = task.tokens;
-      if (closes) span.last_part = part;
-    }
+    if (takes_notes) note_span(p.partials, share, part, index, task);
     if (task.tokens == 0) continue;
 
     attend_to_keys(p, task, column, share.keys(index, task, kTileKeys), memory);

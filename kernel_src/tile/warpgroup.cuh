@@ -18,6 +18,13 @@ struct Descriptor {
   // The high word gives the swizzle, and 1,024 bytes from one group of eight rows to the next.
   RTC_FN u64 at_byte(u32 byte) const { return u64(0x40000040) << 32 | (low + byte / 16); }
 
+  // The same rows from a later slab on.
+  RTC_FN Descriptor from_byte(u32 byte) const {
+    Descriptor rest = *this;
+    rest.low += byte / 128 * (kSlabStride / 16);
+    return rest;
+  }
+
   // Step s of a sum along the rows, which takes 32 bytes of each, or across them, which takes 16 rows.
   RTC_FN u64 along(int s) const { return at_byte(s / 4 * kSlabStride + s % 4 * 32); }
   RTC_FN u64 across(int s) const { return at_byte(s * 16 * 128); }
@@ -75,7 +82,7 @@ RTC_FN void transpose_bytes(Transposed& to, const SharedTile<kType, kKeys, kChan
     for (int n = 0; n < kKeys / 32; ++n) {
       const u32 sorted[4] = {permute_bytes(r[n][0], r[n][1], first), permute_bytes(r[n][0], r[n][1], second),
                              permute_bytes(r[n][2], r[n][3], first), permute_bytes(r[n][2], r[n][3], second)};
-      stmatrix(sorted, to.in_block(channel, 32 * n, row, me / 16 * 16));
+      stmatrix<false>(sorted, to.in_block(channel, 32 * n, row, me / 16 * 16));
     }
   }
 }

@@ -42,12 +42,16 @@ RTC_FN u32 widen(u32 bytes) {
   }
 }
 
-// Eight bytes as eight fp16 or bf16, in order. bf16 holds them exactly too.
-template <Dtype kType, Dtype kWide>
-RTC_FN Vector<u32, 4> widen_in_order(u32 first, u32 second) {
-  const auto pair = [](u32 bytes, int shift) {
+struct Unscaled {};
+RTC_FN float operator*(float x, Unscaled) { return x; }
+
+// Eight bytes as eight fp16 or bf16, in order. bf16 holds them exactly too; with a float `scale` they are rounded.
+template <Dtype kType, Dtype kWide, class Scale = Unscaled>
+RTC_FN Vector<u32, 4> widen_in_order(u32 first, u32 second, Scale scale = {}) {
+  const auto pair = [&](u32 bytes, int shift) {
     const u16 low = widen<kType, 0>(bytes) >> shift, high = widen<kType, 1>(bytes) >> shift;
-    return kWide == Dtype::fp16 ? low | u32(high) << 16 : pack<kWide>(fp16_to_float(low), fp16_to_float(high));
+    if constexpr (kWide == Dtype::fp16 && __is_empty(Scale)) return low | u32(high) << 16;
+    else return pack<kWide>(fp16_to_float(low) * scale, fp16_to_float(high) * scale);
   };
   return {{pair(first, 0), pair(first, 16), pair(second, 0), pair(second, 16)}};
 }

@@ -74,6 +74,16 @@ def check_cache(values: View) -> None:
         )
 
 
+def stand_in(program: Program, empty: View) -> View:
+    """In place of keys [pages, block_size, Hk, D] of which there are none: a kernel may read a row that it ignores."""
+    shape = (1, max(empty.shape[1], 1), *empty.shape[2:])
+    return program.scratch(empty.dtype, shape[3]).relaid(shape, (0, 0, 0, empty.dtype.itemsize))
+
+
+def readable_per_head(program: Program, view: View | None) -> View | None:
+    return copied(program, view, Dtype.fp32) if view is not None and view.dtype in FP8 else view
+
+
 def _readable(program: Program, problem: Attention[View], keeps_fp8: bool) -> Attention[View]:
     """With copies of the arrays that the kernels cannot read as they lie."""
 
@@ -83,13 +93,9 @@ def _readable(program: Program, problem: Attention[View], keeps_fp8: bool) -> At
 
     def keys(stored: Scaled[View]) -> Scaled[View]:
         view = stored.values
-        if view.size == 0:  # a kernel may read a row that it then ignores
-            shape = (1, max(view.shape[1], 1), *view.shape[2:])
-            return Scaled(program.scratch(view.dtype, view.shape[3]).relaid(shape, (0, 0, 0, view.dtype.itemsize)))
+        if view.size == 0:
+            return Scaled(stand_in(program, view))
         return stored if view.has_vector_rows else replace(stored, values=copied(program, view, view.dtype))
-
-    def per_head(view: View | None) -> View | None:
-        return copied(program, view, Dtype.fp32) if view is not None and view.dtype in FP8 else view
 
     q, kv_dtype = problem.q.values, problem.k.values.dtype
     dtype = q.dtype if q.dtype in HALVES or keeps_fp8 else kv_dtype if kv_dtype in HALVES else Dtype.bf16
@@ -99,6 +105,6 @@ def _readable(program: Program, problem: Attention[View], keeps_fp8: bool) -> At
         value_q=problem.value_q and queries(problem.value_q, dtype),
         k=keys(problem.k),
         v=keys(problem.v),
-        sinks=per_head(problem.sinks),
-        alibi_slopes=per_head(problem.alibi_slopes),
+        sinks=readable_per_head(program, problem.sinks),
+        alibi_slopes=readable_per_head(program, problem.alibi_slopes),
     )

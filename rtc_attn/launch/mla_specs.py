@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 
 from rtc_attn.dtypes import Dtype
 from rtc_attn.launch.targets import Target
-from rtc_attn.launch.tiles import ceil_div
+from rtc_attn.launch.tiles import ceil_div, round_up
 from rtc_attn.problems import GroupScales
 
 MAX_LATENT_DIM = 512
 MAX_ROPE_DIM = 576
 HOPPER_ROWS = 64
 SLAB_CHANNELS = 64
+PIECES_BYTES = 624
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class MlaSpec:
 
     @functools.cached_property
     def tiles(self) -> MlaTiles:
-        return _hopper_tiles(self) if self.is_hopper else _warp_tiles(self.target, self.shape, self.rows)
+        return _hopper_tiles(self) if self.is_hopper else _warp_tiles(self)
 
     @property
     def warps(self) -> int:
@@ -114,9 +115,30 @@ def mla_specs(target: Target, shape: MlaShape) -> list[MlaSpec]:
     return [MlaSpec(target, shape, rows, *pair) for rows in row_choices(target, shape) for pair in flags]
 
 
-def _warp_tiles(target: Target, shape: MlaShape, rows: int) -> MlaTiles:
-    raise NotImplementedError
+def _notes_bytes(spec: MlaSpec, keys: int) -> int:
+    return 17 * keys if spec.extras or spec.shape.group_scales else keys + 16
+
+
+def _warp_tiles(spec: MlaSpec) -> MlaTiles:
+    """A tile has as many keys as the block has rows. Two blocks a processor hide each other's barriers."""
+    target, keys, warps = spec.target, spec.rows, spec.rows // 4
+    stage = keys * spec.shape.slabs * 2 * SLAB_CHANNELS + _notes_bytes(spec, keys)
+    rest = warps * keys * 16 * 4 + PIECES_BYTES + 128
+    fewest, most = (1, 1) if target.is_amd else (2, 4)  # AMD copies through registers, so a second stage hides nothing
+    resident = 2 if warps == 4 and 2 * (fewest * stage + rest) + 1024 <= target.shared_bytes else 1
+    stages = min(((target.shared_bytes + 1024) // resident - 1024 - rest) // stage, most)
+    constants = {"kStages": stages, "kLoaders": warps * target.lanes, "kRowLanes": target.lanes // 4}
+    return MlaTiles(keys, warps, stages * stage + rest, resident, constants)
+
+
+TUNE: dict[str, int] = {}
 
 
 def _hopper_tiles(spec: MlaSpec) -> MlaTiles:
-    raise NotImplementedError
+    keys = TUNE.get("keys", 32)
+    stage = keys * 9 * 2 * SLAB_CHANNELS + _notes_bytes(spec, keys) + 4 * HOPPER_ROWS + 16
+    rest = HOPPER_ROWS * (2 * SLAB_CHANNELS + 8) + PIECES_BYTES
+    stages = TUNE.get("stages", (spec.target.shared_bytes - rest) // stage)
+    constants = {"kStages": stages, "kLoaders": 256, "kRowLanes": 8, "kLead": TUNE.get("lead", 3 if stages > 4 else 2)}
+    constants |= {"kSignalStep": TUNE.get("signal", 28), "kEvict": bool(TUNE.get("evict", 1))}
+    return MlaTiles(keys, 12, round_up(stages * stage + rest, 128), 1, constants)

@@ -1,17 +1,21 @@
-"""The parts of an attention problem as the structs that the decode and prefill kernels share."""
+"""The parts of an attention problem as the structs that the attention kernels share."""
 
 from __future__ import annotations
 
 from rtc_attn.launch import params
 from rtc_attn.launch.params import Tensor, tensor
-from rtc_attn.problems import Attention, Batch, Packing
+from rtc_attn.launch.structs import TensorMap
+from rtc_attn.problems import AnyAttention, Attention, Batch, Packing
 from rtc_attn.views import View
+
+
+def changes_scores(problem: AnyAttention[View]) -> bool:
+    return problem.softcap > 0 or any((problem.alibi_slopes, problem.bias, problem.mask, problem.tree_mask))
 
 
 def has_extras(problem: Attention[View]) -> bool:
     """Whether the problem needs more than the plain kernels do."""
-    arrays = (problem.alibi_slopes, problem.bias, problem.mask, problem.tree_mask)
-    return problem.softcap > 0 or any(x is not None for x in (*arrays, problem.k.per_token, problem.v.per_token))
+    return changes_scores(problem) or any((problem.k.per_token, problem.v.per_token))
 
 
 def per_query(batch: Batch[View], view: View | None) -> Tensor:
@@ -19,6 +23,17 @@ def per_query(batch: Batch[View], view: View | None) -> Tensor:
     if view is not None and batch.packing is not Packing.batched:
         view = view.relaid(view.shape, (view.strides[0], view.strides[0], *view.strides[2:]))
     return tensor(view)
+
+
+def tensor_map(view: View, *box: int) -> TensorMap:
+    """For boxes of 128 bytes of the last axis, by `box` along the two before it, innermost first."""
+    itemsize = view.dtype.itemsize
+    strides = tuple(stride if size > 1 else 16 for size, stride in zip(view.shape, view.strides, strict=True))
+    return TensorMap(view.address, itemsize, view.shape[::-1], strides[2::-1], (128 // itemsize, *box, 1))
+
+
+def key_map(keys: View, box_keys: int) -> TensorMap:
+    return tensor_map(keys.transposed(0, 2, 1, 3), box_keys, 1)
 
 
 def batch_of(batch: Batch[View]) -> params.Batch:
@@ -59,7 +74,7 @@ def cache_of(problem: Attention[View]) -> params.PagedCache:
     )
 
 
-def scoring_of(problem: Attention[View]) -> params.Scoring:
+def scoring_of(problem: AnyAttention[View]) -> params.Scoring:
     return params.Scoring(
         scale=problem.scale,
         softcap=problem.softcap,
@@ -71,6 +86,6 @@ def scoring_of(problem: Attention[View]) -> params.Scoring:
     )
 
 
-def output_of(problem: Attention[View]) -> params.Output:
+def output_of(problem: AnyAttention[View]) -> params.Output:
     out, lse = (per_query(problem.batch, view) for view in (problem.out, problem.lse))
     return params.Output(out, lse, tensor(problem.sinks), tensor(problem.out_scale), *problem.out.shape[2:])

@@ -101,11 +101,13 @@ class Output:
     scale: Tensor
     heads: I32
     width: I32
+    bare_lse: I32 = False  # the LSE leaves out the sink, and is +inf for a row that sees no key
 
 
 @dataclass(frozen=True)
 class Partials:
     spans: Pointer = None  # none if no task can be cut
+    open_tasks: Pointer = None  # with more tasks than parts: the one that each part opens and cannot finish, or -1
     out: Pointer = None
     lse: Pointer = None
     rows: U32 = 0  # (token, head) pairs of a task
@@ -129,10 +131,11 @@ class DecodeParams:
 
 @dataclass(frozen=True)
 class MergePiecesParams:
-    tasks: I32
+    candidates: I32  # tasks that may have been cut
     parts: I32
     slices: U32  # warps a row
     channel_lanes: U32
+    row_step: U32  # between the rows of a warp
     partials: Partials
     output: Output
 

@@ -11,7 +11,6 @@ from rtc_attn.launch.params import Rules, tensor
 from rtc_attn.launch.program import Program
 from rtc_attn.launch.rows import launch_merge_states
 from rtc_attn.launch.specs import PrefillShape, PrefillSpec
-from rtc_attn.launch.structs import TensorMap
 from rtc_attn.launch.tiles import ceil_div
 from rtc_attn.problems import Attention, MergeStates, Packing
 from rtc_attn.views import View
@@ -159,15 +158,7 @@ def _box_keys(spec: PrefillSpec, problem: Attention[View]) -> int:
 
 
 def _with_maps(problem: Attention[View], common: params.Prefill, box_keys: int) -> params.HopperPrefill:
-    def tensor_map(view: View, *box: int) -> TensorMap:
-        itemsize = view.dtype.itemsize
-        strides = tuple(stride if size > 1 else 16 for size, stride in zip(view.shape, view.strides, strict=True))
-        return TensorMap(view.address, itemsize, view.shape[::-1], strides[2::-1], (128 // itemsize, *box, 1))
-
     q = problem.q.values if problem.batch.packing is Packing.batched else problem.q.values.transposed(1, 0, 2, 3)
-    k_map, v_map = (
-        tensor_map(stored.values.transposed(0, 2, 1, 3), box_keys, 1) if box_keys else None
-        for stored in (problem.k, problem.v)
-    )
-    q_map = tensor_map(q, common.tiling.packed_heads, common.tiling.tile_tokens)
+    k_map, v_map = (operands.key_map(x.values, box_keys) if box_keys else None for x in (problem.k, problem.v))
+    q_map = operands.tensor_map(q, common.tiling.packed_heads, common.tiling.tile_tokens)
     return params.HopperPrefill(q_map, k_map, v_map, box_keys, common)

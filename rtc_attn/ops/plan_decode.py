@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from rtc_attn.dtypes import HALVES, INDICES, QUANTIZED, Dtype
-from rtc_attn.launch import decode
+from rtc_attn.launch import decode, mla
+from rtc_attn.launch.mla_specs import MAX_ROPE_DIM, MlaShape
 from rtc_attn.launch.params import TASK_COST
 from rtc_attn.launch.program import Chip
+from rtc_attn.launch.schedule import launch_plan
 from rtc_attn.launch.specs import HeadShape, check_head_dim
 from rtc_attn.launch.targets import TARGETS
-from rtc_attn.ops.arguments import Arguments, check_dtype, check_integer, check_shape
+from rtc_attn.launch.tiles import ceil_div
+from rtc_attn.ops.arguments import Arguments, check_dtype, check_flag, check_integer, check_shape
 from rtc_attn.ops.batch import check_batch
 from rtc_attn.ops.operation import LISTS, Operation, hashable
 from rtc_attn.problems import PlanDecode
@@ -48,6 +51,7 @@ def plan_decode(
     chunk: int | None = None,
     kv_starts: Any = None,
     out: DecodePlan | None = None,
+    mla: bool = False,
 ) -> DecodePlan:
     """Divide the keys of a batch evenly over the GPU, for `paged_attention(..., plan=)`.
 
@@ -58,11 +62,13 @@ def plan_decode(
         num_q_heads, num_kv_heads, head_dim, v_dim, q_len: the sizes of q and the caches.
         kv_dtype: the caches' dtype or `kv_format`.
         out: an earlier plan for the same sizes, to update in place, as a graph that captured it needs.
+        mla: plan for `mla_attention`. `head_dim` is then the whole key's width, and `v_dim` is 512 by default.
     """
     if out is not None and not isinstance(out, DecodePlan):
         raise TypeError(f"out is a {type(out).__name__}; it needs what plan_decode returns")
     options = {
-        "sizes": (num_q_heads, num_kv_heads, head_dim, head_dim if v_dim is None else v_dim, q_len),
+        "sizes": (num_q_heads, num_kv_heads, head_dim, (512 if mla else head_dim) if v_dim is None else v_dim, q_len),
+        "is_mla": mla,
         "kv_dtype": kv_dtype,
         "window": hashable(window),
         "chunk": chunk,
@@ -74,29 +80,46 @@ def plan_decode(
 
 
 def _check(
-    args: Arguments, sizes: tuple[object, ...], kv_dtype: object, window: object, chunk: object
+    args: Arguments, sizes: tuple[object, ...], is_mla: object, kv_dtype: object, window: object, chunk: object
 ) -> PlanDecode[View]:
     names = ("num_q_heads", "num_kv_heads", "head_dim", "v_dim", "q_len")
     heads, kv_heads, head_dim, v_dim, q_len = (check_integer(*named, 1) for named in zip(names, sizes, strict=True))
     if heads % kv_heads:
         raise ValueError(f"num_q_heads is {heads}; it needs a multiple of num_kv_heads, {kv_heads}")
     dtype = check_dtype("kv_dtype", kv_dtype, (*(HALVES if args.chip else args.floats), *QUANTIZED))
-    check_head_dim("head_dim", head_dim, dtype)
-    check_head_dim("v_dim", v_dim, dtype)
-
-    chip = args.chip or _CPU_PLANS_FOR
-    spec = decode.decode_spec(chip, HeadShape(Dtype.bf16, dtype, head_dim, v_dim, 1, heads // kv_heads), q_len)
-    shape = (decode.balanced_parts(chip, spec, kv_heads, q_len) + 1, 2)
-    cuts = args.optional("out", [Dtype.int32]) or args.result("out", Dtype.int32, shape)
-    check_shape(cuts, shape, "and so was planned for other sizes")
     (count,) = args.array("seq_lens", INDICES, "[B]").shape
-    return PlanDecode(check_batch(args, count, "seq_lens", count, q_len, True, window, chunk), spec.tiles.keys, cuts)
+    chip, shape = args.chip or _CPU_PLANS_FOR, HeadShape(Dtype.bf16, dtype, head_dim, v_dim, 1, heads // kv_heads)
+    divide = _divide_mla if check_flag("mla", is_mla) else _divide
+    parts, tile_keys = divide(chip, shape, kv_heads, q_len, count)
+    cuts = args.optional("out", [Dtype.int32]) or args.result("out", Dtype.int32, (parts + 1, 2))
+    check_shape(cuts, (parts + 1, 2), "and so was planned for other sizes")
+    return PlanDecode(check_batch(args, count, "seq_lens", count, q_len, True, window, chunk), tile_keys, cuts)
+
+
+def _divide(chip: Chip, shape: HeadShape, kv_heads: int, q_len: int, sequences: int) -> tuple[int, int]:
+    """The number of parts, and the keys of a tile."""
+    check_head_dim("head_dim", shape.head_dim, shape.kv_dtype)
+    check_head_dim("v_dim", shape.v_dim, shape.kv_dtype)
+    spec = decode.decode_spec(chip, shape, q_len)
+    return decode.balanced_parts(chip, spec, kv_heads, q_len), spec.tiles.keys
+
+
+def _divide_mla(chip: Chip, shape: HeadShape, kv_heads: int, q_len: int, sequences: int) -> tuple[int, int]:
+    dtype, v_dim, rope_dim = shape.kv_dtype, shape.v_dim, shape.head_dim - shape.v_dim
+    check_head_dim("v_dim", v_dim, dtype)
+    if not 0 <= rope_dim <= MAX_ROPE_DIM:
+        raise ValueError(
+            f"head_dim is {shape.head_dim}; with mla it needs v_dim, {v_dim}, and up to {MAX_ROPE_DIM} more"
+        )
+    rows = q_len * shape.gqa_ratio
+    spec = mla.mla_spec(
+        chip, MlaShape(dtype if dtype in HALVES else Dtype.bf16, dtype, dtype, v_dim, rope_dim, v_dim), rows
+    )
+    return mla.balanced_parts(chip, spec, kv_heads * ceil_div(rows, spec.rows), sequences), spec.tiles.keys
 
 
 def _check_indices(problem: PlanDecode[View], host: Host) -> None:
     sequences.check_lengths(host(problem.batch))
 
 
-_OPERATION = Operation(
-    _check, decode.launch_plan, lambda problem: sequences.plan_decode(problem, TASK_COST), _check_indices
-)
+_OPERATION = Operation(_check, launch_plan, lambda problem: sequences.plan_decode(problem, TASK_COST), _check_indices)

@@ -60,11 +60,15 @@ RTC_FN void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensorma
 
 // Copies the map's box at (x, y, z, w), innermost first, with the 128-byte swizzle. Elements outside
 // the tensor arrive as zeros, and count towards the barrier's bytes like any other.
+template <bool kReadOnce = false>
 RTC_FN void tma_load(void* smem, const TensorMap& map, Mbarrier& barrier, int x, int y, int z, int w) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%3, %4, %5, %6}], [%2];"
-               :: "r"(shared_address(smem)), "l"(&map), "r"(shared_address(&barrier)), "r"(x), "r"(y), "r"(z), "r"(w)
-               : "memory");
+#define RTC_TMA_LOAD(hint, policy, ...)                                                                      \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" hint            \
+               " [%0], [%1, {%3, %4, %5, %6}], [%2]" policy ";"                                              \
+               :: "r"(shared_address(smem)), "l"(&map), "r"(shared_address(&barrier)), __VA_ARGS__ : "memory")
+  if constexpr (kReadOnce) RTC_TMA_LOAD(".L2::cache_hint", ", %7", "r"(x), "r"(y), "r"(z), "r"(w), "l"(evict_first()));
+  else RTC_TMA_LOAD("", "", "r"(x), "r"(y), "r"(z), "r"(w));
+#undef RTC_TMA_LOAD
 }
 
 // Asks L2 for such a box.
@@ -73,10 +77,14 @@ RTC_FN void tma_prefetch(const TensorMap& map, int x, int y, int z, int w) {
                :: "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w));
 }
 
-// The mirror of ldmatrix<false>.
+// The mirror of ldmatrix.
+template <bool kTransposed>
 RTC_FN void stmatrix(const u32 (&r)[4], void* smem_row) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
-               :: "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(shared_address(smem_row)) : "memory");
+#define RTC_STMATRIX(form)                                                              \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" form ".shared.b16 [%4], {%0, %1, %2, %3};" \
+               :: "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(shared_address(smem_row)) : "memory")
+  if constexpr (kTransposed) RTC_STMATRIX(".trans"); else RTC_STMATRIX("");
+#undef RTC_STMATRIX
 }
 
 // Byte n of the result is byte (selector >> 4 n) % 8 of high:low.
@@ -106,7 +114,8 @@ RTC_FN void pin(u32& x) { asm volatile("" : "+r"(x) :: "memory"); }
 
 // c[64][kWidth] = a[64][32 bytes] b[32 bytes][kWidth] + (accumulates ? c : 0), for fp16, bf16 or e4m3.
 // `c` is this thread's kWidth / 2 values, `a` a descriptor or four registers, and `b` a descriptor of
-// rows that run along the summed axis, or with kTransposed (16-bit only) across it.
+// rows that run along the summed axis, or with kTransposed (16-bit only) across it. kTransposedA says
+// the same of a descriptor `a`.
 template <int kWidth>
 struct Wgmma;
 
@@ -127,10 +136,10 @@ struct Wgmma;
 #define RTC_DEFINE_WGMMA(width, c_list, x0, x1, x2, x3, x4, x5, x6)                                          \
   template <>                                                                                                \
   struct Wgmma<width> {                                                                                      \
-    template <Dtype kType, bool kTransposed>                                                                 \
+    template <Dtype kType, bool kTransposed, bool kTransposedA = false>                                      \
     static RTC_FN void start(float* c, u64 a, u64 b, bool accumulates) {                                     \
-      RTC_WGMMA_BY_TYPE(width, c_list, x3, x0, x1, "0, " x2,                                                 \
-                        "l"(b), "r"(int(accumulates)), "n"(int(kTransposed)), "l"(a));                       \
+      RTC_WGMMA_BY_TYPE(width, c_list, x3, x0, x1, x4 ", " x2, "l"(b), "r"(int(accumulates)),                \
+                        "n"(int(kTransposed)), "l"(a), "n"(int(kTransposedA)));                              \
     }                                                                                                        \
     template <Dtype kType, bool kTransposed>                                                                 \
     static RTC_FN void start(float* c, const u32 (&a)[4], u64 b, bool accumulates) {                         \

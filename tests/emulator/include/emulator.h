@@ -62,7 +62,7 @@ void tma_load(void* to, const void* map, u64* barrier, int x, int y, int z, int 
 struct WgmmaForm {
   Format format;
   short width;
-  bool transposed;
+  bool transposed, transposed_a;
 };
 void wgmma_fence();
 void wgmma_start(WgmmaForm form, float* c, const u32* a_registers, u64 a, u64 b, bool accumulates);

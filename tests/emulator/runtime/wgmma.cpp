@@ -32,6 +32,13 @@ struct Operands {
     if (lanes->a_registers) {
       for (int l = 0; l < 32; ++l)
         for (int j = 0; j < 4; ++j) a.of_lane(l, j) = lanes[l].a_registers[j];
+    } else if (lanes->form.transposed_a) {
+      unsigned short columns[16][64];
+      Descriptor(lanes->a).read_mn_major(reinterpret_cast<u32*>(columns), 64);
+      for (int i = 0; i < 16 * 8; ++i) {
+        const int row = current_warp() % 4 * 16 + i / 8, k = i % 8 * 2;
+        a.words[i % 8][i / 8] = columns[k][row] | u32(columns[k + 1][row]) << 16;
+      }
     } else {
       u32 rows[16 * 8];
       Descriptor(lanes->a).read_k_major(rows, current_warp() % 4 * 16, 16);

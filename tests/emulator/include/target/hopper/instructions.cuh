@@ -27,11 +27,17 @@ struct Mbarrier {
   void wait(u32 parity) { emulator::mbarrier_wait(&state, parity); }
 };
 
-inline void tma_load(void* smem, const TensorMap& map, Mbarrier& barrier, int x, int y, int z, int w) {
+template <bool kReadOnce = false>
+void tma_load(void* smem, const TensorMap& map, Mbarrier& barrier, int x, int y, int z, int w) {
   emulator::tma_load(smem, &map, &barrier.state, x, y, z, w);
 }
 
-inline void stmatrix(const u32 (&r)[4], void* smem_row) { emulator::stmatrix(r, smem_row); }
+template <bool kTransposed>
+void stmatrix(const u32 (&r)[4], void* smem_row) {
+  u32 rows[4];
+  for (int i = 0; i < 4; ++i) rows[i] = kTransposed ? movmatrix(r[i]) : r[i];
+  emulator::stmatrix(rows, smem_row);
+}
 
 inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
   const u64 bytes = u64(high) << 32 | low;
@@ -49,15 +55,15 @@ template <int kWidth>
 struct Wgmma {
   static_assert(kWidth % 8 == 0 && kWidth >= 16 && kWidth <= 256);
 
-  template <Dtype kType, bool kTransposed>
+  template <Dtype kType, bool kTransposed, bool kTransposedA = false>
   static constexpr emulator::WgmmaForm form() {
-    static_assert(!kTransposed || kType != Dtype::fp8_e4m3, "8-bit wgmma cannot transpose");
-    return {emulated_format<kType>(), kWidth, kTransposed};
+    static_assert(!(kTransposed || kTransposedA) || kType != Dtype::fp8_e4m3, "8-bit wgmma cannot transpose");
+    return {emulated_format<kType>(), kWidth, kTransposed, kTransposedA};
   }
 
-  template <Dtype kType, bool kTransposed>
+  template <Dtype kType, bool kTransposed, bool kTransposedA = false>
   static void start(float* c, u64 a, u64 b, bool accumulates) {
-    emulator::wgmma_start(form<kType, kTransposed>(), c, nullptr, a, b, accumulates);
+    emulator::wgmma_start(form<kType, kTransposed, kTransposedA>(), c, nullptr, a, b, accumulates);
   }
 
   // `a` is read again at the wait, to see that it has not changed, so it must not be a temporary.

@@ -1,0 +1,71 @@
+// How the Summers of mla_hopper.cu follow the stream. A whole tile of keys that needs no conversion comes as TMA
+// boxes, a slab from each warp. Any other is copied row by row, and published kLead tiles before its own P V.
+#pragma once
+#include "kernels/mla_hopper_shared.cuh"
+
+namespace rtc {
+
+constexpr bool kMayUseBoxes = !kSparse && kKvDtype == kDtype && kRopeDtype == kDtype;
+
+struct Loader {
+  const HopperMla& p;
+  Shared& smem;
+  int warp;
+  Stream stream = {p.common, smem.pieces};
+  u32 unpublished = 0;    // the Content of each tile that was started by rows, two bits each, the newest lowest
+  bool is_boxed = false;  // the next tile
+
+  RTC_FN u32 first_slot() const { return stream.piece().task.first_slot + stream.key(); }
+
+  RTC_FN void look_up() {
+    is_boxed = kMayUseBoxes && p.box_keys && stream.step >= 0 && stream.key() + kTileKeys <= stream.piece().keys.end &&
+               (first_slot() & p.box_keys - 1) == 0;
+    if (is_boxed) stream.entries[0] = stream.page_of(first_slot() + min<u32>(lane() * p.box_keys, kTileKeys - 1));
+    else stream.look_up();
+  }
+
+  RTC_FN void start_boxes(Tile& tile, Mbarrier& barrier) const {
+    const Place mine = stream.place_in(stream.entries[0], first_slot() + lane() * p.box_keys);
+    const int head = uniform(smem.pieces.column.kv_head);
+    const bool loads_rope = kRopeDim > 0 && warp == 0;
+#pragma unroll 1
+    for (int row = 0, box = 0; row < kTileKeys; row += p.box_keys, ++box) {
+      const int page = shuffle(mine.page, box), offset = shuffle(mine.offset, box);
+      char* first_slab = tile.bytes + 128 * row;
+      if (!is_elected()) continue;
+      tma_load<kEvict>(first_slab + Tile::offset(0, 128 * warp), p.latent_map, barrier, 64 * warp, offset, head, page);
+      if (loads_rope) tma_load<kEvict>(first_slab + Tile::offset(0, kWeightsByte), p.rope_map, barrier, 0, offset, head, page);
+    }
+    sync_warp();
+    if (lane() == 0) barrier.arrive_expecting((1 + loads_rope) * 128 * kTileKeys);
+  }
+
+  RTC_FN void refill(u32 stage) {
+    unpublished <<= 2;
+    if (is_boxed) {
+      start_boxes(smem.tiles[stage], smem.loaded[stage]);
+      commit_copies();
+    } else {
+      const Content content = stream.start(smem.tiles[stage], smem.notes[stage]);
+      if (content == Content::nothing) return;
+      unpublished |= u32(content);
+    }
+    stream.advance();
+    look_up();
+  }
+
+  // Publishes the tile kLead after that of `stage`, which has not been refilled yet.
+  RTC_FN void publish(u32 stage) {
+    constexpr int kNewer = kStages - 1 - kLead;
+    const Content content = Content(unpublished >> 2 * kNewer & 3);
+    if (content == Content::nothing) return;
+    stage += stage + kLead < kStages ? kLead : kLead - kStages;
+    wait_for_copies<kNewer>();
+    stream.finish(content, smem.tiles[stage], smem.notes[stage]);
+    fence_async_proxy();
+    sync_warp();
+    if (lane() == 0) smem.loaded[stage].arrive();
+  }
+};
+
+}  // namespace rtc

@@ -1,0 +1,123 @@
+// Sixteen query rows of an MLA piece, held by one warp as the columns of `WideMma`: from dot products to
+// weights, and at the end to the factors of the result and its place in memory.
+#pragma once
+#include "attention/merge.cuh"
+#include "attention/result_rows.cuh"
+#include "attention/scores.cuh"
+#include "attention/softmax.cuh"
+#include "mla/stream.cuh"
+
+namespace rtc {
+
+constexpr int kKeyBlocks = kTileKeys / 16;
+constexpr int kCols = WideMma::kLaneCols;
+using Scores = WideMma::C[kKeyBlocks];
+using Factors = Vector<float, kCols>;
+
+struct QueryRows {
+  const Mla& p;
+  const Column& column;
+  const Piece& piece;
+  int first_row;
+  Range clear = piece.clear;  // a copy, so that it stays in registers
+  OnlineSoftmax<WideMma, kDtype, 4> softmax;
+  Factors dot_scale, top;  // `top` is the largest logit, for sparse attention
+
+  RTC_FN QueryRows(const Mla& p, const Column& column, const Piece& piece, int first_row)
+      : p(p), column(column), piece(piece), first_row(first_row) {
+    const Task& task = piece.task;
+#pragma unroll
+    for (int c = 0; c < kCols; ++c) {
+      const QueryRow query = query_of(c);
+      dot_scale[c] = load_scale(p.k_scale, task.sequence, column.kv_head);
+      if (!p.scales_query_parts)
+        dot_scale[c] *= load_scale(p.q[0].scale, task.sequence, column.kv_head) *
+                        load_scale(p.q[0].token_scale, task.q_row, query.token, query.head);
+      top[c] = -kInf;
+      if (!exists(c)) softmax.ignore(c);
+    }
+  }
+
+  RTC_FN bool exists(int c) const { return first_row + WideMma::col(c) < piece.rows; }
+  RTC_FN QueryRow query_of(int c) const { return {p, column, min(first_row + WideMma::col(c), piece.rows - 1)}; }
+
+  RTC_FN void dots_to_logits(Scores& s, int first_key) const {
+    if (clear.covers(first_key, kTileKeys)) {
+      update(s, [&](float x, int c, int) { return x * (p.scoring.scale * dot_scale[c] * kLog2E); });
+      return;
+    }
+#pragma unroll
+    for (int c = 0; c < kCols; ++c) {
+      const QueryRow query = query_of(c);
+      ScoreRule<kExtras> rule;
+      rule.set(p.batch, p.scoring, piece.task, query.token, query.head, dot_scale[c]);
+      rule.visible.end = min(rule.visible.end, piece.keys.is_empty() ? 0 : piece.task.length);
+      update(s, [&](float x, int x_col, int row) {
+        if (x_col != c) return x;
+        return rule.logit(p.scoring, piece.task, Key<kExtras>(p.batch, p.scoring, piece.task, first_key + row), x);
+      });
+    }
+  }
+
+  // Turns a tile's dot products into weights, and returns what the sums so far must be multiplied by.
+  RTC_FN Rescale<WideMma> weigh(WideMma::B (&weights)[kKeyBlocks], Scores& s, int first_key, u64 listed_keys) {
+    dots_to_logits(s, first_key);
+    if (kSparse && listed_keys != (u64(1) << kTileKeys) - 1)
+      update(s, [&](float x, int, int row) { return listed_keys >> row & 1 ? x : -kInf; });
+
+    float peak[kCols];
+#pragma unroll
+    for (int c = 0; c < kCols; ++c) peak[c] = kSparse ? top[c] : -kInf;
+    update(s, [&](float x, int c, int) { return peak[c] = fmaxf(peak[c], x), x; });
+#pragma unroll
+    for (int c = 0; c < kCols; ++c) top[c] = peak[c];
+    const Rescale<WideMma> rescale = softmax.prepare(peak);
+    update(s, [&](float x, int c, int) { return softmax.weigh(x, c); });
+#pragma unroll
+    for (int b = 0; b < kKeyBlocks; ++b) weights[b] = WideMma::to_b<kDtype>(s[b]);
+    return rescale;
+  }
+
+  // Returns what the sums must be multiplied by in the end. One warp that has these rows stores their LSE.
+  RTC_FN Factors finish(bool stores_lse) const {
+    const Task& task = piece.task;
+    const float v_scale = load_scale(p.k_scale, task.sequence, column.kv_head);
+    Factors factors;
+#pragma unroll
+    for (int c = 0; c < kCols; ++c) {
+      const auto [lse, inverse_sum] = softmax.finish(c);
+      const float largest = kSparse ? warp_max(top[c], WideMma::kPeers) * kLn2 : 0;
+      const QueryRow query = query_of(c);
+      const auto store = [&](const Tensor& to, int row, float value) {
+        if (to.data && stores_lse && exists(c) && WideMma::row(0) == 0)
+          write(at(to, row, query.token, query.head), value);
+      };
+      State state = {{{inverse_sum == 0 ? 0.0f : inverse_sum * v_scale}}, lse};
+      if (task.faulty) state = {{{kNaN}}, kNaN};
+      if (piece.slot < 0) state = finished(p.output, query.head, state);
+      store(piece.slot < 0 ? p.output.lse : p.partial_lse, piece.slot < 0 ? task.q_row : piece.slot, state.lse);
+      if (kSparse) store(p.max_logits, task.q_row, largest);
+      factors[c] = state.out[0];
+    }
+    return factors;
+  }
+};
+
+// Stores kBlocks * 16 channels of sixteen rows: the result, or a piece's part of it.
+template <int kBlocks>
+RTC_FN void store_rows(const Mla& p, const Column& column, const Piece& piece, int first_row, int first_channel,
+                       const WideMma::C (&sums)[kBlocks], Factors factors, WideMma::Scratch& scratch) {
+  const Tensor& out = piece.slot < 0 ? p.output.out : p.partial_out;
+  if (first_row >= piece.rows || first_channel >= kValueDim) return;
+  ResultRows rows;
+#pragma unroll
+  for (int c = 0; c < kCols; ++c) {
+    const QueryRow query(p, column, first_row + WideMma::col(c));
+    rows.to[c] = at(out, piece.slot < 0 ? piece.task.q_row : piece.slot, query.token, query.head);
+    rows.factor[c] = factors[c];
+    rows.exists[c] = first_row + WideMma::col(c) < piece.rows;
+  }
+  rows.store<kDtype, kValueDim, kBlocks>(sums, first_channel, out.dtype, scratch);
+}
+
+}  // namespace rtc

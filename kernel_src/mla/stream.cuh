@@ -1,0 +1,205 @@
+// All that an MLA block reads, as one stream of tiles: for each piece kQuerySteps tiles of queries, and then its
+// keys. The stream runs ahead of the products, from one piece into the next. kLoaders threads follow it together.
+#pragma once
+#include "mla/pieces.cuh"
+#include "mla/row_copy.cuh"
+
+namespace rtc {
+
+constexpr int kPassRows = kLoaders / kRowLanes;  // that the loading threads copy at once
+constexpr int kPasses = (kTileKeys + kPassRows - 1) / kPassRows;
+constexpr int kQuerySteps = kRows / kPassRows;
+constexpr bool kHasRowScales = kExtras || kGroupScales != GroupScales::none;
+
+// The stream is at most kStages + 1 tiles ahead of the products, and a piece has at least one tile of keys.
+constexpr int kPiecesAhead = (kStages + 1 + kQuerySteps) / (kQuerySteps + 1);
+using PieceRing = Pieces<8>;
+static_assert(2 * kPiecesAhead < 8);
+
+// What comes with a tile.
+struct TileNotes {
+  Quad scales[kHasRowScales ? kTileKeys : 1];  // a packed row's own, or one for each part
+  u8 is_listed[kTileKeys];                     // sparse: whether the index was in range
+
+  // A bit for each key that counts. All lanes of a warp call it.
+  RTC_FN u64 listed_keys() const {
+    u64 bits = 0;
+#pragma unroll
+    for (int first = 0; first < kTileKeys; first += kLanes)
+      bits |= ballot(first + lane() < kTileKeys && is_listed[(first + lane()) % kTileKeys]) << first;
+    return bits;
+  }
+};
+
+// An entry of a block table or of a list. Its words stay apart until it is used: joining them would wait for the load.
+struct Entry {
+  u32 low = ~0u, high = 0;
+
+  RTC_FN void load(const Tensor& from, const char* address) {
+    low = read<u32>(address);
+    if (from.dtype == Dtype::int64) high = read<u32>(address + 4);
+  }
+
+  RTC_FN bool is_below(u32 limit) const { return high == 0 && low < limit; }
+};
+
+enum class Content : u32 { nothing, queries, keys };
+
+struct Stream {
+  using QueryCopy = RowCopy<kDtype, kDtype, false>;
+  using KeyCopy = RowCopy<kKvDtype, kRopeDtype, !kSparse>;
+
+  const Mla& p;
+  PieceRing& pieces;
+  u32 number = 0;           // of the piece
+  int step = -kQuerySteps;  // tiles of its keys so far
+  Entry entries[kPasses];   // of this lane's keys in the next tile
+
+  RTC_FN Piece& piece() const { return pieces[number]; }
+  RTC_FN int key() const { return piece().keys.begin + step * kTileKeys; }
+  RTC_FN Content content() const {
+    return step >= 0 ? Content::keys : piece().exists() ? Content::queries : Content::nothing;
+  }
+
+  // Calls visit(pass, row) for this lane's rows of a tile of keys.
+  template <class Visit>
+  static RTC_FN void for_each_row(Visit visit) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const u32 row = pass * kPassRows + lane_row();
+      if ((pass + 1) * kPassRows <= kTileKeys || row < kTileKeys) visit(pass, row);
+    }
+  }
+
+  static RTC_FN u32 lane_row() { return thread_index() % kLoaders / kRowLanes; }
+  static RTC_FN bool leads_row() { return lane() % kRowLanes == 0; }
+
+  RTC_FN void advance() {
+    if (step >= 0 && key() + kTileKeys >= piece().keys.end) ++number, step = -kQuerySteps;
+    else ++step;
+  }
+
+  // Starts to read where the keys of the next tile lie.
+  RTC_FN void look_up() {
+    if (step < 0) return;
+    for_each_row([&](int pass, u32 row) { entries[pass] = entry_of(key() + row); });
+  }
+
+  RTC_FN bool is_in_second_list() const { return kSparse && key() >= piece().second_list_begin(); }
+  RTC_FN const KeyPool& pool() const { return p.pools[is_in_second_list()]; }
+
+  RTC_FN Entry page_of(u32 slot) const {
+    Entry page;
+    page.load(p.table, at(p.table, piece().task.cache_row, slot / p.pools[0].block_size));
+    return page;
+  }
+
+  RTC_FN Entry entry_of(int key) const {
+    const Piece& now = piece();
+    if (key >= now.keys.end) return {};
+    if constexpr (!kSparse) return page_of(now.task.first_slot + key);
+    if (is_in_second_list()) key -= now.second_list_begin();
+    else if (key >= now.first_list) return {};
+    Entry index;
+    index.load(pool().indices, at(pool().indices, now.task.q_row, QueryRow(p, pieces.column, 0).token, key));
+    return index;
+  }
+
+  // Of a key that counts. A page out of range spoils the task.
+  RTC_FN Place place_in(Entry page, u32 slot) const {
+    const Divisor& block_size = p.pools[0].block_size;
+    if (page.is_below(p.pools[0].pages)) return {page.low, slot - slot / block_size * block_size.value, true};
+    piece().task.faulty = true;
+    return {};
+  }
+
+  RTC_FN Place place_of(Entry entry, int key) const {
+    if constexpr (!kSparse) return key < piece().keys.end ? place_in(entry, piece().task.first_slot + key) : Place{};
+    if (!entry.is_below(pool().index_limit)) return {};
+    if (p.table.data) return place_in(page_of(entry.low), entry.low);
+    const u32 page = entry.low / pool().block_size;
+    return {page, entry.low - page * pool().block_size.value, true};
+  }
+
+  template <class Tile>
+  RTC_FN void start_queries(Tile& tile, TileNotes& notes) const {
+    const Task& task = piece().task;
+    const int row = (step + kQuerySteps) * kPassRows + lane_row(), kv_head = pieces.column.kv_head;
+    const bool wanted = row < piece().rows;
+    const QueryRow query(p, pieces.column, wanted ? row : 0);
+    const auto of = [&](const QueryPart& part) { return at(part.values, task.q_row, query.token, query.head); };
+    QueryCopy::start(tile, lane_row(), of(p.q[0]), of(p.q[1]), wanted);
+    if constexpr (kExtras) {
+      const QueryPart& part = p.q[lane() % 2];
+      if (p.scales_query_parts && lane() % kRowLanes < 2)
+        notes.scales[lane_row()][lane() % 2] = load_scale(part.scale, task.sequence, kv_head) *
+                                               load_scale(part.token_scale, task.q_row, query.token, query.head);
+    }
+  }
+
+  template <class Tile>
+  RTC_FN void start_keys(Tile& tile, TileNotes& notes) const {
+    for_each_row([&](int pass, u32 row) {
+      const Place place = place_of(entries[pass], key() + row);
+      const int head = kSparse ? 0 : pieces.column.kv_head;
+      const auto in = [&](const Tensor& t) { return at(t, place.page, place.offset, head); };
+      KeyCopy::start(tile, row, in(pool().latent), in(pool().rope), place.exists);
+      if (kSparse && leads_row()) notes.is_listed[row] = place.exists;
+
+      if constexpr (kHasRowScales) {
+        const u32 word = lane() % kRowLanes;
+        const auto copy_word = [&](const char* from) {
+          AsyncCopy<4> copy;
+          copy.start(&notes.scales[row][word], from, place.exists);
+          copy.release();
+        };
+        if constexpr (kGroupScales != GroupScales::none) {
+          if (word < (kGroupScales == GroupScales::floats ? 4 : 2)) copy_word(in(pool().group_scales) + 4 * word);
+        } else if (p.scales_key_parts && word < 2) {
+          const Tensor& scales = p.key_part_scales[word];
+          if (scales.data) copy_word(at(scales, piece().task.sequence, place.page, place.offset, head));
+          else notes.scales[row][word] = scales.value;
+        }
+      }
+    });
+  }
+
+  // Starts the copies of the next tile, if there is one, and commits a group of them in any case.
+  template <class Tile>
+  RTC_FN Content start(Tile& tile, TileNotes& notes) {
+    const Content started = content();
+    if (started == Content::queries) start_queries(tile, notes);
+    if (started == Content::keys) start_keys(tile, notes);
+    commit_copies();
+    return started;
+  }
+
+  // After the wait for a tile's copies, brings this lane's part of it to kDtype.
+  template <class Tile>
+  RTC_FN void finish(Content content, Tile& tile, const TileNotes& notes) const {
+    if constexpr (kHasRowScales) sync_warp();
+    if constexpr (kExtras)
+      if (content == Content::queries && p.scales_query_parts)
+        QueryCopy::scale(tile, lane_row(), notes.scales[lane_row()]);
+    if (content == Content::keys) for_each_row([&](int, u32 row) { finish_key(tile, row, notes); });
+  }
+
+  template <class Tile>
+  RTC_FN void finish_key(Tile& tile, u32 row, const TileNotes& notes) const {
+    if constexpr (kGroupScales == GroupScales::floats) {
+      KeyCopy::Latent::scale(tile, row, [&](u32 channel) { return notes.scales[row][channel / 128]; });
+    } else if constexpr (kGroupScales == GroupScales::exponents) {
+      KeyCopy::Latent::scale(tile, row, [&](u32 channel) {
+        const u32 byte = reinterpret_cast<const u8*>(&notes.scales[row])[channel / 64];
+        return byte ? power_of_two(int(byte) - 127) : 0x1p-127f;
+      });
+    } else {
+      if constexpr (kExtras)
+        if (p.scales_key_parts) return KeyCopy::scale(tile, row, notes.scales[row]);
+      KeyCopy::Latent::widen(tile, row);
+    }
+    KeyCopy::Rope::widen(tile, row);
+  }
+};
+
+}  // namespace rtc

@@ -1,0 +1,80 @@
+"""The MLA kernels' parameters. Kernels see them in "generated/params.cuh"."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from rtc_attn.launch.params import Batch, Output, Partials, Schedule, Scoring, Tensor
+from rtc_attn.launch.row_params import Tokens
+from rtc_attn.launch.structs import I32, U32, Map
+from rtc_attn.problems import GroupScales
+
+
+@dataclass(frozen=True)
+class Divisor:
+    """x // value is x * multiplier >> shift, for x below 2^31."""
+
+    value: U32
+    multiplier: U32
+    shift: U32
+
+
+def divisor(value: int) -> Divisor:
+    shift = 31 + (value - 1).bit_length()
+    return Divisor(value, -(-(1 << shift) // value), shift)
+
+
+@dataclass(frozen=True)
+class KeyPool:
+    """A cache, and for sparse attention the lists of its keys."""
+
+    latent: Tensor  # [page, slot, head, channel]
+    rope: Tensor
+    group_scales: Tensor
+    block_size: Divisor
+    pages: U32
+    index_limit: U32
+    topk: I32
+    indices: Tensor  # [row, token, entry]
+    lengths: Tensor  # [row]
+
+
+@dataclass(frozen=True)
+class QueryPart:
+    values: Tensor  # [row, token, head, channel]
+    scale: Tensor  # [sequence, KV head]
+    token_scale: Tensor  # [row, token, head]
+
+
+@dataclass(frozen=True)
+class Mla:
+    columns: U32  # blocks that have the same share of the keys
+    run_rows: U32  # (token, head) pairs that read the same keys
+    gqa_ratio: Divisor
+    keeps_tasks_whole: I32
+    scales_query_parts: I32  # each by its own scales, as it is loaded. Otherwise the first part's multiply the scores
+    scales_key_parts: I32  # likewise, by `key_part_scales`
+    schedule: Schedule
+    batch: Batch
+    table: Tensor  # [sequence, page]
+    owners: Tokens  # sparse: the sequence of each row
+    pools: Annotated[tuple[KeyPool, ...], 2]
+    q: Annotated[tuple[QueryPart, ...], 2]  # latent and rope
+    k_scale: Tensor  # [sequence, KV head]
+    key_part_scales: Annotated[tuple[Tensor, ...], 2]  # [sequence, page, slot, KV head]
+    scoring: Scoring
+    partials: Partials
+    partial_out: Tensor  # the same memory, as [slot, token, head, channel]
+    partial_lse: Tensor
+    output: Output
+    max_logits: Tensor
+
+
+@dataclass(frozen=True)
+class HopperMla:
+    latent_map: Map  # (channel, slot, head, page)
+    rope_map: Map
+    box_keys: U32  # a power of two, or 0 if TMA cannot read the cache
+    common: Mla
+
+
+DECLARED: tuple[type, ...] = (GroupScales, Divisor, KeyPool, QueryPart, Mla, HopperMla)

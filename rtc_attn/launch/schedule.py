@@ -1,0 +1,67 @@
+"""What the decode kernels share: how their keys are cut (attention/schedule.cuh), and the merge of the pieces."""
+
+from __future__ import annotations
+
+import math
+
+from rtc_attn import problems
+from rtc_attn.dtypes import Dtype
+from rtc_attn.launch import operands, params
+from rtc_attn.launch.program import Program
+from rtc_attn.launch.tiles import ceil_div
+from rtc_attn.views import View
+
+MAX_FIXED_SPLITS = 32  # bounds the scratch of batch_invariant and num_splits
+INVARIANT_CHANNEL_LANES = 8
+MERGE_WARPS_PER_PROCESSOR = 8  # a row's channels are sliced until there are this many
+RESIDENT_MERGE_WARPS = 24  # a processor; with more rows than that, a warp takes several
+
+
+def launch_plan(program: Program, problem: problems.PlanDecode[View]) -> None:
+    cuts = problem.cuts.shape[0]
+    plan = params.PlanParams(operands.batch_of(problem.batch), problem.cuts.address, cuts - 1, problem.tile_keys)
+    program.launch("plan_decode", cuts, plan)
+
+
+def fixed_schedule(batch: params.Batch, splits: int, tile_keys: int) -> params.Schedule:
+    """A narrow table only drops splits that would be empty, so it does not move any cut."""
+    shortest = params.SHORTEST_FIXED_PIECE // tile_keys * tile_keys
+    splits = max(1, min(splits, MAX_FIXED_SPLITS, ceil_div(batch.max_slots, shortest)))
+    return params.Schedule(None, batch.tasks * splits, splits)
+
+
+def balanced_schedule(batch: params.Batch, parts: int, plan: View | None) -> params.Schedule:
+    """A plan's tasks are whole sequences."""
+    fits = plan is not None and plan.shape[0] == parts + 1 and batch.tasks == batch.sequences
+    return params.Schedule(plan.address if plan and fits else None, parts, 0)
+
+
+def partials_for(program: Program, schedule: params.Schedule, tasks: int, rows: int, width: int) -> params.Partials:
+    if schedule.splits == 1 or schedule.parts == 1:
+        return params.Partials()
+    slots = schedule.parts + min(schedule.parts, tasks)
+    return params.Partials(
+        spans=program.scratch(Dtype.int32, tasks, 4).address,
+        open_tasks=program.scratch(Dtype.int32, schedule.parts).address if tasks > schedule.parts else None,
+        out=program.scratch(Dtype.fp32, slots, rows, width).address,
+        lse=program.scratch(Dtype.fp32, slots, rows).address,
+        rows=rows,
+        width=width,
+    )
+
+
+def launch_merge(
+    program: Program, tasks: int, parts: int, partials: params.Partials, output: params.Output, batch_invariant: bool
+) -> None:
+    if partials.spans is None:
+        return
+    candidates, quads, processors = min(tasks, parts), partials.width // 4, program.chip.processors
+    lanes = INVARIANT_CHANNEL_LANES  # the slice fixes the order of the sum
+    if not batch_invariant:
+        wanted = candidates * partials.rows * quads / (processors * MERGE_WARPS_PER_PROCESSOR)
+        lanes = min(2 ** max(1, math.ceil(math.log2(min(wanted, quads)))), program.chip.target.lanes)
+    slices = ceil_div(quads, lanes)
+    rows_a_warp = ceil_div(candidates * partials.rows * slices, processors * RESIDENT_MERGE_WARPS)
+    row_step = ceil_div(partials.rows, rows_a_warp)
+    merge = params.MergePiecesParams(candidates, parts, slices, lanes, row_step, partials, output)
+    program.launch("merge_pieces", candidates * row_step * slices, merge)
