@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import click
 
@@ -14,13 +16,17 @@ from rtc_attn.runtime.compilers import compiler_for
 from rtc_attn.runtime.gpu import current_gpu, import_cupy
 
 from .host_costs import measure_host_costs
-from .peers import Calls, peers_for, prefill_peers_for
+from .latents import LATENTS, Latents, LatentShape
+from .peers import Calls, mla_peers_for, peers_for, prefill_peers_for
 from .prompts import PROMPTS, Prompts, PromptShape
 from .timing import microseconds, microseconds_in_turns
 from .workloads import ALLOWED_ERROR, SHAPES, Shape, Workload, relative_error
 
+Work = TypeVar("Work", Prompts, Latents)
+
 _HEADINGS = ("", "batch x length, heads, cache", "us", "rate", "no plan", "peer / us", "peers, us")
-_ROW = "{:10} {:46} {:>7} {:>12} {:>8} {:>10}  {}"
+_ROW = "{:10} {:46} {:>7} {:>22} {:>8} {:>10}  {}"
+_UNITS = {"gb_per_s": "GB/s", "tflop_per_s": "TFLOP/s"}
 EIGHT_BIT_ALLOWANCE = 16  # times the error, where q and the weights may be rounded to 8 bits
 
 
@@ -67,38 +73,59 @@ def measure(shape: Shape) -> dict[str, Any]:
     }
 
 
-def measure_prefill(shape: PromptShape) -> dict[str, Any]:
-    work = Prompts(shape)
+def _in_turns(
+    work: Work, ours: dict[str, Calls], peers: dict[str, Callable[[Work], Calls]], allowed: float
+) -> tuple[dict[str, float], dict[str, str]]:
+    """The times of our calls and the peers', each checked first, and why any peer has none."""
 
     def checked(calls: Calls) -> Calls:
-        allowance = EIGHT_BIT_ALLOWANCE if shape.dtype.itemsize == 1 else 1
-        _check(shape, work.relative_error(calls[0]()), ALLOWED_ERROR * allowance)
+        _check(work.shape, work.relative_error(calls[0]()), allowed)
         return calls
 
-    rivals, failures = {"ours": checked(work.calls())}, {}
-    for name, make_calls in prefill_peers_for(work).items():
+    rivals, failures = {name: checked(calls) for name, calls in ours.items()}, {}
+    for name, make_calls in peers.items():
         try:
             rivals[name] = checked(make_calls(work))
         except Exception as error:
             failures[name] = _reason(error)
-    times = microseconds_in_turns({**rivals})
+    return microseconds_in_turns({**rivals}), failures
+
+
+def measure_prefill(shape: PromptShape) -> dict[str, Any]:
+    work = Prompts(shape)
+    allowance = EIGHT_BIT_ALLOWANCE if shape.dtype.itemsize == 1 else 1
+    times, failures = _in_turns(work, {"ours": work.calls()}, prefill_peers_for(work), ALLOWED_ERROR * allowance)
     ours = times.pop("ours")
     return _comparison(shape, ours, times, failures) | {"tflop_per_s": shape.flops / ours / 1e6}
+
+
+def measure_mla(shape: LatentShape) -> dict[str, Any]:
+    work = Latents(shape)
+    calls = {"us": work.calls(planned=True)} | ({} if shape.topk else {"us_without_plan": work.calls(planned=False)})
+    times, failures = _in_turns(work, calls, mla_peers_for(work), ALLOWED_ERROR)
+    ours = {name: times.pop(name) for name in calls}
+    rates = {"gb_per_s": shape.moved_bytes / ours["us"] / 1e3, "tflop_per_s": shape.flops / ours["us"] / 1e6}
+    return _comparison(shape, ours["us"], times, failures) | ours | rates
+
+
+_MEASUREMENTS: dict[str, Callable[[], dict[str, Any]]] = {
+    **{name: partial(measure, shape) for name, shape in SHAPES.items()},
+    **{name: partial(measure_prefill, shape) for name, shape in PROMPTS.items()},
+    **{name: partial(measure_mla, shape) for name, shape in LATENTS.items()},
+}
 
 
 def _row(name: str, result: dict[str, Any]) -> str:
     peers = [f"{peer} {us:.1f}" for peer, us in result["peers_us"].items()]
     peers += [f"{peer} failed ({why})" for peer, why in result["peer_failures"].items()]
-    ratio = result["fastest_peer_over_ours"]
-    if "gb_per_s" in result:
-        figures = (f"{result['us']:.1f}", f"{result['gb_per_s']:.0f} GB/s", f"{result['us_without_plan']:.1f}")
-    else:
-        figures = (f"{result['us']:.1f}", f"{result['tflop_per_s']:.0f} TFLOP/s", "-")
-    return _ROW.format(name, result["description"], *figures, f"{ratio:.2f}" if ratio else "-", ", ".join(peers) or "-")
+    rates = ", ".join(f"{result[key]:.0f} {unit}" for key, unit in _UNITS.items() if key in result)
+    unplanned, ratio = result.get("us_without_plan"), result["fastest_peer_over_ours"]
+    figures = (f"{result['us']:.1f}", rates, f"{unplanned:.1f}" if unplanned else "-", f"{ratio:.2f}" if ratio else "-")
+    return _ROW.format(name, result["description"], *figures, ", ".join(peers) or "-")
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice([*SHAPES, *PROMPTS, "host"]))
+@click.argument("names", nargs=-1, type=click.Choice([*_MEASUREMENTS, "host"]))
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the table.")
 def bench(names: tuple[str, ...], as_json: bool) -> None:
     """Time the standard shapes, or those named, beside whichever peers are installed.
@@ -112,12 +139,12 @@ def bench(names: tuple[str, ...], as_json: bool) -> None:
     # With --json, the table and whatever the peers print go to stderr.
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         print(f"{gpu.name}, {target.name}, {report['compiler']}\n{_ROW.format(*_HEADINGS)}", flush=True)
-        for name in names or (*SHAPES, *PROMPTS, "host"):
+        for name in names or (*_MEASUREMENTS, "host"):
             if name == "host":
                 report["host"] = measure_host_costs()
                 print("\n".join(f"{'host':10} {label:46} {value:7.1f}" for label, value in report["host"].items()))
             else:
-                report["shapes"][name] = measure(SHAPES[name]) if name in SHAPES else measure_prefill(PROMPTS[name])
+                report["shapes"][name] = _MEASUREMENTS[name]()
                 print(_row(name, report["shapes"][name]), flush=True)
             import_cupy().get_default_memory_pool().free_all_blocks()
     if as_json:

@@ -15,16 +15,28 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn import attention, paged_attention
+from rtc_attn import attention, mla_attention, paged_attention
 from rtc_attn.dtypes import Dtype
 from rtc_attn.runtime.gpu import import_cupy
 
+from .latents import BLOCK_SIZE, HEAD_DIM, SCALE
+
+MakeCall = Callable[[], Callable[[], Any]]
+
+
+def _ones(*shape: int) -> Any:
+    return import_cupy().asarray(np.ones(shape, Dtype.bf16.numpy))
+
+
+def _one_page(batch: int, length: int, block_size: int) -> list[Any]:
+    """A table whose every entry points at page 0, and the lengths."""
+    table, lengths = np.zeros((batch, length // block_size), np.int32), np.full(batch, length, np.int32)
+    return [import_cupy().asarray(array) for array in (table, lengths)]
+
 
 def _arrays(batch: int, length: int) -> list[Any]:
-    """32/8 heads of 128, with every table entry pointing at one page."""
-    q, cache = np.ones((batch, 32, 128), Dtype.bf16.numpy), np.ones((1, 16, 8, 128), Dtype.bf16.numpy)
-    table, lengths = np.zeros((batch, length // 16), np.int32), np.full(batch, length, np.int32)
-    return [import_cupy().asarray(array) for array in (q, cache, cache, table, lengths)]
+    """32/8 heads of 128."""
+    return [_ones(batch, 32, 128), _ones(1, 16, 8, 128), _ones(1, 16, 8, 128), *_one_page(batch, length, 16)]
 
 
 def _host_microseconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
@@ -55,21 +67,34 @@ def _warm_calls() -> dict[str, Callable[[], Any]]:
     return calls
 
 
-def _first_call_seconds(cache_dir: str, is_prefill: bool) -> float:
+def _decode_call() -> Callable[[], Any]:
+    return partial(paged_attention, *_arrays(8, 1024))
+
+
+def _prefill_call() -> Callable[[], Any]:
+    prompt = _ones(1, 4096, 8, 128)
+    return partial(attention, prompt, prompt, prompt, causal=True)
+
+
+def _mla_call() -> Callable[[], Any]:
+    arrays = _ones(8, 128, HEAD_DIM), _ones(1, BLOCK_SIZE, HEAD_DIM), *_one_page(8, 1024, BLOCK_SIZE)
+    return partial(mla_attention, *arrays, scale=SCALE)
+
+
+def _first_call_seconds(make_call: MakeCall, cache_dir: str) -> float:
     os.environ["RTC_ATTN_CACHE_DIR"] = cache_dir
     os.environ.pop("RTC_ATTN_NO_COMPILE", None)
-    arrays, device = _arrays(8, 1024), import_cupy().cuda.Device()
-    prompt = import_cupy().asarray(np.ones((1, 4096, 8, 128), Dtype.bf16.numpy))
+    call, device = make_call(), import_cupy().cuda.Device()
     device.synchronize()
     began = time.perf_counter()
-    attention(prompt, prompt, prompt, causal=True) if is_prefill else paged_attention(*arrays)
+    call()
     device.synchronize()
     return time.perf_counter() - began
 
 
-def _in_a_new_process(cache_dir: str, is_prefill: bool = False) -> float:
+def _in_a_new_process(make_call: MakeCall, cache_dir: str) -> float:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_first_call_seconds, cache_dir, is_prefill).result()
+        return pool.submit(_first_call_seconds, make_call, cache_dir).result()
 
 
 def _scratch_mib(batch: int, length: int) -> float:
@@ -85,10 +110,11 @@ def _scratch_mib(batch: int, length: int) -> float:
 def measure_host_costs() -> dict[str, float]:
     costs = _host_microseconds(_warm_calls())
     with tempfile.TemporaryDirectory() as cache_dir:
-        costs["first call, empty cache, s"] = _in_a_new_process(cache_dir)
-        costs["first call, warm disk cache, ms"] = _in_a_new_process(cache_dir) * 1e3
-    with tempfile.TemporaryDirectory() as cache_dir:
-        costs["first prefill call, empty cache, s"] = _in_a_new_process(cache_dir, is_prefill=True)
+        costs["first call, empty cache, s"] = _in_a_new_process(_decode_call, cache_dir)
+        costs["first call, warm disk cache, ms"] = _in_a_new_process(_decode_call, cache_dir) * 1e3
+    for kind, make_call in (("prefill", _prefill_call), ("MLA", _mla_call)):
+        with tempfile.TemporaryDirectory() as cache_dir:
+            costs[f"first {kind} call, empty cache, s"] = _in_a_new_process(make_call, cache_dir)
     for batch, length in ((1, 1024), (1, 2**20), (256, 1024)):
         costs[f"scratch for {batch} x {length}, MiB"] = _scratch_mib(batch, length)
     return costs

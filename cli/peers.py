@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from rtc_attn.dtypes import Dtype
+from rtc_attn.runtime.gpu import current_gpu
 
+from .latents import BLOCK_SIZE, LATENT_DIM, ROPE_DIM, SCALE, Latents
 from .prompts import Prompts
 from .workloads import Workload
 
@@ -97,3 +99,26 @@ def prefill_peers_for(work: Prompts) -> dict[str, Callable[[Prompts], Calls]]:
         if shape.head_dim == shape.v_dim:
             peers["PyTorch's FA2"] = partial(_sdpa, "FLASH_ATTENTION")
     return peers
+
+
+def _flashinfer_mla(work: Latents) -> Calls:
+    import flashinfer
+
+    shape, q = work.shape, _tensor(work.q)
+    backend = "fa3" if current_gpu().chip.target.arch.startswith("sm_90") else "fa2"
+    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace("mla"), backend=backend)
+    starts = np.arange(shape.batch + 1)
+    pages = (starts * shape.q_len, starts * shape.length // BLOCK_SIZE, work.page_order, [shape.length] * shape.batch)
+    causal = True
+    wrapper.plan(*map(_integers, pages), shape.heads, LATENT_DIM, ROPE_DIM, BLOCK_SIZE, causal, SCALE, q.dtype, q.dtype)
+
+    def halves(x: Any) -> tuple[Any, Any]:
+        return x[..., :LATENT_DIM], x[..., LATENT_DIM:]
+
+    return [partial(wrapper.run, *halves(q), *halves(_tensor(cache))) for cache in work.caches]
+
+
+def mla_peers_for(work: Latents) -> dict[str, Callable[[Latents], Calls]]:
+    if importlib.util.find_spec("flashinfer") is None or work.shape.topk or work.shape.kv_dtype is not Dtype.bf16:
+        return {}
+    return {"FlashInfer": _flashinfer_mla}

@@ -165,9 +165,12 @@ def test_a_missing_gpu_is_one_message(command):
 @pytest.mark.parametrize("gpu", [pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True)
 def test_bench_prints_json(gpu, monkeypatch, capsys):
     monkeypatch.setattr("cli.peers.importlib.util.find_spec", lambda name: None)
-    main(["bench", "D6", "--json"], standalone_mode=False)
-    result = json.loads(capsys.readouterr().out)["shapes"]["D6"]
-    assert result["gb_per_s"] == pytest.approx(2**25 / result["us"] / 1e3)
+    monkeypatch.setattr("cli.timing.ROUNDS", 1)
+    main(["bench", "D6", "M4", "--json"], standalone_mode=False)
+    decode, mla = json.loads(capsys.readouterr().out)["shapes"].values()
+    assert decode["gb_per_s"] == pytest.approx(2**25 / decode["us"] / 1e3)
+    assert mla["tflop_per_s"] == pytest.approx(2 * 4 * 16 * 32768 * 1088 / mla["us"] / 1e6)
+    assert mla["us_without_plan"] > 0
 
 
 def python(code):
