@@ -45,7 +45,7 @@ struct ResultRows {
   }
 
   // Stores kBlocks * 16 channels from `first_channel` on, of rows that are kWidth wide, as kHalfType or fp32.
-  template <Dtype kHalfType, int kWidth, int kBlocks>
+  template <Dtype kHalfType, int kWidth, int kBlocks, int kMostAtOnce = 4>
   RTC_FN void store(const WideMma::C* out, int first_channel, Dtype type, WideMma::Scratch& scratch) const {
     constexpr int kPairs = ceil_div(kBlocks, 2);
     constexpr bool kIsWhole = kBlocks % 2 == 0 && kWidth % (16 * kBlocks) == 0;
@@ -69,7 +69,7 @@ struct ResultRows {
 
     // A store costs the same whatever its width, so lanes first trade their short runs for 16 bytes each.
     // Stores would hold up the trades behind them, so as many go first as there are registers for.
-    constexpr int kBatch = kPairs < 4 ? kPairs : 4;
+    constexpr int kBatch = kPairs < kMostAtOnce ? kPairs : kMostAtOnce;
 #pragma unroll
     for (int first = 0; first < kPairs; first += kBatch) {
       Vector<u32, 4> words[kBatch][kCols];

@@ -55,7 +55,7 @@ struct Scorer {
   RTC_FN void multiply(Midway midway) {
     using Product = Wgmma<kTileKeys>;
     const Descriptor q_rope(smem.q_rope);
-    const Descriptor keys(smem.tiles[turn.stage]);
+    const Descriptor keys(smem.tiles[uniform(turn.stage)]);
     smem.loaded[turn.stage].wait(turn.parity);
     wgmma_fence();
 #pragma unroll
@@ -90,8 +90,8 @@ struct Scorer {
     const Piece& piece = smem.pieces[number];
     QueryRows rows(p, smem.pieces.column, piece, 16 * warp);
     take_queries();
-    const int end = piece.keys.end;
-    int key = piece.keys.begin;
+    const int end = uniform(piece.keys.end);
+    int key = uniform(piece.keys.begin);
     multiply([] {});
 #pragma unroll 1
     for (;;) {
@@ -110,7 +110,7 @@ struct Scorer {
 
   RTC_FN void run() {
 #pragma unroll 1
-    for (u32 number = 0; smem.pieces[number].exists(); ++number) {
+    for (u32 number = 0; uniform(smem.pieces[number].exists()); ++number) {
       if (warp == 0 && lane() == 0) smem.pieces.describe_next(p);
       sync_warp();
       attend(number);

@@ -12,20 +12,23 @@ struct Loader {
   Shared& smem;
   int warp;
   Stream stream = {p.common, smem.pieces};
-  u32 unpublished = 0;    // the Content of each tile that was started by rows, two bits each, the newest lowest
-  bool is_boxed = false;  // the next tile
+  u32 unpublished = 0;  // the Content of each tile that was started by rows, two bits each, the newest lowest
 
-  RTC_FN u32 first_slot() const { return stream.piece().task.first_slot + stream.key(); }
+  RTC_FN bool is_boxed() const {
+    return kMayUseBoxes && p.box_keys && stream.position + kTileKeys <= stream.end &&
+           (stream.position & p.box_keys - 1) == 0;
+  }
+
+  // Lane n looks up box n.
+  RTC_FN u32 box_row() const { return min<u32>(lane() * p.box_keys, kTileKeys - 1); }
 
   RTC_FN void look_up() {
-    is_boxed = kMayUseBoxes && p.box_keys && stream.step >= 0 && stream.key() + kTileKeys <= stream.piece().keys.end &&
-               (first_slot() & p.box_keys - 1) == 0;
-    if (is_boxed) stream.entries[0] = stream.page_of(first_slot() + min<u32>(lane() * p.box_keys, kTileKeys - 1));
+    if (is_boxed()) stream.entries[0] = stream.page_of(stream.run, stream.position + box_row());
     else stream.look_up();
   }
 
   RTC_FN void start_boxes(Tile& tile, Mbarrier& barrier) const {
-    const Place mine = stream.place_in(stream.entries[0], first_slot() + lane() * p.box_keys);
+    const Place mine = stream.place_in(stream.entries[0], stream.position + box_row());
     const int head = uniform(smem.pieces.column.kv_head);
     const bool loads_rope = kRopeDim > 0 && warp == 0;
 #pragma unroll 1
@@ -42,7 +45,7 @@ struct Loader {
 
   RTC_FN void refill(u32 stage) {
     unpublished <<= 2;
-    if (is_boxed) {
+    if (is_boxed()) {
       start_boxes(smem.tiles[stage], smem.loaded[stage]);
       commit_copies();
     } else {
@@ -62,7 +65,7 @@ struct Loader {
     stage += stage + kLead < kStages ? kLead : kLead - kStages;
     wait_for_copies<kNewer>();
     stream.finish(content, smem.tiles[stage], smem.notes[stage]);
-    fence_async_proxy();
+    if (kFence) fence_async_proxy();
     sync_warp();
     if (lane() == 0) smem.loaded[stage].arrive();
   }

@@ -117,7 +117,7 @@ RTC_FN void store_rows(const Mla& p, const Column& column, const Piece& piece, i
     rows.factor[c] = factors[c];
     rows.exists[c] = first_row + WideMma::col(c) < piece.rows;
   }
-  rows.store<kDtype, kValueDim, kBlocks>(sums, first_channel, out.dtype, scratch);
+  rows.store<kDtype, kValueDim, kBlocks, 1>(sums, first_channel, out.dtype, scratch);
 }
 
 }  // namespace rtc

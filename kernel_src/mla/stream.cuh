@@ -35,9 +35,9 @@ struct TileNotes {
 struct Entry {
   u32 low = ~0u, high = 0;
 
-  RTC_FN void load(const Tensor& from, const char* address) {
-    low = read<u32>(address);
-    if (from.dtype == Dtype::int64) high = read<u32>(address + 4);
+  static RTC_FN Entry at(const char* row, const Tensor& of, u32 index, int axis = 1) {
+    const char* address = row + index * of.stride[axis];
+    return {read<u32>(address), of.dtype == Dtype::int64 ? read<u32>(address + 4) : 0};
   }
 
   RTC_FN bool is_below(u32 limit) const { return high == 0 && low < limit; }
@@ -51,15 +51,19 @@ struct Stream {
 
   const Mla& p;
   PieceRing& pieces;
-  u32 number = 0;           // of the piece
-  int step = -kQuerySteps;  // tiles of its keys so far
-  Entry entries[kPasses];   // of this lane's keys in the next tile
+  u32 number = 0;                // of the piece
+  int query_steps = kQuerySteps;  // still to come before its keys
+
+  // Keys come from a run of a block table's row, or of a list.
+  const char* run = nullptr;
+  u32 position = 0, end = 0;  // along it, in slots or in entries of the list
+  u32 list = 0;
+  Entry entries[kPasses];     // of this lane's keys in the next tile
 
   RTC_FN Piece& piece() const { return pieces[number]; }
-  RTC_FN int key() const { return piece().keys.begin + step * kTileKeys; }
-  RTC_FN Content content() const {
-    return step >= 0 ? Content::keys : piece().exists() ? Content::queries : Content::nothing;
-  }
+  RTC_FN const KeyPool& pool() const { return p.pools[kSparse ? list : 0]; }
+
+  static RTC_FN u32 lane_row() { return thread_index() % kLoaders / kRowLanes; }
 
   // Calls visit(pass, row) for this lane's rows of a tile of keys.
   template <class Visit>
@@ -71,52 +75,57 @@ struct Stream {
     }
   }
 
-  static RTC_FN u32 lane_row() { return thread_index() % kLoaders / kRowLanes; }
-  static RTC_FN bool leads_row() { return lane() % kRowLanes == 0; }
+  RTC_FN void open_run(int key) {
+    const Piece& now = piece();
+    if constexpr (kSparse) {
+      list = key >= now.second_list_begin();
+      run = at(pool().indices, now.task.q_row, QueryRow(p, pieces.column, 0).token);
+      position = list ? key - now.second_list_begin() : key;
+      end = list ? now.keys.end - now.second_list_begin() : min(now.keys.end, now.first_list);
+    } else {
+      run = at(p.table, now.task.cache_row);
+      position = now.task.first_slot + key;
+      end = now.task.first_slot + now.keys.end;
+    }
+  }
 
   RTC_FN void advance() {
-    if (step >= 0 && key() + kTileKeys >= piece().keys.end) ++number, step = -kQuerySteps;
-    else ++step;
+    if (query_steps == 0 && (position += kTileKeys) < end) return;
+    if (query_steps > 0) {
+      if (--query_steps == 0) open_run(piece().keys.begin);
+    } else if (kSparse && list == 0 && piece().keys.end > piece().second_list_begin()) {
+      open_run(piece().second_list_begin());
+    } else {
+      ++number;
+      query_steps = kQuerySteps;
+      end = 0;
+    }
   }
 
-  // Starts to read where the keys of the next tile lie.
-  RTC_FN void look_up() {
-    if (step < 0) return;
-    for_each_row([&](int pass, u32 row) { entries[pass] = entry_of(key() + row); });
+  RTC_FN Entry page_of(const char* table_row, u32 slot) const {
+    return Entry::at(table_row, p.table, slot / p.pools[0].block_size);
   }
 
-  RTC_FN bool is_in_second_list() const { return kSparse && key() >= piece().second_list_begin(); }
-  RTC_FN const KeyPool& pool() const { return p.pools[is_in_second_list()]; }
-
-  RTC_FN Entry page_of(u32 slot) const {
-    Entry page;
-    page.load(p.table, at(p.table, piece().task.cache_row, slot / p.pools[0].block_size));
-    return page;
+  // Starts to read where the key in a row of the next tile lies.
+  RTC_FN Entry look_up(u32 row) const {
+    if (position + row >= end) return {};
+    return kSparse ? Entry::at(run, pool().indices, position + row, 2) : page_of(run, position + row);
   }
 
-  RTC_FN Entry entry_of(int key) const {
-    const Piece& now = piece();
-    if (key >= now.keys.end) return {};
-    if constexpr (!kSparse) return page_of(now.task.first_slot + key);
-    if (is_in_second_list()) key -= now.second_list_begin();
-    else if (key >= now.first_list) return {};
-    Entry index;
-    index.load(pool().indices, at(pool().indices, now.task.q_row, QueryRow(p, pieces.column, 0).token, key));
-    return index;
-  }
+  RTC_FN void look_up() { for_each_row([&](int pass, u32 row) { entries[pass] = look_up(row); }); }
 
   // Of a key that counts. A page out of range spoils the task.
   RTC_FN Place place_in(Entry page, u32 slot) const {
     const Divisor& block_size = p.pools[0].block_size;
-    if (page.is_below(p.pools[0].pages)) return {page.low, slot - slot / block_size * block_size.value, true};
-    piece().task.faulty = true;
-    return {};
+    const bool exists = page.is_below(p.pools[0].pages);
+    if (!exists) piece().task.faulty = true;
+    return {exists ? page.low : 0, slot - slot / block_size * block_size.value, exists};
   }
 
-  RTC_FN Place place_of(Entry entry, int key) const {
-    if constexpr (!kSparse) return key < piece().keys.end ? place_in(entry, piece().task.first_slot + key) : Place{};
+  RTC_FN Place place_of(Entry entry, u32 row) const {
+    if constexpr (!kSparse) return position + row < end ? place_in(entry, position + row) : Place{};
     if (!entry.is_below(pool().index_limit)) return {};
-    if (p.table.data) return place_in(page_of(entry.low), entry.low);
+    if (p.table.data) return place_in(page_of(at(p.table, piece().task.cache_row), entry.low), entry.low);
     const u32 page = entry.low / pool().block_size;
     return {page, entry.low - page * pool().block_size.value, true};
   }
@@ -124,7 +133,7 @@ struct Stream {
   template <class Tile>
   RTC_FN void start_queries(Tile& tile, TileNotes& notes) const {
     const Task& task = piece().task;
-    const int row = (step + kQuerySteps) * kPassRows + lane_row(), kv_head = pieces.column.kv_head;
+    const int row = (kQuerySteps - query_steps) * kPassRows + lane_row(), kv_head = pieces.column.kv_head;
     const bool wanted = row < piece().rows;
     const QueryRow query(p, pieces.column, wanted ? row : 0);
     const auto of = [&](const QueryPart& part) { return at(part.values, task.q_row, query.token, query.head); };
@@ -140,11 +149,11 @@ struct Stream {
   template <class Tile>
   RTC_FN void start_keys(Tile& tile, TileNotes& notes) const {
     for_each_row([&](int pass, u32 row) {
-      const Place place = place_of(entries[pass], key() + row);
+      const Place place = place_of(entries[pass], row);
       const int head = kSparse ? 0 : pieces.column.kv_head;
       const auto in = [&](const Tensor& t) { return at(t, place.page, place.offset, head); };
       KeyCopy::start(tile, row, in(pool().latent), in(pool().rope), place.exists);
-      if (kSparse && leads_row()) notes.is_listed[row] = place.exists;
+      if (kSparse && lane() % kRowLanes == 0) notes.is_listed[row] = place.exists;
 
       if constexpr (kHasRowScales) {
         const u32 word = lane() % kRowLanes;
@@ -167,7 +176,7 @@ struct Stream {
   // Starts the copies of the next tile, if there is one, and commits a group of them in any case.
   template <class Tile>
   RTC_FN Content start(Tile& tile, TileNotes& notes) {
-    const Content started = content();
+    const Content started = query_steps == 0 ? Content::keys : piece().exists() ? Content::queries : Content::nothing;
     if (started == Content::queries) start_queries(tile, notes);
     if (started == Content::keys) start_keys(tile, notes);
     commit_copies();
