@@ -36,6 +36,12 @@ def device(request):
     return make_backend(request.param)
 
 
+@pytest.fixture(params=["reference", *ON_GPU])
+def unemulated(request):
+    """For cases that would each cost the emulator a long build, and show nothing new about a kernel."""
+    return make_backend(request.param)
+
+
 @pytest.fixture(params=ON_GPU)
 def gpu(request):
     return make_backend(request.param)

@@ -31,8 +31,9 @@ _INDEX_LISTS = (
     *(*_LENGTH_LISTS, "block_table", "slots", "positions", "starts", "cu_seqlens", "indices", "topk_lens"),
     *("seqused_q", "seqused_k", "cu_seqlens_k_new", "page_table", "rotary_seqlens"),  # FlashAttention's names
     *("cache_seqlens", "cache_batch_idx", "cache_leftpad"),
+    *("seqlens_k", "topk_length", "extra_indices_in_kvcache", "extra_topk_length"),  # FlashMLA's
 )
-_FLOAT_LISTS = ("q_scale", "k_scale", "v_scale", "out_scale", "scale", "alibi_slopes", "sinks", "bias")
+_FLOAT_LISTS = ("q_scale", "k_scale", "v_scale", "out_scale", "scale", "alibi_slopes", "sinks", "attn_sink", "bias")
 _LIST_TYPES: dict[str, tuple[str, type]] = {
     **dict.fromkeys(_INDEX_LISTS, ("iu", np.int64)),
     **dict.fromkeys(_FLOAT_LISTS, ("iuf", np.float32)),

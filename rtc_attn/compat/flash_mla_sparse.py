@@ -1,0 +1,81 @@
+"""The checks of FlashMLA's sparse decode and sparse prefill."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from rtc_attn.compat.flash_forward import heads_first_lse
+from rtc_attn.compat.flash_mla_dense import check_softmax_scale, check_v_dim
+from rtc_attn.dtypes import INDICES, Dtype
+from rtc_attn.launch.mla import launch_mla
+from rtc_attn.ops import sparse_mla_attention
+from rtc_attn.ops.arguments import Arguments, check_flag, check_integer, check_number, check_shape
+from rtc_attn.ops.mla_cache import PACKED_ROW_BYTES, PACKED_V_DIM
+from rtc_attn.ops.operation import Operation
+from rtc_attn.problems import Mla
+from rtc_attn.reference import mla
+from rtc_attn.views import View
+
+_FORMAT_OF_HEAD_DIM = {576: "flashmla_656", 512: "flashmla_584"}
+_OUR_NAMES = {
+    "k_cache": "kv_cache",
+    "kv": "kv_cache",
+    "attn_sink": "sinks",
+    "topk_length": "topk_lens",
+    "extra_k_cache": "extra_kv_cache",
+    "extra_indices_in_kvcache": "extra_indices",
+    "extra_topk_length": "extra_topk_lens",
+}
+
+
+def _rename(args: Arguments) -> None:
+    args.given = {_OUR_NAMES.get(name, name): value for name, value in args.given.items()}
+
+
+def _check_decode(
+    args: Arguments, head_dim_v: object, softmax_scale: object, causal: object, is_fp8_kvcache: object
+) -> Mla[View]:
+    if check_flag("causal", causal):
+        raise ValueError("causal is True and indices is given; sparse attention needs causal=False")
+    if not check_flag("is_fp8_kvcache", is_fp8_kvcache):
+        raise ValueError("is_fp8_kvcache is False and indices is given; sparse decode needs is_fp8_kvcache=True")
+    if check_integer("head_dim_v", head_dim_v, 1) != PACKED_V_DIM:
+        raise ValueError(f"head_dim_v is {head_dim_v}; sparse decode needs {PACKED_V_DIM}")
+    q = args.array("q", args.floats, "[B, Sq, Hq, D]")
+    kv_format = _FORMAT_OF_HEAD_DIM.get(q.shape[3])
+    if kv_format is None:
+        raise ValueError(f"q has a head size of {q.shape[3]}; sparse decode needs 576 or 512")
+
+    _check_pool(args, "k_cache", "indices", q, PACKED_ROW_BYTES[kv_format])
+    if any(name.startswith("extra_") for name in args.given):
+        _check_pool(args, "extra_k_cache", "extra_indices_in_kvcache", q, PACKED_ROW_BYTES[kv_format])
+    _rename(args)
+    scale = check_softmax_scale(softmax_scale, q.shape[3])
+    problem = sparse_mla_attention.check(
+        args, v_dim=PACKED_V_DIM, kv_format=kv_format, is_batched=True, scale=scale, bare_lse=True
+    )
+    return replace(problem, lse=heads_first_lse(args, q))
+
+
+def _check_pool(args: Arguments, cache_name: str, indices_name: str, q: View, row_bytes: int) -> None:
+    cache = args.array(cache_name, (Dtype.fp8_e4m3, Dtype.int8, Dtype.uint8), f"[pages, P, 1, {row_bytes}]")
+    check_shape(cache, (*cache.shape[:2], 1, row_bytes), f"for a head size of {q.shape[3]} in q")
+    args.array(indices_name, INDICES, "[B, Sq, topk]")
+
+
+def _check_prefill(args: Arguments, sm_scale: object, d_v: object) -> Mla[View]:
+    q = args.array("q", args.floats, "[Sq, Hq, D]")
+    kv = args.array("kv", [q.dtype], "[Skv, 1, D]")  # which is a cache with pages of one slot
+    check_shape(kv, (kv.shape[0], 1, q.shape[2]), "with one head of the size that q has")
+    indices = args.array("indices", INDICES, "[Sq, 1, topk]")
+    check_shape(indices, (q.shape[0], 1, indices.shape[2]), "to match q and the one head of kv")
+    args.given["indices"] = indices.transposed(1, 0, 2).layer(0)
+    _rename(args)
+    v_dim, scale = check_v_dim("d_v", d_v, kv), check_number("sm_scale", sm_scale)
+    return sparse_mla_attention.check(
+        args, v_dim=v_dim, scale=scale, return_lse=True, return_max_logits=True, bare_lse=True
+    )
+
+
+SPARSE_DECODE = Operation(_check_decode, launch_mla, mla.mla)
+SPARSE_PREFILL = Operation(_check_prefill, launch_mla, mla.mla)
