@@ -78,12 +78,16 @@ struct Scorer {
     if (lane() % 4 == 0)
       smem.rescales[turn.stage][warp][lane() / 4] =
           rescale.is_needed ? Factors{{rescale.factor[0], rescale.factor[1]}} : Factors{{1, 1}};
+    if (!kLate) store_weights(turn.stage);
+  }
+
+  RTC_FN void store_weights(u32 stage) {
     wait_at_named(kScorerBarrier, 4);  // until no warp reads the rope part
-    Tile& tile = smem.tiles[turn.stage];
+    Tile& tile = smem.tiles[stage];
 #pragma unroll
     for (int b = 0; b < kKeyBlocks; ++b)
       stmatrix<true>(weights[b].r, tile.at(16 * b + lane() % 8 + lane() / 16 * 8, kWeightsByte + 32 * warp + lane() / 8 % 2 * 16));
-    fence_async_proxy();
+    if (kFence != 2) fence_async_proxy();
   }
 
   RTC_FN void attend(u32 number) {
@@ -100,8 +104,9 @@ struct Scorer {
       const u32 previous = turn.stage;
       ++turn;
       if (kSignalStep < 0) hand_over(previous);
-      multiply([&] { hand_over(previous); });
+      multiply([&] { if (kLate) store_weights(previous); hand_over(previous); });
     }
+    if (kLate) store_weights(turn.stage);
     const Factors factors = rows.finish(true);
     if (lane() % 4 == 0) smem.factors[number % 2][warp][lane() / 4] = factors;
     hand_over(turn.stage);

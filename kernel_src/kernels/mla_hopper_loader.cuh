@@ -23,12 +23,12 @@ struct Loader {
   RTC_FN u32 box_row() const { return min<u32>(lane() * p.box_keys, kTileKeys - 1); }
 
   RTC_FN void look_up() {
-    if (is_boxed()) stream.entries[0] = stream.page_of(stream.run, stream.position + box_row());
+    if (is_boxed()) stream.entry = stream.page_of(stream.run, stream.position + box_row());
     else stream.look_up();
   }
 
   RTC_FN void start_boxes(Tile& tile, Mbarrier& barrier) const {
-    const Place mine = stream.place_in(stream.entries[0], stream.position + box_row());
+    const Place mine = stream.place_in(stream.entry, stream.position + box_row());
     const int head = uniform(smem.pieces.column.kv_head);
     const bool loads_rope = kRopeDim > 0 && warp == 0;
 #pragma unroll 1

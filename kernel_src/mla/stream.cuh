@@ -7,7 +7,6 @@
 namespace rtc {
 
 constexpr int kPassRows = kLoaders / kRowLanes;  // that the loading threads copy at once
-constexpr int kPasses = (kTileKeys + kPassRows - 1) / kPassRows;
 constexpr int kQuerySteps = kRows / kPassRows;
 constexpr bool kHasRowScales = kExtras || kGroupScales != GroupScales::none;
 
@@ -58,21 +57,19 @@ struct Stream {
   const char* run = nullptr;
   u32 position = 0, end = 0;  // along it, in slots or in entries of the list
   u32 list = 0;
-  Entry entries[kPasses];     // of this lane's keys in the next tile
+  Entry entry;                // of this lane's first key in the next tile
 
   RTC_FN Piece& piece() const { return pieces[number]; }
   RTC_FN const KeyPool& pool() const { return p.pools[kSparse ? list : 0]; }
 
   static RTC_FN u32 lane_row() { return thread_index() % kLoaders / kRowLanes; }
 
-  // Calls visit(pass, row) for this lane's rows of a tile of keys.
+  // Calls visit(row) for this lane's rows of a tile of keys.
   template <class Visit>
   static RTC_FN void for_each_row(Visit visit) {
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const u32 row = pass * kPassRows + lane_row();
-      if ((pass + 1) * kPassRows <= kTileKeys || row < kTileKeys) visit(pass, row);
-    }
+    if constexpr (kTileKeys == kPassRows) return visit(lane_row());
+#pragma unroll 1
+    for (u32 row = lane_row(); row < kTileKeys; row += kPassRows) visit(row);
   }
 
   RTC_FN void open_run(int key) {
@@ -112,7 +109,7 @@ struct Stream {
     return kSparse ? Entry::at(run, pool().indices, position + row, 2) : page_of(run, position + row);
   }
 
-  RTC_FN void look_up() { for_each_row([&](int pass, u32 row) { entries[pass] = look_up(row); }); }
+  RTC_FN void look_up() { entry = look_up(lane_row()); }
 
   // Of a key that counts. A page out of range spoils the task.
   RTC_FN Place place_in(Entry page, u32 slot) const {
@@ -148,8 +145,8 @@ struct Stream {
 
   template <class Tile>
   RTC_FN void start_keys(Tile& tile, TileNotes& notes) const {
-    for_each_row([&](int pass, u32 row) {
-      const Place place = place_of(entries[pass], row);
+    for_each_row([&](u32 row) {
+      const Place place = place_of(row < kPassRows ? entry : look_up(row), row);
       const int head = kSparse ? 0 : pieces.column.kv_head;
       const auto in = [&](const Tensor& t) { return at(t, place.page, place.offset, head); };
       KeyCopy::start(tile, row, in(pool().latent), in(pool().rope), place.exists);
@@ -190,7 +187,7 @@ struct Stream {
     if constexpr (kExtras)
       if (content == Content::queries && p.scales_query_parts)
         QueryCopy::scale(tile, lane_row(), notes.scales[lane_row()]);
-    if (content == Content::keys) for_each_row([&](int, u32 row) { finish_key(tile, row, notes); });
+    if (content == Content::keys) for_each_row([&](u32 row) { finish_key(tile, row, notes); });
   }
 
   template <class Tile>

@@ -10,7 +10,7 @@ from rtc_attn.launch import mla_params, operands, params, row_params
 from rtc_attn.launch.attention import check_cache
 from rtc_attn.launch.mla_inputs import readable
 from rtc_attn.launch.mla_params import divisor
-from rtc_attn.launch.mla_specs import MlaShape, MlaSpec, row_choices
+from rtc_attn.launch.mla_specs import TUNE, MlaShape, MlaSpec, row_choices
 from rtc_attn.launch.params import Tensor, tensor
 from rtc_attn.launch.program import Chip, Program
 from rtc_attn.launch.schedule import balanced_schedule, fixed_schedule, launch_merge, partials_for
@@ -21,7 +21,6 @@ from rtc_attn.views import Address, View, dense_strides
 MAX_SLOTS = 2**31  # of a cache that sparse attention reads by slot
 MAX_WAVES = 4
 INVARIANT_PARTIAL_ROWS = 512  # of a sequence; each takes 2 KB of scratch
-BOXES = True
 
 
 def launch_mla(program: Program, problem: Mla[View]) -> None:
@@ -196,7 +195,7 @@ def _with_maps(spec: MlaSpec, cache: LatentCache[View], mla: mla_params.Mla) -> 
         or latent.runs_backwards
         or rope.runs_backwards
         or not latent.size
-        or not BOXES
+        or not TUNE.get("boxes", 1)
     ):
         return mla_params.HopperMla(None, None, 0, mla)
     latent_map, rope_map = (operands.key_map(part if part.size else latent, box_keys) for part in (latent, rope))

@@ -104,7 +104,7 @@ class MlaSpec:
 
 
 def row_choices(target: Target, shape: MlaShape) -> tuple[int, ...]:
-    if target.wgmma and shape.v_dim == 512 and shape.slabs <= 9:
+    if not TUNE.get("warp") and target.wgmma and shape.v_dim == 512 and shape.slabs <= 9:
         return (HOPPER_ROWS,)
     return (16, 32) if shape.slabs <= 9 else (16,)
 
@@ -140,5 +140,5 @@ def _hopper_tiles(spec: MlaSpec) -> MlaTiles:
     rest = HOPPER_ROWS * (2 * SLAB_CHANNELS + 8) + PIECES_BYTES
     stages = TUNE.get("stages", (spec.target.shared_bytes - rest) // stage)
     constants = {"kStages": stages, "kLoaders": 256, "kRowLanes": 8, "kLead": TUNE.get("lead", 3 if stages > 4 else 2)}
-    constants |= {"kSignalStep": TUNE.get("signal", 28), "kFence": TUNE.get("fence", 1), "kEvict": bool(TUNE.get("evict", 1))}
+    constants |= {"kSignalStep": TUNE.get("signal", 28), "kFence": TUNE.get("fence", 1), "kLate": TUNE.get("late", 0), "kEvict": bool(TUNE.get("evict", 1))}
     return MlaTiles(keys, 12, round_up(stages * stage + rest, 128), 1, constants)
