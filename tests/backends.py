@@ -38,6 +38,8 @@ class Backend:
     has_kernels = True
 
     def put(self, x):
+        if isinstance(x, tuple):
+            return tuple(map(self.put, x))
         if not isinstance(x, np.ndarray):
             return x
         if min(x.strides, default=0) < 0:
