@@ -1,4 +1,4 @@
-"""Attention written straight from the manual, a row at a time. It shares no code with the package."""
+"""Attention written straight from the manual, a head at a time. It shares no code with the package."""
 
 import ml_dtypes
 import numpy as np
@@ -27,44 +27,44 @@ def attend(q, k, v, weight_dtype=None, **keywords):
     q_len, heads, length = len(q), q.shape[1], len(k)
     out, lse = np.zeros((q_len, heads, v.shape[2])), np.full((q_len, heads), -np.inf)
     tree, (left, right) = get("tree_mask"), get("window") or (None, None)
-    position = np.arange(length)
+    p, position = np.arange(length - q_len, length)[:, None], np.arange(length)
+    visible = np.ones((q_len, length), bool)
     if tree is not None:
-        position[length - q_len :] = length - q_len + tree.sum(axis=1) - 1
+        p[:, 0] = position[length - q_len :] = length - q_len + tree.sum(axis=1) - 1
+        visible[:, length - q_len :] = tree
+    elif get("causal", True):
+        visible &= position <= p
+    if left not in (None, -1):
+        visible &= position >= p - left
+    if right not in (None, -1):
+        visible &= position <= p + right
+    if get("chunk"):
+        visible &= position // get("chunk") == p // get("chunk")
+    seen = visible.any(axis=0)  # the other keys may hold anything
+    k, v, position, visible = k[seen], v[seen], position[seen], visible[:, seen]
 
-    for i in range(q_len):
-        p = length - q_len + (i if tree is None else tree[i].sum() - 1)
-        visible = np.ones(length, bool)
-        if tree is not None:
-            visible[length - q_len :] = tree[i]
-        elif get("causal", True):
-            visible &= position <= p
-        if left not in (None, -1):
-            visible &= position >= p - left
-        if right not in (None, -1):
-            visible &= position <= p + right
-        if get("chunk"):
-            visible &= position // get("chunk") == p // get("chunk")
-        keys, values = k[visible], v[visible]
-
-        for h in range(heads):
-            kv_head = h // (heads // k.shape[1])
-            s = get("scale", q.shape[2] ** -0.5) * (keys[:, kv_head] @ q[i, h])
-            if get("alibi_slopes") is not None:
-                s -= float(get("alibi_slopes")[h]) * np.abs(p - position[visible])
-            if get("softcap"):
-                s = get("softcap") * np.tanh(s / get("softcap"))
-            if get("bias") is not None:
-                s += get("bias")[h, i, :length][visible].astype(np.float64)
-            if get("mask") is not None:
-                s[~get("mask")[h, i, :length][visible]] = -np.inf
-            logits = s if get("sinks") is None else np.append(s, float(get("sinks")[h]))
-            if np.any(logits > -np.inf):
-                total = np.exp(logits - logits.max()).sum()
-                lse[i, h] = logits.max() + np.log(total)
-                weights = np.exp(s - logits.max()) / total
-                if weight_dtype is not None:
-                    weights = weights.astype(weight_dtype).astype(np.float64)
-                out[i, h] = weights @ values[:, kv_head]
+    for h in range(heads):
+        kv_head = h // (heads // k.shape[1])
+        s = get("scale", q.shape[2] ** -0.5) * (q[:, h] @ k[:, kv_head].T)
+        if get("alibi_slopes") is not None:
+            s -= float(get("alibi_slopes")[h]) * np.abs(p - position)
+        if get("softcap"):
+            s = get("softcap") * np.tanh(s / get("softcap"))
+        if get("bias") is not None:
+            s += get("bias")[h, :q_len, :length][:, seen].astype(np.float64)
+        if get("mask") is not None:
+            s[~get("mask")[h, :q_len, :length][:, seen]] = -np.inf
+        s[~visible] = -np.inf
+        sink = -np.inf if get("sinks") is None else float(get("sinks")[h])
+        largest = s.max(axis=1, initial=sink, keepdims=True)
+        rows = largest[:, 0] > -np.inf
+        weights = np.exp(s[rows] - largest[rows])
+        total = weights.sum(axis=1, keepdims=True) + np.exp(sink - largest[rows])
+        lse[rows, h] = (largest[rows] + np.log(total))[:, 0]
+        weights /= total
+        if weight_dtype is not None:
+            weights = weights.astype(weight_dtype).astype(np.float64)
+        out[rows, h] = weights @ v[:, kv_head]
     return out, lse
 
 
