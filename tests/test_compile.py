@@ -10,16 +10,21 @@ from pathlib import Path
 
 import pytest
 
+from cli.latents import LATENT_DIM, LATENTS, ROPE_DIM
 from cli.prompts import PROMPTS
 from rtc_attn import CompileError, SetupError
 from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype
+from rtc_attn.launch.mla import mla_spec
+from rtc_attn.launch.mla_specs import MAX_LATENT_DIM, MAX_ROPE_DIM, MlaShape, mla_specs
 from rtc_attn.launch.params import Rules
+from rtc_attn.launch.program import Chip
 from rtc_attn.launch.specs import (
     HeadShape,
     HelperSpec,
     PrefillShape,
     decode_specs,
     helper_specs,
+    packed_shapes,
     prefill_specs,
     serving_specs,
 )
@@ -40,6 +45,7 @@ AWKWARD = [
     HeadShape(Dtype.fp16, Dtype.fp16, 512, 512, 53, 7),
     HeadShape(Dtype.fp16, Dtype.fp8_e5m2fnuz, 80, 16, 1, 24),
 ]
+AWKWARD_PREFILL = PrefillShape(Dtype.fp16, Dtype.fp8_e5m2fnuz, 80, 16)
 BENCHMARKED_PREFILL = list(dict.fromkeys(PrefillShape(p.dtype, p.dtype, p.head_dim, p.v_dim) for p in PROMPTS.values()))
 # For their last specs: e4m3 products where the chip has them, the widest heads, and a value query.
 EXTREME_PREFILL = [
@@ -47,7 +53,16 @@ EXTREME_PREFILL = [
     PrefillShape(Dtype.fp16, Dtype.fp16, 512, 512),
     PrefillShape(Dtype.bf16, Dtype.bf16, 64, 512),
 ]
+# For their last specs, which are sparse and have every option. On Hopper the first two use wgmma.
+AWKWARD_MLA = [
+    MlaShape(Dtype.fp16, Dtype.fp8_e5m2fnuz, Dtype.fp16, 512, 24, 512),
+    *packed_shapes(Dtype.fp16)["flashmla_584"],
+    MlaShape(Dtype.fp16, Dtype.fp16, Dtype.int8, 504, 576, 504),
+]
 MAIN_TARGETS = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120", "gfx90a", "gfx942"]
+ONE_OF_A_KIND = ["sm_89", "sm_90a", "gfx942"]  # mma.sync in the least shared memory, wgmma, and MFMA
+# Each gets the same source as a main target, and comes out with the same registers or nearly so.
+TWINS = {"sm_87": "sm_80", "sm_103": "sm_100", "sm_110": "sm_100", "sm_121": "sm_120"}
 
 
 def needs_compiler(target):
@@ -101,7 +116,7 @@ def assert_fits(spec):
     return used
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [name for name in TARGETS if name not in TWINS])
 def test_benchmarked_and_helper_kernels_do_not_spill(target):
     helpers = helper_specs(TARGETS[target]) * (target in MAIN_TARGETS)
     for spec in [serving_specs(TARGETS[target], shape)[0] for shape in BENCHMARKED] + helpers:
@@ -116,18 +131,42 @@ def test_benchmarked_prefill_does_not_spill(target, shape):
     assert used.spilled == 0, used
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", LATENTS)
+@pytest.mark.parametrize("target", MAIN_TARGETS)
+def test_benchmarked_mla_does_not_spill(target, name):
+    row = LATENTS[name]
+    plain = MlaShape(Dtype.bf16, row.kv_dtype, row.kv_dtype, LATENT_DIM, ROPE_DIM, LATENT_DIM)
+    (shape,) = packed_shapes(Dtype.bf16)[row.kv_format] if row.kv_format else [plain]
+    run_rows = row.heads * (1 if row.topk else row.q_len)
+    used = assert_fits(mla_spec(Chip(TARGETS[target], 1), shape, run_rows, sparse=bool(row.topk)))
+    assert used.spilled == 0, used
+
+
+@pytest.mark.parametrize("target", TWINS)
+def test_a_twin_of_a_main_target_builds_the_same_source(target):
+    assert replace(TARGETS[target], name=TWINS[target]) == TARGETS[TWINS[target]]
+    assert assert_fits(serving_specs(TARGETS[target], BENCHMARKED[2])[0]).spilled == 0  # it needs the most registers
+    assert_fits(prefill_specs(TARGETS[target], AWKWARD_PREFILL)[-1])
+
+
+@pytest.mark.parametrize("target", [name for name in TARGETS if name not in TWINS])
 def test_awkward_shapes_with_every_option_fit(target):
     for shape in AWKWARD[0 if target in MAIN_TARGETS else 1 :]:
         assert_fits(decode_specs(TARGETS[target], shape)[-1])
-    assert_fits(prefill_specs(TARGETS[target], PrefillShape(Dtype.fp16, Dtype.fp8_e5m2fnuz, 80, 16))[-1])
+    assert_fits(prefill_specs(TARGETS[target], AWKWARD_PREFILL)[-1])
 
 
-@pytest.mark.parametrize("target", ["sm_89", "sm_90a", "gfx942"])
+@pytest.mark.parametrize("target", ONE_OF_A_KIND)
 def test_unpaged_decode_and_extreme_prefill_fit(target):
     assert_fits(decode_specs(TARGETS[target], HeadShape(Dtype.bf16, Dtype.bf16, 24, 40, 0, 3))[-1])
     for shape in EXTREME_PREFILL:
         assert_fits(prefill_specs(TARGETS[target], shape)[-1])
+
+
+@pytest.mark.parametrize("shape", AWKWARD_MLA, ids=lambda s: f"{s.latent_dim}+{s.rope_dim}")
+@pytest.mark.parametrize("target", ONE_OF_A_KIND)
+def test_awkward_mla_with_every_option_fits(target, shape):
+    assert_fits(mla_specs(TARGETS[target], shape)[-1])
 
 
 def test_the_tiles_of_every_allowed_shape_fit_every_chip():
@@ -137,6 +176,21 @@ def test_the_tiles_of_every_allowed_shape_fit_every_chip():
             for spec in serving_specs(target, HeadShape(Dtype.bf16, dtype, head_dim, v_dim, 16, 1)):
                 assert spec.warps >= 1
                 assert spec.shared_bytes <= target.shared_bytes
+
+
+def test_the_tiles_of_every_allowed_mla_shape_fit_every_chip():
+    latent_dims = (*range(8, MAX_LATENT_DIM, 56), MAX_LATENT_DIM)
+    shapes = [
+        MlaShape(Dtype.bf16, dtype, dtype, latent_dim, rope_dim, latent_dim)
+        for dtype in (Dtype.bf16, Dtype.int8)
+        for latent_dim, rope_dim in itertools.product(latent_dims, range(0, MAX_ROPE_DIM + 1, 8))
+        if latent_dim * dtype.itemsize % 16 == rope_dim * dtype.itemsize % 16 == 0
+    ]
+    shapes += itertools.chain(*packed_shapes(Dtype.bf16).values())
+    for target, shape in itertools.product(TARGETS.values(), shapes):
+        for spec in mla_specs(target, shape):
+            assert spec.constants()["kStages"] >= 1, spec.label
+            assert spec.shared_bytes <= target.shared_bytes, spec.label
 
 
 def has_illegal_copy(code):
