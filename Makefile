@@ -14,7 +14,7 @@ demo: $(INSTALLED)
 	$(VENV)/bin/rtc-attn demo
 
 test: $(INSTALLED)
-	$(VENV)/bin/pytest -n auto --maxprocesses 8 $(ARGS)
+	$(VENV)/bin/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check .

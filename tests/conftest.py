@@ -11,6 +11,8 @@ WITH_KERNELS = ["emulated-sm_90a", "emulated-gfx942", *ON_GPU]
 
 # Keep the user's own cache out of it, but let one run profit from the last.
 os.environ.setdefault("RTC_ATTN_CACHE_DIR", str(Path(__file__).parent.parent / "build" / "test-cache"))
+# For the workers of pytest-xdist, which have a core each. Idle BLAS threads would spin on the others'.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -46,7 +47,7 @@ def run(*args, status=0):
 def test_the_command_that_a_miss_prints_cures_it(arch, empty_cache, monkeypatch):
     needs_compiler(TARGETS[arch])
     monkeypatch.setenv("RTC_ATTN_NO_COMPILE", "1")
-    specs = serving_specs(TARGETS[arch], SHAPE) + helper_specs(TARGETS[arch])
+    specs = serving_specs(TARGETS[arch], replace(SHAPE, kv_dtype=Dtype.fp16)) + helper_specs(TARGETS[arch])
     with pytest.raises(CompileError) as miss:
         build.obtain(specs[0])
     command = str(miss.value).splitlines()[-1].split()[1:]
@@ -57,8 +58,8 @@ def test_the_command_that_a_miss_prints_cures_it(arch, empty_cache, monkeypatch)
     assert "0 built in" in run(*command)
 
     listing = run("cache", "list")
-    assert f"{arch:8} paged_decode q=fp16 kv=fp8_e4m3 head_dim=32/16 block_size=5 gqa_ratio=16" in listing
-    assert "q=fp16 kv=fp8_e4m3 head_dim=32/16 dense" in listing
+    assert f"{arch:8} paged_decode q=fp16 kv=fp16 head_dim=32/16 block_size=5 gqa_ratio=16" in listing
+    assert "q=fp16 kv=fp16 head_dim=32/16 dense" in listing
     (empty_cache / "notes.txt").write_text("mine")
     assert f"Removed {count} files" in run("cache", "clear")
     assert [path.name for path in empty_cache.iterdir()] == ["notes.txt"]
