@@ -15,7 +15,7 @@ from rtc_attn.launch.specs import DecodeSpec, HeadShape, PrefillSpec, helper_spe
 from rtc_attn.launch.targets import TARGETS
 from rtc_attn.runtime import build
 from rtc_attn.runtime.record import record
-from tests import decode_cases, emulator, flash_cases, plain_rope, prefill_cases
+from tests import decode_cases, emulator, flash_cases, mla_cases, plain_rope, prefill_cases
 from tests.backends import Emulated
 from tests.decode_cases import Inputs
 from tests.oracle import BF16, E4M3, FP16
@@ -78,6 +78,20 @@ def test_a_shapes_flags_cover_its_paged_and_unpaged_calls(warmed):
         calls = [kind(case).run for kind in kinds]
         for arch in ARCHS:
             assert picked(arch, *calls) <= warmed("compile", "--warm", "--arch", arch, *flags(case)), case.name
+
+
+def test_the_command_and_the_record_of_an_mla_call_cover_it(warmed, tmp_path, monkeypatch):
+    path = tmp_path / "specs.jsonl"
+    monkeypatch.setenv("RTC_ATTN_RECORD", str(path))
+    for case in mla_cases.DENSE + mla_cases.SPARSE:
+        call = mla_cases.inputs_of(case).run
+        for arch in ARCHS:
+            specs = picked(arch, call)
+            (main,) = (spec for spec in specs if isinstance(spec, MlaSpec))
+            assert specs <= warmed(*build.warm_command(main).split()[1:]), case.name
+            record(main)
+            assert specs <= warmed("compile", "--from", path), case.name
+            path.unlink()
 
 
 @pytest.mark.parametrize("arch", ARCHS)
