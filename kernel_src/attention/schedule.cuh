@@ -34,11 +34,12 @@ struct Balancer {
   };
 
   const Batch& batch;
-  int tile_keys;
+  int tile_keys, parts;
   Runs top;
-  i64 total, quota, spare;  // the first `spare` parts get one more than the quota
+  i64 total, quota;
+  u32 spare;  // parts that get one more than the quota, evenly spaced, so that equal tasks are cut alike
 
-  RTC_FN Balancer(const Batch& batch, int tile_keys, int parts) : batch(batch), tile_keys(tile_keys) {
+  RTC_FN Balancer(const Batch& batch, int tile_keys, int parts) : batch(batch), tile_keys(tile_keys), parts(parts) {
     top = survey(0, batch.tasks);
     total = shuffle(top.cost_through, kLanes - 1);
     quota = u64(total) / u32(parts);
@@ -66,7 +67,7 @@ struct Balancer {
   }
 
   RTC_FN Cut cut(int part) const {
-    i64 cost = part * quota + min<i64>(part, spare);
+    i64 cost = part * quota + part * spare / parts;
     if (cost >= total) return {batch.tasks, 0};
     for (Runs runs = top;;) {
       const int owner = warp_count(runs.cost_through <= cost);

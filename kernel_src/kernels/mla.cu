@@ -8,6 +8,7 @@
 // Sync.    Two block barriers a tile: it has landed and the one before is free; the parts of its scores are there.
 //
 // A task that lies in one share is stored here; merge_pieces.cu finishes the others.
+#include "mla/opening.cuh"
 #include "mla/query_rows.cuh"
 
 namespace rtc {
@@ -33,7 +34,7 @@ struct Warp {
   const Mla& p;
   Shared& smem;
   int warp = warp_in_block(), slice = warp % kSlices, first_row = warp / kSlices * 16;
-  Stream stream = {p, smem.pieces};
+  Stream stream = {p, smem.pieces, thread_index()};
   u32 stage = kStages - 1;  // of the tile in use
 
   RTC_FN void load(u32 into) {
@@ -123,9 +124,7 @@ struct Warp {
 
 RTC_KERNEL(mla, Mla, kWarps) {
   Shared& smem = *reinterpret_cast<Shared*>(shared_memory());
-  follow_previous_kernel();
-  if (warp_in_block() == 0) smem.pieces.open(p, kPiecesAhead);
-  sync_block();
+  open_share(p, smem.pieces);
   Warp{p, smem}.run();
 }
 

@@ -10,6 +10,7 @@
 //
 // A task that lies in one share is stored here; merge_pieces.cu finishes the others.
 #include "kernels/mla_hopper_loader.cuh"
+#include "mla/opening.cuh"
 
 namespace rtc {
 
@@ -19,6 +20,7 @@ struct Scorer {
   const Mla& p;
   Shared& smem;
   int warp;  // among the Scorer's
+  u32 me = kept_thread_index() % kLanes;
   Turn turn;
   WideMma::B q[kHeldSteps];
   Scores s;
@@ -26,7 +28,7 @@ struct Scorer {
 
   RTC_FN void hand_over(u32 stage) const {
     sync_warp();
-    if (lane() == 0) smem.weighed[stage].arrive();
+    if (me == 0) smem.weighed[stage].arrive();
   }
 
   RTC_FN void take_queries() {
@@ -35,14 +37,18 @@ struct Scorer {
     smem.loaded[first.stage].wait(first.parity);
     smem.loaded[second.stage].wait(second.parity);
     const Tile& tile = smem.tiles[warp < 2 ? first.stage : second.stage];
-    const int row = warp % 2 * 16;
+    const u32 fresh = fresh_lane(), lane_row = fresh % 16, lane_byte = fresh / 16 * 16;
+    const auto load = [&](u32 (&r)[4], int step) {
+      ldmatrix<false>(r, tile.in_block(warp % 2 * 16, 32 * step, lane_row, lane_byte));
+    };
 #pragma unroll
     for (int step = 0; step < kRopeSteps; ++step) {
-      const WideMma::B rope = WideMma::load_b(tile, row, 32 * (kHeldSteps + step));
-      stmatrix<false>(rope.r, smem.q_rope.in_block(16 * warp, 32 * step, lane() % 16, lane() / 16 * 16));
+      u32 rope[4];
+      load(rope, kHeldSteps + step);
+      stmatrix<false>(rope, smem.q_rope.in_block(16 * warp, 32 * step, lane_row, lane_byte));
     }
 #pragma unroll
-    for (int step = 0; step < kHeldSteps; ++step) q[step] = WideMma::load_b(tile, row, 32 * step);
+    for (int step = 0; step < kHeldSteps; ++step) load(q[step].r, step);
     pin(q);
     fence_async_proxy();
     wait_at_named(kScorerBarrier, 4);
@@ -56,7 +62,6 @@ struct Scorer {
     using Product = Wgmma<kTileKeys>;
     const Descriptor q_rope(smem.q_rope);
     const Descriptor keys(smem.tiles[uniform(turn.stage)]);
-    smem.loaded[turn.stage].wait(turn.parity);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kRopeSteps; ++step)
@@ -71,23 +76,18 @@ struct Scorer {
   }
 
   RTC_FN void weigh(QueryRows& rows, int key) {
-    const u64 listed_keys = kSparse ? smem.notes[turn.stage].listed_keys() : 0;
+    const u64 listed_keys = kSparse ? smem.notes[turn.stage].listed_keys(me) : 0;
     wgmma_wait<0>();
     pin(s);
     const Rescale<WideMma> rescale = rows.weigh(weights, s, key, listed_keys);
-    if (lane() % 4 == 0)
-      smem.rescales[turn.stage][warp][lane() / 4] =
+    smem.rescales[turn.stage][8 * warp + me / 4] =
           rescale.is_needed ? Factors{{rescale.factor[0], rescale.factor[1]}} : Factors{{1, 1}};
-    if (!kLate) store_weights(turn.stage);
-  }
-
-  RTC_FN void store_weights(u32 stage) {
     wait_at_named(kScorerBarrier, 4);  // until no warp reads the rope part
-    Tile& tile = smem.tiles[stage];
+    Tile& tile = smem.tiles[turn.stage];
 #pragma unroll
     for (int b = 0; b < kKeyBlocks; ++b)
-      stmatrix<true>(weights[b].r, tile.at(16 * b + lane() % 8 + lane() / 16 * 8, kWeightsByte + 32 * warp + lane() / 8 % 2 * 16));
-    if (kFence != 2) fence_async_proxy();
+      stmatrix<true>(weights[b].r, tile.in_block(16 * b, kWeightsByte, me % 8 + me / 16 * 8, 32 * warp + me / 8 % 2 * 16));
+    fence_async_proxy();
   }
 
   RTC_FN void attend(u32 number) {
@@ -96,19 +96,23 @@ struct Scorer {
     take_queries();
     const int end = uniform(piece.keys.end);
     int key = uniform(piece.keys.begin);
+    smem.loaded[turn.stage].wait(turn.parity);
     multiply([] {});
 #pragma unroll 1
     for (;;) {
+      Turn next = turn;
+      ++next;
+      if (kEarlyWait && key + kTileKeys < end) smem.loaded[next.stage].wait(next.parity);
       weigh(rows, key);
       if ((key += kTileKeys) >= end) break;
       const u32 previous = turn.stage;
-      ++turn;
+      turn = next;
       if (kSignalStep < 0) hand_over(previous);
-      multiply([&] { if (kLate) store_weights(previous); hand_over(previous); });
+      if (!kEarlyWait) smem.loaded[turn.stage].wait(turn.parity);
+      multiply([&] { hand_over(previous); });
     }
-    if (kLate) store_weights(turn.stage);
     const Factors factors = rows.finish(true);
-    if (lane() % 4 == 0) smem.factors[number % 2][warp][lane() / 4] = factors;
+    smem.factors[number % 2][8 * warp + me / 4] = factors;
     hand_over(turn.stage);
     ++turn;
   }
@@ -134,7 +138,7 @@ struct Summer {
   WideMma::C sums[kChannels / 16];
 
   RTC_FN void rescale() {
-    const Factors factors = smem.rescales[turn.stage][warp % 4][lane() / 4];
+    const Factors factors = smem.rescales[turn.stage][loader.stream.thread % 128 / 4];
     Rescale<WideMma>{warp_any(factors[0] != 1 || factors[1] != 1), {factors[0], factors[1]}}.apply(sums);
     pin(sums);
   }
@@ -147,45 +151,43 @@ struct Summer {
     for (int b = 0; b < kKeyBlocks; ++b)
       Wgmma<kChannels>::start<kDtype, true, true>(sums[0].v, weights.across(b), values.across(b), true);
     wgmma_commit();
-    loader.publish(turn.stage);
+    loader.step(turn.stage);
     wgmma_wait<0>();
     pin(sums);
-    wait_at_named(kSummersBarrier, kSummerWarps);
   }
 
   RTC_FN void store(u32 number) {
-    auto& scratch = reinterpret_cast<WideMma::Scratch*>(&smem.tiles[turn.stage])[warp];
+    auto& scratch = reinterpret_cast<WideMma::Scratch*>(&smem.tiles[stage_before(turn.stage)])[warp];
     const Piece& piece = smem.pieces[number];
-    store_rows(p.common, smem.pieces.column, piece, warp % 4 * 16, warp / 4 * kChannels, sums,
-               smem.factors[number % 2][warp % 4][lane() / 4], scratch);
-    fence_async_proxy();
     wait_at_named(kSummersBarrier, kSummerWarps);
+    store_rows(p.common, smem.pieces.column, piece, warp % 4 * 16, warp / 4 * kChannels, sums,
+               smem.factors[number % 2][thread_index() % 128 / 4], scratch);
+    fence_async_proxy();
   }
 
-  // Passes over tiles with no values. The first kStages are none at all, and fill the ring.
+  // Passes over tiles with no values. The first kStages - 1 are none at all, and fill the ring.
   RTC_FN void skip(int count) {
 #pragma unroll 1
     for (; count > 0; --count, ++turn) {
       if (count <= kQuerySteps) smem.weighed[turn.stage].wait(turn.parity);
-      loader.publish(turn.stage);
-      loader.refill(turn.stage);
+      loader.step(turn.stage);
     }
   }
 
   RTC_FN void run() {
-    turn.parity = 1;
+    turn = {1, 1};
 #pragma unroll 1
-    for (u32 number = 0; smem.pieces[number].exists(); ++number) {
-      skip(kQuerySteps + (number == 0 ? kStages : 0));
+    for (u32 number = 0; uniform(smem.pieces[number].exists()); ++number) {
+      pin(loader.stream.thread);  // what is made from it then needs no registers during the store
+      skip(kQuerySteps + (number == 0 ? kStages - 1 : 0));
       for (WideMma::C& c : sums) c = {};
 #pragma unroll 1
-      for (int keys = max(smem.pieces[number].keys.size(), 1); keys > 0; keys -= kTileKeys, ++turn) {
+      for (int keys = uniform(max(smem.pieces[number].keys.size(), 1)); keys > 0; keys -= kTileKeys, ++turn) {
         smem.weighed[turn.stage].wait(turn.parity);
         rescale();
         add_values();
-        if (keys <= kTileKeys) store(number);
-        loader.refill(turn.stage);
       }
+      store(number);
     }
   }
 };
@@ -197,9 +199,7 @@ RTC_KERNEL(mla_hopper, HopperMla, kWarps) {
     smem.init();
     if (p.box_keys) prefetch_map(p.latent_map), prefetch_map(p.rope_map);
   }
-  follow_previous_kernel();
-  if (warp == 0) smem.pieces.open(p.common, kPiecesAhead);
-  sync_block();
+  open_share(p.common, smem.pieces);
 
   if (warp < kSummerWarps) {
     shrink_registers<160>();

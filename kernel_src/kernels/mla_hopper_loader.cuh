@@ -11,7 +11,7 @@ struct Loader {
   const HopperMla& p;
   Shared& smem;
   int warp;
-  Stream stream = {p.common, smem.pieces};
+  Stream stream = {p.common, smem.pieces, kept_thread_index() % kLoaders};
   u32 unpublished = 0;  // the Content of each tile that was started by rows, two bits each, the newest lowest
 
   RTC_FN bool is_boxed() const {
@@ -20,16 +20,15 @@ struct Loader {
   }
 
   // Lane n looks up box n.
-  RTC_FN u32 box_row() const { return min<u32>(lane() * p.box_keys, kTileKeys - 1); }
+  RTC_FN u32 box_row() const { return min<u32>(stream.thread % kLanes * p.box_keys, kTileKeys - 1); }
 
   RTC_FN void look_up() {
-    if (is_boxed()) stream.entry = stream.page_of(stream.run, stream.position + box_row());
-    else stream.look_up();
+    stream.entry = stream.look_up(is_boxed() ? box_row() : stream.first_row().row);
   }
 
   RTC_FN void start_boxes(Tile& tile, Mbarrier& barrier) const {
-    const Place mine = stream.place_in(stream.entry, stream.position + box_row());
-    const int head = uniform(smem.pieces.column.kv_head);
+    const Place mine = stream.place_of(stream.entry, box_row());
+    const int head = stream.kv_head;
     const bool loads_rope = kRopeDim > 0 && warp == 0;
 #pragma unroll 1
     for (int row = 0, box = 0; row < kTileKeys; row += p.box_keys, ++box) {
@@ -40,7 +39,7 @@ struct Loader {
       if (loads_rope) tma_load<kEvict>(first_slab + Tile::offset(0, kWeightsByte), p.rope_map, barrier, 0, offset, head, page);
     }
     sync_warp();
-    if (lane() == 0) barrier.arrive_expecting((1 + loads_rope) * 128 * kTileKeys);
+    if (is_elected()) barrier.arrive_expecting((1 + loads_rope) * 128 * kTileKeys);
   }
 
   RTC_FN void refill(u32 stage) {
@@ -57,17 +56,25 @@ struct Loader {
     look_up();
   }
 
-  // Publishes the tile kLead after that of `stage`, which has not been refilled yet.
+  // Publishes the tile kLead after that of `stage`.
   RTC_FN void publish(u32 stage) {
-    constexpr int kNewer = kStages - 1 - kLead;
+    constexpr int kNewer = kStages - 1 - kLead - !kRefillFirst;
     const Content content = Content(unpublished >> 2 * kNewer & 3);
     if (content == Content::nothing) return;
     stage += stage + kLead < kStages ? kLead : kLead - kStages;
     wait_for_copies<kNewer>();
     stream.finish(content, smem.tiles[stage], smem.notes[stage]);
-    if (kFence) fence_async_proxy();
+    fence_async_proxy();
     sync_warp();
-    if (lane() == 0) smem.loaded[stage].arrive();
+    if (is_elected()) smem.loaded[stage].arrive();
+  }
+
+  // Every warp that comes here has finished with the tile before that of `stage`.
+  RTC_FN void step(u32 stage) {
+    if (!kRefillFirst) publish(stage);
+    wait_at_named(kSummersBarrier, kSummerWarps);
+    refill(stage_before(stage));
+    if (kRefillFirst) publish(stage);
   }
 };
 

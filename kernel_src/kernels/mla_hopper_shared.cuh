@@ -12,6 +12,8 @@ static_assert(kQuerySteps == 2 && kLoaders == kSummerWarps * kLanes);
 
 using Tile = SharedTile<kDtype, kTileKeys, kValueDim + 64>;
 
+RTC_FN u32 stage_before(u32 stage) { return stage ? stage - 1 : kStages - 1; }
+
 // A place in the ring, and the parity that its barriers will have.
 struct Turn {
   u32 stage = 0, parity = 0;
@@ -25,8 +27,8 @@ struct Turn {
 struct Shared {
   Tile tiles[kStages];
   SharedTile<kDtype, kRows, 64> q_rope;
-  Factors rescales[kStages][4][8];  // of each tile, for a lane's two rows
-  Factors factors[2][4][8];         // of each piece; the ring is too short for the ends of three
+  Factors rescales[kStages][32];  // of each tile, for a lane's two rows
+  Factors factors[2][32];         // of each piece; the ring is too short for the ends of three
   TileNotes notes[kStages];
   PieceRing pieces;
   Mbarrier loaded[kStages], weighed[kStages];

@@ -79,28 +79,34 @@ struct Pieces {
   Piece ring[kSlots];
   Share share;
   Column column;
-  int next_task;
+  int part, next_task;
   u32 described;
+  bool takes_notes;  // for the merge
 
   RTC_FN Piece& operator[](u32 n) { return ring[n % kSlots]; }
 
-  // A whole warp finds the share, and describes its first `count` pieces.
-  RTC_FN void open(const Mla& p, int count) {
-    const int part = block_index() / p.columns;
-    Share found = find_share(p.batch, p.schedule, kTileKeys, part);
-    if (p.keeps_tasks_whole) found.from.tile = found.to.tile = 0;
-    if (lane() != 0) return;
-    share = found;
-    column = Column::number(p, block_index() % p.columns);
-    next_task = found.from.task;
-    described = 0;
-    if (block_index() % p.columns == 0) note_open_task(p.partials, found, part);
+  // A whole warp finds the share, and describes its first `count` pieces. A guess writes no global memory.
+  RTC_FN void open(const Mla& p, int count, bool is_guess) {
+    const u32 index = block_index() / p.columns, column_index = block_index() % p.columns;
+    Share found = find_share(p.batch, p.schedule, kCutKeys, index);
+    const auto in_tiles = [&](int cut) { return p.keeps_tasks_whole ? 0 : int(ceil_div<i64>(i64(cut) * kCutKeys, kTileKeys)); };
+    found.from.tile = in_tiles(found.from.tile);
+    found.to.tile = in_tiles(found.to.tile);
+    if (lane() == 0) {
+      share = found;
+      column = Column::number(p, column_index);
+      part = index;
+      takes_notes = column_index == 0 && !is_guess;
+      next_task = found.from.task;
+      described = 0;
+      if (takes_notes) note_open_task(p.partials, found, part);
 #pragma unroll 1
-    for (int n = 0; n < count; ++n) describe_next(p);
+      for (int n = 0; n < count; ++n) describe_next(p);
+    }
+    sync_warp();
   }
 
   RTC_FN void describe_next(const Mla& p) {
-    const int part = block_index() / p.columns;
     Piece& piece = (*this)[described++];
     piece.rows = 0;
 #pragma unroll 1
@@ -108,7 +114,7 @@ struct Pieces {
       const int index = next_task++;
       if constexpr (kSparse) describe_lists(piece, p, index);
       else piece.task = describe_task(p.batch, index);
-      if (block_index() % p.columns == 0) note_span(p.partials, share, part, index, piece.task);
+      if (takes_notes) note_span(p.partials, share, part, index, piece.task);
       const bool opens = share.opens(index);
       piece.slot = opens && share.closes(index) ? -1 : partial_slot(p.schedule.parts, part, index, opens);
       piece.keys = share.keys(index, piece.task, kTileKeys);

@@ -41,11 +41,13 @@ struct QueryRows {
   RTC_FN bool exists(int c) const { return first_row + WideMma::col(c) < piece.rows; }
   RTC_FN QueryRow query_of(int c) const { return {p, column, min(first_row + WideMma::col(c), piece.rows - 1)}; }
 
-  RTC_FN void dots_to_logits(Scores& s, int first_key) const {
-    if (clear.covers(first_key, kTileKeys)) {
-      update(s, [&](float x, int c, int) { return x * (p.scoring.scale * dot_scale[c] * kLog2E); });
-      return;
-    }
+  // Returns what the scores must still be multiplied by, to be logits.
+  RTC_FN Factors apply_rules(Scores& s, int first_key) const {
+    Factors unit;
+    const bool is_clear = clear.covers(first_key, kTileKeys);
+#pragma unroll
+    for (int c = 0; c < kCols; ++c) unit[c] = is_clear ? p.scoring.scale * kLog2E * dot_scale[c] : 1;
+    if (is_clear) return unit;
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
       const QueryRow query = query_of(c);
@@ -57,24 +59,41 @@ struct QueryRows {
         return rule.logit(p.scoring, piece.task, Key<kExtras>(p.batch, p.scoring, piece.task, first_key + row), x);
       });
     }
+    return unit;
   }
 
   // Turns a tile's dot products into weights, and returns what the sums so far must be multiplied by.
   RTC_FN Rescale<WideMma> weigh(WideMma::B (&weights)[kKeyBlocks], Scores& s, int first_key, u64 listed_keys) {
-    dots_to_logits(s, first_key);
-    if (kSparse && listed_keys != (u64(1) << kTileKeys) - 1)
-      update(s, [&](float x, int, int row) { return listed_keys >> row & 1 ? x : -kInf; });
+    Factors unit = apply_rules(s, first_key);
+    const auto apply_unit = [&] {
+      update(s, [&](float x, int c, int) { return x * unit[c]; });
+      for (float& one : unit.v) one = 1;
+    };
+    const auto raise = [&](float (&peak)[kCols]) {
+      update(s, [&](float x, int c, int) { return peak[c] = fmaxf(peak[c], x), x; });
+    };
+    const auto weigh_tile = [&] {
+#pragma unroll
+      for (int b = 0; b < kKeyBlocks; ++b) {
+        WideMma::C block[1] = {s[b]};
+        update(block, [&](float x, int c, int) { return softmax.weigh(x, c, unit[c]); });
+        weights[b] = WideMma::to_b<kDtype>(block[0]);
+      }
+    };
+    if constexpr (kSparse) {
+      apply_unit();
+      if (listed_keys != (u64(1) << kTileKeys) - 1)
+        update(s, [&](float x, int, int row) { return listed_keys >> row & 1 ? x : -kInf; });
+      raise(top.v);
+    }
+    if (softmax.try_without_preparing(weigh_tile, [](int) { return false; })) return {false};
 
+    apply_unit();
     float peak[kCols];
-#pragma unroll
-    for (int c = 0; c < kCols; ++c) peak[c] = kSparse ? top[c] : -kInf;
-    update(s, [&](float x, int c, int) { return peak[c] = fmaxf(peak[c], x), x; });
-#pragma unroll
-    for (int c = 0; c < kCols; ++c) top[c] = peak[c];
-    const Rescale<WideMma> rescale = softmax.prepare(peak);
-    update(s, [&](float x, int c, int) { return softmax.weigh(x, c); });
-#pragma unroll
-    for (int b = 0; b < kKeyBlocks; ++b) weights[b] = WideMma::to_b<kDtype>(s[b]);
+    for (float& lowest : peak) lowest = -kInf;
+    raise(peak);
+    const Rescale<WideMma> rescale = softmax.prepare(peak, 0);
+    weigh_tile();
     return rescale;
   }
 

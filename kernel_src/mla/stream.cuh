@@ -21,11 +21,11 @@ struct TileNotes {
   u8 is_listed[kTileKeys];                     // sparse: whether the index was in range
 
   // A bit for each key that counts. All lanes of a warp call it.
-  RTC_FN u64 listed_keys() const {
+  RTC_FN u64 listed_keys(u32 me = lane()) const {
     u64 bits = 0;
 #pragma unroll
     for (int first = 0; first < kTileKeys; first += kLanes)
-      bits |= ballot(first + lane() < kTileKeys && is_listed[(first + lane()) % kTileKeys]) << first;
+      bits |= ballot(first + me < kTileKeys && is_listed[(first + me) % kTileKeys]) << first;
     return bits;
   }
 };
@@ -39,7 +39,7 @@ struct Entry {
     return {read<u32>(address), of.dtype == Dtype::int64 ? read<u32>(address + 4) : 0};
   }
 
-  RTC_FN bool is_below(u32 limit) const { return high == 0 && low < limit; }
+  RTC_FN bool is_below(u32 limit) const { return (high == 0) & (low < limit); }
 };
 
 enum class Content : u32 { nothing, queries, keys };
@@ -50,7 +50,9 @@ struct Stream {
 
   const Mla& p;
   PieceRing& pieces;
-  u32 number = 0;                // of the piece
+  u32 thread;  // among the loaders
+  u32 kv_head = kSparse ? 0 : pieces.column.kv_head;
+  u32 number = 0;                 // of the piece
   int query_steps = kQuerySteps;  // still to come before its keys
 
   // Keys come from a run of a block table's row, or of a list.
@@ -62,14 +64,18 @@ struct Stream {
   RTC_FN Piece& piece() const { return pieces[number]; }
   RTC_FN const KeyPool& pool() const { return p.pools[kSparse ? list : 0]; }
 
-  static RTC_FN u32 lane_row() { return thread_index() % kLoaders / kRowLanes; }
+  // Half a warp has rows four apart, whose 8-bit halves lie in different banks.
+  RTC_FN RowLane first_row() const {
+    const u32 n = thread / kRowLanes;
+    return {kRowLanes == 8 ? (n & ~5) | n % 2 * 4 | n / 4 % 2 : n, thread % kRowLanes};
+  }
 
-  // Calls visit(row) for this lane's rows of a tile of keys.
+  // Calls visit(RowLane) for this lane's rows of a tile of keys.
   template <class Visit>
-  static RTC_FN void for_each_row(Visit visit) {
-    if constexpr (kTileKeys == kPassRows) return visit(lane_row());
+  RTC_FN void for_each_row(Visit visit) const {
+    RowLane me = first_row();
 #pragma unroll 1
-    for (u32 row = lane_row(); row < kTileKeys; row += kPassRows) visit(row);
+    do visit(me); while (kPassRows < kTileKeys && (me.row += kPassRows) < kTileKeys);
   }
 
   RTC_FN void open_run(int key) {
@@ -103,108 +109,105 @@ struct Stream {
     return Entry::at(table_row, p.table, slot / p.pools[0].block_size);
   }
 
-  // Starts to read where the key in a row of the next tile lies.
+  // Starts to read where the key in a row of the next tile lies, or else the run's last key. Lanes do not part
+  // ways here or below, so that ptxas can keep the stream's state in uniform registers.
   RTC_FN Entry look_up(u32 row) const {
-    if (position + row >= end) return {};
-    return kSparse ? Entry::at(run, pool().indices, position + row, 2) : page_of(run, position + row);
+    if (position >= end) return {};
+    const u32 along = min(position + row, end - 1);
+    return kSparse ? Entry::at(run, pool().indices, along, 2) : page_of(run, along);
   }
 
-  RTC_FN void look_up() { entry = look_up(lane_row()); }
+  RTC_FN void look_up() { entry = look_up(first_row().row); }
 
-  // Of a key that counts. A page out of range spoils the task.
-  RTC_FN Place place_in(Entry page, u32 slot) const {
-    const Divisor& block_size = p.pools[0].block_size;
-    const bool exists = page.is_below(p.pools[0].pages);
-    if (!exists) piece().task.faulty = true;
-    return {exists ? page.low : 0, slot - slot / block_size * block_size.value, exists};
-  }
-
+  // A key that counts and has no page spoils its task.
   RTC_FN Place place_of(Entry entry, u32 row) const {
-    if constexpr (!kSparse) return position + row < end ? place_in(entry, position + row) : Place{};
-    if (!entry.is_below(pool().index_limit)) return {};
-    if (p.table.data) return place_in(page_of(at(p.table, piece().task.cache_row), entry.low), entry.low);
-    const u32 page = entry.low / pool().block_size;
-    return {page, entry.low - page * pool().block_size.value, true};
+    const Divisor& block_size = pool().block_size;
+    bool counts = position + row < end;
+    u32 slot = position + row;
+    if constexpr (kSparse) {
+      counts &= entry.is_below(pool().index_limit);
+      slot = counts ? entry.low : 0;
+      entry = p.table.data ? page_of(at(p.table, piece().task.cache_row), slot) : Entry{slot / block_size};
+    }
+    const bool has_page = entry.is_below(pool().pages), exists = counts & has_page;
+    if (counts & !has_page) piece().task.faulty = true;
+    return {exists ? entry.low : 0, slot - slot / block_size * block_size.value, exists};
   }
 
   template <class Tile>
   RTC_FN void start_queries(Tile& tile, TileNotes& notes) const {
     const Task& task = piece().task;
-    const int row = (kQuerySteps - query_steps) * kPassRows + lane_row(), kv_head = pieces.column.kv_head;
+    const RowLane me = first_row();
+    const int row = (kQuerySteps - query_steps) * kPassRows + me.row;
     const bool wanted = row < piece().rows;
     const QueryRow query(p, pieces.column, wanted ? row : 0);
     const auto of = [&](const QueryPart& part) { return at(part.values, task.q_row, query.token, query.head); };
-    QueryCopy::start(tile, lane_row(), of(p.q[0]), of(p.q[1]), wanted);
-    if constexpr (kExtras) {
-      const QueryPart& part = p.q[lane() % 2];
-      if (p.scales_query_parts && lane() % kRowLanes < 2)
-        notes.scales[lane_row()][lane() % 2] = load_scale(part.scale, task.sequence, kv_head) *
-                                               load_scale(part.token_scale, task.q_row, query.token, query.head);
+    QueryCopy::start(tile, me, of(p.q[0]), of(p.q[1]), wanted);
+    if (kExtras && p.scales_query_parts && me.lane < 2) {
+      const QueryPart& part = p.q[me.lane];
+      notes.scales[me.row][me.lane] = load_scale(part.scale, task.sequence, kv_head) *
+                                      load_scale(part.token_scale, task.q_row, query.token, query.head);
     }
   }
 
   template <class Tile>
-  RTC_FN void start_keys(Tile& tile, TileNotes& notes) const {
-    for_each_row([&](u32 row) {
-      const Place place = place_of(row < kPassRows ? entry : look_up(row), row);
-      const int head = kSparse ? 0 : pieces.column.kv_head;
-      const auto in = [&](const Tensor& t) { return at(t, place.page, place.offset, head); };
-      KeyCopy::start(tile, row, in(pool().latent), in(pool().rope), place.exists);
-      if (kSparse && lane() % kRowLanes == 0) notes.is_listed[row] = place.exists;
-
-      if constexpr (kHasRowScales) {
-        const u32 word = lane() % kRowLanes;
-        const auto copy_word = [&](const char* from) {
-          AsyncCopy<4> copy;
-          copy.start(&notes.scales[row][word], from, place.exists);
-          copy.release();
-        };
-        if constexpr (kGroupScales != GroupScales::none) {
-          if (word < (kGroupScales == GroupScales::floats ? 4 : 2)) copy_word(in(pool().group_scales) + 4 * word);
-        } else if (p.scales_key_parts && word < 2) {
-          const Tensor& scales = p.key_part_scales[word];
-          if (scales.data) copy_word(at(scales, piece().task.sequence, place.page, place.offset, head));
-          else notes.scales[row][word] = scales.value;
-        }
-      }
-    });
+  RTC_FN void start_key(Tile& tile, TileNotes& notes, RowLane me) const {
+    const Place place = place_of(kPassRows == kTileKeys || me.row < kPassRows ? entry : look_up(me.row), me.row);
+    const auto in = [&](const Tensor& t) { return at(t, place.page, place.offset, kv_head); };
+    const auto copy_scale = [&](const char* from) {
+      AsyncCopy<4> copy;
+      copy.start(&notes.scales[me.row][me.lane], from, place.exists);
+      copy.release();
+    };
+    if (kSparse) notes.is_listed[me.row] = place.exists;
+    if (kGroupScales != GroupScales::none) {
+      if (me.lane < (kGroupScales == GroupScales::floats ? 4 : 2)) copy_scale(in(pool().group_scales) + 4 * me.lane);
+    } else if (kExtras && p.scales_key_parts && me.lane < 2) {
+      const Tensor& scales = p.key_part_scales[me.lane];
+      if (scales.data) copy_scale(at(scales, piece().task.sequence, place.page, place.offset, kv_head));
+      else notes.scales[me.row][me.lane] = scales.value;
+    }
+    KeyCopy::start(tile, me, in(pool().latent), in(pool().rope), place.exists);
   }
 
   // Starts the copies of the next tile, if there is one, and commits a group of them in any case.
   template <class Tile>
   RTC_FN Content start(Tile& tile, TileNotes& notes) {
-    const Content started = query_steps == 0 ? Content::keys : piece().exists() ? Content::queries : Content::nothing;
-    if (started == Content::queries) start_queries(tile, notes);
-    if (started == Content::keys) start_keys(tile, notes);
+    Content started = Content::nothing;
+    if (query_steps == 0) {
+      for_each_row([&](RowLane me) { start_key(tile, notes, me); });
+      started = Content::keys;
+    } else if (piece().exists()) {
+      start_queries(tile, notes);
+      started = Content::queries;
+    }
     commit_copies();
     return started;
   }
 
-  // After the wait for a tile's copies, brings this lane's part of it to kDtype.
+  // After the wait for a tile's copies, brings this warp's rows of it to kDtype.
   template <class Tile>
   RTC_FN void finish(Content content, Tile& tile, const TileNotes& notes) const {
-    if constexpr (kHasRowScales) sync_warp();
-    if constexpr (kExtras)
-      if (content == Content::queries && p.scales_query_parts)
-        QueryCopy::scale(tile, lane_row(), notes.scales[lane_row()]);
-    if (content == Content::keys) for_each_row([&](u32 row) { finish_key(tile, row, notes); });
+    sync_warp();
+    if (content == Content::keys) for_each_row([&](RowLane me) { finish_key(tile, notes, me); });
+    else if (kExtras && p.scales_query_parts) QueryCopy::scale(tile, first_row(), notes.scales[first_row().row]);
   }
 
   template <class Tile>
-  RTC_FN void finish_key(Tile& tile, u32 row, const TileNotes& notes) const {
+  RTC_FN void finish_key(Tile& tile, const TileNotes& notes, RowLane me) const {
     if constexpr (kGroupScales == GroupScales::floats) {
-      KeyCopy::Latent::scale(tile, row, [&](u32 channel) { return notes.scales[row][channel / 128]; });
+      const Quad scales = notes.scales[me.row];
+      KeyCopy::Latent::scale(tile, me, [&](u32 channel) { return scales[channel / 128]; });
     } else if constexpr (kGroupScales == GroupScales::exponents) {
-      KeyCopy::Latent::scale(tile, row, [&](u32 channel) {
-        const u32 byte = reinterpret_cast<const u8*>(&notes.scales[row])[channel / 64];
+      KeyCopy::Latent::scale(tile, me, [&](u32 channel) {
+        const u32 byte = reinterpret_cast<const u8*>(&notes.scales[me.row])[channel / 64];
         return byte ? power_of_two(int(byte) - 127) : 0x1p-127f;
       });
     } else {
-      if constexpr (kExtras)
-        if (p.scales_key_parts) return KeyCopy::scale(tile, row, notes.scales[row]);
-      KeyCopy::Latent::widen(tile, row);
+      if (kExtras && p.scales_key_parts) return KeyCopy::scale(tile, me, notes.scales[me.row]);
+      KeyCopy::Latent::widen(tile, me);
     }
-    KeyCopy::Rope::widen(tile, row);
+    KeyCopy::Rope::widen(tile, me);
   }
 };
 

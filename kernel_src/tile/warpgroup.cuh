@@ -42,12 +42,13 @@ RTC_FN void pin(WideMma::B (&b)[kCount]) {
   for (int n = 0; n < kCount * 4; ++n) pin(b[n / 4].r[n % 4]);
 }
 
+RTC_FN u32 pinned(u32 x) { return pin(x), x; }
+
 // lane(), except that nothing made from it is hoisted out of the loops around it, to take up scarce registers.
-RTC_FN u32 fresh_lane() {
-  u32 index = lane();
-  pin(index);
-  return index % kLanes;
-}
+RTC_FN u32 fresh_lane() { return pinned(lane()) % kLanes; }
+
+// thread_index(), kept in a register. Asking the hardware again would wait behind the copies in its queue.
+RTC_FN u32 kept_thread_index() { return shuffle(thread_index(), lane()); }
 
 // 32 rows of a result as one e4m3 operand. Of each 16 keys, a lane has 2t, 2t + 1, 2t + 8 and 2t + 9,
 // where the instruction expects 4t to 4t + 3. `transpose_bytes` puts V's keys in the same order.

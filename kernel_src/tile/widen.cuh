@@ -17,7 +17,7 @@ RTC_FN u32 widen(u32 bytes) {
     const u32 biased = (bytes >> 8 * kFirstByte & twice(0xff)) ^ twice(0x6400 | kFlip);
     return fma_fp16x2(biased, twice(0x3c00), twice(0xe480));
   } else if constexpr (kType == Dtype::fp8_e4m3 && kNativeE4m3) {
-    return e4m3_to_fp16x2<kFirstByte>(bytes);
+    return e4m3_to_fp16x2(even_then_odd(bytes) >> 16 * kFirstByte);
   } else {
     const u32 high = bytes << 8 * (1 - kFirstByte);
     const u32 sign = high & twice(0x8000), magnitude = high & twice(0x7f00);
@@ -49,7 +49,11 @@ RTC_FN float operator*(float x, Unscaled) { return x; }
 template <Dtype kType, Dtype kWide, class Scale = Unscaled>
 RTC_FN Vector<u32, 4> widen_in_order(u32 first, u32 second, Scale scale = {}) {
   const auto pair = [&](u32 bytes, int shift) {
-    const u16 low = widen<kType, 0>(bytes) >> shift, high = widen<kType, 1>(bytes) >> shift;
+    u16 low = widen<kType, 0>(bytes) >> shift, high = widen<kType, 1>(bytes) >> shift;
+    if constexpr (kType == Dtype::fp8_e4m3 && kNativeE4m3) {
+      const u32 both = e4m3_to_fp16x2(bytes >> shift);
+      low = both, high = both >> 16;
+    }
     if constexpr (kWide == Dtype::fp16 && __is_empty(Scale)) return low | u32(high) << 16;
     else return pack<kWide>(fp16_to_float(low) * scale, fp16_to_float(high) * scale);
   };

@@ -64,5 +64,5 @@ def launch_decode(program: Program, problem: problems.Attention[View]) -> None:
 
 def _schedule(chip: Chip, spec: DecodeSpec, problem: problems.Attention[View], batch: params.Batch) -> params.Schedule:
     if splits := MAX_FIXED_SPLITS if problem.batch_invariant else problem.hints.num_splits:
-        return fixed_schedule(batch, splits, spec.tiles.keys)
+        return fixed_schedule(batch, splits)
     return balanced_schedule(batch, balanced_parts(chip, spec, problem.k.values.shape[2], batch.q_len), problem.plan)

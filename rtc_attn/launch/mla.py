@@ -95,7 +95,7 @@ def _launch(program: Program, problem: Mla[View]) -> None:
         scales_key_parts=scales_keys,
         schedule=schedule,
         batch=batch,
-        table=tensor(problem.block_table),
+        table=tensor(problem.block_table) if problem.batch.max_slots and problem.batch.sequences else Tensor(),
         owners=row_params.Tokens(tensor(problem.batch.cu_seqlens_q), problem.batch.sequences, batch.q_rows, 1),
         pools=_pools(problem),
         q=tuple(_query_part(tasks, part) for part in (problem.q_latent, problem.q_rope)),
@@ -141,7 +141,7 @@ def _schedule(chip: Chip, spec: MlaSpec, problem: Mla[View], batch: params.Batch
         splits = min(problem.hints.num_splits, 2 * MAX_WAVES * parts // batch.tasks)
     else:
         return balanced_schedule(batch, parts, problem.plan)
-    return fixed_schedule(batch, splits, spec.tiles.keys)
+    return fixed_schedule(batch, splits)
 
 
 def _pools(problem: Mla[View]) -> tuple[mla_params.KeyPool, ...]:
@@ -159,8 +159,8 @@ def _pools(problem: Mla[View]) -> tuple[mla_params.KeyPool, ...]:
             pages=min(pages, 2**31),
             index_limit=slots,
             topk=keys.indices.shape[2] if keys else 0,
-            indices=tensor(keys and keys.indices),
-            lengths=tensor(keys and keys.lengths),
+            indices=tensor(keys.indices if keys else None),
+            lengths=tensor(keys.lengths if keys else None),
         )
 
     pools = [pool(one.cache, one) for one in problem.lists]

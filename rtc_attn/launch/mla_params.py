@@ -8,6 +8,10 @@ from rtc_attn.launch.row_params import Tokens
 from rtc_attn.launch.structs import I32, U32, Map
 from rtc_attn.problems import GroupScales
 
+CUT_KEYS = 32  # the tile that schedules and plans count in, whatever the kernel's own
+
+CONSTANTS: dict[str, int | float] = {"kCutKeys": CUT_KEYS}
+
 
 @dataclass(frozen=True)
 class Divisor:

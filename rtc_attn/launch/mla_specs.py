@@ -99,6 +99,7 @@ class MlaSpec:
             "kTileKeys": self.tiles.keys,
             "kWarps": self.warps,
             "kSharedBytes": self.shared_bytes,
+            "kPrefetch": TUNE.get("pre", 96) * 1024,
             **self.tiles.constants,
         }
 
@@ -140,5 +141,6 @@ def _hopper_tiles(spec: MlaSpec) -> MlaTiles:
     rest = HOPPER_ROWS * (2 * SLAB_CHANNELS + 8) + PIECES_BYTES
     stages = TUNE.get("stages", (spec.target.shared_bytes - rest) // stage)
     constants = {"kStages": stages, "kLoaders": 256, "kRowLanes": 8, "kLead": TUNE.get("lead", 3 if stages > 4 else 2)}
-    constants |= {"kSignalStep": TUNE.get("signal", 28), "kFence": TUNE.get("fence", 1), "kLate": TUNE.get("late", 0), "kEvict": bool(TUNE.get("evict", 1))}
+    constants |= {"kSignalStep": TUNE.get("signal", 24), "kEvict": bool(TUNE.get("evict", 1))}
+    constants |= {"kEarlyWait": TUNE.get("early", 1), "kRefillFirst": TUNE.get("first", 1)}
     return MlaTiles(keys, 12, round_up(stages * stage + rest, 128), 1, constants)

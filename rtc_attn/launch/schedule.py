@@ -23,10 +23,9 @@ def launch_plan(program: Program, problem: problems.PlanDecode[View]) -> None:
     program.launch("plan_decode", cuts, plan)
 
 
-def fixed_schedule(batch: params.Batch, splits: int, tile_keys: int) -> params.Schedule:
+def fixed_schedule(batch: params.Batch, splits: int) -> params.Schedule:
     """A narrow table only drops splits that would be empty, so it does not move any cut."""
-    shortest = params.SHORTEST_FIXED_PIECE // tile_keys * tile_keys
-    splits = max(1, min(splits, MAX_FIXED_SPLITS, ceil_div(batch.max_slots, shortest)))
+    splits = max(1, min(splits, MAX_FIXED_SPLITS, ceil_div(batch.max_slots, params.SHORTEST_FIXED_PIECE)))
     return params.Schedule(None, batch.tasks * splits, splits)
 
 

@@ -95,8 +95,7 @@ def plan_decode(problem: PlanDecode[Array], task_cost: int) -> None:
     costs = [task_cost + -(-len(sequence.keys) // problem.tile_keys) for sequence in sequences(problem.batch)]
     starts = np.cumsum([0, *costs])
     part = np.arange(len(problem.cuts))
-    quota, spare = divmod(starts[-1], part[-1])
-    spent = part * quota + np.minimum(part, spare)
+    spent = part * starts[-1] // part[-1]
     tasks = np.searchsorted(starts, spent, side="right") - 1
     problem.cuts[:, 0] = tasks
     problem.cuts[:, 1] = np.maximum(spent - starts[tasks] - task_cost, 0)

@@ -6,8 +6,13 @@
 #include "generated/params.cuh"
 #include "generated/target.cuh"
 
-#define RTC_KERNEL(name, Params, warps) \
-  extern "C" __global__ void __launch_bounds__(64 * (warps)) name(const Params p)
+// The parameters are read where they lie. Of a struct that is used in many places, clang would make a private copy.
+#define RTC_KERNEL(name, Params, warps)                                          \
+  RTC_FN void name##_body(const Params& p);                                      \
+  extern "C" __global__ void __launch_bounds__(64 * (warps)) name(const Params) { \
+    name##_body(*(const Params*)__builtin_amdgcn_kernarg_segment_ptr());         \
+  }                                                                              \
+  RTC_FN void name##_body(const Params& p)
 
 namespace rtc {
 
@@ -73,8 +78,9 @@ RTC_FN u32 fma_fp16x2(u32 a, u32 b, u32 c) {
   return bit_cast<u32>(__builtin_elementwise_fma(bit_cast<Pair>(a), bit_cast<Pair>(b), bit_cast<Pair>(c)));
 }
 
-template <int kFirstByte>
-__device__ u32 e4m3_to_fp16x2(u32 bytes);  // never called: kNativeE4m3 is false
+// Never called: kNativeE4m3 is false.
+__device__ u32 even_then_odd(u32 bytes);
+__device__ u32 e4m3_to_fp16x2(u16 bytes);
 
 // The copy goes through registers, and `release` waits for it. A tile's loads are thus in flight
 // together, and the other warps of the block cover the wait.

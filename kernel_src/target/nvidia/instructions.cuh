@@ -83,12 +83,12 @@ RTC_FN u32 fma_fp16x2(u32 a, u32 b, u32 c) {
   return a;
 }
 
-// Bytes 0 and 2 (or 1 and 3) of a word, from e4m3 to two fp16. Needs kNativeE4m3.
-template <int kFirstByte>
-RTC_FN u32 e4m3_to_fp16x2(u32 bytes) {
-  const u32 sorted = __byte_perm(bytes, 0, 0x3120);
+RTC_FN u32 even_then_odd(u32 bytes) { return __byte_perm(bytes, 0, 0x3120); }
+
+// Needs kNativeE4m3.
+RTC_FN u32 e4m3_to_fp16x2(u16 bytes) {
   u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(sorted >> 16 * kFirstByte)));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
   return pair;
 }
 

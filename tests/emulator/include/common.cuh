@@ -54,8 +54,8 @@ u32 pack(float low, float high) {
   return kType == Dtype::fp16 ? emulator::pack_fp16(low, high) : emulator::pack_bf16(low, high);
 }
 
-template <int kFirstByte>
-u32 e4m3_to_fp16x2(u32 bytes) { return emulator::e4m3_to_fp16x2(bytes >> 8 * kFirstByte); }
+inline u32 even_then_odd(u32 bytes) { return (bytes & 0xff0000ff) | (bytes >> 8 & 0xff00) | (bytes << 8 & 0xff0000); }
+inline u32 e4m3_to_fp16x2(u16 bytes) { return emulator::e4m3_to_fp16x2(bytes % 256 | bytes / 256 << 16); }
 
 template <int kBytes, bool kReadOnce = false>
 struct AsyncCopy {
