@@ -38,9 +38,8 @@ struct Warp {
   u32 stage = kStages - 1;  // of the tile in use
 
   RTC_FN void load(u32 into) {
-    if (stream.start(smem.tiles[into], smem.notes[into]) == Content::nothing) return;
-    stream.advance();
-    stream.look_up();
+    stream.start(stream.advance(), smem.tiles[into], smem.notes[into]);
+    commit_copies();
   }
 
   RTC_FN const Tile& next_tile(Content content) {
@@ -96,7 +95,7 @@ struct Warp {
       });
       add_up_slices(s);
       WideMma::B weights[kKeyBlocks];
-      rows.weigh(weights, s, key, kSparse ? smem.notes[stage].listed_keys() : 0).apply(sums);
+      rows.weigh(weights, s, key, kSparse ? smem.notes[stage].listed_keys(lane()) : 0).apply(sums);
 #pragma unroll
       for (int b = 0; b < kKeyBlocks; ++b)
 #pragma unroll

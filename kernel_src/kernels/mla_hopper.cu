@@ -66,6 +66,7 @@ struct Scorer {
 #pragma unroll
     for (int step = 0; step < kRopeSteps; ++step)
       Product::start<kDtype, false>(s[0].v, q_rope.along(step), keys.along(kHeldSteps + step), step > 0);
+    if (kTwoGroups) wgmma_commit();
 #pragma unroll
     for (int step = 0; step < kHeldSteps; ++step) {
       if (step == kSignalStep) midway();
@@ -76,13 +77,14 @@ struct Scorer {
   }
 
   RTC_FN void weigh(QueryRows& rows, int key) {
-    const u64 listed_keys = kSparse ? smem.notes[turn.stage].listed_keys(me) : 0;
+    const u32 listed_keys = kSparse ? smem.notes[turn.stage].listed_keys(me) : 0;
+    if (kTwoGroups) wgmma_wait<1>(), wait_at_named(kScorerBarrier, 4);
     wgmma_wait<0>();
     pin(s);
     const Rescale<WideMma> rescale = rows.weigh(weights, s, key, listed_keys);
     smem.rescales[turn.stage][8 * warp + me / 4] =
           rescale.is_needed ? Factors{{rescale.factor[0], rescale.factor[1]}} : Factors{{1, 1}};
-    wait_at_named(kScorerBarrier, 4);  // until no warp reads the rope part
+    if (!kTwoGroups) wait_at_named(kScorerBarrier, 4);  // until no warp reads the rope part
     Tile& tile = smem.tiles[turn.stage];
 #pragma unroll
     for (int b = 0; b < kKeyBlocks; ++b)

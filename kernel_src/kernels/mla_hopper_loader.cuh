@@ -11,49 +11,37 @@ struct Loader {
   const HopperMla& p;
   Shared& smem;
   int warp;
-  Stream stream = {p.common, smem.pieces, kept_thread_index() % kLoaders};
+  Stream stream = {p.common, smem.pieces, kept_thread_index() % kLoaders, kMayUseBoxes ? p.box_keys : 0};
   u32 unpublished = 0;  // the Content of each tile that was started by rows, two bits each, the newest lowest
 
-  RTC_FN bool is_boxed() const {
-    return kMayUseBoxes && p.box_keys && stream.position + kTileKeys <= stream.end &&
-           (stream.position & p.box_keys - 1) == 0;
-  }
-
-  // Lane n looks up box n.
-  RTC_FN u32 box_row() const { return min<u32>(stream.thread % kLanes * p.box_keys, kTileKeys - 1); }
-
-  RTC_FN void look_up() {
-    stream.entry = stream.look_up(is_boxed() ? box_row() : stream.first_row().row);
-  }
-
   RTC_FN void start_boxes(Tile& tile, Mbarrier& barrier) const {
-    const Place mine = stream.place_of(stream.entry, box_row());
-    const int head = stream.kv_head;
     const bool loads_rope = kRopeDim > 0 && warp == 0;
 #pragma unroll 1
-    for (int row = 0, box = 0; row < kTileKeys; row += p.box_keys, ++box) {
-      const int page = shuffle(mine.page, box), offset = shuffle(mine.offset, box);
-      char* first_slab = tile.bytes + 128 * row;
-      if (!is_elected()) continue;
-      tma_load<kEvict>(first_slab + Tile::offset(0, 128 * warp), p.latent_map, barrier, 64 * warp, offset, head, page);
-      if (loads_rope) tma_load<kEvict>(first_slab + Tile::offset(0, kWeightsByte), p.rope_map, barrier, 0, offset, head, page);
+    for (int row = 0, finder = stream.tile; row < kTileKeys; row += p.box_keys, finder += kRowLanes) {
+      const int page = shuffle(stream.found.page, finder), offset = shuffle(stream.found.offset, finder);
+      const auto load = [&](const TensorMap& map, int channel, int byte) {
+        char* slab = tile.bytes + Tile::offset(0, byte);
+        tma_load<kEvict>(slab + 128 * row, map, barrier, channel, offset, stream.kv_head, page);
+      };
+      if (is_elected()) {
+        load(p.latent_map, 64 * warp, 128 * warp);
+        if (loads_rope) load(p.rope_map, 0, kWeightsByte);
+      }
     }
     sync_warp();
     if (is_elected()) barrier.arrive_expecting((1 + loads_rope) * 128 * kTileKeys);
   }
 
   RTC_FN void refill(u32 stage) {
+    const Content content = stream.advance();
     unpublished <<= 2;
-    if (is_boxed()) {
+    if (kMayUseBoxes && content == Content::keys && stream.is_boxed()) {
       start_boxes(smem.tiles[stage], smem.loaded[stage]);
-      commit_copies();
     } else {
-      const Content content = stream.start(smem.tiles[stage], smem.notes[stage]);
-      if (content == Content::nothing) return;
+      stream.start(content, smem.tiles[stage], smem.notes[stage]);
       unpublished |= u32(content);
     }
-    stream.advance();
-    look_up();
+    commit_copies();
   }
 
   // Publishes the tile kLead after that of `stage`.

@@ -4,20 +4,23 @@
 
 namespace rtc {
 
-constexpr int kPrefetchKeys = kPrefetch / (kKeyWidth * size_of(kKvDtype));  // about what arrives while a block starts
-
-// One warp asks L2 for the first keys of the share.
+// One warp asks L2 for the first keys of the share: about what arrives while a block starts.
 RTC_FN void prefetch_start(const Mla& p, PieceRing& pieces) {
+  constexpr int kLatentBytes = kLatentDim * size_of(kKvDtype), kRopeBytes = kRopeDim * size_of(kRopeDtype);
+  constexpr int kRounds = kPrefetch / (kLanes * (kLatentBytes + kRopeBytes)) + 1;
   if (!pieces[0].exists() || pieces.column.first_row > 0) return;
-  Stream stream = {p, pieces};
-  stream.open_run(pieces[0].keys.begin);
-#pragma unroll 4
-  for (int row = lane(); row < kPrefetchKeys; row += kLanes) {
-    const Place place = stream.place_of(stream.look_up(row), row);
+  Run run = {p};
+  run.open(pieces[0], pieces.column, pieces[0].keys.begin);
+  Entry entry = run.look_up(lane());
+#pragma unroll 1
+  for (u32 key = lane(), round = 0; round < kRounds; ++round, key += kLanes) {
+    const Place place = run.place_of(key, entry, pieces[0].task);
+    entry = run.look_up(key + kLanes);
+    const auto in = [&](const Tensor& t) { return at(t, place.page, place.offset, pieces.column.kv_head); };
+    const char *latent = in(run.pool().latent), *rope = in(run.pool().rope);
     if (!place.exists) continue;
-    const auto in = [&](const Tensor& t) { return at(t, place.page, place.offset, stream.kv_head); };
-    prefetch<kLatentDim * size_of(kKvDtype)>(in(stream.pool().latent));
-    if constexpr (kRopeDim > 0) prefetch<kRopeDim * size_of(kRopeDtype)>(in(stream.pool().rope));
+    for (int byte = 0; byte < kLatentBytes; byte += 128) prefetch<16>(latent + byte);
+    for (int byte = 0; byte < kRopeBytes; byte += 128) prefetch<16>(rope + byte);
   }
   sync_warp();
 }
@@ -27,11 +30,11 @@ RTC_FN void prefetch_start(const Mla& p, PieceRing& pieces) {
 RTC_FN void open_share(const Mla& p, PieceRing& pieces) {
   const bool opens = warp_in_block() == 0;
 #pragma unroll 1
-  for (bool is_guess = kDependentLaunch && kPrefetch;; is_guess = false) {
+  for (bool is_guess = kDependentLaunch && !kSparse && kPrefetch;; is_guess = false) {
     if (!is_guess) follow_previous_kernel();
     if (opens) pieces.open(p, is_guess ? 1 : kPiecesAhead, is_guess);
     if (!is_guess) break;
-    if (opens && !kSparse) prefetch_start(p, pieces);
+    if (opens) prefetch_start(p, pieces);
   }
   sync_block();
 }

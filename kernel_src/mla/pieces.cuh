@@ -88,10 +88,8 @@ struct Pieces {
   // A whole warp finds the share, and describes its first `count` pieces. A guess writes no global memory.
   RTC_FN void open(const Mla& p, int count, bool is_guess) {
     const u32 index = block_index() / p.columns, column_index = block_index() % p.columns;
-    Share found = find_share(p.batch, p.schedule, kCutKeys, index);
-    const auto in_tiles = [&](int cut) { return p.keeps_tasks_whole ? 0 : int(ceil_div<i64>(i64(cut) * kCutKeys, kTileKeys)); };
-    found.from.tile = in_tiles(found.from.tile);
-    found.to.tile = in_tiles(found.to.tile);
+    Share found = find_share(p.batch, p.schedule, kTileKeys, index);
+    if (p.keeps_tasks_whole) found.from.tile = found.to.tile = 0;
     if (lane() == 0) {
       share = found;
       column = Column::number(p, column_index);

@@ -63,7 +63,7 @@ struct QueryRows {
   }
 
   // Turns a tile's dot products into weights, and returns what the sums so far must be multiplied by.
-  RTC_FN Rescale<WideMma> weigh(WideMma::B (&weights)[kKeyBlocks], Scores& s, int first_key, u64 listed_keys) {
+  RTC_FN Rescale<WideMma> weigh(WideMma::B (&weights)[kKeyBlocks], Scores& s, int first_key, u32 listed_keys) {
     Factors unit = apply_rules(s, first_key);
     const auto apply_unit = [&] {
       update(s, [&](float x, int c, int) { return x * unit[c]; });
@@ -80,10 +80,9 @@ struct QueryRows {
         weights[b] = WideMma::to_b<kDtype>(block[0]);
       }
     };
-    if constexpr (kSparse) {
+    if (kSparse && (~listed_keys || p.max_logits.data)) {
       apply_unit();
-      if (listed_keys != (u64(1) << kTileKeys) - 1)
-        update(s, [&](float x, int, int row) { return listed_keys >> row & 1 ? x : -kInf; });
+      if (~listed_keys) update(s, [&](float x, int, int row) { return listed_keys >> row & 1 ? x : -kInf; });
       raise(top.v);
     }
     if (softmax.try_without_preparing(weigh_tile, [](int) { return false; })) return {false};

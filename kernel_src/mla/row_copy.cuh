@@ -47,7 +47,8 @@ struct PartCopy {
       if (has(me, round * kGrowth * kSpan, 8 * kGrowth)) copies[round].release();
   }
 
-  // Once the row has landed, multiplies it by scale_of(channel) and rounds it to kDtype. Whole warps call this.
+  // Once the row has landed, multiplies it by scale_of(span's first channel, channels beyond that) and rounds it to
+  // kDtype. Whole warps call this.
   template <class Tile, class ScaleOf>
   static RTC_FN void scale(Tile& tile, RowLane me, ScaleOf scale_of) {
     using Stored = Vector<u32, 4 / kGrowth>;  // eight channels
@@ -67,7 +68,7 @@ struct PartCopy {
         sync_warp();
       }
       if (has(me, span * kSpan, 8))
-        write(place(tile, me.row, span, 16 * me.lane), rounded(now[span % kGrowth], scale_of(span * kSpan + 8 * me.lane)));
+        write(place(tile, me.row, span, 16 * me.lane), rounded(now[span % kGrowth], scale_of(span * kSpan, 8 * me.lane)));
     }
   }
 
@@ -82,7 +83,7 @@ struct PartCopy {
 
   template <class Tile>
   static RTC_FN void widen(Tile& tile, RowLane me) {
-    if constexpr (kStored != kDtype) scale(tile, me, [](u32) { return Unscaled{}; });
+    if constexpr (kStored != kDtype) scale(tile, me, [](u32, u32) { return Unscaled{}; });
   }
 };
 
@@ -108,8 +109,8 @@ struct RowCopy {
 
   template <class Tile>
   static RTC_FN void scale(Tile& tile, RowLane me, const Quad& factors) {
-    Latent::scale(tile, me, [&](u32) { return factors[0]; });
-    Rope::scale(tile, me, [&](u32) { return factors[1]; });
+    Latent::scale(tile, me, [&](u32, u32) { return factors[0]; });
+    Rope::scale(tile, me, [&](u32, u32) { return factors[1]; });
   }
 };
 

@@ -97,7 +97,7 @@ def _launch(program: Program, problem: Mla[View]) -> None:
         batch=batch,
         table=tensor(problem.block_table) if problem.batch.max_slots and problem.batch.sequences else Tensor(),
         owners=row_params.Tokens(tensor(problem.batch.cu_seqlens_q), problem.batch.sequences, batch.q_rows, 1),
-        pools=_pools(problem),
+        pools=_pools(problem, scales_keys),
         q=tuple(_query_part(tasks, part) for part in (problem.q_latent, problem.q_rope)),
         k_scale=Tensor() if scales_keys else tensor(cache.latent.per_sequence),
         key_part_scales=(_key_scale(cache.latent), _key_scale(cache.rope)),
@@ -144,14 +144,26 @@ def _schedule(chip: Chip, spec: MlaSpec, problem: Mla[View], batch: params.Batch
     return fixed_schedule(batch, splits)
 
 
-def _pools(problem: Mla[View]) -> tuple[mla_params.KeyPool, ...]:
+def _distance(latent: View, part: View | None) -> int | None:
+    """From a key's latent part to another, in bytes, if that is the same for all keys."""
+    if part is None or part.shape[3] == 0:
+        return 0
+    is_alike = part.address.array == latent.address.array and part.strides[:3] == latent.strides[:3]
+    return part.address.offset - latent.address.offset if is_alike else None
+
+
+def _pools(problem: Mla[View], scales_keys: bool) -> tuple[mla_params.KeyPool, ...]:
     def pool(cache: LatentCache[View], keys: KeyList[View] | None) -> mla_params.KeyPool:
         latent = cache.latent.values
         pages, block_size = latent.shape[:2]
         slots = pages * block_size if problem.block_table is None else problem.batch.max_slots
         if slots > MAX_SLOTS:
             raise ValueError(f"{latent.name} has {slots} slots; without a block_table the limit is {MAX_SLOTS}")
+        distances = [_distance(latent, part) for part in (cache.rope.values, cache.group_scales)]
         return mla_params.KeyPool(
+            is_scattered=scales_keys or None in distances,
+            rope_distance=distances[0] or 0,
+            scales_distance=distances[1] or 0,
             latent=tensor(latent),
             rope=tensor(cache.rope.values),
             group_scales=tensor(cache.group_scales),

@@ -5,12 +5,8 @@ from typing import Annotated
 
 from rtc_attn.launch.params import Batch, Output, Partials, Schedule, Scoring, Tensor
 from rtc_attn.launch.row_params import Tokens
-from rtc_attn.launch.structs import I32, U32, Map
+from rtc_attn.launch.structs import I32, I64, U32, Map
 from rtc_attn.problems import GroupScales
-
-CUT_KEYS = 32  # the tile that schedules and plans count in, whatever the kernel's own
-
-CONSTANTS: dict[str, int | float] = {"kCutKeys": CUT_KEYS}
 
 
 @dataclass(frozen=True)
@@ -31,6 +27,9 @@ def divisor(value: int) -> Divisor:
 class KeyPool:
     """A cache, and for sparse attention the lists of its keys."""
 
+    is_scattered: I32  # or else all else of a key lies at these distances from its latent part, in bytes
+    rope_distance: I64
+    scales_distance: I64
     latent: Tensor  # [page, slot, head, channel]
     rope: Tensor
     group_scales: Tensor

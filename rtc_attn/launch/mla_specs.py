@@ -99,7 +99,7 @@ class MlaSpec:
             "kTileKeys": self.tiles.keys,
             "kWarps": self.warps,
             "kSharedBytes": self.shared_bytes,
-            "kPrefetch": TUNE.get("pre", 96) * 1024,
+            "kPrefetch": TUNE.get("pre", 64) * 1024,
             **self.tiles.constants,
         }
 
@@ -128,7 +128,7 @@ def _warp_tiles(spec: MlaSpec) -> MlaTiles:
     fewest, most = (1, 1) if target.is_amd else (2, 4)  # AMD copies through registers, so a second stage hides nothing
     resident = 2 if warps == 4 and 2 * (fewest * stage + rest) + 1024 <= target.shared_bytes else 1
     stages = min(((target.shared_bytes + 1024) // resident - 1024 - rest) // stage, most)
-    constants = {"kStages": stages, "kLoaders": warps * target.lanes, "kRowLanes": target.lanes // 4}
+    constants = {"kStages": stages, "kRowLanes": target.lanes // 4}
     return MlaTiles(keys, warps, stages * stage + rest, resident, constants)
 
 
@@ -140,7 +140,7 @@ def _hopper_tiles(spec: MlaSpec) -> MlaTiles:
     stage = keys * 9 * 2 * SLAB_CHANNELS + _notes_bytes(spec, keys) + 4 * HOPPER_ROWS + 16
     rest = HOPPER_ROWS * (2 * SLAB_CHANNELS + 8) + PIECES_BYTES
     stages = TUNE.get("stages", (spec.target.shared_bytes - rest) // stage)
-    constants = {"kStages": stages, "kLoaders": 256, "kRowLanes": 8, "kLead": TUNE.get("lead", 3 if stages > 4 else 2)}
+    constants = {"kStages": stages, "kRowLanes": 8, "kLead": TUNE.get("lead", 3 if stages > 4 else 2)}
     constants |= {"kSignalStep": TUNE.get("signal", 24), "kEvict": bool(TUNE.get("evict", 1))}
-    constants |= {"kEarlyWait": TUNE.get("early", 1), "kRefillFirst": TUNE.get("first", 1)}
+    constants |= {"kTwoGroups": TUNE.get("two", 0), "kEarlyWait": TUNE.get("early", 1), "kRefillFirst": TUNE.get("first", 1)}
     return MlaTiles(keys, 12, round_up(stages * stage + rest, 128), 1, constants)

@@ -8,7 +8,6 @@ import numpy as np
 
 from rtc_attn.dtypes import HALVES, INDICES, QUANTIZED, Dtype
 from rtc_attn.launch import decode, mla
-from rtc_attn.launch.mla_params import CUT_KEYS
 from rtc_attn.launch.mla_specs import MAX_ROPE_DIM, MlaShape
 from rtc_attn.launch.params import TASK_COST
 from rtc_attn.launch.program import Chip
@@ -116,7 +115,7 @@ def _divide_mla(chip: Chip, shape: HeadShape, kv_heads: int, q_len: int, sequenc
     spec = mla.mla_spec(
         chip, MlaShape(dtype if dtype in HALVES else Dtype.bf16, dtype, dtype, v_dim, rope_dim, v_dim), rows
     )
-    return mla.balanced_parts(chip, spec, kv_heads * ceil_div(rows, spec.rows), sequences), CUT_KEYS
+    return mla.balanced_parts(chip, spec, kv_heads * ceil_div(rows, spec.rows), sequences), spec.tiles.keys
 
 
 def _check_indices(problem: PlanDecode[View], host: Host) -> None:

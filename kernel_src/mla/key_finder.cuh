@@ -1,0 +1,87 @@
+// Where the keys of an MLA piece lie, by way of a block table or of lists. Nothing that it reads is trusted.
+//
+// The lanes that copy a row together would all work out the same address, and that is slow beside running products.
+// So each takes that row of another tile, and a batch of kRowLanes tiles is found at once. Lanes do not part ways
+// here, which lets ptxas keep all that they agree on in uniform registers.
+#pragma once
+#include "mla/pieces.cuh"
+
+namespace rtc {
+
+constexpr int kBatchKeys = kRowLanes * kTileKeys;
+
+// An entry of a block table or of a list. Its words stay apart until it is used: joining them would wait for the load.
+struct Entry {
+  u32 low = ~0u, high = 0;
+
+  static RTC_FN Entry at(const char* row, const Tensor& of, int axis, u32 index) {
+    const char* address = row + index * of.stride[axis];
+    return {read<u32>(address), of.dtype == Dtype::int64 ? read<u32>(address + 4) : 0};
+  }
+
+  RTC_FN bool is_below(u32 limit) const { return (high == 0) & (low < limit); }
+};
+
+// A stretch of a block table's row, in slots, or of a list, in entries.
+struct Run {
+  const Mla& p;
+  const char* row = nullptr;
+  u32 position = 0, end = 0, list = 0;
+
+  RTC_FN const KeyPool& pool() const { return p.pools[kSparse ? list : 0]; }
+  RTC_FN u32 size() const { return end - position; }
+
+  // From `key` of the piece to the end of the piece, or of the list that the key is in.
+  RTC_FN void open(const Piece& piece, const Column& column, int key) {
+    if constexpr (kSparse) {
+      const int second = piece.second_list_begin();
+      list = key >= second;
+      row = at(pool().indices, piece.task.q_row, QueryRow(p, column, 0).token);
+      position = list ? key - second : key;
+      end = max<int>(list ? piece.keys.end - second : min(piece.keys.end, piece.first_list), position);
+    } else {
+      row = at(p.table, piece.task.cache_row);
+      position = piece.task.first_slot + key;
+      end = piece.task.first_slot + piece.keys.end;
+    }
+  }
+
+  RTC_FN Entry page_of(const char* table_row, u32 slot) const {
+    return Entry::at(table_row, p.table, 1, slot / p.pools[0].block_size);
+  }
+
+  // Starts to read about the key that is `ahead` of the position, or else about the last one.
+  RTC_FN Entry look_up(u32 ahead) const {
+    if (size() == 0) return {};
+    const u32 along = min(position + ahead, end - 1);
+    return kSparse ? Entry::at(row, pool().indices, 2, along) : page_of(row, along);
+  }
+
+  // A key that counts and has no page spoils its task.
+  RTC_FN Place place_of(u32 ahead, Entry entry, Task& task) const {
+    const Divisor& block_size = pool().block_size;
+    bool counts = ahead < size();
+    u32 slot = position + ahead;
+    if constexpr (kSparse) {
+      counts &= entry.is_below(pool().index_limit);
+      slot = counts ? entry.low : 0;
+      entry = p.table.data ? page_of(at(p.table, task.cache_row), slot) : Entry{slot / block_size};
+    }
+    const bool has_page = entry.is_below(pool().pages), exists = counts & has_page;
+    if (counts & !has_page) task.faulty = true;
+    return {exists ? entry.low : 0, slot - slot / block_size * block_size.value, exists};
+  }
+};
+
+// A lane's key of the batch, which it hands to the lanes that need it.
+struct FoundKey {
+  u32 page, offset;
+  u64 latent;  // its address, plus 1 if it does not exist
+
+  FoundKey() = default;
+
+  RTC_FN FoundKey(const KeyPool& pool, const Place& place, u32 head)
+      : page(place.page), offset(place.offset), latent(u64(at(pool.latent, page, offset, head)) + !place.exists) {}
+};
+
+}  // namespace rtc
