@@ -30,15 +30,13 @@ struct Queries {
       }
   }
 
-  // bf16 has the wider range, so a power of two first brings the largest value to 2^14. That is
-  // exact for all values within 2^28 of it.
   RTC_FN void convert() {
     if constexpr (kOperandType != kType) {
       float top = 0;
       for_each_pair([&](u32&, float low, float high) {
         top = fmaxf(top, fmaxf(finite_magnitude(low), finite_magnitude(high)));
       });
-      const int shift = max(exponent_of(warp_max(top)) - 14, -60);
+      const int shift = fp16_shift(warp_max(top));
       const float factor = power_of_two(-shift);
       for_each_pair([&](u32& pair, float low, float high) { pair = pack<kOperandType>(low * factor, high * factor); });
       unit = power_of_two(shift);

@@ -10,7 +10,6 @@
 //
 // A task that lies in one share is stored here; merge_pieces.cu finishes the others.
 #include "kernels/mla_hopper_loader.cuh"
-#include "mla/opening.cuh"
 
 namespace rtc {
 
@@ -66,25 +65,24 @@ struct Scorer {
 #pragma unroll
     for (int step = 0; step < kRopeSteps; ++step)
       Product::start<kDtype, false>(s[0].v, q_rope.along(step), keys.along(kHeldSteps + step), step > 0);
-    if (kTwoGroups) wgmma_commit();
+    wgmma_commit();
 #pragma unroll
     for (int step = 0; step < kHeldSteps; ++step) {
       if (step == kSignalStep) midway();
       Product::start<kDtype, false>(s[0].v, q[step].r, keys.along(step), kRopeSteps + step > 0);
     }
     wgmma_commit();
-    if (kSignalStep == kHeldSteps) midway();
   }
 
   RTC_FN void weigh(QueryRows& rows, int key) {
-    const u32 listed_keys = kSparse ? smem.notes[turn.stage].listed_keys(me) : 0;
-    if (kTwoGroups) wgmma_wait<1>(), wait_at_named(kScorerBarrier, 4);
+    const KeyBits unlisted = smem.notes[turn.stage].unlisted_keys(me);
+    wgmma_wait<1>();
+    wait_at_named(kScorerBarrier, 4);  // until no warp reads the rope part
     wgmma_wait<0>();
     pin(s);
-    const Rescale<WideMma> rescale = rows.weigh(weights, s, key, listed_keys);
+    const Rescale<WideMma> rescale = rows.weigh(weights, s, key, unlisted);
     smem.rescales[turn.stage][8 * warp + me / 4] =
           rescale.is_needed ? Factors{{rescale.factor[0], rescale.factor[1]}} : Factors{{1, 1}};
-    if (!kTwoGroups) wait_at_named(kScorerBarrier, 4);  // until no warp reads the rope part
     Tile& tile = smem.tiles[turn.stage];
 #pragma unroll
     for (int b = 0; b < kKeyBlocks; ++b)
@@ -104,13 +102,11 @@ struct Scorer {
     for (;;) {
       Turn next = turn;
       ++next;
-      if (kEarlyWait && key + kTileKeys < end) smem.loaded[next.stage].wait(next.parity);
+      if (key + kTileKeys < end) smem.loaded[next.stage].wait(next.parity);
       weigh(rows, key);
       if ((key += kTileKeys) >= end) break;
       const u32 previous = turn.stage;
       turn = next;
-      if (kSignalStep < 0) hand_over(previous);
-      if (!kEarlyWait) smem.loaded[turn.stage].wait(turn.parity);
       multiply([&] { hand_over(previous); });
     }
     const Factors factors = rows.finish(true);
@@ -162,8 +158,10 @@ struct Summer {
     auto& scratch = reinterpret_cast<WideMma::Scratch*>(&smem.tiles[stage_before(turn.stage)])[warp];
     const Piece& piece = smem.pieces[number];
     wait_at_named(kSummersBarrier, kSummerWarps);
-    store_rows(p.common, smem.pieces.column, piece, warp % 4 * 16, warp / 4 * kChannels, sums,
-               smem.factors[number % 2][thread_index() % 128 / 4], scratch);
+    const Destination to(p.common, piece);
+    if (warp % 4 * 16 < piece.rows)
+      to.rows(smem.pieces.column, warp % 4 * 16, smem.factors[number % 2][thread_index() % 128 / 4])
+          .store<kDtype, kValueDim, kChannels / 16, 1>(sums, warp / 4 * kChannels, to.out.dtype, scratch);
     fence_async_proxy();
   }
 
@@ -201,7 +199,9 @@ RTC_KERNEL(mla_hopper, HopperMla, kWarps) {
     smem.init();
     if (p.box_keys) prefetch_map(p.latent_map), prefetch_map(p.rope_map);
   }
-  open_share(p.common, smem.pieces);
+  follow_previous_kernel();
+  if (warp == 0) smem.pieces.open(p.common, kPiecesAhead);
+  sync_block();
 
   if (warp < kSummerWarps) {
     shrink_registers<160>();

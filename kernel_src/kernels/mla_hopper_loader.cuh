@@ -17,7 +17,7 @@ struct Loader {
   RTC_FN void start_boxes(Tile& tile, Mbarrier& barrier) const {
     const bool loads_rope = kRopeDim > 0 && warp == 0;
 #pragma unroll 1
-    for (int row = 0, finder = stream.tile; row < kTileKeys; row += p.box_keys, finder += kRowLanes) {
+    for (int row = 0, finder = stream.band; row < kTileKeys; row += p.box_keys, finder += kRowLanes) {
       const int page = shuffle(stream.found.page, finder), offset = shuffle(stream.found.offset, finder);
       const auto load = [&](const TensorMap& map, int channel, int byte) {
         char* slab = tile.bytes + Tile::offset(0, byte);
@@ -38,7 +38,8 @@ struct Loader {
     if (kMayUseBoxes && content == Content::keys && stream.is_boxed()) {
       start_boxes(smem.tiles[stage], smem.loaded[stage]);
     } else {
-      stream.start(content, smem.tiles[stage], smem.notes[stage]);
+      if (content == Content::keys) stream.start_keys(smem.tiles[stage], smem.notes[stage]);
+      else if (content == Content::queries) stream.start_queries(smem.tiles[stage], smem.notes[stage]);
       unpublished |= u32(content);
     }
     commit_copies();
@@ -46,12 +47,13 @@ struct Loader {
 
   // Publishes the tile kLead after that of `stage`.
   RTC_FN void publish(u32 stage) {
-    constexpr int kNewer = kStages - 1 - kLead - !kRefillFirst;
+    constexpr int kNewer = kStages - 1 - kLead;
     const Content content = Content(unpublished >> 2 * kNewer & 3);
     if (content == Content::nothing) return;
     stage += stage + kLead < kStages ? kLead : kLead - kStages;
     wait_for_copies<kNewer>();
-    stream.finish(content, smem.tiles[stage], smem.notes[stage]);
+    if (content == Content::keys) stream.finish_keys(smem.tiles[stage], smem.notes[stage]);
+    else stream.finish_queries(smem.tiles[stage], smem.notes[stage]);
     fence_async_proxy();
     sync_warp();
     if (is_elected()) smem.loaded[stage].arrive();
@@ -59,10 +61,9 @@ struct Loader {
 
   // Every warp that comes here has finished with the tile before that of `stage`.
   RTC_FN void step(u32 stage) {
-    if (!kRefillFirst) publish(stage);
     wait_at_named(kSummersBarrier, kSummerWarps);
     refill(stage_before(stage));
-    if (kRefillFirst) publish(stage);
+    publish(stage);
   }
 };
 

@@ -1,14 +1,9 @@
 // Where the keys of an MLA piece lie, by way of a block table or of lists. Nothing that it reads is trusted.
-//
-// The lanes that copy a row together would all work out the same address, and that is slow beside running products.
-// So each takes that row of another tile, and a batch of kRowLanes tiles is found at once. Lanes do not part ways
-// here, which lets ptxas keep all that they agree on in uniform registers.
+// Lanes do not part ways here, which lets ptxas keep all that they agree on in uniform registers.
 #pragma once
 #include "mla/pieces.cuh"
 
 namespace rtc {
-
-constexpr int kBatchKeys = kRowLanes * kTileKeys;
 
 // An entry of a block table or of a list. Its words stay apart until it is used: joining them would wait for the load.
 struct Entry {

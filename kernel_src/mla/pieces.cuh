@@ -85,8 +85,8 @@ struct Pieces {
 
   RTC_FN Piece& operator[](u32 n) { return ring[n % kSlots]; }
 
-  // A whole warp finds the share, and describes its first `count` pieces. A guess writes no global memory.
-  RTC_FN void open(const Mla& p, int count, bool is_guess) {
+  // A whole warp finds the share, and describes its first `count` pieces.
+  RTC_FN void open(const Mla& p, int count) {
     const u32 index = block_index() / p.columns, column_index = block_index() % p.columns;
     Share found = find_share(p.batch, p.schedule, kTileKeys, index);
     if (p.keeps_tasks_whole) found.from.tile = found.to.tile = 0;
@@ -94,7 +94,7 @@ struct Pieces {
       share = found;
       column = Column::number(p, column_index);
       part = index;
-      takes_notes = column_index == 0 && !is_guess;
+      takes_notes = column_index == 0;
       next_task = found.from.task;
       described = 0;
       if (takes_notes) note_open_task(p.partials, found, part);

@@ -14,13 +14,40 @@ constexpr int kCols = WideMma::kLaneCols;
 using Scores = WideMma::C[kKeyBlocks];
 using Factors = Vector<float, kCols>;
 
+// Where a piece's rows go: to the result, or to its slot of the partial ones.
+struct Destination {
+  const Mla& p;
+  const Piece& piece;
+  bool is_final = piece.slot < 0;
+  const Tensor &out = is_final ? p.output.out : p.partial_out, &lse = is_final ? p.output.lse : p.partial_lse;
+
+  RTC_FN Destination(const Mla& p, const Piece& piece) : p(p), piece(piece) {}
+
+  RTC_FN char* of(const Tensor& t, const QueryRow& query) const {
+    return at(t, is_final ? piece.task.q_row : piece.slot, query.token, query.head);
+  }
+
+  RTC_FN ResultRows rows(const Column& column, int first_row, const Factors& factors) const {
+    ResultRows rows;
+#pragma unroll
+    for (int c = 0; c < kCols; ++c) {
+      rows.to[c] = of(out, QueryRow(p, column, first_row + WideMma::col(c)));
+      rows.factor[c] = factors[c];
+      rows.exists[c] = first_row + WideMma::col(c) < piece.rows;
+    }
+    return rows;
+  }
+};
+
 struct QueryRows {
+  static constexpr Dtype kWeightType = kKeepsBytes ? Dtype::fp16 : kDtype;
+
   const Mla& p;
   const Column& column;
   const Piece& piece;
   int first_row;
   Range clear = piece.clear;  // a copy, so that it stays in registers
-  OnlineSoftmax<WideMma, kDtype, 4> softmax;
+  OnlineSoftmax<WideMma, kWeightType, 4> softmax;
   Factors dot_scale, top;  // `top` is the largest logit, for sparse attention
 
   RTC_FN QueryRows(const Mla& p, const Column& column, const Piece& piece, int first_row)
@@ -63,7 +90,7 @@ struct QueryRows {
   }
 
   // Turns a tile's dot products into weights, and returns what the sums so far must be multiplied by.
-  RTC_FN Rescale<WideMma> weigh(WideMma::B (&weights)[kKeyBlocks], Scores& s, int first_key, u32 listed_keys) {
+  RTC_FN Rescale<WideMma> weigh(WideMma::B (&weights)[kKeyBlocks], Scores& s, int first_key, KeyBits unlisted) {
     Factors unit = apply_rules(s, first_key);
     const auto apply_unit = [&] {
       update(s, [&](float x, int c, int) { return x * unit[c]; });
@@ -77,12 +104,12 @@ struct QueryRows {
       for (int b = 0; b < kKeyBlocks; ++b) {
         WideMma::C block[1] = {s[b]};
         update(block, [&](float x, int c, int) { return softmax.weigh(x, c, unit[c]); });
-        weights[b] = WideMma::to_b<kDtype>(block[0]);
+        weights[b] = WideMma::to_b<kWeightType>(block[0]);
       }
     };
-    if (kSparse && (~listed_keys || p.max_logits.data)) {
+    if (kSparse && (unlisted || p.max_logits.data)) {
       apply_unit();
-      if (~listed_keys) update(s, [&](float x, int, int row) { return listed_keys >> row & 1 ? x : -kInf; });
+      if (unlisted) update(s, [&](float x, int, int row) { return unlisted >> row & 1 ? -kInf : x; });
       raise(top.v);
     }
     if (softmax.try_without_preparing(weigh_tile, [](int) { return false; })) return {false};
@@ -100,42 +127,25 @@ struct QueryRows {
   RTC_FN Factors finish(bool stores_lse) const {
     const Task& task = piece.task;
     const float v_scale = load_scale(p.k_scale, task.sequence, column.kv_head);
+    const Destination to(p, piece);
     Factors factors;
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
       const auto [lse, inverse_sum] = softmax.finish(c);
       const float largest = kSparse ? warp_max(top[c], WideMma::kPeers) * kLn2 : 0;
       const QueryRow query = query_of(c);
-      const auto store = [&](const Tensor& to, int row, float value) {
-        if (to.data && stores_lse && exists(c) && WideMma::row(0) == 0)
-          write(at(to, row, query.token, query.head), value);
+      const auto store = [&](const Tensor& t, float value) {
+        if (t.data && stores_lse && exists(c) && WideMma::row(0) == 0) write(to.of(t, query), value);
       };
       State state = {{{inverse_sum == 0 ? 0.0f : inverse_sum * v_scale}}, lse};
       if (task.faulty) state = {{{kNaN}}, kNaN};
-      if (piece.slot < 0) state = finished(p.output, query.head, state);
-      store(piece.slot < 0 ? p.output.lse : p.partial_lse, piece.slot < 0 ? task.q_row : piece.slot, state.lse);
-      if (kSparse) store(p.max_logits, task.q_row, largest);
+      if (to.is_final) state = finished(p.output, query.head, state);
+      store(to.lse, state.lse);
+      if (kSparse) store(p.max_logits, largest);
       factors[c] = state.out[0];
     }
     return factors;
   }
 };
-
-// Stores kBlocks * 16 channels of sixteen rows: the result, or a piece's part of it.
-template <int kBlocks>
-RTC_FN void store_rows(const Mla& p, const Column& column, const Piece& piece, int first_row, int first_channel,
-                       const WideMma::C (&sums)[kBlocks], Factors factors, WideMma::Scratch& scratch) {
-  const Tensor& out = piece.slot < 0 ? p.output.out : p.partial_out;
-  if (first_row >= piece.rows || first_channel >= kValueDim) return;
-  ResultRows rows;
-#pragma unroll
-  for (int c = 0; c < kCols; ++c) {
-    const QueryRow query(p, column, first_row + WideMma::col(c));
-    rows.to[c] = at(out, piece.slot < 0 ? piece.task.q_row : piece.slot, query.token, query.head);
-    rows.factor[c] = factors[c];
-    rows.exists[c] = first_row + WideMma::col(c) < piece.rows;
-  }
-  rows.store<kDtype, kValueDim, kBlocks, 1>(sums, first_channel, out.dtype, scratch);
-}
 
 }  // namespace rtc

@@ -7,6 +7,7 @@
 namespace rtc {
 
 constexpr int kKeyWidth = kLatentDim + kRopeDim;
+constexpr int kLatentUnits = kKeepsBytes ? kLatentDim / 2 : kLatentDim;  // of 16 bits, in a tile of keys
 
 // A lane, as one of those of a row of a tile.
 struct RowLane { u32 row, lane; };
@@ -87,11 +88,11 @@ struct PartCopy {
   }
 };
 
-template <Dtype kLatentType, Dtype kRopeType, bool kReadOnce>
+template <Dtype kLatentType, int kLatentWidth, Dtype kRopeType, bool kReadOnce>
 struct RowCopy {
-  using Latent = PartCopy<kLatentType, 0, kLatentDim, kReadOnce>;
-  using Rope = PartCopy<kRopeType, kLatentDim, kRopeDim, kReadOnce>;
-  using Padding = PartCopy<kDtype, kKeyWidth, kKeyWidth % 16, false>;  // zeros, up to a whole step of a product
+  using Latent = PartCopy<kLatentType, 0, kLatentWidth, kReadOnce>;
+  using Rope = PartCopy<kRopeType, kLatentWidth, kRopeDim, kReadOnce>;
+  using Padding = PartCopy<kDtype, kLatentWidth + kRopeDim, kKeyWidth % 16, false>;  // zeros, up to a whole step of a product
 
   // An unwanted row becomes zeros, since a weight of 0 would not hide a NaN. It must be readable even so.
   template <class Tile>

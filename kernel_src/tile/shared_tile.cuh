@@ -102,18 +102,8 @@ struct SharedTile {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const Mma::A raw = kTransposed ? Mma::load_transposed(*this, row, step * 32) : Mma::load(*this, row, step * 32);
-      if constexpr (kBytewise) {
-        Mma::A even, odd;
-#pragma unroll
-        for (int i = 0; i < Mma::kRegsA; ++i) {
-          even.r[i] = widen<kType, 0>(raw.r[i]);
-          odd.r[i] = widen<kType, 1>(raw.r[i]);
-        }
-        use(2 * step, even);
-        use(2 * step + 1, odd);
-      } else {
-        use(step, raw);
-      }
+      if constexpr (kBytewise) widen_operand<kType>(raw, [&](int odd, const Mma::A& wide) { use(2 * step + odd, wide); });
+      else use(step, raw);
     }
   }
 };

@@ -17,7 +17,7 @@ RTC_FN u32 widen(u32 bytes) {
     const u32 biased = (bytes >> 8 * kFirstByte & twice(0xff)) ^ twice(0x6400 | kFlip);
     return fma_fp16x2(biased, twice(0x3c00), twice(0xe480));
   } else if constexpr (kType == Dtype::fp8_e4m3 && kNativeE4m3) {
-    return e4m3_to_fp16x2(even_then_odd(bytes) >> 16 * kFirstByte);
+    return e4m3_to_fp16x2(even_then_odd(bytes), kFirstByte);
   } else {
     const u32 high = bytes << 8 * (1 - kFirstByte);
     const u32 sign = high & twice(0x8000), magnitude = high & twice(0x7f00);
@@ -42,6 +42,23 @@ RTC_FN u32 widen(u32 bytes) {
   }
 }
 
+// Calls use(0, operand) for the even bytes of a matrix operand, and use(1, operand) for the odd ones.
+template <Dtype kType, class Operand, class Use>
+RTC_FN void widen_operand(const Operand& bytes, Use use) {
+  Operand even, odd;
+#pragma unroll
+  for (int i = 0; i < int(sizeof(Operand) / 4); ++i) {
+    even.r[i] = widen<kType, 0>(bytes.r[i]);
+    odd.r[i] = widen<kType, 1>(bytes.r[i]);
+  }
+  use(0, even);
+  use(1, odd);
+}
+
+// Queries must be fp16 to meet such operands. bf16 has the wider range, so they are first divided by two to this
+// power, which brings the largest to 2^14. That is exact for all values within 2^28 of it.
+RTC_FN int fp16_shift(float largest) { return max(exponent_of(largest) - 14, -60); }
+
 struct Unscaled {};
 RTC_FN float operator*(float x, Unscaled) { return x; }
 
@@ -51,7 +68,7 @@ RTC_FN Vector<u32, 4> widen_in_order(u32 first, u32 second, Scale scale = {}) {
   const auto pair = [&](u32 bytes, int shift) {
     u16 low = widen<kType, 0>(bytes) >> shift, high = widen<kType, 1>(bytes) >> shift;
     if constexpr (kType == Dtype::fp8_e4m3 && kNativeE4m3) {
-      const u32 both = e4m3_to_fp16x2(bytes >> shift);
+      const u32 both = e4m3_to_fp16x2(bytes, shift / 16);
       low = both, high = both >> 16;
     }
     if constexpr (kWide == Dtype::fp16 && __is_empty(Scale)) return low | u32(high) << 16;

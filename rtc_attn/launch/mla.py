@@ -45,7 +45,9 @@ def balanced_parts(chip: Chip, spec: MlaSpec, columns: int, tasks: int) -> int:
     """
     places = [waves * chip.processors * spec.tiles.resident for waves in range(1, MAX_WAVES + 1)]
     most = next((n // columns for n in places if n % columns <= n // 8), 1)
-    return next((parts for parts in range(most, most - most // 20 - 1, -1) if tasks % parts == 0), most)
+    if "parts" in TUNE:
+        return TUNE["parts"]
+    return next((parts for parts in range(most, most - most // 20 - 1, -1) if tasks % parts == 0 or parts % tasks == 0), most)
 
 
 def _shape(problem: Mla[View]) -> MlaShape:

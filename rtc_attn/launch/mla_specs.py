@@ -15,6 +15,7 @@ MAX_ROPE_DIM = 576
 HOPPER_ROWS = 64
 SLAB_CHANNELS = 64
 PIECES_BYTES = 624
+RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class MlaShape:
     @property
     def slabs(self) -> int:
         return ceil_div(self.latent_dim + self.rope_dim, SLAB_CHANNELS)
+
+    @property
+    def can_keep_bytes(self) -> bool:
+        """Whether the latent part can stay 8-bit in shared memory."""
+        return self.kv_dtype.itemsize == 1 and not self.group_scales and self.latent_dim % 128 == 0 and self.rope_dim <= 64
 
     @property
     def is_widened(self) -> bool:
@@ -58,6 +64,10 @@ class MlaSpec:
     @property
     def is_hopper(self) -> bool:
         return self.rows == HOPPER_ROWS
+
+    @property
+    def keeps_bytes(self) -> bool:
+        return self.shape.can_keep_bytes and self.rows == 16 and not self.extras
 
     @property
     def kernel(self) -> str:
@@ -99,14 +109,14 @@ class MlaSpec:
             "kTileKeys": self.tiles.keys,
             "kWarps": self.warps,
             "kSharedBytes": self.shared_bytes,
-            "kPrefetch": TUNE.get("pre", 64) * 1024,
+            "kKeepsBytes": self.keeps_bytes,
             **self.tiles.constants,
         }
 
 
 def row_choices(target: Target, shape: MlaShape) -> tuple[int, ...]:
     if not TUNE.get("warp") and target.wgmma and shape.v_dim == 512 and shape.slabs <= 9:
-        return (HOPPER_ROWS,)
+        return (16, HOPPER_ROWS) if shape.can_keep_bytes else (HOPPER_ROWS,)
     return (16, 32) if shape.slabs <= 9 else (16,)
 
 
@@ -121,26 +131,32 @@ def _notes_bytes(spec: MlaSpec, keys: int) -> int:
 
 
 def _warp_tiles(spec: MlaSpec) -> MlaTiles:
-    """A tile has as many keys as the block has rows. Two blocks a processor hide each other's barriers."""
-    target, keys, warps = spec.target, spec.rows, spec.rows // 4
-    stage = keys * spec.shape.slabs * 2 * SLAB_CHANNELS + _notes_bytes(spec, keys)
-    rest = warps * keys * 16 * 4 + PIECES_BYTES + 128
+    """Two blocks a processor hide each other's barriers, and a longer tile has fewer of them."""
+    target, shape, warps = spec.target, spec.shape, spec.rows // 4
+    slabs = shape.slabs - spec.keeps_bytes * shape.latent_dim // (2 * SLAB_CHANNELS)
     fewest, most = (1, 1) if target.is_amd else (2, 4)  # AMD copies through registers, so a second stage hides nothing
-    resident = 2 if warps == 4 and 2 * (fewest * stage + rest) + 1024 <= target.shared_bytes else 1
-    stages = min(((target.shared_bytes + 1024) // resident - 1024 - rest) // stage, most)
-    constants = {"kStages": stages, "kRowLanes": target.lanes // 4}
-    return MlaTiles(keys, warps, stages * stage + rest, resident, constants)
+
+    def tiles(keys: int, resident: int) -> MlaTiles | None:
+        stage = keys * slabs * 2 * SLAB_CHANNELS + _notes_bytes(spec, keys)
+        rest = warps * keys * 16 * 4 + PIECES_BYTES + 128
+        stages = min(((target.shared_bytes + RESERVED_BYTES) // resident - RESERVED_BYTES - rest) // stage, most)
+        constants = {"kStages": stages, "kBandRows": spec.rows, "kRowLanes": target.lanes // 4}
+        holds_queries = keys * slabs >= spec.rows * shape.slabs
+        return MlaTiles(keys, warps, stages * stage + rest, resident, constants) if stages >= fewest and holds_queries else None
+
+    lengths = [TUNE["keys"]] if "keys" in TUNE else (64, 32) if spec.keeps_bytes else (32, 16)
+    choices = (tiles(keys, resident) for resident in ((2, 1) if warps == 4 else (1,)) for keys in lengths)
+    return next(choice for choice in choices if choice)
 
 
 TUNE: dict[str, int] = {}
 
 
 def _hopper_tiles(spec: MlaSpec) -> MlaTiles:
-    keys = TUNE.get("keys", 32)
+    keys = 32
     stage = keys * 9 * 2 * SLAB_CHANNELS + _notes_bytes(spec, keys) + 4 * HOPPER_ROWS + 16
     rest = HOPPER_ROWS * (2 * SLAB_CHANNELS + 8) + PIECES_BYTES
     stages = TUNE.get("stages", (spec.target.shared_bytes - rest) // stage)
-    constants = {"kStages": stages, "kRowLanes": 8, "kLead": TUNE.get("lead", 3 if stages > 4 else 2)}
-    constants |= {"kSignalStep": TUNE.get("signal", 24), "kEvict": bool(TUNE.get("evict", 1))}
-    constants |= {"kTwoGroups": TUNE.get("two", 0), "kEarlyWait": TUNE.get("early", 1), "kRefillFirst": TUNE.get("first", 1)}
+    constants = {"kStages": stages, "kBandRows": keys, "kRowLanes": 8, "kLead": TUNE.get("lead", 3)}
+    constants |= {"kSignalStep": TUNE.get("signal", 28), "kEvict": bool(TUNE.get("evict", 1))}
     return MlaTiles(keys, 12, round_up(stages * stage + rest, 128), 1, constants)

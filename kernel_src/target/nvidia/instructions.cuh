@@ -85,10 +85,12 @@ RTC_FN u32 fma_fp16x2(u32 a, u32 b, u32 c) {
 
 RTC_FN u32 even_then_odd(u32 bytes) { return __byte_perm(bytes, 0, 0x3120); }
 
-// Needs kNativeE4m3.
-RTC_FN u32 e4m3_to_fp16x2(u16 bytes) {
+// Of a word's low half (0) or high half (1). Needs kNativeE4m3.
+RTC_FN u32 e4m3_to_fp16x2(u32 bytes, int half) {
+  u16 low, high;
   u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(bytes));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(half ? high : low));
   return pair;
 }
 

@@ -55,7 +55,7 @@ u32 pack(float low, float high) {
 }
 
 inline u32 even_then_odd(u32 bytes) { return (bytes & 0xff0000ff) | (bytes >> 8 & 0xff00) | (bytes << 8 & 0xff0000); }
-inline u32 e4m3_to_fp16x2(u16 bytes) { return emulator::e4m3_to_fp16x2(bytes % 256 | bytes / 256 << 16); }
+inline u32 e4m3_to_fp16x2(u32 bytes, int half) { return emulator::e4m3_to_fp16x2(even_then_odd(bytes) >> 8 * half); }
 
 template <int kBytes, bool kReadOnce = false>
 struct AsyncCopy {
