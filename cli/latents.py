@@ -120,7 +120,7 @@ class Latents:
                 num_kv_heads=1,
                 head_dim=HEAD_DIM,
                 v_dim=LATENT_DIM,
-                kv_dtype=shape.kv_dtype,
+                kv_dtype=shape.kv_format or shape.kv_dtype,
                 q_len=shape.q_len,
                 mla=True,
             )

@@ -104,7 +104,7 @@ struct Warp {
   }
 };
 
-RTC_KERNEL(mla, Mla, kWarps) {
+RTC_KERNEL(mla, Mla, kResident * kWarps) {
   Shared& smem = *reinterpret_cast<Shared*>(shared_memory());
   follow_previous_kernel();
   if (warp_in_block() == 0) smem.pieces.open(p, kPiecesAhead);

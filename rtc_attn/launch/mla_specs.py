@@ -140,12 +140,12 @@ def _warp_tiles(spec: MlaSpec) -> MlaTiles:
         stage = keys * slabs * 2 * SLAB_CHANNELS + _notes_bytes(spec, keys)
         rest = warps * keys * 16 * 4 + PIECES_BYTES + 128
         stages = min(((target.shared_bytes + RESERVED_BYTES) // resident - RESERVED_BYTES - rest) // stage, most)
-        constants = {"kStages": stages, "kBandRows": spec.rows, "kRowLanes": target.lanes // 4}
+        constants = {"kStages": stages, "kBandRows": spec.rows, "kRowLanes": target.lanes // 4, "kResident": resident}
         holds_queries = keys * slabs >= spec.rows * shape.slabs
         return MlaTiles(keys, warps, stages * stage + rest, resident, constants) if stages >= fewest and holds_queries else None
 
-    lengths = [TUNE["keys"]] if "keys" in TUNE else (64, 32) if spec.keeps_bytes else (32, 16)
-    choices = (tiles(keys, resident) for resident in ((2, 1) if warps == 4 else (1,)) for keys in lengths)
+    lengths = [TUNE["keys"]] if "keys" in TUNE else (32,) if spec.keeps_bytes else (32, 16)
+    choices = (tiles(keys, resident) for resident in range(TUNE.get("res", 2 + spec.keeps_bytes) if warps == 4 else 1, 0, -1) for keys in lengths)
     return next(choice for choice in choices if choice)
 
 

@@ -12,7 +12,7 @@ from rtc_attn.launch.mla_specs import MAX_ROPE_DIM, MlaShape
 from rtc_attn.launch.params import TASK_COST
 from rtc_attn.launch.program import Chip
 from rtc_attn.launch.schedule import launch_plan
-from rtc_attn.launch.specs import HeadShape, check_head_dim
+from rtc_attn.launch.specs import HeadShape, check_head_dim, packed_shapes
 from rtc_attn.launch.targets import TARGETS
 from rtc_attn.launch.tiles import ceil_div
 from rtc_attn.ops.arguments import Arguments, check_dtype, check_flag, check_integer, check_shape
@@ -86,36 +86,37 @@ def _check(
     heads, kv_heads, head_dim, v_dim, q_len = (check_integer(*named, 1) for named in zip(names, sizes, strict=True))
     if heads % kv_heads:
         raise ValueError(f"num_q_heads is {heads}; it needs a multiple of num_kv_heads, {kv_heads}")
-    dtype = check_dtype("kv_dtype", kv_dtype, (*(HALVES if args.chip else args.floats), *QUANTIZED))
     (count,) = args.array("seq_lens", INDICES, "[B]").shape
-    chip, shape = args.chip or _CPU_PLANS_FOR, HeadShape(Dtype.bf16, dtype, head_dim, v_dim, 1, heads // kv_heads)
-    divide = _divide_mla if check_flag("mla", is_mla) else _divide
-    parts, tile_keys = divide(chip, shape, kv_heads, q_len, count)
+    chip, gqa_ratio = args.chip or _CPU_PLANS_FOR, heads // kv_heads
+
+    if check_flag("mla", is_mla):
+        latent_spec = mla.mla_spec(chip, _mla_shape(args, kv_dtype, head_dim, v_dim), q_len * gqa_ratio)
+        columns = kv_heads * ceil_div(q_len * gqa_ratio, latent_spec.rows)
+        parts, tile_keys = mla.balanced_parts(chip, latent_spec, columns, count), latent_spec.tiles.keys
+    else:
+        dtype = _cache_dtype(args, kv_dtype)
+        check_head_dim("head_dim", head_dim, dtype)
+        check_head_dim("v_dim", v_dim, dtype)
+        spec = decode.decode_spec(chip, HeadShape(Dtype.bf16, dtype, head_dim, v_dim, 1, gqa_ratio), q_len)
+        parts, tile_keys = decode.balanced_parts(chip, spec, kv_heads, q_len), spec.tiles.keys
+
     cuts = args.optional("out", [Dtype.int32]) or args.result("out", Dtype.int32, (parts + 1, 2))
     check_shape(cuts, (parts + 1, 2), "and so was planned for other sizes")
     return PlanDecode(check_batch(args, count, "seq_lens", count, q_len, True, window, chunk), tile_keys, cuts)
 
 
-def _divide(chip: Chip, shape: HeadShape, kv_heads: int, q_len: int, sequences: int) -> tuple[int, int]:
-    """The number of parts, and the keys of a tile."""
-    check_head_dim("head_dim", shape.head_dim, shape.kv_dtype)
-    check_head_dim("v_dim", shape.v_dim, shape.kv_dtype)
-    spec = decode.decode_spec(chip, shape, q_len)
-    return decode.balanced_parts(chip, spec, kv_heads, q_len), spec.tiles.keys
+def _cache_dtype(args: Arguments, kv_dtype: object) -> Dtype:
+    return check_dtype("kv_dtype", kv_dtype, (*(HALVES if args.chip else args.floats), *QUANTIZED))
 
 
-def _divide_mla(chip: Chip, shape: HeadShape, kv_heads: int, q_len: int, sequences: int) -> tuple[int, int]:
-    dtype, v_dim, rope_dim = shape.kv_dtype, shape.v_dim, shape.head_dim - shape.v_dim
+def _mla_shape(args: Arguments, kv_dtype: object, head_dim: int, v_dim: int) -> MlaShape:
+    if isinstance(kv_dtype, str) and (packed := packed_shapes(Dtype.bf16).get(kv_dtype)):
+        return packed[0]
+    dtype = _cache_dtype(args, kv_dtype)
     check_head_dim("v_dim", v_dim, dtype)
-    if not 0 <= rope_dim <= MAX_ROPE_DIM:
-        raise ValueError(
-            f"head_dim is {shape.head_dim}; with mla it needs v_dim, {v_dim}, and up to {MAX_ROPE_DIM} more"
-        )
-    rows = q_len * shape.gqa_ratio
-    spec = mla.mla_spec(
-        chip, MlaShape(dtype if dtype in HALVES else Dtype.bf16, dtype, dtype, v_dim, rope_dim, v_dim), rows
-    )
-    return mla.balanced_parts(chip, spec, kv_heads * ceil_div(rows, spec.rows), sequences), spec.tiles.keys
+    if not 0 <= head_dim - v_dim <= MAX_ROPE_DIM:
+        raise ValueError(f"head_dim is {head_dim}; with mla it needs v_dim, {v_dim}, and up to {MAX_ROPE_DIM} more")
+    return MlaShape(Dtype.bf16, dtype, dtype, v_dim, head_dim - v_dim, v_dim)
 
 
 def _check_indices(problem: PlanDecode[View], host: Host) -> None:
