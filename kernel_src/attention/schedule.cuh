@@ -34,15 +34,17 @@ struct Balancer {
   };
 
   const Batch& batch;
-  int tile_keys, parts;
+  int tile_keys;
   Runs top;
   i64 total, quota;
+  u32 parts;  // that get any work
   u32 spare;  // parts that get one more than the quota, evenly spaced, so that equal tasks are cut alike
 
-  RTC_FN Balancer(const Batch& batch, int tile_keys, int parts) : batch(batch), tile_keys(tile_keys), parts(parts) {
+  RTC_FN Balancer(const Batch& batch, int tile_keys, int all_parts) : batch(batch), tile_keys(tile_keys) {
     top = survey(0, batch.tasks);
     total = shuffle(top.cost_through, kLanes - 1);
-    quota = u64(total) / u32(parts);
+    parts = clamp<i64>(total, 1, all_parts);
+    quota = u64(total) / parts;
     spare = total - quota * parts;
   }
 

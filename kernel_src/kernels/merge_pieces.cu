@@ -9,8 +9,7 @@
 
 namespace rtc {
 
-constexpr int kLoadsInFlight = 9;
-
+template <int kLoadsInFlight>
 RTC_FN State merge(const MergePiecesParams& p, int task, const Span& span, const PartialQuad& partial) {
   const int piece_lane = lane() / p.channel_lanes, piece_lanes = kLanes / p.channel_lanes;
   Merger merger;
@@ -35,7 +34,7 @@ RTC_KERNEL(merge_pieces, MergePiecesParams, kWarps) {
   const int channel = (warp % p.slices * p.channel_lanes + lane() % p.channel_lanes) * 4;
   const bool has_channels = channel < p.output.width;
   int task = task_row / p.row_step;
-  u32 row = task_row % p.row_step;
+  u32 row = task_row % p.row_step, token = row / p.heads;
   admit_next_kernel();  // first, so that it can take each processor as the decode kernel leaves it
   wait_for_previous_kernel();
   if (task >= p.candidates) return;
@@ -44,10 +43,13 @@ RTC_KERNEL(merge_pieces, MergePiecesParams, kWarps) {
 
   const Span span = read<Span>(p.partials.spans + i64(task) * sizeof(Span));
   if (span.first_part == span.last_part) return;
+  const bool has_few = span.last_part - span.first_part < 3;
 #pragma unroll 1
-  for (const u32 heads = p.output.heads; row < span.tokens * heads; row += p.row_step) {
-    const State state = merge(p, task, span, PartialQuad(p.partials, row, has_channels ? channel : 0));
-    if (has_channels && lane() < p.channel_lanes) store_result(p.output, span.q_row, row / heads, row % heads, channel, state);
+  for (; int(token) < span.tokens; row += p.row_step, token = row / p.heads) {
+    const PartialQuad partial(p.partials, row, has_channels ? channel : 0);
+    const State state = has_few ? merge<3>(p, task, span, partial) : merge<9>(p, task, span, partial);
+    if (has_channels && lane() < p.channel_lanes)
+      store_result(p.output, span.q_row, token, row - token * p.heads.value, channel, state);
   }
 }
 

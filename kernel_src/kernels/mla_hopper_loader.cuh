@@ -21,7 +21,7 @@ struct Loader {
       const int page = shuffle(stream.found.page, finder), offset = shuffle(stream.found.offset, finder);
       const auto load = [&](const TensorMap& map, int channel, int byte) {
         char* slab = tile.bytes + Tile::offset(0, byte);
-        tma_load<kEvict>(slab + 128 * row, map, barrier, channel, offset, stream.kv_head, page);
+        tma_load(slab + 128 * row, map, barrier, channel, offset, stream.kv_head, page, p.common.run_rows <= kRows);
       };
       if (is_elected()) {
         load(p.latent_map, 64 * warp, 128 * warp);

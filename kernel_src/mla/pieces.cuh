@@ -7,8 +7,6 @@
 
 namespace rtc {
 
-RTC_FN u32 operator/(u32 x, const Divisor& by) { return u64(x) * by.multiplier >> by.shift; }
-
 // Up to kRows (token, head) pairs that read the same keys. Heads vary fastest.
 struct Column {
   int kv_head, first_row, rows;

@@ -12,6 +12,7 @@ namespace rtc {
 constexpr int kLoaders = kBandRows * kRowLanes;
 constexpr int kTileBands = kTileKeys / kBandRows;
 constexpr int kQuerySteps = kRows / kBandRows;  // a tile of queries is one band
+constexpr bool kReadsOnce = !kSparse && kRows == 16;  // or nearly always so
 constexpr bool kHasRowScales = kExtras || kGroupScales != GroupScales::none;
 
 // The stream is less than kStages tiles ahead of the products, and a piece has at least one tile of keys.
@@ -40,7 +41,7 @@ enum class Content : u32 { nothing, queries, keys };
 
 struct Stream {
   using QueryCopy = RowCopy<kDtype, kLatentDim, kDtype, false>;
-  using KeyCopy = RowCopy<kKeepsBytes ? kDtype : kKvDtype, kLatentUnits, kRopeDtype, !kSparse>;
+  using KeyCopy = RowCopy<kKeepsBytes ? kDtype : kKvDtype, kLatentUnits, kRopeDtype, kReadsOnce>;
 
   const Mla& p;
   PieceRing& pieces;
@@ -59,9 +60,9 @@ struct Stream {
   RTC_FN bool is_boxed() const { return band < boxed_bands; }
 
   // Half a warp has rows four apart, whose 8-bit halves lie in different banks.
-  RTC_FN RowLane me(int in_band = 0) const {
+  RTC_FN RowLane me() const {
     const u32 n = thread / kRowLanes;
-    return {in_band * kBandRows + (kRowLanes == 8 ? (n & ~5) | n % 2 * 4 | n / 4 % 2 : n), thread % kRowLanes};
+    return {kRowLanes == 8 ? (n & ~5) | n % 2 * 4 | n / 4 % 2 : n, thread % kRowLanes};
   }
 
   RTC_FN u32 whole_tiles() const { return box_keys && (run.position & box_keys - 1) == 0 ? run.size() / kTileKeys : 0; }
@@ -107,7 +108,7 @@ struct Stream {
     const bool wanted = row < piece().rows;
     const QueryRow query(p, pieces.column, wanted ? row : 0);
     const auto of = [&](const QueryPart& part) { return at(part.values, task.q_row, query.token, query.head); };
-    QueryCopy::start(to, me(), of(p.q[0]), of(p.q[1]), wanted);
+    QueryCopy::start(to, me(), 0, of(p.q[0]), of(p.q[1]), wanted);
     if (kExtras && p.scales_query_parts && me().lane < 2) {
       const QueryPart& part = p.q[me().lane];
       notes.scales[me().row][me().lane] = load_scale(part.scale, task.sequence, kv_head) *
@@ -115,69 +116,79 @@ struct Stream {
     }
   }
 
-  template <class Tile>
-  RTC_FN void start_key(Tile& to, TileNotes& notes, RowLane me, int finder) const {
-    const KeyPool& pool = run.pool();
-    const u64 marked = shuffle(found.latent, finder);
-    const bool exists = marked % 2 == 0;
-    const char* latent = reinterpret_cast<const char*>(marked & ~u64(1));
-    const char *rope = latent + pool.rope_distance, *scale = latent + pool.scales_distance + 4 * me.lane;
+  // Where the parts of a key lie, and this lane's word of its scales.
+  struct Source {
+    const char *latent, *rope, *scale;
+    bool exists;
+  };
 
-    bool copies_scale = me.lane < (kGroupScales == GroupScales::floats ? 4 : 2) && kGroupScales != GroupScales::none;
-    if (pool.is_scattered) {
-      const u32 page = shuffle(found.page, finder), offset = shuffle(found.offset, finder);
-      rope = at(pool.rope, page, offset, kv_head);
-      scale = at(pool.group_scales, page, offset, kv_head) + 4 * me.lane;
-      if (kExtras && p.scales_key_parts && me.lane < 2) {
-        const Tensor& scales = p.key_part_scales[me.lane];
-        scale = at(scales, piece().task.sequence, page, offset, kv_head);
-        copies_scale = scales.data;
-        if (!scales.data) notes.scales[me.row][me.lane] = scales.value;
-      }
-    }
-    if (kSparse) notes.is_listed[me.row] = exists;
-    if (kHasRowScales && copies_scale) {
-      AsyncCopy<4> copy;
-      copy.start(&notes.scales[me.row][me.lane], scale, exists);
-      copy.release();
-    }
-    KeyCopy::start(to, me, latent, rope, exists);
+  RTC_FN int finder(int in_band) const { return thread % kLanes - me().lane + band + in_band; }
+
+  RTC_FN Source at_usual_distances(int in_band) const {
+    const u64 marked = shuffle(found.latent, finder(in_band));
+    const char* latent = reinterpret_cast<const char*>(marked & ~u64(1));
+    return {latent, latent + run.pool().rope_distance, latent + run.pool().scales_distance + 4 * me().lane, marked % 2 == 0};
+  }
+
+  RTC_FN void find_scattered(Source& source, int in_band) const {
+    const u32 page = shuffle(found.page, finder(in_band)), offset = shuffle(found.offset, finder(in_band));
+    source.rope = at(run.pool().rope, page, offset, kv_head);
+    source.scale = kGroupScales != GroupScales::none
+                       ? at(run.pool().group_scales, page, offset, kv_head) + 4 * me().lane
+                       : at(part_scales(), piece().task.sequence, page, offset, kv_head);
+  }
+
+  RTC_FN const Tensor& part_scales() const { return p.key_part_scales[me().lane % 2]; }
+
+  RTC_FN void start_scale(float& to, const Source& source) const {
+    AsyncCopy<4> copy;
+    if (kGroupScales != GroupScales::none || part_scales().data) copy.start(&to, source.scale, source.exists), copy.release();
+    else to = part_scales().value;
   }
 
   template <class Tile>
   RTC_FN void start_keys(Tile& to, TileNotes& notes) const {
+    Source sources[kTileBands];
 #pragma unroll
-    for (int n = 0; n < kTileBands; ++n) start_key(to, notes, me(n), thread % kLanes - me().lane + band + n);
+    for (int n = 0; n < kTileBands; ++n) sources[n] = at_usual_distances(n);
+    if (run.pool().is_scattered)
+#pragma unroll
+      for (int n = 0; n < kTileBands; ++n) find_scattered(sources[n], n);
+
+    const int scale_words = kGroupScales == GroupScales::floats ? 4 : kGroupScales == GroupScales::exponents || (kExtras && p.scales_key_parts) ? 2 : 0;
+#pragma unroll
+    for (int n = 0; n < kTileBands; ++n) {
+      const u32 row = n * kBandRows + me().row;
+      if (kSparse) notes.is_listed[row] = sources[n].exists;
+      if (int(me().lane) < scale_words) start_scale(notes.scales[row][me().lane], sources[n]);
+      KeyCopy::start(to, me(), n, sources[n].latent, sources[n].rope, sources[n].exists);
+    }
   }
 
   // After the wait for a tile's copies, these bring this warp's rows of it to the type of the products.
   template <class Tile>
   RTC_FN void finish_queries(Tile& landed, const TileNotes& notes) const {
     sync_warp();
-    if (kExtras && p.scales_query_parts) QueryCopy::scale(landed, me(), notes.scales[me().row]);
+    if (kExtras && p.scales_query_parts) QueryCopy::scale<1>(landed, me(), notes.scales);
   }
 
   template <class Tile>
   RTC_FN void finish_keys(Tile& landed, const TileNotes& notes) const {
     sync_warp();
+    if constexpr (kGroupScales != GroupScales::none) {
+      Quad scales[kTileBands];
 #pragma unroll
-    for (int n = 0; n < kTileBands; ++n) finish_key(landed, me(n), notes.scales[kHasRowScales ? me(n).row : 0]);
-  }
-
-  template <class Tile>
-  RTC_FN void finish_key(Tile& landed, RowLane me, const Quad& scales) const {
-    if constexpr (kGroupScales == GroupScales::floats) {
-      KeyCopy::Latent::scale(landed, me, [all = scales](u32 first, u32) { return all[first / 128]; });
-    } else if constexpr (kGroupScales == GroupScales::exponents) {
-      KeyCopy::Latent::scale(landed, me, [&](u32 first, u32 beyond) {
-        const u32 byte = reinterpret_cast<const u8*>(&scales)[(first + beyond) / 64];
+      for (int n = 0; n < kTileBands; ++n) scales[n] = notes.scales[n * kBandRows + me().row];
+      KeyCopy::Latent::scale<kTileBands>(landed, me(), [&](int in_band, int first, u32 more) {
+        if (kGroupScales == GroupScales::floats) return scales[in_band][first / 128];
+        const u32 byte = bit_cast<u32>(scales[in_band][first / 256]) >> (first + more) / 64 % 4 * 8 & 0xff;
         return byte ? power_of_two(int(byte) - 127) : 0x1p-127f;
       });
     } else {
-      if (kExtras && p.scales_key_parts) return KeyCopy::scale(landed, me, scales);
-      KeyCopy::Latent::widen(landed, me);
+      if (kExtras && p.scales_key_parts) return KeyCopy::scale<kTileBands>(landed, me(), notes.scales);
+      KeyCopy::Latent::widen<kTileBands>(landed, me());
     }
-    KeyCopy::Rope::widen(landed, me);
+    KeyCopy::Rope::widen<kTileBands>(landed, me());
   }
 };
 

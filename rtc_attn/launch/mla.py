@@ -9,9 +9,8 @@ from rtc_attn.dtypes import Dtype
 from rtc_attn.launch import mla_params, operands, params, row_params
 from rtc_attn.launch.attention import check_cache
 from rtc_attn.launch.mla_inputs import readable
-from rtc_attn.launch.mla_params import divisor
 from rtc_attn.launch.mla_specs import TUNE, MlaShape, MlaSpec, row_choices
-from rtc_attn.launch.params import Tensor, tensor
+from rtc_attn.launch.params import Tensor, divisor, tensor
 from rtc_attn.launch.program import Chip, Program
 from rtc_attn.launch.schedule import balanced_schedule, fixed_schedule, launch_merge, partials_for
 from rtc_attn.launch.tiles import ceil_div

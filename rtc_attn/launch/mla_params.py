@@ -3,24 +3,10 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from rtc_attn.launch.params import Batch, Output, Partials, Schedule, Scoring, Tensor
+from rtc_attn.launch.params import Batch, Divisor, Output, Partials, Schedule, Scoring, Tensor
 from rtc_attn.launch.row_params import Tokens
 from rtc_attn.launch.structs import I32, I64, U32, Map
 from rtc_attn.problems import GroupScales
-
-
-@dataclass(frozen=True)
-class Divisor:
-    """x // value is x * multiplier >> shift, for x below 2^31."""
-
-    value: U32
-    multiplier: U32
-    shift: U32
-
-
-def divisor(value: int) -> Divisor:
-    shift = 31 + (value - 1).bit_length()
-    return Divisor(value, -(-(1 << shift) // value), shift)
 
 
 @dataclass(frozen=True)
@@ -80,4 +66,4 @@ class HopperMla:
     common: Mla
 
 
-DECLARED: tuple[type, ...] = (GroupScales, Divisor, KeyPool, QueryPart, Mla, HopperMla)
+DECLARED: tuple[type, ...] = (GroupScales, KeyPool, QueryPart, Mla, HopperMla)

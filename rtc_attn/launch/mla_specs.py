@@ -144,8 +144,8 @@ def _warp_tiles(spec: MlaSpec) -> MlaTiles:
         holds_queries = keys * slabs >= spec.rows * shape.slabs
         return MlaTiles(keys, warps, stages * stage + rest, resident, constants) if stages >= fewest and holds_queries else None
 
-    lengths = [TUNE["keys"]] if "keys" in TUNE else (32,) if spec.keeps_bytes else (32, 16)
-    choices = (tiles(keys, resident) for resident in range(TUNE.get("res", 2 + spec.keeps_bytes) if warps == 4 else 1, 0, -1) for keys in lengths)
+    lengths = [TUNE["keys"]] if "keys" in TUNE else (64, 32) if spec.keeps_bytes else (32, 16)
+    choices = (tiles(keys, resident) for resident in range(TUNE.get("res", 2) if warps == 4 else 1, 0, -1) for keys in lengths)
     return next(choice for choice in choices if choice)
 
 
@@ -158,5 +158,5 @@ def _hopper_tiles(spec: MlaSpec) -> MlaTiles:
     rest = HOPPER_ROWS * (2 * SLAB_CHANNELS + 8) + PIECES_BYTES
     stages = TUNE.get("stages", (spec.target.shared_bytes - rest) // stage)
     constants = {"kStages": stages, "kBandRows": keys, "kRowLanes": 8, "kLead": TUNE.get("lead", 3)}
-    constants |= {"kSignalStep": TUNE.get("signal", 28), "kEvict": bool(TUNE.get("evict", 1))}
+    constants |= {"kSignalStep": TUNE.get("signal", 28)}
     return MlaTiles(keys, 12, round_up(stages * stage + rest, 128), 1, constants)

@@ -41,6 +41,20 @@ def tensor(x: View | float | None) -> Tensor:
 
 
 @dataclass(frozen=True)
+class Divisor:
+    """x // value is x * multiplier >> shift, for x below 2^31."""
+
+    value: U32
+    multiplier: U32
+    shift: U32
+
+
+def divisor(value: int) -> Divisor:
+    shift = 31 + (value - 1).bit_length()
+    return Divisor(value, -(-(1 << shift) // value), shift)
+
+
+@dataclass(frozen=True)
 class Batch:
     packing: Packing
     tasks: I32
@@ -136,6 +150,7 @@ class MergePiecesParams:
     slices: U32  # warps a row
     channel_lanes: U32
     row_step: U32  # between the rows of a warp
+    heads: Divisor
     partials: Partials
     output: Output
 
@@ -206,7 +221,7 @@ class HopperPrefill:
 
 
 DECLARED: tuple[type, ...] = (
-    *(Dtype, Packing, Rules, Tensor, TensorMap),
+    *(Dtype, Packing, Rules, Tensor, TensorMap, Divisor),
     *(Batch, Schedule, PagedCache, Scoring, Output, Partials, DecodeParams, MergePiecesParams, PlanParams),
     *(Tiling, PlanPrefillParams, Prefill, HopperPrefill),
 )

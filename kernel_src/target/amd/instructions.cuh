@@ -90,10 +90,10 @@ struct AsyncCopy {
   Words words, *to;
   bool keep;
 
-  RTC_FN void start(void* smem, const char* source, bool wanted) {
+  RTC_FN void start(void* smem, const char* source, bool wanted, int beyond = 0) {
     using GlobalWords = const Words __attribute__((address_space(1)));
     words = kReadOnce ? __builtin_nontemporal_load((GlobalWords*)source) : *(GlobalWords*)source;
-    to = static_cast<Words*>(smem);
+    to = reinterpret_cast<Words*>(static_cast<char*>(smem) + beyond);
     keep = wanted;
   }
 

@@ -59,14 +59,15 @@ RTC_FN void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" 
 RTC_FN void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
 
 // Copies the map's box at (x, y, z, w), innermost first, with the 128-byte swizzle. Elements outside
-// the tensor arrive as zeros, and count towards the barrier's bytes like any other.
-template <bool kReadOnce = false>
-RTC_FN void tma_load(void* smem, const TensorMap& map, Mbarrier& barrier, int x, int y, int z, int w) {
+// the tensor arrive as zeros, and count towards the barrier's bytes like any other. A box that is `read_once`
+// is the first to leave L2.
+RTC_FN void tma_load(void* smem, const TensorMap& map, Mbarrier& barrier, int x, int y, int z, int w,
+                     bool read_once = false) {
 #define RTC_TMA_LOAD(hint, policy, ...)                                                                      \
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" hint            \
                " [%0], [%1, {%3, %4, %5, %6}], [%2]" policy ";"                                              \
                :: "r"(shared_address(smem)), "l"(&map), "r"(shared_address(&barrier)), __VA_ARGS__ : "memory")
-  if constexpr (kReadOnce) RTC_TMA_LOAD(".L2::cache_hint", ", %7", "r"(x), "r"(y), "r"(z), "r"(w), "l"(evict_first()));
+  if (read_once) RTC_TMA_LOAD(".L2::cache_hint", ", %7", "r"(x), "r"(y), "r"(z), "r"(w), "l"(evict_first()));
   else RTC_TMA_LOAD("", "", "r"(x), "r"(y), "r"(z), "r"(w));
 #undef RTC_TMA_LOAD
 }

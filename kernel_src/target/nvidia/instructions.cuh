@@ -105,13 +105,14 @@ RTC_FN u64 evict_first() {
 // 16-byte copies bypass L1, and those that are read once are the first to leave L2.
 template <int kBytes, bool kReadOnce = false>
 struct AsyncCopy {
-  RTC_FN void start(void* smem, const char* source, bool wanted) {
-    const u32 to = shared_address(smem), bytes = wanted ? kBytes : 0;
+  // A constant `beyond`, in bytes of shared memory, ends up in the instruction.
+  RTC_FN void start(void* smem, const char* source, bool wanted, int beyond = 0) {
+    const u32 to = shared_address(smem) + beyond, bytes = wanted ? kBytes : 0;
     if constexpr (kBytes == 16 && kReadOnce)
       // threadIdx.y is 0. It stops ptxas from keeping part of the address in a uniform register, which
       // together with a cache policy it encodes as an illegal instruction (see test_compile.py).
       asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
-                   :: "r"(to ^ threadIdx.y), "l"(source), "r"(bytes), "l"(evict_first()) : "memory");
+                   :: "r"((shared_address(smem) ^ threadIdx.y) + beyond), "l"(source), "r"(bytes), "l"(evict_first()) : "memory");
     else if constexpr (kBytes == 16)
       asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                    :: "r"(to), "l"(source), "r"(bytes) : "memory");

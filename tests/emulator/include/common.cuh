@@ -61,7 +61,10 @@ template <int kBytes, bool kReadOnce = false>
 struct AsyncCopy {
   emulator::Copy copy;
 
-  void start(void* smem, const char* source, bool wanted) { emulator::start_copy(copy, smem, source, kBytes, wanted); }
+  void start(void* smem, const char* source, bool wanted, int beyond = 0) {
+    emulator::start_copy(copy, static_cast<char*>(smem) + beyond, source, kBytes, wanted);
+  }
+
   void release() const { emulator::release_copy(copy); }
 };
 

@@ -27,8 +27,7 @@ struct Mbarrier {
   void wait(u32 parity) { emulator::mbarrier_wait(&state, parity); }
 };
 
-template <bool kReadOnce = false>
-void tma_load(void* smem, const TensorMap& map, Mbarrier& barrier, int x, int y, int z, int w) {
+inline void tma_load(void* smem, const TensorMap& map, Mbarrier& barrier, int x, int y, int z, int w, bool = false) {
   emulator::tma_load(smem, &map, &barrier.state, x, y, z, w);
 }
 
