@@ -33,9 +33,18 @@ struct Rescale {
   }
 };
 
+// The lanes that share out the keys of a tile: here those of one warp. `c` is a lane's column.
+template <class Layout>
+struct WarpTeam {
+  static RTC_FN float max(float x, int c) { return warp_max(x, Layout::kPeers); }
+  static RTC_FN float sum(float x, int c) { return warp_sum(x, Layout::kPeers); }
+  static RTC_FN bool any(bool condition) { return warp_any(condition); }
+  static RTC_FN void meet() {}
+};
+
 // A reference stays until a logit passes the one that set it by kSlack. After the first few tiles
 // that is rare, and one vote then replaces the shuffles and the rescaling.
-template <class Layout, Dtype kWeightType, int kSlack>
+template <class Layout, Dtype kWeightType, int kSlack, class Team = WarpTeam<Layout>>
 struct OnlineSoftmax {
   static constexpr int kCols = Layout::kLaneCols;
   static constexpr float kLowest = -3.4e38f;  // finite, so that a hidden key weighs 0 before any other is seen
@@ -48,10 +57,11 @@ struct OnlineSoftmax {
   // that lies kDrop below it, as far as keeps the sums below 2^kDepth.
   static constexpr int kDrop = 6, kDepth = 50;
 
+  mutable Team team;
   float reference[kCols];  // weights are 2^(logit - reference)
   float sum[kCols] = {};   // over this lane's keys, until `finish`
 
-  RTC_FN OnlineSoftmax() {
+  RTC_FN OnlineSoftmax(Team team = {}) : team(team) {
 #pragma unroll
     for (int c = 0; c < kCols; ++c) reference[c] = kLowest;
   }
@@ -69,14 +79,14 @@ struct OnlineSoftmax {
     bool rises = false;
 #pragma unroll
     for (int c = 0; c < kCols; ++c) rises |= reference_for(peak[c]) > reference[c] + slack;
-    Rescale<Layout> rescale = {kIsE4m3 || warp_any(rises)};
+    Rescale<Layout> rescale = {kIsE4m3 || team.any(rises)};
     if (!rescale.is_needed) return rescale;
 
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
       float top = reference_for(peak[c]);
       if constexpr (kIsE4m3) top = fmaxf(top, reference[c] + (fast_log2(sum[c]) - kDepth));
-      top = warp_max(top, Layout::kPeers);
+      top = team.max(top, c);
       float next = top > reference[c] + slack ? top : reference[c];
       if (kIsE4m3 && top < next - kDrop && !is_ignored(c)) next = fmaxf(top + kDrop / 2, kLowest);
       rescale.factor[c] = next == reference[c] ? 1.0f : fast_exp2(reference[c] - next);
@@ -106,7 +116,7 @@ struct OnlineSoftmax {
     bool overflows = false;
 #pragma unroll
     for (int c = 0; c < kCols; ++c) overflows |= kIsE4m3 ? saturates(c) & !is_ignored(c) : sum[c] > kLimit;
-    overflows = warp_any(overflows);
+    overflows = team.any(overflows);
 #pragma unroll
     for (int c = 0; c < kCols; ++c) sum[c] = overflows ? before[c] : before[c] + sum[c];
     return !overflows;
@@ -116,7 +126,7 @@ struct OnlineSoftmax {
 
   // A column that saw no key gets lse = -inf and a factor of 0.
   RTC_FN Totals finish(int c) const {
-    const float total = warp_sum(sum[c], Layout::kPeers);
+    const float total = team.sum(sum[c], c);
     return {(reference[c] + fast_log2(total)) * kLn2, reciprocal_or_zero(total)};
   }
 };

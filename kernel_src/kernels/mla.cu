@@ -2,25 +2,22 @@
 // serves both products.
 //
 // Roles.   A block has one column and one share (mla/pieces.cuh). Four warps have the same 16 query rows, and a
-//          slice of the channels each. They add up their parts of the scores through shared memory, and each
-//          takes the same softmax.
+//          slice of the work each: mla/half_slice.cuh, or for few rows over an 8-bit cache mla/byte_slice.cuh.
 // Memory.  kStages tiles of the stream (mla/stream.cuh), which all threads load.
-// Sync.    Two block barriers a tile: it has landed and the one before is free; the parts of its scores are there.
+// Sync.    Two block barriers a tile: it has landed and the one before is free; the slices have traded their parts.
 //
 // A task that lies in one share is stored here; merge_pieces.cu finishes the others.
-#include "mla/slices.cuh"
+#include "mla/byte_slice.cuh"
+#include "mla/half_slice.cuh"
 
 namespace rtc {
 
-constexpr int kScoreQuads = sizeof(Scores) / sizeof(Quad);
+using Slice = Choose<kKeepsBytes, ByteSlice, HalfSlice>::Type;
 static_assert(kQuerySteps == 1 && kLoaders == kWarps * kLanes && sizeof(QueryTile) <= sizeof(KeyTile));
 
 struct Shared {
   KeyTile tiles[kStages];
-  union {
-    Quad score_parts[kWarps][kScoreQuads][kLanes];
-    WideMma::Scratch scratch[kWarps];
-  };
+  Slice::Memory for_slices;
   TileNotes notes[kStages];
   PieceRing pieces;
 
@@ -31,7 +28,6 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 struct Warp {
   const Mla& p;
   Shared& smem;
-  int warp = warp_in_block(), first_row = warp / kSlices * 16;
   Stream stream = {p, smem.pieces, thread_index()};
   u32 stage = kStages - 1;  // of the tile in use
 
@@ -54,43 +50,18 @@ struct Warp {
     if constexpr (kStages > 1) load(previous);
   }
 
-  RTC_FN void add_up_slices(Scores& s) const {
-    Quad* quads = reinterpret_cast<Quad*>(s);
-#pragma unroll
-    for (int n = 0; n < kScoreQuads; ++n) smem.score_parts[warp][n][lane()] = quads[n];
-    sync_block();
-#pragma unroll
-    for (int n = 0; n < kScoreQuads; ++n) {
-      const auto part = [&](int slice) { return smem.score_parts[warp / kSlices * kSlices + slice][n][lane()]; };
-      const Quad a = part(0), b = part(1), c = part(2), d = part(3);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) quads[n][i] = (a[i] + b[i]) + (c[i] + d[i]);
-    }
-  }
-
   RTC_FN void attend(const Piece& piece) {
-    QueryRows rows(p, smem.pieces.column, piece, first_row);
+    Slice slice(p, smem.pieces.column, piece, smem.for_slices);
     next_tile<Content::queries>();
-    Slice slice(smem.queries(stage), first_row, warp % kSlices);
-
+    slice.take_queries(smem.queries(stage));
     int key = uniform(piece.keys.begin);
     const int end = uniform(piece.keys.end);
 #pragma unroll 1
     do {
       next_tile<Content::keys>();
-      alignas(16) Scores s = {};
-      slice.add_dots(s, smem.tiles[stage]);
-      add_up_slices(s);
-      WideMma::B weights[kKeyBlocks];
-      rows.weigh(weights, s, key, smem.notes[stage].unlisted_keys(lane())).apply(slice.sums);
-#pragma unroll
-      for (int b = 0; b < kKeyBlocks; ++b) slice.add_values(smem.tiles[stage], 16 * b, weights[b]);
+      slice.attend(smem.tiles[stage], smem.notes[stage], key);
     } while ((key += kTileKeys) < end);
-
-    sync_block();  // the scratch takes the place of the scores
-    const Factors factors = rows.finish(warp % kSlices == 0);
-    const Destination to(p, piece);
-    slice.store(to.rows(smem.pieces.column, first_row, factors), to.out.dtype, smem.scratch[warp]);
+    slice.finish();
   }
 
   RTC_FN void run() {
@@ -104,7 +75,7 @@ struct Warp {
   }
 };
 
-RTC_KERNEL(mla, Mla, kResident * kWarps) {
+RTC_KERNEL(mla, Mla, kWarps) {
   Shared& smem = *reinterpret_cast<Shared*>(shared_memory());
   follow_previous_kernel();
   if (warp_in_block() == 0) smem.pieces.open(p, kPiecesAhead);

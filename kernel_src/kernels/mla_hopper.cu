@@ -14,6 +14,7 @@
 namespace rtc {
 
 struct Scorer {
+  using Rows = QueryRows<kDtype, kKeyBlocks>;
   static constexpr int kHeldSteps = kValueDim / 16, kRopeSteps = (kKeyWidth + 15) / 16 - kHeldSteps;
 
   const Mla& p;
@@ -22,7 +23,7 @@ struct Scorer {
   u32 me = kept_thread_index() % kLanes;
   Turn turn;
   WideMma::B q[kHeldSteps];
-  Scores s;
+  WideMma::C s[kKeyBlocks];
   WideMma::B weights[kKeyBlocks];
 
   RTC_FN void hand_over(u32 stage) const {
@@ -74,13 +75,13 @@ struct Scorer {
     wgmma_commit();
   }
 
-  RTC_FN void weigh(QueryRows& rows, int key) {
-    const KeyBits unlisted = smem.notes[turn.stage].unlisted_keys(me);
+  RTC_FN void weigh(Rows& rows, int key) {
+    const u32 unlisted = smem.notes[turn.stage].unlisted(me);
     wgmma_wait<1>();
     wait_at_named(kScorerBarrier, 4);  // until no warp reads the rope part
     wgmma_wait<0>();
     pin(s);
-    const Rescale<WideMma> rescale = rows.weigh(weights, s, key, unlisted);
+    const Rescale<WideMma> rescale = rows.weigh(s, key, unlisted, [&](int b, const WideMma::B& w) { weights[b] = w; });
     smem.rescales[turn.stage][8 * warp + me / 4] =
           rescale.is_needed ? Factors{{rescale.factor[0], rescale.factor[1]}} : Factors{{1, 1}};
     Tile& tile = smem.tiles[turn.stage];
@@ -92,7 +93,7 @@ struct Scorer {
 
   RTC_FN void attend(u32 number) {
     const Piece& piece = smem.pieces[number];
-    QueryRows rows(p, smem.pieces.column, piece, 16 * warp);
+    Rows rows(p, smem.pieces.column, piece, 16 * warp);
     take_queries();
     const int end = uniform(piece.keys.end);
     int key = uniform(piece.keys.begin);

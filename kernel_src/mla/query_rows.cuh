@@ -11,7 +11,6 @@ namespace rtc {
 
 constexpr int kKeyBlocks = kTileKeys / 16;
 constexpr int kCols = WideMma::kLaneCols;
-using Scores = WideMma::C[kKeyBlocks];
 using Factors = Vector<float, kCols>;
 
 // Where a piece's rows go: to the result, or to its slot of the partial ones.
@@ -39,19 +38,21 @@ struct Destination {
   }
 };
 
+// The warp scores kBlocks times 16 keys of a tile, and the rest of its Team any others.
+template <Dtype kWeightType, int kBlocks, class Team = WarpTeam<WideMma>>
 struct QueryRows {
-  static constexpr Dtype kWeightType = kKeepsBytes ? Dtype::fp16 : kDtype;
+  using Scores = WideMma::C[kBlocks];
 
   const Mla& p;
   const Column& column;
   const Piece& piece;
   int first_row;
   Range clear = piece.clear;  // a copy, so that it stays in registers
-  OnlineSoftmax<WideMma, kWeightType, 4> softmax;
+  OnlineSoftmax<WideMma, kWeightType, 4, Team> softmax;
   Factors dot_scale, top;  // `top` is the largest logit, for sparse attention
 
-  RTC_FN QueryRows(const Mla& p, const Column& column, const Piece& piece, int first_row)
-      : p(p), column(column), piece(piece), first_row(first_row) {
+  RTC_FN QueryRows(const Mla& p, const Column& column, const Piece& piece, int first_row, Team team = {})
+      : p(p), column(column), piece(piece), first_row(first_row), softmax(team) {
     const Task& task = piece.task;
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
@@ -71,7 +72,7 @@ struct QueryRows {
   // Returns what the scores must still be multiplied by, to be logits.
   RTC_FN Factors apply_rules(Scores& s, int first_key) const {
     Factors unit;
-    const bool is_clear = clear.covers(first_key, kTileKeys);
+    const bool is_clear = clear.covers(first_key, 16 * kBlocks);
 #pragma unroll
     for (int c = 0; c < kCols; ++c) unit[c] = is_clear ? p.scoring.scale * kLog2E * dot_scale[c] : 1;
     if (is_clear) return unit;
@@ -89,8 +90,10 @@ struct QueryRows {
     return unit;
   }
 
-  // Turns a tile's dot products into weights, and returns what the sums so far must be multiplied by.
-  RTC_FN Rescale<WideMma> weigh(WideMma::B (&weights)[kKeyBlocks], Scores& s, int first_key, KeyBits unlisted) {
+  // Turns dot products into weights, and returns what the sums so far must be multiplied by. It calls
+  // keep(block, weights), perhaps twice for a block, and returns when the whole team has done so.
+  template <class Keep>
+  RTC_FN Rescale<WideMma> weigh(Scores& s, int first_key, u32 unlisted, Keep keep) {
     Factors unit = apply_rules(s, first_key);
     const auto apply_unit = [&] {
       update(s, [&](float x, int c, int) { return x * unit[c]; });
@@ -101,10 +104,10 @@ struct QueryRows {
     };
     const auto weigh_tile = [&] {
 #pragma unroll
-      for (int b = 0; b < kKeyBlocks; ++b) {
+      for (int b = 0; b < kBlocks; ++b) {
         WideMma::C block[1] = {s[b]};
         update(block, [&](float x, int c, int) { return softmax.weigh(x, c, unit[c]); });
-        weights[b] = WideMma::to_b<kWeightType>(block[0]);
+        keep(b, WideMma::to_b<kWeightType>(block[0]));
       }
     };
     if (kSparse && (unlisted || p.max_logits.data)) {
@@ -120,6 +123,7 @@ struct QueryRows {
     raise(peak);
     const Rescale<WideMma> rescale = softmax.prepare(peak, 0);
     weigh_tile();
+    softmax.team.meet();
     return rescale;
   }
 
@@ -132,7 +136,7 @@ struct QueryRows {
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
       const auto [lse, inverse_sum] = softmax.finish(c);
-      const float largest = kSparse ? warp_max(top[c], WideMma::kPeers) * kLn2 : 0;
+      const float largest = kSparse ? softmax.team.max(top[c], c) * kLn2 : 0;
       const QueryRow query = query_of(c);
       const auto store = [&](const Tensor& t, float value) {
         if (t.data && stores_lse && exists(c) && WideMma::row(0) == 0) write(to.of(t, query), value);

@@ -20,21 +20,13 @@ constexpr int kPiecesAhead = (kStages + kQuerySteps) / (kQuerySteps + 1);
 using PieceRing = Pieces<8>;
 static_assert(2 * kPiecesAhead < 7);
 
-using KeyBits = Choose<kTileKeys <= 32, u32, u64>::Type;
-
 // What comes with a tile.
 struct TileNotes {
   Quad scales[kHasRowScales ? kTileKeys : 1];  // a packed row's own, or one for each part
   u8 is_listed[kTileKeys];                     // sparse: whether the index was in range
 
-  // All lanes of a warp call it.
-  RTC_FN KeyBits unlisted_keys(u32 me) const {
-    KeyBits bits = 0;
-#pragma unroll
-    for (int first = 0; kSparse && first < kTileKeys; first += kLanes)
-      bits |= ballot(!is_listed[(first + me) % kTileKeys]) << first;
-    return bits;
-  }
+  // A bit for each of the first 32 lanes, set if the key that it names does not count.
+  RTC_FN u32 unlisted(u32 key) const { return kSparse ? ballot(!is_listed[key]) : 0; }
 };
 
 enum class Content : u32 { nothing, queries, keys };

@@ -13,7 +13,7 @@ from rtc_attn.problems import GroupScales
 MAX_LATENT_DIM = 512
 MAX_ROPE_DIM = 576
 HOPPER_ROWS = 64
-SLAB_CHANNELS = 64
+SLAB_CHANNELS, SLAB_BYTES = 64, 128
 PIECES_BYTES = 624
 RESERVED_BYTES = 1024  # of shared memory, for each block
 
@@ -132,21 +132,22 @@ def _notes_bytes(spec: MlaSpec, keys: int) -> int:
 
 def _warp_tiles(spec: MlaSpec) -> MlaTiles:
     """Two blocks a processor hide each other's barriers, and a longer tile has fewer of them."""
-    target, shape, warps = spec.target, spec.shape, spec.rows // 4
-    slabs = shape.slabs - spec.keeps_bytes * shape.latent_dim // (2 * SLAB_CHANNELS)
-    fewest, most = (1, 1) if target.is_amd else (2, 4)  # AMD copies through registers, so a second stage hides nothing
+    choices = [(2, 32), (2, 16), (1, 32), (1, 16)] if spec.rows == 16 else [(1, 32)]
+    fewest_stages = 1 if spec.target.is_amd else 2
+    fitted = (_fitted(spec, *choice) for choice in ([(2, 64), (1, 64)] if spec.keeps_bytes else choices))
+    return next(tiles for tiles in fitted if tiles.constants["kStages"] >= fewest_stages)
 
-    def tiles(keys: int, resident: int) -> MlaTiles | None:
-        stage = keys * slabs * 2 * SLAB_CHANNELS + _notes_bytes(spec, keys)
-        rest = warps * keys * 16 * 4 + PIECES_BYTES + 128
-        stages = min(((target.shared_bytes + RESERVED_BYTES) // resident - RESERVED_BYTES - rest) // stage, most)
-        constants = {"kStages": stages, "kBandRows": spec.rows, "kRowLanes": target.lanes // 4, "kResident": resident}
-        holds_queries = keys * slabs >= spec.rows * shape.slabs
-        return MlaTiles(keys, warps, stages * stage + rest, resident, constants) if stages >= fewest and holds_queries else None
 
-    lengths = [TUNE["keys"]] if "keys" in TUNE else (64, 32) if spec.keeps_bytes else (32, 16)
-    choices = (tiles(keys, resident) for resident in range(TUNE.get("res", 2) if warps == 4 else 1, 0, -1) for keys in lengths)
-    return next(choice for choice in choices if choice)
+def _fitted(spec: MlaSpec, resident: int, keys: int) -> MlaTiles:
+    """With as many stages as there is room and use for. AMD copies through registers, so a second hides nothing."""
+    target, latent_dim, warps = spec.target, spec.shape.latent_dim, spec.rows // 4
+    row_bytes = latent_dim + SLAB_BYTES if spec.keeps_bytes else spec.shape.slabs * SLAB_BYTES
+    slices = 16 * 2 * latent_dim + 512 if spec.keeps_bytes else warps * keys * 16 * 4
+    stage, rest = keys * row_bytes + _notes_bytes(spec, keys), slices + PIECES_BYTES + 128
+    room = (target.shared_bytes + RESERVED_BYTES) // resident - RESERVED_BYTES - rest
+    stages = min(room // stage, 1 if target.is_amd else 4)
+    constants = {"kStages": stages, "kBandRows": spec.rows, "kRowLanes": target.lanes // 4}
+    return MlaTiles(keys, warps, stages * stage + rest, resident, constants)
 
 
 TUNE: dict[str, int] = {}
@@ -154,8 +155,8 @@ TUNE: dict[str, int] = {}
 
 def _hopper_tiles(spec: MlaSpec) -> MlaTiles:
     keys = 32
-    stage = keys * 9 * 2 * SLAB_CHANNELS + _notes_bytes(spec, keys) + 4 * HOPPER_ROWS + 16
-    rest = HOPPER_ROWS * (2 * SLAB_CHANNELS + 8) + PIECES_BYTES
+    stage = keys * 9 * SLAB_BYTES + _notes_bytes(spec, keys) + 4 * HOPPER_ROWS + 16
+    rest = HOPPER_ROWS * (SLAB_BYTES + 8) + PIECES_BYTES
     stages = TUNE.get("stages", (spec.target.shared_bytes - rest) // stage)
     constants = {"kStages": stages, "kBandRows": keys, "kRowLanes": 8, "kLead": TUNE.get("lead", 3)}
     constants |= {"kSignalStep": TUNE.get("signal", 28)}
