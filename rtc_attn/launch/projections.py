@@ -2,15 +2,97 @@
 
 from __future__ import annotations
 
-from rtc_attn.launch.program import Program
+from dataclasses import replace
+
+from rtc_attn.dtypes import Dtype
+from rtc_attn.launch.operands import tensor_map
+from rtc_attn.launch.params import Tensor, tensor
+from rtc_attn.launch.program import Chip, Program
+from rtc_attn.launch.projection_params import HopperProjection, Operand, Projection
+from rtc_attn.launch.projection_specs import TUNE, ProjectionShape, ProjectionSpec, projection_specs
+from rtc_attn.launch.rows import copied
+from rtc_attn.launch.structs import TensorMap
+from rtc_attn.launch.tiles import ceil_div
 from rtc_attn.prolog_problem import Factor, UpProjection
 from rtc_attn.views import View
+
+MAX_SPLITS = 16
+TILE_COST = 32  # a tile takes about as long as this many more tokens would, for the weights that it reads
 
 
 def launch_down(program: Program, x: Factor[View], weights: tuple[Factor[View], Factor[View]]) -> View:
     """x times both weights, side by side, as fp32 [splits, T, both widths] in scratch. The splits add up to it."""
-    raise NotImplementedError
+    shape = ProjectionShape(x.values.dtype, x.exponents is not None)
+    (tokens, depth), widths = x.values.shape, [weight.values.shape[1] for weight in weights]
+    first_tiles, second_tiles = (ceil_div(width, shape.columns) for width in widths)
+    column_tiles = first_tiles + second_tiles
+    spec = _spec(program.chip, shape, tokens, column_tiles, can_split=True)
+    tiles = max(ceil_div(tokens, spec.tokens) * column_tiles, 1)
+    splits = max(min(program.chip.processors // tiles, ceil_div(depth, shape.step_depth), MAX_SPLITS), 1)
+    out = program.scratch(Dtype.fp32, splits, tokens, sum(widths))
+    _launch(program, spec, x, weights, (first_tiles, column_tiles, splits), [tensor(out), Tensor(), Tensor(), Tensor()])
+    return out
 
 
 def launch_up(program: Program, problem: UpProjection[View]) -> None:
-    raise NotImplementedError
+    """It reads its weights early, so it must follow `launch_down`."""
+    cq, (heads, nope_dim, _) = problem.cq, problem.w_uk.shape
+    shape = ProjectionShape(cq.values.dtype, cq.exponents is not None, nope_dim, problem.cos.shape[1])
+    spec = _spec(program.chip, shape, cq.values.shape[0], heads, can_split=False)
+    rest = (problem.query, problem.query_rope, _readable(program, problem.cos), _readable(program, problem.sin))
+    _launch(program, spec, cq, (problem.w_up, Factor(problem.w_uk)), (heads, heads, 1), [*map(tensor, rest)])
+
+
+def _spec(chip: Chip, shape: ProjectionShape, tokens: int, column_tiles: int, can_split: bool) -> ProjectionSpec:
+    def cost(spec: ProjectionSpec) -> float:
+        waves = ceil_div(tokens, spec.tokens) * column_tiles / chip.processors
+        if can_split and 0 < waves < 1:
+            return (spec.tokens + TILE_COST) / int(1 / waves)
+        return (spec.tokens + TILE_COST) * -(-waves // 1)
+
+    if forced := TUNE.get("up" if shape.nope_dim else "down"):
+        return ProjectionSpec(chip.target, shape, forced)
+    return min(projection_specs(chip.target, shape), key=cost)
+
+
+def _readable(program: Program, view: View) -> View:
+    return view if view.has_vector_rows and not view.runs_backwards else copied(program, view, view.dtype)
+
+
+def _operand(program: Program, factor: Factor[View]) -> Operand:
+    exponents = factor.exponents
+    if exponents and not (exponents.strides[1] == 1 and exponents.is_aligned(2, slice(1))):
+        exponents = copied(program, exponents, exponents.dtype)
+    return Operand(tensor(factor.values), tensor(factor.scales), tensor(exponents), factor.values.shape[-1])
+
+
+def _map(view: View, rows: int) -> TensorMap:
+    return tensor_map(view.with_axis(0) if view.ndim == 3 else view.with_axis(0).with_axis(0), rows, 1)
+
+
+def _launch(
+    program: Program,
+    spec: ProjectionSpec,
+    x: Factor[View],
+    weights: tuple[Factor[View], Factor[View]],
+    counts: tuple[int, int, int],
+    rest: list[Tensor],
+) -> None:
+    """`counts` are the first weight's column tiles, those of both, and the splits. `rest` ends the parameters."""
+    for values in (weight.values for weight in weights):
+        if not values.has_vector_rows or values.runs_backwards:
+            raise ValueError(
+                f"{values.name} starts {values.misalignment} bytes past a multiple of 16 and has byte strides "
+                f"{values.strides}; a weight is never copied, so it needs a dense last axis, and its start and other "
+                "strides must be positive multiples of 16 bytes"
+            )
+    x = replace(x, values=_readable(program, x.values))
+    (tokens, depth), (first_weight_tiles, column_tiles, splits) = x.values.shape, counts
+    token_tiles = ceil_div(tokens, spec.tokens)
+    items = token_tiles * column_tiles * splits
+    blocks = min(items, program.chip.processors) if spec.is_hopper else items
+    sizes = (tokens, depth, token_tiles, column_tiles, first_weight_tiles, splits, items, blocks)
+    common = Projection(*sizes, _operand(program, x), tuple(_operand(program, one) for one in weights), *rest)
+    maps = tuple(_map(weight.values, 64) for weight in weights)
+    params = HopperProjection(_map(x.values, spec.tokens), maps, common) if spec.is_hopper else common
+    program.launch(spec, blocks * spec.warps, params)

@@ -1,0 +1,74 @@
+// The work items of the MLA prolog's products, and where their results go.
+//
+// An item is a tile of tokens times a tile of one weight's columns, over one split of the summed axis. In the up
+// projection the columns are one head's, and there is one split. Its nope part is then multiplied by that head's w_uk.
+#pragma once
+#include "attention/result_rows.cuh"
+#include "generated/spec.cuh"
+
+namespace rtc {
+
+constexpr bool kIsUp = kNopeDim > 0;
+constexpr int kHeadColumns = kNopeDim + kRopeDim;
+
+struct Item {
+  u32 first_token, first_column, weight, split, head;
+  Range steps;  // of kStepDepth values
+
+  // Neighbours share the larger operand: a tile of x going down, and a head's weights going up.
+  RTC_FN Item(const Projection& p, u32 n) {
+    const u32 tiles = p.token_tiles * p.column_tiles, tile = n % tiles;
+    const u32 column_tile = kIsUp ? tile / p.token_tiles : tile % p.column_tiles;
+    first_token = (kIsUp ? tile % p.token_tiles : tile / p.column_tiles) * kTileTokens;
+    head = column_tile;
+    weight = !kIsUp && column_tile >= p.first_weight_tiles;
+    first_column = kIsUp ? head * kHeadColumns : (column_tile - weight * p.first_weight_tiles) * kTileColumns;
+    split = n / tiles;
+    const u32 all = ceil_div<u32>(p.depth, kStepDepth);
+    steps = {int(split * all / p.splits), int((split + 1) * all / p.splits)};
+  }
+
+  // Two neighbouring sums of the down projection. `token` and `column` count from the item's first.
+  RTC_FN void store_down(const Projection& p, u32 token, u32 column, float x, float y) const {
+    token += first_token, column += first_column;
+    if (token < p.tokens && column < p.weights[weight].width)
+      write(at(p.out, split, token) + 4 * (column + weight * p.weights[0].width), Vector<float, 2>{{x, y}});
+  }
+
+  // The queries of 16 tokens.
+  RTC_FN ResultRows query_rows(const Projection& p, u32 token) const {
+    ResultRows rows;
+#pragma unroll
+    for (int c = 0; c < WideMma::kLaneCols; ++c) {
+      const u32 mine = first_token + token + WideMma::col(c);
+      rows.to[c] = at(p.out, mine, head), rows.factor[c] = 1, rows.exists[c] = mine < p.tokens;
+    }
+    return rows;
+  }
+
+  // Rotates kCount neighbouring pairs of the rope part, from pair `first` on, into the two halves of the result.
+  template <int kCount>
+  RTC_FN void store_rope(const Projection& p, u32 token, u32 first, const float (&x)[2 * kCount]) const {
+    token += first_token;
+    if (token >= p.tokens) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u32 channel = half * kRopeDim / 2 + first;
+      const auto cos = read<Vector<u16, kCount>>(at(p.cos, token) + 2 * channel);
+      const auto sin = read<Vector<u16, kCount>>(at(p.sin, token) + 2 * channel);
+      Vector<float, kCount> y;
+      Vector<u16, kCount> rounded;
+#pragma unroll
+      for (int m = 0; m < kCount; ++m) {
+        const float own = x[2 * m + half], other = half ? x[2 * m] : -x[2 * m + 1];
+        y[m] = own * half_to_float<Dtype::bf16>(cos[m]) + other * half_to_float<Dtype::bf16>(sin[m]);
+        rounded[m] = pack<Dtype::bf16>(y[m], 0);
+      }
+      char* row = at(p.rope_out, token, head);
+      if (p.rope_out.dtype == Dtype::fp32) write(row + 4 * channel, y);
+      else write(row + 2 * channel, rounded);
+    }
+  }
+};
+
+}  // namespace rtc

@@ -1,0 +1,89 @@
+// One step of a warp-level product in shared memory: how its two operands are copied, and how a warp multiplies
+// 32 columns of the weight.
+#pragma once
+#include "generated/spec.cuh"
+#include "tile/shared_tile.cuh"
+
+namespace rtc {
+
+constexpr int kThreads = kWarps * kLanes;
+constexpr int kGroups = kTileTokens / 16;
+using Sums = WideMma::C[kGroups][2];
+
+// The block copies kRows rows of kBytes. Rows from `rows` on and bytes from `bytes` on become zeros, and row r of
+// the tile comes from row source_row(r). The lanes' rows are a multiple of 8 apart, so their addresses differ by constants.
+template <int kRows, int kBytes, bool kReadOnce = false>
+struct BlockCopy {
+  static constexpr int kRowThreads = kBytes / 16, kPassRows = kThreads / kRowThreads;
+  static constexpr int kPasses = (kRows + kPassRows - 1) / kPassRows;
+  static_assert(kThreads % kRowThreads == 0 && kPassRows % 8 == 0);
+
+  AsyncCopy<16, kReadOnce> copies[kPasses];
+
+  static RTC_FN u32 row(int pass) { return thread_index() / kRowThreads + pass * kPassRows; }
+  static RTC_FN bool has(int pass) { return (pass + 1) * kPassRows <= kRows || row(pass) < kRows; }
+
+  template <class Tile, class SourceRow>
+  RTC_FN void start(Tile& tile, const char* first, i64 stride, u32 rows, u32 bytes, SourceRow source_row) {
+    const u32 byte = thread_index() % kRowThreads * 16;
+    char* to = opaque(tile.at(row(0), byte));
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const u32 from = source_row(row(pass));
+      const bool wanted = from < rows && byte < bytes;
+      if (has(pass)) copies[pass].start(to, wanted ? first + from * stride + byte : first, wanted, pass * kPassRows * 128);
+    }
+  }
+
+  RTC_FN void release() const {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass)
+      if (has(pass)) copies[pass].release();
+  }
+};
+
+// Both operands are kType. A step is 128 bytes of the summed axis.
+template <Dtype kType>
+struct Panel {
+  static constexpr int kSize = size_of(kType), kDepth = 128 / kSize;
+  using Tokens = SharedTile<kType, kTileTokens, kDepth>;
+  using Weights = SharedTile<kType, kDepth, kTileColumns>;
+
+  // Operand loads move 16-bit units, so 32 bytes come out as their even ones and their odd ones. The weight's rows
+  // are stored to match the tokens', and its columns come out as two blocks of sums.
+  static RTC_FN u32 source_row(u32 row) { return kSize == 2 ? row : row / 32 * 32 + row % 16 * 2 + row / 16 % 2; }
+  static RTC_FN int column(int block, int i) { return kSize == 2 ? 16 * block + WideMma::row(i) : 2 * WideMma::row(i) + block; }
+
+  // Calls visit(column, first, second) for each two neighbouring sums of a group that this lane has for a token.
+  template <class Visit>
+  static RTC_FN void for_each_pair(const WideMma::C (&sums)[2], Visit visit) {
+#pragma unroll
+    for (int i = 0; i < WideMma::kValues; ++i)
+      if constexpr (kSize == 1) visit(WideMma::lane_col(i), column(0, i), sums[0].v[i], sums[1].v[i]);
+      else visit(WideMma::lane_col(i), column(i % 2, i & ~1), sums[i % 2].v[i & ~1], sums[i % 2].v[i | 1]);
+  }
+
+  // sums += 32 values of the summed axis, from `run` times 32 on, of which the tokens' are at `byte`.
+  template <class TokenTile>
+  static RTC_FN void add_run(Sums& sums, const TokenTile& tokens, int byte, const Weights& weights, int run, int warp) {
+    WideMma::A w[2][2];  // by half of the run, and block of columns
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto load = [&](int byte) { return WideMma::load_transposed(weights, 32 * run + 16 * half, byte); };
+      if constexpr (kSize == 2) w[half][0] = load(64 * warp), w[half][1] = load(64 * warp + 32);
+      else widen_operand<kType>(load(32 * warp), [&](int odd, const WideMma::A& wide) { w[half][odd] = wide; });
+    }
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) {
+      const auto add = [&](int half, const WideMma::B& x) {
+#pragma unroll
+        for (int b = 0; b < 2; ++b) WideMma::accumulate<kSize == 2 ? kType : Dtype::fp16>(sums[g][b], w[half][b], x);
+      };
+      const WideMma::B first = WideMma::load_b(tokens, 16 * g, byte);
+      if constexpr (kSize == 2) add(0, first), add(1, WideMma::load_b(tokens, 16 * g, byte + 32));
+      else widen_operand<kType>(first, add);
+    }
+  }
+};
+
+}  // namespace rtc

@@ -1,0 +1,111 @@
+"""The specs of the MLA prolog's products, and their tiles. The kernels assert the byte counts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rtc_attn.dtypes import Dtype
+from rtc_attn.launch.targets import Target
+from rtc_attn.launch.tiles import round_up
+
+NOPE_DIMS = (64, 128, 192)
+ROPE_DIMS = (32, 64)
+DOWN_COLUMNS = 192
+MAX_STAGES = 7
+ROOM_FOR_NORMS = 8192  # bytes of shared memory, so that the up projection can start beside the kernel before it
+TUNE: dict[str, int] = {}
+
+
+@dataclass(frozen=True)
+class ProjectionShape:
+    """The down projection has no heads, and both of its head sizes are 0."""
+
+    dtype: Dtype  # of both operands: bf16, int8 or e4m3
+    has_exponents: bool = False
+    nope_dim: int = 0
+    rope_dim: int = 0
+
+    @property
+    def columns(self) -> int:
+        """Of a tile."""
+        return round_up(self.nope_dim + self.rope_dim, 64) or DOWN_COLUMNS
+
+    @property
+    def step_depth(self) -> int:
+        return 128 // self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class ProjectionSpec:
+    target: Target
+    shape: ProjectionShape
+    tokens: int  # of a tile
+
+    @property
+    def is_hopper(self) -> bool:
+        return _is_hopper(self.target, self.shape)
+
+    @property
+    def kernel(self) -> str:
+        return "project_hopper" if self.is_hopper else "project"
+
+    @property
+    def consumers(self) -> int:
+        return min(self.tokens // 64, 2)
+
+    @property
+    def warps(self) -> int:
+        return 4 + 4 * self.consumers if self.is_hopper else self.shape.columns // 32
+
+    @property
+    def _stage_bytes(self) -> int:
+        row_bytes = round_up(self.shape.columns * self.shape.dtype.itemsize, 128)
+        return self.tokens * 128 + self.shape.step_depth * row_bytes
+
+    @property
+    def _other_bytes(self) -> int:
+        scratch = self.warps * (1024 if self.target.is_amd else 256)
+        return scratch + (0 if self.is_hopper else max(self.tokens * self.shape.nope_dim * 2, 2048))
+
+    @property
+    def stages(self) -> int:
+        """AMD copies through registers, so a second hides nothing."""
+        room = self.target.shared_bytes - self._other_bytes - ROOM_FOR_NORMS * (self.tokens <= 64)
+        return 1 if self.target.is_amd else min(room // self._stage_bytes, TUNE.get("stages", MAX_STAGES))
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self._stage_bytes + self._other_bytes
+
+    @property
+    def label(self) -> str:
+        s = self.shape
+        way = f"up head={s.nope_dim}+{s.rope_dim}" if s.nope_dim else "down"
+        return f"{self.kernel} {way} dtype={s.dtype}{' exponents' * s.has_exponents} tokens={self.tokens}"
+
+    def constants(self) -> dict[str, int]:
+        return {
+            "kDtype": self.shape.dtype,
+            "kHasExponents": self.shape.has_exponents,
+            "kNopeDim": self.shape.nope_dim,
+            "kRopeDim": self.shape.rope_dim,
+            "kTileTokens": self.tokens,
+            "kTileColumns": self.shape.columns,
+            "kStepDepth": self.shape.step_depth,
+            "kConsumers": self.consumers,
+            "kStages": self.stages,
+            "kWarps": self.warps,
+            "kSharedBytes": self.shared_bytes,
+        }
+
+
+def _is_hopper(target: Target, shape: ProjectionShape) -> bool:
+    return target.wgmma and shape.dtype is Dtype.bf16 and not TUNE.get("warp")
+
+
+def projection_specs(target: Target, shape: ProjectionShape) -> list[ProjectionSpec]:
+    """Every kernel that some call with this shape may pick, by rising tile."""
+    tiles = [16, 32 if shape.has_exponents else 64]
+    if _is_hopper(target, shape):
+        tiles = [64, 128, 256] if shape.columns <= 192 else [64, 128]
+    return [ProjectionSpec(target, shape, tokens) for tokens in tiles]
