@@ -8,6 +8,7 @@ from rtc_attn.ops.attention import attention
 from rtc_attn.ops.cache_slots import cache_slots
 from rtc_attn.ops.merge_states import merge_states
 from rtc_attn.ops.mla_attention import mla_attention
+from rtc_attn.ops.mla_prolog import PrologResult, mla_prolog
 from rtc_attn.ops.paged_attention import paged_attention
 from rtc_attn.ops.plan_decode import DecodePlan, plan_decode
 from rtc_attn.ops.quantize import dequantize, quantize
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CompileError",
     "DecodePlan",
+    "PrologResult",
     "SetupError",
     "append_kv",
     "append_mla_kv",
@@ -27,6 +29,7 @@ __all__ = [
     "dequantize",
     "merge_states",
     "mla_attention",
+    "mla_prolog",
     "paged_attention",
     "plan_decode",
     "quantize",

@@ -25,6 +25,7 @@ class Dtype(enum.IntEnum):
     int32 = enum.auto()
     int64 = enum.auto()
     boolean = enum.auto()
+    fp8_e8m0 = enum.auto()  # 2^(byte - 127), for scales alone
 
     def __str__(self) -> str:
         return "bool" if self is Dtype.boolean else self.name
@@ -61,6 +62,7 @@ _NUMPY: dict[Dtype, np.dtype[Any]] = {
     Dtype.int32: np.dtype(np.int32),
     Dtype.int64: np.dtype(np.int64),
     Dtype.boolean: np.dtype(np.bool_),
+    Dtype.fp8_e8m0: np.dtype(ml_dtypes.float8_e8m0fnu),
 }
 _BY_NAME = {dtype.name: dtype for dtype in Dtype} | {native.name: dtype for dtype, native in _NUMPY.items()}
 

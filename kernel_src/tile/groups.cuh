@@ -8,10 +8,20 @@ namespace rtc {
 // The least power of two that is not below x, which is positive and normal.
 RTC_FN float next_power_of_two(float x) { return bit_cast<float>((bit_cast<u32>(x) + 0x7fffff) & 0x7f800000); }
 
+RTC_FN float quad_magnitude(const Quad& x) {
+  const Quad size = map<float>(x, finite_magnitude);
+  return fmaxf(fmaxf(size[0], size[1]), fmaxf(size[2], size[3]));
+}
+
+RTC_FN float fitted_scale(float top, float largest) { return top > 0 ? scale_for(top, largest) : 1.0f; }
+
+// Four stored values, as they lie in a dense row.
+template <class T>
+RTC_FN Vector<T, 4> narrowed(const QuadBits& bits) { return map<T>(bits, [](u32 b) { return b; }); }
+
 // Turns x into what is left to round and store, and returns the scale of its group.
 RTC_FN float scale_group(Quad& x, const Grouping& grouping) {
-  const Quad size = map<float>(x, finite_magnitude);
-  const float top = warp_max(fmaxf(fmaxf(size[0], size[1]), fmaxf(size[2], size[3])), grouping.channels / 4 - 1);
+  const float top = warp_max(quad_magnitude(x), grouping.channels / 4 - 1);
   float scale, limit = kInf;
   if (grouping.rule == GroupRule::power_of_two) {
     scale = next_power_of_two(fmaxf(top / grouping.largest, kSmallestPowerScale));
@@ -19,7 +29,7 @@ RTC_FN float scale_group(Quad& x, const Grouping& grouping) {
     limit = fmaxf(top, kSmallestClippedTop) * load_scale(grouping.clip_ratio);
     scale = limit / grouping.largest;
   } else {
-    scale = top > 0 ? scale_for(top, grouping.largest) : 1.0f;
+    scale = fitted_scale(top, grouping.largest);
   }
   x = map<float>(x, [&](float value) { return clamp(value, -limit, limit) / scale; });
   return scale;

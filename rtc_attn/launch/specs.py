@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass, replace
 
 from rtc_attn.dtypes import HALVES, Dtype
-from rtc_attn.launch import row_params
+from rtc_attn.launch import prolog_params, row_params
 from rtc_attn.launch.mla_specs import MAX_ROPE_DIM, MlaShape, MlaSpec, mla_specs
 from rtc_attn.launch.params import Rules
 from rtc_attn.launch.prefill_tiles import PrefillTiles, fits_hopper, hopper_tiles, multiplies_fp8, warp_tiles
@@ -16,7 +16,8 @@ from rtc_attn.problems import GroupScales
 
 MAX_HEAD_DIM = 512
 MAX_VALUE_QUERY_HEAD_DIM = 64
-HELPER_KERNELS = ("merge_pieces", "plan_decode", "plan_prefill", *row_params.KERNELS)
+HELPER_KERNELS = ("merge_pieces", "plan_decode", "plan_prefill", *row_params.KERNELS, *prolog_params.KERNELS)
+_BLOCK_WIDE_HELPERS = ("plan_prefill", "prolog_norm")  # whose warps work together
 
 
 def check_head_dim(name: str, size: int, dtype: Dtype, largest: int = MAX_HEAD_DIM) -> None:
@@ -39,11 +40,11 @@ class HelperSpec:
 
     @property
     def warps(self) -> int:
-        return 16 if self.kernel == "plan_prefill" else 4
+        return 16 if self.kernel in _BLOCK_WIDE_HELPERS else 4
 
     @property
     def shared_bytes(self) -> int:
-        return 256 if self.kernel == "plan_prefill" else 0
+        return 256 if self.kernel in _BLOCK_WIDE_HELPERS else 0
 
     @property
     def label(self) -> str:

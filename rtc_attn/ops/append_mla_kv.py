@@ -52,25 +52,14 @@ def _check(args: Arguments, v_dim: object, kv_format: object, dynamic_scales: ob
     slots = args.array("slots", INDICES, "[T]")
     check_shape(slots, sources[0].shape[:1], "with one slot for each token of kv")
     dynamic = check_flag("dynamic_scales", dynamic_scales)
-    clips = kv_format == "ascend_656" and parts.latent.dtype is Dtype.int8
-    if "clip_ratio" in args.given and not clips:
-        raise ValueError("clip_ratio was given; it needs kv_format 'ascend_656' and an int8 kv_cache")
+    if grouping := check_grouping(args, parts, kv_format, dynamic):
+        latent = AppendSide(sources[0], check_writable(parts.latent), parts.group_scales)
+        return AppendKv((latent, AppendSide(sources[1], parts.rope, None)), slots, grouping=grouping)
 
     names = members(args, "k_scale")
-    if parts.group_scales:
-        if dynamic or any(name in args.given for name in names):
-            given = "dynamic_scales" if dynamic else "k_scale"
-            raise ValueError(f"{given} was given; rows of kv_format {kv_format!r} hold scales of their own")
-        rule = GroupRule.clipped if clips else GroupRule.fitted if kv_format == "ascend_656" else GroupRule.power_of_two
-        return _check_packed(args, sources, parts, parts.group_scales, slots, rule)
-
     if dynamic:
         _check_dynamic(args, names, parts)
-    scales = cut_scales([args.divisor(name) for name in names], parts.rank, parts.widths)
-    latent, rope = (
-        check_side(source, part, _part_scale(scale, part, parts.rank), name)
-        for source, part, scale, name in zip(sources, parts.both, scales, (names[0], names[-1]), strict=True)
-    )
+    latent, rope = map(check_side, sources, parts.both, check_part_scales(args, parts), (names[0], names[-1]))
     finds = Dynamic.off if not dynamic else Dynamic.separate if len(names) == 2 else Dynamic.shared
     return AppendKv((latent, rope), slots, finds)
 
@@ -106,6 +95,12 @@ def _check_dynamic(args: Arguments, names: tuple[str, ...], parts: CacheParts) -
             )
 
 
+def check_part_scales(args: Arguments, parts: CacheParts) -> list[Scale]:
+    """What "k_scale" divides the latent and the rope part by. An array is broadcast to its part."""
+    scales = cut_scales([args.divisor(name) for name in members(args, "k_scale")], parts.rank, parts.widths)
+    return [_part_scale(scale, part, parts.rank) for scale, part in zip(scales, parts.both, strict=True)]
+
+
 def _part_scale(scale: Scale, part: View, rank: int) -> Scale:
     if not isinstance(scale, View):
         return scale
@@ -116,23 +111,32 @@ def _part_scale(scale: Scale, part: View, rank: int) -> Scale:
     return cache_scale(with_heads(scale), part, "NHD")
 
 
-def _check_packed(
-    args: Arguments, sources: tuple[View, View], parts: CacheParts, scales: View, slots: View, rule: GroupRule
-) -> AppendKv[View]:
+def check_grouping(
+    args: Arguments, parts: CacheParts, kv_format: object, dynamic: bool = False
+) -> Grouping[View] | None:
+    """How packed rows get their scales, or None for any other cache."""
+    clips = kv_format == "ascend_656" and parts.latent.dtype is Dtype.int8
+    if "clip_ratio" in args.given and not clips:
+        raise ValueError("clip_ratio was given; it needs kv_format 'ascend_656' and an int8 kv_cache")
+    if not parts.group_scales:
+        return None
+    if dynamic or any(name in args.given for name in members(args, "k_scale")):
+        given = "dynamic_scales" if dynamic else "k_scale"
+        raise ValueError(f"{given} was given; rows of kv_format {kv_format!r} hold scales of their own")
     if args.chip and not parts.rope.is_aligned(4, slice(-1)):
         raise ValueError(
             f"kv_cache starts at byte {parts.latent.misalignment} of 16 and has the byte strides "
             f"{parts.latent.strides}; packed rows need a start and strides that are multiples of 4"
         )
-    grouping = Grouping(rule, 128 if scales.dtype is Dtype.fp32 else 64, _check_clip_ratio(args.scale("clip_ratio")))
-    sides = AppendSide(sources[0], check_writable(parts.latent), scales), AppendSide(sources[1], parts.rope, None)
-    return AppendKv(sides, slots, grouping=grouping)
+    rule = GroupRule.clipped if clips else GroupRule.fitted if kv_format == "ascend_656" else GroupRule.power_of_two
+    channels = 128 if parts.group_scales.dtype is Dtype.fp32 else 64
+    return Grouping(rule, channels, _check_clip_ratio(args.scale("clip_ratio")))
 
 
 def _check_clip_ratio(ratio: Scale) -> View | float:
     if isinstance(ratio, View):
         if ratio.size != 1:
-            raise ValueError(f"clip_ratio has the shape {list(ratio.shape)}; it needs one value")
+            raise ValueError(f"{ratio.name} has the shape {list(ratio.shape)}; it needs one value")
         return ratio.relaid((), ())
     if ratio is not None and ratio <= 0:
         raise ValueError(f"clip_ratio is {ratio}; it needs to be positive")

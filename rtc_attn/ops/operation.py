@@ -32,6 +32,7 @@ _INDEX_LISTS = (
     *("seqused_q", "seqused_k", "cu_seqlens_k_new", "page_table", "rotary_seqlens"),  # FlashAttention's names
     *("cache_seqlens", "cache_batch_idx", "cache_leftpad"),
     *("seqlens_k", "topk_length", "extra_indices_in_kvcache", "extra_topk_length"),  # FlashMLA's
+    *("cache_index", "actual_seq_len"),  # torch_npu's
 )
 _FLOAT_LISTS = ("q_scale", "k_scale", "v_scale", "out_scale", "scale", "alibi_slopes", "sinks", "attn_sink", "bias")
 _LIST_TYPES: dict[str, tuple[str, type]] = {

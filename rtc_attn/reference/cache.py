@@ -14,6 +14,11 @@ def check_slots(slots: Array, capacity: int) -> None:
         raise ValueError(f"slots[{token}] is {slots[token]}; token {token} needs one of the cache's {capacity} slots")
 
 
+def store_group_scales(scales: Array, place: tuple[Array, Array], found: Array) -> None:
+    """Into packed rows, which hold fp32, or exponents as bytes."""
+    scales[..., : found.shape[-1]][place] = found if scales.dtype == np.float32 else found.view(np.uint32) >> 23
+
+
 def append_kv(problem: AppendKv[Array]) -> None:
     kept = problem.slots >= 0
     place = np.divmod(problem.slots[kept], problem.sides[0].cache.shape[1])
@@ -24,7 +29,7 @@ def append_kv(problem: AppendKv[Array]) -> None:
             side.cache[place] = rescale(source, side.cache.dtype, scale, divides=True)
         elif problem.grouping:
             side.cache[place], found = quantize_groups(source, side.cache.dtype, problem.grouping)
-            scale[..., : found.shape[-1]][place] = found if scale.dtype == np.float32 else found.view(np.uint32) >> 23
+            store_group_scales(scale, place, found)
         else:
             if problem.dynamic:
                 scale[..., :1][place] = np.maximum(*fits) if problem.dynamic is Dynamic.shared else fits[index]

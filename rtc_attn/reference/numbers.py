@@ -40,20 +40,20 @@ def rescale(source: Array, dtype: np.dtype[Any], scale: Array | float | None, di
     return encode(real / factor if divides else real * factor, dtype)
 
 
-def _finite_top(source: Array, axes: tuple[int, ...]) -> Array:
+def finite_top(source: Array, axes: tuple[int, ...]) -> Array:
     magnitude = np.abs(decode(source, np.float32))
     return np.asarray(np.max(magnitude, axis=axes, keepdims=True, initial=0, where=np.isfinite(magnitude)))
 
 
 def find_scale(source: Array, dtype: np.dtype[Any], axes: tuple[int, ...]) -> Array:
-    return np.asarray(np.maximum(_finite_top(source, axes) / np.float32(largest(dtype)), np.float32(SMALLEST_SCALE)))
+    return np.asarray(np.maximum(finite_top(source, axes) / np.float32(largest(dtype)), np.float32(SMALLEST_SCALE)))
 
 
 def quantize_groups(source: Array, dtype: np.dtype[Any], grouping: Grouping[Array]) -> tuple[Array, Array]:
     """The stored values, and an fp32 scale for each group along the last axis."""
     *rows, width = source.shape
     groups = decode(source, np.float32).reshape(*rows, width // grouping.channels, grouping.channels)
-    top, most = _finite_top(groups, (-1,)), np.float32(largest(dtype))
+    top, most = finite_top(groups, (-1,)), np.float32(largest(dtype))
     if grouping.rule is GroupRule.power_of_two:
         fraction, exponent = np.frexp(np.maximum(top / most, np.float32(SMALLEST_POWER_SCALE)))
         scales = np.ldexp(np.float32(1), exponent - (fraction == 0.5))

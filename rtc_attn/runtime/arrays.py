@@ -121,7 +121,7 @@ class Cupy(Library):
         return data.ptr, (self, data.device_id, array.dtype, array.shape, array.strides, data.ptr & 15, True)
 
     def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Callable[[], tuple[Any, int]]:
-        ndarray, native, is_fp8 = self._cupy.ndarray, dtype.numpy, dtype in FP8
+        ndarray, native, is_fp8 = self._cupy.ndarray, dtype.numpy, dtype in (*FP8, Dtype.fp8_e8m0)
 
         def allocate() -> tuple[Any, int]:
             array = ndarray(shape, np.uint8).view(native) if is_fp8 else ndarray(shape, native)  # FP8 only as a view

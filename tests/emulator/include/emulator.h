@@ -77,4 +77,4 @@ u32 shared_offset(const void* at, u64 bytes = 0);
 #define __device__
 #define __forceinline__ inline
 extern "C" float fabsf(float) noexcept, fmaxf(float, float) noexcept, fminf(float, float) noexcept,
-    rintf(float) noexcept, tanhf(float) noexcept, fmaf(float, float, float) noexcept;
+    rintf(float) noexcept, sqrtf(float) noexcept, tanhf(float) noexcept, fmaf(float, float, float) noexcept;

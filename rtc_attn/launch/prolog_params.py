@@ -1,0 +1,100 @@
+"""The MLA prolog's helper kernels and their parameters, which kernels also see in "generated/params.cuh"."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from rtc_attn.dtypes import Dtype
+from rtc_attn.launch.mla_specs import MAX_LATENT_DIM
+from rtc_attn.launch.params import Divisor, Tensor
+from rtc_attn.launch.row_params import Grouping, Scaling
+from rtc_attn.launch.structs import F32, I32, I64, U32, Pointer
+from rtc_attn.prolog_problem import MAX_QUERY_RANK, RUN
+
+KERNELS = ("prolog_norm", "quantize_query", "page_slots")
+
+CONSTANTS: dict[str, int | float] = {
+    "kMaxQueryRank": MAX_QUERY_RANK,
+    "kMaxKeyRank": MAX_LATENT_DIM,
+    "kExponentRun": RUN,
+}
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    gamma: Pointer  # bf16
+    width: I32
+    inverse_width: F32
+    eps: F32
+    factor: F32
+
+
+@dataclass(frozen=True)
+class CqResult:
+    """All are dense. With neither scales nor exponents, cq is not quantised."""
+
+    operand: Pointer  # bf16
+    scales: Pointer
+    exponents: Pointer
+    stored: Pointer  # the 8-bit values, if they are wanted
+    dtype: Dtype
+    largest: F32
+
+
+@dataclass(frozen=True)
+class KeyPart:
+    cache: Tensor  # [page, slot, run, channel]
+    scale: Tensor  # [page, slot, 0, channel of the row]
+    scaling: Scaling
+    width: I32
+    run_bits: I32  # a run has 2^run_bits channels, or the whole row if that is fewer
+
+
+@dataclass(frozen=True)
+class PrologNormParams:
+    down: Pointer  # fp32 [split, token, cq and latent and rope]
+    split_stride: I64
+    token_stride: I64
+    splits: I32
+    tokens: I32
+    block_tokens: I32
+    capacity: U32
+    norms: Annotated[tuple[RmsNorm, ...], 2]  # of cq and of the latent
+    smooth: Pointer
+    cq: CqResult
+    cos: Tensor  # bf16 [token, channel]
+    sin: Tensor
+    slots: Tensor  # with no data, token t goes to slot t
+    block_size: Divisor
+    parts: Annotated[tuple[KeyPart, ...], 2]  # the latent and the rope
+    grouping: Grouping  # of 0 channels unless the rows are packed
+
+
+@dataclass(frozen=True)
+class QuantizeQueryParams:
+    """All arrays are dense."""
+
+    source: Pointer  # fp32 [row, latent and rope]
+    latent: Pointer  # of `dtype`
+    rope: Pointer  # bf16
+    scales: Pointer
+    rope_factor: Tensor
+    rows: U32
+    latent_dim: I32
+    rope_dim: I32
+    dtype: Dtype
+    largest: F32
+
+
+@dataclass(frozen=True)
+class PageSlotsParams:
+    pages: Tensor  # [sequence, entry]; or with ends, [0, entry]
+    ends: Tensor
+    slots: Pointer  # i32
+    entries: I64  # in a row of `pages`
+    sequences: I32
+    tokens: I32
+    page_count: U32
+    block_size: I32
+
+
+DECLARED: tuple[type, ...] = (RmsNorm, CqResult, KeyPart, PrologNormParams, QuantizeQueryParams, PageSlotsParams)
