@@ -1,5 +1,5 @@
 """Other libraries' signatures and conventions, on our kernels."""
 
-from rtc_attn.compat import aiter, flash_attn, flash_mla, paddle
+from rtc_attn.compat import aiter, flash_attn, flash_mla, paddle, torch_npu
 
-__all__ = ["aiter", "flash_attn", "flash_mla", "paddle"]
+__all__ = ["aiter", "flash_attn", "flash_mla", "paddle", "torch_npu"]
