@@ -17,12 +17,13 @@ from rtc_attn.runtime.gpu import current_gpu, import_cupy
 
 from .host_costs import measure_host_costs
 from .latents import LATENTS, Latents, LatentShape
-from .peers import Calls, mla_peers_for, peers_for, prefill_peers_for
+from .peers import Calls, mla_peers_for, peers_for, prefill_peers_for, prolog_peers_for
+from .prologs import PROLOGS, Prologs, PrologShape
 from .prompts import PROMPTS, Prompts, PromptShape
 from .timing import microseconds, microseconds_in_turns
 from .workloads import ALLOWED_ERROR, SHAPES, Shape, Workload, relative_error
 
-Work = TypeVar("Work", Prompts, Latents)
+Work = TypeVar("Work", Prompts, Latents, Prologs)
 
 _HEADINGS = ("", "batch x length, heads, cache", "us", "rate", "no plan", "peer / us", "peers, us")
 _ROW = "{:10} {:46} {:>7} {:>22} {:>8} {:>10}  {}"
@@ -108,10 +109,19 @@ def measure_mla(shape: LatentShape) -> dict[str, Any]:
     return _comparison(shape, ours["us"], times, failures) | ours | rates
 
 
+def measure_prolog(shape: PrologShape) -> dict[str, Any]:
+    work = Prologs(shape)
+    times, failures = _in_turns(work, {"ours": work.calls()}, prolog_peers_for(work), ALLOWED_ERROR)
+    ours = times.pop("ours")
+    rates = {"gb_per_s": shape.weight_bytes / ours / 1e3, "tflop_per_s": shape.flops / ours / 1e6}
+    return _comparison(shape, ours, times, failures) | rates
+
+
 _MEASUREMENTS: dict[str, Callable[[], dict[str, Any]]] = {
     **{name: partial(measure, shape) for name, shape in SHAPES.items()},
     **{name: partial(measure_prefill, shape) for name, shape in PROMPTS.items()},
     **{name: partial(measure_mla, shape) for name, shape in LATENTS.items()},
+    **{name: partial(measure_prolog, shape) for name, shape in PROLOGS.items()},
 }
 
 

@@ -15,6 +15,7 @@ from rtc_attn.dtypes import Dtype
 from rtc_attn.runtime.gpu import current_gpu
 
 from .latents import BLOCK_SIZE, LATENT_DIM, ROPE_DIM, SCALE, Latents
+from .prologs import EPS, NOPE_DIM, Prologs
 from .prompts import Prompts
 from .workloads import Workload
 
@@ -122,3 +123,38 @@ def mla_peers_for(work: Latents) -> dict[str, Callable[[Latents], Calls]]:
     if importlib.util.find_spec("flashinfer") is None or work.shape.topk or work.shape.kv_dtype is not Dtype.bf16:
         return {}
     return {"FlashInfer": _flashinfer_mla}
+
+
+def _compiled_prolog(work: Prologs) -> Calls:
+    """It has both down weights in one array, and its query stays in the order that `bmm` leaves it in."""
+    import torch
+    from torch.nn.functional import rms_norm
+
+    tokens, layer, pages = work.shape.tokens, work.shape.layer, _tensor(work.new_cache())
+    x, cos, sin, slots = (_tensor(work.inputs[name]) for name in ("x", "cos", "sin", "slots"))
+    sets = [{name: _tensor(array) for name, array in weights.items()} for weights in work.weights]
+    q_gamma, kv_gamma, cache = sets[0]["q_gamma"], sets[0]["kv_gamma"], pages.view(-1, pages.shape[-1])
+
+    def rotated(heads: Any) -> Any:
+        even, odd = heads[..., 0::2], heads[..., 1::2]
+        return torch.cat([even, odd], -1) * cos[:, None] + torch.cat([-odd, even], -1) * sin[:, None]
+
+    def step(w_down: Any, w_uq: Any, w_uk: Any) -> tuple[Any, Any]:
+        cq, latent, rope = (x @ w_down).split([layer.q_rank, LATENT_DIM, ROPE_DIM], -1)
+        up = (rms_norm(cq, (layer.q_rank,), q_gamma, EPS) @ w_uq).view(tokens, layer.heads, NOPE_DIM + ROPE_DIM)
+        cache[slots] = torch.cat([rms_norm(latent, (LATENT_DIM,), kv_gamma, EPS), rotated(rope[:, None])[:, 0]], -1)
+        return torch.bmm(up[..., :NOPE_DIM].transpose(0, 1), w_uk), rotated(up[..., NOPE_DIM:])
+
+    compiled = torch.compile(step, dynamic=False)
+
+    def run(*weights: Any) -> tuple[Any, Any, Any]:
+        query, query_rope = compiled(*weights)
+        return query.transpose(0, 1), query_rope, pages
+
+    return [partial(run, torch.cat([w["w_dq"], w["w_dkv"]], 1), w["w_uq"], w["w_uk"]) for w in sets]
+
+
+def prolog_peers_for(work: Prologs) -> dict[str, Callable[[Prologs], Calls]]:
+    if importlib.util.find_spec("torch") is None or work.shape.layer.dtype is not Dtype.bf16:
+        return {}
+    return {"torch.compile": _compiled_prolog}
