@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,7 +17,9 @@ import click
 from rtc_attn import SetupError
 from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype, find_dtype, listed
 from rtc_attn.launch.mla_specs import MlaShape
+from rtc_attn.launch.projection_specs import NOPE_DIMS, ROPE_DIMS, ProjectionShape
 from rtc_attn.launch.specs import (
+    WEIGHT_FORMATS,
     HeadShape,
     Shape,
     Spec,
@@ -39,6 +42,7 @@ COMMON_HEAD_DIMS = [(64, 64), (128, 128)]
 COMMON_BLOCK_SIZES = [16]
 COMMON_GQA_RATIOS = [1, 4, 8]
 COMMON_MLA_ROWS: list[MlaRow] = [(512, 64)]
+COMMON_PROLOG_HEADS = [(128, 64)]
 UNPAGED = 0  # as a block size
 
 
@@ -86,6 +90,20 @@ def _mla_row(text: str) -> MlaRow:
     return int(latent), int(rope)
 
 
+def _prolog_head(text: str) -> tuple[int, int]:
+    heads = {f"{nope}+{rope}": (nope, rope) for nope in NOPE_DIMS for rope in ROPE_DIMS}
+    if text not in heads:
+        raise ValueError(f"{text!r} is not one of the nope+rope head sizes {listed(heads)}")
+    return heads[text]
+
+
+def _weight_format(text: str) -> ProjectionShape:
+    shape = WEIGHT_FORMATS.get(str(find_dtype(text) or text))
+    if shape is None:
+        raise ValueError(f"{text!r} is not one of {listed(WEIGHT_FORMATS)}")
+    return shape
+
+
 def _q_dtypes(dtypes: list[Dtype]) -> list[Dtype]:
     return [dtype for dtype in dtypes if dtype in HALVES] or [*HALVES]
 
@@ -127,6 +145,11 @@ def _mla_shapes(dtypes: list[Dtype], rope_dtypes: list[Dtype], rows: list[MlaRow
     return shapes
 
 
+def _prolog_shapes(heads: list[tuple[int, int]], formats: list[ProjectionShape]) -> list[ProjectionShape]:
+    downs, heads = formats or [WEIGHT_FORMATS["bf16"]], heads or COMMON_PROLOG_HEADS
+    return downs + [replace(down, nope_dim=nope, rope_dim=rope) for down in downs for nope, rope in heads]
+
+
 def _this_gpu() -> Target:
     try:
         return current_gpu().chip.target
@@ -158,6 +181,8 @@ def _build_all(specs: list[Spec], jobs: int | None) -> None:
 @click.option("--mla", is_flag=True, help="Build MLA's kernels, and the others only if --head-dim is given.")
 @_list_option("--mla-row", _mla_row, "Latent+rope widths, or a packed format such as flashmla_656.  [default: 512+64]")
 @_list_option("--rope-dtype", _dtype, "Types of an MLA cache's rope part.  [default: that of the latent part]")
+@_list_option("--prolog", _prolog_head, "Build mla_prolog for these nope+rope head sizes, such as 128+64.")
+@_list_option("--weight-dtype", _weight_format, "Types of its weights: bf16, int8, fp8_e4m3, mxfp8.  [default: bf16]")
 @click.option(
     "--from",
     "record",
@@ -175,13 +200,16 @@ def compile_command(
     mla: bool,
     mla_row: list[MlaRow],
     rope_dtype: list[Dtype],
+    prolog: list[tuple[int, int]],
+    weight_dtype: list[ProjectionShape],
     record: Path | None,
     jobs: int | None,
 ) -> None:
     """Build kernels ahead of time, so that serving compiles nothing."""
     lists = (dtype, head_dim, block_size, gqa_ratio)
     mla = mla or bool(mla_row or rope_dtype)
-    if not (warm or record or mla or any(lists)):
+    projects = bool(prolog or weight_dtype)
+    if not (warm or record or mla or projects or any(lists)):
         raise click.UsageError("Say what to build: --warm, or --from FILE.")
     if mla and not head_dim and (block_size or gqa_ratio):
         raise click.UsageError(
@@ -192,9 +220,10 @@ def compile_command(
     try:
         for name, shape in read_record(record) if record else []:
             wanted += [(target, shape) for target in arch or [find_target(name)]]
-        if mla or any(lists) or not record:
+        if mla or projects or any(lists) or not record:
             shapes: list[Shape] = [*_mla_shapes(dtype, rope_dtype, mla_row)] if mla else []
-            shapes += _head_shapes(*lists) if head_dim or not mla else []
+            shapes += _prolog_shapes(prolog, weight_dtype) if projects else []
+            shapes += _head_shapes(*lists) if head_dim or (not mla and (any(lists) or not projects)) else []
             wanted += itertools.product(arch or [_this_gpu()], shapes)
     except ValueError as error:
         raise click.UsageError(str(error)) from None

@@ -24,7 +24,7 @@ class Factor(Generic[A]):
 class UpProjection(Generic[A]):
     """query = bf16(nope part of cq w_up) w_uk, and query_rope = rope(the other part), for each head."""
 
-    cq: Factor[A]  # bf16 [T, Hcq], with no exponents. If cq was quantised, this holds it exactly
+    cq: Factor[A]  # [T, Hcq], stored as w_up is
     w_up: Factor[A]  # [Hcq, N * (D + Dr)]
     w_uk: A  # bf16 [N, D, Hckv]
     cos: A  # bf16 [T, Dr]

@@ -55,26 +55,21 @@ static_assert(2 * sizeof(Totals) <= kSharedBytes);
 // `top` is the largest magnitude of the token, if it is to have one scale. Every lane of the warp must take part.
 RTC_FN void store_cq(const CqResult& cq, int token, int width, int first, Quad x, float top) {
   const i64 index = i64(token) * width + first;
-  if (cq.scales || cq.exponents) {
-    float scale, unit = 1.0f;  // the operand is the stored value times `unit`
-    if (cq.scales) {
-      scale = fitted_scale(top, cq.largest);
-      if (first == 0) write(cq.scales + 4 * i64(token), scale);
-    } else {
-      x = decode(encode(x, Dtype::bf16), Dtype::bf16);
-      const int exponent = max(exponent_of(warp_max(quad_magnitude(x), kExponentRun / 4 - 1)) - 8, -127);
-      unit = scale = 0.5f * power_of_two(exponent + 1);
-      if (first < width && first % kExponentRun == 0) write(cq.exponents + index / kExponentRun, u8(exponent + 127));
-    }
-    x = map<float>(x, [&](float value) { return value / scale; });
-    const auto round_to = [&](Dtype type) {
-      const QuadBits bits = encode(x, type);
-      if (cq.stored && first < width) write(cq.stored + index, narrowed<u8>(bits));
-      x = times(decode(bits, type), unit);
-    };
-    cq.dtype == Dtype::int8 ? round_to(Dtype::int8) : round_to(Dtype::fp8_e4m3);
+  if (cq.dtype == Dtype::bf16) {
+    if (first < width) write(cq.values + 2 * index, narrowed<u16>(encode(x, Dtype::bf16)));
+    return;
   }
-  if (first < width) write(cq.operand + 2 * index, narrowed<u16>(encode(x, Dtype::bf16)));
+  if (cq.scales) {
+    const float scale = fitted_scale(top, cq.largest);
+    x = map<float>(x, [&](float value) { return value / scale; });
+    if (first == 0) write(cq.scales + 4 * i64(token), scale);
+  } else {
+    x = decode(encode(x, Dtype::bf16), Dtype::bf16);
+    const int exponent = max(exponent_of(warp_max(quad_magnitude(x), kExponentRun / 4 - 1)) - 8, -127);
+    x = times(x, power_of_two(-exponent));  // below 2^9, as e4m3 is
+    if (first < width && first % kExponentRun == 0) write(cq.exponents + index / kExponentRun, u8(exponent + 127));
+  }
+  if (first < width) write(cq.values + index, int8_or_e4m3(x, cq.dtype));
 }
 
 // Two adjacent lanes hold four pairs. The even one gives their channels of the first half, the odd one of the second.

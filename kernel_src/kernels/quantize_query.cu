@@ -30,9 +30,8 @@ RTC_KERNEL(quantize_query, QuantizeQueryParams, kWarps) {
 #pragma unroll
   for (int n = 0; n < kQuads; ++n) {
     const Quad x = map<float>(latent[n], [&](float value) { return value / scale; });
-    const QuadBits bits = p.dtype == Dtype::int8 ? encode(x, Dtype::int8) : encode(x, Dtype::fp8_e4m3);
     const int channel = first + n * kWarpValues;
-    if (channel < p.latent_dim) write(p.latent + i64(row) * p.latent_dim + channel, narrowed<u8>(bits));
+    if (channel < p.latent_dim) write(p.latent + i64(row) * p.latent_dim + channel, int8_or_e4m3(x, p.dtype));
   }
   const auto rescaled = [&](float value) { return clamp(value * rope_factor / scale, -kLargestBf16, kLargestBf16); };
   const QuadBits bits = encode(map<float>(rope, rescaled), Dtype::bf16);

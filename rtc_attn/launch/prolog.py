@@ -29,7 +29,8 @@ def launch_prolog(program: Program, problem: MlaProlog[View]) -> None:
     problem = _readable(program, problem)
     slots = _slots(program, problem.write, tokens)
     down = launch_down(program, problem.x, (problem.w_dq, problem.w_dkv))
-    cq = _launch_norm(program, problem, down, slots)
+    cq = problem.cq or _scratch_like(program, problem.w_uq, tokens)
+    _launch_norm(program, problem, down, slots, cq)
     up = UpProjection(cq, problem.w_uq, problem.w_uk, problem.cos, problem.sin, problem.query, problem.query_rope)
     if not problem.query_scale:
         launch_up(program, up)
@@ -113,14 +114,18 @@ def _flat_indices(program: Program, indices: View) -> View:
     return flat.relaid(flat.shape[:1], flat.strides[:1]).reinterpreted(indices.dtype)
 
 
-def _launch_norm(program: Program, problem: MlaProlog[View], down: View, slots: View | None) -> Factor[View]:
-    """Returns cq as the up projection takes it."""
-    splits, tokens, _ = down.shape
-    weight, write, rank = problem.w_uq, problem.write, problem.q_norm.gamma.size
-    kept, is_quantized = problem.cq, weight.values.dtype.itemsize == 1
-    operand = kept.values if kept and not is_quantized else program.scratch(Dtype.bf16, tokens, rank)
-    scales = weight.scales and (kept.scales if kept else program.scratch(Dtype.fp32, tokens))
-    exponents = weight.exponents and (kept.exponents if kept else program.scratch(Dtype.uint8, tokens, rank // RUN))
+def _scratch_like(program: Program, weight: Factor[View], tokens: int) -> Factor[View]:
+    """Room for the tokens that are to meet a weight."""
+    depth = weight.values.shape[0]
+    return Factor(
+        program.scratch(weight.values.dtype, tokens, depth),
+        weight.scales and program.scratch(Dtype.fp32, tokens),
+        weight.exponents and program.scratch(Dtype.uint8, tokens, depth // RUN),
+    )
+
+
+def _launch_norm(program: Program, problem: MlaProlog[View], down: View, slots: View | None, cq: Factor[View]) -> None:
+    (splits, tokens, _), write = down.shape, problem.write
     block_tokens = min(ceil_div(tokens, program.chip.processors), MAX_BLOCK_TOKENS)
     pages, block_size = write.latent.values.shape[:2]
     norm = prolog_params.PrologNormParams(
@@ -134,12 +139,11 @@ def _launch_norm(program: Program, problem: MlaProlog[View], down: View, slots: 
         norms=(_norm(problem.q_norm), _norm(problem.kv_norm)),
         smooth=problem.smooth.address if problem.smooth else None,
         cq=prolog_params.CqResult(
-            operand=operand.address,
-            scales=scales.address if scales else None,
-            exponents=exponents.address if exponents else None,
-            stored=kept.values.address if kept else None,
-            dtype=weight.values.dtype,
-            largest=weight.values.dtype.largest,
+            values=cq.values.address,
+            scales=cq.scales.address if cq.scales else None,
+            exponents=cq.exponents.address if cq.exponents else None,
+            dtype=cq.values.dtype,
+            largest=cq.values.dtype.largest,
         ),
         cos=tensor(problem.cos),
         sin=tensor(problem.sin),
@@ -149,7 +153,6 @@ def _launch_norm(program: Program, problem: MlaProlog[View], down: View, slots: 
         grouping=grouping_params(write.grouping, write.latent.values.dtype) if write.grouping else _NO_GROUPS,
     )
     program.launch_blocks("prolog_norm", 2 * ceil_div(tokens, block_tokens), norm)
-    return Factor(operand, scales)
 
 
 def _norm(norm: Norm[View]) -> prolog_params.RmsNorm:

@@ -30,12 +30,11 @@ class RmsNorm:
 
 @dataclass(frozen=True)
 class CqResult:
-    """All are dense. With neither scales nor exponents, cq is not quantised."""
+    """All arrays are dense. 8-bit values have scales or exponents."""
 
-    operand: Pointer  # bf16
+    values: Pointer
     scales: Pointer
     exponents: Pointer
-    stored: Pointer  # the 8-bit values, if they are wanted
     dtype: Dtype
     largest: F32
 

@@ -10,6 +10,7 @@ from rtc_attn.launch import prolog_params, row_params
 from rtc_attn.launch.mla_specs import MAX_ROPE_DIM, MlaShape, MlaSpec, mla_specs
 from rtc_attn.launch.params import Rules
 from rtc_attn.launch.prefill_tiles import PrefillTiles, fits_hopper, hopper_tiles, multiplies_fp8, warp_tiles
+from rtc_attn.launch.projection_specs import ProjectionShape, ProjectionSpec, projection_specs
 from rtc_attn.launch.targets import Target
 from rtc_attn.launch.tiles import DecodeTiles, decode_tiles, query_row_choices
 from rtc_attn.problems import GroupScales
@@ -172,8 +173,8 @@ class PrefillSpec:
         }
 
 
-Spec = HelperSpec | DecodeSpec | PrefillSpec | MlaSpec
-Shape = HeadShape | PrefillShape | MlaShape
+Spec = HelperSpec | DecodeSpec | PrefillSpec | MlaSpec | ProjectionSpec
+Shape = HeadShape | PrefillShape | MlaShape | ProjectionShape
 
 
 def packed_shapes(dtype: Dtype) -> dict[str, list[MlaShape]]:
@@ -188,6 +189,13 @@ def packed_shapes(dtype: Dtype) -> dict[str, list[MlaShape]]:
 
 def packed_format(shape: MlaShape) -> str | None:
     return next((name for name, shapes in packed_shapes(shape.dtype).items() if shape in shapes), None)
+
+
+# The ways to store the prolog's weights, by their names on the command line, as shapes of the down projection.
+WEIGHT_FORMATS = {
+    **{dtype.name: ProjectionShape(dtype) for dtype in (Dtype.bf16, Dtype.int8, Dtype.fp8_e4m3)},
+    "mxfp8": ProjectionShape(Dtype.fp8_e4m3, has_exponents=True),
+}
 
 
 def helper_specs(target: Target) -> list[Spec]:
@@ -212,7 +220,9 @@ def prefill_specs(target: Target, shape: PrefillShape) -> list[Spec]:
 
 
 def serving_specs(target: Target, shape: Shape) -> list[Spec]:
-    """Every attention kernel that some call with this shape may pick."""
+    """Every kernel but the helpers that some call with this shape may pick."""
+    if isinstance(shape, ProjectionShape):
+        return [*projection_specs(target, shape)]
     if isinstance(shape, MlaShape):
         return [*mla_specs(target, shape)]
     prefill = prefill_specs(target, PrefillShape(shape.dtype, shape.kv_dtype, shape.head_dim, shape.v_dim))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from rtc_attn.dtypes import QUANTIZED, Dtype, listed
 from rtc_attn.launch.mla_specs import MAX_LATENT_DIM
+from rtc_attn.launch.projection_specs import NOPE_DIMS, ROPE_DIMS
 from rtc_attn.ops.append_mla_kv import check_grouping, check_part_scales
 from rtc_attn.ops.arguments import Arguments, check_number, check_shape, check_writable
 from rtc_attn.ops.mla_cache import PACKED_ROW_BYTES, PACKED_V_DIM, check_cache
@@ -26,7 +27,6 @@ from rtc_attn.views import View, dense_strides
 
 NARROW = (Dtype.int8, Dtype.fp8_e4m3)
 EXPONENTS = (Dtype.fp8_e8m0, Dtype.uint8, Dtype.int8)
-NOPE_DIMS, ROPE_DIMS = (64, 128, 192), (32, 64)
 MAX_SLOTS = 2**31 - 1
 _SMALLEST_EPS = 2.0**-126  # so that an all-zero token never divides by zero
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from rtc_attn.dtypes import HALVES, Dtype
 from rtc_attn.errors import CompileError
 from rtc_attn.launch.mla_specs import MlaShape
+from rtc_attn.launch.projection_specs import ProjectionShape
 from rtc_attn.launch.specs import HeadShape, HelperSpec, Spec, packed_format
 from rtc_attn.runtime import cache
 from rtc_attn.runtime.compilers import compiler_for
@@ -62,6 +63,12 @@ def warm_command(spec: Spec) -> str:
     if isinstance(spec, HelperSpec):
         return command
     s = spec.shape
+    if isinstance(s, ProjectionShape):
+        weights = "mxfp8" if s.has_exponents else s.dtype
+        if not s.nope_dim:
+            return f"{command} --weight-dtype {weights}"
+        down = "bf16," * (s.dtype is not Dtype.bf16)  # an 8-bit up projection may follow a 16-bit down one
+        return f"{command} --prolog {s.nope_dim}+{s.rope_dim} --weight-dtype {down}{weights}"
     q_dtype = s.dtype if s.dtype in HALVES else Dtype.bf16  # which brings the kernels of an 8-bit q along
     dtypes = q_dtype if q_dtype == s.kv_dtype else f"{q_dtype},{s.kv_dtype}"
     if isinstance(s, MlaShape):

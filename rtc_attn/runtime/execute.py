@@ -6,13 +6,14 @@ from array import array
 
 from rtc_attn.launch.mla_specs import MlaSpec
 from rtc_attn.launch.program import Program
+from rtc_attn.launch.projection_specs import ProjectionSpec
 from rtc_attn.launch.specs import DecodeSpec, HelperSpec, PrefillSpec
 from rtc_attn.launch.structs import TensorMap, pack
 from rtc_attn.runtime.gpu import Gpu
 from rtc_attn.runtime.record import record_once
 from rtc_attn.views import Address
 
-_REACH = (DecodeSpec, PrefillSpec, MlaSpec, HelperSpec)
+_REACH = (DecodeSpec, PrefillSpec, MlaSpec, ProjectionSpec, HelperSpec)
 
 
 class Executable:
@@ -21,8 +22,9 @@ class Executable:
         self._encode_map = gpu.encode_map
         for spec in program.related:
             record_once(spec)
-        # Decode first: if a kernel is missing, the command that builds this one builds the others too.
-        by_reach = sorted(program.launches, key=lambda launch: _REACH.index(type(launch.spec)))
+        # Decode first, and the up projection before the down one: if a kernel is missing, the command that builds
+        # this one builds the others too.
+        by_reach = sorted(program.launches[::-1], key=lambda launch: _REACH.index(type(launch.spec)))
         launchers = {id(launch): gpu.launcher(launch.spec, launch.blocks) for launch in by_reach}
         self._steps = []
         for launch in program.launches:

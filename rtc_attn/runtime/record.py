@@ -14,8 +14,10 @@ from typing import Any
 
 from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype, find_dtype, listed
 from rtc_attn.launch.mla_specs import MlaShape
+from rtc_attn.launch.projection_specs import NOPE_DIMS, ROPE_DIMS, ProjectionShape
 from rtc_attn.launch.specs import (
     HELPER_KERNELS,
+    WEIGHT_FORMATS,
     HeadShape,
     HelperSpec,
     PrefillShape,
@@ -61,7 +63,7 @@ def record_once(spec: Spec) -> None:
 
 
 def read_record(path: Path) -> list[tuple[str, Shape | None]]:
-    """The architecture of each line, with its shape if it is an attention kernel."""
+    """The architecture of each line, with its shape unless it is a helper kernel."""
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
@@ -96,6 +98,8 @@ def _parse(line: Any) -> tuple[str, Shape | None]:
         return arch, None
     if kernel in ("mla", "mla_hopper"):
         return arch, _mla_shape(line)
+    if kernel in ("project", "project_hopper"):
+        return arch, _projection_shape(line)
     if kernel not in ("paged_decode", "prefill", "prefill_hopper"):
         raise ValueError(f'"kernel" is {kernel!r}, which this release does not have')
 
@@ -127,6 +131,20 @@ def _mla_shape(line: Line) -> MlaShape:
     if not scales and shape.v_dim != latent_dim:
         raise ValueError(f'"v_dim" is {shape.v_dim}; it needs to equal "latent_dim", {latent_dim}')
     return shape
+
+
+def _projection_shape(line: Line) -> ProjectionShape:
+    dtype = _dtype(line, "dtype", tuple(dict.fromkeys(shape.dtype for shape in WEIGHT_FORMATS.values())))
+    has_exponents = line.get("has_exponents")
+    if type(has_exponents) is not bool or ProjectionShape(dtype, has_exponents) not in WEIGHT_FORMATS.values():
+        raise ValueError(f'"has_exponents" is {has_exponents!r}; it needs false, or true with a "dtype" of fp8_e4m3')
+    nope_dim, rope_dim = (_size(line, name, least=0) for name in ("nope_dim", "rope_dim"))
+    if (nope_dim or rope_dim) and not (nope_dim in NOPE_DIMS and rope_dim in ROPE_DIMS):
+        raise ValueError(
+            f'"nope_dim" and "rope_dim" are {nope_dim} and {rope_dim}; '
+            f"they need {listed(NOPE_DIMS)} and {listed(ROPE_DIMS)}, or both 0"
+        )
+    return ProjectionShape(dtype, has_exponents, nope_dim, rope_dim)
 
 
 def _dtype(line: Line, name: str, choices: tuple[Dtype, ...]) -> Dtype:

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from rtc_attn.launch import mla_params, params, prolog_params, row_params
+from rtc_attn.launch import mla_params, params, projection_params, prolog_params, row_params
 from rtc_attn.launch.specs import Spec
 from rtc_attn.launch.structs import declare, declare_constants
 
@@ -30,7 +30,8 @@ def _header(*declarations: str) -> str:
 
 @functools.cache
 def _params_header() -> str:
-    structs = map(declare, params.DECLARED + row_params.DECLARED + mla_params.DECLARED + prolog_params.DECLARED)
+    modules = (params, row_params, mla_params, projection_params, prolog_params)
+    structs = (declare(struct) for module in modules for struct in module.DECLARED)
     return _header(*structs, declare_constants(params.CONSTANTS | row_params.CONSTANTS | prolog_params.CONSTANTS))
 
 
