@@ -9,6 +9,7 @@ LARGEST = {INT8: 127, E4M3: 448}
 # By torch_npu's numbers: the type of x and the down weights, that of w_uq, and whether the scales are exponents.
 WEIGHT_MODES = [(BF16, BF16, False), (BF16, INT8, False), (INT8, INT8, False), (E4M3, E4M3, True), (E4M3, E4M3, False)]
 BF16_STEP = 2.0**-8  # the most that rounding to bf16 changes a value, relative to it
+SUM_ERROR = 2.0**-15  # of a row's largest value: tensor cores cut off their fp32 sum at each of up to 128 steps
 
 
 def quantized(rows, dtype, has_exponents):
@@ -101,13 +102,29 @@ class Exact:
         # A rounding is uniform within BF16_STEP or less, so this is over 6 standard deviations of their sum.
         return np.stack(latent, 1), np.stack(rope, 1), 3.5 * BF16_STEP * np.stack(norms, 1)
 
+    def rope_of_rounded(self, cq):
+        """The rope part if the projection is first rounded to bf16, and how far those next to a tie can move it."""
+        heads, nope_dim, _ = self.a["w_uk"].shape
+        low, high = _roundings(np.stack(np.split(cq @ self._weight("w_uq"), heads, axis=1))[..., nope_dim:], BF16)
+        middle = np.stack([self._rotate(head) for head in (low + high) / 2], 1)
+        gaps = (high - low)[..., ::2] + (high - low)[..., 1::2]
+        return middle, np.tile(gaps / 2, 2).swapaxes(0, 1)  # as no sine or cosine is above 1
+
+
+def _roundings(exact, dtype, slack=0.0):
+    """The least and the most that a value within `slack`, and the error of sums in fp32, is stored as."""
+    slack = slack + SUM_ERROR * np.abs(exact).max(-1, keepdims=True, initial=0)
+    return (rounded(exact + side * slack, dtype).astype(F64) for side in (-1, 1))
+
+
+def wrongly_stored(got, exact, slack=0.0):
+    assert got.shape == exact.shape
+    low, high = _roundings(exact, got.dtype, slack)
+    return ~((low <= got.astype(F64)) & (got.astype(F64) <= high))
+
 
 def assert_stored(got, exact, slack=0.0):
-    """`got` is the rounding of some value within `slack` of `exact`, or within the error of sums in fp32."""
-    assert got.shape == exact.shape
-    slack = slack + 2.0**-17 * np.abs(exact).max(-1, keepdims=True, initial=0)
-    low, high = (rounded(exact + side * slack, got.dtype).astype(F64) for side in (-1, 1))
-    wrong = ~((low <= got.astype(F64)) & (got.astype(F64) <= high))
+    wrong = wrongly_stored(got, exact, slack)
     assert not wrong.any(), f"{wrong.sum()} of {wrong.size} values are wrong, the first at {np.argwhere(wrong)[0]}"
 
 
@@ -118,7 +135,7 @@ def assert_cq(exact, cq, cq_scale):
         assert cq_scale is None
         assert_stored(cq, exact.cq)
     elif scales.dtype == F32:
-        np.testing.assert_allclose(cq_scale, scales, rtol=1e-5, strict=True)
+        np.testing.assert_allclose(cq_scale, scales, rtol=SUM_ERROR, strict=True)
         assert_stored(cq, exact.cq / scales)
     else:  # by way of bf16, which may round a largest value either way across a power of two
         least, most = (quantized(exact.cq * factor, E4M3, True)[1] for factor in (1 - 1e-4, 1 + 1e-4))
@@ -141,7 +158,10 @@ def assert_queries(exact, q, q_scale, cq, cq_scale, rope_factor=1.0):
         assert (q_scale.dtype, q_scale.shape) == (F32, top.shape)
         assert (np.abs(q_scale * largest - np.where(top > 0, top, largest)) <= slack.max(-1, keepdims=True)).all()
     assert_stored(q[0], latent / q_scale, slack / q_scale)
-    assert_stored(q[1], rope * rope_factor / q_scale)
+    factor, slack = rope_factor / q_scale, 0.0
+    if cq.dtype == BF16 and wrongly_stored(q[1], rope * factor).any():  # then all must follow the other rule
+        rope, slack = exact.rope_of_rounded(real(cq, None))
+    assert_stored(q[1], rope * factor, slack * factor)
 
 
 def junk(shape, dtype):
@@ -168,6 +188,6 @@ def assert_ascend_rows(cache, slots, exact, clip_ratio=1.0):
     top = np.abs(groups).max(-1, keepdims=True)
     limit = np.maximum(top, 1e-8) * clip_ratio if cache.dtype == INT8 else np.where(top > 0, top, 448)
     scales = limit / LARGEST[cache.dtype]
-    np.testing.assert_allclose(rows[:, 640:].view(F32), scales[..., 0], rtol=1e-5)
+    np.testing.assert_allclose(rows[:, 640:].view(F32), scales[..., 0], rtol=SUM_ERROR)
     assert_stored(rows[:, :512], (np.clip(groups, -limit, limit) / scales).reshape(-1, 512))
     assert_stored(rows[:, 512:640].view(BF16), exact.rope[kept])

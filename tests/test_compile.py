@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from cli.latents import LATENT_DIM, LATENTS, ROPE_DIM
+from cli.prologs import NOPE_DIM, PROLOGS
 from cli.prompts import PROMPTS
 from rtc_attn import CompileError, SetupError
 from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype
@@ -18,7 +19,9 @@ from rtc_attn.launch.mla import mla_spec
 from rtc_attn.launch.mla_specs import MAX_LATENT_DIM, MAX_ROPE_DIM, MlaShape, mla_specs
 from rtc_attn.launch.params import Rules
 from rtc_attn.launch.program import Chip
+from rtc_attn.launch.projection_specs import NOPE_DIMS, ROPE_DIMS, ProjectionShape, projection_specs
 from rtc_attn.launch.specs import (
+    WEIGHT_FORMATS,
     HeadShape,
     HelperSpec,
     PrefillShape,
@@ -140,6 +143,31 @@ def test_benchmarked_mla_does_not_spill(target, name):
     run_rows = row.heads * (1 if row.topk else row.q_len)
     used = assert_fits(mla_spec(Chip(TARGETS[target], 1), shape, run_rows, sparse=bool(row.topk)))
     assert used.spilled == 0, used
+
+
+@pytest.mark.parametrize("dtype", dict.fromkeys(row.layer.dtype for row in PROLOGS.values()), ids=str)
+@pytest.mark.parametrize("target", MAIN_TARGETS)
+def test_benchmarked_projections_do_not_spill(target, dtype):
+    """The 8-bit rows have few tokens, and so take the first tile. Most targets build only the up projection."""
+    down = ProjectionShape(dtype, has_exponents=dtype is Dtype.fp8_e4m3)
+    for shape in [replace(down, nope_dim=NOPE_DIM, rope_dim=ROPE_DIM), *[down] * (target in ONE_OF_A_KIND)]:
+        specs = projection_specs(TARGETS[target], shape)
+        for spec in specs if dtype is Dtype.bf16 and target in ONE_OF_A_KIND else specs[:1]:
+            assert assert_fits(spec).spilled == 0, spec.label
+
+
+@pytest.mark.parametrize("target", ONE_OF_A_KIND)
+def test_the_widest_projections_fit(target):
+    for shape in (ProjectionShape(Dtype.bf16, False, 192, 32), ProjectionShape(Dtype.fp8_e4m3, False, 192, 64)):
+        assert_fits(projection_specs(TARGETS[target], shape)[-1])
+
+
+def test_the_tiles_of_every_allowed_projection_fit_every_chip():
+    heads = [(0, 0), *itertools.product(NOPE_DIMS, ROPE_DIMS)]
+    for target, down, (nope_dim, rope_dim) in itertools.product(TARGETS.values(), WEIGHT_FORMATS.values(), heads):
+        for spec in projection_specs(target, replace(down, nope_dim=nope_dim, rope_dim=rope_dim)):
+            assert spec.stages >= 1, spec.label
+            assert spec.shared_bytes <= target.shared_bytes, spec.label
 
 
 @pytest.mark.parametrize("target", TWINS)

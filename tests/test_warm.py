@@ -2,20 +2,21 @@
 
 import functools
 import itertools
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
 
-from rtc_attn import apply_rope, cache_slots
+from rtc_attn import apply_rope, cache_slots, mla_prolog
 from rtc_attn.compat.flash_attn import flash_attn_func
 from rtc_attn.dtypes import HALVES, Dtype, find_dtype
 from rtc_attn.launch.mla_specs import MlaShape, MlaSpec
+from rtc_attn.launch.projection_specs import ProjectionSpec
 from rtc_attn.launch.specs import DecodeSpec, HeadShape, PrefillSpec, helper_specs, packed_shapes, serving_specs
 from rtc_attn.launch.targets import TARGETS
 from rtc_attn.runtime import build
 from rtc_attn.runtime.record import record
-from tests import decode_cases, emulator, flash_cases, mla_cases, plain_rope, prefill_cases
+from tests import decode_cases, emulator, flash_cases, mla_cases, plain_rope, prefill_cases, prolog_cases
 from tests.backends import Emulated
 from tests.decode_cases import Inputs
 from tests.oracle import BF16, E4M3, FP16
@@ -92,6 +93,40 @@ def test_the_command_and_the_record_of_an_mla_call_cover_it(warmed, tmp_path, mo
             record(main)
             assert specs <= warmed("compile", "--from", path), case.name
             path.unlink()
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("weights", range(len(prolog_cases.WEIGHT_MODES)))
+def test_the_command_and_the_record_of_a_prolog_cover_any_number_of_tokens(
+    arch, weights, warmed, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("RTC_ATTN_RECORD", str(tmp_path / "specs.jsonl"))
+
+    def launched(tokens):
+        a = prolog_cases.draw(weights, tokens, nope_dim=192, rope_dim=32)
+        a |= {"kv_cache": np.zeros((1, 1, 544), BF16), "slots": [-1] * tokens, "q_dtype": "int8"}
+        return picked(arch, lambda backend: mla_prolog(**{name: backend.put(x) for name, x in a.items()}))
+
+    products = [spec for spec in launched(1) if isinstance(spec, ProjectionSpec)]
+    for spec in products:
+        record(spec)
+    specs = launched(1) | launched(60) | launched(700)
+    up, down = sorted(products, key=lambda spec: -spec.shape.nope_dim)
+    assert specs <= warmed(*build.warm_command(up).split()[1:])
+    assert down in warmed(*build.warm_command(down).split()[1:])
+    assert specs <= warmed("compile", "--from", tmp_path / "specs.jsonl")
+
+
+def test_the_prolog_is_built_only_when_asked_for(warmed):
+    def built(*args):
+        return warmed("compile", "--warm", "--arch", "sm_80", *args)
+
+    assert not any(isinstance(spec, ProjectionSpec) for spec in built() | built("--mla"))
+    prolog = built("--prolog", "128+64") - set(helper_specs(TARGETS["sm_80"]))
+    assert {astuple(spec.shape) for spec in prolog} == {(Dtype.bf16, False, 0, 0), (Dtype.bf16, False, 128, 64)}
+    assert built("--weight-dtype", "bf16") == built("--prolog", "128+64")
+    for others in (["--mla"], ["--gqa-ratio", "2"]):
+        assert built("--prolog", "128+64", *others) == prolog | built(*others)
 
 
 @pytest.mark.parametrize("arch", ARCHS)
