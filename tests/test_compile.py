@@ -14,7 +14,7 @@ from cli.latents import LATENT_DIM, LATENTS, ROPE_DIM
 from cli.prompts import PROMPTS
 from rtc_attn import CompileError, SetupError
 from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype
-from rtc_attn.launch.mla import mla_spec
+from rtc_attn.launch.mla_schedule import mla_spec
 from rtc_attn.launch.mla_specs import MAX_LATENT_DIM, MAX_ROPE_DIM, MlaShape, mla_specs
 from rtc_attn.launch.params import Rules
 from rtc_attn.launch.program import Chip

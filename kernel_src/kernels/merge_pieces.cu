@@ -43,11 +43,11 @@ RTC_KERNEL(merge_pieces, MergePiecesParams, kWarps) {
 
   const Span span = read<Span>(p.partials.spans + i64(task) * sizeof(Span));
   if (span.first_part == span.last_part) return;
-  const bool has_few = span.last_part - span.first_part < 3;
+  const bool has_many = __builtin_expect(span.last_part - span.first_part >= 3, true);
 #pragma unroll 1
   for (; int(token) < span.tokens; row += p.row_step, token = row / p.heads) {
     const PartialQuad partial(p.partials, row, has_channels ? channel : 0);
-    const State state = has_few ? merge<3>(p, task, span, partial) : merge<9>(p, task, span, partial);
+    const State state = has_many ? merge<9>(p, task, span, partial) : merge<3>(p, task, span, partial);
     if (has_channels && lane() < p.channel_lanes)
       store_result(p.output, span.q_row, token, row - token * p.heads.value, channel, state);
   }

@@ -6,7 +6,11 @@
 // Memory.  With the queries in registers, nearly all of it is a ring of kStages tiles (mla/stream.cuh). A tile's
 //          weights take the place of its rope part, which no value needs.
 // Overlap. The tensor cores take Q K^T of one tile, and then P V of the one before while the Scorer weighs.
-// Sync.    A tile is `loaded`, then `weighed`, and free once all Summers have met after their products.
+//          To keep that order, a tile is handed over only when the next Q K^T is nearly done.
+// Sync.    A tile is `loaded`, then `weighed`, and free once the Summers have met during the next one.
+// Budget.  wgmma can use no register below the 24th, so 128 sums take 160 registers, and the Scorer has the other
+//          184. That leaves none for a warpgroup that only loads. The calls of uniform() keep the state of the
+//          loops in uniform registers; without them the Summers spill.
 //
 // A task that lies in one share is stored here; merge_pieces.cu finishes the others.
 #include "kernels/mla_hopper_loader.cuh"
@@ -16,6 +20,7 @@ namespace rtc {
 struct Scorer {
   using Rows = QueryRows<kDtype, kKeyBlocks>;
   static constexpr int kHeldSteps = kValueDim / 16, kRopeSteps = (kKeyWidth + 15) / 16 - kHeldSteps;
+  static constexpr int kNearlyDoneStep = kHeldSteps - 4;
 
   const Mla& p;
   Shared& smem;
@@ -24,7 +29,6 @@ struct Scorer {
   Turn turn;
   WideMma::B q[kHeldSteps];
   WideMma::C s[kKeyBlocks];
-  WideMma::B weights[kKeyBlocks];
 
   RTC_FN void hand_over(u32 stage) const {
     sync_warp();
@@ -56,9 +60,9 @@ struct Scorer {
     hand_over(second.stage);
   }
 
-  // Calls midway() when the tensor cores are nearly done with it.
-  template <class Midway>
-  RTC_FN void multiply(Midway midway) {
+  // Starts Q K^T as two batches, the rope part first.
+  template <class NearlyDone>
+  RTC_FN void multiply(NearlyDone nearly_done) {
     using Product = Wgmma<kTileKeys>;
     const Descriptor q_rope(smem.q_rope);
     const Descriptor keys(smem.tiles[uniform(turn.stage)]);
@@ -69,7 +73,7 @@ struct Scorer {
     wgmma_commit();
 #pragma unroll
     for (int step = 0; step < kHeldSteps; ++step) {
-      if (step == kSignalStep) midway();
+      if (step == kNearlyDoneStep) nearly_done();
       Product::start<kDtype, false>(s[0].v, q[step].r, keys.along(step), kRopeSteps + step > 0);
     }
     wgmma_commit();
@@ -81,13 +85,14 @@ struct Scorer {
     wait_at_named(kScorerBarrier, 4);  // until no warp reads the rope part
     wgmma_wait<0>();
     pin(s);
-    const Rescale<WideMma> rescale = rows.weigh(s, key, unlisted, [&](int b, const WideMma::B& w) { weights[b] = w; });
+    WideMma::B weights[kKeyBlocks];
+    const auto rescale = rows.weigh(s, key, unlisted, [&](int b, const WideMma::B& block) { weights[b] = block; });
     smem.rescales[turn.stage][8 * warp + me / 4] =
-          rescale.is_needed ? Factors{{rescale.factor[0], rescale.factor[1]}} : Factors{{1, 1}};
-    Tile& tile = smem.tiles[turn.stage];
+        rescale.is_needed ? Factors{{rescale.factor[0], rescale.factor[1]}} : Factors{{1, 1}};
+    const u32 lane_key = me % 8 + me / 16 * 8, lane_byte = 32 * warp + me / 8 % 2 * 16;
 #pragma unroll
     for (int b = 0; b < kKeyBlocks; ++b)
-      stmatrix<true>(weights[b].r, tile.in_block(16 * b, kWeightsByte, me % 8 + me / 16 * 8, 32 * warp + me / 8 % 2 * 16));
+      stmatrix<true>(weights[b].r, smem.tiles[turn.stage].in_block(16 * b, kWeightsByte, lane_key, lane_byte));
     fence_async_proxy();
   }
 
@@ -110,8 +115,7 @@ struct Scorer {
       turn = next;
       multiply([&] { hand_over(previous); });
     }
-    const Factors factors = rows.finish(true);
-    smem.factors[number % 2][8 * warp + me / 4] = factors;
+    smem.factors[number % 2][8 * warp + me / 4] = rows.finish(true);
     hand_over(turn.stage);
     ++turn;
   }
@@ -133,7 +137,7 @@ struct Summer {
   Shared& smem;
   int warp;  // among the Summers'
   Loader loader = {p, smem, warp};
-  Turn turn;
+  Turn turn = {1, 1};  // kStages - 1 before the first
   WideMma::C sums[kChannels / 16];
 
   RTC_FN void rescale() {
@@ -166,7 +170,7 @@ struct Summer {
     fence_async_proxy();
   }
 
-  // Passes over tiles with no values. The first kStages - 1 are none at all, and fill the ring.
+  // Passes over the tiles of queries, and before them over any that are none at all, which fills the ring.
   RTC_FN void skip(int count) {
 #pragma unroll 1
     for (; count > 0; --count, ++turn) {
@@ -176,7 +180,6 @@ struct Summer {
   }
 
   RTC_FN void run() {
-    turn = {1, 1};
 #pragma unroll 1
     for (u32 number = 0; uniform(smem.pieces[number].exists()); ++number) {
       pin(loader.stream.thread);  // what is made from it then needs no registers during the store

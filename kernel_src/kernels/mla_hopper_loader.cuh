@@ -5,6 +5,7 @@
 
 namespace rtc {
 
+constexpr int kLead = 3;  // the Scorer is one tile ahead of P V, and waits for the one after that
 constexpr bool kMayUseBoxes = !kSparse && kKvDtype == kDtype && kRopeDtype == kDtype;
 
 struct Loader {
@@ -16,12 +17,13 @@ struct Loader {
 
   RTC_FN void start_boxes(Tile& tile, Mbarrier& barrier) const {
     const bool loads_rope = kRopeDim > 0 && warp == 0;
+    const bool is_only_reader = p.common.run_rows <= kRows;  // others would miss keys that are the first to leave L2
 #pragma unroll 1
     for (int row = 0, finder = stream.band; row < kTileKeys; row += p.box_keys, finder += kRowLanes) {
       const int page = shuffle(stream.found.page, finder), offset = shuffle(stream.found.offset, finder);
       const auto load = [&](const TensorMap& map, int channel, int byte) {
         char* slab = tile.bytes + Tile::offset(0, byte);
-        tma_load(slab + 128 * row, map, barrier, channel, offset, stream.kv_head, page, p.common.run_rows <= kRows);
+        tma_load(slab + 128 * row, map, barrier, channel, offset, stream.kv_head, page, is_only_reader);
       };
       if (is_elected()) {
         load(p.latent_map, 64 * warp, 128 * warp);

@@ -63,7 +63,8 @@ struct ByteSlice {
 
   RTC_FN void take_queries(const QueryTile& queries) {
 #pragma unroll
-    for (int step = 0; step < kRopeSteps; ++step) q_rope[step] = WideMma::load_b(queries, 0, 2 * kLatentDim + 32 * step);
+    for (int step = 0; step < kRopeSteps; ++step)
+      q_rope[step] = WideMma::load_b(queries, 0, 2 * kLatentDim + 32 * step);
 
     WideMma::C wide[2 * kOwnSteps];
 #pragma unroll
@@ -138,7 +139,8 @@ struct ByteSlice {
       const int step = n / WideMma::kValues, i = n % WideMma::kValues, c = WideMma::lane_col(i);
       const int channel = first_channel(step) + 2 * WideMma::row(i);
       const float *even = sums[2 * step].v + i, *odd = sums[2 * step + 1].v + i;
-      const Quad x = map<float>(Quad{{even[0], odd[0], even[1], odd[1]}}, [&](float x) { return x * result.factor[c]; });
+      const float factor = result.factor[c];
+      const Quad x = {{even[0] * factor, odd[0] * factor, even[1] * factor, odd[1] * factor}};
       if (!result.exists[c]) continue;
       if (to.out.dtype == Dtype::fp32) write(result.to[c] + 4 * channel, x);
       else write(result.to[c] + 2 * channel, Vector<u32, 2>{{pack<kDtype>(x[0], x[1]), pack<kDtype>(x[2], x[3])}});

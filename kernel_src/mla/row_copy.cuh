@@ -99,7 +99,8 @@ struct RowCopy {
 
   // An unwanted row becomes zeros, since a weight of 0 would not hide a NaN. It must be readable even so.
   template <class Tile>
-  static RTC_FN void start(Tile& tile, RowLane me, int band, const char* latent_row, const char* rope_row, bool wanted) {
+  static RTC_FN void start(Tile& tile, RowLane me, int band, const char* latent_row, const char* rope_row,
+                           bool wanted) {
     Latent latent;
     Rope rope;
     Padding padding;

@@ -12,8 +12,9 @@ namespace rtc {
 constexpr int kLoaders = kBandRows * kRowLanes;
 constexpr int kTileBands = kTileKeys / kBandRows;
 constexpr int kQuerySteps = kRows / kBandRows;  // a tile of queries is one band
-constexpr bool kReadsOnce = !kSparse && kRows == 16;  // or nearly always so
+constexpr bool kReadsOnce = !kSparse && kRows == 16;  // with more rows, other blocks tend to read the same keys
 constexpr bool kHasRowScales = kExtras || kGroupScales != GroupScales::none;
+constexpr u32 kScaleWords = kGroupScales == GroupScales::floats ? 4 : 2;
 
 // The stream is less than kStages tiles ahead of the products, and a piece has at least one tile of keys.
 constexpr int kPiecesAhead = (kStages + kQuerySteps) / (kQuerySteps + 1);
@@ -57,12 +58,14 @@ struct Stream {
     return {kRowLanes == 8 ? (n & ~5) | n % 2 * 4 | n / 4 % 2 : n, thread % kRowLanes};
   }
 
-  RTC_FN u32 whole_tiles() const { return box_keys && (run.position & box_keys - 1) == 0 ? run.size() / kTileKeys : 0; }
+  RTC_FN u32 boxed_tiles_ahead() const {
+    return box_keys && (run.position & box_keys - 1) == 0 ? run.size() / kTileKeys : 0;
+  }
 
   // In a boxed tile, the lanes of a warp's n-th row find its n-th box.
   RTC_FN u32 key_in_batch() const {
     const u32 box_row = min<u32>(thread % kLanes / kRowLanes * box_keys, kTileKeys - 1);
-    return me().lane * kBandRows + (me().lane < whole_tiles() ? box_row : me().row);
+    return me().lane * kBandRows + (me().lane < boxed_tiles_ahead() ? box_row : me().row);
   }
 
   RTC_FN void open_run(int key) {
@@ -74,19 +77,23 @@ struct Stream {
     found = FoundKey(run.pool(), run.place_of(key_in_batch(), entry, piece().task), kv_head);
     band = 0;
     bands = min<u32>(ceil_div<u32>(run.size(), kBandRows), kRowLanes);
-    boxed_bands = whole_tiles();
+    boxed_bands = boxed_tiles_ahead();
     run.position += min<u32>(run.size(), kRowLanes * kBandRows);
     entry = run.look_up(key_in_batch());
+  }
+
+  RTC_FN bool has_second_list_ahead() const {
+    return kSparse && number != ~0u && run.list == 0 && piece().keys.end > piece().second_list_begin();
   }
 
   // Moves on to the next tile.
   RTC_FN Content advance() {
     if ((band += kTileBands) < bands) return Content::keys;
     if (query_step == kQuerySteps && run.size() == 0) {
-      const bool has_second_list = kSparse && number != ~0u && run.list == 0 && piece().keys.end > piece().second_list_begin();
-      if (!has_second_list && !pieces[number + 1].exists()) return Content::nothing;
-      if (!has_second_list) ++number, query_step = -1;
-      open_run(has_second_list ? piece().second_list_begin() : piece().keys.begin);
+      const bool is_same_piece = has_second_list_ahead();
+      if (!is_same_piece && !pieces[number + 1].exists()) return Content::nothing;
+      if (!is_same_piece) ++number, query_step = -1;
+      open_run(is_same_piece ? piece().second_list_begin() : piece().keys.begin);
     }
     if (query_step < kQuerySteps && ++query_step < kQuerySteps) return Content::queries;
     find_batch();
@@ -119,7 +126,8 @@ struct Stream {
   RTC_FN Source at_usual_distances(int in_band) const {
     const u64 marked = shuffle(found.latent, finder(in_band));
     const char* latent = reinterpret_cast<const char*>(marked & ~u64(1));
-    return {latent, latent + run.pool().rope_distance, latent + run.pool().scales_distance + 4 * me().lane, marked % 2 == 0};
+    const KeyPool& pool = run.pool();
+    return {latent, latent + pool.rope_distance, latent + pool.scales_distance + 4 * me().lane, marked % 2 == 0};
   }
 
   RTC_FN void find_scattered(Source& source, int in_band) const {
@@ -133,9 +141,13 @@ struct Stream {
   RTC_FN const Tensor& part_scales() const { return p.key_part_scales[me().lane % 2]; }
 
   RTC_FN void start_scale(float& to, const Source& source) const {
-    AsyncCopy<4> copy;
-    if (kGroupScales != GroupScales::none || part_scales().data) copy.start(&to, source.scale, source.exists), copy.release();
-    else to = part_scales().value;
+    if (kGroupScales == GroupScales::none && !part_scales().data) {
+      to = part_scales().value;
+    } else {
+      AsyncCopy<4> copy;
+      copy.start(&to, source.scale, source.exists);
+      copy.release();
+    }
   }
 
   template <class Tile>
@@ -147,12 +159,12 @@ struct Stream {
 #pragma unroll
       for (int n = 0; n < kTileBands; ++n) find_scattered(sources[n], n);
 
-    const int scale_words = kGroupScales == GroupScales::floats ? 4 : kGroupScales == GroupScales::exponents || (kExtras && p.scales_key_parts) ? 2 : 0;
+    const bool has_scales = kGroupScales != GroupScales::none || (kExtras && p.scales_key_parts);
 #pragma unroll
     for (int n = 0; n < kTileBands; ++n) {
       const u32 row = n * kBandRows + me().row;
       if (kSparse) notes.is_listed[row] = sources[n].exists;
-      if (int(me().lane) < scale_words) start_scale(notes.scales[row][me().lane], sources[n]);
+      if (has_scales && me().lane < kScaleWords) start_scale(notes.scales[row][me().lane], sources[n]);
       KeyCopy::start(to, me(), n, sources[n].latent, sources[n].rope, sources[n].exists);
     }
   }

@@ -102,7 +102,7 @@ struct SharedTile {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const Mma::A raw = kTransposed ? Mma::load_transposed(*this, row, step * 32) : Mma::load(*this, row, step * 32);
-      if constexpr (kBytewise) widen_operand<kType>(raw, [&](int odd, const Mma::A& wide) { use(2 * step + odd, wide); });
+      if constexpr (kBytewise) widen_operand<kType>(raw, [&](int odd, const Mma::A& a) { use(2 * step + odd, a); });
       else use(step, raw);
     }
   }

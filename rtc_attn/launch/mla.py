@@ -9,17 +9,16 @@ from rtc_attn.dtypes import Dtype
 from rtc_attn.launch import mla_params, operands, params, row_params
 from rtc_attn.launch.attention import check_cache
 from rtc_attn.launch.mla_inputs import readable
-from rtc_attn.launch.mla_specs import TUNE, MlaShape, MlaSpec, row_choices
+from rtc_attn.launch.mla_schedule import dense_tasks, list_tasks, mla_spec, schedule_of
+from rtc_attn.launch.mla_specs import MlaShape, MlaSpec
 from rtc_attn.launch.params import Tensor, divisor, tensor
-from rtc_attn.launch.program import Chip, Program
-from rtc_attn.launch.schedule import balanced_schedule, fixed_schedule, launch_merge, partials_for
+from rtc_attn.launch.program import Program
+from rtc_attn.launch.schedule import launch_merge, partials_for
 from rtc_attn.launch.tiles import ceil_div
-from rtc_attn.problems import MAX_LENGTH, Batch, GroupScales, KeyList, LatentCache, Mla, Packing, Scaled
+from rtc_attn.problems import Batch, GroupScales, KeyList, LatentCache, Mla, Scaled
 from rtc_attn.views import Address, View, dense_strides
 
 MAX_SLOTS = 2**31  # of a cache that sparse attention reads by slot
-MAX_WAVES = 4
-INVARIANT_PARTIAL_ROWS = 512  # of a sequence; each takes 2 KB of scratch
 
 
 def launch_mla(program: Program, problem: Mla[View]) -> None:
@@ -29,24 +28,6 @@ def launch_mla(program: Program, problem: Mla[View]) -> None:
     if problem.out.size:
         with readable(program, problem) as taken:
             _launch(program, taken)
-
-
-def mla_spec(chip: Chip, shape: MlaShape, run_rows: int, sparse: bool = False, extras: bool = False) -> MlaSpec:
-    """`run_rows` (token, head) pairs read the same keys."""
-    choices = row_choices(chip.target, shape)
-    return MlaSpec(chip.target, shape, next((n for n in choices if n >= run_rows), choices[-1]), sparse, extras)
-
-
-def balanced_parts(chip: Chip, spec: MlaSpec, columns: int, tasks: int) -> int:
-    """As many shares as fill the chip, in as few waves as leave little of it idle.
-
-    A cut costs more than a few idle processors do, so a count is preferred that cuts no tasks of equal length.
-    """
-    places = [waves * chip.processors * spec.tiles.resident for waves in range(1, MAX_WAVES + 1)]
-    most = next((n // columns for n in places if n % columns <= n // 8), 1)
-    if "parts" in TUNE:
-        return TUNE["parts"]
-    return next((parts for parts in range(most, most - most // 20 - 1, -1) if tasks % parts == 0 or parts % tasks == 0), most)
 
 
 def _shape(problem: Mla[View]) -> MlaShape:
@@ -68,25 +49,25 @@ def _differ(latent: Scaled[View], rope: Scaled[View]) -> bool:
 
 
 def _launch(program: Program, problem: Mla[View]) -> None:
-    cache, is_sparse = problem.cache, bool(problem.lists)
+    cache, shape, is_sparse = problem.cache, _shape(problem), bool(problem.lists)
     heads, kv_heads = problem.out.shape[2], cache.latent.values.shape[2]
     gqa_ratio = heads // kv_heads
     scales_queries = _differ(problem.q_latent, problem.q_rope)
     scales_keys = _differ(cache.latent, cache.rope) or cache.latent.per_token is not None
     extras = operands.changes_scores(problem) or scales_queries or scales_keys
 
-    tasks = _list_tasks(problem) if is_sparse else _dense_tasks(program.chip, problem, gqa_ratio)
+    tasks = list_tasks(problem) if is_sparse else dense_tasks(program.chip, shape, problem, gqa_ratio)
     batch = operands.batch_of(tasks)
     runs, run_rows = (batch.q_len, heads) if is_sparse else (kv_heads, batch.q_len * gqa_ratio)
-    spec = mla_spec(program.chip, _shape(problem), run_rows, is_sparse, extras)
+    spec = mla_spec(program.chip, shape, run_rows, is_sparse, extras)
     columns = runs * ceil_div(run_rows, spec.rows)
-    schedule = _schedule(program.chip, spec, problem, batch, columns)
+    schedule = schedule_of(program.chip, spec, problem, batch, columns)
 
-    piece = (batch.q_len, heads, spec.shape.v_dim)
+    piece = (batch.q_len, heads, shape.v_dim)
     keeps_tasks_whole = problem.max_logits is not None  # which the merge does not know
     partials = params.Partials()
     if not keeps_tasks_whole:
-        partials = partials_for(program, schedule, batch.tasks, batch.q_len * heads, spec.shape.v_dim)
+        partials = partials_for(program, schedule, batch.tasks, batch.q_len * heads, shape.v_dim)
     mla = mla_params.Mla(
         columns=columns,
         run_rows=run_rows,
@@ -111,38 +92,6 @@ def _launch(program: Program, problem: Mla[View]) -> None:
     )
     program.launch(spec, schedule.parts * columns * spec.warps, _with_maps(spec, cache, mla) if spec.is_hopper else mla)
     launch_merge(program, batch.tasks, schedule.parts, partials, mla.output, problem.batch_invariant)
-
-
-def _dense_tasks(chip: Chip, problem: Mla[View], gqa_ratio: int) -> Batch[View]:
-    """A task of a packed q has as many tokens as fill a block, unless the call looks like one of decodes alone."""
-    batch, longest = problem.batch, problem.hints.longest_q
-    is_decode = longest == 1 if longest else batch.q_rows <= batch.sequences
-    if batch.packing is Packing.batched or (is_decode and not problem.batch_invariant):
-        return batch
-    return replace(batch, q_len=max(row_choices(chip.target, _shape(problem))[-1] // gqa_ratio, 1))
-
-
-def _list_tasks(problem: Mla[View]) -> Batch[View]:
-    """A task is a row of q, and its length is that of its lists. Only the schedule takes the lengths from here."""
-    first, *others = problem.lists
-    rows, q_len = problem.out.shape[:2]
-    entries = sum(one.indices.shape[2] for one in problem.lists)
-    if entries > MAX_LENGTH // 2:
-        raise ValueError(f"{first.indices.name} lists {entries} keys for a token; the limit is {MAX_LENGTH // 2}")
-    lengths = None if others or problem.batch_invariant else first.lengths
-    return Batch(rows, lengths, None, None, Packing.batched, rows, q_len, (MAX_LENGTH, MAX_LENGTH), 0, entries)
-
-
-def _schedule(chip: Chip, spec: MlaSpec, problem: Mla[View], batch: params.Batch, columns: int) -> params.Schedule:
-    parts = balanced_parts(chip, spec, columns, batch.tasks)
-    if problem.batch_invariant:
-        has_many_tasks = spec.sparse or batch.packing is not Packing.batched
-        splits = 1 if has_many_tasks else INVARIANT_PARTIAL_ROWS // (batch.q_len * problem.out.shape[2])
-    elif problem.hints.num_splits:
-        splits = min(problem.hints.num_splits, 2 * MAX_WAVES * parts // batch.tasks)
-    else:
-        return balanced_schedule(batch, parts, problem.plan)
-    return fixed_schedule(batch, splits)
 
 
 def _distance(latent: View, part: View | None) -> int | None:
@@ -199,17 +148,9 @@ def _slots(address: Address | None, slot_shape: tuple[int, ...]) -> Tensor:
 def _with_maps(spec: MlaSpec, cache: LatentCache[View], mla: mla_params.Mla) -> mla_params.HopperMla:
     """A box has whole groups of eight rows of one page."""
     latent, rope = cache.latent.values, cache.rope.values
-    box_keys = math.gcd(spec.tiles.keys, latent.shape[1], 64)
+    box_keys = math.gcd(spec.tiles.keys, latent.shape[1])
     is_converted = spec.shape.is_widened or mla.scales_key_parts
-    if (
-        spec.sparse
-        or is_converted
-        or box_keys % 8
-        or latent.runs_backwards
-        or rope.runs_backwards
-        or not latent.size
-        or not TUNE.get("boxes", 1)
-    ):
+    if spec.sparse or is_converted or box_keys % 8 or latent.size == 0 or latent.runs_backwards or rope.runs_backwards:
         return mla_params.HopperMla(None, None, 0, mla)
     latent_map, rope_map = (operands.key_map(part if part.size else latent, box_keys) for part in (latent, rope))
     return mla_params.HopperMla(latent_map, rope_map, box_keys, mla)

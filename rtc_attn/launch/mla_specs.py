@@ -14,7 +14,8 @@ MAX_LATENT_DIM = 512
 MAX_ROPE_DIM = 576
 HOPPER_ROWS = 64
 SLAB_CHANNELS, SLAB_BYTES = 64, 128
-PIECES_BYTES = 624
+USUAL_SLABS = 9  # of a key of 512 + 64 channels
+PIECES_BYTES = 624  # mla/pieces.cuh
 RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
@@ -37,7 +38,9 @@ class MlaShape:
     @property
     def can_keep_bytes(self) -> bool:
         """Whether the latent part can stay 8-bit in shared memory."""
-        return self.kv_dtype.itemsize == 1 and not self.group_scales and self.latent_dim % 128 == 0 and self.rope_dim <= 64
+        return (
+            self.kv_dtype.itemsize == 1 and not self.group_scales and self.latent_dim % 128 == 0 and self.rope_dim <= 64
+        )
 
     @property
     def is_widened(self) -> bool:
@@ -115,9 +118,12 @@ class MlaSpec:
 
 
 def row_choices(target: Target, shape: MlaShape) -> tuple[int, ...]:
-    if not TUNE.get("warp") and target.wgmma and shape.v_dim == 512 and shape.slabs <= 9:
+    """On Hopper, few rows over an 8-bit cache are quicker at warp level, where they are widened in registers."""
+    if shape.slabs > USUAL_SLABS:
+        return (16,)
+    if target.wgmma and shape.v_dim == MAX_LATENT_DIM:
         return (16, HOPPER_ROWS) if shape.can_keep_bytes else (HOPPER_ROWS,)
-    return (16, 32) if shape.slabs <= 9 else (16,)
+    return (16, 32)
 
 
 def mla_specs(target: Target, shape: MlaShape) -> list[MlaSpec]:
@@ -150,14 +156,10 @@ def _fitted(spec: MlaSpec, resident: int, keys: int) -> MlaTiles:
     return MlaTiles(keys, warps, stages * stage + rest, resident, constants)
 
 
-TUNE: dict[str, int] = {}
-
-
 def _hopper_tiles(spec: MlaSpec) -> MlaTiles:
     keys = 32
-    stage = keys * 9 * SLAB_BYTES + _notes_bytes(spec, keys) + 4 * HOPPER_ROWS + 16
+    stage = keys * USUAL_SLABS * SLAB_BYTES + _notes_bytes(spec, keys) + 4 * HOPPER_ROWS + 16
     rest = HOPPER_ROWS * (SLAB_BYTES + 8) + PIECES_BYTES
-    stages = TUNE.get("stages", (spec.target.shared_bytes - rest) // stage)
-    constants = {"kStages": stages, "kBandRows": keys, "kRowLanes": 8, "kLead": TUNE.get("lead", 3)}
-    constants |= {"kSignalStep": TUNE.get("signal", 28)}
+    stages = (spec.target.shared_bytes - rest) // stage
+    constants = {"kStages": stages, "kBandRows": keys, "kRowLanes": 8}
     return MlaTiles(keys, 12, round_up(stages * stage + rest, 128), 1, constants)

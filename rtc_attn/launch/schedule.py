@@ -7,7 +7,6 @@ import math
 from rtc_attn import problems
 from rtc_attn.dtypes import Dtype
 from rtc_attn.launch import operands, params
-from rtc_attn.launch.mla_specs import TUNE
 from rtc_attn.launch.program import Program
 from rtc_attn.launch.tiles import ceil_div
 from rtc_attn.views import View
@@ -61,7 +60,9 @@ def launch_merge(
         wanted = candidates * partials.rows * quads / (processors * MERGE_WARPS_PER_PROCESSOR)
         lanes = min(2 ** max(1, math.ceil(math.log2(min(wanted, quads)))), program.chip.target.lanes)
     slices = ceil_div(quads, lanes)
-    rows_a_warp = ceil_div(candidates * partials.rows * slices, processors * TUNE.get("mw", RESIDENT_MERGE_WARPS))
+    rows_a_warp = ceil_div(candidates * partials.rows * slices, processors * RESIDENT_MERGE_WARPS)
     row_step = ceil_div(partials.rows, rows_a_warp)
-    merge = params.MergePiecesParams(candidates, parts, slices, lanes, row_step, params.divisor(output.heads), partials, output)
+    merge = params.MergePiecesParams(
+        candidates, parts, slices, lanes, row_step, params.divisor(output.heads), partials, output
+    )
     program.launch("merge_pieces", candidates * row_step * slices, merge)

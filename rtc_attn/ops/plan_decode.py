@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from rtc_attn.dtypes import HALVES, INDICES, QUANTIZED, Dtype
-from rtc_attn.launch import decode, mla
+from rtc_attn.launch import decode
+from rtc_attn.launch.mla_schedule import balanced_parts, mla_spec
 from rtc_attn.launch.mla_specs import MAX_ROPE_DIM, MlaShape
 from rtc_attn.launch.params import TASK_COST
 from rtc_attn.launch.program import Chip
@@ -90,9 +91,9 @@ def _check(
     chip, gqa_ratio = args.chip or _CPU_PLANS_FOR, heads // kv_heads
 
     if check_flag("mla", is_mla):
-        latent_spec = mla.mla_spec(chip, _mla_shape(args, kv_dtype, head_dim, v_dim), q_len * gqa_ratio)
+        latent_spec = mla_spec(chip, _mla_shape(args, kv_dtype, head_dim, v_dim), q_len * gqa_ratio)
         columns = kv_heads * ceil_div(q_len * gqa_ratio, latent_spec.rows)
-        parts, tile_keys = mla.balanced_parts(chip, latent_spec, columns, count), latent_spec.tiles.keys
+        parts, tile_keys = balanced_parts(chip, latent_spec, columns, count), latent_spec.tiles.keys
     else:
         dtype = _cache_dtype(args, kv_dtype)
         check_head_dim("head_dim", head_dim, dtype)

@@ -1,0 +1,63 @@
+"""How an MLA call is cut into tasks, columns and shares."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from rtc_attn.launch import params
+from rtc_attn.launch.mla_specs import MlaShape, MlaSpec, row_choices
+from rtc_attn.launch.program import Chip
+from rtc_attn.launch.schedule import balanced_schedule, fixed_schedule
+from rtc_attn.problems import MAX_LENGTH, Batch, Mla, Packing
+from rtc_attn.views import View
+
+MAX_WAVES = 4
+INVARIANT_PARTIAL_ROWS = 512  # of a sequence; each takes 2 KB of scratch
+
+
+def mla_spec(chip: Chip, shape: MlaShape, run_rows: int, sparse: bool = False, extras: bool = False) -> MlaSpec:
+    """`run_rows` (token, head) pairs read the same keys."""
+    choices = row_choices(chip.target, shape)
+    return MlaSpec(chip.target, shape, next((n for n in choices if n >= run_rows), choices[-1]), sparse, extras)
+
+
+def balanced_parts(chip: Chip, spec: MlaSpec, columns: int, tasks: int) -> int:
+    """As many shares as fill the chip, in as few waves as leave little of it idle.
+
+    A cut costs more than a few idle processors do, so a count is preferred that cuts no tasks of equal length.
+    """
+    places = [waves * chip.processors * spec.tiles.resident for waves in range(1, MAX_WAVES + 1)]
+    most = next((n // columns for n in places if n % columns <= n // 8), 1)
+    return next((parts for parts in range(most, most - most // 20 - 1, -1) if tasks % parts == 0), most)
+
+
+def dense_tasks(chip: Chip, shape: MlaShape, problem: Mla[View], gqa_ratio: int) -> Batch[View]:
+    """A task of a packed q has as many tokens as fill a block, unless the call looks like one of decodes alone."""
+    batch, longest = problem.batch, problem.hints.longest_q
+    is_decode = longest == 1 if longest else batch.q_rows <= batch.sequences
+    if batch.packing is Packing.batched or (is_decode and not problem.batch_invariant):
+        return batch
+    return replace(batch, q_len=max(row_choices(chip.target, shape)[-1] // gqa_ratio, 1))
+
+
+def list_tasks(problem: Mla[View]) -> Batch[View]:
+    """A task is a row of q, and its length is that of its lists. Only the schedule takes the lengths from here."""
+    first, *others = problem.lists
+    rows, q_len = problem.out.shape[:2]
+    entries = sum(one.indices.shape[2] for one in problem.lists)
+    if entries > MAX_LENGTH // 2:
+        raise ValueError(f"{first.indices.name} lists {entries} keys for a token; the limit is {MAX_LENGTH // 2}")
+    lengths = None if others or problem.batch_invariant else first.lengths
+    return Batch(rows, lengths, None, None, Packing.batched, rows, q_len, (MAX_LENGTH, MAX_LENGTH), 0, entries)
+
+
+def schedule_of(chip: Chip, spec: MlaSpec, problem: Mla[View], batch: params.Batch, columns: int) -> params.Schedule:
+    parts = balanced_parts(chip, spec, columns, batch.tasks)
+    if problem.batch_invariant:
+        has_many_tasks = spec.sparse or batch.packing is not Packing.batched
+        splits = 1 if has_many_tasks else INVARIANT_PARTIAL_ROWS // (batch.q_len * problem.out.shape[2])
+    elif problem.hints.num_splits:
+        splits = min(problem.hints.num_splits, 2 * MAX_WAVES * parts // batch.tasks)
+    else:
+        return balanced_schedule(batch, parts, problem.plan)
+    return fixed_schedule(batch, splits)
