@@ -19,6 +19,7 @@ from rtc_attn.problems import Batch, GroupScales, KeyList, LatentCache, Mla, Sca
 from rtc_attn.views import Address, View, dense_strides
 
 MAX_SLOTS = 2**31  # of a cache that sparse attention reads by slot
+GROUP_SCALES = {Dtype.fp32: GroupScales.floats, Dtype.uint8: GroupScales.exponents}
 
 
 def launch_mla(program: Program, problem: Mla[View]) -> None:
@@ -32,13 +33,7 @@ def launch_mla(program: Program, problem: Mla[View]) -> None:
 
 def _shape(problem: Mla[View]) -> MlaShape:
     latent, rope, scales = problem.cache.latent.values, problem.cache.rope.values, problem.cache.group_scales
-    packing = (
-        GroupScales.none
-        if scales is None
-        else GroupScales.floats
-        if scales.dtype is Dtype.fp32
-        else GroupScales.exponents
-    )
+    packing = GROUP_SCALES[scales.dtype] if scales else GroupScales.none
     rope_dtype = rope.dtype if rope.shape[3] else latent.dtype
     sizes = (latent.shape[3], rope.shape[3], problem.out.shape[3])
     return MlaShape(problem.q_latent.values.dtype, latent.dtype, rope_dtype, *sizes, packing)
@@ -77,7 +72,7 @@ def _launch(program: Program, problem: Mla[View]) -> None:
         scales_key_parts=scales_keys,
         schedule=schedule,
         batch=batch,
-        table=tensor(problem.block_table) if problem.batch.max_slots and problem.batch.sequences else Tensor(),
+        table=tensor(problem.block_table if problem.batch.max_slots else None),  # an empty one has no entry to read
         owners=row_params.Tokens(tensor(problem.batch.cu_seqlens_q), problem.batch.sequences, batch.q_rows, 1),
         pools=_pools(problem, scales_keys),
         q=tuple(_query_part(tasks, part) for part in (problem.q_latent, problem.q_rope)),

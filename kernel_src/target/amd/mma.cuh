@@ -27,14 +27,14 @@ struct Mma {
 
   template <class Tile>
   static RTC_FN A load(const Tile& tile, int row, int byte) {
-    const auto words = read<Vector<u32, 2>>(tile.at(row + lane() % 16, byte + lane() / 16 * 8));
+    const auto words = read<Vector<u32, 2>>(tile.in_block(row, byte, lane() % 16, lane() / 16 * 8));
     return {{words[0], words[1]}};
   }
 
   template <class Tile>
   static RTC_FN A load_transposed(const Tile& tile, int row, int byte) {
     const auto unit = [&](int i) -> u32 {
-      return read<u16>(tile.at(row + lane() / 16 * 4 + i, byte + lane() % 16 * 2));
+      return read<u16>(tile.in_block(row, byte, lane() / 16 * 4 + i, lane() % 16 * 2));
     };
     return {{unit(0) | unit(1) << 16, unit(2) | unit(3) << 16}};
   }

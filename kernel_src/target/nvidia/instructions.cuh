@@ -112,7 +112,8 @@ struct AsyncCopy {
       // threadIdx.y is 0. It stops ptxas from keeping part of the address in a uniform register, which
       // together with a cache policy it encodes as an illegal instruction (see test_compile.py).
       asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
-                   :: "r"((shared_address(smem) ^ threadIdx.y) + beyond), "l"(source), "r"(bytes), "l"(evict_first()) : "memory");
+                   :: "r"((shared_address(smem) ^ threadIdx.y) + beyond), "l"(source), "r"(bytes), "l"(evict_first())
+                   : "memory");
     else if constexpr (kBytes == 16)
       asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                    :: "r"(to), "l"(source), "r"(bytes) : "memory");
