@@ -123,6 +123,8 @@ DENSE = [
     Case("e4m3", kv_dtype=E4M3, kv_scales="number", block_size=64, **on("sm_90a", "sm_80")),
     Case("e4m3, large junk", kv_dtype=E4M3, kv_scales="head", heads=(6, 2), filler=LARGE_BYTE, **on("sm_90a", "sm_80")),
     Case("e4m3, 128 heads", kv_dtype=E4M3, kv_scales="one", heads=(128, 1), lengths=(130, 5), **on("sm_90a")),
+    Case("e4m3, rising scores", kv_dtype=E4M3, kv_scales="one", growth=60, lengths=(400, 130), heads=(5, 1), q_len=3),
+    Case("e4m3, sinks and a window", kv_dtype=E4M3, arrays={"sinks": sinks(FP32)}, options={"window": (70, 0)}),
     Case("e4m3 as uint8", kv_dtype=E4M3, kv_scales="one", options={"kv_format": "fp8_e4m3"}, **on("sm_80")),
     Case("e4m3 q and cache", dtype=E4M3, kv_dtype=E4M3, q_scales="one", kv_scales="one", **on("sm_90a", "sm_80")),
     Case(
@@ -194,7 +196,7 @@ SPARSE = [
     Case("batch invariant", topk=600, lengths=(900, 0, 20), options={"batch_invariant": True}),
     Case("softcap", topk=70, q_magnitude=8, options={"softcap": 5.0}, **on("sm_80", "sm_90a")),
     Case("16-bit cache scaled by token", topk=70, kv_scales="token", **on("sm_80", "sm_90a")),
-    Case("e4m3", topk=70, kv_dtype=E4M3, kv_scales="one", **on()),
+    Case("e4m3", topk=70, kv_dtype=E4M3, kv_scales="one", **on("sm_90a")),
     Case("widths 512 and 0", topk=70, dims=(512, 0), **on()),
     Case("flashmla_656", block_size=64, head_axis=True, **FLASHMLA),
     Case("flashmla_656 typed int8, large junk", kv_dtype=INT8, block_size=2, filler=LARGE_BYTE, **FLASHMLA),

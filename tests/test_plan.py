@@ -6,8 +6,10 @@ import pytest
 from rtc_attn import plan_decode
 from rtc_attn.launch.params import TASK_COST
 from rtc_attn.ops import plan_decode as planning
+from tests import mla_cases
 from tests.backends import Reference
 from tests.decode_cases import Case, Inputs
+from tests.oracle import BF16, E4M3
 
 SIZES = {"num_q_heads": 8, "num_kv_heads": 2, "head_dim": 64, "kv_dtype": "bf16"}
 CASE = Case("planned", lengths=(700, 0, 33, 260, 1, 90))
@@ -86,3 +88,32 @@ def test_a_plan_is_updated_in_place(backend):
     np.testing.assert_array_equal(backend.get(cuts), backend.get(plan_for(backend, CASE.lengths)._cuts))
     with pytest.raises(ValueError, match="planned for other sizes"):
         plan_for(backend, CASE.lengths, num_kv_heads=8, out=plan)
+
+
+def test_a_short_batch_leaves_no_part_an_empty_piece():
+    cuts = plan_for(Reference(), (100,))._cuts
+    tiles = cuts[cuts[:, 0] == 0, 1]
+    np.testing.assert_array_equal(tiles, [0] * TASK_COST + list(range(len(tiles) - TASK_COST)))
+
+
+MLA_SIZES = {"num_kv_heads": 1, "head_dim": 576, "mla": True}
+
+
+@pytest.mark.parametrize(("heads", "kv_dtype"), [(16, BF16), (128, BF16), (16, E4M3)])
+def test_an_mla_plan_is_used_and_a_wrong_one_changes_nothing(device, heads, kv_dtype):
+    case = mla_cases.Case("planned", lengths=(300, 0, 33, 100), heads=(heads, 1), kv_dtype=kv_dtype)
+    inputs, sizes = mla_cases.Inputs(case), MLA_SIZES | {"num_q_heads": heads, "kv_dtype": kv_dtype}
+    unplanned, _ = inputs.run(device, out_dtype="fp32")
+    planned, _ = inputs.run(device, out_dtype="fp32", plan=plan_for(device, case.lengths, **sizes))
+    np.testing.assert_array_equal(planned, unplanned)
+
+    wrong = plan_for(device, (200, 0, 0, 0), **sizes)
+    inputs.check(*inputs.run(device, plan=wrong))
+    assert (inputs.run(device, out_dtype="fp32", plan=wrong)[0] != unplanned).any()  # other cuts round otherwise
+
+
+def test_an_mla_plan_takes_a_packed_format_and_refuses_a_narrow_key():
+    sizes = MLA_SIZES | {"num_q_heads": 16, "kv_dtype": "flashmla_656"}
+    assert plan_decode([4096] * 128, **sizes)._cuts.tolist() == [[task, 0] for task in range(129)]
+    with pytest.raises(ValueError, match="head_dim is 192; with mla it needs v_dim, 512"):
+        plan_decode([5], **sizes | {"kv_dtype": "bf16", "head_dim": 192})
