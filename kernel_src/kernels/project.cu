@@ -1,20 +1,18 @@
 // The products of the MLA prolog (prolog/item.cuh), on warp-level matrix instructions. 8-bit operands are widened
 // to fp16 in registers, which is exact.
 //
-// Roles.   A block takes one item, and each warp 32 of its columns.
+// Roles.   A block takes one item, and each warp a `Share` of its columns and runs.
 // Memory.  A ring of kStages steps (prolog/panel.cuh), which all threads load. Going up, a head's w_uk follows
 //          through the same ring, while its nope part waits in a tile of its own.
 // Sync.    One block barrier a step: it has landed, and the one before is free.
-#include "prolog/item.cuh"
-#include "prolog/panel.cuh"
+#include "prolog/exponents.cuh"
 
 namespace rtc {
 
 using Main = Panel<kDtype>;
 using Absorb = Panel<Dtype::bf16>;
-constexpr int kRuns = kStepDepth / 32;
 constexpr int kNopeSteps = kIsUp ? kNopeDim / 64 : 1;
-static_assert(Main::kDepth == kStepDepth && kTileColumns == 32 * kWarps);
+static_assert(Main::kDepth == kStepDepth && (kTeams == 1 || kGroups == 1));
 
 struct Shared {
   struct Stage {
@@ -25,54 +23,18 @@ struct Shared {
     };
   } ring[kStages];
   SharedTile<Dtype::bf16, kIsUp ? kTileTokens : 16, 64 * kNopeSteps> nope;
-  WideMma::Scratch scratch[kWarps];
+  float second_team[kColumnWarps][2 * WideMma::kValues][kTeams == 2 ? kLanes : 1];
+  WideMma::Scratch scratch[kColumnWarps];
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
-
-// The MX scales that a lane needs for one step: a byte for each run, of its tokens and of its columns.
-struct Exponents {
-  static constexpr int kRows = WideMma::kValues / WideMma::kLaneCols;
-  u32 tokens[kGroups][WideMma::kLaneCols], columns[2][kRows];
-
-  // Rows are only two bytes aligned, and the last step may have half its runs.
-  static RTC_FN u32 load(const Tensor& from, u32 row, u32 rows, int step, u32 depth) {
-    const char* first = at(from, min(row, rows - 1)) + kRuns * step;
-    return read<u16>(first) | read<u16>(first + ((step + 1) * kStepDepth <= depth ? 2 : 0)) << 16;
-  }
-
-  RTC_FN Exponents(const Projection& p, const Item& item, int step, int warp) {
-    const Operand& weight = p.weights[item.weight];
-#pragma unroll
-    for (int n = 0; n < kGroups * WideMma::kLaneCols; ++n) {
-      const int g = n / WideMma::kLaneCols, c = n % WideMma::kLaneCols;
-      tokens[g][c] = load(p.x.exponents, item.first_token + 16 * g + WideMma::col(c), p.tokens, step, p.depth);
-    }
-#pragma unroll
-    for (int n = 0; n < 2 * WideMma::kValues; ++n) {
-      const int b = n / WideMma::kValues, i = n % WideMma::kValues;
-      const u32 column = item.first_column + 32 * warp + Main::column(b, i);
-      if (WideMma::lane_col(i) == 0) columns[b][WideMma::lane_row(i)] = load(weight.exponents, column, weight.width, step, p.depth);
-    }
-  }
-
-  static RTC_FN float scale(u32 bytes, int run) { return bit_cast<float>(max((bytes >> 8 * run & 0xff) << 23, 1u << 22)); }
-
-  RTC_FN void add(Sums& sums, const Sums& of_run, int run) const {
-#pragma unroll
-    for (int n = 0; n < kGroups * 2 * WideMma::kValues; ++n) {
-      const int g = n / 2 / WideMma::kValues, b = n / WideMma::kValues % 2, i = n % WideMma::kValues;
-      const float both = scale(tokens[g][WideMma::lane_col(i)], run) * scale(columns[b][WideMma::lane_row(i)], run);
-      sums[g][b].v[i] += of_run[g][b].v[i] * both;
-    }
-  }
-};
 
 struct Warp {
   const Projection& p;
   Shared& smem;
   Item item{p, block_index()};
-  int warp = warp_in_block(), own_steps = item.steps.size();
-  int n = 0;  // steps so far
+  Share share;
+  int own_steps = item.steps.size();
+  int steps_done = 0;
 
   RTC_FN void load_tokens(int index) const {
     if (index >= own_steps) return;
@@ -99,7 +61,7 @@ struct Warp {
                          p.depth - first, weight.width - item.first_column);
     } else if (kIsUp) {
       const Operand& w_uk = p.weights[1];
-      const u32 first = (index - own_steps) % kNopeSteps * 64, channel = (index - own_steps) / kNopeSteps * kTileColumns;
+      const u32 step = index - own_steps, first = step % kNopeSteps * 64, channel = step / kNopeSteps * kTileColumns;
       if (channel < w_uk.width)
         copy_weights<Absorb>(stage.w_uk, at(w_uk.values, item.head, first, channel), w_uk.values.stride[1], 64,
                              w_uk.width - channel);
@@ -122,49 +84,79 @@ struct Warp {
 
   RTC_FN const Shared::Stage& next_step() {
     const auto load = [&](int index) { load_weights(index), load_tokens(index), commit_copies(); };
-    if constexpr (kStages == 1) sync_block(), load(n);
+    if constexpr (kStages == 1) sync_block(), load(steps_done);
     wait_for_copies<max(kStages - 2, 0)>();
     sync_block();
-    if constexpr (kStages > 1) load(n + kStages - 1);
-    return smem.ring[n++ % kStages];
+    if constexpr (kStages > 1) load(steps_done + kStages - 1);
+    return smem.ring[steps_done++ % kStages];
+  }
+
+  // Leaves the totals with the first team, and returns whether this warp is of it.
+  RTC_FN bool join_teams(Sums& sums) const {
+    if constexpr (kTeams == 2) {
+      auto& parts = smem.second_team[share.column_warp];
+      int n = 0;
+      if (share.team == 1) update(sums[0], [&](float x, int, int) { return parts[n++][lane()] = x; });
+      sync_block();
+      n = 0;
+      if (share.team == 0) update(sums[0], [&](float x, int, int) { return x + parts[n++][lane()]; });
+    }
+    return share.team == 0;
   }
 
   RTC_FN void multiply(Sums& sums) {
+    Exponents next;
+    if constexpr (kHasExponents) next.load(p, item, item.steps.begin, share);
 #pragma unroll 1
     for (int step = item.steps.begin; step < item.steps.end; ++step) {
-      if constexpr (kHasExponents) {
-        const Exponents exponents(p, item, step, warp);
-        const Shared::Stage& stage = next_step();
-#pragma unroll 2
-        for (int run = 0; run < kRuns; ++run) {
-          Sums of_run = {};
-          Main::add_run(of_run, stage.x, 32 * run, stage.w, run, warp);
-          exponents.add(sums, of_run, run);
-        }
-      } else {
-        const Shared::Stage& stage = next_step();
+      const Shared::Stage& stage = next_step();
+      const Exponents exponents = next;
+      if constexpr (kHasExponents) next.load(p, item, step + 1, share);
 #pragma unroll
-        for (int run = 0; run < kRuns; ++run) Main::add_run(sums, stage.x, 32 * Main::kSize * run, stage.w, run, warp);
+      for (int run = 0; run < kOwnRuns; ++run) {
+        Sums of_run = {};
+        Main::add_run(kHasExponents ? of_run : sums, stage.x, 0, stage.w, share.first_run + run, share.first_column);
+        if constexpr (kHasExponents) exponents.add(sums, of_run, run);
       }
     }
   }
 
-  // Calls visit(token, column, first, second) for this lane's pairs of sums, with their scales applied.
+  // Calls visit(number, token, column, first, second) for each of this lane's pairs of neighbouring sums.
   template <class Visit>
-  RTC_FN void for_each_pair(const Sums& sums, Visit visit) const {
-    const Operand& weight = p.weights[item.weight];
+  RTC_FN void for_each_pair(Sums& sums, Visit visit) const {
 #pragma unroll
     for (int g = 0; g < kGroups; ++g)
-      Main::for_each_pair(sums[g], [&](int c, int in_warp, float x, float y) {
-        const u32 token = 16 * g + WideMma::col(c), column = 32 * warp + in_warp;
-        if constexpr (Main::kSize == 1 && !kHasExponents) {
-          const float of_token = read<float>(at(p.x.scales, min(item.first_token + token, p.tokens - 1)));
-          const u32 first = min(item.first_column + column, weight.width - 2);
-          x *= of_token * read<float>(at(weight.scales, first));
-          y *= of_token * read<float>(at(weight.scales, first + 1));
-        }
-        visit(token, column, x, y);
+      Main::for_each_pair(sums[g], [&](int n, int c, int column, float& x, float& y) {
+        visit(g * WideMma::kValues + n, 16 * g + WideMma::col(c), share.first_column + column, x, y);
       });
+  }
+
+  // Loads come before all stores, which the compiler must assume to change them.
+  RTC_FN void store(Sums& sums) const {
+    const Operand& weight = p.weights[item.weight];
+    if constexpr (Main::kSize == 1 && !kHasExponents)
+      for_each_pair(sums, [&](int, u32 token, u32 column, float& x, float& y) {
+        const float of_token = read<float>(at(p.x.scales, min(item.first_token + token, p.tokens - 1)));
+        const u32 first = min(item.first_column + column, weight.width - 2);
+        x *= of_token * read<float>(at(weight.scales, first));
+        y *= of_token * read<float>(at(weight.scales, first + 1));
+      });
+
+    if (!kIsUp) {
+      for_each_pair(sums, [&](int, u32 token, u32 column, float x, float y) { item.store_down(p, token, column, x, y); });
+    } else if (share.first_column < kNopeDim) {
+      for_each_pair(sums, [&](int, u32 token, u32 column, float x, float y) {
+        write(smem.nope.at(token, 2 * column), pack<Dtype::bf16>(x, y));
+      });
+    } else if (share.first_column < kHeadColumns) {
+      PairRotation<1> rotations[kGroups * WideMma::kValues];
+      for_each_pair(sums, [&](int n, u32 token, u32 column, float, float) {
+        rotations[n].load(p, item, token, (column - kNopeDim) / 2);
+      });
+      for_each_pair(sums, [&](int n, u32 token, u32 column, float x, float y) {
+        rotations[n].store(p, item, token, (column - kNopeDim) / 2, {x, y});
+      });
+    }
   }
 
   RTC_FN void absorb() {
@@ -175,13 +167,15 @@ struct Warp {
       for (int step = 0; step < kNopeSteps; ++step) {
         const Shared::Stage& stage = next_step();
 #pragma unroll
-        for (int run = 0; run < 2; ++run) Absorb::add_run(query, smem.nope, 128 * step + 64 * run, stage.w_uk, run, warp);
+        for (int run = 0; run < 2 / kTeams; ++run)
+          Absorb::add_run(query, smem.nope, 128 * step, stage.w_uk, share.team + run, share.first_column);
       }
-      const u32 channel = first + 32 * warp;
-      if (channel >= p.weights[1].width) continue;
+      auto& scratch = smem.scratch[share.column_warp];
+      const u32 channel = first + share.first_column;
+      if (!join_teams(query) || channel >= p.weights[1].width) continue;
 #pragma unroll
       for (int g = 0; g < kGroups; ++g)
-        item.query_rows(p, 16 * g).store<Dtype::bf16, 32, 2>(query[g], channel, p.out.dtype, smem.scratch[warp]);
+        item.query_rows(p, 16 * g).store<Dtype::bf16, 32, 2>(query[g], channel, p.out.dtype, scratch);
     }
   }
 
@@ -189,11 +183,7 @@ struct Warp {
     fill_ring();
     Sums sums = {};
     multiply(sums);
-    for_each_pair(sums, [&](u32 token, u32 column, float x, float y) {
-      if (!kIsUp) item.store_down(p, token, column, x, y);
-      else if (32 * warp < kNopeDim) write(smem.nope.at(token, 2 * column), pack<Dtype::bf16>(x, y));
-      else if (32 * warp < kHeadColumns) item.store_rope<1>(p, token, (column - kNopeDim) / 2, {x, y});
-    });
+    if (join_teams(sums)) store(sums);
     if constexpr (kIsUp) absorb();
   }
 };

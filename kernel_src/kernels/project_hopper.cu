@@ -117,34 +117,42 @@ struct Consumer {
       }
   }
 
-  // Of 32 columns. Lanes first trade their pairs, rounded, for four neighbouring ones.
-  RTC_FN void store_rope(const Item& item, u32 token, int first_pair, const WideMma::C* blocks) const {
-    const WideMma::B low = WideMma::to_b<Dtype::bf16>(blocks[0]), high = WideMma::to_b<Dtype::bf16>(blocks[1]);
+  template <int kBlocks>
+  RTC_FN void round_sums(WideMma::B (&to)[kGroups][kBlocks], int first) const {
 #pragma unroll
-    for (int c = 0; c < WideMma::kLaneCols; ++c) {
+    for (int g = 0; g < kGroups; ++g) {
+#pragma unroll
+      for (int b = 0; b < kBlocks; ++b) to[g][b] = WideMma::to_b<Dtype::bf16>(sums[g][first + b]);
+      pin(to[g]);
+    }
+  }
+
+  // Of 32 columns. Lanes first trade their pairs for four neighbouring ones.
+  RTC_FN void store_rope(const Item& item, int group, int block, const WideMma::B& low, const WideMma::B& high) const {
+    const u32 me = fresh_lane(), token = own_token(group) + me / 4, first = 8 * block + me % 4 * 4;
+    PairRotation<4> rotations[2];
+#pragma unroll
+    for (int c = 0; c < 2; ++c) rotations[c].load(p, item, token + 8 * c, first);
+#pragma unroll
+    for (int c = 0; c < 2; ++c) {
       Vector<u32, 4> pairs = {{low.r[c], low.r[2 + c], high.r[c], high.r[2 + c]}};
       WideMma::join_runs(pairs, smem.scratch[warp]);
       float x[8];
 #pragma unroll
       for (int i = 0; i < 8; ++i) x[i] = half_to_float<Dtype::bf16>(pairs[i / 2] >> i % 2 * 16);
-      item.store_rope<4>(p, token + WideMma::col(c), first_pair + lane() % 4 * 4, x);
+      rotations[c].store(p, item, token + 8 * c, first, x);
     }
   }
 
   RTC_FN void absorb(const Item& item) {
-    constexpr int kNopeBlocks = max(kNopeDim / 16, 1);
+    constexpr int kNopeBlocks = kNopeDim / 16;
+    WideMma::B nope[kGroups][max(kNopeBlocks, 1)], rope[kGroups][max(kRopeDim / 16, 2)];
+    round_sums(rope, kNopeBlocks);
 #pragma unroll
     for (int g = 0; g < kGroups; ++g)
 #pragma unroll
-      for (int b = 0; b < kRopeDim / 16; b += 2) store_rope(item, own_token(g), 8 * b, sums[g] + kNopeBlocks + b);
-
-    WideMma::B nope[kGroups][kNopeBlocks];
-#pragma unroll
-    for (int g = 0; g < kGroups; ++g) {
-#pragma unroll
-      for (int b = 0; b < kNopeBlocks; ++b) nope[g][b] = WideMma::to_b<Dtype::bf16>(sums[g][b]);
-      pin(nope[g]);
-    }
+      for (int b = 0; b < kRopeDim / 16; b += 2) store_rope(item, g, b, rope[g][b], rope[g][b + 1]);
+    round_sums(nope, 0);
 
 #pragma unroll 1
     for (u32 channel = 0; channel < p.weights[1].width; channel += 64, ++n) {

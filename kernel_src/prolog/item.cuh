@@ -45,26 +45,39 @@ struct Item {
     }
     return rows;
   }
+};
 
-  // Rotates kCount neighbouring pairs of the rope part, from pair `first` on, into the two halves of the result.
-  template <int kCount>
-  RTC_FN void store_rope(const Projection& p, u32 token, u32 first, const float (&x)[2 * kCount]) const {
-    token += first_token;
+// Rotates kCount neighbouring pairs of a token's rope part, from pair `first` on, into the two halves of the result.
+template <int kCount>
+struct PairRotation {
+  using Halves = Vector<u16, kCount>;
+
+  Halves cos[2], sin[2];
+
+  RTC_FN void load(const Projection& p, const Item& item, u32 token, u32 first) {
+    token = min(item.first_token + token, p.tokens - 1);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      cos[half] = read<Halves>(at(p.cos, token) + 2 * first + half * kRopeDim);
+      sin[half] = read<Halves>(at(p.sin, token) + 2 * first + half * kRopeDim);
+    }
+  }
+
+  RTC_FN void store(const Projection& p, const Item& item, u32 token, u32 first, const float (&x)[2 * kCount]) const {
+    token += item.first_token;
     if (token >= p.tokens) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const u32 channel = half * kRopeDim / 2 + first;
-      const auto cos = read<Vector<u16, kCount>>(at(p.cos, token) + 2 * channel);
-      const auto sin = read<Vector<u16, kCount>>(at(p.sin, token) + 2 * channel);
       Vector<float, kCount> y;
-      Vector<u16, kCount> rounded;
+      Halves rounded;
 #pragma unroll
       for (int m = 0; m < kCount; ++m) {
         const float own = x[2 * m + half], other = half ? x[2 * m] : -x[2 * m + 1];
-        y[m] = own * half_to_float<Dtype::bf16>(cos[m]) + other * half_to_float<Dtype::bf16>(sin[m]);
+        y[m] = own * half_to_float<Dtype::bf16>(cos[half][m]) + other * half_to_float<Dtype::bf16>(sin[half][m]);
         rounded[m] = pack<Dtype::bf16>(y[m], 0);
       }
-      char* row = at(p.rope_out, token, head);
+      char* row = at(p.rope_out, token, item.head);
+      const u32 channel = half * kRopeDim / 2 + first;
       if (p.rope_out.dtype == Dtype::fp32) write(row + 4 * channel, y);
       else write(row + 2 * channel, rounded);
     }

@@ -8,10 +8,18 @@ namespace rtc {
 
 constexpr int kThreads = kWarps * kLanes;
 constexpr int kGroups = kTileTokens / 16;
+constexpr int kColumnWarps = kTileColumns / 32, kTeams = kWarps / kColumnWarps;
+constexpr int kRuns = kStepDepth / 32, kOwnRuns = kRuns / kTeams;  // of 32 values of the summed axis, in a step
 using Sums = WideMma::C[kGroups][2];
 
+// A warp's part of every step. With few tokens there are two teams, which share out the runs.
+struct Share {
+  int team = warp_in_block() / kColumnWarps, column_warp = warp_in_block() % kColumnWarps;
+  int first_column = 32 * column_warp, first_run = team * kOwnRuns;
+};
+
 // The block copies kRows rows of kBytes. Rows from `rows` on and bytes from `bytes` on become zeros, and row r of
-// the tile comes from row source_row(r). The lanes' rows are a multiple of 8 apart, so their addresses differ by constants.
+// the tile comes from row source_row(r). A lane's rows are a multiple of 8 apart, so one address serves.
 template <int kRows, int kBytes, bool kReadOnce = false>
 struct BlockCopy {
   static constexpr int kRowThreads = kBytes / 16, kPassRows = kThreads / kRowThreads;
@@ -31,7 +39,8 @@ struct BlockCopy {
     for (int pass = 0; pass < kPasses; ++pass) {
       const u32 from = source_row(row(pass));
       const bool wanted = from < rows && byte < bytes;
-      if (has(pass)) copies[pass].start(to, wanted ? first + from * stride + byte : first, wanted, pass * kPassRows * 128);
+      const char* source = wanted ? first + from * stride + byte : first;
+      if (has(pass)) copies[pass].start(to, source, wanted, pass * kPassRows * 128);
     }
   }
 
@@ -52,26 +61,29 @@ struct Panel {
   // Operand loads move 16-bit units, so 32 bytes come out as their even ones and their odd ones. The weight's rows
   // are stored to match the tokens', and its columns come out as two blocks of sums.
   static RTC_FN u32 source_row(u32 row) { return kSize == 2 ? row : row / 32 * 32 + row % 16 * 2 + row / 16 % 2; }
-  static RTC_FN int column(int block, int i) { return kSize == 2 ? 16 * block + WideMma::row(i) : 2 * WideMma::row(i) + block; }
-
-  // Calls visit(column, first, second) for each two neighbouring sums of a group that this lane has for a token.
-  template <class Visit>
-  static RTC_FN void for_each_pair(const WideMma::C (&sums)[2], Visit visit) {
-#pragma unroll
-    for (int i = 0; i < WideMma::kValues; ++i)
-      if constexpr (kSize == 1) visit(WideMma::lane_col(i), column(0, i), sums[0].v[i], sums[1].v[i]);
-      else visit(WideMma::lane_col(i), column(i % 2, i & ~1), sums[i % 2].v[i & ~1], sums[i % 2].v[i | 1]);
+  static RTC_FN int column(int block, int i) {
+    return kSize == 2 ? 16 * block + WideMma::row(i) : 2 * WideMma::row(i) + block;
   }
 
-  // sums += 32 values of the summed axis, from `run` times 32 on, of which the tokens' are at `byte`.
+  // Calls visit(number, lane's token, column, first, second) for each two neighbouring sums of a group.
+  template <class Visit>
+  static RTC_FN void for_each_pair(WideMma::C (&sums)[2], Visit visit) {
+#pragma unroll
+    for (int i = 0; i < WideMma::kValues; ++i)
+      if constexpr (kSize == 1) visit(i, WideMma::lane_col(i), column(0, i), sums[0].v[i], sums[1].v[i]);
+      else visit(i, WideMma::lane_col(i), column(i % 2, i & ~1), sums[i % 2].v[i & ~1], sums[i % 2].v[i | 1]);
+  }
+
+  // sums += a run of a step, whose tokens start at byte `first` of their tile.
   template <class TokenTile>
-  static RTC_FN void add_run(Sums& sums, const TokenTile& tokens, int byte, const Weights& weights, int run, int warp) {
+  static RTC_FN void add_run(Sums& sums, const TokenTile& tokens, int first, const Weights& weights, int run, int column) {
+    const int byte = first + 32 * kSize * run;
     WideMma::A w[2][2];  // by half of the run, and block of columns
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto load = [&](int byte) { return WideMma::load_transposed(weights, 32 * run + 16 * half, byte); };
-      if constexpr (kSize == 2) w[half][0] = load(64 * warp), w[half][1] = load(64 * warp + 32);
-      else widen_operand<kType>(load(32 * warp), [&](int odd, const WideMma::A& wide) { w[half][odd] = wide; });
+      if constexpr (kSize == 2) w[half][0] = load(2 * column), w[half][1] = load(2 * column + 32);
+      else widen_operand<kType>(load(column), [&](int odd, const WideMma::A& wide) { w[half][odd] = wide; });
     }
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {

@@ -43,7 +43,7 @@ class ProjectionSpec:
 
     @property
     def is_hopper(self) -> bool:
-        return _is_hopper(self.target, self.shape)
+        return _is_hopper(self.target, self.shape) and self.tokens > 16
 
     @property
     def kernel(self) -> str:
@@ -55,7 +55,12 @@ class ProjectionSpec:
 
     @property
     def warps(self) -> int:
-        return 4 + 4 * self.consumers if self.is_hopper else self.shape.columns // 32
+        return 4 + 4 * self.consumers if self.is_hopper else self._teams * self.shape.columns // 32
+
+    @property
+    def _teams(self) -> int:
+        """With few tokens, one block a processor needs more warps than it has columns for."""
+        return TUNE.get("teams", 2) if self.tokens == 16 and not self.target.is_amd else 1
 
     @property
     def _stage_bytes(self) -> int:
@@ -64,8 +69,10 @@ class ProjectionSpec:
 
     @property
     def _other_bytes(self) -> int:
-        scratch = self.warps * (1024 if self.target.is_amd else 256)
-        return scratch + (0 if self.is_hopper else max(self.tokens * self.shape.nope_dim * 2, 2048))
+        if self.is_hopper:
+            return self.warps * 256
+        for_each_warp = (1024 if self.target.is_amd else 256) + (2048 if self._teams == 2 else 64)
+        return round_up(self.shape.columns // 32 * for_each_warp + max(self.tokens * self.shape.nope_dim * 2, 2048), 128)
 
     @property
     def stages(self) -> int:
@@ -107,5 +114,5 @@ def projection_specs(target: Target, shape: ProjectionShape) -> list[ProjectionS
     """Every kernel that some call with this shape may pick, by rising tile."""
     tiles = [16, 32 if shape.has_exponents else 64]
     if _is_hopper(target, shape):
-        tiles = [64, 128, 256] if shape.columns <= 192 else [64, 128]
+        tiles = [16, 64, 128, 256] if shape.columns <= 192 else [16, 64, 128]
     return [ProjectionSpec(target, shape, tokens) for tokens in tiles]
