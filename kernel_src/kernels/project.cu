@@ -23,6 +23,7 @@ struct Shared {
     };
   } ring[kStages];
   SharedTile<Dtype::bf16, kIsUp ? kTileTokens : 16, 64 * kNopeSteps> nope;
+  Exponents exponents[kStages];
   float second_team[kColumnWarps][2 * WideMma::kValues][kTeams == 2 ? kLanes : 1];
   WideMma::Scratch scratch[kColumnWarps];
 };
@@ -33,26 +34,31 @@ struct Warp {
   Shared& smem;
   Item item{p, block_index()};
   Share share;
-  int own_steps = item.steps.size();
-  int steps_done = 0;
+  u32 own_steps = item.steps.size();
+  u32 steps_done = 0;
 
-  RTC_FN void load_tokens(int index) const {
+  // Past the last token or column, copies repeat others. Past the summed axis, the tokens are zeros.
+  RTC_FN void load_tokens(u32 index) const {
     if (index >= own_steps) return;
-    const u32 first = (item.steps.begin + index) * kStepDepth;
-    BlockCopy<kTileTokens, 128> copy;
-    copy.start(smem.ring[index % kStages].x, at(p.x.values, item.first_token, first), p.x.values.stride[0],
-               p.tokens - item.first_token, (p.depth - first) * Main::kSize, [](u32 row) { return row; });
-    copy.release();
+    const BlockCopy<kTileTokens, 128> copy;
+    const u32 byte = (item.steps.begin + index) * 128 + copy.byte;
+    const bool wanted = byte < p.depth * Main::kSize;
+    copy.start(smem.ring[index % kStages].x, wanted, [&](u32 pass_row) {
+      return at(p.x.values, min(item.first_token + pass_row + copy.row, p.tokens - 1)) + (wanted ? byte : 0);
+    });
+    if constexpr (kHasExponents) smem.exponents[index % kStages].start_copy(p, item, item.steps.begin + index);
   }
 
   template <class Of>
   RTC_FN void copy_weights(typename Of::Weights& to, const char* first, i64 stride, u32 rows, u32 columns) const {
-    BlockCopy<Of::kDepth, kTileColumns * Of::kSize, kTileTokens == 16> copy;
-    copy.start(to, first, stride, rows, columns * Of::kSize, Of::source_row);
-    copy.release();
+    const BlockCopy<Of::kDepth, kTileColumns * Of::kSize, kTileTokens == 16> copy;
+    first += Of::source_row(copy.row) * stride + min(copy.byte, columns * Of::kSize - 16);
+    copy.start(to, true, [&](u32 pass_row) {
+      return pass_row < 64 || pass_row < rows ? first + Of::source_row(pass_row) * stride : first;
+    });
   }
 
-  RTC_FN void load_weights(int index) const {
+  RTC_FN void load_weights(u32 index) const {
     Shared::Stage& stage = smem.ring[index % kStages];
     if (index < own_steps) {
       const Operand& weight = p.weights[item.weight];
@@ -83,7 +89,7 @@ struct Warp {
   }
 
   RTC_FN const Shared::Stage& next_step() {
-    const auto load = [&](int index) { load_weights(index), load_tokens(index), commit_copies(); };
+    const auto load = [&](u32 index) { load_weights(index), load_tokens(index), commit_copies(); };
     if constexpr (kStages == 1) sync_block(), load(steps_done);
     wait_for_copies<max(kStages - 2, 0)>();
     sync_block();
@@ -105,18 +111,18 @@ struct Warp {
   }
 
   RTC_FN void multiply(Sums& sums) {
-    Exponents next;
-    if constexpr (kHasExponents) next.load(p, item, item.steps.begin, share);
 #pragma unroll 1
     for (int step = item.steps.begin; step < item.steps.end; ++step) {
       const Shared::Stage& stage = next_step();
-      const Exponents exponents = next;
-      if constexpr (kHasExponents) next.load(p, item, step + 1, share);
+      const Exponents& exponents = smem.exponents[(steps_done - 1) % kStages];
+      const bool is_half = (step + 1) * kStepDepth > p.depth;
 #pragma unroll
-      for (int run = 0; run < kOwnRuns; ++run) {
+      for (int n = 0; n < kOwnRuns; ++n) {
+        const int run = share.first_run + n;
+        if (kHasExponents && is_half && run >= kRuns / 2) break;  // whose exponents are junk
         Sums of_run = {};
-        Main::add_run(kHasExponents ? of_run : sums, stage.x, 0, stage.w, share.first_run + run, share.first_column);
-        if constexpr (kHasExponents) exponents.add(sums, of_run, run);
+        Main::add_run(kHasExponents ? of_run : sums, stage.x, 0, stage.w, run, share.first_column);
+        if constexpr (kHasExponents) exponents.add(sums, of_run, run, share.first_column);
       }
     }
   }
@@ -143,7 +149,9 @@ struct Warp {
       });
 
     if (!kIsUp) {
-      for_each_pair(sums, [&](int, u32 token, u32 column, float x, float y) { item.store_down(p, token, column, x, y); });
+      for_each_pair(sums, [&](int, u32 token, u32 column, float x, float y) {
+        item.store_down(p, token, column, x, y);
+      });
     } else if (share.first_column < kNopeDim) {
       for_each_pair(sums, [&](int, u32 token, u32 column, float x, float y) {
         write(smem.nope.at(token, 2 * column), pack<Dtype::bf16>(x, y));

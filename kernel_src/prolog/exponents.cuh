@@ -1,47 +1,40 @@
-// The MX scales that a lane needs for its runs of one step: a byte for each run, of its tokens and of its columns.
+// The MX scales of one step: for each token and then each column of a tile, a byte for each of its four runs.
 #pragma once
 #include "prolog/item.cuh"
 #include "prolog/panel.cuh"
 
 namespace rtc {
 
-struct Exponents {
-  static constexpr int kCols = WideMma::kLaneCols, kRows = WideMma::kValues / kCols, kPairs = (kOwnRuns + 1) / 2;
+struct alignas(16) Exponents {
+  static constexpr u32 kCount = kTileTokens + kTileColumns;
 
-  u16 tokens[kGroups][kCols][kPairs], columns[2][kRows][kPairs];
+  u8 bytes[kHasExponents ? kCount : 4][4];
 
-  // Past the end, where the values are zeros, any real scale will do.
-  RTC_FN void load(const Projection& p, const Item& item, int step, const Share& share) {
-    const u32 first_run = step * kRuns + share.first_run;
-    const auto load_row = [&](u16 (&to)[kPairs], const Tensor& from, u32 row, u32 rows) {
-#pragma unroll
-      for (int n = 0; n < kPairs; ++n)
-        to[n] = read<u16>(at(from, min(row, rows - 1)) + min(first_run + 2 * n, p.depth / 32 - 2));
-    };
+  RTC_FN void start_copy(const Projection& p, const Item& item, u32 step) {
     const Operand& weight = p.weights[item.weight];
 #pragma unroll
-    for (int g = 0; g < kGroups; ++g)
-#pragma unroll
-      for (int c = 0; c < kCols; ++c)
-        load_row(tokens[g][c], p.x.exponents, item.first_token + 16 * g + WideMma::col(c), p.tokens);
-#pragma unroll
-    for (int n = 0; n < 2 * WideMma::kValues; ++n) {
-      const int b = n / WideMma::kValues, i = n % WideMma::kValues;
-      const u32 column = item.first_column + share.first_column + Panel<kDtype>::column(b, i);
-      if (WideMma::lane_col(i) == 0) load_row(columns[b][WideMma::lane_row(i)], weight.exponents, column, weight.width);
+    for (u32 first = 0; first < kCount; first += kThreads) {
+      const u32 n = first + thread_index();
+      if (n >= kCount) continue;
+      const u32 token = min(item.first_token + n, p.tokens - 1);
+      const u32 column = min(item.first_column + n - kTileTokens, weight.width - 1);
+      const char* row = n < kTileTokens ? at(p.x.exponents, token) : at(weight.exponents, column);
+      AsyncCopy<4> copy;
+      copy.start(bytes[n], row + 4 * step, true);
+      copy.release();
     }
   }
 
-  static RTC_FN float scale(const u16 (&bytes)[kPairs], int run) {
-    return bit_cast<float>(max((u32(bytes[run / 2]) >> run % 2 * 8 & 0xff) << 23, 1u << 22));  // the last is 2^-127
-  }
+  // A byte of 0 counts as 0, and not as 2^-127.
+  RTC_FN float scale(int n, int run) const { return bit_cast<float>(u32(bytes[n][run]) << 23); }
 
-  RTC_FN void add(Sums& sums, const Sums& of_run, int run) const {
+  RTC_FN void add(Sums& sums, const Sums& of_run, int run, int first_column) const {
 #pragma unroll
     for (int n = 0; n < kGroups * 2 * WideMma::kValues; ++n) {
       const int g = n / 2 / WideMma::kValues, b = n / WideMma::kValues % 2, i = n % WideMma::kValues;
-      const float both = scale(tokens[g][WideMma::lane_col(i)], run) * scale(columns[b][WideMma::lane_row(i)], run);
-      sums[g][b].v[i] += of_run[g][b].v[i] * both;
+      const int token = 16 * g + WideMma::col(WideMma::lane_col(i));
+      const int column = first_column + Panel<kDtype>::column(b, i);
+      sums[g][b].v[i] += of_run[g][b].v[i] * (scale(token, run) * scale(kTileTokens + column, run));
     }
   }
 };

@@ -18,33 +18,24 @@ struct Share {
   int first_column = 32 * column_warp, first_run = team * kOwnRuns;
 };
 
-// The block copies kRows rows of kBytes. Rows from `rows` on and bytes from `bytes` on become zeros, and row r of
-// the tile comes from row source_row(r). A lane's rows are a multiple of 8 apart, so one address serves.
+// The block copies kRows rows of kBytes, in passes. A lane's rows are a multiple of 8 apart, so one address serves.
 template <int kRows, int kBytes, bool kReadOnce = false>
 struct BlockCopy {
   static constexpr int kRowThreads = kBytes / 16, kPassRows = kThreads / kRowThreads;
   static constexpr int kPasses = (kRows + kPassRows - 1) / kPassRows;
   static_assert(kThreads % kRowThreads == 0 && kPassRows % 8 == 0);
 
-  AsyncCopy<16, kReadOnce> copies[kPasses];
+  u32 row = thread_index() / kRowThreads, byte = thread_index() % kRowThreads * 16;  // this lane's, in the first pass
 
-  static RTC_FN u32 row(int pass) { return thread_index() / kRowThreads + pass * kPassRows; }
-  static RTC_FN bool has(int pass) { return (pass + 1) * kPassRows <= kRows || row(pass) < kRows; }
-
-  template <class Tile, class SourceRow>
-  RTC_FN void start(Tile& tile, const char* first, i64 stride, u32 rows, u32 bytes, SourceRow source_row) {
-    const u32 byte = thread_index() % kRowThreads * 16;
-    char* to = opaque(tile.at(row(0), byte));
+  // source(first row of a pass) is this lane's address. Unless `wanted`, it copies zeros.
+  template <class Tile, class Source>
+  RTC_FN void start(Tile& tile, bool wanted, Source source) const {
+    const auto has = [&](int pass) { return (pass + 1) * kPassRows <= kRows || row + pass * kPassRows < kRows; };
+    AsyncCopy<16, kReadOnce> copies[kPasses];
+    char* to = opaque(tile.at(row, byte));
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const u32 from = source_row(row(pass));
-      const bool wanted = from < rows && byte < bytes;
-      const char* source = wanted ? first + from * stride + byte : first;
-      if (has(pass)) copies[pass].start(to, source, wanted, pass * kPassRows * 128);
-    }
-  }
-
-  RTC_FN void release() const {
+    for (int pass = 0; pass < kPasses; ++pass)
+      if (has(pass)) copies[pass].start(to, source(pass * kPassRows), wanted, pass * kPassRows * 128);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass)
       if (has(pass)) copies[pass].release();

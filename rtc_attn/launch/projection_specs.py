@@ -11,7 +11,6 @@ from rtc_attn.launch.tiles import round_up
 NOPE_DIMS = (64, 128, 192)
 ROPE_DIMS = (32, 64)
 DOWN_COLUMNS = 192
-MAX_STAGES = 7
 ROOM_FOR_NORMS = 8192  # bytes of shared memory, so that the up projection can start beside the kernel before it
 TUNE: dict[str, int] = {}
 
@@ -65,7 +64,8 @@ class ProjectionSpec:
     @property
     def _stage_bytes(self) -> int:
         row_bytes = round_up(self.shape.columns * self.shape.dtype.itemsize, 128)
-        return self.tokens * 128 + self.shape.step_depth * row_bytes
+        exponents = 4 * (self.tokens + self.shape.columns) if self.shape.has_exponents else 32
+        return self.tokens * 128 + self.shape.step_depth * row_bytes + round_up(exponents, 128) * (not self.is_hopper)
 
     @property
     def _other_bytes(self) -> int:
@@ -78,7 +78,7 @@ class ProjectionSpec:
     def stages(self) -> int:
         """AMD copies through registers, so a second hides nothing."""
         room = self.target.shared_bytes - self._other_bytes - ROOM_FOR_NORMS * (self.tokens <= 64)
-        return 1 if self.target.is_amd else min(room // self._stage_bytes, TUNE.get("stages", MAX_STAGES))
+        return 1 if self.target.is_amd else min(room // self._stage_bytes, TUNE.get("stages", 6 if self.is_hopper else 4))
 
     @property
     def shared_bytes(self) -> int:

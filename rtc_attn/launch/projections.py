@@ -10,9 +10,10 @@ from rtc_attn.launch.params import Tensor, tensor
 from rtc_attn.launch.program import Chip, Program
 from rtc_attn.launch.projection_params import HopperProjection, Operand, Projection
 from rtc_attn.launch.projection_specs import TUNE, ProjectionShape, ProjectionSpec, projection_specs
-from rtc_attn.launch.rows import copied
+from rtc_attn.launch.rows import copied, launch_convert
 from rtc_attn.launch.structs import TensorMap
-from rtc_attn.launch.tiles import ceil_div
+from rtc_attn.launch.tiles import ceil_div, round_up
+from rtc_attn.problems import Convert
 from rtc_attn.prolog_problem import Factor, UpProjection
 from rtc_attn.views import View
 
@@ -60,9 +61,12 @@ def _readable(program: Program, view: View) -> View:
 
 
 def _operand(program: Program, factor: Factor[View]) -> Operand:
-    exponents = factor.exponents
-    if exponents and not (exponents.strides[1] == 1 and exponents.is_aligned(2, slice(1))):
-        exponents = copied(program, exponents, exponents.dtype)
+    exponents = factor.exponents  # which are read four at a time
+    if exponents and (exponents.strides[1] != 1 or exponents.shape[1] % 4 or not exponents.is_aligned(4, slice(1))):
+        rows, runs = exponents.shape
+        padded = program.scratch(exponents.dtype, rows, round_up(runs, 4))
+        launch_convert(program, Convert(exponents, padded.relaid(exponents.shape, padded.strides), None, divides=False))
+        exponents = padded
     return Operand(tensor(factor.values), tensor(factor.scales), tensor(exponents), factor.values.shape[-1])
 
 
