@@ -124,6 +124,8 @@ def test_a_bad_record_is_refused_by_line(tmp_path, text, message):
         ("--mla --arch sm_90a --mla-row 64+8 --dtype int8", "the rope width of --mla-row is 8; int8 needs"),
         ("--mla --arch sm_90a --dtype fp16 --rope-dtype bf16", "--rope-dtype is bf16"),
         ("--mla --arch sm_90a --block-size 64", "MLA's kernels serve every block size"),
+        ("--arch sm_90a --prolog 512+64", "'512+64' is not one of the nope+rope head sizes 64+32"),
+        ("--arch sm_90a --weight-dtype fp16", "'fp16' is not one of bf16, int8, fp8_e4m3 or mxfp8"),
         ("--from nowhere.jsonl", "does not exist"),
     ],
 )

@@ -219,6 +219,18 @@ def test_batched_and_strided_inputs_give_the_same_bits(place, weights):
     batched.assert_holds(Exact(a))
 
 
+def test_a_cache_may_have_gaps_and_be_misaligned(backend):
+    a = draw(0, 5)
+    cache, memory = Cache.of(a), junk((2, BLOCK_SIZE, 1153), BF16)
+    placed = backend.put(memory)
+    given = {name: backend.put(x) for name, x in a.items()}
+    mla_prolog(**given, kv_cache=(placed[..., 1:1024:2], placed[..., 1025:1089]), slots=cache.slots.tolist())
+    memory, exact = backend.get(placed), Exact(a)
+    assert_part(memory[..., 1:1024:2].copy(), cache.slots, exact.latent)
+    assert_part(memory[..., 1025:1089], cache.slots, exact.rope)
+    assert (np.delete(memory.view(np.uint16), np.r_[1:1024:2, 1025:1089], -1) == 0xFFFF).all()
+
+
 def test_one_value_serves_as_a_scale(unemulated):
     a = draw(2, 5)
     a |= {name: a[name][:1, :1].copy() for name in ("x_scale", "w_dq_scale", "w_dkv_scale", "w_uq_scale", "smooth")}

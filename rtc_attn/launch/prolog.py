@@ -130,7 +130,7 @@ def _launch_norm(program: Program, problem: MlaProlog[View], down: View, slots: 
     pages, block_size = write.latent.values.shape[:2]
     norm = prolog_params.PrologNormParams(
         down=down.address,
-        split_stride=down.strides[0],
+        split_stride=down.strides[0] if splits > 1 else 0,
         token_stride=down.strides[1],
         splits=splits,
         tokens=tokens,
@@ -160,11 +160,11 @@ def _norm(norm: Norm[View]) -> prolog_params.RmsNorm:
 
 
 def _key_part(write: CacheWrite[View], part: CachePart[View]) -> prolog_params.KeyPart:
-    scaling = Scaling.multiply if write.multiplies else Scaling.divide
     return prolog_params.KeyPart(
         cache=tensor(part.values),
         scale=tensor(part.scale),
-        scaling=Scaling.none if part.scale is None or write.grouping else scaling,
+        scaling=Scaling.multiply if write.multiplies or part.scale is None else Scaling.divide,
         width=math.prod(part.values.shape[2:]),
         run_bits=(part.values.shape[3] - 1).bit_length(),
+        is_plain=part.values.dtype is Dtype.bf16 and part.scale is None and part.values.has_vector_rows,
     )

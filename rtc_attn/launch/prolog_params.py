@@ -46,13 +46,14 @@ class KeyPart:
     scaling: Scaling
     width: I32
     run_bits: I32  # a run has 2^run_bits channels, or the whole row if that is fewer
+    is_plain: I32  # bf16 with no scale, in runs that are dense and aligned
 
 
 @dataclass(frozen=True)
 class PrologNormParams:
     down: Pointer  # fp32 [split, token, cq and latent and rope]
-    split_stride: I64
-    token_stride: I64
+    split_stride: U32
+    token_stride: U32
     splits: I32
     tokens: I32
     block_tokens: I32
