@@ -11,6 +11,7 @@ from cli import main
 from rtc_attn import CompileError
 from rtc_attn.dtypes import Dtype
 from rtc_attn.launch.mla_specs import MlaShape
+from rtc_attn.launch.projection_specs import ProjectionShape
 from rtc_attn.launch.specs import HeadShape, PrefillShape, helper_specs, packed_shapes, prefill_specs, serving_specs
 from rtc_attn.launch.targets import TARGETS
 from rtc_attn.runtime import build, cache
@@ -35,6 +36,10 @@ MLA_RECORD = """\
 {"format": 1, "kernel": "mla_hopper", "arch": "sm_90a", "dtype": "fp16", "kv_dtype": "fp8_e4m3", "rope_dtype": "bf16", \
 "latent_dim": 448, "rope_dim": 64, "v_dim": 512, "group_scales": "exponents"}
 """
+PROLOG_RECORD = (
+    '{"format": 1, "kernel": "project", "arch": "sm_90a", "dtype": "fp8_e4m3", "has_exponents": true, '
+    '"nope_dim": 128, "rope_dim": 64}\n'
+)
 
 
 def run(*args, status=0):
@@ -74,7 +79,8 @@ def test_the_format_of_a_record(tmp_path, monkeypatch):
     record(prefill_specs(hopper, PrefillShape(Dtype.fp8_e4m3, Dtype.fp8_e4m3, 32, 16))[-1])
     record(serving_specs(TARGETS["sm_80"], MlaShape(Dtype.fp16, Dtype.int8, Dtype.fp16, 48, 24, 48))[0])
     record(serving_specs(hopper, *packed_shapes(Dtype.fp16)["flashmla_584"])[-1])
-    assert path.read_text() == RECORD + PREFILL_RECORD + MLA_RECORD
+    record(serving_specs(hopper, ProjectionShape(Dtype.fp8_e4m3, True, 128, 64))[0])
+    assert path.read_text() == RECORD + PREFILL_RECORD + MLA_RECORD + PROLOG_RECORD
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -104,6 +110,8 @@ def test_a_record_is_read_as_editors_save_it(tmp_path, encoding):
         (MLA_RECORD.replace('"v_dim": 48', '"v_dim": 32'), 'line 1: "v_dim" is 32'),
         (MLA_RECORD.replace('"none"', "[]"), 'line 1: "group_scales" is []; it needs none, floats or exponents'),
         (MLA_RECORD.replace("exponents", "floats"), "line 2: \"group_scales\" is 'floats', but no packed row"),
+        (PROLOG_RECORD.replace("fp8_e4m3", "int8"), 'line 1: "has_exponents" is True; it needs false'),
+        (PROLOG_RECORD.replace("64", "0"), 'line 1: "nope_dim" and "rope_dim" are 128 and 0'),
     ],
 )
 def test_a_bad_record_is_refused_by_line(tmp_path, text, message):

@@ -219,6 +219,26 @@ def test_batched_and_strided_inputs_give_the_same_bits(place, weights):
     batched.assert_holds(Exact(a))
 
 
+def test_weights_may_be_slices_of_wider_ones(backend):
+    """As a model keeps them: both down weights side by side, and w_uk beside the value projection."""
+    a = draw(0, 5)
+    down, per_head = backend.put((np.hstack([a["w_dq"], a["w_dkv"]]), np.hstack([a["w_uk"], junk((3, 8, 512), BF16)])))
+    cache, exact = Cache.of(a), Exact(a)
+    assert_queries(
+        exact, *cache.run(backend, a | {"w_dq": down[:, :192], "w_dkv": down[:, 192:], "w_uk": per_head[:, :64]})
+    )
+    cache.assert_holds(exact)
+
+
+@pytest.mark.parametrize("name", ["w_dq", "w_dkv", "w_uq", "w_uk"])
+def test_a_transposed_weight_is_refused_before_the_cache_is_written(device, name):
+    a = changed(0, **{name: np.asfortranarray})
+    a = {key: device.put(x) for key, x in a.items()}
+    with pytest.raises(ValueError, match=f"{name} starts .* a weight is never copied"):
+        mla_prolog(**a)
+    assert (device.get(a["kv_cache"]).view(np.uint8) == 0xFF).all()
+
+
 def test_a_cache_may_have_gaps_and_be_misaligned(backend):
     a = draw(0, 5)
     cache, memory = Cache.of(a), junk((2, BLOCK_SIZE, 1153), BF16)
