@@ -117,3 +117,13 @@ def test_an_mla_plan_takes_a_packed_format_and_refuses_a_narrow_key():
     assert plan_decode([4096] * 128, **sizes)._cuts.tolist() == [[task, 0] for task in range(129)]
     with pytest.raises(ValueError, match="head_dim is 192; with mla it needs v_dim, 512"):
         plan_decode([5], **sizes | {"kv_dtype": "bf16", "head_dim": 192})
+    with pytest.raises(ValueError, match="flashmla_656 needs 576 and 512"):
+        plan_decode([5], **sizes | {"head_dim": 512})
+
+
+def test_an_mla_plan_suits_the_kernel_that_scales_pick(device):
+    """That kernel has shorter tiles than the one for a single scale."""
+    case = mla_cases.Case("planned", lengths=(700,), kv_dtype=E4M3, kv_scales=("number", None))
+    inputs, plan = mla_cases.Inputs(case), plan_for(device, case.lengths, **MLA_SIZES, num_q_heads=16, kv_dtype=E4M3)
+    planned, unplanned = (inputs.run(device, out_dtype="fp32", plan=one)[0] for one in (plan, None))
+    np.testing.assert_array_equal(planned, unplanned)

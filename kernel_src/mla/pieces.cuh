@@ -86,8 +86,10 @@ struct Pieces {
   // A whole warp finds the share, and describes its first `count` pieces.
   RTC_FN void open(const Mla& p, int count) {
     const u32 index = block_index() / p.columns, column_index = block_index() % p.columns;
-    Share found = find_share(p.batch, p.schedule, kTileKeys, index);
-    if (p.keeps_tasks_whole) found.from.tile = found.to.tile = 0;
+    Share found = find_share(p.batch, p.schedule, kCutKeys, index);
+    const auto in_tiles = [&](i64 cut) { return p.keeps_tasks_whole ? 0 : ceil_div<i64>(cut * kCutKeys, kTileKeys); };
+    found.from.tile = in_tiles(found.from.tile);
+    found.to.tile = in_tiles(found.to.tile);
     if (lane() == 0) {
       share = found;
       column = Column::number(p, column_index);

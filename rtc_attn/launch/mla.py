@@ -24,6 +24,11 @@ GROUP_SCALES = {Dtype.fp32: GroupScales.floats, Dtype.uint8: GroupScales.exponen
 
 def launch_mla(program: Program, problem: Mla[View]) -> None:
     for cache in (problem.cache, *(one.cache for one in problem.lists)):
+        page_stride, scales = cache.latent.values.strides[0], cache.group_scales
+        if scales and cache.latent.values.shape[0] > 1 and page_stride % 16:
+            raise ValueError(
+                f"{scales.name} has {page_stride} bytes from page to page; pad its pages to a multiple of 16"
+            )
         check_cache(cache.latent.values)
         check_cache(cache.rope.values)
     if problem.out.size:

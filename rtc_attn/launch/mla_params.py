@@ -8,6 +8,10 @@ from rtc_attn.launch.row_params import Tokens
 from rtc_attn.launch.structs import I32, I64, U32, Map
 from rtc_attn.problems import GroupScales
 
+CUT_KEYS = 32  # the tile that schedules count in, so that a plan suits whichever kernel a call picks
+
+CONSTANTS: dict[str, int | float] = {"kCutKeys": CUT_KEYS}
+
 
 @dataclass(frozen=True)
 class KeyPool:

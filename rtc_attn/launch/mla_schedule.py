@@ -12,6 +12,7 @@ from rtc_attn.problems import MAX_LENGTH, Batch, Mla, Packing
 from rtc_attn.views import View
 
 MAX_WAVES = 4
+TOLERATED_IDLE = 1 / 8  # of the chip
 INVARIANT_PARTIAL_ROWS = 512  # of a sequence; each takes 2 KB of scratch
 
 
@@ -27,17 +28,19 @@ def balanced_parts(chip: Chip, spec: MlaSpec, columns: int, tasks: int) -> int:
     A cut costs more than a few idle processors do, so a count is preferred that cuts no tasks of equal length.
     """
     places = [waves * chip.processors * spec.tiles.resident for waves in range(1, MAX_WAVES + 1)]
-    most = next((n // columns for n in places if n % columns <= n // 8), 1)
+    most = max(min(places, key=lambda n: max(n % columns / n, TOLERATED_IDLE)) // columns, 1)
     return next((parts for parts in range(most, most - most // 20 - 1, -1) if tasks % parts == 0), most)
 
 
 def dense_tasks(chip: Chip, shape: MlaShape, problem: Mla[View], gqa_ratio: int) -> Batch[View]:
-    """A task of a packed q has as many tokens as fill a block, unless the call looks like one of decodes alone."""
+    """A task of a packed q has as many tokens as fill a block, or as its longest sequence seems to have."""
     batch, longest = problem.batch, problem.hints.longest_q
-    is_decode = longest == 1 if longest else batch.q_rows <= batch.sequences
-    if batch.packing is Packing.batched or (is_decode and not problem.batch_invariant):
+    if batch.packing is Packing.batched:
         return batch
-    return replace(batch, q_len=max(row_choices(chip.target, shape)[-1] // gqa_ratio, 1))
+    tokens = max(row_choices(chip.target, shape)[-1] // gqa_ratio, 1)
+    if not problem.batch_invariant and (longest or batch.q_rows <= batch.sequences):
+        tokens = min(tokens, longest or 1)
+    return replace(batch, q_len=tokens)
 
 
 def list_tasks(problem: Mla[View]) -> Batch[View]:
@@ -57,7 +60,7 @@ def schedule_of(chip: Chip, spec: MlaSpec, problem: Mla[View], batch: params.Bat
         has_many_tasks = spec.sparse or batch.packing is not Packing.batched
         splits = 1 if has_many_tasks else INVARIANT_PARTIAL_ROWS // (batch.q_len * problem.out.shape[2])
     elif problem.hints.num_splits:
-        splits = min(problem.hints.num_splits, 2 * MAX_WAVES * parts // batch.tasks)
+        splits = min(problem.hints.num_splits, 2 * MAX_WAVES * chip.processors // (batch.tasks * columns))
     else:
         return balanced_schedule(batch, parts, problem.plan)
     return fixed_schedule(batch, splits)

@@ -8,6 +8,7 @@ import numpy as np
 
 from rtc_attn.dtypes import HALVES, INDICES, QUANTIZED, Dtype
 from rtc_attn.launch import decode
+from rtc_attn.launch.mla_params import CUT_KEYS
 from rtc_attn.launch.mla_schedule import balanced_parts, mla_spec
 from rtc_attn.launch.mla_specs import MAX_ROPE_DIM, MlaShape
 from rtc_attn.launch.params import TASK_COST
@@ -54,14 +55,14 @@ def plan_decode(
     out: DecodePlan | None = None,
     mla: bool = False,
 ) -> DecodePlan:
-    """Divide the keys of a batch evenly over the GPU, for `paged_attention(..., plan=)`.
+    """Divide the keys of a batch evenly over the GPU, for the `plan` of `paged_attention` or `mla_attention`.
 
     Without a plan, each call does this itself. A plan for other lengths or shapes gives the same result, more slowly.
 
     Args:
         seq_lens, window, chunk, kv_starts: as `paged_attention` will get them.
         num_q_heads, num_kv_heads, head_dim, v_dim, q_len: the sizes of q and the caches.
-        kv_dtype: the caches' dtype or `kv_format`.
+        kv_dtype: the caches' dtype or `kv_format`; of an MLA pair, the latent part's.
         out: an earlier plan for the same sizes, to update in place, as a graph that captured it needs.
         mla: plan for `mla_attention`. `head_dim` is then the whole key's width, and `v_dim` is 512 by default.
     """
@@ -93,7 +94,7 @@ def _check(
     if check_flag("mla", is_mla):
         latent_spec = mla_spec(chip, _mla_shape(args, kv_dtype, head_dim, v_dim), q_len * gqa_ratio)
         columns = kv_heads * ceil_div(q_len * gqa_ratio, latent_spec.rows)
-        parts, tile_keys = balanced_parts(chip, latent_spec, columns, count), latent_spec.tiles.keys
+        parts, tile_keys = balanced_parts(chip, latent_spec, columns, count), CUT_KEYS
     else:
         dtype = _cache_dtype(args, kv_dtype)
         check_head_dim("head_dim", head_dim, dtype)
@@ -112,11 +113,18 @@ def _cache_dtype(args: Arguments, kv_dtype: object) -> Dtype:
 
 def _mla_shape(args: Arguments, kv_dtype: object, head_dim: int, v_dim: int) -> MlaShape:
     if isinstance(kv_dtype, str) and (packed := packed_shapes(Dtype.bf16).get(kv_dtype)):
+        sizes = (packed[0].latent_dim + packed[0].rope_dim, packed[0].v_dim)
+        if (head_dim, v_dim) != sizes:
+            raise ValueError(
+                f"head_dim and v_dim are {head_dim} and {v_dim}; {kv_dtype} needs {sizes[0]} and {sizes[1]}"
+            )
         return packed[0]
     dtype = _cache_dtype(args, kv_dtype)
     check_head_dim("v_dim", v_dim, dtype)
-    if not 0 <= head_dim - v_dim <= MAX_ROPE_DIM:
-        raise ValueError(f"head_dim is {head_dim}; with mla it needs v_dim, {v_dim}, and up to {MAX_ROPE_DIM} more")
+    if head_dim - v_dim not in range(0, MAX_ROPE_DIM + 1, 8):
+        raise ValueError(
+            f"head_dim is {head_dim}; with mla it needs v_dim, {v_dim}, plus a multiple of 8 up to {MAX_ROPE_DIM}"
+        )
     return MlaShape(Dtype.bf16, dtype, dtype, v_dim, head_dim - v_dim, v_dim)
 
 

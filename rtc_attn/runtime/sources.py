@@ -31,7 +31,7 @@ def _header(*declarations: str) -> str:
 @functools.cache
 def _params_header() -> str:
     structs = map(declare, params.DECLARED + row_params.DECLARED + mla_params.DECLARED)
-    return _header(*structs, declare_constants(params.CONSTANTS | row_params.CONSTANTS))
+    return _header(*structs, declare_constants(params.CONSTANTS | row_params.CONSTANTS | mla_params.CONSTANTS))
 
 
 @functools.cache
