@@ -5,7 +5,10 @@ from rtc_attn.ops.append_kv import append_kv
 from rtc_attn.ops.append_mla_kv import append_mla_kv
 from rtc_attn.ops.apply_rope import apply_rope
 from rtc_attn.ops.attention import attention
+from rtc_attn.ops.block_attention import block_attention
 from rtc_attn.ops.cache_slots import cache_slots
+from rtc_attn.ops.copy_kv import copy_kv
+from rtc_attn.ops.gather_kv import gather_kv
 from rtc_attn.ops.merge_states import merge_states
 from rtc_attn.ops.mla_attention import mla_attention
 from rtc_attn.ops.paged_attention import paged_attention
@@ -23,8 +26,11 @@ __all__ = [
     "append_mla_kv",
     "apply_rope",
     "attention",
+    "block_attention",
     "cache_slots",
+    "copy_kv",
     "dequantize",
+    "gather_kv",
     "merge_states",
     "mla_attention",
     "paged_attention",

@@ -11,6 +11,8 @@ struct Turn {
   Quad cos, sin;
   bool interleaved;
 
+  RTC_FN Turn(const Quad& cos, const Quad& sin, bool interleaved) : cos(cos), sin(sin), interleaved(interleaved) {}
+
   RTC_FN Turn(const Rotation& rotation, u64 position, u32 first) : interleaved(rotation.interleaved) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

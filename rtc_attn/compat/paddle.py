@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import numbers
 from typing import Any
 
-from rtc_attn.compat.flash_forward import forward, longest
-from rtc_attn.ops.operation import hashable
+import numpy as np
 
-__all__ = ["flash_attention_v3_varlen", "flash_attn_varlen_func"]
+from rtc_attn.compat.flash_forward import forward, longest
+from rtc_attn.compat.paddle_block import BLOCK_ATTENTION
+from rtc_attn.ops.arguments import check_integer
+from rtc_attn.ops.operation import hashable, read_on_host
+
+__all__ = ["blha_get_max_len", "block_multihead_attention", "flash_attention_v3_varlen", "flash_attn_varlen_func"]
 
 
 def flash_attn_varlen_func(
@@ -62,3 +67,112 @@ def flash_attn_varlen_func(
 
 
 flash_attention_v3_varlen = flash_attn_varlen_func
+
+
+def block_multihead_attention(
+    qkv: Any,
+    key_cache: Any,
+    value_cache: Any,
+    seq_lens_encoder: Any,
+    seq_lens_decoder: Any,
+    seq_lens_this_time: Any,
+    padding_offsets: Any,
+    cum_offsets: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    block_tables: Any,
+    pre_key_cache: Any = None,
+    pre_value_cache: Any = None,
+    cache_k_quant_scales: Any = None,
+    cache_v_quant_scales: Any = None,
+    cache_k_dequant_scales: Any = None,
+    cache_v_dequant_scales: Any = None,
+    qkv_out_scale: Any = None,
+    qkv_bias: Any = None,
+    out_shift: Any = None,
+    out_smooth: Any = None,
+    max_enc_len_this_time: Any = None,
+    max_dec_len_this_time: Any = None,
+    rope_emb: Any = None,
+    mask: Any = None,
+    tgt_mask: Any = None,
+    max_seq_len: int = -1,
+    block_size: int = 64,
+    use_neox_style: bool = False,
+    use_dynamic_cachekv_quant: bool = False,
+    quant_round_type: int = 1,
+    quant_max_bound: float = 127.0,
+    quant_min_bound: float = -127.0,
+    out_scale: float = -1,
+    compute_dtype: str = "default",
+    rope_theta: float = 10000.0,
+) -> tuple[Any, Any, Any, Any]:
+    """`rtc_attn.block_attention` with Paddle's conventions. Returns (out, qkv, key_cache, value_cache).
+
+    `cu_seqlens_q` alone tells whose each row is, so the other arguments that say the same are not read.
+    """
+    arrays = {
+        "qkv": qkv,
+        "key_cache": key_cache,
+        "value_cache": value_cache,
+        "seq_lens_encoder": seq_lens_encoder,
+        "seq_lens_decoder": seq_lens_decoder,
+        "cu_seqlens_q": cu_seqlens_q,
+        "block_tables": block_tables,
+        "pre_key_cache": pre_key_cache,
+        "pre_value_cache": pre_value_cache,
+        "cache_k_quant_scales": cache_k_quant_scales,
+        "cache_v_quant_scales": cache_v_quant_scales,
+        "cache_k_dequant_scales": cache_k_dequant_scales,
+        "cache_v_dequant_scales": cache_v_dequant_scales,
+        "qkv_out_scale": qkv_out_scale,
+        "qkv_bias": qkv_bias,
+        "out_shift": out_shift,
+        "out_smooth": out_smooth,
+        "rope_emb": rope_emb,
+        "mask": mask,
+        "tgt_mask": tgt_mask,
+    }
+    options = {
+        "may_prefill": _may_be_positive("max_enc_len_this_time", max_enc_len_this_time),
+        "block_size": block_size,
+        "use_neox_style": use_neox_style,
+        "use_dynamic_cachekv_quant": use_dynamic_cachekv_quant,
+        "quant_round_type": quant_round_type,
+        "quant_max_bound": quant_max_bound,
+        "quant_min_bound": quant_min_bound,
+        "out_scale": out_scale,
+        "compute_dtype": compute_dtype,
+        "rope_theta": rope_theta,
+    }
+    return BLOCK_ATTENTION(arrays, options)["out"], qkv, key_cache, value_cache
+
+
+def blha_get_max_len(seq_lens_encoder: Any, seq_lens_decoder: Any, batch_size: Any) -> tuple[Any, Any]:
+    """The longest prompt and the longest cached length, as NumPy int32 [1]. It waits for the GPU, as upstream does.
+
+    `batch_size` is an array whose first size is B, as upstream has it, or that number.
+    """
+    count = check_integer("batch_size", next(iter(getattr(batch_size, "shape", ())), batch_size), 0)
+
+    def largest(name: str, array: Any) -> Any:
+        lengths = _integers(name, read_on_host(name, array))
+        if lengths.size < count:
+            raise ValueError(f"{name} has {lengths.size} lengths; it needs the {count} of batch_size")
+        return np.array([lengths[:count].max(initial=0)], np.int32)
+
+    return largest("seq_lens_encoder", seq_lens_encoder), largest("seq_lens_decoder", seq_lens_decoder)
+
+
+def _integers(name: str, values: Any) -> Any:
+    if values.dtype.kind != "i":
+        raise TypeError(f"{name} has the dtype {values.dtype}; it needs int32 or int64")
+    return values.ravel()
+
+
+def _may_be_positive(name: str, value: Any) -> bool:
+    """An array on a GPU counts as unknown, since reading it would wait."""
+    if value is None or isinstance(value, numbers.Number):
+        return value is None or check_integer(name, value, 0) > 0
+    values = read_on_host(name, value, waits=False)
+    return values is None or bool(_integers(name, values).any())

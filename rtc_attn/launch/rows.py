@@ -79,7 +79,7 @@ def launch_convert(program: Program, problem: problems.Convert[View]) -> None:
     _convert(program, source, problem.result, scale, scaling)
 
 
-def launch_append(program: Program, problem: problems.AppendKv[View]) -> None:
+def append_params(problem: problems.AppendKv[View], scaling: Scaling) -> row_params.AppendParams:
     keys = problem.sides[0]
     tokens, heads, _ = keys.source.shape
     pages, block_size, _, _ = keys.cache.shape
@@ -88,15 +88,20 @@ def launch_append(program: Program, problem: problems.AppendKv[View]) -> None:
             source=tensor(side.source.with_axis(0)),
             cache=tensor(side.cache),
             scale=tensor(side.scale),
-            scaling=Scaling.none if side.scale is None else Scaling.divide,
+            scaling=Scaling.none if side.scale is None else scaling,
             width=side.source.shape[2],
             largest=side.cache.dtype.largest,
         )
         for side in problem.sides
     )
-    append = row_params.AppendParams(
+    return row_params.AppendParams(
         sides, tensor(problem.slots), pages * block_size, tokens, heads, block_size, problem.dynamic
     )
+
+
+def launch_append(program: Program, problem: problems.AppendKv[View]) -> None:
+    keys, append = problem.sides[0], append_params(problem, Scaling.divide)
+    tokens, heads, _ = keys.source.shape
     if problem.grouping:
         packed = row_params.AppendPackedParams(append, grouping_params(problem.grouping, keys.cache.dtype))
         program.launch("append_packed", 2 * tokens * heads, packed)

@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass, replace
 
 from rtc_attn.dtypes import HALVES, Dtype
-from rtc_attn.launch import row_params
+from rtc_attn.launch import block_params, row_params
 from rtc_attn.launch.mla_specs import MAX_ROPE_DIM, MlaShape, MlaSpec, mla_specs
 from rtc_attn.launch.params import Rules
 from rtc_attn.launch.prefill_tiles import PrefillTiles, fits_hopper, hopper_tiles, multiplies_fp8, warp_tiles
@@ -16,7 +16,7 @@ from rtc_attn.problems import GroupScales
 
 MAX_HEAD_DIM = 512
 MAX_VALUE_QUERY_HEAD_DIM = 64
-HELPER_KERNELS = ("merge_pieces", "plan_decode", "plan_prefill", *row_params.KERNELS)
+HELPER_KERNELS = ("merge_pieces", "plan_decode", "plan_prefill", *row_params.KERNELS, *block_params.KERNELS)
 
 
 def check_head_dim(name: str, size: int, dtype: Dtype, largest: int = MAX_HEAD_DIM) -> None:
@@ -215,4 +215,6 @@ def serving_specs(target: Target, shape: Shape) -> list[Spec]:
     if isinstance(shape, MlaShape):
         return [*mla_specs(target, shape)]
     prefill = prefill_specs(target, PrefillShape(shape.dtype, shape.kv_dtype, shape.head_dim, shape.v_dim))
+    if shape.kv_dtype is Dtype.uint8_offset and shape.dtype in HALVES:  # Paddle's prompts see their keys unquantised
+        prefill += prefill_specs(target, PrefillShape(shape.dtype, shape.dtype, shape.head_dim, shape.v_dim))
     return prefill if isinstance(shape, PrefillShape) else decode_specs(target, shape) + prefill

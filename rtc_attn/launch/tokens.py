@@ -22,7 +22,7 @@ def _warps(program: Program, threads: int) -> int:
     return ceil_div(threads, program.chip.target.lanes)
 
 
-def _tokens(tokens: problems.Tokens[View]) -> row_params.Tokens:
+def tokens_params(tokens: problems.Tokens[View]) -> row_params.Tokens:
     return row_params.Tokens(tensor(tokens.cu_seqlens), tokens.sequences, tokens.rows, tokens.columns)
 
 
@@ -43,7 +43,9 @@ def _copy(
         raise ValueError(f"{source.name} is too large: it would need {threads} threads, and the limit is {MAX_THREADS}")
     has_whole_quads = source.dtype in HALVES and width % 8 == 0 and turn.pairs % 4 == 0
     is_dense = has_whole_quads and source.has_vector_rows and result.has_vector_rows
-    return RotatedCopy(tensor(source), tensor(result), _tokens(tokens), turn, heads, width, octets, threads, is_dense)
+    return RotatedCopy(
+        tensor(source), tensor(result), tokens_params(tokens), turn, heads, width, octets, threads, is_dense
+    )
 
 
 def launch_apply_rope(program: Program, problem: problems.ApplyRope[View]) -> None:
@@ -54,7 +56,9 @@ def launch_apply_rope(program: Program, problem: problems.ApplyRope[View]) -> No
 
 def launch_cache_slots(program: Program, problem: problems.CacheSlots[View]) -> None:
     table = PageTable(tensor(problem.block_table), MAX_PAGES, problem.block_size, problem.row_slots)
-    find = row_params.CacheSlotsParams(_tokens(problem.tokens), table, tensor(problem.seq_lens), problem.slots.address)
+    find = row_params.CacheSlotsParams(
+        tokens_params(problem.tokens), table, tensor(problem.seq_lens), problem.slots.address
+    )
     program.launch("cache_slots", _warps(program, problem.slots.size), find)
 
 

@@ -32,6 +32,7 @@ _INDEX_LISTS = (
     *("seqused_q", "seqused_k", "cu_seqlens_k_new", "page_table", "rotary_seqlens"),  # FlashAttention's names
     *("cache_seqlens", "cache_batch_idx", "cache_leftpad"),
     *("seqlens_k", "topk_length", "extra_indices_in_kvcache", "extra_topk_length"),  # FlashMLA's
+    *("sources", "destinations", "seq_lens_encoder", "seq_lens_decoder", "block_tables"),  # copy_kv's, and Paddle's
 )
 _FLOAT_LISTS = ("q_scale", "k_scale", "v_scale", "out_scale", "scale", "alibi_slopes", "sinks", "attn_sink", "bias")
 _LIST_TYPES: dict[str, tuple[str, type]] = {
@@ -150,6 +151,26 @@ class Operation(Generic[P]):
 
 def hashable(option: object) -> object:
     return tuple(option) if isinstance(option, list) else option
+
+
+def read_on_host(name: str, value: Any, waits: bool = True) -> Any:
+    """A NumPy copy of an argument. For one on a GPU that takes a wait, or without `waits` gives None."""
+    library, array = (LIBRARIES[type(value)], value) if type(value) in LIBRARIES else _adopt(name, value, [])
+    pointer, facts = library.describe(name, array)
+    home, device, view = library.for_results(facts[1]), facts[1], view_of(name, facts)
+    gpu = home.gpu(device)
+    if gpu is None:
+        return Host({name: pointer}, None).array(view).copy()
+    if not waits:
+        return None
+    previous = gpu.select()
+    try:
+        stream = home.stream(device)
+        if gpu.capture_id(stream) is not None:
+            raise RuntimeError(f"{name} is on the GPU and has to be read on the host, which a graph cannot capture")
+        return Host({name: pointer}, lambda at, size: gpu.download(at, size, stream)).array(view)
+    finally:
+        gpu.restore(previous)
 
 
 def _place(device: int) -> str:

@@ -9,9 +9,9 @@ from rtc_attn.reference.numbers import Array, find_scale, quantize_groups, resca
 from rtc_attn.reference.tokens import count_tokens, locate
 
 
-def check_slots(slots: Array, capacity: int) -> None:
+def check_slots(slots: Array, capacity: int, name: str = "slots") -> None:
     for token in np.flatnonzero(slots >= np.int64(capacity))[:1]:
-        raise ValueError(f"slots[{token}] is {slots[token]}; token {token} needs one of the cache's {capacity} slots")
+        raise ValueError(f"{name}[{token}] is {slots[token]}; token {token} needs one of the cache's {capacity} slots")
 
 
 def append_kv(problem: AppendKv[Array]) -> None:

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from rtc_attn.launch import mla_params, params, row_params
+from rtc_attn.launch import block_params, mla_params, params, row_params
 from rtc_attn.launch.specs import Spec
 from rtc_attn.launch.structs import declare, declare_constants
 
@@ -24,14 +24,19 @@ class Source:
     headers: dict[str, str]
 
 
-def _header(*declarations: str) -> str:
-    return "\n".join(('#pragma once\n#include "base/types.cuh"\nnamespace rtc {', *declarations, "}\n"))
+def _header(*declarations: str, needs: str = "base/types.cuh") -> str:
+    return "\n".join((f'#pragma once\n#include "{needs}"\nnamespace rtc {{', *declarations, "}\n"))
 
 
 @functools.cache
 def _params_header() -> str:
     structs = map(declare, params.DECLARED + row_params.DECLARED + mla_params.DECLARED)
     return _header(*structs, declare_constants(params.CONSTANTS | row_params.CONSTANTS | mla_params.CONSTANTS))
+
+
+@functools.cache
+def _block_params_header() -> str:
+    return _header(*map(declare, block_params.DECLARED), needs="generated/params.cuh")
 
 
 @functools.cache
@@ -51,6 +56,7 @@ def source_of(spec: Spec) -> Source:
     features = declare_constants({"kNativeE4m3": target.native_e4m3, "kDependentLaunch": target.dependent_launch})
     generated = {
         "generated/params.cuh": _params_header(),
+        "generated/block_params.cuh": _block_params_header(),
         "generated/target.cuh": _header(f"#define RTC_AMD {target.is_amd:d}", features),
         "generated/wgmma.cuh": _wgmma_header(),
         "generated/spec.cuh": _header(declare_constants({**spec.constants()})),

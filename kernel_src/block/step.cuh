@@ -1,0 +1,44 @@
+// What one call of block attention does with a sequence. No length is trusted.
+#pragma once
+#include "generated/block_params.cuh"
+#include "tile/tokens.cuh"
+
+namespace rtc {
+
+struct Step {
+  enum Kind { idle, prompt, continued, faulty };
+
+  Kind kind = idle;
+  int before = 0;  // slots, the prefix among them
+  int count = 0;   // of new tokens
+
+  RTC_FN Step(const Steps& steps, int sequence, int tokens) {
+    if (tokens == 0) return;
+    const u64 given = load_integer(steps.seq_lens, sequence);
+    u64 first = given - tokens;
+    bool agrees = true;
+    if (steps.prompt_lens.data) {
+      const i64 prompt_len = load_integer(steps.prompt_lens, sequence);
+      if (given == 0 && prompt_len == 0) return;
+      first = given + steps.prefix;
+      agrees = given == 0 ? prompt_len == tokens : prompt_len == 0;
+    } else if (given == 0) {
+      return;
+    }
+    const bool is_prompt = first == steps.prefix;
+    const Phase& phase = is_prompt ? steps.prompts : steps.continued;
+    const bool fits = steps.prefix <= first && first <= phase.max_length && first + tokens <= phase.max_length &&
+                      u32(tokens) <= phase.max_tokens;
+    kind = !agrees || !fits ? faulty : is_prompt ? prompt : continued;
+    before = int(first), count = tokens;
+  }
+
+  RTC_FN bool is_active() const { return kind == prompt || kind == continued; }
+};
+
+// Where a sequence starts among the unquantised keys, which leave room for a prefix ahead of its new tokens.
+RTC_FN int fresh_start(const Steps& steps, int sequence) {
+  return first_token(steps.tokens, sequence) + sequence * steps.prefix;
+}
+
+}  // namespace rtc

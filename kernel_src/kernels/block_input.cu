@@ -1,0 +1,163 @@
+// All that comes before attention in block attention, in one launch. Three runs of threads take a slice of a head
+// of qkv through its scale, bias and rotation to q or the cache; copy the prefix of each prompt; and write the
+// lengths that attention reads. A decode step waits for two rounds of loads: qkv and the length, then the angles
+// and the page.
+//
+// To find the scales of prompts it runs twice, and the first time only measures.
+#include "block/angles.cuh"
+#include "block/step.cuh"
+#include "generated/spec.cuh"
+#include "tile/rows.cuh"
+
+namespace rtc {
+
+// One head of keys or values of one sequence, and the slot that a slice of it goes to.
+struct Destination {
+  const BlockInputParams& p;
+  const BlockSide& side;
+  int sequence, head, slot;
+  bool is_prompt;
+  char* top;  // if the scale is to be found
+  Place place;
+  float scale;
+
+  // `kv_head` counts the heads of K and then those of V.
+  RTC_FN Destination(const BlockInputParams& p, const Step& step, int sequence, u32 kv_head, int slot)
+      : p(p), side(p.sides[kv_head >= p.kv_heads]), sequence(sequence),
+        head(kv_head < p.kv_heads ? kv_head : kv_head - p.kv_heads), slot(slot), is_prompt(step.kind == Step::prompt),
+        top(is_prompt && p.tops.data ? at(p.tops, sequence, kv_head) : nullptr),
+        place(find_place(p.table, sequence, slot)), scale(load_scale(side.scale, sequence, head)) {}
+
+  RTC_FN void measure(const Slice& x) const {
+    const float mine = x.finite_top();  // positive floats order like their bits
+    if (top && mine > read<float>(top)) atomic_max(reinterpret_cast<u32*>(top), bit_cast<u32>(mine));
+  }
+
+  RTC_FN void find_scale(bool publishes) {
+    const float found = scale_for(read<float>(top), p.largest);
+    scale = p.scaling == Scaling::divide ? found : 1 / found;
+    if (!publishes) return;
+    write(at(side.dequant_scale, sequence, head), found);
+    write(at(side.scale, sequence, head), scale);
+  }
+
+  // `fresh_slot` counts from the sequence's prefix, and leaves out the tokens of earlier calls.
+  RTC_FN void store(Slice x, const Octets& octets, int fresh_slot) {
+    const HalfType type(p.dtype);
+    if (top) find_scale(slot == 0 && octets.first[0] == 0);
+    if (side.fresh.data) x.store(at(side.fresh, fresh_start(p.steps, sequence) + fresh_slot, head), octets, type);
+    if (!place.exists) return;
+    char* const row = at(side.cache, place.page, place.offset, head);
+    if (size_of(side.cache.dtype) != 1) return x.store(row, octets, type);
+    const Rounding& rounding = (is_prompt ? p.steps.prompts : p.steps.continued).rounding;
+#pragma unroll
+    for (int n = 0; n < 4; ++n) x.quads[n] = scaled(x.quads[n], scale, p.scaling, rounding);
+    x.store_bytes(row, octets, side.cache.dtype);
+  }
+};
+
+// A slice of qkv with its scale and bias.
+struct Projection {
+  LoadedSlice values, scale, bias;
+
+  RTC_FN Projection(const BlockInputParams& p, const char* row, u32 head, const Octets& octets) {
+    values.load(row, octets, p.qkv_scale.data);
+    if (p.qkv_scale.data) scale.load(at(p.qkv_scale, head), octets, true);
+    if (p.bias.data) bias.load(at(p.bias, head), octets, false);
+  }
+
+  RTC_FN Slice real(const BlockInputParams& p) const {
+    const HalfType type(p.dtype);
+    Slice x;
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      x.quads[n] = p.qkv_scale.data ? type.rounded(values.integers(n) * scale.floats(n)) : values.halves(n, type);
+      if (p.bias.data) x.quads[n] = type.rounded(x.quads[n] + bias.halves(n, type));
+    }
+    return x;
+  }
+};
+
+RTC_FN void move_token(const BlockInputParams& p, u32 thread) {
+  const u32 head_row = thread / p.slices, n = head_row / p.heads, head = head_row - n * p.heads.value;
+  const Octets octets(thread - head_row * p.slices.value, p.rope.pairs, p.width);
+  const Token token = Token::number(n, p.steps.tokens);
+  const bool is_query = head < p.q_heads;
+  if (p.only_measures && is_query) return;
+  char* const source = at(p.qkv, token.row, token.column, head);
+  const Projection projection(p, source, head, octets);
+
+  const Step step(p.steps, token.sequence, token.count);
+  const HalfType type(p.dtype);
+  char* const query = at(p.q, token.row, token.column, is_query ? head : 0);
+  if (!step.is_active()) {
+    if (is_query) Slice{}.store(query, octets, type);
+    return;
+  }
+
+  const int slot = step.before + token.index, position = slot - p.steps.prefix;
+  const bool turns = octets.are_rotated && head < p.q_heads + p.kv_heads, continues = step.kind == Step::continued;
+  Angles angles;
+  if (turns && continues && p.rope.frequency_ratio) angles.compute(p.rope, octets, position);
+  else if (turns) angles.load(p.rope, octets, token.sequence, position, 0);
+  Destination destination(p, step, token.sequence, is_query ? 0 : head - p.q_heads, slot);
+
+  const Slice unturned = projection.real(p);
+  Slice x = unturned;
+  if (turns) {
+    x = angles.turned(unturned, p.rope.interleaved);
+    if (continues && p.rope.second_column) {
+      angles.load(p.rope, octets, token.sequence, position, p.rope.second_column);
+      const Slice second = angles.turned(unturned, false);
+      x.quads[2] = second.quads[2], x.quads[3] = second.quads[3];
+    }
+#pragma unroll
+    for (int n = 0; n < 4; ++n) x.quads[n] = type.rounded(x.quads[n]);
+  }
+
+  if (p.only_measures) return destination.measure(x);
+  if (p.updates_qkv && continues) unturned.store(source, octets, type);
+  else if (p.updates_qkv) x.store(source, octets, type);
+  if (is_query) x.store(query, octets, type); else destination.store(x, octets, p.steps.prefix + token.index);
+}
+
+RTC_FN void move_prefix(const BlockInputParams& p, u32 thread) {
+  const u32 head_row = thread / p.slices, n = head_row / (2 * p.kv_heads);
+  const u32 sequence = n / p.steps.prefix, slot = n % p.steps.prefix;
+  const Step step(p.steps, sequence, count_tokens(p.steps.tokens, sequence));
+  if (step.kind != Step::prompt) return;
+
+  const Octets octets(thread - head_row * p.slices.value, 0, p.width);
+  Destination destination(p, step, sequence, head_row % (2 * p.kv_heads), slot);
+  LoadedSlice values;
+  values.load(at(destination.side.prefix, sequence, slot, destination.head), octets, false);
+  Slice x;
+#pragma unroll
+  for (int n = 0; n < 4; ++n) x.quads[n] = values.halves(n, HalfType(p.dtype));
+  destination.store(x, octets, slot);
+}
+
+// Attention answers a length of 0 with zeros, and a negative one with NaN.
+RTC_FN void write_lengths(const BlockInputParams& p, u32 sequence) {
+  const Step step(p.steps, sequence, count_tokens(p.steps.tokens, sequence));
+  const auto put = [&](char* lengths, u32 index, int value) { write(lengths + index * sizeof(i32), value); };
+  const int length = step.is_active() ? step.before + step.count : step.kind == Step::idle ? 0 : -1;
+  const bool is_apart = p.fresh_lens && step.kind == Step::prompt, continues = step.kind == Step::continued;
+  put(p.cache_lens, sequence, is_apart ? 0 : length - (continues && p.hides_new_key));
+  if (!p.fresh_lens) return;
+  put(p.fresh_lens, sequence, continues ? 0 : length);
+  put(p.fresh_starts, sequence + 1, fresh_start(p.steps, sequence + 1));
+  if (sequence == 0) put(p.fresh_starts, 0, fresh_start(p.steps, 0));
+}
+
+RTC_KERNEL(block_input, BlockInputParams, kWarps) {
+  u32 thread = warp_in_grid<kWarps>() * kLanes + lane();
+  follow_previous_kernel();
+  if (thread < p.token_threads) return move_token(p, thread);
+  thread -= p.token_threads;
+  if (thread < p.prefix_threads) return move_prefix(p, thread);
+  thread -= p.prefix_threads;
+  if (thread < p.length_threads) write_lengths(p, thread);
+}
+
+}  // namespace rtc

@@ -1,0 +1,62 @@
+"""Copying tokens within a paged KV cache."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rtc_attn.block_problems import CopyKv
+from rtc_attn.dtypes import INDICES, Dtype
+from rtc_attn.launch.gather import launch_copy
+from rtc_attn.ops.arguments import Arguments, as_nhd, check_shape, check_writable
+from rtc_attn.ops.operation import Operation
+from rtc_attn.reference import cache, gather
+from rtc_attn.runtime.host import Host
+from rtc_attn.views import View
+
+
+def copy_kv(
+    k_cache: Any,
+    v_cache: Any,
+    sources: Any,
+    destinations: Any,
+    *,
+    layout: str = "NHD",
+    k_scale: Any = None,
+    v_scale: Any = None,
+) -> None:
+    """Copy tokens between the slots of a paged cache, bit for bit. Every source is read before any slot is written.
+
+    Args:
+        k_cache, v_cache, layout: as for `paged_attention`.
+        sources, destinations: [T], each page * block_size + offset. A pair with a negative slot is skipped.
+            Two tokens must not share a destination.
+        k_scale, v_scale: per-token scales, which move with their tokens: the cache's shape with a last axis of 1.
+    """
+    arrays = {"k_cache": k_cache, "v_cache": v_cache, "sources": sources, "destinations": destinations}
+    _OPERATION(arrays | {"k_scale": k_scale, "v_scale": v_scale}, {"layout": layout})
+
+
+def _check(args: Arguments, layout: object) -> CopyKv[View]:
+    is_bytes = args.array("k_cache", list(Dtype)).dtype is Dtype.uint8  # whose meaning does not matter here
+    k_cache, v_cache = map(check_writable, args.caches(layout, Dtype.uint8_offset if is_bytes else None))
+    sources = args.array("sources", INDICES, "[T]")
+    destinations = check_shape(args.array("destinations", INDICES, "[T]"), sources.shape, "to match sources")
+
+    def scales(name: str) -> View:
+        shape = (*as_nhd(k_cache, layout).shape[:3], 1)
+        view = check_shape(args.array(name, [Dtype.fp32]), shape, "with a scale for each token and head")
+        return as_nhd(check_writable(view), layout)
+
+    pairs = [(k_cache, v_cache)]
+    if "k_scale" in args.given or "v_scale" in args.given:
+        pairs.append((scales("k_scale"), scales("v_scale")))
+    return CopyKv(tuple(pairs), sources, destinations)
+
+
+def _check_indices(problem: CopyKv[View], host: Host) -> None:
+    pages, block_size = problem.pairs[0][0].shape[:2]
+    for slots in (problem.sources, problem.destinations):
+        cache.check_slots(host(slots), pages * block_size, slots.name)
+
+
+_OPERATION = Operation(_check, launch_copy, gather.copy_kv, _check_indices)
