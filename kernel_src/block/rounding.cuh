@@ -5,6 +5,10 @@
 
 namespace rtc {
 
+RTC_FN float with_sign(float magnitude, float of) {
+  return bit_cast<float>(bit_cast<u32>(magnitude) | (bit_cast<u32>(of) & 0x80000000));
+}
+
 // fp16 or bf16. It saturates, so that an overflow leaves the softmax finite.
 struct HalfType {
   bool is_fp16;
@@ -25,7 +29,7 @@ struct HalfType {
 
   RTC_FN Quad rounded(Quad x) const {
     const float largest = is_fp16 ? 65504.0f : 0x1.fep127f;
-    x = map<float>(x, [&](float value) { return clamp(value, -largest, largest); });
+    x = map<float>(x, [&](float value) { return fabsf(value) > largest ? with_sign(largest, value) : value; });
     return widen(narrow(x[0], x[1]), narrow(x[2], x[3]));
   }
 };
@@ -34,12 +38,12 @@ RTC_FN Quad operator+(const Quad& x, const Quad& y) { return {{x[0] + y[0], x[1]
 RTC_FN Quad operator*(const Quad& x, const Quad& y) { return {{x[0] * y[0], x[1] * y[1], x[2] * y[2], x[3] * y[3]}}; }
 
 // What is left for `encode` to round to nearest-even.
-RTC_FN Quad scaled(const Quad& x, float scale, Scaling scaling, const Rounding& rounding) {
-  return map<float>(x, [&](float value) {
-    value = scaling == Scaling::divide ? value / scale : value * scale;
-    if (rounding.ties_away && fabsf(value - rintf(value)) == 0.5f) value += value < 0 ? -0.5f : 0.5f;
-    return clamp(value, rounding.low, rounding.high);
-  });
+RTC_FN Quad scaled(Quad x, float scale, Scaling scaling, const Rounding& rounding) {
+  if (scaling == Scaling::divide) x = map<float>(x, [&](float v) { return v / scale; });
+  else x = map<float>(x, [&](float v) { return v * scale; });
+  if (rounding.ties_away)
+    x = map<float>(x, [](float v) { return fabsf(v - rintf(v)) == 0.5f ? v + with_sign(0.5f, v) : v; });
+  return map<float>(x, [&](float v) { return clamp(v, rounding.low, rounding.high); });
 }
 
 }  // namespace rtc

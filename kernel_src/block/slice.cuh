@@ -21,6 +21,9 @@ struct Octets {
 struct Slice {
   Quad quads[4];
 
+  template <class QuadAt>
+  static RTC_FN Slice of(QuadAt quad) { return {{quad(0), quad(1), quad(2), quad(3)}}; }
+
   // The values are of `type` already.
   RTC_FN void store(char* row, const Octets& octets, HalfType type) const {
 #pragma unroll

@@ -18,15 +18,15 @@ struct Destination {
   int sequence, head, slot;
   bool is_prompt;
   char* top;  // if the scale is to be found
-  Place place;
   float scale;
+  Place place;
 
   // `kv_head` counts the heads of K and then those of V.
   RTC_FN Destination(const BlockInputParams& p, const Step& step, int sequence, u32 kv_head, int slot)
       : p(p), side(p.sides[kv_head >= p.kv_heads]), sequence(sequence),
         head(kv_head < p.kv_heads ? kv_head : kv_head - p.kv_heads), slot(slot), is_prompt(step.kind == Step::prompt),
         top(is_prompt && p.tops.data ? at(p.tops, sequence, kv_head) : nullptr),
-        place(find_place(p.table, sequence, slot)), scale(load_scale(side.scale, sequence, head)) {}
+        scale(load_scale(side.scale, sequence, head)), place(find_place(p.table, sequence, slot)) {}
 
   RTC_FN void measure(const Slice& x) const {
     const float mine = x.finite_top();  // positive floats order like their bits
@@ -42,17 +42,15 @@ struct Destination {
   }
 
   // `fresh_slot` counts from the sequence's prefix, and leaves out the tokens of earlier calls.
-  RTC_FN void store(Slice x, const Octets& octets, int fresh_slot) {
-    const HalfType type(p.dtype);
+  RTC_FN void store(const Slice& x, const Octets& octets, HalfType type, int fresh_slot) {
     if (top) find_scale(slot == 0 && octets.first[0] == 0);
     if (side.fresh.data) x.store(at(side.fresh, fresh_start(p.steps, sequence) + fresh_slot, head), octets, type);
     if (!place.exists) return;
     char* const row = at(side.cache, place.page, place.offset, head);
     if (size_of(side.cache.dtype) != 1) return x.store(row, octets, type);
     const Rounding& rounding = (is_prompt ? p.steps.prompts : p.steps.continued).rounding;
-#pragma unroll
-    for (int n = 0; n < 4; ++n) x.quads[n] = scaled(x.quads[n], scale, p.scaling, rounding);
-    x.store_bytes(row, octets, side.cache.dtype);
+    const auto quantised = [&](int n) { return scaled(x.quads[n], scale, p.scaling, rounding); };
+    Slice::of(quantised).store_bytes(row, octets, side.cache.dtype);
   }
 };
 
@@ -66,19 +64,15 @@ struct Projection {
     if (p.bias.data) bias.load(at(p.bias, head), octets, false);
   }
 
-  RTC_FN Slice real(const BlockInputParams& p) const {
-    const HalfType type(p.dtype);
-    Slice x;
-#pragma unroll
-    for (int n = 0; n < 4; ++n) {
-      x.quads[n] = p.qkv_scale.data ? type.rounded(values.integers(n) * scale.floats(n)) : values.halves(n, type);
-      if (p.bias.data) x.quads[n] = type.rounded(x.quads[n] + bias.halves(n, type));
-    }
-    return x;
+  RTC_FN Slice real(const BlockInputParams& p, HalfType type) const {
+    const Slice x = p.qkv_scale.data
+                        ? Slice::of([&](int n) { return type.rounded(values.integers(n) * scale.floats(n)); })
+                        : Slice::of([&](int n) { return values.halves(n, type); });
+    return p.bias.data ? Slice::of([&](int n) { return type.rounded(x.quads[n] + bias.halves(n, type)); }) : x;
   }
 };
 
-RTC_FN void move_token(const BlockInputParams& p, u32 thread) {
+RTC_FN void move_token(const BlockInputParams& p, u32 thread, HalfType type) {
   const u32 head_row = thread / p.slices, n = head_row / p.heads, head = head_row - n * p.heads.value;
   const Octets octets(thread - head_row * p.slices.value, p.rope.pairs, p.width);
   const Token token = Token::number(n, p.steps.tokens);
@@ -88,7 +82,6 @@ RTC_FN void move_token(const BlockInputParams& p, u32 thread) {
   const Projection projection(p, source, head, octets);
 
   const Step step(p.steps, token.sequence, token.count);
-  const HalfType type(p.dtype);
   char* const query = at(p.q, token.row, token.column, is_query ? head : 0);
   if (!step.is_active()) {
     if (is_query) Slice{}.store(query, octets, type);
@@ -102,7 +95,7 @@ RTC_FN void move_token(const BlockInputParams& p, u32 thread) {
   else if (turns) angles.load(p.rope, octets, token.sequence, position, 0);
   Destination destination(p, step, token.sequence, is_query ? 0 : head - p.q_heads, slot);
 
-  const Slice unturned = projection.real(p);
+  const Slice unturned = projection.real(p, type);
   Slice x = unturned;
   if (turns) {
     x = angles.turned(unturned, p.rope.interleaved);
@@ -111,14 +104,13 @@ RTC_FN void move_token(const BlockInputParams& p, u32 thread) {
       const Slice second = angles.turned(unturned, false);
       x.quads[2] = second.quads[2], x.quads[3] = second.quads[3];
     }
-#pragma unroll
-    for (int n = 0; n < 4; ++n) x.quads[n] = type.rounded(x.quads[n]);
+    x = Slice::of([&](int n) { return type.rounded(x.quads[n]); });
   }
 
   if (p.only_measures) return destination.measure(x);
   if (p.updates_qkv && continues) unturned.store(source, octets, type);
   else if (p.updates_qkv) x.store(source, octets, type);
-  if (is_query) x.store(query, octets, type); else destination.store(x, octets, p.steps.prefix + token.index);
+  if (is_query) x.store(query, octets, type); else destination.store(x, octets, type, p.steps.prefix + token.index);
 }
 
 RTC_FN void move_prefix(const BlockInputParams& p, u32 thread) {
@@ -131,10 +123,8 @@ RTC_FN void move_prefix(const BlockInputParams& p, u32 thread) {
   Destination destination(p, step, sequence, head_row % (2 * p.kv_heads), slot);
   LoadedSlice values;
   values.load(at(destination.side.prefix, sequence, slot, destination.head), octets, false);
-  Slice x;
-#pragma unroll
-  for (int n = 0; n < 4; ++n) x.quads[n] = values.halves(n, HalfType(p.dtype));
-  destination.store(x, octets, slot);
+  const HalfType type(p.dtype);
+  destination.store(Slice::of([&](int n) { return values.halves(n, type); }), octets, type, slot);
 }
 
 // Attention answers a length of 0 with zeros, and a negative one with NaN.
@@ -153,7 +143,10 @@ RTC_FN void write_lengths(const BlockInputParams& p, u32 sequence) {
 RTC_KERNEL(block_input, BlockInputParams, kWarps) {
   u32 thread = warp_in_grid<kWarps>() * kLanes + lane();
   follow_previous_kernel();
-  if (thread < p.token_threads) return move_token(p, thread);
+  if (thread < p.token_threads) {  // with a constant type, each conversion is one instruction
+    if (p.dtype == Dtype::bf16) return move_token(p, thread, HalfType(Dtype::bf16));
+    return move_token(p, thread, HalfType(Dtype::fp16));
+  }
   thread -= p.token_threads;
   if (thread < p.prefix_threads) return move_prefix(p, thread);
   thread -= p.prefix_threads;

@@ -195,6 +195,8 @@ def _check_scales(args: Arguments, attention: Attention[View], finds_scales: boo
 def _check_rope(args: Arguments, interleaved: bool, q: View) -> BlockRope[View] | None:
     if "cos" not in args.given and "sin" not in args.given:
         return None
+    for name in ("cos", "sin"):
+        args.array(name, args.floats)
     rotation = check_rotation(args, "cos", "sin", interleaved, q)
     return BlockRope(rotation.cos.with_axis(0), rotation.sin.with_axis(0), rotation.cos.shape[1], interleaved)
 

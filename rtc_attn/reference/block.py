@@ -76,7 +76,8 @@ def block_attention(problem: BlockAttention[Array]) -> None:
         if problem.apart:
             flattened(out)[step.rows] = _attend_apart(problem, step, flattened(q)[step.rows], fresh)
     if not problem.apart:
-        batch = replace(whole.batch, seq_lens=lengths_after(steps, whole.batch.sequences))
+        lengths = lengths_after(steps, whole.batch.sequences)
+        batch = replace(whole.batch, seq_lens=lengths, seq_lens_q=count_tokens(problem.tokens) * (lengths > 0))
         attention.attention(replace(whole, batch=batch, q=Scaled(q), out=out))
     whole.out[...] = _finish(stage, out, whole.out.dtype) if stage else out
 
