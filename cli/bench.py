@@ -15,6 +15,7 @@ from rtc_attn import __version__
 from rtc_attn.runtime.compilers import compiler_for
 from rtc_attn.runtime.gpu import current_gpu, import_cupy
 
+from .blocks import BLOCKS, Blocks
 from .host_costs import measure_host_costs
 from .latents import LATENTS, Latents, LatentShape
 from .peers import Calls, mla_peers_for, peers_for, prefill_peers_for
@@ -22,7 +23,7 @@ from .prompts import PROMPTS, Prompts, PromptShape
 from .timing import microseconds, microseconds_in_turns
 from .workloads import ALLOWED_ERROR, SHAPES, Shape, Workload, relative_error
 
-Work = TypeVar("Work", Prompts, Latents)
+Work = TypeVar("Work", Prompts, Latents, Blocks)
 
 _HEADINGS = ("", "batch x length, heads, cache", "us", "rate", "no plan", "peer / us", "peers, us")
 _ROW = "{:10} {:46} {:>7} {:>22} {:>8} {:>10}  {}"
@@ -108,8 +109,21 @@ def measure_mla(shape: LatentShape) -> dict[str, Any]:
     return _comparison(shape, ours["us"], times, failures) | ours | rates
 
 
+def measure_block(shape: Shape) -> dict[str, Any]:
+    """The peer is our own attention, without the steps around it. Neither has a plan."""
+    work = Blocks(shape)
+    times, _ = _in_turns(work, {"ours": work.calls(), "paged_attention": work.plain_calls()}, {}, ALLOWED_ERROR)
+    ours = times.pop("ours")
+    return _comparison(shape, ours, times, {}) | {
+        "block_size": shape.block_size,
+        "us_over_paged_attention": ours - times["paged_attention"],
+        "gb_per_s": shape.cache_bytes / ours / 1e3,
+    }
+
+
 _MEASUREMENTS: dict[str, Callable[[], dict[str, Any]]] = {
     **{name: partial(measure, shape) for name, shape in SHAPES.items()},
+    **{name: partial(measure_block, shape) for name, shape in BLOCKS.items()},
     **{name: partial(measure_prefill, shape) for name, shape in PROMPTS.items()},
     **{name: partial(measure_mla, shape) for name, shape in LATENTS.items()},
 }

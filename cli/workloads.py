@@ -104,6 +104,10 @@ class Workload:
         attend = partial(paged_attention, k_scale=self.scale, v_scale=self.scale, plan=plan if planned else None)
         return [partial(attend, self.q, k, v, self.table, self.seq_lens) for k, v in self.caches]
 
+    def pages_of(self, sequence: int) -> Any:
+        """A host copy of a sequence's pages of K and of V, in order."""
+        return self._pools[:, self._table[sequence, : self.page_counts[sequence]] % self._pools.shape[1]]
+
     def expected(self) -> tuple[list[int], Any]:
         """The first, middle and last sequence, and the reference's result for them."""
         count = len(self.shape.lengths)
