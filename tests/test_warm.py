@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rtc_attn import apply_rope, cache_slots
+from rtc_attn import apply_rope, cache_slots, copy_kv
 from rtc_attn.compat.flash_attn import flash_attn_func
 from rtc_attn.dtypes import HALVES, Dtype, find_dtype
 from rtc_attn.launch.mla_specs import MlaShape, MlaSpec
@@ -17,10 +17,12 @@ from rtc_attn.runtime import build
 from rtc_attn.runtime.record import record
 from tests import decode_cases, emulator, flash_cases, mla_cases, plain_rope, prefill_cases
 from tests.backends import Emulated
+from tests.block_cases import UINT8, Layer
 from tests.decode_cases import Inputs
 from tests.oracle import BF16, E4M3, FP16
 from tests.prefill_cases import UnpagedInputs
 from tests.test_cli import PREFILL_RECORD, RECORD, run
+from tests.test_paddle_block import PaddleLayer
 
 ARCHS = ["sm_90a", "sm_80", "gfx942"]
 
@@ -112,6 +114,21 @@ def test_the_defaults_cover_flash_attention_and_the_small_operations(arch, warme
     defaults = warmed("compile", "--warm", "--arch", arch)
     assert picked(arch, *calls) <= defaults
     assert len(defaults - set(helper_specs(TARGETS[arch]))) <= 110  # at over a second each
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_caches_flags_cover_block_attention_and_moving_tokens(arch, warmed):
+    def steps(backend):
+        options, mask = {"kv_dtype": UINT8, "dynamic": True, "prefix": 2}, np.zeros((3, 1, 1, 30), BF16)
+        ours, paddle = Layer(backend, **options), PaddleLayer(backend, **options)
+        for counts in ((20, 1, 0), (1, 1, 1)):
+            for bias in (None, mask):
+                ours.call(ours.draw(sum(counts)), counts, bias=bias)
+                paddle.call(paddle.draw(sum(counts)), counts, mask=bias, tgt_mask=bias)
+        copy_kv(*ours.caches, [0], [1])
+
+    flags = ("--dtype", "uint8_offset", "--head-dim", "64", "--gqa-ratio", "4")
+    assert picked(arch, steps) <= warmed("compile", "--warm", "--arch", arch, *flags)
 
 
 @pytest.mark.parametrize("arch", ARCHS)
