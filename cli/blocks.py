@@ -49,12 +49,14 @@ class Blocks:
 
     def calls(self) -> list[Callable[[], Any]]:
         work, keywords = self._work, dict[str, Any](self._inputs | self._scales)
-        return [partial(block_attention, self._qkv, *kv, work.table, work.seq_lens, **keywords) for kv in work.caches]
+        return [
+            partial(block_attention, self._qkv, k, v, work.table, work.seq_lens, **keywords) for k, v in work.caches
+        ]
 
     def plain_calls(self) -> list[Callable[[], Any]]:
         """Attention alone, which gives the same result once `calls` have run."""
         work = self._work
-        return [partial(paged_attention, self._q, *kv, work.table, work.seq_lens) for kv in work.caches]
+        return [partial(paged_attention, self._q, k, v, work.table, work.seq_lens) for k, v in work.caches]
 
     def relative_error(self, out: Any) -> float:
         return relative_error(out, self._rows, self._expected)

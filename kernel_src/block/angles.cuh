@@ -62,12 +62,12 @@ struct Angles {
     return dtype == Dtype::fp32 ? bit_cast<Quad>(words) : HalfType(dtype).widen(words[0], words[1]);
   }
 
-  RTC_FN Slice turned(Slice x, bool interleaved) const {
+  template <bool kInterleaved>
+  RTC_FN Slice turned(Slice x) const {
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
-      const Turn turn(widen(cos[run]), widen(sin[run]), interleaved);
-      if (interleaved) turn.apply(x.quads[2 * run], x.quads[2 * run + 1]);
-      else turn.apply(x.quads[run], x.quads[run + 2]);
+      const Turn turn(widen(cos[run]), widen(sin[run]), kInterleaved);
+      turn.apply(x.quads[kInterleaved ? 2 * run : run], x.quads[kInterleaved ? 2 * run + 1 : run + 2]);
     }
     return x;
   }

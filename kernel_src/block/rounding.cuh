@@ -11,12 +11,12 @@ RTC_FN float with_sign(float magnitude, float of) {
 
 // fp16 or bf16. It saturates, so that an overflow leaves the softmax finite.
 struct HalfType {
-  bool is_fp16;
+  Dtype dtype;
 
-  RTC_FN explicit HalfType(Dtype type) : is_fp16(type == Dtype::fp16) {}
+  RTC_FN explicit HalfType(Dtype dtype) : dtype(dtype) {}
 
   RTC_FN float widen(u32 bits) const {
-    return is_fp16 ? half_to_float<Dtype::fp16>(bits) : half_to_float<Dtype::bf16>(bits);
+    return dtype == Dtype::fp16 ? half_to_float<Dtype::fp16>(bits) : half_to_float<Dtype::bf16>(bits);
   }
 
   RTC_FN Quad widen(u32 low, u32 high) const {
@@ -24,11 +24,11 @@ struct HalfType {
   }
 
   RTC_FN u32 narrow(float low, float high) const {
-    return is_fp16 ? pack<Dtype::fp16>(low, high) : pack<Dtype::bf16>(low, high);
+    return dtype == Dtype::fp16 ? pack<Dtype::fp16>(low, high) : pack<Dtype::bf16>(low, high);
   }
 
   RTC_FN Quad rounded(Quad x) const {
-    const float largest = is_fp16 ? 65504.0f : 0x1.fep127f;
+    const float largest = dtype == Dtype::fp16 ? 65504.0f : 0x1.fep127f;
     x = map<float>(x, [&](float value) { return fabsf(value) > largest ? with_sign(largest, value) : value; });
     return widen(narrow(x[0], x[1]), narrow(x[2], x[3]));
   }

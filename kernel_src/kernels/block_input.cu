@@ -98,10 +98,10 @@ RTC_FN void move_token(const BlockInputParams& p, u32 thread, HalfType type) {
   const Slice unturned = projection.real(p, type);
   Slice x = unturned;
   if (turns) {
-    x = angles.turned(unturned, p.rope.interleaved);
+    x = p.rope.interleaved ? angles.turned<true>(unturned) : angles.turned<false>(unturned);
     if (continues && p.rope.second_column) {
       angles.load(p.rope, octets, token.sequence, position, p.rope.second_column);
-      const Slice second = angles.turned(unturned, false);
+      const Slice second = angles.turned<false>(unturned);
       x.quads[2] = second.quads[2], x.quads[3] = second.quads[3];
     }
     x = Slice::of([&](int n) { return type.rounded(x.quads[n]); });
