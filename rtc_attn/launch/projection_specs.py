@@ -12,7 +12,7 @@ NOPE_DIMS = (64, 128, 192)
 ROPE_DIMS = (32, 64)
 DOWN_COLUMNS = 192
 ROOM_FOR_NORMS = 8192  # bytes of shared memory, so that the up projection can start beside the kernel before it
-TUNE: dict[str, int] = {}
+FEW_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ProjectionSpec:
 
     @property
     def is_hopper(self) -> bool:
-        return _is_hopper(self.target, self.shape) and self.tokens > 16
+        return _suits_hopper(self.target, self.shape) and self.tokens > FEW_TOKENS
 
     @property
     def kernel(self) -> str:
@@ -59,7 +59,7 @@ class ProjectionSpec:
     @property
     def _teams(self) -> int:
         """With few tokens, one block a processor needs more warps than it has columns for."""
-        return TUNE.get("teams", 2) if self.tokens == 16 and not self.target.is_amd else 1
+        return 2 if self.tokens == FEW_TOKENS and not self.target.is_amd else 1
 
     @property
     def _stage_bytes(self) -> int:
@@ -71,14 +71,15 @@ class ProjectionSpec:
     def _other_bytes(self) -> int:
         if self.is_hopper:
             return self.warps * 256
-        for_each_warp = (1024 if self.target.is_amd else 256) + (2048 if self._teams == 2 else 64)
-        return round_up(self.shape.columns // 32 * for_each_warp + max(self.tokens * self.shape.nope_dim * 2, 2048), 128)
+        scratch, second_team = 1024 if self.target.is_amd else 256, 2048 if self._teams == 2 else 64
+        nope = max(self.tokens * self.shape.nope_dim * 2, 2048)
+        return round_up(self.shape.columns // 32 * (scratch + second_team) + nope, 128)
 
     @property
     def stages(self) -> int:
         """AMD copies through registers, so a second hides nothing."""
         room = self.target.shared_bytes - self._other_bytes - ROOM_FOR_NORMS * (self.tokens <= 64)
-        return 1 if self.target.is_amd else min(room // self._stage_bytes, TUNE.get("stages", 6 if self.is_hopper else 4))
+        return 1 if self.target.is_amd else min(room // self._stage_bytes, 6 if self.is_hopper else 4)
 
     @property
     def shared_bytes(self) -> int:
@@ -106,13 +107,13 @@ class ProjectionSpec:
         }
 
 
-def _is_hopper(target: Target, shape: ProjectionShape) -> bool:
-    return target.wgmma and shape.dtype is Dtype.bf16 and not TUNE.get("warp")
+def _suits_hopper(target: Target, shape: ProjectionShape) -> bool:
+    return target.wgmma and shape.dtype is Dtype.bf16
 
 
 def projection_specs(target: Target, shape: ProjectionShape) -> list[ProjectionSpec]:
     """Every kernel that some call with this shape may pick, by rising tile."""
-    tiles = [16, 32 if shape.has_exponents else 64]
-    if _is_hopper(target, shape):
-        tiles = [16, 64, 128, 256] if shape.columns <= 192 else [16, 64, 128]
-    return [ProjectionSpec(target, shape, tokens) for tokens in tiles]
+    tiles = [32 if shape.has_exponents else 64]
+    if _suits_hopper(target, shape):
+        tiles += [128, 256] if shape.columns <= 192 else [128]
+    return [ProjectionSpec(target, shape, tokens) for tokens in (FEW_TOKENS, *tiles)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from rtc_attn.dtypes import Dtype
@@ -9,7 +10,7 @@ from rtc_attn.launch.operands import tensor_map
 from rtc_attn.launch.params import Tensor, tensor
 from rtc_attn.launch.program import Chip, Program
 from rtc_attn.launch.projection_params import HopperProjection, Operand, Projection
-from rtc_attn.launch.projection_specs import TUNE, ProjectionShape, ProjectionSpec, projection_specs
+from rtc_attn.launch.projection_specs import ProjectionShape, ProjectionSpec, projection_specs
 from rtc_attn.launch.rows import copied, launch_convert
 from rtc_attn.launch.structs import TensorMap
 from rtc_attn.launch.tiles import ceil_div, round_up
@@ -49,11 +50,10 @@ def _spec(chip: Chip, shape: ProjectionShape, tokens: int, column_tiles: int, ca
         waves = ceil_div(tokens, spec.tokens) * column_tiles / chip.processors
         if can_split and 0 < waves < 1:
             return (spec.tokens + TILE_COST) / int(1 / waves)
-        return (spec.tokens + TILE_COST) * -(-waves // 1)
+        return (spec.tokens + TILE_COST) * math.ceil(waves)
 
-    if forced := TUNE.get("up" if shape.nope_dim else "down"):
-        return ProjectionSpec(chip.target, shape, forced)
-    return min(projection_specs(chip.target, shape), key=cost)
+    smallest, *others = projection_specs(chip.target, shape)
+    return smallest if tokens <= smallest.tokens else min(others, key=cost)
 
 
 def _readable(program: Program, view: View) -> View:

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from rtc_attn.launch import mla_params, params, projection_params, prolog_params, row_params
+from rtc_attn.launch import block_params, mla_params, params, projection_params, prolog_params, row_params
 from rtc_attn.launch.specs import Spec
 from rtc_attn.launch.structs import declare, declare_constants
 
@@ -30,9 +30,10 @@ def _header(*declarations: str) -> str:
 
 @functools.cache
 def _params_header() -> str:
-    modules = (params, row_params, mla_params, projection_params, prolog_params)
+    modules = (params, row_params, mla_params, projection_params, prolog_params, block_params)
     structs = (declare(struct) for module in modules for struct in module.DECLARED)
-    return _header(*structs, declare_constants(params.CONSTANTS | row_params.CONSTANTS | prolog_params.CONSTANTS))
+    constants = params.CONSTANTS | row_params.CONSTANTS | mla_params.CONSTANTS | prolog_params.CONSTANTS
+    return _header(*structs, declare_constants(constants))
 
 
 @functools.cache

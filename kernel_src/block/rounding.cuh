@@ -1,0 +1,48 @@
+// The roundings of block attention: to its working type after each step, and to the stored type at the end.
+#pragma once
+#include "tile/numbers.cuh"
+
+namespace rtc {
+
+RTC_FN float with_sign(float magnitude, float of) {
+  return bit_cast<float>(bit_cast<u32>(magnitude) | (bit_cast<u32>(of) & 0x80000000));
+}
+
+// fp16 or bf16. It saturates, so that an overflow leaves the softmax finite.
+struct HalfType {
+  Dtype dtype;
+
+  RTC_FN explicit HalfType(Dtype dtype) : dtype(dtype) {}
+
+  RTC_FN float widen(u32 bits) const {
+    return dtype == Dtype::fp16 ? half_to_float<Dtype::fp16>(bits) : half_to_float<Dtype::bf16>(bits);
+  }
+
+  RTC_FN Quad widen(u32 low, u32 high) const {
+    return {{widen(low), widen(low >> 16), widen(high), widen(high >> 16)}};
+  }
+
+  RTC_FN u32 narrow(float low, float high) const {
+    return dtype == Dtype::fp16 ? pack<Dtype::fp16>(low, high) : pack<Dtype::bf16>(low, high);
+  }
+
+  RTC_FN Quad rounded(Quad x) const {
+    const float largest = dtype == Dtype::fp16 ? 65504.0f : 0x1.fep127f;
+    x = map<float>(x, [&](float value) { return fabsf(value) > largest ? with_sign(largest, value) : value; });
+    return widen(narrow(x[0], x[1]), narrow(x[2], x[3]));
+  }
+};
+
+RTC_FN Quad operator+(const Quad& x, const Quad& y) { return {{x[0] + y[0], x[1] + y[1], x[2] + y[2], x[3] + y[3]}}; }
+RTC_FN Quad operator*(const Quad& x, const Quad& y) { return {{x[0] * y[0], x[1] * y[1], x[2] * y[2], x[3] * y[3]}}; }
+
+// What is left for `encode` to round to nearest-even.
+RTC_FN Quad scaled(Quad x, float scale, Scaling scaling, const Rounding& rounding) {
+  if (scaling == Scaling::divide) x = map<float>(x, [&](float v) { return v / scale; });
+  else x = map<float>(x, [&](float v) { return v * scale; });
+  if (rounding.ties_away)
+    x = map<float>(x, [](float v) { return fabsf(v - rintf(v)) == 0.5f ? v + with_sign(0.5f, v) : v; });
+  return map<float>(x, [&](float v) { return clamp(v, rounding.low, rounding.high); });
+}
+
+}  // namespace rtc
