@@ -156,6 +156,15 @@ def test_overflow_saturates(place, weights):
     assert np.isfinite(q[0].astype(F32)).all()
 
 
+@pytest.mark.parametrize("dtype", [INT8, E4M3], ids=str)
+def test_bf16_weights_may_give_a_quantised_query(backend, dtype):
+    a = draw(0, 5)
+    cache = Cache.of(a)
+    cache.options["q_dtype"] = dtype
+    q, *_ = check(backend, a, cache)
+    assert q[0].dtype == dtype
+
+
 def test_a_token_of_nan_touches_no_other(backend):
     a = draw(0, 9)
     clean, _, _, _ = Cache.of(a).run(backend, a)
