@@ -9,7 +9,7 @@ LARGEST = {INT8: 127, E4M3: 448}
 # By torch_npu's numbers: the type of x and the down weights, that of w_uq, and whether the scales are exponents.
 WEIGHT_MODES = [(BF16, BF16, False), (BF16, INT8, False), (INT8, INT8, False), (E4M3, E4M3, True), (E4M3, E4M3, False)]
 BF16_STEP = 2.0**-8  # the most that rounding to bf16 changes a value, relative to it
-SUM_ERROR = 2.0**-15  # of a row's largest value: tensor cores cut off their fp32 sum at each of up to 128 steps
+SUM_ERROR = 2.0**-17  # of a row's largest value, for sums in fp32
 
 
 def quantized(rows, dtype, has_exponents):

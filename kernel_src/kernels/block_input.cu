@@ -55,10 +55,10 @@ struct Destination {
 };
 
 // A slice of qkv with its scale and bias.
-struct Projection {
+struct QkvChannels {
   LoadedSlice values, scale, bias;
 
-  RTC_FN Projection(const BlockInputParams& p, const char* row, u32 head, const Octets& octets) {
+  RTC_FN QkvChannels(const BlockInputParams& p, const char* row, u32 head, const Octets& octets) {
     values.load(row, octets, p.qkv_scale.data);
     if (p.qkv_scale.data) scale.load(at(p.qkv_scale, head), octets, true);
     if (p.bias.data) bias.load(at(p.bias, head), octets, false);
@@ -79,7 +79,7 @@ RTC_FN void move_token(const BlockInputParams& p, u32 thread, HalfType type) {
   const bool is_query = head < p.q_heads;
   if (p.only_measures && is_query) return;
   char* const source = at(p.qkv, token.row, token.column, head);
-  const Projection projection(p, source, head, octets);
+  const QkvChannels projection(p, source, head, octets);
 
   const Step step(p.steps, token.sequence, token.count);
   char* const query = at(p.q, token.row, token.column, is_query ? head : 0);

@@ -67,7 +67,8 @@ struct Panel {
 
   // sums += a run of a step, whose tokens start at byte `first` of their tile.
   template <class TokenTile>
-  static RTC_FN void add_run(Sums& sums, const TokenTile& tokens, int first, const Weights& weights, int run, int column) {
+  static RTC_FN void add_run(Sums& sums, const TokenTile& tokens, int first, const Weights& weights, int run,
+                             int column) {
     const int byte = first + 32 * kSize * run;
     WideMma::A w[2][2];  // by half of the run, and block of columns
 #pragma unroll

@@ -113,7 +113,7 @@ def _suits_hopper(target: Target, shape: ProjectionShape) -> bool:
 
 def projection_specs(target: Target, shape: ProjectionShape) -> list[ProjectionSpec]:
     """Every kernel that some call with this shape may pick, by rising tile."""
-    tiles = [32 if shape.has_exponents else 64]
+    tiles = [32 if shape.has_exponents or (target.is_amd and shape.columns > 192) else 64]
     if _suits_hopper(target, shape):
         tiles += [128, 256] if shape.columns <= 192 else [128]
     return [ProjectionSpec(target, shape, tokens) for tokens in (FEW_TOKENS, *tiles)]
