@@ -1,6 +1,7 @@
 """LLM inference attention for NVIDIA and AMD GPUs, compiled at run time."""
 
 from rtc_attn.errors import CompileError, SetupError
+from rtc_attn.masks import ColumnMask
 from rtc_attn.ops.append_kv import append_kv
 from rtc_attn.ops.append_mla_kv import append_mla_kv
 from rtc_attn.ops.apply_rope import apply_rope
@@ -20,6 +21,7 @@ from rtc_attn.ops.sparse_mla_attention import sparse_mla_attention
 __version__ = "0.1.0"
 
 __all__ = [
+    "ColumnMask",
     "CompileError",
     "DecodePlan",
     "PrologResult",

@@ -14,6 +14,7 @@ A = TypeVar("A")
 # Lengths, windows and chunks stay below this, so sums of two fit 32 bits.
 MAX_LENGTH = 2**30 - 1
 MAX_PAGES = 2**31
+MASK_BLOCK = 128  # queries and keys of an entry of a block mask
 
 # FlashMLA's metadata counts in tiles of this many keys, and charges this many more for each piece of a sequence.
 METADATA_TILE_KEYS = 64
@@ -88,6 +89,16 @@ class AnyAttention(Generic[A]):
     plan: A | None = None
 
 
+@dataclass(frozen=True)
+class ColumnRanges(Generic[A]):
+    """Key j is hidden from the query tokens begin[j] <= i < end[j] of each of one or two ranges."""
+
+    sequences: int  # 1 or B
+    heads: int  # a divisor of Hq; neighbouring query heads share one
+    hidden: tuple[tuple[A | None, A | None], ...]  # (begin, end), each [sequences, heads, Sk] or None for an open side
+    blocks: A | None  # [sequences, heads, Sq / MASK_BLOCK, Sk / MASK_BLOCK], where 0 hides
+
+
 @dataclass(frozen=True, kw_only=True)
 class Attention(AnyAttention[A]):
     q: Scaled[A]  # [q_rows, q_len, Hq, D]
@@ -95,6 +106,7 @@ class Attention(AnyAttention[A]):
     v: Scaled[A]  # [pages, block_size, Hk, Dv]
     value_q: A | None = None  # [q_rows, q_len, Hq, Dv]: <value_q, v> is added to <q, k>
     fp8_weights: bool = False  # if q, k and v are all e4m3, the softmax weights may be rounded to it too
+    column_mask: ColumnRanges[A] | None = None
 
 
 class GroupScales(enum.IntEnum):

@@ -7,8 +7,10 @@ from typing import Any
 
 from rtc_attn.dtypes import INDICES
 from rtc_attn.launch.attention import launch_attention
-from rtc_attn.ops.arguments import Arguments, check_shape
+from rtc_attn.masks import ColumnMask
+from rtc_attn.ops.arguments import Arguments, check_flag, check_shape
 from rtc_attn.ops.batch import check_batch
+from rtc_attn.ops.column_ranges import RANGES, check_column_ranges
 from rtc_attn.ops.keywords import check_indices, check_keywords, length_hint, query_dtypes
 from rtc_attn.ops.operation import Operation, hashable
 from rtc_attn.problems import MAX_LENGTH, Attention
@@ -60,7 +62,7 @@ def attention(
             If all three are e4m3, the softmax weights may be rounded to e4m3 too.
         cu_seqlens_q, cu_seqlens_k: [B + 1], where each sequence starts in packed arrays. Give both or neither.
         seq_lens_q, seq_lens_k: [B], how many of a sequence's tokens count. Later queries see nothing.
-        mask: bool, broadcast to [B, Hq, Sq, Sk]; True is visible. Not for packed arrays.
+        mask: a `ColumnMask`; or bool, broadcast to [B, Hq, Sq, Sk], where True is visible. Not for packed arrays.
     """
     if (cu_seqlens_q is None) != (cu_seqlens_k is None):
         given, absent = ("q", "k") if cu_seqlens_k is None else ("k", "q")
@@ -99,6 +101,9 @@ def attention(
         "longest_q": length_hint("max_seqlen_q", max_seqlen_q),
         "longest_k": length_hint("max_seqlen_k", max_seqlen_k),
     }
+    if isinstance(mask, ColumnMask):
+        arrays |= {"mask": None, **mask._arrays_beside(q)}
+        options["mask_is_causal"] = mask.causal
     results = _OPERATION(arrays, options)
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
@@ -110,6 +115,7 @@ def check(
     causal: object = False,
     window: object = None,
     chunk: object = None,
+    mask_is_causal: bool = False,
     **keywords: Any,
 ) -> Attention[View]:
     """Besides the arrays of `attention`, `args` may hold "cache_rows" and "value_q", and q alone may be packed."""
@@ -124,6 +130,7 @@ def check(
     if "tree_mask" in args.given and "seq_lens_q" in args.given:
         raise ValueError("tree_mask was given with seq_lens_q; it needs every sequence to have all Sq queries")
     count, q_len = (starts.size - 1, 1) if starts else q.shape[:2]
+    causal = check_flag("causal", causal) or mask_is_causal
     batch = check_batch(args, count, (starts or q).name, q.shape[0], q_len, causal, window, chunk)
 
     def as_pages(view: View) -> View:
@@ -139,6 +146,8 @@ def check(
     for dense in (problem.bias, problem.mask):
         if dense and dense.shape[-1] not in (1, slots) and not (batch.seq_lens or batch.kv_starts):
             raise ValueError(f"{dense.name} covers {dense.shape[-1]} keys; it needs 1 or the {slots} of {k.name}")
+    if RANGES in args.given:
+        return replace(problem, column_mask=check_column_ranges(args, problem, mask_is_causal))
     return replace(problem, fp8_weights=True)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from rtc_attn.launch.program import SCRATCH, Program
 from rtc_attn.launch.row_params import LATE
 from rtc_attn.ops.arguments import Arguments
-from rtc_attn.runtime.arrays import CPU, LIBRARIES, Library, borrow, find_library, view_of
+from rtc_attn.runtime.arrays import CPU, LIBRARIES, Facts, Library, borrow, find_library, view_of
 from rtc_attn.runtime.build import is_switched_on
 from rtc_attn.runtime.execute import Executable
 from rtc_attn.runtime.gpu import Gpu
@@ -154,9 +154,14 @@ def hashable(option: object) -> object:
     return tuple(option) if isinstance(option, list) else option
 
 
+def locate(name: str, value: Any) -> Facts:
+    library, array = _alone(name, value)
+    return library.describe(name, array)[1]
+
+
 def read_on_host(name: str, value: Any, waits: bool = True) -> Any:
     """A NumPy copy of an argument. For one on a GPU that takes a wait, or without `waits` gives None."""
-    library, array = (LIBRARIES[type(value)], value) if type(value) in LIBRARIES else _adopt(name, value, [])
+    library, array = _alone(name, value)
     pointer, facts = library.describe(name, array)
     home, device, view = library.for_results(facts[1]), facts[1], view_of(name, facts)
     gpu = home.gpu(device)
@@ -172,6 +177,10 @@ def read_on_host(name: str, value: Any, waits: bool = True) -> Any:
         return Host({name: pointer}, lambda at, size: gpu.download(at, size, stream)).array(view)
     finally:
         gpu.restore(previous)
+
+
+def _alone(name: str, value: Any) -> tuple[Library, Any]:
+    return (LIBRARIES[type(value)], value) if type(value) in LIBRARIES else _adopt(name, value, [])
 
 
 def _place(device: int) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn.problems import AnyAttention, Attention, MergeStates, Packing, Scaled
+from rtc_attn.problems import MASK_BLOCK, AnyAttention, Attention, ColumnRanges, MergeStates, Packing, Scaled
 from rtc_attn.reference.numbers import Array, decode, encode
 from rtc_attn.reference.sequences import Sequence, sequences
 
@@ -114,6 +114,18 @@ def capped(scores: Array, softcap: float) -> Array:
     return softcap * np.tanh(scores / softcap) if softcap else scores
 
 
+def columns_allow(mask: ColumnRanges[Array], sequence: int, heads: Array, tokens: Array, keys: Array) -> Array:
+    """[tokens, heads, keys], where `heads` are those of the mask."""
+    where, rows = (sequence % mask.sequences, heads[:, None]), tokens[:, None, None]
+    allowed = np.ones((len(tokens), len(heads), len(keys)), bool)
+    for begin, end in mask.hidden:
+        is_before = begin is not None and rows < begin[(*where, keys)]
+        allowed &= is_before | (end is not None and rows >= end[(*where, keys)])
+    if mask.blocks is not None:
+        allowed &= mask.blocks[(*where, rows // MASK_BLOCK, keys // MASK_BLOCK)] != 0
+    return allowed
+
+
 def _logits(
     problem: AnyAttention[Array], sequence: Sequence, dots: Array, tokens: slice, heads: slice, keys: Array
 ) -> Array:
@@ -141,6 +153,9 @@ def _logits(
         s += decode(per_score(problem.bias))
     if problem.mask is not None:
         allowed = allowed & per_score(problem.mask)
+    if isinstance(problem, Attention) and (mask := problem.column_mask):
+        mask_heads = np.r_[heads] * mask.heads // problem.out.shape[2]
+        allowed = allowed & columns_allow(mask, sequence.index, mask_heads, np.r_[tokens], keys)
 
     (left, right), chunk = problem.batch.window, problem.batch.chunk
     visible = allowed & (key_position >= position - left) & (key_position <= position + right)
