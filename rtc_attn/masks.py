@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
-from rtc_attn.ops.arguments import Arguments, check_flag
-from rtc_attn.ops.column_ranges import BLOCKS, RANGES, check_arrays
+import numpy as np
+
+from rtc_attn import mask_patterns
+from rtc_attn.mask_picture import picture
+from rtc_attn.ops.arguments import Arguments, check_flag, check_integer
+from rtc_attn.ops.column_ranges import BLOCKS, RANGES, check_arrays, hidden_ranges
 from rtc_attn.ops.held import Held
+from rtc_attn.problems import MASK_BLOCK, ColumnRanges
+from rtc_attn.reference.attention import MAX_SCORES, columns_allow
+from rtc_attn.reference.numbers import Array
 
 
 class ColumnMask:
@@ -27,6 +35,36 @@ class ColumnMask:
             self._held[BLOCKS] = Held(BLOCKS, block_mask)
         self._shape = check_arrays(Arguments({name: held.view for name, held in self._held.items()}, None))[0].shape
 
+    @classmethod
+    def documents(cls, lengths: Any) -> ColumnMask:
+        """Each token sees all of its own document. `lengths` lists the documents, or is one such list a sequence."""
+        return cls(mask_patterns.documents(lengths, causal=False))
+
+    @classmethod
+    def causal_documents(cls, lengths: Any) -> ColumnMask:
+        """Each token sees its own document, up to itself. `lengths` is as for `documents`."""
+        return cls(mask_patterns.documents(lengths, causal=True), causal=True)
+
+    @classmethod
+    def prefix_lm(cls, lengths: Any, prefix_lengths: Any) -> ColumnMask:
+        """Causal documents, whose tokens also see all of their document's prefix. Two numbers give one document."""
+        return cls(mask_patterns.prefix_lm(lengths, prefix_lengths))
+
+    @classmethod
+    def shared_question(cls, lengths: Any) -> ColumnMask:
+        """Causal, with answers that see their question but not each other.
+
+        `lengths` is [question, answer, answer, ...], or one such list a sequence, or a list of such lists a sequence.
+        """
+        return cls(mask_patterns.shared_question(lengths), causal=True)
+
+    @classmethod
+    def global_window(
+        cls, length: int, global_tokens: int, window: tuple[int | None, int | None], causal: bool = False
+    ) -> ColumnMask:
+        """A window as in `attention`, while the first `global_tokens` see all and are seen by all."""
+        return cls(mask_patterns.global_window(length, global_tokens, window, check_flag("causal", causal)), causal)
+
     @property
     def ranges(self) -> Any:
         return self._held[RANGES].array
@@ -38,6 +76,42 @@ class ColumnMask:
     @property
     def block_mask(self) -> Any:
         return self._held[BLOCKS].array if BLOCKS in self._held else None
+
+    def to_dense(self, q_len: int | None = None) -> Array:
+        """NumPy bool [B, Hm, Sq, Sk], where True is visible. Sq is `q_len`, or else Sk."""
+        sequences, heads, keys, _ = self._shape
+        q_len = keys if q_len is None else check_integer("q_len", q_len, 0)
+        mask, columns = self._on_host(), np.arange(keys)
+        if mask.blocks is not None and mask.blocks.shape[2] != -(-q_len // MASK_BLOCK):
+            raise ValueError(
+                f"q_len is {q_len}; it needs to fill the {mask.blocks.shape[2]} rows of {BLOCKS}, "
+                f"which have {MASK_BLOCK} queries each"
+            )
+        dense, step = np.empty((sequences, heads, q_len, keys), bool), max(1, MAX_SCORES // max(1, heads * keys))
+        for sequence, first in itertools.product(range(sequences), range(0, q_len, step)):
+            rows = np.arange(first, min(first + step, q_len))
+            allowed = columns_allow(mask, sequence, np.arange(heads), rows, columns).swapaxes(0, 1)
+            if self._causal:
+                allowed &= columns <= rows[:, None] + keys - q_len
+            dense[sequence, :, first : first + step] = allowed
+        return dense
+
+    def __repr__(self) -> str:
+        sizes = "sequences={}, heads={}, keys={}, width={}".format(*self._shape)
+        blocks = f", block_mask={list(self._held[BLOCKS].view.shape[-2:])}" if BLOCKS in self._held else ""
+        return f"<ColumnMask {sizes}, causal={self._causal}{blocks}>"
+
+    def _repr_png_(self) -> bytes | None:
+        """For as many queries as keys, unless the block mask tells of another number."""
+        mask, keys = self._on_host(), self._shape[2]
+        is_square = mask.blocks is None or mask.blocks.shape[2] == mask.blocks.shape[3]
+        q_len = keys if is_square else self._held[BLOCKS].view.shape[-2] * MASK_BLOCK
+        return picture(mask, self._causal, q_len, keys) if all((*self._shape, q_len)) else None
+
+    def _on_host(self) -> ColumnRanges[Array]:
+        ranges, *blocks = (np.array(held.on_host(), copy=None, ndmin=4) for held in self._held.values())
+        hidden = hidden_ranges(self._causal, list(np.moveaxis(ranges, 3, 0)))
+        return ColumnRanges(self._shape[0], self._shape[1], hidden, blocks[0] if blocks else None)
 
     def _arrays_beside(self, q: Any) -> dict[str, Any]:
         return {name: held.beside(q) for name, held in self._held.items()}

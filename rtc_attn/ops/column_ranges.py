@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rtc_attn.dtypes import INDICES, Dtype, listed
 from rtc_attn.ops.arguments import Arguments
-from rtc_attn.problems import MASK_BLOCK, Attention, ColumnRanges
+from rtc_attn.problems import MASK_BLOCK, A, Attention, ColumnRanges
 from rtc_attn.views import View
 
 RANGES, BLOCKS = "mask.ranges", "mask.block_mask"
@@ -18,6 +18,13 @@ def form_of(causal: bool, width: int) -> tuple[tuple[int | None, int | None], ..
     if width == 1:
         return ((0, None),)
     return ((0, 1),) if causal else ((0, None), (None, 1))
+
+
+def hidden_ranges(causal: bool, entries: list[A]) -> tuple[tuple[A | None, A | None], ...]:
+    def side(entry: int | None) -> A | None:
+        return None if entry is None else entries[entry]
+
+    return tuple((side(begin), side(end)) for begin, end in form_of(causal, len(entries)))
 
 
 def check_arrays(args: Arguments) -> tuple[View, View | None]:
@@ -48,14 +55,8 @@ def check_column_ranges(args: Arguments, problem: Attention[View], causal: bool)
             raise ValueError(f"{ranges.name} has {size} {what}; it needs {needed} to match the queries and {k.name}")
     if blocks:
         _check_blocks(blocks, ranges, -(-q_len // MASK_BLOCK))
-
-    entries = ranges.transposed(3, 0, 1, 2)
-
-    def side(entry: int | None) -> View | None:
-        return None if entry is None else entries.layer(entry)
-
-    hidden = tuple((side(begin), side(end)) for begin, end in form_of(causal, ranges.shape[3]))
-    return ColumnRanges(ranges.shape[0], ranges.shape[1], hidden, blocks)
+    entries = [ranges.transposed(3, 0, 1, 2).layer(entry) for entry in range(ranges.shape[3])]
+    return ColumnRanges(ranges.shape[0], ranges.shape[1], hidden_ranges(causal, entries), blocks)
 
 
 def _with_four_axes(view: View) -> View:

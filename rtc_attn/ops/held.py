@@ -42,5 +42,8 @@ class Held:
         read_on_host(self.view.name, copy)  # waits, so that any stream may read it from now on
         return copy
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_copies": {}}
+    def on_host(self) -> Any:
+        return self.array if isinstance(self.array, np.ndarray) else read_on_host(self.view.name, self.array)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Held, (self.view.name, self.array)
