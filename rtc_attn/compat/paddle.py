@@ -9,10 +9,19 @@ import numpy as np
 
 from rtc_attn.compat.flash_forward import forward, longest
 from rtc_attn.compat.paddle_block import BLOCK_ATTENTION
-from rtc_attn.ops.arguments import check_integer
+from rtc_attn.compat.paddle_mask import ROWS, check_window, flashmask
+from rtc_attn.ops.arguments import check_flag, check_integer
 from rtc_attn.ops.operation import hashable, read_on_host
 
-__all__ = ["blha_get_max_len", "block_multihead_attention", "flash_attention_v3_varlen", "flash_attn_varlen_func"]
+__all__ = [
+    "blha_get_max_len",
+    "block_multihead_attention",
+    "flash_attention_v3_varlen",
+    "flash_attn_varlen_func",
+    "flashmask_attention",
+    "flashmask_attention_v2",
+    "flashmask_get_unique_id",
+]
 
 
 def flash_attn_varlen_func(
@@ -67,6 +76,74 @@ def flash_attn_varlen_func(
 
 
 flash_attention_v3_varlen = flash_attn_varlen_func
+
+
+def flashmask_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    startend_row_indices: Any = None,
+    *,
+    dropout: float = 0.0,
+    causal: bool = False,
+    window_size: int | tuple[int, int] | None = None,
+    return_softmax_lse: bool = False,
+    return_seed_offset: bool = False,
+    fixed_seed_offset: Any = None,
+    rng_name: str = "",
+    training: bool = True,
+    name: str | None = None,
+    softmax_scale: float | None = None,
+    block_mask: Any = None,
+    unique_id: Any = None,
+    rank: int | None = None,
+    nranks: int | None = None,
+    group: Any = None,
+) -> Any:
+    """Attention under the ranges of a `rtc_attn.ColumnMask`. Returns out, or the list [out, lse].
+
+    With several ranks, each passes its own queries and its shard of the keys and values, and a mask over all shards
+    whose column block m is that of rank (rank + 1 + m) % nranks. `group` is one of torch.distributed.
+    """
+    for argument, given, default in (
+        ("dropout", dropout, 0.0),
+        ("return_seed_offset", return_seed_offset, False),
+        ("fixed_seed_offset", fixed_seed_offset, None),
+        ("rng_name", rng_name, ""),
+        ("name", name, None),
+    ):
+        if given is not default and (default is None or given != default):
+            raise ValueError(f"{argument} is {given!r}; FlashMask V2 needs the default, {default!r}")
+    causal, returns_lse = check_flag("causal", causal), check_flag("return_softmax_lse", return_softmax_lse)
+    window = None if window_size is None else check_window(window_size, causal)
+    arrays = {"query": query, "key": key, "value": value, ROWS: startend_row_indices, "block_mask": block_mask}
+    out, lse = flashmask(
+        arrays, rank, nranks, group, window, softmax_scale=softmax_scale, causal=causal, any_form=False
+    )
+    return [out, lse] if returns_lse else out
+
+
+def flashmask_attention_v2(
+    q: Any,
+    k: Any,
+    v: Any,
+    startend_row_indices: Any,
+    block_mask: Any = None,
+    unique_id: Any = None,
+    softmax_scale: float | None = None,
+    is_causal: bool = False,
+    rank: int = 0,
+    nranks: int = 1,
+) -> tuple[Any, Any]:
+    """The operator under `flashmask_attention`. It takes every form of the ranges, and returns (out, lse)."""
+    arrays = {"q": q, "k": k, "v": v, ROWS: startend_row_indices, "block_mask": block_mask}
+    causal = check_flag("is_causal", is_causal)
+    return flashmask(arrays, rank, nranks, None, softmax_scale=softmax_scale, causal=causal, any_form=True)
+
+
+def flashmask_get_unique_id() -> Any:
+    """128 zero bytes, as in a build without NVSHMEM. Ranks meet through torch.distributed, so no call reads it."""
+    return np.zeros(128, np.uint8)
 
 
 def block_multihead_attention(
