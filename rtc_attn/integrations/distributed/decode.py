@@ -1,0 +1,118 @@
+"""Decode over a paged cache whose tokens are spread over the ranks in any way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rtc_attn import merge_states, mla_attention, paged_attention
+from rtc_attn.integrations.distributed.arguments import AS_STATE, as_tensor, check_tensor, destination, refuse
+from rtc_attn.integrations.distributed.ranks import Ranks
+from rtc_attn.ops.arguments import check_flag
+
+REFUSED = ("window", "chunk", "alibi_slopes", "out_scale")
+
+
+def sharded_paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Any,
+    seq_lens: Any,
+    *,
+    holds_new: Any = None,
+    group: Any = None,
+    **keywords: Any,
+) -> Any:
+    """`paged_attention` over the keys of all ranks. Every rank of the group has to call it, and gets the same bits.
+
+    Args:
+        q: the same on all ranks.
+        k_cache, v_cache, block_table, seq_lens: this rank's own tokens, of which a sequence may have none.
+        holds_new: which query tokens have their keys on this rank, where they come last and in order: True for all,
+            False for none, or bool [Sq] or [B, Sq]. Required for several tokens under `causal` or a `tree_mask`.
+        keywords: those of `paged_attention` but `window`, `chunk`, `alibi_slopes` and `out_scale`. `sinks` and
+            `tree_mask` are the same on all ranks. Scales, `bias`, `kv_starts` and `plan` describe this rank's cache.
+    """
+    return _decode(paged_attention, q, (k_cache, v_cache, block_table, seq_lens), holds_new, group, **keywords)
+
+
+def sharded_mla_attention(
+    q: Any, kv_cache: Any, block_table: Any, seq_lens: Any, *, holds_new: Any = None, group: Any = None, **keywords: Any
+) -> Any:
+    """`mla_attention` over the keys of all ranks, by the rules of `sharded_paged_attention`."""
+    return _decode(mla_attention, q, (kv_cache, block_table, seq_lens), holds_new, group, **keywords)
+
+
+def _decode(
+    attend: Callable[..., Any],
+    q: Any,
+    cache: tuple[Any, ...],
+    holds_new: Any,
+    group: Any,
+    *,
+    causal: bool = True,
+    tree_mask: Any = None,
+    sinks: Any = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    return_lse: bool = False,
+    **keywords: Any,
+) -> Any:
+    ranks = Ranks(group)
+    with ranks.agreement() as terms:
+        refuse(keywords, *REFUSED)
+        queries = [check_tensor("q", x) for x in (q if isinstance(q, tuple | list) and q else [q])]
+        is_packed = keywords.get("cu_seqlens_q") is not None
+        rules = _rules(queries[0], is_packed, check_flag("causal", causal), tree_mask, holds_new)
+        sinks = None if sinks is None else _counted_once(sinks, ranks.rank, queries[0])
+        part, part_lse = attend(q, *cache, sinks=sinks, **rules, **keywords, **AS_STATE)
+        out, return_lse = destination(tuple(part.shape), queries, out, out_dtype), check_flag("return_lse", return_lse)
+        terms.update(out=list(out.shape))
+
+    # One collective for both. Every rank then merges the same states in the same order.
+    states = ranks.gather(torch.cat([part.flatten(), part_lse.flatten()]))
+    parts, lses = states.split([part.numel(), part_lse.numel()], 1)
+    merged, lse = merge_states(parts.unflatten(1, part.shape), lses.unflatten(1, part_lse.shape))
+    out.copy_(merged)
+    return (out, lse) if return_lse else out
+
+
+def _counted_once(given: object, rank: int, q: Tensor) -> Tensor:
+    """Only rank 0's sinks have weight. The others keep theirs in shape, so that bad ones are refused everywhere."""
+    sinks = as_tensor("sinks", given, q, torch.float32)
+    return torch.full_like(sinks, -torch.inf, dtype=torch.float32) if rank and sinks.is_floating_point() else sinks
+
+
+def _rules(q: Tensor, is_packed: bool, causal: bool, tree_mask: Any, holds_new: Any) -> dict[str, Any]:
+    """The keywords under which this rank's keys are seen. All queries see those that are not new."""
+    q_len = q.shape[1] if q.ndim == 4 else 1
+    if tree_mask is None and not (causal and (is_packed or q_len > 1)):
+        return {"causal": False}
+    if holds_new is None:
+        raise ValueError("holds_new is None; a causal rule or a tree needs to know which new keys are on this rank")
+    if isinstance(holds_new, bool):
+        return {"causal": holds_new, "tree_mask": tree_mask if holds_new else None}
+    if is_packed:
+        raise TypeError(f"holds_new is a {type(holds_new).__name__}; with cu_seqlens_q it needs True or False")
+
+    is_held = _flags("holds_new", holds_new, q, q_len)[:, None]
+    if tree_mask is None:
+        tree_mask = torch.ones((q_len, q_len), dtype=torch.bool, device=q.device).tril()
+    # The rank's last Sq keys are some older ones, then the new ones that it holds. So the latter's columns go last.
+    visible = _flags("tree_mask", tree_mask, q, q_len, q_len) | ~is_held
+    order = is_held.to(torch.uint8).argsort(dim=-1, stable=True)
+    return {"tree_mask": visible.gather(-1, order.expand_as(visible))}
+
+
+def _flags(name: str, given: object, q: Tensor, *shape: int) -> Tensor:
+    """A bool array of `shape`, for all sequences or for each, as [B, *shape]."""
+    flags, batched = as_tensor(name, given, q), (len(q), *shape)
+    if flags.dtype != torch.bool:
+        raise TypeError(f"{name} has the dtype {flags.dtype}; it needs bool")
+    if flags.shape not in (shape, batched):
+        raise ValueError(f"{name} has the shape {list(flags.shape)}; it needs {list(shape)} or {list(batched)}")
+    return flags.expand(batched)

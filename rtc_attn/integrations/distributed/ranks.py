@@ -1,0 +1,122 @@
+"""All communication. Tensors travel as bytes: from GPU to GPU with NCCL, and otherwise through host memory."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rtc_attn.ops.arguments import check_integer
+from rtc_attn.runtime.build import is_switched_on
+
+HOST = torch.device("cpu")
+NOTE_BYTES = 512  # of what a rank tells the others about its call
+REFUSED = "refused its arguments: "
+
+
+class Ranks:
+    """A process group, as this process sees it."""
+
+    def __init__(self, group: Any) -> None:
+        if not (dist.is_available() and dist.is_initialized()):
+            raise RuntimeError("torch.distributed is not initialised; call torch.distributed.init_process_group first")
+        self._group = dist.group.WORLD if group is None else group
+        if not isinstance(self._group, dist.ProcessGroup):
+            raise TypeError(f"group is {group!r}; it needs a process group that this process belongs to")
+        self.rank: int = self._group.rank()
+        self.size: int = self._group.size()
+        self._has_nccl = "nccl" in dist.get_backend_config(self._group)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Every rank's x, stacked on a new first axis."""
+        return _restored(self._start_gather(self._for_sending(x), waits=True), x, self.size)
+
+    def circulate(self, own: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+        """The tensors of this rank, then of the one before it, and so on. The next travel while these are in use."""
+        after, before = (dist.get_global_rank(self._group, (self.rank + side) % self.size) for side in (1, -1))
+        held, outgoing = own, [self._for_sending(x) for x in own.values()]
+        for _ in range(self.size - 1):
+            incoming = [torch.empty_like(data) for data in outgoing]
+            operations = [
+                dist.P2POp(operation, data, peer, self._group, tag)
+                for operation, buffers, peer in ((dist.isend, outgoing, after), (dist.irecv, incoming, before))
+                for tag, data in enumerate(buffers)
+            ]
+            # NCCL's stream waits for the work queued so far, which includes the last use of the memory of `incoming`.
+            transfers = dist.batch_isend_irecv(operations)
+            yield held
+            for transfer in transfers:
+                transfer.wait()  # with NCCL the current stream waits, and not the host
+            held = {name: _restored(data, x) for (name, x), data in zip(own.items(), incoming, strict=True)}
+            outgoing = incoming
+        yield held
+
+    @contextlib.contextmanager
+    def agreement(self) -> Iterator[dict[str, object]]:
+        """Wraps the checks of a call, which list what must be the same on all ranks. Then all raise, or none."""
+        terms: dict[str, object] = {}
+        with self.sharing_errors():
+            yield terms
+        if self._shares_notes():
+            own = ", ".join(f"{name} = {_described(value)}" for name, value in terms.items() if value is not None)
+            rows = self._start_gather(self._note(own), waits=True).cpu().view(self.size, -1).numpy()
+            notes = [row.tobytes().decode(errors="ignore").rstrip() for row in rows]
+            for rank, note in enumerate(notes):
+                if note.startswith(REFUSED):
+                    raise RuntimeError(f"rank {rank} {note}")
+            for rank, note in enumerate(notes):
+                if note != notes[0]:
+                    raise ValueError(f"rank 0 has {notes[0]}; rank {rank} has {note}; they need the same")
+
+    @contextlib.contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """An error leaves at once, and takes this rank's place in the `agreement` that the others come to next."""
+        try:
+            yield
+        except Exception as error:
+            if self._shares_notes():
+                self._start_gather(self._note(f"{REFUSED}{error}"), waits=False)
+            raise
+
+    def _shares_notes(self) -> bool:
+        """Notes that come through NCCL cannot be read without waiting for the GPU."""
+        if self._has_nccl:
+            return is_switched_on("RTC_ATTN_CHECK") and not torch.cuda.is_current_stream_capturing()
+        return True
+
+    def _note(self, text: str) -> Tensor:
+        data = bytearray(text.encode()[:NOTE_BYTES].ljust(NOTE_BYTES))
+        return torch.frombuffer(data, dtype=torch.uint8).to("cuda" if self._has_nccl else HOST, copy=True)
+
+    def _for_sending(self, x: Tensor) -> Tensor:
+        data = x.detach().contiguous().as_strided((x.numel(),), (1,)).view(torch.uint8)
+        return data if self._has_nccl else data.to(HOST)
+
+    def _start_gather(self, data: Tensor, waits: bool) -> Tensor:
+        gathered = data.new_empty(self.size * len(data))
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before 2.13
+        all_gather(gathered, data, self._group, async_op=not waits)
+        return gathered
+
+
+def check_ranks(rank: int, nranks: int, group: Any = None) -> None:
+    """Raise unless these are the group's own. The other ranks learn of an error in the attention call that follows."""
+    ranks = Ranks(group)
+    with ranks.sharing_errors():
+        if (check_integer("rank", rank, 0), check_integer("nranks", nranks, 1)) != (ranks.rank, ranks.size):
+            raise ValueError(
+                f"rank is {rank} and nranks is {nranks}; they need to be the process group's, "
+                f"{ranks.rank} and {ranks.size}"
+            )
+
+
+def _restored(data: Tensor, like: Tensor, *stack: int) -> Tensor:
+    return data.to(like.device).view(like.dtype).view((*stack, *like.shape))
+
+
+def _described(value: object) -> str:
+    return f"{value.dtype} {list(value.shape)}".removeprefix("torch.") if isinstance(value, Tensor) else str(value)
