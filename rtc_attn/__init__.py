@@ -1,5 +1,6 @@
 """LLM inference attention for NVIDIA and AMD GPUs, compiled at run time."""
 
+from rtc_attn import experimental
 from rtc_attn.errors import CompileError, SetupError
 from rtc_attn.masks import ColumnMask
 from rtc_attn.ops.append_kv import append_kv
@@ -34,6 +35,7 @@ __all__ = [
     "cache_slots",
     "copy_kv",
     "dequantize",
+    "experimental",
     "gather_kv",
     "merge_states",
     "mla_attention",

@@ -9,6 +9,8 @@ import enum
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from rtc_attn.variant_code import VariantCode
+
 A = TypeVar("A")
 
 # Lengths, windows and chunks stay below this, so sums of two fit 32 bits.
@@ -99,6 +101,15 @@ class ColumnRanges(Generic[A]):
     blocks: A | None  # [sequences, heads, Sq / MASK_BLOCK, Sk / MASK_BLOCK], where 0 hides
 
 
+@dataclass(frozen=True)
+class BoundVariant(Generic[A]):
+    """A user's expressions, with the values of their parameters in the order of `code`."""
+
+    code: VariantCode
+    scalars: tuple[float, ...]
+    arrays: tuple[A, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Attention(AnyAttention[A]):
     q: Scaled[A]  # [q_rows, q_len, Hq, D]
@@ -107,6 +118,7 @@ class Attention(AnyAttention[A]):
     value_q: A | None = None  # [q_rows, q_len, Hq, Dv]: <value_q, v> is added to <q, k>
     fp8_weights: bool = False  # if q, k and v are all e4m3, the softmax weights may be rounded to it too
     column_mask: ColumnRanges[A] | None = None
+    variant: BoundVariant[A] | None = None
 
 
 class GroupScales(enum.IntEnum):

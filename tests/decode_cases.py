@@ -3,6 +3,7 @@
 Pages are shuffled. Every cache slot, scale and table entry that must not be read holds NaN or an invalid page.
 """
 
+import functools
 import zlib
 from dataclasses import dataclass, field
 
@@ -162,6 +163,7 @@ class Inputs:
     """`args` and `keywords` for paged_attention, and what it should return."""
 
     function = staticmethod(paged_attention)
+    change = None  # a variant, as a function of (sequence, scores, head, query positions, key positions)
 
     def __init__(self, case):
         self.case, self.rng = case, np.random.default_rng(zlib.crc32(case.name.encode()))
@@ -241,7 +243,7 @@ class Inputs:
     def expected(self, weight_dtype=None):
         results = []
         for b, qkv in enumerate(zip(*(self.real[name] for name in "qkv"), strict=True)):
-            keywords = dict(self.keywords)
+            keywords = dict(self.keywords, change=self.change and functools.partial(self.change, b))
             for name, rank in (("bias", 4), ("mask", 4), ("tree_mask", 3)):
                 if name in keywords and keywords[name].ndim == rank:
                     keywords[name] = keywords[name][b]

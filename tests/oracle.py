@@ -50,6 +50,8 @@ def attend(q, k, v, weight_dtype=None, **keywords):
             s -= float(get("alibi_slopes")[h]) * np.abs(p - position)
         if get("softcap"):
             s = get("softcap") * np.tanh(s / get("softcap"))
+        if get("change"):
+            s = get("change")(s, h, p, position)
         if get("bias") is not None:
             s += get("bias")[h, :q_len, :length][:, seen].astype(np.float64)
         if get("mask") is not None:

@@ -25,6 +25,7 @@ from rtc_attn.launch.specs import (
     HeadShape,
     HelperSpec,
     PrefillShape,
+    PrefillSpec,
     decode_specs,
     helper_specs,
     packed_shapes,
@@ -132,6 +133,12 @@ def test_benchmarked_prefill_does_not_spill(target, shape):
     plain = [spec for spec in prefill_specs(TARGETS[target], shape) if spec.rules is Rules.plain]
     used = assert_fits(plain[-1])  # the last multiplies e4m3 where the chip can
     assert used.spilled == 0, used
+
+
+@pytest.mark.parametrize("target", MAIN_TARGETS)
+def test_benchmarked_masks_do_not_spill(target):
+    spec = PrefillSpec(TARGETS[target], BENCHMARKED_PREFILL[0], Rules.plain, masked=True)
+    assert assert_fits(spec).spilled == 0
 
 
 @pytest.mark.parametrize("name", LATENTS)

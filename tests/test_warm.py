@@ -148,7 +148,7 @@ def test_the_defaults_cover_flash_attention_and_the_small_operations(arch, warme
     ]
     defaults = warmed("compile", "--warm", "--arch", arch)
     assert picked(arch, *calls) <= defaults
-    assert len(defaults - set(helper_specs(TARGETS[arch]))) <= 110  # at over a second each
+    assert len(defaults - set(helper_specs(TARGETS[arch]))) <= 120  # at over a second each
 
 
 @pytest.mark.parametrize("arch", ARCHS)

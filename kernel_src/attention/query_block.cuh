@@ -4,6 +4,7 @@
 #include "attention/key_rows.cuh"
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
+#include "generated/variant.cuh"
 
 namespace rtc {
 
@@ -57,6 +58,7 @@ struct TileScores {
       update(s, [&](float x, int c, int row) { return x - slope[c] * fabsf(ahead[c] - (row - WideMma::row(0))); });
     }
     if (scoring.softcap > 0) cap(scoring.softcap, scoring.inverse_softcap);
+    if constexpr (variant::kExists) apply_variant();
     if constexpr (kDense) {
       if (scoring.bias.data) add_bias(scoring.bias);
       if (scoring.mask.data)
@@ -81,6 +83,15 @@ struct TileScores {
       update(s, [&](float x, int, int) { return fabsf(x) < kSmall * cap ? small(x) : large(x); });
     else
       update(s, [&](float x, int, int) { return small(x); });
+  }
+
+  RTC_FN void apply_variant() const {
+    const auto heads = per_query([](int, int head) { return head; });
+    const auto positions = per_query([&](int token, int) { return work.task.position + (token - work.first_token); });
+    const int sequence = work.task.sequence;
+    update(s, [&](float x, int c, int row) {
+      return variant::apply(p.variant, x, sequence, heads[c], positions[c], first_key + row);
+    });
   }
 
   RTC_FN void add_bias(const Tensor& bias) const {
@@ -140,10 +151,12 @@ struct QueryBlock {
       if (TileRow(p.tiling, first_row + WideMma::col(c)).token >= u32(work.task.tokens)) softmax.ignore(c);
   }
 
+  RTC_FN TileScores<kKeys> scores(Scores& s, int first_key) const { return {s, p, work, first_row, first_key}; }
+
   // Dot products become weights in three steps. After the second, the caller rescales what it has summed so far.
   template <class Scales>
   RTC_FN void apply_rules(Scores& s, int first_key, const Scales& scales) {
-    const TileScores<kKeys> scores = {s, p, work, first_row, first_key};
+    const TileScores<kKeys> scores = this->scores(s, first_key);
 
     // The product with `unit` is folded into the exponential, unless the unit is not positive: then it
     // would change which score is largest, and no tile counts as clear.

@@ -43,13 +43,13 @@ template <bool kExtras>
 struct ScoreRule {
   float scale = 0;
   Range visible = {0, 0};  // as constructed, a padding row that sees nothing
-  int query = 0, position = 0;
+  int query = 0, head = 0, position = 0;
   float slope = 0;
   const char *bias_row = nullptr, *mask_row = nullptr;
 
   RTC_FN void set(const Batch& batch, const Scoring& scoring, const Task& task, int token, int head, float factor) {
     scale = scoring.scale * factor * (kExtras ? 1.0f : kLog2E);
-    query = token;
+    query = token, this->head = head;
     const bool in_tree = kExtras && scoring.tree_mask.data;
     position = task.position + (in_tree ? tree_depth(scoring, task.sequence, query, batch.q_len) : query);
     visible = visible_from(batch, position, task.length);
@@ -58,7 +58,13 @@ struct ScoreRule {
     if (kExtras && scoring.mask.data) mask_row = at(scoring.mask, task.sequence, head, query);
   }
 
-  RTC_FN float logit(const Scoring& scoring, const Task& task, const Key<kExtras>& key, float dot) const {
+  struct Unchanged {
+    RTC_FN float operator()(float score) const { return score; }
+  };
+
+  template <class Change = Unchanged>
+  RTC_FN float logit(const Scoring& scoring, const Task& task, const Key<kExtras>& key, float dot,
+                     Change change = {}) const {
     bool is_visible = visible.contains(key.position);
     float s = dot * scale;
     if constexpr (kExtras) {
@@ -66,6 +72,7 @@ struct ScoreRule {
       if (is_visible && mask_row) is_visible = read<u8>(mask_row + key.index * scoring.mask.stride[3]);
       s -= slope * fabsf(float(position - key.position));
       if (scoring.softcap > 0) s = scoring.softcap * tanhf(s * scoring.inverse_softcap);
+      s = change(s);
       if (is_visible && bias_row) s += load_float(bias_row + key.index * scoring.bias.stride[3], scoring.bias.dtype);
       s = in_log2_units(s);
     }

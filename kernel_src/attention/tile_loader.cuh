@@ -6,7 +6,7 @@
 
 namespace rtc {
 
-template <Dtype kStored, int kKeys>
+template <Dtype kStored, int kKeys, bool kMasked>
 struct TileLoader {
   static constexpr int kBand = 16;
 
@@ -18,6 +18,7 @@ struct TileLoader {
   RTC_FN TileLoader(const HopperPrefill& p, const Work& work, int key)
       : p(p), work(work), key(key), row(p.common.cache, work, key + min<int>(lane() * max(p.box_keys, 1u), kKeys - 1)) {
     row.offset &= -p.common.tiling.key_alignment;
+    if (kMasked && p.box_keys) row.offset = work.task.first_slot + key;  // one box, which may start before the window
   }
 
   RTC_FN bool is_trusted() const { return work.trusted.covers(key, kKeys); }

@@ -47,6 +47,12 @@ struct alignas(16) Work {
   Task task;
 
   RTC_FN bool exists() const { return !span.is_empty(); }
+
+  RTC_FN void drop_keys(int tile_keys) {
+    span = {0, tile_keys};
+    clear = trusted = {};
+    v_scale = 0;  // the scale of an unused sequence may be NaN
+  }
 };
 
 struct TileRow {
@@ -87,19 +93,15 @@ struct ItemPlace {
   }
 };
 
-// Chooses the keys of an item whose task is known.
-template <int kTileKeys>
+// Chooses the keys of an item whose task is known. With a column mask, tiles lie as its summaries do.
+template <int kTileKeys, bool kMasked>
 RTC_FN void choose_keys(Work& work, const Prefill& p) {
   const Task& task = work.task;
-  const int begin = task.keys.begin - (task.first_slot + task.keys.begin & p.tiling.key_alignment - 1);
+  const int begin = kMasked ? task.keys.begin / kTileKeys * kTileKeys
+                            : task.keys.begin - (task.first_slot + task.keys.begin & p.tiling.key_alignment - 1);
   const u32 tiles = ceil_div<u32>(task.keys.end - begin, kTileKeys), share = ceil_div(tiles, p.tiling.splits);
   const u32 first = work.split * share;
-  if (task.faulty || task.keys.is_empty() || first >= tiles) {
-    work.span = {0, kTileKeys};
-    work.clear = work.trusted = {};
-    work.v_scale = 0;  // the scale of an unused sequence may be NaN
-    return;
-  }
+  if (task.faulty || task.keys.is_empty() || first >= tiles) return work.drop_keys(kTileKeys);
   work.span = {begin + int(first) * kTileKeys, begin + int(min(first + share, tiles)) * kTileKeys};
   work.trusted = {task.keys.begin, task.length};
   const bool can_be_clear = task.live == task.tokens && work.scale > 0;  // see QueryBlock::apply_rules
@@ -108,7 +110,7 @@ RTC_FN void choose_keys(Work& work, const Prefill& p) {
 }
 
 // It fills in `work` piece by piece, because Hopper's loading warps have too few registers to hold it whole.
-template <int kTileKeys>
+template <int kTileKeys, bool kMasked>
 RTC_FN void describe_work(Work& work, const Prefill& p, u32 item) {
   const Tiling& tiling = p.tiling;
   const ItemPlace place(p.batch, tiling, item);
@@ -131,7 +133,7 @@ RTC_FN void describe_work(Work& work, const Prefill& p, u32 item) {
   const Range tokens = {work.first_token, min(work.first_token + tiling.tile_tokens, queries.owned)};
   work.task = queries.task(p.batch, place.sequence, tokens);
   if (tiling.faults && is_real && tiling.faults[place.sequence]) work.task.faulty = true;
-  choose_keys<kTileKeys>(work, p);
+  choose_keys<kTileKeys, kMasked>(work, p);
 }
 
 }  // namespace rtc

@@ -18,6 +18,7 @@
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
 #include "generated/spec.cuh"
+#include "generated/variant.cuh"
 
 namespace rtc {
 
@@ -117,7 +118,10 @@ struct Attention {
       const int row = n / 4 * 16 + Mma::row(n % 4), c = Mma::lane_col(n % 4);
       float& x = s[n / 4].v[n % 4];
       const Key<kExtras> key(p.batch, p.scoring, task, first_key + row);
-      x = rules[g][c].logit(p.scoring, task, key, x * q.unit * (scales_k ? stage.k_scale[row] : 1.0f));
+      const ScoreRule<kExtras>& rule = rules[g][c];
+      x = rule.logit(p.scoring, task, key, x * q.unit * (scales_k ? stage.k_scale[row] : 1.0f), [&](float score) {
+        return variant::apply(p.variant, score, task.sequence, rule.head, rule.position, key.position);
+      });
       peak[c] = fmaxf(peak[c], scales_v ? x + value_exponent(stage.v_scale[row]) : x);
     }
     softmax[g].prepare(peak).apply(out[g]);

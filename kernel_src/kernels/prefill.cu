@@ -6,6 +6,7 @@
 // Memory.  One tile each of Q, K and V. V is copied while Q K^T is computed, and the next K during P V.
 //          8-bit data is widened where it lands.
 // Sync.    Two block barriers a tile. Each says that one of K and V has landed and the other is free.
+#include "attention/column_mask.cuh"
 #include "attention/query_block.cuh"
 #include "attention/result_rows.cuh"
 #include "generated/spec.cuh"
@@ -28,9 +29,14 @@ struct Shared {
   VTile v;
   Work work;
   TokenScales<kTileKeys> scales[2];  // of even and odd tiles, since they outlive their K
-  ValueQTile value_q;                // last, because it has no room unless it is used
+  union {                            // last, because it has no room unless it is used
+    ValueQTile value_q;
+    TileMask<kTileKeys> masks[2];
+  };
 };
-static_assert(sizeof(Shared) - (kValueQuery ? 0 : sizeof(ValueQTile)) <= kSharedBytes);
+static_assert(!(kValueQuery && kMasked));
+static_assert(__builtin_offsetof(Shared, masks) + kValueQuery * sizeof(ValueQTile) + kMasked * sizeof(Shared::masks) <=
+              kSharedBytes);
 
 // A warp's part in loading a tile of keys: bands of at least 16 rows, so some warps may have none.
 template <class Tile>
@@ -116,6 +122,7 @@ RTC_FN void attend(const Prefill& p, Shared& smem) {
   const auto start_keys = [&](const KeyRow& row, int key, int parity) {
     k.start(smem.k, p.cache.k, row, work, key);
     if (Block::kExtras && k.exists()) row.copy_scales(smem.scales[parity], p.cache, work, key, k.first(), k.kCount);
+    if (kMasked && warp_in_block() == 0) smem.masks[parity].start_copy(p.column_mask, work, key);
   };
 
   KeyRow row = look_up(work.span.begin);
@@ -125,21 +132,24 @@ RTC_FN void attend(const Prefill& p, Shared& smem) {
 
   Block::Softmax softmax[kGroups];
   WideMma::C out[kGroups][kSliceBlocks] = {};
+  TileWalk<kTileKeys, kMasked> walk;
 #pragma unroll 1
-  for (int key = work.span.begin, parity = 0; key < work.span.end; key += kTileKeys, parity ^= 1) {
+  for (int key = work.span.begin, next, parity = 0; key < work.span.end; key = next, parity ^= 1) {
     k.finish(smem.k);
     v.start(smem.v, p.cache.v, row, work, key);
-    row = look_up(key + kTileKeys);
+    next = walk.after(key, p, work);
+    row = look_up(next);
     WideMma::C s[kGroups][kKeyBlocks] = {};
     add_dots(s, smem.q, first_row, smem.k);
 
     v.finish(smem.v);
-    if (key + kTileKeys < work.span.end) start_keys(row, key + kTileKeys, parity ^ 1);
+    if (next < work.span.end) start_keys(row, next, parity ^ 1);
     if constexpr (kValueQuery) add_dots(s, smem.value_q, first_row, smem.v);
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
       Block rows = {p, work, first_row + 16 * g, softmax[g]};
       rows.apply_rules(s[g], key, smem.scales[parity]);
+      if constexpr (kMasked) smem.masks[parity].hide(rows.scores(s[g], key));
       rows.prepare(s[g], smem.scales[parity]).apply(out[g]);
 #pragma unroll
       for (int b = 0; b < kKeyBlocks; ++b) s[g][b] = rows.weigh(s[g], b, smem.scales[parity]);
@@ -159,7 +169,8 @@ RTC_KERNEL(prefill, Prefill, kWarps) {
   Shared& smem = *reinterpret_cast<Shared*>(shared_memory());
   follow_previous_kernel();
   if (block_index() >= count_items(p.tiling)) return;
-  if (thread_index() == 0) describe_work<kTileKeys>(smem.work, p, block_index());
+  if (thread_index() == 0) describe_work<kTileKeys, kMasked>(smem.work, p, block_index());
+  if (kMasked && warp_in_block() == 0) trim_span<kTileKeys>(smem.work, p.column_mask);
   sync_block();
   attend(p, smem);
 }

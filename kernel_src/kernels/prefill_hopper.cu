@@ -9,6 +9,7 @@
 // FP8.     The tensor cores sum 8-bit products in about 14 bits, so every kBankKeys keys the sums move to a
 //          `Bank` in fp32. V gains channels of ones, which sum the weights as they were rounded and added:
 //          dividing by that cancels much of the error.
+// Masks.   With a column mask the loaders skip hidden tiles, and each tile of K tells where the next one starts.
 // Sync.    Items, Q, K and V each pass through a `Ring`. Consumers take `Turns`.
 #include "attention/query_block.cuh"
 #include "attention/result_rows.cuh"
@@ -21,6 +22,7 @@ using Block = QueryBlock<kDtype, kTileKeys, kRules>;
 // How often FP8 banks its sums and lets its references fall. On normal data, 768 gives a relative error of 0.027,
 // and 1536 gives 0.029 at 6% more speed.
 constexpr int kBankKeys = 1152 / kTileKeys * kTileKeys;
+static_assert(!(kIsFp8 && kMasked), "banking counts on tiles that follow one another");
 
 struct Consumer {
   static constexpr int kWeightSteps = kTileKeys * size_of(kDtype) / 32;
@@ -65,12 +67,17 @@ struct Consumer {
     wgmma_commit();
   }
 
-  // After the wait for the scores.
-  RTC_FN void finish_scores(Block& block, int key, int end) {
+  // After the wait for the scores. Returns the first key of the next tile.
+  RTC_FN int finish_scores(Block& block, int key, int end) {
+    const MaskStage& masked = smem.masks[n % kStages];
+    const int next = kMasked ? masked.next_key : key + kTileKeys;
     pin(s);
-    if (!kHoldsQueries && key + kTileKeys == end) smem.q_ring.release(item);
-    if constexpr (!kExtras) smem.k_ring.release(n);  // otherwise its scales are needed until the weights are made
+    if (!kHoldsQueries && next == end) smem.q_ring.release(item);
+    if constexpr (!kExtras && !kMasked) smem.k_ring.release(n);
     block.apply_rules(s, key, scales());
+    if constexpr (kMasked) masked.mask.hide(block.scores(s, key));
+    if constexpr (!kExtras && kMasked) smem.k_ring.release(n);  // with extras, its scales are needed for the weights
+    return next;
   }
 
   RTC_FN void weigh(const Block& block) {
@@ -126,8 +133,8 @@ struct Consumer {
     turns.pass();
   }
 
-  // The scores and weights of a tile, with P V of the one before.
-  RTC_FN void next_tile(Block& block, int key, Range span) {
+  // The scores and weights of a tile, with P V of the one before. Returns the first key of the next.
+  RTC_FN int next_tile(Block& block, int key, Range span) {
     const u32 keys_done = key - span.begin;
     ++n;
     turns.wait();
@@ -135,13 +142,13 @@ struct Consumer {
     start_values();
     turns.pass();
     wgmma_wait<1>();
-    finish_scores(block, key, span.end);
+    const int next = finish_scores(block, key, span.end);
 
     // A search that is sure to be made runs under P V, unless the bank still needs the old references.
     constexpr bool kPreparesEarly = !kGuesses && !kIsFp8;
     Rescale<WideMma> rescale = {};
     if constexpr (kPreparesEarly) rescale = block.prepare(s, scales());
-    if (key + kTileKeys < span.end) smem.k_ring.wait_for_data(n + 1);  // now, while there is nothing else to do
+    if (next < span.end) smem.k_ring.wait_for_data(n + 1);  // now, while there is nothing else to do
     finish_values<0>();
     const bool banks = kIsFp8 && keys_done % kBankKeys == 0;
     if (!kGuesses || banks || !guess(block)) {
@@ -153,6 +160,7 @@ struct Consumer {
     }
     pin(total);
     if constexpr (kExtras) smem.k_ring.release(n);
+    return next;
   }
 
   // Takes an item whose first scores are ready, and returns whether that is true of another.
@@ -161,7 +169,7 @@ struct Consumer {
     Block block = {p, work, 16 * warp, softmax};
     const Range span = work.span;
     block.ignore_absent_rows();
-    finish_scores(block, span.begin, span.end);
+    int key = finish_scores(block, span.begin, span.end);
     block.prepare(s, scales());
     weigh(block);
     if constexpr (kExtras) smem.k_ring.release(n);
@@ -169,7 +177,7 @@ struct Consumer {
     pin(total);
     if (span.size() > kTileKeys) smem.k_ring.wait_for_data(n + 1);
 #pragma unroll 1
-    for (int key = span.begin + kTileKeys; key < span.end; key += kTileKeys) next_tile(block, key, span);
+    while (key < span.end) key = next_tile(block, key, span);
 
     const bool has_next = smem.receive_work(++item).exists();
     ++n;

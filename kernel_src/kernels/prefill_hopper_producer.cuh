@@ -9,7 +9,7 @@ namespace rtc {
 
 constexpr int kLookaheadKeys = 4 * kTileKeys;  // the next item is taken when this many are left to load
 
-using Loader = TileLoader<kKvDtype, kTileKeys>;
+using Loader = TileLoader<kKvDtype, kTileKeys, kMasked>;
 
 struct Producer {
   const HopperPrefill& p;
@@ -28,8 +28,9 @@ struct Producer {
       PlanHeader* plan = reinterpret_cast<PlanHeader*>(tiling.header);
       u32 item = block_index() + n * tiling.blocks;
       if (n > 0 && plan) item = tiling.blocks + atomic_add(&plan->items_taken, 1);
-      if (item < count_items(tiling)) describe_work<kTileKeys>(work, p.common, item); else work.span = {};
+      if (item < count_items(tiling)) describe_work<kTileKeys, kMasked>(work, p.common, item); else work.span = {};
     }
+    if constexpr (kMasked) trim_span<kTileKeys>(work, p.common.column_mask);
     smem.work_ring.publish(n);
     if (work.exists()) load_queries(n, work);
   }
@@ -51,14 +52,23 @@ struct Producer {
     barrier.arrive_expecting(QTile::kSlabs * tiling.tile_tokens * tiling.packed_heads * 128);
   }
 
-  RTC_FN void load_keys(u32 n, const Loader& loader) {
+  RTC_FN void load_keys(u32 n, const Loader& loader, int next_key) {
     KTile& tile = smem.k[n % kStages];
     smem.k_ring.wait_for_room(n);
     if (uses_boxes()) loader.start_boxes(tile, p.k_map, smem.k_ring.filling(n));
     else loader.gather(tile, p.common.cache.k);
     if constexpr (kExtras) loader.copy_scales(smem.scales[n % kStages]);
+    if constexpr (kMasked) load_mask(smem.masks[n % kStages], loader, next_key);
     if (!uses_boxes()) smem.k_ring.publish(n);
     else if (lane() == 0) smem.k_ring.filling(n).arrive_expecting(sizeof(KTile));
+  }
+
+  RTC_FN void load_mask(MaskStage& stage, const Loader& loader, int next_key) const {
+    if (lane() == 0) stage.next_key = next_key;
+    stage.mask.start_copy(p.common.column_mask, loader.work, loader.key);
+    commit_copies();
+    wait_for_copies<0>();
+    sync_warp();
   }
 
   template <class Tile, class Staging>
@@ -97,7 +107,7 @@ struct Producer {
     loader.clear_untrusted(tile);
   }
 
-  // Calls load(n, loader) for this warp's tiles: every second one if two warps take turns.
+  // Calls load(n, loader, first key of the next tile) for this warp's tiles: every second one if two warps take turns.
   template <bool kSchedules, class Load>
   RTC_FN void for_each_tile(bool takes_turns, Load load) {
 #pragma unroll 1
@@ -105,10 +115,13 @@ struct Producer {
       if (kSchedules && warp == 1) schedule(item);
       const Work& work = smem.receive_work(item);
       if (!work.exists()) return;
+      TileWalk<kTileKeys, kMasked> walk;
 #pragma unroll 1
-      for (int key = work.span.begin; key < work.span.end && (takes_turns || warp == 0); key += kTileKeys, ++n) {
-        if (!takes_turns || n % 2 == warp % 2) load(n, Loader(p, work, key));
-        if (kSchedules && warp == 0 && lane() == 0 && key + kTileKeys + kLookaheadKeys == work.span.end)
+      for (int key = work.span.begin, next; key < work.span.end && (takes_turns || warp == 0); key = next, ++n) {
+        next = walk.after(key, p.common, work);
+        if (!takes_turns || n % 2 == warp % 2) load(n, Loader(p, work, key), next);
+        const int mark = work.span.end - kLookaheadKeys;
+        if (kSchedules && warp == 0 && lane() == 0 && (kMasked ? key < mark && mark <= next : next == mark))
           smem.nearly_done.arrive();
       }
       // An item taken sooner might wait here while another block is idle.
@@ -119,9 +132,9 @@ struct Producer {
 
   RTC_FN void run() {
     if (warp < 2)
-      for_each_tile<true>(!uses_boxes(), [&](u32 n, const Loader& loader) { load_keys(n, loader); });
+      for_each_tile<true>(!uses_boxes(), [&](u32 n, const Loader& loader, int next) { load_keys(n, loader, next); });
     else
-      for_each_tile<false>(true, [&](u32 n, const Loader& loader) {
+      for_each_tile<false>(true, [&](u32 n, const Loader& loader, int) {
         load_values(n, loader, smem.v[n % kStages], smem.untransposed[n % 2]);
       });
   }

@@ -1,6 +1,7 @@
 // The shared memory of prefill_hopper.cu.
 #pragma once
 #include "attention/bank.cuh"
+#include "attention/column_mask.cuh"
 #include "attention/key_rows.cuh"
 #include "generated/spec.cuh"
 #include "tile/ring.cuh"
@@ -21,6 +22,12 @@ using KTile = SharedTile<kDtype, kTileKeys, kHeadDim>;
 using StoredVTile = SharedTile<kDtype, kTileKeys, kValueDim>;
 using VTile = Choose<kIsFp8, SharedTile<kDtype, kTotalBlocks * 16, kTileKeys>, StoredVTile>::Type;
 
+// What comes with a tile of keys under a column mask.
+struct MaskStage {
+  TileMask<kTileKeys> mask;
+  int next_key;
+};
+
 struct Shared {
   QTile q[kQueryStages];
   KTile k[kStages];
@@ -35,6 +42,7 @@ struct Shared {
   Ring<kStages> k_ring, v_ring;
   Mbarrier landed[2];  // a V warp's boxes, when it has more to do with them
   Mbarrier nearly_done;  // with the keys of an item longer than the lookahead
+  MaskStage masks[kStages];  // last, because it has no room unless it is used
 
   RTC_FN void init() {
     work_ring.init(kWarps);
@@ -51,6 +59,6 @@ struct Shared {
     return work[item % kItemSlots];
   }
 };
-static_assert(sizeof(Shared) <= kSharedBytes);
+static_assert(__builtin_offsetof(Shared, masks) + kMasked * sizeof(Shared::masks) <= kSharedBytes);
 
 }  // namespace rtc

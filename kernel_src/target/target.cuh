@@ -59,6 +59,7 @@ RTC_FN i64 warp_prefix_sum(i64 x) {
 
 RTC_FN bool warp_any(bool condition) { return ballot(condition) != 0; }
 RTC_FN int warp_count(bool condition) { return count_bits(ballot(condition)); }
+RTC_FN int lowest_bit(u32 bits) { return count_bits(~bits & (bits - 1)); }  // 32 if there is none
 
 // With dependent launch, a kernel is placed on the chip while the one before it still runs, which
 // hides the launch gap. Until it has waited, it must write no global memory and trust none.

@@ -10,8 +10,8 @@ RTC_FN char* at(const Tensor& t, i64 i, i64 j = 0, i64 k = 0, i64 l = 0) {
   return t.data + i * t.stride[0] + j * t.stride[1] + k * t.stride[2] + l * t.stride[3];
 }
 
-RTC_FN i64 load_integer(const Tensor& t, i64 i, i64 j = 0) {
-  return t.dtype == Dtype::int64 ? read<i64>(at(t, i, j)) : read<i32>(at(t, i, j));
+RTC_FN i64 load_integer(const Tensor& t, i64 i, i64 j = 0, i64 k = 0) {
+  return t.dtype == Dtype::int64 ? read<i64>(at(t, i, j, k)) : read<i32>(at(t, i, j, k));
 }
 
 // An element of an fp32 tensor, or the number that stands in for the tensor.

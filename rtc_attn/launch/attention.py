@@ -28,7 +28,9 @@ def launch_attention(program: Program, problem: Attention[View]) -> None:
         return launch_decode(program, _readable(program, problem, keeps_fp8=False))
 
     q, k, v = problem.q.values, problem.k.values, problem.v.values
-    is_fp8 = problem.fp8_weights and q.dtype is k.dtype is Dtype.fp8_e4m3
+    is_fp8 = (
+        problem.fp8_weights and not (problem.column_mask or problem.variant) and q.dtype is k.dtype is Dtype.fp8_e4m3
+    )
     is_fp8 = is_fp8 and multiplies_fp8(program.chip.target, k.shape[3], v.shape[3])
     problem = _readable(program, problem, is_fp8)
     shape = head_shape(problem)  # a program that was recorded on prompts will also decode
@@ -49,7 +51,9 @@ def _gqa_ratio(problem: Attention[View]) -> int:
 
 
 def _can_decode(problem: Attention[View]) -> bool:
-    return problem.value_q is None and (problem.hints.pack_gqa is not False or _gqa_ratio(problem) == 1)
+    return not (problem.value_q or problem.column_mask) and (
+        problem.hints.pack_gqa is not False or _gqa_ratio(problem) == 1
+    )
 
 
 def _is_decode(problem: Attention[View]) -> bool:

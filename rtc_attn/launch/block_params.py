@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from rtc_attn.dtypes import Dtype
-from rtc_attn.launch.params import Divisor, Tensor
+from rtc_attn.launch.params import ABSENT, Divisor, Tensor
 from rtc_attn.launch.row_params import AppendParams, PageTable, Scaling, Tokens
 from rtc_attn.launch.structs import F32, I32, U32, Pointer, Scalar
 
@@ -13,7 +13,6 @@ KERNELS = ("block_input", "block_output", "gather_kv")
 SLICE_CHANNELS = 16  # of a head, that a thread of block_input takes
 
 F64 = Annotated[float, Scalar("double", "d")]
-ABSENT = Tensor()
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from rtc_attn.views import View
 def head_shape(problem: problems.Attention[View]) -> HeadShape:
     q, v = problem.q.values, problem.v.values
     _, block_size, kv_heads, v_dim = v.shape
-    return HeadShape(
-        q.dtype, v.dtype, q.shape[3], v_dim, block_size if problem.block_table else 0, q.shape[2] // kv_heads
-    )
+    paging = block_size if problem.block_table else 0
+    variant = problem.variant.code if problem.variant else None
+    return HeadShape(q.dtype, v.dtype, q.shape[3], v_dim, paging, q.shape[2] // kv_heads, variant)
 
 
 def decode_spec(chip: Chip, shape: HeadShape, q_len: int, extras: bool = False) -> DecodeSpec:
@@ -57,6 +57,7 @@ def launch_decode(program: Program, problem: problems.Attention[View]) -> None:
         scoring=operands.scoring_of(problem),
         partials=partials_for(program, schedule, batch.tasks, batch.q_len * heads, v_dim),
         output=operands.output_of(problem),
+        variant=operands.variant_of(problem),
     )
     program.launch(spec, schedule.parts * decode.columns, decode)
     launch_merge(program, batch.tasks, schedule.parts, decode.partials, decode.output, problem.batch_invariant)

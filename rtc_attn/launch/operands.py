@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import struct
+
 from rtc_attn.launch import params
 from rtc_attn.launch.params import Tensor, tensor
 from rtc_attn.launch.structs import TensorMap
 from rtc_attn.problems import AnyAttention, Attention, Batch, Packing
+from rtc_attn.variant_code import MAX_ARRAYS, MAX_SCALARS
 from rtc_attn.views import View
 
 
@@ -15,7 +18,7 @@ def changes_scores(problem: AnyAttention[View]) -> bool:
 
 def has_extras(problem: Attention[View]) -> bool:
     """Whether the problem needs more than the plain kernels do."""
-    return changes_scores(problem) or any((problem.k.per_token, problem.v.per_token))
+    return changes_scores(problem) or any((problem.k.per_token, problem.v.per_token, problem.variant))
 
 
 def per_query(batch: Batch[View], view: View | None) -> Tensor:
@@ -84,6 +87,15 @@ def scoring_of(problem: AnyAttention[View]) -> params.Scoring:
         mask=tensor(problem.mask),
         tree_mask=tensor(problem.tree_mask),
     )
+
+
+def variant_of(problem: Attention[View]) -> params.VariantValues:
+    scalars, arrays = [0] * MAX_SCALARS, [params.VariantArray()] * MAX_ARRAYS
+    for n, value in enumerate(problem.variant.scalars if problem.variant else ()):
+        (scalars[n],) = struct.unpack("I", struct.pack("f" if isinstance(value, float) else "i", value))
+    for n, view in enumerate(problem.variant.arrays if problem.variant else ()):
+        arrays[n] = params.VariantArray(tensor(view), tuple(size - 1 for size in (*view.shape, 1, 1, 1, 1)[:4]))
+    return params.VariantValues(tuple(scalars), tuple(arrays))
 
 
 def output_of(problem: AnyAttention[View]) -> params.Output:

@@ -6,15 +6,20 @@ from typing import Annotated
 
 from rtc_attn.dtypes import Dtype
 from rtc_attn.launch.structs import F32, I32, I64, U32, Map, Pointer, TensorMap
-from rtc_attn.problems import Packing
+from rtc_attn.problems import MASK_BLOCK, MAX_LENGTH, Packing
+from rtc_attn.variant_code import MAX_ARRAYS, MAX_SCALARS
 from rtc_attn.views import View
 
 TASK_COST = 2  # starting and finishing a task takes about as long as this many tiles
 SHORTEST_FIXED_PIECE = 256  # keys
+GROUP_TILES = 32  # that a column mask has a second summary for
 
 CONSTANTS: dict[str, int | float] = {
     "kTaskCost": TASK_COST,
     "kShortestFixedPiece": SHORTEST_FIXED_PIECE,
+    "kGroupTiles": GROUP_TILES,
+    "kMaskBlock": MASK_BLOCK,
+    "kMaxLength": MAX_LENGTH,
 }
 
 
@@ -22,7 +27,7 @@ class Rules(enum.IntEnum):
     """What a prefill kernel can do to a score, besides scaling and hiding it. Parameters may leave each rule off."""
 
     plain = 0
-    extras = 1  # ALiBi, softcap and per-token scales
+    extras = 1  # ALiBi, softcap, per-token scales and a variant
     dense = 2  # those, bias and masks
 
 
@@ -32,6 +37,9 @@ class Tensor:
     stride: Annotated[tuple[I64, ...], 4] = (0, 0, 0, 0)  # in bytes
     dtype: Dtype = Dtype.fp32
     value: F32 = 1.0  # stands for every element when there is no data
+
+
+ABSENT = Tensor()
 
 
 def tensor(x: View | float | None) -> Tensor:
@@ -108,6 +116,40 @@ class Scoring:
 
 
 @dataclass(frozen=True)
+class VariantArray:
+    elements: Tensor = ABSENT
+    last: Annotated[tuple[I32, ...], 4] = (0, 0, 0, 0)  # index along each axis
+
+
+@dataclass(frozen=True)
+class VariantValues:
+    scalars: Annotated[tuple[U32, ...], MAX_SCALARS]  # their bits
+    arrays: Annotated[tuple[VariantArray, ...], MAX_ARRAYS]
+
+
+@dataclass(frozen=True)
+class ColumnMask:
+    """As attention/mask_summary.cuh lays it out."""
+
+    query_heads: Divisor  # that share a head of the mask
+    hidden: Tensor = ABSENT  # [sequence, head, range, key]
+    summaries: Annotated[tuple[Tensor, ...], 2] = (ABSENT, ABSENT)  # [sequence, head, tile or group, part]
+    blocks: Tensor = ABSENT  # [sequence, head, block of tokens, block of keys]
+
+
+@dataclass(frozen=True)
+class SummarizeMaskParams:
+    begins: Annotated[tuple[Tensor, ...], 2]  # [sequence, head, key]; with no data, that side is open
+    ends: Annotated[tuple[Tensor, ...], 2]
+    ranges: I32
+    heads: U32
+    groups: U32
+    keys: I32
+    tile_keys: I32
+    mask: ColumnMask
+
+
+@dataclass(frozen=True)
 class Output:
     out: Tensor  # [row, token, head, channel]
     lse: Tensor
@@ -141,6 +183,7 @@ class DecodeParams:
     scoring: Scoring
     partials: Partials
     output: Output
+    variant: VariantValues
 
 
 @dataclass(frozen=True)
@@ -209,6 +252,8 @@ class Prefill:
     output: Output  # of split 0
     out_split_stride: I64
     lse_split_stride: I64
+    column_mask: ColumnMask
+    variant: VariantValues
 
 
 @dataclass(frozen=True)
@@ -222,6 +267,7 @@ class HopperPrefill:
 
 DECLARED: tuple[type, ...] = (
     *(Dtype, Packing, Rules, Tensor, TensorMap, Divisor),
+    *(VariantArray, VariantValues, ColumnMask, SummarizeMaskParams),
     *(Batch, Schedule, PagedCache, Scoring, Output, Partials, DecodeParams, MergePiecesParams, PlanParams),
     *(Tiling, PlanPrefillParams, Prefill, HopperPrefill),
 )

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from rtc_attn.dtypes import HALVES, Dtype
 from rtc_attn.launch import operands, params
+from rtc_attn.launch.column_mask import summarized_mask
 from rtc_attn.launch.params import Rules, tensor
 from rtc_attn.launch.program import Program
 from rtc_attn.launch.rows import launch_merge_states
 from rtc_attn.launch.specs import PrefillShape, PrefillSpec
 from rtc_attn.launch.tiles import ceil_div
-from rtc_attn.problems import Attention, MergeStates, Packing
+from rtc_attn.problems import MASK_BLOCK, Attention, MergeStates, Packing
 from rtc_attn.views import View
 
 CACHED_BYTES = 16 << 20  # of K and V in use at a time. An H100's L2 is two halves of 25 MB, and both may hold a line.
@@ -24,8 +25,9 @@ MERGE_COST = 3
 def launch_prefill(program: Program, problem: Attention[View], short_tokens: int = 0) -> None:
     """Sequences of a packed q with at most `short_tokens` tokens are left out."""
     q, k, v = problem.q.values, problem.k.values, problem.v.values
-    shape = PrefillShape(q.dtype, k.dtype, k.shape[3], v.shape[3])
-    spec = PrefillSpec(program.chip.target, shape, _rules(problem), problem.value_q is not None)
+    shape = PrefillShape(q.dtype, k.dtype, k.shape[3], v.shape[3], problem.variant.code if problem.variant else None)
+    spec = PrefillSpec(program.chip.target, shape, _rules(problem), bool(problem.value_q), bool(problem.column_mask))
+    column_mask = summarized_mask(program, problem, spec.tiles.keys)
     box_keys = _box_keys(spec, problem)
     tiling = _plan(program, spec, problem, short_tokens, box_keys if problem.block_table else 1)
 
@@ -48,6 +50,8 @@ def launch_prefill(program: Program, problem: Attention[View], short_tokens: int
         output=operands.output_of(problem),
         out_split_stride=outs.strides[0] if outs else 0,
         lse_split_stride=lses.strides[0] if lses else 0,
+        column_mask=column_mask,
+        variant=operands.variant_of(problem),
     )
     program.launch(
         spec, tiling.blocks * spec.warps, _with_maps(problem, common, box_keys) if spec.is_hopper else common
@@ -123,6 +127,9 @@ def _plan(
 def _packed_heads(problem: Attention[View], gqa_ratio: int, rows: int, q_len: int) -> int:
     """How many query heads share a tile: the divisor of the ratio that needs the fewest tiles."""
     divisors = [n for n in range(min(gqa_ratio, rows), 0, -1) if gqa_ratio % n == 0]
+    if mask := problem.column_mask:  # a tile has one head of it, and lies in one block
+        heads = problem.out.shape[2] // mask.heads
+        divisors = [n for n in divisors if heads % n == 0 and not (mask.blocks and MASK_BLOCK % (rows // n))]
     if problem.hints.pack_gqa or problem.batch_invariant:
         return divisors[0]
     if problem.hints.pack_gqa is False:

@@ -14,14 +14,16 @@ from rtc_attn.launch.projection_specs import ProjectionShape, ProjectionSpec, pr
 from rtc_attn.launch.targets import Target
 from rtc_attn.launch.tiles import DecodeTiles, decode_tiles, query_row_choices
 from rtc_attn.problems import GroupScales
+from rtc_attn.variant_code import VariantCode
 
 MAX_HEAD_DIM = 512
 MAX_VALUE_QUERY_HEAD_DIM = 64
 HELPER_KERNELS = (
-    *("merge_pieces", "plan_decode", "plan_prefill"),
+    *("merge_pieces", "plan_decode", "plan_prefill", "summarize_mask"),
     *(*row_params.KERNELS, *block_params.KERNELS, *prolog_params.KERNELS),
 )
-_BLOCK_WIDE_HELPERS = ("plan_prefill", "prolog_norm")  # whose warps work together
+# Those whose warps work together, and their shared bytes.
+_BLOCK_WIDE_HELPERS = {"plan_prefill": 256, "prolog_norm": 256, "summarize_mask": 1024}
 
 
 def check_head_dim(name: str, size: int, dtype: Dtype, largest: int = MAX_HEAD_DIM) -> None:
@@ -48,7 +50,7 @@ class HelperSpec:
 
     @property
     def shared_bytes(self) -> int:
-        return 256 if self.kernel in _BLOCK_WIDE_HELPERS else 0
+        return _BLOCK_WIDE_HELPERS.get(self.kernel, 0)
 
     @property
     def label(self) -> str:
@@ -68,6 +70,7 @@ class HeadShape:
     v_dim: int
     block_size: int  # 0 for keys that are not paged
     gqa_ratio: int
+    variant: VariantCode | None = None
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class DecodeSpec:
     target: Target
     shape: HeadShape
     query_rows: int
-    extras: bool  # ALiBi, softcap, bias, masks and per-token cache scales
+    extras: bool  # ALiBi, softcap, bias, masks, per-token cache scales and a variant
 
     kernel = "paged_decode"
 
@@ -96,7 +99,7 @@ class DecodeSpec:
         s = self.shape
         return (
             f"{self.kernel} q={s.dtype} kv={s.kv_dtype} head_dim={s.head_dim}/{s.v_dim} block_size={s.block_size} "
-            f"gqa_ratio={s.gqa_ratio} rows={self.query_rows}{' extras' * self.extras}"
+            f"gqa_ratio={s.gqa_ratio} rows={self.query_rows}{' extras' * self.extras}{_mention(s.variant)}"
         )
 
     def constants(self) -> dict[str, int]:
@@ -124,6 +127,7 @@ class PrefillShape:
     kv_dtype: Dtype
     head_dim: int
     v_dim: int
+    variant: VariantCode | None = None
 
 
 @dataclass(frozen=True)
@@ -132,6 +136,7 @@ class PrefillSpec:
     shape: PrefillShape
     rules: Rules
     value_query: bool = False
+    masked: bool = False  # by a column mask
 
     @property
     def is_hopper(self) -> bool:
@@ -145,8 +150,8 @@ class PrefillSpec:
     def tiles(self) -> PrefillTiles:
         s = self.shape
         if self.is_hopper:
-            return hopper_tiles(self.target, s.dtype, s.head_dim, s.v_dim, self.rules)
-        return warp_tiles(self.target, s.head_dim, s.v_dim, self.rules, self.value_query)
+            return hopper_tiles(self.target, s.dtype, s.head_dim, s.v_dim, self.rules, self.masked)
+        return warp_tiles(self.target, s.head_dim, s.v_dim, self.rules, self.value_query, self.masked)
 
     @property
     def warps(self) -> int:
@@ -159,6 +164,7 @@ class PrefillSpec:
     @property
     def label(self) -> str:
         s, options = self.shape, f" {self.rules.name}" * (self.rules is not Rules.plain) + " qv" * self.value_query
+        options += " masked" * self.masked + _mention(s.variant)
         return f"{self.kernel} q={s.dtype} kv={s.kv_dtype} head_dim={s.head_dim}/{s.v_dim}{options}"
 
     def constants(self) -> dict[str, int]:
@@ -169,6 +175,7 @@ class PrefillSpec:
             "kValueDim": self.shape.v_dim,
             "kRules": self.rules,
             "kValueQuery": self.value_query,
+            "kMasked": self.masked,
             "kTileKeys": self.tiles.keys,
             "kWarps": self.warps,
             "kSharedBytes": self.shared_bytes,
@@ -178,6 +185,14 @@ class PrefillSpec:
 
 Spec = HelperSpec | DecodeSpec | PrefillSpec | MlaSpec | ProjectionSpec
 Shape = HeadShape | PrefillShape | MlaShape | ProjectionShape
+
+
+def _mention(variant: VariantCode | None) -> str:
+    return f" variant {variant}" if variant else ""
+
+
+def variant_in(spec: Spec) -> VariantCode | None:
+    return spec.shape.variant if isinstance(spec, DecodeSpec | PrefillSpec) else None
 
 
 def packed_shapes(dtype: Dtype) -> dict[str, list[MlaShape]]:
@@ -208,15 +223,20 @@ def helper_specs(target: Target) -> list[Spec]:
 def decode_specs(target: Target, shape: HeadShape) -> list[Spec]:
     choices = query_row_choices(target, shape.head_dim, shape.v_dim)
     reachable = [rows for rows in choices if rows >= shape.gqa_ratio or rows == choices[-1]]
-    return [DecodeSpec(target, shape, rows, extras) for rows in reachable for extras in (False, True)]
+    kinds = [True] if shape.variant else [False, True]
+    return [DecodeSpec(target, shape, rows, extras) for rows in reachable for extras in kinds]
 
 
 def prefill_specs(target: Target, shape: PrefillShape) -> list[Spec]:
     """An 8-bit q runs in bf16 unless it is e4m3 and the chip can multiply it, and only the call tells which it is."""
-    shapes = [shape if shape.dtype in HALVES else replace(shape, dtype=Dtype.bf16)]
-    if shapes[0].dtype is Dtype.bf16 and shape.kv_dtype is Dtype.fp8_e4m3:
-        shapes += [replace(shape, dtype=shape.kv_dtype)] * multiplies_fp8(target, shape.head_dim, shape.v_dim)
-    specs: list[Spec] = [PrefillSpec(target, one, rules) for one in shapes for rules in Rules]
+    wide = shape if shape.dtype in HALVES else replace(shape, dtype=Dtype.bf16)
+    choices = [rules for rules in Rules if rules is not Rules.plain or not shape.variant]
+    specs: list[Spec] = [PrefillSpec(target, wide, rules, masked=on) for on in (True, False) for rules in choices]
+    if shape.variant:
+        return specs
+    may_be_fp8 = wide.dtype is Dtype.bf16 and shape.kv_dtype is Dtype.fp8_e4m3
+    if may_be_fp8 and multiplies_fp8(target, shape.head_dim, shape.v_dim):
+        specs += [PrefillSpec(target, replace(shape, dtype=shape.kv_dtype), rules) for rules in Rules]
     if shape.kv_dtype in HALVES and shape.head_dim <= MAX_VALUE_QUERY_HEAD_DIM:
         specs.append(PrefillSpec(target, shape, Rules.extras, value_query=True))
     return specs
@@ -228,7 +248,8 @@ def serving_specs(target: Target, shape: Shape) -> list[Spec]:
         return [*projection_specs(target, shape)]
     if isinstance(shape, MlaShape):
         return [*mla_specs(target, shape)]
-    prefill = prefill_specs(target, PrefillShape(shape.dtype, shape.kv_dtype, shape.head_dim, shape.v_dim))
+    keys = PrefillShape(shape.dtype, shape.kv_dtype, shape.head_dim, shape.v_dim, shape.variant)
+    prefill = prefill_specs(target, keys)
     if shape.kv_dtype is Dtype.uint8_offset and shape.dtype in HALVES:  # Paddle's prompts see their keys unquantised
-        prefill += prefill_specs(target, PrefillShape(shape.dtype, shape.dtype, shape.head_dim, shape.v_dim))
+        prefill += prefill_specs(target, replace(keys, kv_dtype=shape.dtype, variant=None))
     return prefill if isinstance(shape, PrefillShape) else decode_specs(target, shape) + prefill

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from rtc_attn.dtypes import INDICES
+from rtc_attn.experimental import Variant, add_variant
 from rtc_attn.launch.attention import launch_attention
 from rtc_attn.masks import ColumnMask
 from rtc_attn.ops.arguments import Arguments, check_flag, check_shape
@@ -50,6 +51,7 @@ def attention(
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     num_splits: int | None = None,
+    variant: Variant | None = None,
 ) -> Any:
     """Attend from each sequence's queries to its keys and values.
 
@@ -104,6 +106,8 @@ def attention(
     if isinstance(mask, ColumnMask):
         arrays |= {"mask": None, **mask._arrays_beside(q)}
         options["mask_is_causal"] = mask.causal
+    if variant is not None:
+        add_variant(variant, arrays, options)
     results = _OPERATION(arrays, options)
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
@@ -147,7 +151,7 @@ def check(
         if dense and dense.shape[-1] not in (1, slots) and not (batch.seq_lens or batch.kv_starts):
             raise ValueError(f"{dense.name} covers {dense.shape[-1]} keys; it needs 1 or the {slots} of {k.name}")
     if RANGES in args.given:
-        return replace(problem, column_mask=check_column_ranges(args, problem, mask_is_causal))
+        problem = replace(problem, column_mask=check_column_ranges(args, problem, mask_is_causal))
     return replace(problem, fp8_weights=True)
 
 

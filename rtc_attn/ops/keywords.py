@@ -9,9 +9,10 @@ from typing import Any
 from rtc_attn.dtypes import EIGHT_BIT, FLOATS, FP8, HALVES, QUANTIZED, Dtype
 from rtc_attn.launch.specs import check_head_dim
 from rtc_attn.ops.arguments import Arguments, check_broadcast, check_flag, check_integer, check_number, check_shape
-from rtc_attn.problems import MAX_LENGTH, AnyAttention, Attention, Batch, Hints, Scaled
+from rtc_attn.problems import MAX_LENGTH, AnyAttention, Attention, Batch, BoundVariant, Hints, Scaled
 from rtc_attn.reference import sequences
 from rtc_attn.runtime.host import Host
+from rtc_attn.variant_code import VariantCode
 from rtc_attn.views import View
 
 
@@ -35,6 +36,7 @@ def check_keywords(
     table: View | None,
     *,
     scale: object = None,
+    variant: tuple[VariantCode, tuple[float, ...]] | None = None,
     **keywords: Any,
 ) -> Attention[View]:
     """`as_pages` takes k, v and their scales from the caller's layout to [pages, block_size, Hk, D]."""
@@ -57,7 +59,14 @@ def check_keywords(
         k=scaled("k_scale", given_k, as_pages),
         v=scaled("v_scale", given_v, as_pages),
         value_q=value_q and with_token_axis(check_shape(value_q, shape, f"to match {q.name} and {v.name}")),
+        variant=variant and _bind(args, *variant),
     )
+
+
+def _bind(args: Arguments, code: VariantCode, scalars: tuple[float, ...]) -> BoundVariant[View]:
+    if args.chip is None:
+        raise ValueError("variant was given with arrays on the CPU; its expressions are C++, and run only on a GPU")
+    return BoundVariant(code, scalars, tuple(args.array(f"variant.{name}", [dtype]) for name, dtype, _ in code.arrays))
 
 
 def check_common(

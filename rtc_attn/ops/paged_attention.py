@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from rtc_attn.experimental import Variant, add_variant
 from rtc_attn.launch.attention import launch_attention
 from rtc_attn.ops.arguments import Arguments, as_nhd
 from rtc_attn.ops.batch import check_paged_batch
@@ -47,6 +48,7 @@ def paged_attention(
     max_seqlen_k: int | None = None,
     num_splits: int | None = None,
     plan: DecodePlan | None = None,
+    variant: Variant | None = None,
 ) -> Any:
     """Attend from the newest tokens of each sequence to its keys and values in a paged cache.
 
@@ -75,6 +77,7 @@ def paged_attention(
         return_lse: return (out, lse), with the natural log of each softmax's sum in fp32.
         batch_invariant: a sequence's bits do not depend on the rest of the batch.
         max_seqlen_q, max_seqlen_k, num_splits, plan: hints for speed, which never change more than rounding.
+        variant: an `experimental.Variant`, which changes or hides scores after the softcap and before the bias.
     """
     arrays = {
         "q": q,
@@ -110,6 +113,8 @@ def paged_attention(
         "longest_q": length_hint("max_seqlen_q", max_seqlen_q),
         "longest_k": length_hint("max_seqlen_k", max_seqlen_k),
     }
+    if variant is not None:
+        add_variant(variant, arrays, options)
     results = _OPERATION(arrays, options)
     return (results["out"], results["lse"]) if return_lse else results["out"]
 

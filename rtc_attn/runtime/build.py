@@ -14,7 +14,7 @@ from rtc_attn.dtypes import HALVES, Dtype
 from rtc_attn.errors import CompileError
 from rtc_attn.launch.mla_specs import MlaShape
 from rtc_attn.launch.projection_specs import ProjectionShape
-from rtc_attn.launch.specs import HeadShape, HelperSpec, Spec, packed_format
+from rtc_attn.launch.specs import HeadShape, HelperSpec, Spec, packed_format, variant_in
 from rtc_attn.runtime import cache
 from rtc_attn.runtime.compilers import compiler_for
 from rtc_attn.runtime.record import record
@@ -62,6 +62,8 @@ def warm_command(spec: Spec) -> str:
     command = f"rtc-attn compile --warm --arch {spec.target.name}"
     if isinstance(spec, HelperSpec):
         return command
+    if variant_in(spec):
+        return f"rtc-attn compile --arch {spec.target.name} --from FILE    # after a run with RTC_ATTN_RECORD=FILE"
     s = spec.shape
     if isinstance(s, ProjectionShape):
         weights = "mxfp8" if s.has_exponents else s.dtype

@@ -61,7 +61,9 @@ class Nvrtc:
             return bytes(buffer)
 
         try:
-            options = [option.encode() for option in self.options(target)]
+            options = [option.encode() for option in self.options(target)] + [
+                b"--prec-div=false"
+            ] * source.divides_quickly
             (status,) = api.nvrtcCompileProgram(program, len(options), options)
             log = fetch(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog).rstrip(b"\0").decode(errors="replace")
             if int(status):
@@ -85,7 +87,8 @@ class Hiprtc:
         return [f"--offload-arch={target.arch}", "-O3", "-std=c++17"]
 
     def compile(self, source: Source, target: Target) -> Binary:
-        request = {"library": self._library, "options": self.options(target), **asdict(source)}
+        options = self.options(target) + ["-fno-hip-fp32-correctly-rounded-divide-sqrt"] * source.divides_quickly
+        request = {"library": self._library, "options": options, **asdict(source)}
         script = Path(__file__).with_name("hiprtc_child.py")
         child = subprocess.run([sys.executable, "-IS", script], input=json.dumps(request).encode(), capture_output=True)
         log = child.stderr.decode(errors="replace")

@@ -26,8 +26,10 @@ from rtc_attn.launch.specs import (
     check_head_dim,
     check_rope_dim,
     packed_format,
+    variant_in,
 )
 from rtc_attn.problems import GroupScales
+from rtc_attn.variant_code import VariantCode
 
 logger = logging.getLogger("rtc_attn")
 
@@ -46,8 +48,12 @@ def record(spec: Spec) -> None:
     line: Line = {"format": FORMAT, "kernel": spec.kernel, "arch": spec.target.name}
     if not isinstance(spec, HelperSpec):
         line |= {
-            name: value.name if isinstance(value, enum.Enum) else value for name, value in vars(spec.shape).items()
+            name: value.name if isinstance(value, enum.Enum) else value
+            for name, value in vars(spec.shape).items()
+            if name != "variant"
         }
+    if variant := variant_in(spec):
+        line["variant"] = variant.to_json()
     try:
         with open(path, "ab", buffering=0) as file:  # one write, so lines of several processes do not mix
             file.write(json.dumps(line).encode() + b"\n")
@@ -107,9 +113,11 @@ def _parse(line: Any) -> tuple[str, Shape | None]:
     q_dtype = _dtype(line, "dtype", HALVES if is_decode else (*HALVES, Dtype.fp8_e4m3))
     kv_dtype = _dtype(line, "kv_dtype", (q_dtype, *QUANTIZED) if q_dtype in HALVES else (q_dtype,))
     dims = _head_dim(line, "head_dim", kv_dtype), _head_dim(line, "v_dim", kv_dtype)
+    variant = VariantCode.from_json(line["variant"]) if "variant" in line else None
     if is_decode:
-        return arch, HeadShape(q_dtype, kv_dtype, *dims, _size(line, "block_size", least=0), _size(line, "gqa_ratio"))
-    return arch, PrefillShape(q_dtype, kv_dtype, *dims)
+        paging = _size(line, "block_size", least=0)
+        return arch, HeadShape(q_dtype, kv_dtype, *dims, paging, _size(line, "gqa_ratio"), variant)
+    return arch, PrefillShape(q_dtype, kv_dtype, *dims, variant)
 
 
 def _mla_shape(line: Line) -> MlaShape:

@@ -1,0 +1,23 @@
+// What summarize_mask.cu makes of a column mask, for the prefill kernels.
+#pragma once
+#include "target/target.cuh"
+
+namespace rtc {
+
+// One of the two ranges of query tokens that do not see a key.
+struct alignas(8) HiddenRows {
+  u32 begin, count;
+
+  RTC_FN bool contains(int token) const { return token - begin < count; }
+};
+
+// Of a run of keys: for each of the two ranges, the tokens that it always holds, and a hull of those that it ever does.
+struct MaskSummary {
+  struct alignas(8) Rows : Range {};
+  Rows rows[4];
+
+  static RTC_FN constexpr int always(int range) { return range; }
+  static RTC_FN constexpr int ever(int range) { return 2 + range; }
+};
+
+}  // namespace rtc

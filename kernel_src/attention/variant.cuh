@@ -1,0 +1,51 @@
+// What the expressions of an `experimental.Variant` may use. They are compiled in this namespace, as the functions
+// of generated/variant.cuh.
+#pragma once
+#include "tile/tensor.cuh"
+
+namespace rtc::variant {
+
+constexpr float inf = kInf;
+
+// An array with kRank axes left to index. Indices are clamped, since scores beyond the lengths are changed too.
+template <Dtype kType, int kRank, int kAxis = 0>
+struct Array {
+  const VariantArray& array;
+  const char* from = array.elements.data;
+
+  RTC_FN auto operator[](i64 index) const { return get<kRank - 1>(at_index(clamp<i64>(index, 0, array.last[kAxis]))); }
+  RTC_FN auto operator[](int index) const { return get<kRank - 1>(at_index(clamp(index, 0, array.last[kAxis]))); }
+  RTC_FN const char* at_index(i64 index) const { return from + index * array.elements.stride[kAxis]; }
+
+  template <int kLeft>
+  RTC_FN auto get(const char* at) const {
+    if constexpr (kLeft > 0) return Array<kType, kLeft, kAxis + 1>{array, at};
+    else if constexpr (kType == Dtype::boolean) return bool(read<u8>(at));
+    else if constexpr (kType == Dtype::int32) return read<i32>(at);
+    else if constexpr (kType == Dtype::int64) return read<i64>(at);
+    else return load_float(at, kType);
+  }
+};
+
+template <Dtype kType, int kRank>
+RTC_FN auto array_of(const VariantArray& array) {
+  return Array<kType, kRank, -1>{array}.template get<kRank>(array.elements.data);
+}
+
+// These hide the library's functions, which take several times as long. Each is within about 1e-6 of the truth:
+// relative to it for exp, and otherwise absolutely.
+RTC_FN float exp2(float x) { return fast_exp2(x); }
+RTC_FN float exp(float x) { return fast_exp2(x * kLog2E); }
+RTC_FN float log2(float x) { return fast_log2(x); }
+RTC_FN float log(float x) { return fast_log2(x) * kLn2; }
+RTC_FN float sigmoid(float x) { return fast_reciprocal(1 + exp(-x)); }
+RTC_FN float tanh(float x) { return fmaf(-2.0f, fast_reciprocal(1 + fast_exp2(x * (2 * kLog2E))), 1.0f); }
+RTC_FN float sqrt(float x) { return sqrtf(x); }
+
+// For any mix of types.
+template <class T> RTC_FN T abs(T x) { return x < 0 ? -x : x; }
+template <class A, class B> RTC_FN auto min(A a, B b) { return b < a ? b : a; }
+template <class A, class B> RTC_FN auto max(A a, B b) { return a < b ? b : a; }
+template <class A, class B, class C> RTC_FN auto clamp(A x, B low, C high) { return min(max(x, low), high); }
+
+}  // namespace rtc::variant

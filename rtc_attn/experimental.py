@@ -1,0 +1,88 @@
+"""Attention variants, written as C++ expressions and compiled into the kernels."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from rtc_attn.dtypes import listed
+from rtc_attn.ops.arguments import check_number
+from rtc_attn.ops.held import Held
+from rtc_attn.problems import MAX_LENGTH
+from rtc_attn.variant_code import VariantCode
+
+__all__ = ["Variant"]
+
+
+class Variant:
+    """A change to the scores of `attention` and `paged_attention`, on a GPU.
+
+    The expressions are code: they are compiled and run as they are, so take them only from those you trust.
+
+    Args:
+        score: a C++ expression for the new score.
+        keep: one that is true where the key stays visible.
+        parameters: numbers and arrays, which the expressions use by name. They also see the float `score`, as it
+            was before the change, and the ints `batch`, `head`, `q_pos` and `k_pos`.
+
+    Example:
+        softcap = Variant(score="cap * tanh(score / cap)", cap=30.0)
+        attention(q, k, v, variant=softcap)
+        attention(q, k, v, variant=softcap.with_values(cap=50.0))  # compiles nothing
+    """
+
+    def __init__(self, score: str | None = None, keep: str | None = None, **parameters: Any) -> None:
+        if score is None and keep is None:
+            raise TypeError("a Variant needs an expression: score, keep or both")
+        self._values = {name: _checked(f"variant.{name}", parameters[name]) for name in sorted(parameters)}
+        scalars = {name: value for name, value in self._values.items() if not isinstance(value, Held)}
+        self._arrays = {name: value for name, value in self._values.items() if isinstance(value, Held)}
+        self._scalars = tuple(scalars.values())
+        self._code = VariantCode(
+            score,
+            keep,
+            tuple((name, type(value).__name__) for name, value in scalars.items()),
+            tuple((name, held.view.dtype, held.view.ndim) for name, held in self._arrays.items()),
+        )
+
+    def with_values(self, **parameters: Any) -> Variant:
+        """The same expressions with other values, which need no new kernel while their types and ranks stay."""
+        for name, value in parameters.items():
+            if name not in self._values:
+                known = listed(self._values) if self._values else "none"
+                raise TypeError(f"the variant has no parameter {name}; it has {known}")
+            if isinstance(self._values[name], float) and isinstance(value, numbers.Integral):
+                parameters[name] = float(value)
+        return Variant(self._code.score, self._code.keep, **self._values | parameters)
+
+    def __repr__(self) -> str:
+        def show(value: Held | float) -> str:
+            return f"<{value.view.dtype} {list(value.view.shape)}>" if isinstance(value, Held) else repr(value)
+
+        return f"Variant({', '.join([str(self._code), *(f'{k}={show(v)}' for k, v in self._values.items())])})"
+
+
+def _checked(name: str, value: Any) -> Held | float:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if isinstance(value, numbers.Integral):
+        if not -(2**31) <= int(value) < 2**31:
+            raise ValueError(f"{name} is {value}; an integer needs to fit 32 bits")
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value) if math.isinf(value) else check_number(name, value)
+    held = value if isinstance(value, Held) else Held(name, value)
+    if not all(0 < size <= MAX_LENGTH for size in held.view.shape):
+        raise ValueError(f"{name} has the shape {list(held.view.shape)}; each size needs to be from 1 to {MAX_LENGTH}")
+    return held
+
+
+def add_variant(variant: object, arrays: dict[str, Any], options: dict[str, Any]) -> None:
+    """Put a variant among the arguments of an operation."""
+    if not isinstance(variant, Variant):
+        raise TypeError(f"variant is a {type(variant).__name__}; it needs an rtc_attn.experimental.Variant")
+    arrays |= {f"variant.{name}": held.beside(arrays["q"]) for name, held in variant._arrays.items()}
+    options["variant"] = variant._code, variant._scalars
