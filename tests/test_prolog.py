@@ -366,6 +366,8 @@ REFUSALS = [
     (0, {"kv_cache": lambda c: c[None]}, ValueError, "kv_cache has 7 heads; the prolog needs 1"),
     (0, {"kv_cache": junk((2, 7, 584), E4M3), "kv_format": "flashmla_584"}, ValueError, r"packs 448 \+ 64 channels"),
     (1, {"w_uq_scale": None}, TypeError, "w_uq_scale is None; w_uq is int8, so it needs an array of scales"),
+    (0, {"kv_cache": junk((2, 7, 576), INT8)}, TypeError, "k_scale is None; kv_cache is int8, so it needs a scale"),
+    (0, {"kv_cache": junk((2, 7, 576), E4M3), "k_scale": (0.1, None)}, TypeError, r"k_scale\[1\] is None"),
     (2, {"x_scale": None}, TypeError, "x_scale is None; x is int8"),
     (2, {"x_scale": lambda s: s[:3]}, ValueError, r"x_scale has the shape \[3, 1\]; it needs \[4, 1\]"),
     (2, {"w_dkv": lambda w: w.view(E4M3)}, TypeError, "w_dkv has the dtype fp8_e4m3; it needs int8"),

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from rtc_attn.dtypes import INDICES
+from rtc_attn.dtypes import INDICES, QUANTIZED
 from rtc_attn.launch.prolog import launch_prolog
 from rtc_attn.ops.arguments import Arguments, check_dtype, check_flag, check_shape
 from rtc_attn.ops.operation import Operation
-from rtc_attn.ops.pairs import spread
+from rtc_attn.ops.pairs import members, spread
 from rtc_attn.ops.prolog_operands import NARROW, check_norm, check_prolog, check_sizes, check_write
 from rtc_attn.prolog_problem import MlaProlog
 from rtc_attn.reference import cache, prolog
@@ -68,7 +68,8 @@ def mla_prolog(
         w_uk: bf16 [N, D, Hckv]. D is 64, 128 or 192.
         q_gamma, kv_gamma: bf16 [Hcq] and [Hckv], the weights of the norms, to which `q_eps` and `kv_eps` belong.
         cos, sin: bf16 [..., Dr], a row for each token. Dr is 32 or 64.
-        kv_cache, k_scale, kv_format, clip_ratio: as for `append_mla_kv`, with one head.
+        kv_cache, k_scale, kv_format, clip_ratio: as for `append_mla_kv`, with one head. An 8-bit part that is not
+            in packed rows requires its scale.
         slots: [T] or [B, S], each page * block_size + offset. A negative one is skipped, and none may repeat.
         x_scale, w_dq_scale, w_dkv_scale, w_uq_scale: for each of those that is 8-bit; real = stored * scale. Either
             fp32, [..., 1] for x and [out] for a weight, or one value. Or, for e4m3, MXFP8's exponents: an e8m0 or uint8
@@ -129,6 +130,10 @@ def _check(
     )
     dtype = sizes.wide if q_dtype is None else check_dtype("q_dtype", q_dtype, (sizes.wide, *NARROW))
     write = check_write(args, sizes, kv_format, slots)
+    names = members(args, "k_scale")
+    for name, part in ((names[0], write.latent), (names[-1], write.rope)):
+        if part.values.dtype in QUANTIZED and part.scale is None:
+            raise TypeError(f"{name} is None; {part.values.name} is {part.values.dtype}, so it needs a scale")
     return check_prolog(args, sizes, norms, write, dtype, check_flag("return_cq", return_cq), sizes.leading)
 
 
