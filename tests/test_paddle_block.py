@@ -209,6 +209,7 @@ def test_hostile_indices_cause_no_stray_access(device):
     ("kv_dtype", "keywords", "message"),
     [
         (BF16, {"block_size": 64}, "block_size is 64"),
+        (BF16, {"value_cache": np.zeros((18, 2, 16, 64), UINT8)}, "value_cache has the dtype uint8"),
         (BF16, {"compute_dtype": "fp16"}, "compute_dtype is 'fp16'"),
         (BF16, {"qkv": np.zeros((3, WIDTH), np.int32), "compute_dtype": "default"}, "compute_dtype"),
         (BF16, {"qkv": np.zeros((3, WIDTH), np.int32)}, "qkv_out_scale was left out"),

@@ -221,6 +221,7 @@ REFUSALS = [
         "dequant_scale_x has the dtype fp32; weight_quant_mode 3 needs fp8_e8m0",
     ),
     (3, 0, {"smooth_scales_cq": np.ones((1, 192), F32)}, ValueError, "smooth_scales_cq was given"),
+    (2, 0, {"smooth_scales_cq": 1.0}, TypeError, "smooth_scales_cq is 1.0; it needs an array"),
     (0, 0, {"cache_mode": "NZ"}, ValueError, "cache_mode is 'NZ'; it needs 'PA_BSND'"),
     (0, 0, {"cache_mode": "TND"}, ValueError, r"token_x has 3 axes; cache_mode 'TND' needs \[T, He\]"),
     (0, 0, {"cache_mode": "BSND"}, ValueError, r"kv_cache has the shape \[9, 4, 1, 512\]; it needs \[2, 3, 1, 512\]"),

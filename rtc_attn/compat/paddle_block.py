@@ -104,9 +104,11 @@ def _check_caches(args: Arguments, block_size: object) -> tuple[View, Dtype | No
     """The keys as [pages, block_size, Hk, D], and what their bytes mean."""
     dtypes = (*args.floats, Dtype.uint8)
     k, v = (args.array(name, dtypes, "[pages, Hk, block_size, D]") for name in ("key_cache", "value_cache"))
+    if v.dtype is not k.dtype:
+        raise TypeError(f"value_cache has the dtype {v.dtype}; it needs that of key_cache, {k.dtype}")
     if check_integer("block_size", block_size, 1) != k.shape[2]:
         raise ValueError(f"block_size is {block_size}; it needs to be the third size of key_cache, {k.shape[2]}")
-    kv_format = Dtype.uint8_offset if Dtype.uint8 in (k.dtype, v.dtype) else None
+    kv_format = Dtype.uint8_offset if k.dtype is Dtype.uint8 else None
     return Arguments({"k_cache": k, "v_cache": v}, args.chip).caches("HND", kv_format)[0], kv_format
 
 

@@ -164,6 +164,7 @@ def _check_operands(args: Arguments, weight_mode: int, kv_mode: int) -> None:
     for name in ("dequant_scale_x", "dequant_scale_w_dq", "dequant_scale_w_dkv_kr"):
         _check_use(args, name, [*mode.scales] * (mode.down is not Dtype.bf16), by_weights)
     _check_use(args, "dequant_scale_w_uq_qr", [*mode.scales] * (mode.up is not Dtype.bf16), by_weights)
+    args.optional("smooth_scales_cq", [Dtype.fp32])
 
     by_both = f"kv_cache_quant_mode {kv_mode} with {by_weights}"
     _check_use(args, "quant_scale_ckv", [Dtype.fp32] * (kv_mode in (_PER_TENSOR, _PER_CHANNEL)), by_both)
