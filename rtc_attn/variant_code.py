@@ -32,7 +32,7 @@ class VariantCode:
         for what, given, most in (("numbers", self.scalars, MAX_SCALARS), ("arrays", self.arrays, MAX_ARRAYS)):
             if len(given) > most:
                 raise ValueError(f"the variant has {len(given)} {what}; the limit is {most}")
-        for name in (parameter[0] for parameter in (*self.scalars, *self.arrays)):
+        for name in [name for name, _ in self.scalars] + [name for name, _, _ in self.arrays]:
             if name in INPUTS or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
                 raise ValueError(
                     f"a parameter is named {name!r}; it needs a C++ name that starts with a letter, "

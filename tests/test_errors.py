@@ -211,7 +211,7 @@ def test_arrays_choose_the_device_and_the_current_one_stays():
     here, there = Emulated("sm_90a"), Emulated("gfx942")
     there.call(paged_attention, **DECODE)
     assert there.gpu.launched[-1][1] == there.gpu.index
-    assert EmulatedGpu.current == 0
+    assert EmulatedGpu.current.index == 0
     with pytest.raises(ValueError, match=f"v_cache is on GPU {here.gpu.index} and q is on GPU {there.gpu.index}"):
         there.call(paged_attention, **DECODE | {"v_cache": here.put(DECODE["v_cache"])})
     with pytest.raises(ValueError, match=f"k is on GPU {here.gpu.index} and q is on GPU {there.gpu.index}"):

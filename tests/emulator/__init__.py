@@ -109,25 +109,31 @@ def _kernel(spec):
     return load(source_of(spec), spec.target)
 
 
+class Current(threading.local):
+    """Each thread has its own current device, as with a real driver."""
+
+    index = 0
+
+
 class EmulatedGpu:
-    current = 0
+    current = Current()
     capturing = False
 
     def __init__(self, index, target):
         self.index, self.chip, self.launched = index, Chip(target, PROCESSORS), []
 
     def select(self):
-        previous, EmulatedGpu.current = EmulatedGpu.current, self.index
+        previous, self.current.index = self.current.index, self.index
         return previous
 
     def restore(self, previous):
-        EmulatedGpu.current = previous
+        self.current.index = previous
 
     def launcher(self, spec, blocks):
         run = _kernel(spec)
 
         def launch(params, stream):
-            self.launched.append((spec, EmulatedGpu.current))
+            self.launched.append((spec, self.current.index))
             run(params, blocks, spec.warps, spec.shared_bytes)
 
         return launch
