@@ -36,13 +36,28 @@ struct HalfType {
 RTC_FN Quad operator+(const Quad& x, const Quad& y) { return {{x[0] + y[0], x[1] + y[1], x[2] + y[2], x[3] + y[3]}}; }
 RTC_FN Quad operator*(const Quad& x, const Quad& y) { return {{x[0] * y[0], x[1] * y[1], x[2] * y[2], x[3] * y[3]}}; }
 
-// What is left for `encode` to round to nearest-even.
-RTC_FN Quad scaled(Quad x, float scale, Scaling scaling, const Rounding& rounding) {
-  if (scaling == Scaling::divide) x = map<float>(x, [&](float v) { return v / scale; });
-  else x = map<float>(x, [&](float v) { return v * scale; });
+template <int kCount, class To>
+RTC_FN void change(Quad (&quads)[kCount], To to) {
+#pragma unroll
+  for (Quad& x : quads) x = map<float>(x, to);
+}
+
+// Leaves what `encode` has to round to nearest-even.
+template <int kCount>
+RTC_FN void apply_scale(Quad (&quads)[kCount], float scale, Scaling scaling, const Rounding& rounding) {
+  if (scaling == Scaling::divide) {
+    // A product and one correction give the quotient, with none of a division's branches.
+    const float inverse = 1 / scale;
+    change(quads, [&](float v) {
+      const float rough = v * inverse;
+      return fabsf(rough) < kInf && rough != 0 ? fmaf(fmaf(-rough, scale, v), inverse, rough) : rough;
+    });
+  } else {
+    change(quads, [&](float v) { return v * scale; });
+  }
   if (rounding.ties_away)
-    x = map<float>(x, [](float v) { return fabsf(v - rintf(v)) == 0.5f ? v + with_sign(0.5f, v) : v; });
-  return map<float>(x, [&](float v) { return clamp(v, rounding.low, rounding.high); });
+    change(quads, [](float v) { return fabsf(v - rintf(v)) == 0.5f ? v + with_sign(0.5f, v) : v; });
+  change(quads, [&](float v) { return clamp(v, rounding.low, rounding.high); });
 }
 
 }  // namespace rtc

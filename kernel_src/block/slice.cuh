@@ -36,13 +36,16 @@ struct Slice {
   }
 
   RTC_FN void store_bytes(char* row, const Octets& octets, Dtype type) const {
-    const auto word = [&](const Quad& x) {
-      const QuadBits bytes = encode(x, type);
-      return bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24;
-    };
+    const auto store_as = [&](Dtype known) {
 #pragma unroll
-    for (int n = 0; n < 2; ++n)
-      write(row + octets.first[n], Vector<u32, 2>{{word(quads[2 * n]), word(quads[2 * n + 1])}});
+      for (int n = 0; n < 2; ++n)
+        write(row + octets.first[n],
+              Vector<u32, 2>{{encode_bytes(quads[2 * n], known), encode_bytes(quads[2 * n + 1], known)}});
+    };
+    if (type == Dtype::fp8_e4m3) store_as(Dtype::fp8_e4m3);
+    else if (type == Dtype::int8) store_as(Dtype::int8);
+    else if (type == Dtype::uint8_offset) store_as(Dtype::uint8_offset);
+    else store_as(type);
   }
 
   RTC_FN float finite_top() const {

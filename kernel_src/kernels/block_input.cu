@@ -42,15 +42,15 @@ struct Destination {
   }
 
   // `fresh_slot` counts from the sequence's prefix, and leaves out the tokens of earlier calls.
-  RTC_FN void store(const Slice& x, const Octets& octets, HalfType type, int fresh_slot) {
+  RTC_FN void store(Slice x, const Octets& octets, HalfType type, int fresh_slot) {
     if (top) find_scale(slot == 0 && octets.first[0] == 0);
     if (side.fresh.data) x.store(at(side.fresh, fresh_start(p.steps, sequence) + fresh_slot, head), octets, type);
     if (!place.exists) return;
     char* const row = at(side.cache, place.page, place.offset, head);
     if (size_of(side.cache.dtype) != 1) return x.store(row, octets, type);
     const Rounding& rounding = (is_prompt ? p.steps.prompts : p.steps.continued).rounding;
-    const auto quantised = [&](int n) { return scaled(x.quads[n], scale, p.scaling, rounding); };
-    Slice::of(quantised).store_bytes(row, octets, side.cache.dtype);
+    apply_scale(x.quads, scale, p.scaling, rounding);
+    x.store_bytes(row, octets, side.cache.dtype);
   }
 };
 

@@ -55,7 +55,9 @@ RTC_KERNEL(block_output, BlockOutputParams, kWarps) {
     }
     if (p.shift.data) x = type.rounded(x + row_of(p.shift, 0, 0, head, p.width).load(first));
     if (p.smooth.data) x = type.rounded(x * row_of(p.smooth, 0, 0, head, p.width).load(first));
-    row_of(p.out, token.row, token.column, head, p.width).store(first, scaled(x, scale, p.scaling, p.rounding));
+    Quad scaled[] = {x};
+    apply_scale(scaled, scale, p.scaling, p.rounding);
+    row_of(p.out, token.row, token.column, head, p.width).store(first, scaled[0]);
   }
 }
 

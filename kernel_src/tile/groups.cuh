@@ -19,8 +19,8 @@ RTC_FN float fitted_scale(float top, float largest) { return top > 0 ? scale_for
 template <class T>
 RTC_FN Vector<T, 4> narrowed(const QuadBits& bits) { return map<T>(bits, [](u32 b) { return b; }); }
 
-RTC_FN Vector<u8, 4> int8_or_e4m3(const Quad& x, Dtype type) {
-  return narrowed<u8>(type == Dtype::int8 ? encode(x, Dtype::int8) : encode(x, Dtype::fp8_e4m3));
+RTC_FN u32 int8_or_e4m3(const Quad& x, Dtype type) {
+  return type == Dtype::int8 ? encode_bytes(x, Dtype::int8) : encode_bytes(x, Dtype::fp8_e4m3);
 }
 
 // Turns x into what is left to round and store, and returns the scale of its group.

@@ -1,6 +1,5 @@
 // Single values between float and their stored bits, with the dtype known only at run time.
-// Rounding is to nearest-even, and the 8-bit types saturate. FP8 is done in integer arithmetic, so
-// the bytes are the same on every GPU.
+// Rounding is to nearest-even, and the 8-bit types saturate. The bytes of FP8 are the same on every GPU.
 #pragma once
 #include "target/target.cuh"
 
@@ -77,6 +76,14 @@ RTC_FN QuadBits encode(const Quad& values, Dtype type) {
   }
   const Fp8 format = Fp8::of(type);
   return map<u32>(values, [&](float x) { return format.encode(x); });
+}
+
+// The same for an 8-bit type, as one word.
+RTC_FN u32 encode_bytes(const Quad& x, Dtype type) {
+  if constexpr (kNativeE4m3)
+    if (type == Dtype::fp8_e4m3) return pack_e4m3(x[0], x[1], x[2], x[3]);
+  const QuadBits bytes = encode(x, type);
+  return bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24;
 }
 
 }  // namespace rtc

@@ -81,6 +81,7 @@ RTC_FN u32 fma_fp16x2(u32 a, u32 b, u32 c) {
 // Never called: kNativeE4m3 is false.
 __device__ u32 even_then_odd(u32 bytes);
 __device__ u32 e4m3_to_fp16x2(u32 bytes, int half);
+__device__ u32 pack_e4m3(float a, float b, float c, float d);
 
 // The copy goes through registers, and `release` waits for it. A tile's loads are thus in flight
 // together, and the other warps of the block cover the wait.

@@ -94,14 +94,6 @@ RTC_FN u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return low;
 }
 
-// Four floats as e4m3, the first in the lowest byte. It rounds to nearest-even and saturates.
-RTC_FN u32 pack_e4m3(float a, float b, float c, float d) {
-  u32 bytes;
-  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
-      "  mov.b32 %0, {low, high}; }" : "=r"(bytes) : "f"(a), "f"(b), "f"(c), "f"(d));
-  return bytes;
-}
-
 // A batch of products is: fence, the products, commit, and later a wait that leaves at most the
 // newest kPending batches unfinished. Until then their registers and shared tiles are in use.
 RTC_FN void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

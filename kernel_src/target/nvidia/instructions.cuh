@@ -94,6 +94,14 @@ RTC_FN u32 e4m3_to_fp16x2(u32 bytes, int half) {
   return pair;
 }
 
+// Four floats as e4m3, the first in the lowest byte. It rounds to nearest-even and saturates. Needs kNativeE4m3.
+RTC_FN u32 pack_e4m3(float a, float b, float c, float d) {
+  u32 bytes;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      "  mov.b32 %0, {low, high}; }" : "=r"(bytes) : "f"(a), "f"(b), "f"(c), "f"(d));
+  return bytes;
+}
+
 RTC_FN u64 evict_first() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));

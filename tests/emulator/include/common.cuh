@@ -19,7 +19,7 @@ constexpr emulator::Format emulated_format() {
   return kType == Dtype::fp16 ? Format::fp16 : kType == Dtype::bf16 ? Format::bf16 : Format::e4m3;
 }
 
-using emulator::commit_copies, emulator::fma_fp16x2, emulator::sync_block, emulator::sync_warp;
+using emulator::commit_copies, emulator::fma_fp16x2, emulator::pack_e4m3, emulator::sync_block, emulator::sync_warp;
 
 inline u32 thread_index() { return emulator::current.index; }
 inline u32 block_index() { return emulator::current.block; }

@@ -4,7 +4,7 @@
 
 namespace rtc {
 
-using emulator::pack_e4m3, emulator::wgmma_commit, emulator::wgmma_fence;
+using emulator::wgmma_commit, emulator::wgmma_fence;
 
 template <int kCount> void shrink_registers() {}
 template <int kCount> void grow_registers() {}
