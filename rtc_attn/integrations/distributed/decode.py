@@ -13,7 +13,7 @@ from rtc_attn.integrations.distributed.arguments import AS_STATE, as_tensor, che
 from rtc_attn.integrations.distributed.ranks import Ranks
 from rtc_attn.ops.arguments import check_flag
 
-REFUSED = ("window", "chunk", "alibi_slopes", "out_scale")
+REFUSED = ("window", "chunk", "alibi_slopes", "variant", "out_scale")
 
 
 def sharded_paged_attention(
@@ -34,8 +34,9 @@ def sharded_paged_attention(
         k_cache, v_cache, block_table, seq_lens: this rank's own tokens, of which a sequence may have none.
         holds_new: which query tokens have their keys on this rank, where they come last and in order: True for all,
             False for none, or bool [Sq] or [B, Sq]. Required for several tokens under `causal` or a `tree_mask`.
-        keywords: those of `paged_attention` but `window`, `chunk`, `alibi_slopes` and `out_scale`. `sinks` and
-            `tree_mask` are the same on all ranks. Scales, `bias`, `kv_starts` and `plan` describe this rank's cache.
+        keywords: those of `paged_attention` but `window`, `chunk`, `alibi_slopes`, `variant` and `out_scale`.
+            `sinks` and `tree_mask` are the same on all ranks. Scales, `bias`, `kv_starts` and `plan` describe this
+            rank's cache.
     """
     return _decode(paged_attention, q, (k_cache, v_cache, block_table, seq_lens), holds_new, group, **keywords)
 

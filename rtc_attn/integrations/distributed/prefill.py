@@ -16,7 +16,7 @@ from rtc_attn.ops.arguments import check_flag
 
 REFUSED = (
     *("cu_seqlens_q", "cu_seqlens_k", "seq_lens_q", "seq_lens_k", "kv_starts"),
-    *("alibi_slopes", "bias", "tree_mask", "out_scale"),
+    *("alibi_slopes", "bias", "tree_mask", "variant", "out_scale"),
 )
 
 

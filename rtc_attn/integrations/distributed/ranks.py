@@ -33,7 +33,7 @@ class Ranks:
 
     def gather(self, x: Tensor) -> Tensor:
         """Every rank's x, stacked on a new first axis."""
-        return _restored(self._start_gather(self._for_sending(x), waits=True), x, self.size)
+        return _restored(self._all_gather(self._for_sending(x), waits=True), x, self.size)
 
     def circulate(self, own: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         """The tensors of this rank, then of the one before it, and so on. The next travel while these are in use."""
@@ -63,7 +63,7 @@ class Ranks:
             yield terms
         if self._shares_notes():
             own = ", ".join(f"{name} = {_described(value)}" for name, value in terms.items() if value is not None)
-            rows = self._start_gather(self._note(own), waits=True).cpu().view(self.size, -1).numpy()
+            rows = self._all_gather(self._note(own), waits=True).cpu().view(self.size, -1).numpy()
             notes = [row.tobytes().decode(errors="ignore").rstrip() for row in rows]
             for rank, note in enumerate(notes):
                 if note.startswith(REFUSED):
@@ -79,7 +79,7 @@ class Ranks:
             yield
         except Exception as error:
             if self._shares_notes():
-                self._start_gather(self._note(f"{REFUSED}{error}"), waits=False)
+                self._all_gather(self._note(f"{REFUSED}{error}"), waits=False)
             raise
 
     def _shares_notes(self) -> bool:
@@ -96,7 +96,7 @@ class Ranks:
         data = x.detach().contiguous().as_strided((x.numel(),), (1,)).view(torch.uint8)
         return data if self._has_nccl else data.to(HOST)
 
-    def _start_gather(self, data: Tensor, waits: bool) -> Tensor:
+    def _all_gather(self, data: Tensor, waits: bool) -> Tensor:
         gathered = data.new_empty(self.size * len(data))
         all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before 2.13
         all_gather(gathered, data, self._group, async_op=not waits)
