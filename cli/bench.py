@@ -6,6 +6,7 @@ import contextlib
 import json
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,13 +19,14 @@ from rtc_attn.runtime.gpu import current_gpu, import_cupy
 from .blocks import BLOCKS, Blocks
 from .host_costs import measure_host_costs
 from .latents import LATENTS, Latents, LatentShape
-from .peers import Calls, mla_peers_for, peers_for, prefill_peers_for, prolog_peers_for
+from .masks import MASKS, MaskedPrompts, MaskShape
+from .peers import Calls, mask_peers, mla_peers_for, peers_for, prefill_peers_for, prolog_peers_for
 from .prologs import PROLOGS, Prologs, PrologShape
-from .prompts import PROMPTS, Prompts, PromptShape
+from .prompts import PROMPTS, VARIANTS, Prompts, PromptShape
 from .timing import microseconds, microseconds_in_turns
 from .workloads import ALLOWED_ERROR, SHAPES, Shape, Workload, relative_error
 
-Work = TypeVar("Work", Prompts, Latents, Blocks, Prologs)
+Work = TypeVar("Work", MaskedPrompts, Prompts, Latents, Blocks, Prologs)
 
 _HEADINGS = ("", "batch x length, heads, cache", "us", "rate", "no plan", "peer / us", "peers, us")
 _ROW = "{:10} {:46} {:>7} {:>22} {:>8} {:>10}  {}"
@@ -101,6 +103,23 @@ def measure_prefill(shape: PromptShape) -> dict[str, Any]:
     return _comparison(shape, ours, times, failures) | {"tflop_per_s": shape.flops / ours / 1e6}
 
 
+def measure_variant(shape: PromptShape) -> dict[str, Any]:
+    """The peer is our own soft cap. A wide cap barely moves these scores, so the variant is first checked with 1."""
+    tight = Prompts(replace(shape, softcap=1.0))
+    _check(tight.shape, tight.relative_error(tight.variant_calls()[0]()), ALLOWED_ERROR)
+    work = Prompts(shape)
+    times, _ = _in_turns(work, {"ours": work.variant_calls(), "built-in softcap": work.calls()}, {}, ALLOWED_ERROR)
+    ours = times.pop("ours")
+    return _comparison(shape, ours, times, {}) | {"tflop_per_s": shape.flops / ours / 1e6}
+
+
+def measure_mask(shape: MaskShape) -> dict[str, Any]:
+    work = MaskedPrompts(shape)
+    times, failures = _in_turns(work, {"ours": work.calls(mask=shape.mask())}, mask_peers(), ALLOWED_ERROR)
+    ours = times.pop("ours")
+    return _comparison(shape, ours, times, failures) | {"tflop_per_s": shape.flops / ours / 1e6}
+
+
 def measure_mla(shape: LatentShape) -> dict[str, Any]:
     work = Latents(shape)
     calls = {"us": work.calls(planned=True)} | ({} if shape.topk else {"us_without_plan": work.calls(planned=False)})
@@ -134,6 +153,8 @@ _MEASUREMENTS: dict[str, Callable[[], dict[str, Any]]] = {
     **{name: partial(measure, shape) for name, shape in SHAPES.items()},
     **{name: partial(measure_block, shape) for name, shape in BLOCKS.items()},
     **{name: partial(measure_prefill, shape) for name, shape in PROMPTS.items()},
+    **{name: partial(measure_variant, shape) for name, shape in VARIANTS.items()},
+    **{name: partial(measure_mask, shape) for name, shape in MASKS.items()},
     **{name: partial(measure_mla, shape) for name, shape in LATENTS.items()},
     **{name: partial(measure_prolog, shape) for name, shape in PROLOGS.items()},
 }

@@ -15,6 +15,7 @@ from rtc_attn.dtypes import Dtype
 from rtc_attn.runtime.gpu import current_gpu
 
 from .latents import BLOCK_SIZE, LATENT_DIM, ROPE_DIM, SCALE, Latents
+from .masks import MaskedPrompts
 from .prologs import EPS, NOPE_DIM, Prologs
 from .prompts import Prompts
 from .workloads import Workload
@@ -100,6 +101,27 @@ def prefill_peers_for(work: Prompts) -> dict[str, Callable[[Prompts], Calls]]:
         if shape.head_dim == shape.v_dim:
             peers["PyTorch's FA2"] = partial(_sdpa, "FLASH_ATTENTION")
     return peers
+
+
+def _flex_attention(work: MaskedPrompts) -> Calls:
+    """It gets copies in its own layout, and its block mask is made ahead of the timing."""
+    import torch
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    inputs, length = [[_tensor(x).transpose(1, 2).contiguous() for x in qkv] for qkv in work.inputs], work.shape.length
+    device = inputs[0][0].device
+    rule = work.shape.rule(partial(torch.tensor, device=device))
+    blocks = create_block_mask(rule, None, None, length, length, device=device)
+    compiled = torch.compile(flex_attention, dynamic=False)
+
+    def run(*qkv: Any) -> Any:
+        return compiled(*qkv, block_mask=blocks, enable_gqa=True).transpose(1, 2)
+
+    return [partial(run, *qkv) for qkv in inputs]
+
+
+def mask_peers() -> dict[str, Callable[[MaskedPrompts], Calls]]:
+    return {"FlexAttention": _flex_attention} if importlib.util.find_spec("torch") else {}
 
 
 def _flashinfer_mla(work: Latents) -> Calls:

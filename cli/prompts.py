@@ -12,6 +12,7 @@ import numpy as np
 
 from rtc_attn import attention, paged_attention
 from rtc_attn.dtypes import Dtype
+from rtc_attn.experimental import Variant
 from rtc_attn.runtime.gpu import import_cupy
 
 from .workloads import CYCLED_BYTES, DISTINCT_TOKENS, repeated, to_host
@@ -30,6 +31,7 @@ class PromptShape:
     causal: bool = True
     dtype: Dtype = Dtype.bf16
     block_size: int = 0  # not paged
+    softcap: float | None = None
 
     @property
     def flops(self) -> int:
@@ -37,7 +39,7 @@ class PromptShape:
 
     def __str__(self) -> str:
         dims = self.head_dim if self.head_dim == self.v_dim else f"{self.head_dim}/{self.v_dim}"
-        notes = " causal" * self.causal + " paged" * bool(self.block_size)
+        notes = " causal" * self.causal + " paged" * bool(self.block_size) + " capped" * bool(self.softcap)
         return f"{self.batch} x {self.length}{notes}, {self.heads}/{self.kv_heads} x {dims}, {self.dtype}"
 
 
@@ -52,6 +54,7 @@ PROMPTS = {
     "P3-fp8": PromptShape(1, 16384, dtype=Dtype.fp8_e4m3),
     "P1-paged": PromptShape(4, 4096, block_size=16),
 }
+VARIANTS = {"P1-softcap": PromptShape(4, 4096, softcap=30.0)}
 
 
 @functools.lru_cache(8)
@@ -80,23 +83,31 @@ class Prompts:
 
     def calls(self, **keywords: Any) -> list[Callable[[], Any]]:
         shape = self.shape
+        keywords = {"causal": shape.causal, "softcap": shape.softcap} | keywords
         if not shape.block_size:
-            return [partial(attention, *qkv, causal=shape.causal, **keywords) for qkv in self.inputs]
+            return [partial(attention, *qkv, **keywords) for qkv in self.inputs]
         caches = ((q, *(x.reshape(-1, shape.block_size, *x.shape[2:]) for x in kv)) for q, *kv in self.inputs)
-        return [partial(paged_attention, *qkv, *self._pages, causal=shape.causal, **keywords) for qkv in caches]
+        return [partial(paged_attention, *qkv, *self._pages, **keywords) for qkv in caches]
+
+    def variant_calls(self) -> list[Callable[[], Any]]:
+        """With the shape's soft cap written as a user would."""
+        return self.calls(softcap=None, variant=Variant(score="cap * tanh(score / cap)", cap=self.shape.softcap))
 
     @functools.cached_property
     def _expected(self) -> list[tuple[int, slice, Any]]:
         """The reference's result at the start, middle and end of the batch, for the last KV head."""
-        shape, found = self.shape, []
-        q, k, v = self._pools
-        for row, end in ((0, CHECKED_TOKENS), (shape.batch // 2, shape.length // 2), (shape.batch - 1, shape.length)):
-            tokens = slice(end - CHECKED_TOKENS, end)
-            queries = (row * shape.length + np.arange(shape.length)[tokens]) % len(q)
-            keys = self._key_rows[row, : end if shape.causal else None] % len(k)
-            arrays = (q[queries, -(shape.heads // shape.kv_heads) :], k[keys, -1:], v[keys, -1:])
-            found.append((row, tokens, attention(*(x[None] for x in arrays), causal=shape.causal, out_dtype="fp32")[0]))
-        return found
+        shape = self.shape
+        places = ((0, CHECKED_TOKENS), (shape.batch // 2, shape.length // 2), (shape.batch - 1, shape.length))
+        return [self._exact(row, end) for row, end in places]
+
+    def _exact(self, row: int, end: int, mask: Any = None) -> tuple[int, slice, Any]:
+        """For the run of tokens before `end`. A mask covers all keys, and takes the place of the causal rule."""
+        shape, (q, k, v), tokens = self.shape, self._pools, slice(end - CHECKED_TOKENS, end)
+        causal = shape.causal and mask is None
+        queries = (row * shape.length + np.arange(shape.length)[tokens]) % len(q)
+        keys = self._key_rows[row, : end if causal else None] % len(k)
+        arrays = (x[None] for x in (q[queries, -(shape.heads // shape.kv_heads) :], k[keys, -1:], v[keys, -1:]))
+        return row, tokens, attention(*arrays, causal=causal, mask=mask, softcap=shape.softcap, out_dtype="fp32")[0]
 
     def relative_error(self, out: Any) -> float:
         return max(
