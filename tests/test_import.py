@@ -1,0 +1,41 @@
+"""`import rtc_attn` is quick, because each name is loaded when it is first used."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import rtc_attn
+
+IMPORT = """
+import json, sys, time
+began = time.process_time()
+import rtc_attn
+print(json.dumps([time.process_time() - began, list(sys.modules), dir(rtc_attn)]))
+"""
+
+
+def in_new_process(code):
+    return json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parent.parent))
+
+
+def test_importing_is_quick_and_loads_no_array_library():
+    seconds, modules, names = zip(*(in_new_process(IMPORT) for _ in range(3)), strict=True)
+    assert min(seconds) < 0.3
+    assert not {"torch", "cupy", "numpy", "ml_dtypes"} & set(modules[0])
+    assert set(rtc_attn.__all__) <= set(names[0])
+
+
+def test_all_names_together_load_neither_torch_nor_cupy():
+    modules = in_new_process("from rtc_attn import *; import json, sys; print(json.dumps(list(sys.modules)))")
+    assert not {"torch", "cupy"} & set(modules)
+
+
+def test_a_name_is_what_it_says_and_is_looked_up_once():
+    for name in rtc_attn.__all__:
+        assert getattr(rtc_attn, name).__name__.removeprefix("rtc_attn.") == name
+        assert name in vars(rtc_attn)
+    with pytest.raises(AttributeError, match="'rtc_attn' has no attribute 'atention'"):
+        _ = rtc_attn.atention
