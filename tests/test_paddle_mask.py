@@ -1,7 +1,7 @@
 """Paddle's FlashMask calls."""
 
+import contextlib
 import inspect
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -72,6 +72,12 @@ def test_no_side_of_a_window_is_open(unemulated, window_size, causal):
     i, j = np.ogrid[:40, :40]
     visible = (i - left <= j) & (j <= (i if causal else i + right))
     assert_attends(*unemulated.call(with_lse, *arrays, window_size=window_size, causal=causal), *arrays, visible)
+
+
+def test_a_window_past_the_query_reaches_the_kernels(device):
+    arrays = qkv((1, 40), (1, 40))
+    visible = np.tri(40, 40, -2, bool) & ~np.tri(40, 40, -6, bool)
+    assert_attends(*device.call(with_lse, *arrays, window_size=(5, -2)), *arrays, visible)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -168,41 +174,60 @@ def test_the_operators_errors_use_its_own_names():
 
 
 @pytest.fixture
-def ranks(monkeypatch):
-    """In place of the other processes: two ranks that hold the same shard. It lists what each call was told."""
-    told = []
+def told(monkeypatch):
+    """In place of the other processes, a rank that holds the same shard. This lists what it is told."""
+    torch, told = pytest.importorskip("torch"), []
 
-    def rotated_attention(q, k, v, mask, *, scale=None, group=None):
+    def rotated_attention(q, k, v, mask, *, scale, group):
         told.append(group)
-        return attention(q, np.hstack([k, k]), np.hstack([v, v]), mask=mask, scale=scale, return_lse=True)
+        return attention(q, torch.cat([k, k], 1), torch.cat([v, v], 1), mask=mask, scale=scale, return_lse=True)
 
-    module = SimpleNamespace(rotated_attention=rotated_attention, check_ranks=lambda *given: told.append(given))
-    monkeypatch.setitem(sys.modules, "rtc_attn.integrations.distributed", module)
+    @contextlib.contextmanager
+    def sharing_errors():
+        try:
+            yield
+        except Exception as error:
+            told.append(error)
+            raise
+
+    module = "rtc_attn.integrations.distributed"
+    monkeypatch.setattr(f"{module}.rotated_attention", rotated_attention)
+    monkeypatch.setattr(f"{module}.check_ranks", lambda *given: told.append(given))
+    monkeypatch.setattr(f"{module}.ranks.Ranks", lambda group: SimpleNamespace(sharing_errors=sharing_errors))
     return told
 
 
-def test_several_ranks_share_one_mask_over_all_shards(ranks):
+def test_several_ranks_take_a_mask_over_all_shards(told):
     (q, k, v), rows = qkv((2, 20), (2, 70)), random_ranges(2, KV_HEADS, 20, 140, 2)
     blocks, group = random_blocks(rows, 20), SimpleNamespace(rank=lambda: 1, size=lambda: 2)
     for results in (
-        flashmask_attention_v2(q, k, v, rows, blocks, None, 0.2, True, 1, 2),
-        with_lse(q, k, v, rows, block_mask=blocks, softmax_scale=0.2, causal=True, group=group),
+        Torch("cpu").call(flashmask_attention_v2, q, k, v, rows, blocks, None, 0.2, True, 1, 2),
+        Torch("cpu").call(with_lse, q, k, v, rows, block_mask=blocks, softmax_scale=0.2, causal=True, group=group),
     ):
         assert_attends(*results, q, np.hstack([k, k]), np.hstack([v, v]), dense_rule(rows, True, 20, blocks), scale=0.2)
-    assert ranks == [(1, 2, None), None, (1, 2, group), group]
+    assert told == [(1, 2, None), None, (1, 2, group), group]
 
 
-def test_ranks_with_no_keys_send_nothing(ranks):
-    _, lse = flashmask_attention_v2(*qkv((1, 5), (1, 0)), zeros(1, 1, 0, 2), nranks=2)
-    assert (ranks, np.isposinf(lse).all()) == ([(0, 2, None)], True)
+def test_ranks_with_no_keys_have_upstreams_lse(told):
+    _, lse = Torch("cpu").call(flashmask_attention_v2, *qkv((1, 5), (1, 0)), zeros(1, 1, 0, 2), nranks=2)
+    assert np.isposinf(lse).all()
 
 
-def test_several_ranks_check_their_mask_before_they_send(ranks):
-    arrays = qkv((2, 20), (2, 30))
-    with pytest.raises(ValueError, match=f"{ROWS} has 30 columns; .* 30 tokens of key on all 2 ranks"):
-        flashmask_attention(*arrays, zeros(2, 1, 30, 2), nranks=2)
-    with pytest.raises(ValueError, match=f"{ROWS} has 3 heads"):
-        flashmask_attention(*arrays, zeros(2, 3, 60, 2), nranks=2)
-    with pytest.raises(ValueError, match=f"nranks is 2, which needs {ROWS}"):
-        flashmask_attention(*arrays, nranks=2)
-    assert ranks == [(0, 2, None)] * 3
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (zeros(2, 1, 30, 2), f"{ROWS} has 30 columns; .* 30 tokens of key on all 2 ranks"),
+        (zeros(2, 3, 60, 2), f"{ROWS} has 3 heads"),
+        (None, f"nranks is 2, which needs {ROWS}"),
+    ],
+)
+def test_a_rank_sends_its_error_in_place_of_its_shard(told, rows, message):
+    with pytest.raises(ValueError, match=message) as raised:
+        Torch("cpu").call(flashmask_attention, *qkv((2, 20), (2, 30)), rows, nranks=2)
+    assert told == [(0, 2, None), raised.value]
+
+
+def test_several_ranks_are_never_ignored():
+    pytest.importorskip("torch")
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        flashmask_attention(*qkv((2, 20), (2, 30)), zeros(2, 1, 60, 2), nranks=2)

@@ -118,7 +118,7 @@ def flashmask_attention(
     window = None if window_size is None else check_window(window_size, causal)
     arrays = {"query": query, "key": key, "value": value, ROWS: startend_row_indices, "block_mask": block_mask}
     out, lse = flashmask(
-        arrays, rank, nranks, group, window, softmax_scale=softmax_scale, causal=causal, any_form=False
+        arrays, rank, nranks, group, window=window, softmax_scale=softmax_scale, causal=causal, any_form=False
     )
     return [out, lse] if returns_lse else out
 

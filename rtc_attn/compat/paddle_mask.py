@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -21,36 +22,34 @@ from rtc_attn.runtime.arrays import view_of
 from rtc_attn.views import View
 
 ROWS = "startend_row_indices"
+_OUR_NAMES = {ROWS: RANGES, "block_mask": BLOCKS}
 
 Window = tuple[int, int]
 
 
-def flashmask(
-    arrays: dict[str, Any], rank: object, nranks: object, group: Any, window: Window | None = None, **options: Any
-) -> tuple[Any, Any]:
+def flashmask(arrays: dict[str, Any], rank: object, nranks: object, group: Any, **options: Any) -> tuple[Any, Any]:
     """(out, lse). `arrays` holds q, k and v under the caller's names for them, then the ranges and the block mask."""
-    q, k, v, rows, blocks = arrays.values()
-    options["names"] = names = tuple(arrays)[:3]
-    if window and rows is not None:
-        raise ValueError(f"window_size was given with {ROWS}; it needs to be the only mask")
-    if blocks is not None and rows is None:
-        raise ValueError(f"block_mask was given without {ROWS}; it needs that too")
-
-    shards = _count_shards(rank, nranks, group)
-    if shards > 1:
-        if rows is None:
-            raise ValueError(f"nranks is {shards}, which needs {ROWS} with a column for each key of every rank")
-        problem = _check(_arguments(arrays), shards=shards, **options)
-        if problem.k.values.size:  # or else there is nothing to pass around
-            from rtc_attn.integrations.distributed import rotated_attention
-
-            mask = ColumnMask(rows, options["causal"], blocks)
-            out, lse = rotated_attention(q, k, v, mask, scale=problem.scale, group=group)
-            return out, lse.swapaxes(1, 2)
-    if window and min(window) < 0 and len(shape := locate(names[1], k)[3]) == 4:
-        arrays |= _band(shape[1], *window)._arrays_beside(q)
-    results = _OPERATION(arrays, options | {"window": window, "shards": shards})
+    names, window = tuple(arrays)[:3], options.get("window")
+    options |= {"names": names, "shards": _count_shards(rank, nranks, group)}
+    if options["shards"] > 1:
+        return _across_ranks(arrays, group, options)
+    if window and min(window) < 0 and len(shape := locate(names[1], arrays[names[1]])[3]) == 4:
+        arrays |= _band(shape[1], *window)._arrays_beside(arrays[names[0]])
+    results = _OPERATION(arrays, options)
     return results["out"], results["lse"]
+
+
+def _across_ranks(arrays: dict[str, Any], group: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+    from rtc_attn.integrations.distributed import rotated_attention
+    from rtc_attn.integrations.distributed.arguments import check_tensor
+    from rtc_attn.integrations.distributed.ranks import Ranks
+
+    with Ranks(group).sharing_errors():
+        q, k, v = (check_tensor(name, arrays[name]) for name in options["names"])
+        problem = _check(_arguments(arrays), **options)
+    mask = ColumnMask(arrays[ROWS], options["causal"], arrays["block_mask"])
+    out, lse = rotated_attention(q, k, v, mask, scale=problem.scale, group=group)
+    return out, (lse if k.numel() else lse.fill_(math.inf)).swapaxes(1, 2)
 
 
 def check_window(window_size: object, causal: bool) -> Window:
@@ -104,17 +103,21 @@ def _check(
     """With several shards, this checks the attention over all of them, before any is sent."""
     q = args.array(names[0], HALVES if args.chip else args.floats, "[B, Sq, Hq, D]")
     k, v = (args.array(name, [q.dtype], "[B, Sk, Hk, D]") for name in names[1:])
-    if window and q.shape[1] != k.shape[1]:
-        raise ValueError(f"{q.name} has {q.shape[1]} tokens and {k.name} {k.shape[1]}; window_size needs as many")
     if rows := args.optional(ROWS, INDICES, "[B, Hm, Sk, W]"):
+        if window:
+            raise ValueError(f"window_size was given with {ROWS}; it needs to be the only mask")
         _check_rows(rows, k, shards, causal, any_form)
-        args.given[RANGES] = rows
-    if "block_mask" in args.given:
-        args.given[BLOCKS] = args.given["block_mask"]
+    elif "block_mask" in args.given:
+        raise ValueError(f"block_mask was given without {ROWS}; it needs that too")
+    elif shards > 1:
+        raise ValueError(f"nranks is {shards}, which needs {ROWS} with a column for each key of every rank")
+    elif window and q.shape[1] != k.shape[1]:
+        raise ValueError(f"{q.name} has {q.shape[1]} tokens and {k.name} {k.shape[1]}; window_size needs as many")
 
     def joined(shard: View) -> View:
         return shard.relaid((shard.shape[0], shard.shape[1] * shards, *shard.shape[2:]), shard.strides)
 
+    args.given = {_OUR_NAMES.get(name, name): view for name, view in args.given.items()}
     args.given |= {"q": q, "k": joined(k), "v": joined(v)}
     problem = attention.check(
         args,
