@@ -11,6 +11,7 @@ __all__ = [
     "ColumnMask",
     "CompileError",
     "DecodePlan",
+    "PagedKVCache",
     "PrologResult",
     "SetupError",
     "append_kv",
@@ -50,11 +51,13 @@ if typing.TYPE_CHECKING:
     from rtc_attn.ops.plan_decode import DecodePlan, plan_decode
     from rtc_attn.ops.quantize import dequantize, quantize
     from rtc_attn.ops.sparse_mla_attention import sparse_mla_attention
+    from rtc_attn.paged_cache import PagedKVCache
 else:
     # NumPy and ml_dtypes take up to a second to import, so a name is loaded when it is first used.
     _HOMES = {  # of those that are not in ops, in a module of their own name
         "ColumnMask": "masks",
         "DecodePlan": "ops.plan_decode",
+        "PagedKVCache": "paged_cache",
         "PrologResult": "ops.mla_prolog",
         "dequantize": "ops.quantize",
     }
