@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rtc_attn.ops.arguments import check_integer
-from rtc_attn.ops.batch import _check_window
+from rtc_attn.ops.batch import check_window
 from rtc_attn.ops.operation import LISTS, read_on_host
 from rtc_attn.problems import MAX_LENGTH
 from rtc_attn.reference.numbers import Array
@@ -55,7 +55,7 @@ def global_window(length: object, global_tokens: object, window: object, causal:
         raise ValueError(f"length is {size}; the limit is {MAX_LENGTH}")
     if count > size:
         raise ValueError(f"global_tokens is {count}; it needs to be at most the length, {size}")
-    (left, right), keys = _check_window(window), np.arange(size, dtype=np.int32)
+    (left, right), keys = check_window(window), np.arange(size, dtype=np.int32)
     below = np.where(keys < count, size, np.minimum(keys + left + 1, size))
     entries = [below] if causal else np.broadcast_arrays(below, size, count, np.maximum(keys - right, count))
     return np.stack(entries, -1, dtype=np.int32)[None, None]

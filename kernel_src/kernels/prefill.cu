@@ -29,14 +29,10 @@ struct Shared {
   VTile v;
   Work work;
   TokenScales<kTileKeys> scales[2];  // of even and odd tiles, since they outlive their K
-  union {                            // last, because it has no room unless it is used
-    ValueQTile value_q;
-    TileMask<kTileKeys> masks[2];
-  };
+  TileMask<kMasked ? kTileKeys : 2> masks[2];
+  ValueQTile value_q;  // last, because it has no room unless it is used
 };
-static_assert(!(kValueQuery && kMasked));
-static_assert(__builtin_offsetof(Shared, masks) + kValueQuery * sizeof(ValueQTile) + kMasked * sizeof(Shared::masks) <=
-              kSharedBytes);
+static_assert(sizeof(Shared) - (kValueQuery ? 0 : sizeof(ValueQTile)) <= kSharedBytes);
 
 // A warp's part in loading a tile of keys: bands of at least 16 rows, so some warps may have none.
 template <class Tile>

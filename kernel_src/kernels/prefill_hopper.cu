@@ -69,7 +69,7 @@ struct Consumer {
 
   // After the wait for the scores. Returns the first key of the next tile.
   RTC_FN int finish_scores(Block& block, int key, int end) {
-    const MaskStage& masked = smem.masks[n % kStages];
+    const MaskStage& masked = smem.masks[kMasked ? n % kStages : 0];
     const int next = kMasked ? masked.next_key : key + kTileKeys;
     pin(s);
     if (!kHoldsQueries && next == end) smem.q_ring.release(item);

@@ -107,6 +107,10 @@ struct Producer {
     loader.clear_untrusted(tile);
   }
 
+  static RTC_FN bool passes_lookahead(int key, int next, int end) {
+    return kMasked ? key + kLookaheadKeys < end && end <= next + kLookaheadKeys : next + kLookaheadKeys == end;
+  }
+
   // Calls load(n, loader, first key of the next tile) for this warp's tiles: every second one if two warps take turns.
   template <bool kSchedules, class Load>
   RTC_FN void for_each_tile(bool takes_turns, Load load) {
@@ -120,8 +124,7 @@ struct Producer {
       for (int key = work.span.begin, next; key < work.span.end && (takes_turns || warp == 0); key = next, ++n) {
         next = walk.after(key, p.common, work);
         if (!takes_turns || n % 2 == warp % 2) load(n, Loader(p, work, key), next);
-        const int mark = work.span.end - kLookaheadKeys;
-        if (kSchedules && warp == 0 && lane() == 0 && (kMasked ? key < mark && mark <= next : next == mark))
+        if (kSchedules && warp == 0 && lane() == 0 && passes_lookahead(key, next, work.span.end))
           smem.nearly_done.arrive();
       }
       // An item taken sooner might wait here while another block is idle.

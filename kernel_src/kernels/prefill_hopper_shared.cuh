@@ -24,7 +24,7 @@ using VTile = Choose<kIsFp8, SharedTile<kDtype, kTotalBlocks * 16, kTileKeys>, S
 
 // What comes with a tile of keys under a column mask.
 struct MaskStage {
-  TileMask<kTileKeys> mask;
+  TileMask<kMasked ? kTileKeys : 2> mask;
   int next_key;
 };
 
@@ -42,7 +42,7 @@ struct Shared {
   Ring<kStages> k_ring, v_ring;
   Mbarrier landed[2];  // a V warp's boxes, when it has more to do with them
   Mbarrier nearly_done;  // with the keys of an item longer than the lookahead
-  MaskStage masks[kStages];  // last, because it has no room unless it is used
+  MaskStage masks[kMasked ? kStages : 1];
 
   RTC_FN void init() {
     work_ring.init(kWarps);
@@ -59,6 +59,6 @@ struct Shared {
     return work[item % kItemSlots];
   }
 };
-static_assert(__builtin_offsetof(Shared, masks) + kMasked * sizeof(Shared::masks) <= kSharedBytes);
+static_assert(sizeof(Shared) <= kSharedBytes);
 
 }  // namespace rtc

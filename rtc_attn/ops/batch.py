@@ -36,7 +36,7 @@ def check_batch(
             f"the batch has {max(sequences, q_rows, q_len)} sequences or tokens; the limit is {MAX_LENGTH}"
         )
 
-    left, right = _check_window(window)
+    left, right = check_window(window)
     return Batch(
         sequences=sequences,
         seq_lens=per_sequence("seq_lens"),
@@ -71,7 +71,7 @@ def check_paged_batch(
     return replace(batch, max_slots=max_slots, cache_row_count=min(table.shape[0], MAX_LENGTH)), table
 
 
-def _check_window(window: object) -> list[int]:
+def check_window(window: object) -> list[int]:
     if window is None:
         return [MAX_LENGTH, MAX_LENGTH]
     if not isinstance(window, tuple) or len(window) != 2:
