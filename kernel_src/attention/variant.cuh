@@ -7,15 +7,27 @@ namespace rtc::variant {
 
 constexpr float inf = kInf;
 
+// A float parameter. To divide by it costs one product for each score.
+struct Number {
+  float value;
+
+  RTC_FN operator float() const { return value; }
+};
+
+template <class T>
+RTC_FN auto operator/(T x, Number by) { return x * (1 / by.value); }
+
 // An array with kRank axes left to index. Indices are clamped, since scores beyond the lengths are changed too.
 template <Dtype kType, int kRank, int kAxis = 0>
 struct Array {
   const VariantArray& array;
   const char* from = array.elements.data;
 
-  RTC_FN auto operator[](i64 index) const { return get<kRank - 1>(at_index(clamp<i64>(index, 0, array.last[kAxis]))); }
-  RTC_FN auto operator[](int index) const { return get<kRank - 1>(at_index(clamp(index, 0, array.last[kAxis]))); }
-  RTC_FN const char* at_index(i64 index) const { return from + index * array.elements.stride[kAxis]; }
+  template <class Index>
+  RTC_FN auto operator[](Index index) const {
+    const i64 clamped = clamp<decltype(+index)>(index, 0, array.last[kAxis]);
+    return get<kRank - 1>(from + clamped * array.elements.stride[kAxis]);
+  }
 
   template <int kLeft>
   RTC_FN auto get(const char* at) const {
@@ -43,7 +55,7 @@ RTC_FN float tanh(float x) { return fmaf(-2.0f, fast_reciprocal(1 + fast_exp2(x 
 RTC_FN float sqrt(float x) { return sqrtf(x); }
 
 // For any mix of types.
-template <class T> RTC_FN T abs(T x) { return x < 0 ? -x : x; }
+template <class T> RTC_FN auto abs(T x) { return x < 0 ? -x : x; }
 template <class A, class B> RTC_FN auto min(A a, B b) { return b < a ? b : a; }
 template <class A, class B> RTC_FN auto max(A a, B b) { return a < b ? b : a; }
 template <class A, class B, class C> RTC_FN auto clamp(A x, B low, C high) { return min(max(x, low), high); }

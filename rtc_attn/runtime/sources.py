@@ -61,7 +61,8 @@ def _variant_header(code: VariantCode | None) -> str:
     code = code or VariantCode(None, None)
     for n, (name, kind) in enumerate(code.scalars):
         value = f"_values.scalars[{n}]" if kind == "bool" else f"::rtc::bit_cast<{kind}>(_values.scalars[{n}])"
-        lines.append(f"[[maybe_unused]] const {kind} {name} = {value};")
+        declared = f"::rtc::variant::Number {name}{{{value}}}" if kind == "float" else f"{kind} {name} = {value}"
+        lines.append(f"[[maybe_unused]] const {declared};")
     for n, (name, dtype, rank) in enumerate(code.arrays):
         array = f"::rtc::variant::array_of<::rtc::Dtype::{dtype.name}, {rank}>(_values.arrays[{n}])"
         lines.append(f"[[maybe_unused]] const auto {name} = {array};")
