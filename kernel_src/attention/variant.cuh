@@ -44,8 +44,7 @@ RTC_FN auto array_of(const VariantArray& array) {
   return Array<kType, kRank, -1>{array}.template get<kRank>(array.elements.data);
 }
 
-// These hide the library's functions, which take several times as long. Each is within about 1e-6 of the truth:
-// relative to it for exp, and otherwise absolutely.
+// These hide the library's functions, which take several times as long.
 RTC_FN float exp2(float x) { return fast_exp2(x); }
 RTC_FN float exp(float x) { return fast_exp2(x * kLog2E); }
 RTC_FN float log2(float x) { return fast_log2(x); }
