@@ -11,6 +11,7 @@ __all__ = [
     "ColumnMask",
     "CompileError",
     "DecodePlan",
+    "Kernels",
     "PagedKVCache",
     "PrologResult",
     "SetupError",
@@ -35,6 +36,7 @@ __all__ = [
 
 if typing.TYPE_CHECKING:
     from rtc_attn import experimental
+    from rtc_attn.kernels import Kernels
     from rtc_attn.masks import ColumnMask
     from rtc_attn.ops.append_kv import append_kv
     from rtc_attn.ops.append_mla_kv import append_mla_kv
@@ -57,6 +59,7 @@ else:
     _HOMES = {  # of those that are not in ops, in a module of their own name
         "ColumnMask": "masks",
         "DecodePlan": "ops.plan_decode",
+        "Kernels": "kernels",
         "PagedKVCache": "paged_cache",
         "PrologResult": "ops.mla_prolog",
         "dequantize": "ops.quantize",

@@ -5,7 +5,7 @@ import itertools
 import re
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -36,6 +36,7 @@ from rtc_attn.launch.targets import TARGETS, Target, find_target
 from rtc_attn.runtime import build
 from rtc_attn.runtime.compilers import compiler_for
 from rtc_attn.runtime.gpu import target_of
+from rtc_attn.runtime.resources import resources_of
 from rtc_attn.runtime.sources import Source, source_of
 from tests.backends import missing
 
@@ -86,20 +87,7 @@ def compiled(spec):
         pytest.skip(str(error)) if compiler.version.startswith("NVRTC 12") else missing(str(error))
 
 
-@dataclass
-class Resources:
-    registers: int
-    spilled: int
-    static_shared_bytes: int
-
-
-def resources(spec):
-    entry = compiled(spec)
-    if not spec.target.is_amd:
-        log = entry.about["log"]
-        assert not re.search(r"warning|C75\d\d", log), log
-        patterns = (r"Used (\d+) registers", r"(\d+) bytes stack frame", r"(\d+) bytes smem|$")
-        return Resources(*(int(re.search(pattern, log)[1] or 0) for pattern in patterns))
+def amd_metadata(entry):
     try:
         import msgpack
         from elftools.elf.elffile import ELFFile
@@ -107,13 +95,24 @@ def resources(spec):
         missing(str(error))
     notes = ELFFile(io.BytesIO(entry.path.read_bytes())).get_section_by_name(".note").iter_notes()
     (kernel,) = msgpack.unpackb(next(n for n in notes if n["n_name"] == "AMDGPU")["n_descdata"])["amdhsa.kernels"]
-    assert (kernel[".name"], kernel[".wavefront_size"], entry.about["log"]) == (spec.kernel, 64, "")
-    assert [arg[".value_kind"] for arg in kernel[".args"] if "hidden" not in arg[".value_kind"]] == ["by_value"]
-    return Resources(kernel[".vgpr_count"], kernel[".private_segment_fixed_size"], kernel[".group_segment_fixed_size"])
+    return kernel
 
 
 def assert_fits(spec):
-    used = resources(spec)
+    entry = compiled(spec)
+    used, log = resources_of(entry, spec.target), entry.about["log"]
+    if spec.target.is_amd:
+        kernel = amd_metadata(entry)
+        assert (kernel[".name"], kernel[".wavefront_size"], log) == (spec.kernel, 64, "")
+        assert [arg[".value_kind"] for arg in kernel[".args"] if "hidden" not in arg[".value_kind"]] == ["by_value"]
+        assert used == (
+            kernel[".vgpr_count"],
+            kernel[".private_segment_fixed_size"],
+            kernel[".group_segment_fixed_size"],
+        )
+    else:
+        assert not re.search(r"warning|C75\d\d", log), log
+        assert f" {used.spilled} bytes stack frame" in log
     registers_of_a_processor = 4 * 512 * 64 if spec.target.is_amd else 65536
     assert 0 < used.registers * spec.warps * spec.target.lanes <= registers_of_a_processor
     assert used.static_shared_bytes + spec.shared_bytes <= spec.target.shared_bytes

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from array import array
+from contextvars import ContextVar
 
 from rtc_attn.launch.mla_specs import MlaSpec
 from rtc_attn.launch.program import Program
 from rtc_attn.launch.projection_specs import ProjectionSpec
-from rtc_attn.launch.specs import DecodeSpec, HelperSpec, PrefillSpec
+from rtc_attn.launch.specs import DecodeSpec, HelperSpec, PrefillSpec, Spec
 from rtc_attn.launch.structs import TensorMap, pack
 from rtc_attn.runtime.gpu import Gpu
 from rtc_attn.runtime.record import record_once
 from rtc_attn.views import Address
 
 _REACH = (DecodeSpec, PrefillSpec, MlaSpec, ProjectionSpec, HelperSpec)
+# While someone watches, the specs that have run, in order.
+LAUNCHED: ContextVar[dict[Spec, None] | None] = ContextVar("launched", default=None)
 
 
 class Executable:
@@ -26,6 +29,7 @@ class Executable:
         # this one builds the others too.
         by_reach = sorted(program.launches[::-1], key=lambda launch: _REACH.index(type(launch.spec)))
         launchers = {id(launch): gpu.launcher(launch.spec, launch.blocks) for launch in by_reach}
+        self._specs = dict.fromkeys(launch.spec for launch in program.launches)
         self._steps = []
         for launch in program.launches:
             data, blanks = pack(launch.params)
@@ -34,6 +38,8 @@ class Executable:
             self._steps.append((launchers[id(launch)], array("Q", data), addresses, maps))
 
     def run(self, pointers: dict[str, int], stream: int) -> None:
+        if (launched := LAUNCHED.get()) is not None:
+            launched |= self._specs
         for launch, template, addresses, maps in self._steps:
             words = template[:]
             for index, name, offset in addresses:
