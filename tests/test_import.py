@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import rtc_attn
+from rtc_attn.runtime.gpu import import_cupy
 
 IMPORT = """
 import json, sys, time
@@ -39,3 +40,11 @@ def test_a_name_is_what_it_says_and_is_looked_up_once():
         assert name in vars(rtc_attn)
     with pytest.raises(AttributeError, match="'rtc_attn' has no attribute 'atention'"):
         _ = rtc_attn.atention
+
+
+def test_a_user_whose_home_cupy_cannot_write_to_is_told_what_to_set(tmp_path, monkeypatch):
+    (tmp_path / "cupy.py").write_text("raise PermissionError(13, 'Permission denied', '/home')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+    with pytest.raises(rtc_attn.SetupError, match=r"'/home'.*Set CUPY_CACHE_DIR"):
+        import_cupy()

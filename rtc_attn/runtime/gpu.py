@@ -39,6 +39,8 @@ def import_cupy() -> Any:
     except ImportError as error:
         reason = "is not installed" if error.name == "cupy" else f"does not load ({' '.join(str(error).split())})"
         raise SetupError(f"CuPy {reason}. {INSTALL_HINT}") from error
+    except PermissionError as error:  # its import makes a folder, which a user with no home cannot
+        raise SetupError(f"CuPy does not load ({error}). Set CUPY_CACHE_DIR to a folder that exists.") from error
     return cupy
 
 
