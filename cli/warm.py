@@ -35,7 +35,10 @@ from rtc_attn.runtime import build, cache
 from rtc_attn.runtime.gpu import current_gpu
 from rtc_attn.runtime.record import read_record
 
+from .model_config import Model, read_model
+
 Command = TypeVar("Command", bound=Callable[..., Any])
+DtypePair = tuple[Dtype, Dtype]  # q's and the cache's
 MlaRow = tuple[int, int] | str  # the latent and rope widths, or a packed format
 
 COMMON_HEAD_DIMS = [(64, 64), (128, 128)]
@@ -43,6 +46,7 @@ COMMON_BLOCK_SIZES = [16]
 COMMON_GQA_RATIOS = [1, 4, 8]
 COMMON_MLA_ROWS: list[MlaRow] = [(512, 64)]
 COMMON_PROLOG_HEADS = [(128, 64)]
+PROLOG_HEADS = {f"{nope}+{rope}": (nope, rope) for nope in NOPE_DIMS for rope in ROPE_DIMS}
 UNPAGED = 0  # as a block size
 
 
@@ -91,10 +95,9 @@ def _mla_row(text: str) -> MlaRow:
 
 
 def _prolog_head(text: str) -> tuple[int, int]:
-    heads = {f"{nope}+{rope}": (nope, rope) for nope in NOPE_DIMS for rope in ROPE_DIMS}
-    if text not in heads:
-        raise ValueError(f"{text!r} is not one of the nope+rope head sizes {listed(heads)}")
-    return heads[text]
+    if text not in PROLOG_HEADS:
+        raise ValueError(f"{text!r} is not one of the nope+rope head sizes {listed(PROLOG_HEADS)}")
+    return PROLOG_HEADS[text]
 
 
 def _weight_format(text: str) -> ProjectionShape:
@@ -104,13 +107,14 @@ def _weight_format(text: str) -> ProjectionShape:
     return shape
 
 
-def _q_dtypes(dtypes: list[Dtype]) -> list[Dtype]:
-    return [dtype for dtype in dtypes if dtype in HALVES] or [*HALVES]
+def _dtype_pairs(dtypes: list[Dtype], default: Dtype | None = None) -> list[DtypePair]:
+    """A listed dtype is a cache's. An 8-bit one is built for each listed 16-bit q, or else for `default` or both."""
+    q_dtypes = [dtype for dtype in dtypes if dtype in HALVES] or ([default] if default else [*HALVES])
+    return [(q, kv) for kv in dtypes or q_dtypes for q in q_dtypes if kv == q or kv in QUANTIZED]
 
 
-def _dtype_pairs(dtypes: list[Dtype]) -> list[tuple[Dtype, Dtype]]:
-    """A listed dtype is a cache's. An 8-bit one is built for each listed 16-bit q, or for both if none is listed."""
-    return [(q, kv) for kv in dtypes or HALVES for q in _q_dtypes(dtypes) if kv == q or kv in QUANTIZED]
+def _q_dtypes(pairs: list[DtypePair]) -> list[Dtype]:
+    return list(dict.fromkeys(q for q, _ in pairs))
 
 
 def _head_shapes(
@@ -120,14 +124,20 @@ def _head_shapes(
     block_sizes = [*(block_sizes or COMMON_BLOCK_SIZES), UNPAGED]
     sizes = (head_dims or COMMON_HEAD_DIMS, block_sizes, gqa_ratios or COMMON_GQA_RATIOS)
     shapes = [HeadShape(*pair, *dims, block, ratio) for pair, dims, block, ratio in itertools.product(pairs, *sizes)]
+    return _with_checked_heads(shapes, "--head-dim")
+
+
+def _with_checked_heads(shapes: list[HeadShape], origin: str) -> list[HeadShape]:
     for shape in shapes:
         for size in (shape.head_dim, shape.v_dim):
-            check_head_dim("--head-dim", size, shape.kv_dtype)
+            check_head_dim(origin, size, shape.kv_dtype)
     return shapes
 
 
-def _mla_shapes(dtypes: list[Dtype], rope_dtypes: list[Dtype], rows: list[MlaRow]) -> list[MlaShape]:
-    q_dtypes, shapes = _q_dtypes(dtypes), []
+def _mla_shapes(
+    pairs: list[DtypePair], rope_dtypes: list[Dtype], rows: list[MlaRow], origin: str = "--mla-row"
+) -> list[MlaShape]:
+    q_dtypes, shapes = _q_dtypes(pairs), []
     for rope in rope_dtypes:
         if rope not in (*q_dtypes, *QUANTIZED):
             raise ValueError(f"--rope-dtype is {rope}; a 16-bit rope part needs q's type, which is {listed(q_dtypes)}")
@@ -136,11 +146,11 @@ def _mla_shapes(dtypes: list[Dtype], rope_dtypes: list[Dtype], rows: list[MlaRow
             shapes += [shape for q in q_dtypes for shape in packed_shapes(q)[row]]
             continue
         latent_dim, rope_dim = row
-        for q, kv in _dtype_pairs(dtypes):
-            check_head_dim("the latent width of --mla-row", latent_dim, kv)
+        for q, kv in pairs:
+            check_head_dim(f"the latent width of {origin}", latent_dim, kv)
             for rope in rope_dtypes if rope_dtypes and rope_dim else [kv]:
                 if rope in (q, *QUANTIZED):
-                    check_rope_dim("the rope width of --mla-row", rope_dim, rope)
+                    check_rope_dim(f"the rope width of {origin}", rope_dim, rope)
                     shapes.append(MlaShape(q, kv, rope, latent_dim, rope_dim, latent_dim))
     return shapes
 
@@ -148,6 +158,37 @@ def _mla_shapes(dtypes: list[Dtype], rope_dtypes: list[Dtype], rows: list[MlaRow
 def _prolog_shapes(heads: list[tuple[int, int]], formats: list[ProjectionShape]) -> list[ProjectionShape]:
     downs, heads = formats or [WEIGHT_FORMATS["bf16"]], heads or COMMON_PROLOG_HEADS
     return downs + [replace(down, nope_dim=nope, rope_dim=rope) for down in downs for nope, rope in heads]
+
+
+def _model_shapes(
+    model: Model,
+    dtypes: list[Dtype],
+    block_sizes: list[int],
+    rope_dtypes: list[Dtype],
+    rows: list[MlaRow],
+    weights: list[ProjectionShape],
+) -> list[Shape]:
+    """Unpaged 16-bit keys, as transformers has them, and a server's paged cache in each of `dtypes`."""
+    pairs = _dtype_pairs(dtypes, model.dtype)
+    shapes: list[Shape] = []
+    for layer in model.layers:
+        caches = [(q, q, UNPAGED) for q in _q_dtypes(pairs)]
+        if layer.mla_row:
+            shapes += _mla_shapes(pairs, rope_dtypes, rows or [layer.mla_row], "the model's MLA row")
+        elif rope_dtypes or rows:
+            raise ValueError("--mla-row and --rope-dtype are for MLA, which this model does not use")
+        else:
+            caches += [(*pair, block) for pair in pairs for block in block_sizes or COMMON_BLOCK_SIZES]
+        heads = [HeadShape(q, kv, layer.head_dim, layer.v_dim, block, layer.gqa_ratio) for q, kv, block in caches]
+        shapes += _with_checked_heads(heads, "the model's head size")
+        if layer.prolog_head and layer.prolog_head in PROLOG_HEADS.values() and Dtype.bf16 in _q_dtypes(pairs):
+            shapes += _prolog_shapes([layer.prolog_head], weights)
+        elif weights:
+            raise ValueError(
+                "--weight-dtype is for mla_prolog, which needs an MLA model in bf16 with a q_lora_rank "
+                f"and nope+rope head sizes of {listed(PROLOG_HEADS)}"
+            )
+    return shapes
 
 
 def _this_gpu() -> Target:
@@ -173,6 +214,12 @@ def _build_all(specs: list[Spec], jobs: int | None) -> None:
 
 @click.command("compile")
 @click.option("--warm", is_flag=True, help="Build every combination of the lists; one left out has common values.")
+@click.option(
+    "--config",
+    type=click.Path(exists=True, path_type=Path),
+    help="Build for one Hugging Face model, whose config.json, or its folder, gives the heads and the dtype.",
+)
+@click.option("--tp", type=click.IntRange(1), help="Tensor-parallel ranks that share the model's heads.  [default: 1]")
 @_list_option("--arch", find_target, "Such as sm_90a or gfx942; no GPU is needed.  [default: this machine's GPU]")
 @_list_option("--dtype", _dtype, "Cache types: fp16, bf16, fp8_e4m3, fp8_e5m2, int8, ...  [default: fp16,bf16]")
 @_list_option("--head-dim", _head_dims, "Head sizes; 192/128 gives V its own.  [default: 64,128]")
@@ -192,6 +239,8 @@ def _build_all(specs: list[Spec], jobs: int | None) -> None:
 @click.option("--jobs", "-j", type=click.IntRange(1), help="Compiles at a time.  [default: one a core]")
 def compile_command(
     warm: bool,
+    config: Path | None,
+    tp: int | None,
     arch: list[Target],
     dtype: list[Dtype],
     head_dim: list[tuple[int, int]],
@@ -207,11 +256,15 @@ def compile_command(
 ) -> None:
     """Build kernels ahead of time, so that serving compiles nothing."""
     lists = (dtype, head_dim, block_size, gqa_ratio)
+    if tp and not config:
+        raise click.UsageError("--tp shares the heads of a model, so it needs --config.")
+    if config and (head_dim or gqa_ratio or mla or prolog):
+        raise click.UsageError("--config gives the heads; leave out --head-dim, --gqa-ratio, --mla and --prolog.")
     mla = mla or bool(mla_row or rope_dtype)
     projects = bool(prolog or weight_dtype)
-    if not (warm or record or mla or projects or any(lists)):
-        raise click.UsageError("Say what to build: --warm, or --from FILE.")
-    if mla and not head_dim and (block_size or gqa_ratio):
+    if not (warm or config or record or mla or projects or any(lists)):
+        raise click.UsageError("Say what to build: --warm, --config FILE or --from FILE.")
+    if mla and not (head_dim or config) and (block_size or gqa_ratio):
         raise click.UsageError(
             "MLA's kernels serve every block size and number of heads. "
             "Leave out --block-size and --gqa-ratio, or add --head-dim to build the other kernels too."
@@ -220,8 +273,13 @@ def compile_command(
     try:
         for name, shape in read_record(record) if record else []:
             wanted += [(target, shape) for target in arch or [find_target(name)]]
-        if mla or projects or any(lists) or not record:
-            shapes: list[Shape] = [*_mla_shapes(dtype, rope_dtype, mla_row)] if mla else []
+        if config:
+            model = read_model(config, tp or 1)
+            shapes = _model_shapes(model, dtype, block_size, rope_dtype, mla_row, weight_dtype)
+            wanted += itertools.product(arch or [_this_gpu()], shapes)
+            click.echo(f"{config}: {model.dtype or 'no 16-bit dtype'}; {'; '.join(map(str, model.layers))}")
+        elif mla or projects or any(lists) or not record:
+            shapes = [*_mla_shapes(_dtype_pairs(dtype), rope_dtype, mla_row)] if mla else []
             shapes += _prolog_shapes(prolog, weight_dtype) if projects else []
             shapes += _head_shapes(*lists) if head_dim or (not mla and (any(lists) or not projects)) else []
             wanted += itertools.product(arch or [_this_gpu()], shapes)

@@ -148,7 +148,9 @@ def test_the_defaults_cover_flash_attention_and_the_small_operations(arch, warme
     ]
     defaults = warmed("compile", "--warm", "--arch", arch)
     assert picked(arch, *calls) <= defaults
-    assert len(defaults - set(helper_specs(TARGETS[arch]))) <= 120  # at over a second each
+    masked = {spec for spec in defaults if isinstance(spec, PrefillSpec) and spec.masked}
+    assert len(defaults - masked - set(helper_specs(TARGETS[arch]))) <= 110  # at over a second each
+    assert len(masked) == 3 * 4  # for two dtypes and two head sizes
 
 
 @pytest.mark.parametrize("arch", ARCHS)

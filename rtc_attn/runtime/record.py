@@ -68,18 +68,22 @@ def record_once(spec: Spec) -> None:
         record(spec)
 
 
-def read_record(path: Path) -> list[tuple[str, Shape | None]]:
-    """The architecture of each line, with its shape unless it is a helper kernel."""
+def read_text(path: Path, max_bytes: int, what: str) -> str:
+    """JSON as editors save it: UTF-8, 16 or 32, with or without a byte order mark."""
     with path.open("rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB, too large for a record of specs")
+        data = file.read(max_bytes + 1)
+    if len(data) > max_bytes:
+        raise ValueError(f"{path} is over {max_bytes >> 20} MiB, too large for {what}")
     try:
-        text = data.decode(json.detect_encoding(data))
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not text: {error}") from None
+
+
+def read_record(path: Path) -> list[tuple[str, Shape | None]]:
+    """The architecture of each line, with its shape unless it is a helper kernel."""
     found = []
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, line in enumerate(read_text(path, MAX_FILE_BYTES, "a record of specs").splitlines(), 1):
         try:
             if line.strip():
                 found.append(_parse(json.loads(line)))
