@@ -24,7 +24,8 @@ SOFTCAP = Variant(score="cap * tanh(score / cap)", cap=30.0)
 EVERYTHING = {
     "score": """cap * tanh(score / cap) + relative[head][abs(q_pos - k_pos)] * gain  // a comment
         + sigmoid(score) + exp(-abs(score)) + log(2 + abs(score)) + log2(2 + exp2(min(score, 0))) + sqrt(batch)""",
-    "keep": "(group[batch][q_pos] == group[batch][k_pos] || k_pos < clamp(first, 0, 9)) && (all || open[unsigned(k_pos)])",
+    "keep": """(group[batch][q_pos] == group[batch][k_pos] || k_pos < clamp(first, 0, 9))
+        && (all || open[unsigned(k_pos)])""",
 }
 
 
