@@ -8,7 +8,7 @@ EXTRA ?= $(shell if [ -n "$(DRIVER)" ]; then [ $(or $(DRIVER),0) -ge 580 ] && ec
 	elif [ -e /dev/kfd ]; then echo rocm; else echo cuda13; fi)
 INSTALLED := $(VENV)/installed-$(EXTRA)
 
-.PHONY: demo test lint install
+.PHONY: demo test lint notebooks install
 
 demo: $(INSTALLED)
 	$(VENV)/bin/rtc-attn demo
@@ -21,9 +21,13 @@ lint: $(INSTALLED)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
+# Executes them in place, or with ARGS=FOLDER into that folder.
+notebooks: $(INSTALLED)
+	$(VENV)/bin/python notebooks/run.py $(ARGS)
+
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --disable-pip-version-check -e ".[$(EXTRA),test,lint]"
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check -e ".[$(EXTRA),test,lint,notebooks]"
 	touch $@

@@ -1,0 +1,52 @@
+"""What the notebooks share. `xp` is CuPy on a machine with a GPU, and otherwise NumPy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+try:
+    import cupy as xp
+
+    GPU = xp.cuda.runtime.getDeviceProperties(0)["name"].decode()
+except (ImportError, RuntimeError):
+    xp, GPU = np, None
+
+NEEDS_GPU = "This cell needs a GPU."
+_rng = np.random.default_rng(0)
+
+
+def normal(*shape: int, std: float = 1.0) -> Any:
+    """Random bf16 values. NumPy draws them, since CuPy would compile kernels to draw and to cast."""
+    return xp.asarray((_rng.standard_normal(shape, np.float32) * std).astype(bfloat16))
+
+
+def to_numpy(array: Any) -> Any:
+    """An fp32 copy on the host."""
+    return (array if isinstance(array, np.ndarray) else array.get()).astype(np.float32)
+
+
+def error(got: Any, expected: Any) -> float:
+    """Relative, in the 2-norm."""
+    got, expected = to_numpy(got), to_numpy(expected)
+    return float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
+
+
+def microseconds(function: Callable[..., Any], *args: Any, **kwargs: Any) -> float:
+    """The GPU's time for one call, from the quickest of 20 replays of a graph of 4."""
+    xp.cuda.Device().synchronize()
+    with xp.cuda.Stream(non_blocking=True) as stream:
+        function(*args, **kwargs)
+        stream.synchronize()
+        stream.begin_capture()
+        for _ in range(4):
+            function(*args, **kwargs)
+        graph, start, end, times = stream.end_capture(), xp.cuda.Event(), xp.cuda.Event(), []
+        for _ in range(20):
+            start.record()
+            graph.launch()
+            end.record()
+            end.synchronize()
+            times.append(xp.cuda.get_elapsed_time(start, end) * 1e3 / 4)
+    return float(min(times))
