@@ -14,6 +14,14 @@ MAX_RANK = 4
 SCALAR_TYPES = ("float", "int", "bool")
 ARRAY_DTYPES = (*FLOATS, *INDICES, Dtype.boolean)
 INPUTS = ("score", "batch", "head", "q_pos", "k_pos")
+_RESERVED = re.compile(  # C++'s keywords, and the macros in scope
+    "alignas|alignof|and|and_eq|asm|auto|bitand|bitor|bool|break|case|catch|char|char16_t|char32_t|class|compl|const|"
+    "const_cast|constexpr|continue|decltype|default|delete|do|double|dynamic_cast|else|enum|explicit|export|extern|"
+    "false|float|for|friend|goto|if|inline|int|long|mutable|namespace|new|noexcept|not|not_eq|nullptr|operator|or|"
+    "or_eq|private|protected|public|register|reinterpret_cast|return|short|signed|sizeof|static|static_assert|"
+    "static_cast|struct|switch|template|this|thread_local|throw|true|try|typedef|typeid|typename|union|unsigned|using|"
+    "virtual|void|volatile|wchar_t|while|xor|xor_eq|NULL|RTC_.*"
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,8 @@ class VariantCode:
                     f"a parameter is named {name!r}; it needs a C++ name that starts with a letter, "
                     f"other than {listed(INPUTS)}"
                 )
+            if _RESERVED.fullmatch(name):
+                raise ValueError(f"a parameter is named {name!r}, which is a C++ keyword or macro; it needs another")
         for name, kind in self.scalars:
             if kind not in SCALAR_TYPES:
                 raise TypeError(f"variant.{name} has the type {kind!r}; it needs {listed(SCALAR_TYPES)}")

@@ -151,6 +151,7 @@ def test_a_record_builds_the_variant(warmed, tmp_path, monkeypatch):  # noqa: F8
         (lambda: Variant('#include "x"\nscore'), ValueError, "no preprocessor line"),
         (lambda: Variant("score", head=1), ValueError, "named 'head'"),
         (lambda: Variant("score", _x=1), ValueError, "named '_x'"),
+        (lambda: Variant("score", long=1), ValueError, "named 'long', which is a C.. keyword"),
         (lambda: Variant("score", n=2**31), ValueError, "variant.n is 2147483648"),
         (lambda: Variant("score", x=float("nan")), ValueError, "variant.x is nan"),
         (lambda: Variant("score", x="1"), TypeError, "variant.x is a str"),
