@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import struct
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ class Variant:
         self._values = {name: _checked(f"variant.{name}", parameters[name]) for name in sorted(parameters)}
         scalars = {name: value for name, value in self._values.items() if not isinstance(value, Held)}
         self._arrays = {name: value for name, value in self._values.items() if isinstance(value, Held)}
-        self._scalars = tuple(scalars.values())
+        self._scalars = tuple(map(_bits, scalars.values()))
         self._code = VariantCode(
             score,
             keep,
@@ -78,6 +79,11 @@ def _checked(name: str, value: Any) -> Held | float:
     if not all(0 < size <= MAX_LENGTH for size in held.view.shape):
         raise ValueError(f"{name} has the shape {list(held.view.shape)}; each size needs to be from 1 to {MAX_LENGTH}")
     return held
+
+
+def _bits(value: float) -> int:
+    """Calls are told apart by these, since -0.0 == 0.0."""
+    return int.from_bytes(struct.pack("<f" if isinstance(value, float) else "<i", value), "little")
 
 
 def add_variant(variant: object, arrays: dict[str, Any], options: dict[str, Any]) -> None:

@@ -106,7 +106,7 @@ class BoundVariant(Generic[A]):
     """A user's expressions, with the values of their parameters in the order of `code`."""
 
     code: VariantCode
-    scalars: tuple[float, ...]
+    scalars: tuple[int, ...]  # their 32 bits
     arrays: tuple[A, ...]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from rtc_attn import ColumnMask, CompileError, attention
 from rtc_attn.dtypes import Dtype
-from rtc_attn.experimental import Variant
+from rtc_attn.experimental import Variant, add_variant
 from rtc_attn.launch.specs import HeadShape, serving_specs, variant_in
 from rtc_attn.launch.targets import TARGETS
 from rtc_attn.runtime import build
@@ -85,6 +85,13 @@ def test_new_values_need_no_new_kernel(device, monkeypatch):
     monkeypatch.setattr(build, "build", None)
     inputs.check(*inputs.run(device, variant=variant))
     assert picked("sm_80", run_with(SOFTCAP)) == picked("sm_80", run_with(SOFTCAP.with_values(cap=2)))
+
+
+def test_the_two_zeros_give_calls_of_their_own():
+    options = [{}, {}]
+    for given, zero in zip(options, (0.0, -0.0), strict=True):
+        add_variant(SOFTCAP.with_values(cap=zero), {}, given)
+    assert options[0] != options[1]
 
 
 def run_with(variant, case=CASES[0]):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import struct
-
 from rtc_attn.launch import params
 from rtc_attn.launch.params import Tensor, tensor
 from rtc_attn.launch.structs import TensorMap
@@ -91,8 +89,8 @@ def scoring_of(problem: AnyAttention[View]) -> params.Scoring:
 
 def variant_of(problem: Attention[View]) -> params.VariantValues:
     scalars, arrays = [0] * MAX_SCALARS, [params.VariantArray()] * MAX_ARRAYS
-    for n, value in enumerate(problem.variant.scalars if problem.variant else ()):
-        (scalars[n],) = struct.unpack("I", struct.pack("f" if isinstance(value, float) else "i", value))
+    for n, bits in enumerate(problem.variant.scalars if problem.variant else ()):
+        scalars[n] = bits
     for n, view in enumerate(problem.variant.arrays if problem.variant else ()):
         arrays[n] = params.VariantArray(tensor(view), tuple(size - 1 for size in (*view.shape, 1, 1, 1, 1)[:4]))
     return params.VariantValues(tuple(scalars), tuple(arrays))

@@ -36,7 +36,7 @@ def check_keywords(
     table: View | None,
     *,
     scale: object = None,
-    variant: tuple[VariantCode, tuple[float, ...]] | None = None,
+    variant: tuple[VariantCode, tuple[int, ...]] | None = None,
     **keywords: Any,
 ) -> Attention[View]:
     """`as_pages` takes k, v and their scales from the caller's layout to [pages, block_size, Hk, D]."""
@@ -63,7 +63,7 @@ def check_keywords(
     )
 
 
-def _bind(args: Arguments, code: VariantCode, scalars: tuple[float, ...]) -> BoundVariant[View]:
+def _bind(args: Arguments, code: VariantCode, scalars: tuple[int, ...]) -> BoundVariant[View]:
     if args.chip is None:
         raise ValueError("variant was given with arrays on the CPU; its expressions are C++, and run only on a GPU")
     return BoundVariant(code, scalars, tuple(args.array(f"variant.{name}", [dtype]) for name, dtype, _ in code.arrays))
