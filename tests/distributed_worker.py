@@ -211,7 +211,7 @@ def decode_keywords(world):
 
     holds_all = world.rank == 1
     is_own[:, -3:] = exists[:, 0, 0, -3:] & holds_all
-    world.expect(attend(q, holds_new=holds_all), q, k, v, visible)
+    world.expect(attend(q, holds_new=np.bool_(holds_all)), q, k, v, visible)
     world.expect(attend(q, tree_mask=tree.tolist(), holds_new=holds_all), q, k, v, in_tree)
     packed = attend(q.reshape(15, HEADS, DIM), cu_seqlens_q=range(0, 16, 3), holds_new=holds_all)
     world.expect([x.unflatten(0, (5, 3)) for x in packed], q, k, v, visible)

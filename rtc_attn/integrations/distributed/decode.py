@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -95,8 +96,8 @@ def _rules(q: Tensor, is_packed: bool, causal: bool, tree_mask: Any, holds_new: 
         return {"causal": False}
     if holds_new is None:
         raise ValueError("holds_new is None; a causal rule or a tree needs to know which new keys are on this rank")
-    if isinstance(holds_new, bool):
-        return {"causal": holds_new, "tree_mask": tree_mask if holds_new else None}
+    if isinstance(holds_new, bool | np.bool_):
+        return {"causal": bool(holds_new), "tree_mask": tree_mask if holds_new else None}
     if is_packed:
         raise TypeError(f"holds_new is a {type(holds_new).__name__}; with cu_seqlens_q it needs True or False")
 
