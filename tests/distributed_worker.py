@@ -349,6 +349,9 @@ def one_bad_rank_stops_all(world):
     with pytest.raises(RuntimeError if world.rank == 0 else ValueError, match="rank is 0"):
         cp.check_ranks(0, world.size)
         cp.rotated_attention(q, k, v, ColumnMask(np.zeros((8 * world.size, 1), np.int32)))
+    rows, rank = torch.zeros((2, 1, 8 * world.size, 2), dtype=torch.int32), world.size if is_bad else world.rank
+    with pytest.raises(ValueError if is_bad else RuntimeError, match=f"rank is {world.size}"):
+        paddle.flashmask_attention_v2(q, k, v, rows, rank=rank, nranks=world.size)
     layout(world)
 
 

@@ -74,12 +74,12 @@ def _count_shards(rank: object, nranks: object, group: Any) -> int:
     own, count = (0, 1) if group is None else (group.rank(), group.size())
     own = own if rank is None else check_integer("rank", rank, 0)
     count = count if nranks is None else check_integer("nranks", nranks, 1)
-    if own >= count:
-        raise ValueError(f"rank is {own}; it needs to be below nranks, which is {count}")
     if count > 1 or group is not None:
         from rtc_attn.integrations.distributed import check_ranks
 
-        check_ranks(own, count, group)
+        check_ranks(own, count, group)  # which tells the other ranks of an error
+    elif own >= count:
+        raise ValueError(f"rank is {own}; it needs to be below nranks, which is {count}")
     return count
 
 
