@@ -8,7 +8,7 @@ import pytest
 
 from rtc_attn import ColumnMask, CompileError, attention
 from rtc_attn.dtypes import Dtype
-from rtc_attn.experimental import Variant
+from rtc_attn.experimental import Variant, add_variant
 from rtc_attn.launch.specs import HeadShape, serving_specs, variant_in
 from rtc_attn.launch.targets import TARGETS
 from rtc_attn.runtime import build
@@ -88,6 +88,13 @@ def test_new_values_need_no_new_kernel(device, monkeypatch):
     assert picked("sm_80", run_with(SOFTCAP)) == picked("sm_80", run_with(SOFTCAP.with_values(cap=2)))
 
 
+def test_the_two_zeros_give_calls_of_their_own():
+    options = [{}, {}]
+    for given, zero in zip(options, (0.0, -0.0), strict=True):
+        add_variant(SOFTCAP.with_values(cap=zero), {}, given)
+    assert options[0] != options[1]
+
+
 def run_with(variant, case=CASES[0]):
     return lambda backend: Inputs(case).run(backend, variant=variant)
 
@@ -152,6 +159,7 @@ def test_a_record_builds_the_variant(warmed, tmp_path, monkeypatch):  # noqa: F8
         (lambda: Variant('#include "x"\nscore'), ValueError, "no preprocessor line"),
         (lambda: Variant("score", head=1), ValueError, "named 'head'"),
         (lambda: Variant("score", _x=1), ValueError, "named '_x'"),
+        (lambda: Variant("score", long=1), ValueError, "named 'long', which is a C.. keyword"),
         (lambda: Variant("score", n=2**31), ValueError, "variant.n is 2147483648"),
         (lambda: Variant("score", x=float("nan")), ValueError, "variant.x is nan"),
         (lambda: Variant("score", x="1"), TypeError, "variant.x is a str"),
