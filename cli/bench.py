@@ -5,22 +5,29 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from rtc_attn import __version__
+from rtc_attn.dtypes import listed
 from rtc_attn.runtime.compilers import compiler_for
 from rtc_attn.runtime.gpu import current_gpu, import_cupy
 
 from .blocks import BLOCKS, Blocks
 from .host_costs import measure_host_costs
 from .latents import LATENTS, Latents, LatentShape
+from .limits import free_bytes, peak_rates
 from .masks import MASKS, MaskedPrompts, MaskShape
+from .models import measure_generation
+from .own_shapes import DEFAULTS, parse_shape
 from .peers import Calls, mask_peers, mla_peers_for, peers_for, prefill_peers_for, prolog_peers_for
+from .plot import UNITS, Row, check_can_draw, draw, rows_of
 from .prologs import PROLOGS, Prologs, PrologShape
 from .prompts import PROMPTS, VARIANTS, Prompts, PromptShape
 from .timing import microseconds, microseconds_in_turns
@@ -30,7 +37,6 @@ Work = TypeVar("Work", MaskedPrompts, Prompts, Latents, Blocks, Prologs)
 
 _HEADINGS = ("", "batch x length, heads, cache", "us", "rate", "no plan", "peer / us", "peers, us")
 _ROW = "{:10} {:46} {:>7} {:>22} {:>8} {:>10}  {}"
-_UNITS = {"gb_per_s": "GB/s", "tflop_per_s": "TFLOP/s"}
 EIGHT_BIT_ALLOWANCE = 16  # times the error, where q and the weights may be rounded to 8 bits
 
 
@@ -149,7 +155,7 @@ def measure_prolog(shape: PrologShape) -> dict[str, Any]:
     return _comparison(shape, ours, times, failures) | rates
 
 
-_MEASUREMENTS: dict[str, Callable[[], dict[str, Any]]] = {
+_MEASUREMENTS: dict[str, partial[dict[str, Any]]] = {
     **{name: partial(measure, shape) for name, shape in SHAPES.items()},
     **{name: partial(measure_block, shape) for name, shape in BLOCKS.items()},
     **{name: partial(measure_prefill, shape) for name, shape in PROMPTS.items()},
@@ -158,39 +164,163 @@ _MEASUREMENTS: dict[str, Callable[[], dict[str, Any]]] = {
     **{name: partial(measure_mla, shape) for name, shape in LATENTS.items()},
     **{name: partial(measure_prolog, shape) for name, shape in PROLOGS.items()},
 }
+_OWN_MEASURES: dict[type, Callable[[Any], dict[str, Any]]] = {
+    Shape: measure,
+    PromptShape: measure_prefill,
+    LatentShape: measure_mla,
+}
+_NAMES = (*_MEASUREMENTS, "host", "llama")
 
 
 def _row(name: str, result: dict[str, Any]) -> str:
     peers = [f"{peer} {us:.1f}" for peer, us in result["peers_us"].items()]
     peers += [f"{peer} failed ({why})" for peer, why in result["peer_failures"].items()]
-    rates = ", ".join(f"{result[key]:.0f} {unit}" for key, unit in _UNITS.items() if key in result)
+    rates = ", ".join(f"{result[key]:.0f} {unit}" for key, unit in UNITS.items() if key in result)
     unplanned, ratio = result.get("us_without_plan"), result["fastest_peer_over_ours"]
     figures = (f"{result['us']:.1f}", rates, f"{unplanned:.1f}" if unplanned else "-", f"{ratio:.2f}" if ratio else "-")
     return _ROW.format(name, result["description"], *figures, ", ".join(peers) or "-")
 
 
-@click.command()
-@click.argument("names", nargs=-1, type=click.Choice([*_MEASUREMENTS, "host"]))
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the table.")
-def bench(names: tuple[str, ...], as_json: bool) -> None:
-    """Time the standard shapes, or those named, beside whichever peers are installed.
+def _generation_rows(result: dict[str, Any]) -> Iterator[str]:
+    yield f"{'llama':10} {result['description']}"
+    for case, rates in result["tokens_per_s"].items():
+        ours, peer = rates["rtc_attn"], rates["sdpa"]
+        figures = ("-", f"{ours:.0f} tokens/s", "-", f"{ours / peer:.2f}", f"SDPA {peer:.0f} tokens/s")
+        yield _ROW.format("", case, *figures)
 
-    FlashInfer builds its kernels on first use, which takes minutes.
-    """
+
+def _measurement(name: str) -> partial[dict[str, Any]]:
+    if name in _MEASUREMENTS:
+        return _MEASUREMENTS[name]
+    shape = parse_shape(name)
+    return partial(_OWN_MEASURES[type(shape)], shape)
+
+
+def _check_names(ctx: click.Context, param: click.Parameter, names: tuple[str, ...]) -> tuple[str, ...]:
+    for name in (name for name in names if name not in _NAMES):
+        if ":" not in name:
+            raise click.BadParameter(f"{name!r} is no shape like decode:64x4096, and not one of {listed(_NAMES)}")
+        try:
+            parse_shape(name)
+        except ValueError as error:
+            raise click.BadParameter(f"in {name!r}, {error}") from None
+    return names
+
+
+def _check_can_run(name: str) -> None:
+    if name == "llama" and not all(map(find_spec, ("torch", "transformers"))):
+        raise click.ClickException("llama needs PyTorch and transformers")
+    if name not in _NAMES and (needed := parse_shape(name).device_bytes) > (free := free_bytes()):
+        raise click.ClickException(f"{name} needs {needed / 2**30:,.1f} GiB, and the GPU has {free / 2**30:,.1f} free")
+
+
+@contextlib.contextmanager
+def _progress(text: str) -> Iterator[None]:
+    """On a terminal, a line that is erased at the end."""
+    is_terminal = sys.stderr.isatty()
+    click.echo(text, err=True, nl=not is_terminal)
+    try:
+        yield
+    finally:
+        if is_terminal:
+            click.echo("\r\033[K", err=True, nl=False)
+
+
+def _add_row(name: str, report: dict[str, Any]) -> str:
+    """Measure it, and return its lines of the table."""
+    if name == "host":
+        report["host"] = measure_host_costs()
+        return "\n".join(f"{'host':10} {label:46} {value:7.1f}" for label, value in report["host"].items())
+    if name == "llama":
+        report["llama"] = measure_generation()
+        return "\n".join(_generation_rows(report["llama"]))
+    measurement = _measurement(name)
+    (shape,) = measurement.args
+    limits = peak_rates(is_fp8=isinstance(shape, PromptShape) and shape.dtype.itemsize == 1)
+    try:
+        result = report["shapes"][name] = measurement() | {"limits": limits}
+    except MemoryError as error:
+        raise click.ClickException(f"{name} ran out of memory: {error}") from error
+    return _row(name.partition(":")[0], result)
+
+
+def _run(names: tuple[str, ...]) -> dict[str, Any]:
     gpu = current_gpu()
+    for name in names:
+        _check_can_run(name)
     target = gpu.chip.target
     report: dict[str, Any] = {"version": __version__, "gpu": gpu.name, "arch": target.name}
     report |= {"compiler": compiler_for(target).version, "shapes": {}}
-    # With --json, the table and whatever the peers print go to stderr.
-    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
-        print(f"{gpu.name}, {target.name}, {report['compiler']}\n{_ROW.format(*_HEADINGS)}", flush=True)
-        for name in names or (*_MEASUREMENTS, "host"):
-            if name == "host":
-                report["host"] = measure_host_costs()
-                print("\n".join(f"{'host':10} {label:46} {value:7.1f}" for label, value in report["host"].items()))
-            else:
-                report["shapes"][name] = _MEASUREMENTS[name]()
-                print(_row(name, report["shapes"][name]), flush=True)
-            import_cupy().get_default_memory_pool().free_all_blocks()
-    if as_json:
-        click.echo(json.dumps(report, indent=2))
+    print(f"{gpu.name}, {target.name}, {report['compiler']}\n{_ROW.format(*_HEADINGS)}", flush=True)
+    for number, name in enumerate(names, 1):
+        with _progress(f"[{number}/{len(names)}] measuring {name}"):
+            lines = _add_row(name, report)
+        print(lines, flush=True)
+        import_cupy().get_default_memory_pool().free_all_blocks()
+    return report
+
+
+def _saved_rows(paths: tuple[Path, ...], names: tuple[str, ...]) -> list[Row]:
+    rows: list[Row] = []
+    for path in paths:
+        try:
+            rows += rows_of(json.loads(path.read_bytes()))
+        except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
+            why = f"{type(error).__name__}: {error}"
+            raise click.ClickException(f"{path} is no report of `rtc-attn bench --json` ({why})") from None
+    if absent := [name for name in names if name not in {row.name for row in rows}]:
+        raise click.ClickException(f"the reports have no {listed(absent)} to draw")
+    if not rows:
+        raise click.ClickException("the reports have no row to draw")
+    return [row for name in names for row in rows if row.name == name] or rows
+
+
+def _help() -> str:
+    kinds = (f"  {kind}:64x4096," + ",".join(map("=".join, settings.items())) for kind, settings in DEFAULTS.items())
+    shapes = "\n".join(
+        ["\b", "Your own shape is KIND:BATCHxLENGTH, then any settings. These are the defaults:", *kinds]
+    )
+    return f"The standard rows are {', '.join(_NAMES)}. llama runs only if it is named.\n\n{shapes}"
+
+
+@click.command(epilog=_help())
+@click.argument("names", nargs=-1, metavar="[ROW]...", callback=_check_names)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the table.")
+@click.option(
+    "--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the figures to a .png, .svg or .pdf."
+)
+@click.option(
+    "--from",
+    "saved",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Time nothing, and plot this output of --json. It may be repeated.",
+)
+def bench(names: tuple[str, ...], as_json: bool, plot: Path | None, saved: tuple[Path, ...]) -> None:
+    """Time the standard shapes, those named or your own, beside whichever peers are installed.
+
+    FlashInfer builds its kernels on first use, which takes minutes.
+    """
+    if saved and (as_json or not plot):
+        raise click.UsageError("--from needs --plot, and takes no --json")
+    if plot:
+        if set(names) == {"host"}:
+            raise click.UsageError("--plot does not draw host; name another row too")
+        try:
+            check_can_draw(plot)
+        except (ValueError, OSError) as error:
+            raise click.BadParameter(str(error), param_hint="--plot") from None
+    if saved:
+        rows: Iterable[Row] = _saved_rows(saved, names)
+    else:
+        # With --json, the table and whatever the peers print go to stderr.
+        with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+            report = _run(names or (*_MEASUREMENTS, "host"))
+        if as_json:
+            click.echo(json.dumps(report, indent=2))
+        rows = rows_of(report)
+    if plot:  # last, so that a failure costs no figure
+        try:
+            draw(rows, plot)
+        except Exception as error:
+            raise click.ClickException(f"{plot} was not drawn: {_reason(error)}") from error

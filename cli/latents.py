@@ -27,7 +27,7 @@ DISTINCT_QUERIES = 61
 @dataclass(frozen=True)
 class LatentShape:
     batch: int
-    length: int  # whole pages
+    length: int
     heads: int
     q_len: int = 1
     kv_dtype: Dtype = Dtype.bf16  # uint8 for packed rows
@@ -36,6 +36,15 @@ class LatentShape:
     @property
     def tokens(self) -> int:
         return self.batch * self.q_len
+
+    @property
+    def pages(self) -> int:
+        """Of a sequence."""
+        return -(-self.length // BLOCK_SIZE)
+
+    @property
+    def row_bytes(self) -> int:
+        return PACKED_BYTES if self.kv_format else HEAD_DIM * self.kv_dtype.itemsize
 
     @property
     def kv_format(self) -> str | None:
@@ -49,8 +58,17 @@ class LatentShape:
     def moved_bytes(self) -> int:
         """The queries, the results, and a sequence's keys: all of them, or as many as its lists name if fewer."""
         keys = min(self.q_len * self.topk or self.length, self.length)
-        row_bytes = PACKED_BYTES if self.kv_format else HEAD_DIM * self.kv_dtype.itemsize
-        return self.batch * keys * row_bytes + self.tokens * self.heads * (HEAD_DIM + LATENT_DIM) * 2
+        return self.batch * keys * self.row_bytes + self.tokens * self.heads * (HEAD_DIM + LATENT_DIM) * 2
+
+    @property
+    def copies(self) -> int:
+        return min(-(-CYCLED_BYTES // self.moved_bytes), 8)
+
+    @property
+    def device_bytes(self) -> int:
+        """About what a run allocates: the caches, the lists, q, and a result on each of two streams."""
+        token = self.topk * 4 + self.heads * (HEAD_DIM + 2 * LATENT_DIM) * 2
+        return self.copies * self.batch * self.pages * BLOCK_SIZE * self.row_bytes + self.tokens * token
 
     def __str__(self) -> str:
         keys = f"{self.batch} x {self.length}" + f" top {self.topk}" * bool(self.topk)
@@ -94,7 +112,7 @@ class Latents:
     def __init__(self, shape: LatentShape) -> None:
         cupy, rng = import_cupy(), np.random.default_rng(0)
         self.shape = shape
-        self.page_order = rng.permutation(shape.batch * shape.length // BLOCK_SIZE).astype(np.int32)
+        self.page_order = rng.permutation(shape.batch * shape.pages).astype(np.int32)
         self._table = self.page_order.reshape(shape.batch, -1)
         self._lengths = np.full(shape.batch, shape.length, np.int32)
         self._slots = np.empty((shape.tokens, shape.topk), np.int32)
@@ -104,8 +122,7 @@ class Latents:
 
         self.table, self.seq_lens, self.slots = map(cupy.asarray, (self._table, self._lengths, self._slots))
         self.q = repeated(_query_pool(shape.heads), shape.tokens)
-        copies = min(-(-CYCLED_BYTES // shape.moved_bytes), 8)
-        self.caches = [repeated(_page_pool(shape.kv_dtype), len(self.page_order)) for _ in range(copies)]
+        self.caches = [repeated(_page_pool(shape.kv_dtype), len(self.page_order)) for _ in range(shape.copies)]
 
     def calls(self, planned: bool = False) -> list[Callable[[], Any]]:
         """Only dense calls take a plan."""

@@ -131,7 +131,7 @@ def _flashinfer_mla(work: Latents) -> Calls:
     backend = "fa3" if current_gpu().chip.target.arch.startswith("sm_90") else "fa2"
     wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace("mla"), backend=backend)
     starts = np.arange(shape.batch + 1)
-    pages = (starts * shape.q_len, starts * shape.length // BLOCK_SIZE, work.page_order, [shape.length] * shape.batch)
+    pages = (starts * shape.q_len, starts * shape.pages, work.page_order, [shape.length] * shape.batch)
     causal = True
     wrapper.plan(*map(_integers, pages), shape.heads, LATENT_DIM, ROPE_DIM, BLOCK_SIZE, causal, SCALE, q.dtype, q.dtype)
 

@@ -37,6 +37,20 @@ class PromptShape:
     def flops(self) -> int:
         return self.batch * self.heads * self.length**2 * (self.head_dim + self.v_dim) * (1 if self.causal else 2)
 
+    @property
+    def input_bytes(self) -> int:
+        token = (self.heads + self.kv_heads) * self.head_dim + self.kv_heads * self.v_dim
+        return self.batch * self.length * token * self.dtype.itemsize
+
+    @property
+    def copies(self) -> int:
+        return min(-(-CYCLED_BYTES // self.input_bytes), 8)
+
+    @property
+    def device_bytes(self) -> int:
+        """About what a run allocates: the inputs, and a result on each of two streams."""
+        return self.copies * self.input_bytes + 2 * self.batch * self.length * self.heads * self.v_dim * 2
+
     def __str__(self) -> str:
         dims = self.head_dim if self.head_dim == self.v_dim else f"{self.head_dim}/{self.v_dim}"
         notes = " causal" * self.causal + " paged" * bool(self.block_size) + " capped" * bool(self.softcap)
@@ -70,10 +84,9 @@ class Prompts:
         self.shape = shape
         sizes = ((shape.heads, shape.head_dim), (shape.kv_heads, shape.head_dim), (shape.kv_heads, shape.v_dim))
         self._pools = [_pool(seed, DISTINCT_TOKENS, *size, shape.dtype) for seed, size in enumerate(sizes)]
-        copies = min(-(-CYCLED_BYTES // (tokens * sum(pool[0].nbytes for pool in self._pools))), 8)
         self.inputs = [
             [repeated(pool, tokens).reshape(shape.batch, shape.length, *pool.shape[1:]) for pool in self._pools]
-            for _ in range(copies)
+            for _ in range(shape.copies)
         ]
         self._key_rows = np.arange(tokens).reshape(shape.batch, -1)
         if shape.block_size:

@@ -32,6 +32,17 @@ class Shape:
     def cache_bytes(self) -> int:
         return sum(self.lengths) * self.kv_heads * self.head_dim * 2 * self.kv_dtype.itemsize
 
+    @property
+    def copies(self) -> int:
+        return min(-(-CYCLED_BYTES // self.cache_bytes), 256)
+
+    @property
+    def device_bytes(self) -> int:
+        """About what a run allocates: whole pages, q and the results."""
+        slots = sum(length + -length % self.block_size for length in self.lengths)
+        caches = self.copies * slots * self.kv_heads * 2 * self.kv_dtype.itemsize
+        return (caches + 3 * len(self.lengths) * self.q_len * self.heads * 2) * self.head_dim
+
     def __str__(self) -> str:
         shortest, longest = min(self.lengths), max(self.lengths)
         lengths = longest if shortest == longest else f"({shortest} to {longest})"
@@ -77,19 +88,19 @@ class Workload:
         self._table = np.zeros((len(shape.lengths), max(self.page_counts)), np.int32)
         self._table[np.arange(self._table.shape[1]) < np.array(self.page_counts)[:, None]] = self.page_order
         tokens = (shape.q_len,) * (shape.q_len > 1)
-        self._q = rng.normal(size=(len(shape.lengths), *tokens, shape.heads, shape.head_dim)).astype(Dtype.bf16.numpy)
+        is_wide = shape.kv_dtype.itemsize == 2
+        q_dtype = shape.kv_dtype if is_wide else Dtype.bf16
+        self._q = rng.normal(size=(len(shape.lengths), *tokens, shape.heads, shape.head_dim)).astype(q_dtype.numpy)
         self.scale = 1 / 32 if shape.kv_dtype is Dtype.int8 else None
 
         page = (shape.block_size, shape.kv_heads, shape.head_dim)
         drawn = rng.standard_normal((2, DISTINCT_TOKENS // shape.block_size + 1, *page), np.float32)
-        is_wide = shape.kv_dtype.itemsize == 2
         self._pools = (
             drawn.astype(self._q.dtype) if is_wide else quantize(drawn, shape.kv_dtype, scale=self.scale or 1)[0]
         )
         self.q, self.table = cupy.asarray(self._q), cupy.asarray(self._table)
         self.seq_lens = cupy.asarray(np.array(shape.lengths, np.int32))
-        copies = min(-(-CYCLED_BYTES // shape.cache_bytes), 256)
-        self.caches = [tuple(repeated(pool, len(self.page_order)) for pool in self._pools) for _ in range(copies)]
+        self.caches = [tuple(repeated(pool, len(self.page_order)) for pool in self._pools) for _ in range(shape.copies)]
 
     def calls(self, planned: bool) -> list[Callable[[], Any]]:
         shape = self.shape
