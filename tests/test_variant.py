@@ -23,13 +23,14 @@ SOFTCAP = Variant(score="cap * tanh(score / cap)", cap=30.0)
 # Every kind of parameter and every function, in one text, since each text costs the emulator its builds.
 EVERYTHING = {
     "score": """cap * tanh(score / cap) + relative[head][abs(q_pos - k_pos)] * gain  // a comment
-        + sigmoid(score) + exp(-abs(score)) + log(2 + abs(score)) + log2(2 + exp2(min(score, 0))) + sqrt(batch)""",
+        + sigmoid(score) + exp(-abs(score)) + log(2 + abs(score)) + log2(2 + exp2(min(score, 0))) + sqrt(batch)
+        + (k_pos < 4 ? cap : 0) + max(cap, 0) - 1 / cap * head""",
     "keep": """(group[batch][q_pos] == group[batch][k_pos] || k_pos < clamp(first, 0, 9))
         && (all || open[unsigned(k_pos)])""",
 }
 
 
-def with_everything(inputs, backend, cap=4.0, first=3, everyone=False):
+def with_everything(inputs, backend, cap=4.5, first=3, everyone=False):
     rng, case = np.random.default_rng(5), inputs.case
     relative, gain = rng.normal(size=(case.heads[0], 40)).astype(BF16), np.array(0.5, np.float32)
     group, is_open = rng.integers(0, 2, (len(case.lengths), 250)), rng.random(100) < 0.8
@@ -37,6 +38,7 @@ def with_everything(inputs, backend, cap=4.0, first=3, everyone=False):
     def change(b, s, h, p, j):
         new = cap * np.tanh(s / cap) + relative[h, np.minimum(abs(p - j), 39)].astype(float) * gain
         new += 1 / (1 + np.exp(-s)) + np.exp(-abs(s)) + np.log(2 + abs(s)) + np.log2(2 + 2 ** np.minimum(s, 0)) + b**0.5
+        new += (j < 4) * cap + cap - h / cap
         is_kept = (group[b, p.clip(0, 249)] == group[b, j.clip(0, 249)]) | (j < first)
         return np.where(is_kept & (everyone | is_open[j.clip(0, 99)]), new, -np.inf)
 

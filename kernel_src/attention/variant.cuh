@@ -7,16 +7,6 @@ namespace rtc::variant {
 
 constexpr float inf = kInf;
 
-// A float parameter. To divide by it costs one product for each score.
-struct Number {
-  float value;
-
-  RTC_FN operator float() const { return value; }
-};
-
-template <class T>
-RTC_FN auto operator/(T x, Number by) { return x * (1 / by.value); }
-
 // An array with kRank axes left to index. Indices are clamped, since scores beyond the lengths are changed too.
 template <Dtype kType, int kRank, int kAxis = 0>
 struct Array {

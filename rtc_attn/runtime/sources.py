@@ -10,7 +10,7 @@ from pathlib import Path
 from rtc_attn.launch import block_params, mla_params, params, projection_params, prolog_params, row_params
 from rtc_attn.launch.specs import Spec, variant_in
 from rtc_attn.launch.structs import declare, declare_constants
-from rtc_attn.variant_code import VariantCode
+from rtc_attn.runtime.variant_header import variant_header
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package when it is installed from a wheel, and beside it in a checkout.
@@ -50,27 +50,6 @@ def _wgmma_header() -> str:
     return "\n".join([*lines, f"#define RTC_FOR_EACH_WGMMA_WIDTH(X) {' '.join(uses)}\n"])
 
 
-def _variant_header(code: VariantCode | None) -> str:
-    """The line markers make the compiler's messages point into the user's own text."""
-    lines = [
-        '#pragma once\n#include "attention/variant.cuh"\nnamespace rtc::variant {',
-        declare_constants({"kExists": code is not None}),
-        "RTC_FN float apply(const VariantValues& _values, const float score, const int batch, const int head,",
-        "                   const int q_pos, const int k_pos) {",
-    ]
-    code = code or VariantCode(None, None)
-    for n, (name, kind) in enumerate(code.scalars):
-        value = f"_values.scalars[{n}]" if kind == "bool" else f"::rtc::bit_cast<{kind}>(_values.scalars[{n}])"
-        declared = f"::rtc::variant::Number {name}{{{value}}}" if kind == "float" else f"{kind} {name} = {value}"
-        lines.append(f"[[maybe_unused]] const {declared};")
-    for n, (name, dtype, rank) in enumerate(code.arrays):
-        array = f"::rtc::variant::array_of<::rtc::Dtype::{dtype.name}, {rank}>(_values.arrays[{n}])"
-        lines.append(f"[[maybe_unused]] const auto {name} = {array};")
-    for result, name, text in (("float", "score", code.score or "score"), ("bool", "keep", code.keep or "true")):
-        lines.append(f'const {result} _{name} = (\n#line 1 "Variant.{name}"\n{text}\n);')
-    return "\n".join([*lines, "return _keep ? _score : -::rtc::kInf;", "}", "}\n"])
-
-
 def source_of(spec: Spec) -> Source:
     target, variant = spec.target, variant_in(spec)
     features = declare_constants({"kNativeE4m3": target.native_e4m3, "kDependentLaunch": target.dependent_launch})
@@ -78,7 +57,7 @@ def source_of(spec: Spec) -> Source:
         "generated/params.cuh": _params_header(),
         "generated/target.cuh": _header(f"#define RTC_AMD {target.is_amd:d}", features),
         "generated/wgmma.cuh": _wgmma_header(),
-        "generated/variant.cuh": _variant_header(variant),
+        "generated/variant.cuh": variant_header(variant),
         "generated/spec.cuh": _header(declare_constants({**spec.constants()})),
     }
     main = f"kernels/{spec.kernel}.cu"
