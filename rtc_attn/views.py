@@ -74,7 +74,7 @@ class View:
         added = len(shape) - self.ndim
         if added < 0 or any(have not in (1, want) for have, want in zip(self.shape, shape[added:], strict=True)):
             return None
-        kept = (stride * (size != 1) for size, stride in zip(self.shape, self.strides, strict=True))
+        kept = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
         return self.relaid(shape, (0,) * added + tuple(kept))
 
     def channels(self, start: int, stop: int) -> View:

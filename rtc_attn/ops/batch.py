@@ -31,7 +31,7 @@ def check_batch(
         return view and check_shape(view, (sequences + 1,), f"for the {sequences} sequences of {counted_by}")
 
     cu_seqlens_q = starts("cu_seqlens_q")
-    if max(sequences, q_rows, q_len) > MAX_LENGTH:
+    if any(size > MAX_LENGTH for size in (sequences, q_rows, q_len)):
         raise ValueError(
             f"the batch has {max(sequences, q_rows, q_len)} sequences or tokens; the limit is {MAX_LENGTH}"
         )

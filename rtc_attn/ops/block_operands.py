@@ -28,7 +28,7 @@ def check_qkv(args: Arguments, cache: View, compute_dtype: object, *layouts: str
     """qkv as [..., Hq + 2 Hk, D], and a stand-in for q that has its shape and the working type."""
     floats = HALVES if args.chip else FLOATS
     qkv, (kv_heads, head_dim) = args.array("qkv", (*floats, Dtype.int32), *layouts), cache.shape[2:]
-    heads, rest = divmod(qkv.shape[-1], head_dim)
+    heads, rest = qkv.shape[-1] // head_dim, qkv.shape[-1] % head_dim
     if rest or heads <= 2 * kv_heads or heads % kv_heads:
         raise ValueError(
             f"qkv has rows of {qkv.shape[-1]}; with the {kv_heads} heads of {head_dim} that {cache.name} has, it needs "

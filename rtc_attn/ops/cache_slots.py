@@ -41,7 +41,9 @@ def _check(args: Arguments, block_size: object, num_tokens: object) -> CacheSlot
     if starts and num_tokens is None:
         raise TypeError("num_tokens is None; with cu_seqlens_q it needs the number of packed rows")
     size = check_integer("block_size", block_size, 1)
-    count = sequences if num_tokens is None else check_integer("num_tokens", num_tokens, 0)
+    count: Any = sequences if num_tokens is None else num_tokens
+    if type(count).__name__ != "SymInt":  # PyTorch's symbolic size, which an int would freeze
+        count = check_integer("num_tokens", count, 0)
     for name, value in (("block_size", size), ("num_tokens", count), ("the size of seq_lens", sequences)):
         if value > MAX_LENGTH:
             raise ValueError(f"{name} is {value}; the limit is {MAX_LENGTH}")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rtc_attn.ops.operation import LISTS, locate, read_on_host
-from rtc_attn.runtime.arrays import CPU, Library, view_of
+from rtc_attn.runtime.arrays import CPU, Library, is_traced, traced_view, view_of
 
 
 class Held:
@@ -20,11 +20,11 @@ class Held:
             except ValueError as error:
                 raise ValueError(f"{name} is a list that is not a rectangle of numbers ({error})") from None
             array.flags.writeable = False
-        self.array, self.view = array, view_of(name, locate(name, array))
+        self.array, self.view = array, traced_view(name, array) if is_traced() else view_of(name, locate(name, array))
         self._copies: dict[tuple[Library, int], Any] = {}
 
     def beside(self, q: Any) -> Any:
-        if not isinstance(self.array, np.ndarray):
+        if not isinstance(self.array, np.ndarray) or is_traced():
             return self.array
         library, device = locate("q", q)[:2]
         if device == CPU:

@@ -11,6 +11,7 @@ from rtc_attn.launch.specs import check_head_dim
 from rtc_attn.ops.arguments import Arguments, check_broadcast, check_flag, check_integer, check_number, check_shape
 from rtc_attn.problems import MAX_LENGTH, AnyAttention, Attention, Batch, BoundVariant, Hints, Scaled
 from rtc_attn.reference import sequences
+from rtc_attn.runtime.arrays import is_traced
 from rtc_attn.runtime.host import Host
 from rtc_attn.variant_code import VariantCode
 from rtc_attn.views import View
@@ -23,6 +24,8 @@ def query_dtypes(args: Arguments) -> tuple[Dtype, ...]:
 def length_hint(name: str, value: object) -> int:
     """Rounded up to a power of two, so that a call stays warm while its lengths grow. 0 is unknown."""
     length = 0 if value is None else check_integer(name, value, 0)
+    if value is None or is_traced():  # a graph serves all lengths, so its op rounds them
+        return length
     return length and 1 << (min(length, MAX_LENGTH) - 1).bit_length()
 
 
@@ -52,7 +55,8 @@ def check_keywords(
     shape = (*given_q.shape[:-1], v.shape[3])
     value_q = args.optional("value_q", [q.dtype])
     dtype = Dtype.bf16 if q.dtype in EIGHT_BIT else q.dtype
-    common = check_common(args, batch, table, shape, dtype, q.shape[3] ** -0.5 if scale is None else scale, **keywords)
+    scale = int(q.shape[3]) ** -0.5 if scale is None else scale  # the size may be symbolic
+    common = check_common(args, batch, table, shape, dtype, scale, **keywords)
     return Attention(
         **vars(common),
         q=scaled("q_scale", given_q, with_token_axis),

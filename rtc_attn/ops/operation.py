@@ -13,7 +13,7 @@ import numpy as np
 from rtc_attn.launch.program import SCRATCH, Program
 from rtc_attn.launch.row_params import LATE
 from rtc_attn.ops.arguments import Arguments
-from rtc_attn.runtime.arrays import CPU, LIBRARIES, Facts, Library, borrow, find_library, view_of
+from rtc_attn.runtime.arrays import CPU, LIBRARIES, Facts, Library, borrow, find_library, is_traced, view_of
 from rtc_attn.runtime.build import is_switched_on
 from rtc_attn.runtime.execute import Executable
 from rtc_attn.runtime.gpu import Gpu
@@ -67,6 +67,10 @@ class Operation(Generic[P]):
 
         `late` is an integer that changes from call to call, and so stays out of the signature as a pointer does.
         """
+        if is_traced():
+            from rtc_attn.integrations.custom_ops import trace
+
+            return trace(self, arrays, options, late)
         signature: list[Any] = []
         pointers: dict[str, int] = {}
         held = []

@@ -80,10 +80,8 @@ class Torch(Library):
         )
 
     def describe(self, name: str, array: Any) -> tuple[int, Facts]:
-        if array.requires_grad and self._torch.is_grad_enabled():
-            raise RuntimeError(
-                f"{name} requires a gradient, and rtc-attn has no backward pass; use torch.no_grad() or .detach()"
-            )
+        if array.requires_grad:
+            refuse_gradient(name, array)
         if not (array.is_cuda or array.is_cpu):
             raise ValueError(f"{name} is on the device {array.device}; it needs to be on a GPU or the CPU")
         pointer = array.data_ptr()
@@ -108,6 +106,19 @@ class Torch(Library):
 
     def stream(self, device: int) -> int:
         return int(self._raw_stream(device))
+
+
+def refuse_gradient(name: str, tensor: Any) -> None:
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise RuntimeError(
+            f"{name} requires a gradient, and rtc-attn has no backward pass; use torch.no_grad() or .detach()"
+        )
+
+
+def is_traced() -> bool:
+    """Whether torch.compile is reading this code, with tensors that have no memory and may have symbolic sizes."""
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and compiler.is_dynamo_compiling()
 
 
 class Cupy(Library):
@@ -202,9 +213,7 @@ def borrow(name: str, producer: Any, consumer: Library | None) -> dlpack.Borrowe
 
 def view_of(name: str, facts: Facts) -> View:
     library, device, native, shape, strides, misalignment, writable = facts
-    dtype = find_dtype(native)
-    if dtype is None:
-        raise TypeError(f"{name} has the dtype {native}, which rtc-attn does not take")
+    dtype = _dtype_of(name, native)
     if strides is None:
         strides = dense_strides(shape, dtype.itemsize)
     elif not library.strides_in_bytes:
@@ -213,3 +222,15 @@ def view_of(name: str, facts: Facts) -> View:
     if device != CPU and not view.is_aligned(dtype.itemsize):
         raise ValueError(f"{name} has a start or byte strides {strides} that are not multiples of its element size")
     return view
+
+
+def traced_view(name: str, tensor: Any) -> View:
+    strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
+    return View(name, _dtype_of(name, tensor.dtype), tuple(tensor.shape), strides, Address(name))
+
+
+def _dtype_of(name: str, native: object) -> Dtype:
+    dtype = find_dtype(native)
+    if dtype is None:
+        raise TypeError(f"{name} has the dtype {native}, which rtc-attn does not take")
+    return dtype
