@@ -110,6 +110,8 @@ def _constant(value: Any) -> Any:
         return {key: _constant(item) for key, item in value.to_json().items()}
     if isinstance(value, Dtype):
         return value.name
+    if isinstance(value, np.ndarray):  # as which torch.compile sees a NumPy scalar
+        raise TypeError("a keyword is a NumPy number; in torch.compile it needs a Python number")
     return guard_scalar(value) if isinstance(value, (int, float)) else value
 
 
@@ -153,6 +155,8 @@ def _run(op: _Op, call: str, read: list[Any], written: list[Any], sizes: list[in
 
 
 def _fake(op: _Op, call: str, read: list[Any], written: list[Any], sizes: list[int]) -> Any:
+    for tensor in written:
+        _freeze_offset(tensor)
     arrays, options = _arguments(call, read + written, sizes)
     first = next(value for value in arrays.values() if isinstance(value, torch.Tensor))
     given = {key: traced_view(key, x) if isinstance(x, torch.Tensor) else float(x) for key, x in arrays.items()}
@@ -160,6 +164,14 @@ def _fake(op: _Op, call: str, read: list[Any], written: list[Any], sizes: list[i
     op.operation.check(arguments, **options)
     made = {v.name: first.new_empty(v.shape, dtype=getattr(torch, v.dtype.numpy.name)) for v in arguments.results}
     return _returned(op, made)
+
+
+def _freeze_offset(view: Any) -> None:
+    """Inductor takes a written view's symbolic offset for 0, and would put `cache[1]` on top of `cache[0]`."""
+    offset = view.storage_offset()
+    if isinstance(offset, torch.SymInt):
+        for symbol in offset.node.expr.free_symbols:
+            offset.node.shape_env.evaluate_expr(symbol)
 
 
 def _register(name: str, op: _Op) -> None:

@@ -55,7 +55,7 @@ def check_sizes(args: Arguments) -> Sizes:
     for view, most in ((x, MAX_LENGTH // 64 * 64), (w_dq, MAX_QUERY_RANK), (w_uk, MAX_LATENT_DIM)):
         if not 0 < view.shape[-1] <= most or view.shape[-1] % 64:
             raise ValueError(f"{view.name} has a last size of {view.shape[-1]}; it needs a multiple of 64 up to {most}")
-    heads, nope_dim, latent_dim = w_uk.shape
+    heads, nope_dim, latent_dim = map(int, w_uk.shape)  # not symbolic, in torch.compile
     if not heads or nope_dim not in NOPE_DIMS:
         raise ValueError(
             f"{w_uk.name} has the shape {list(w_uk.shape)}; "
