@@ -8,7 +8,7 @@ import pytest
 
 from rtc_attn import ColumnMask, CompileError, attention
 from rtc_attn.dtypes import Dtype
-from rtc_attn.experimental import Variant
+from rtc_attn.experimental import Variant, add_variant
 from rtc_attn.launch.specs import HeadShape, serving_specs, variant_in
 from rtc_attn.launch.targets import TARGETS
 from rtc_attn.runtime import build
@@ -23,12 +23,14 @@ SOFTCAP = Variant(score="cap * tanh(score / cap)", cap=30.0)
 # Every kind of parameter and every function, in one text, since each text costs the emulator its builds.
 EVERYTHING = {
     "score": """cap * tanh(score / cap) + relative[head][abs(q_pos - k_pos)] * gain  // a comment
-        + sigmoid(score) + exp(-abs(score)) + log(2 + abs(score)) + log2(2 + exp2(min(score, 0))) + sqrt(batch)""",
-    "keep": "(group[batch][q_pos] == group[batch][k_pos] || k_pos < clamp(first, 0, 9)) && (all || open[unsigned(k_pos)])",
+        + sigmoid(score) + exp(-abs(score)) + log(2 + abs(score)) + log2(2 + exp2(min(score, 0))) + sqrt(batch)
+        + (k_pos < 4 ? cap : 0) + max(cap, 0) - 1 / cap * head""",
+    "keep": """(group[batch][q_pos] == group[batch][k_pos] || k_pos < clamp(first, 0, 9))
+        && (all || open[unsigned(k_pos)])""",
 }
 
 
-def with_everything(inputs, backend, cap=4.0, first=3, everyone=False):
+def with_everything(inputs, backend, cap=4.5, first=3, everyone=False):
     rng, case = np.random.default_rng(5), inputs.case
     relative, gain = rng.normal(size=(case.heads[0], 40)).astype(BF16), np.array(0.5, np.float32)
     group, is_open = rng.integers(0, 2, (len(case.lengths), 250)), rng.random(100) < 0.8
@@ -36,6 +38,7 @@ def with_everything(inputs, backend, cap=4.0, first=3, everyone=False):
     def change(b, s, h, p, j):
         new = cap * np.tanh(s / cap) + relative[h, np.minimum(abs(p - j), 39)].astype(float) * gain
         new += 1 / (1 + np.exp(-s)) + np.exp(-abs(s)) + np.log(2 + abs(s)) + np.log2(2 + 2 ** np.minimum(s, 0)) + b**0.5
+        new += (j < 4) * cap + cap - h / cap
         is_kept = (group[b, p.clip(0, 249)] == group[b, j.clip(0, 249)]) | (j < first)
         return np.where(is_kept & (everyone | is_open[j.clip(0, 99)]), new, -np.inf)
 
@@ -85,6 +88,13 @@ def test_new_values_need_no_new_kernel(device, monkeypatch):
     monkeypatch.setattr(build, "build", None)
     inputs.check(*inputs.run(device, variant=variant))
     assert picked("sm_80", run_with(SOFTCAP)) == picked("sm_80", run_with(SOFTCAP.with_values(cap=2)))
+
+
+def test_the_two_zeros_give_calls_of_their_own():
+    options = [{}, {}]
+    for given, zero in zip(options, (0.0, -0.0), strict=True):
+        add_variant(SOFTCAP.with_values(cap=zero), {}, given)
+    assert options[0] != options[1]
 
 
 def run_with(variant, case=CASES[0]):
@@ -151,6 +161,7 @@ def test_a_record_builds_the_variant(warmed, tmp_path, monkeypatch):  # noqa: F8
         (lambda: Variant('#include "x"\nscore'), ValueError, "no preprocessor line"),
         (lambda: Variant("score", head=1), ValueError, "named 'head'"),
         (lambda: Variant("score", _x=1), ValueError, "named '_x'"),
+        (lambda: Variant("score", long=1), ValueError, "named 'long', which is a C.. keyword"),
         (lambda: Variant("score", n=2**31), ValueError, "variant.n is 2147483648"),
         (lambda: Variant("score", x=float("nan")), ValueError, "variant.x is nan"),
         (lambda: Variant("score", x="1"), TypeError, "variant.x is a str"),

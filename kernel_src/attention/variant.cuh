@@ -7,16 +7,6 @@ namespace rtc::variant {
 
 constexpr float inf = kInf;
 
-// A float parameter. To divide by it costs one product for each score.
-struct Number {
-  float value;
-
-  RTC_FN operator float() const { return value; }
-};
-
-template <class T>
-RTC_FN auto operator/(T x, Number by) { return x * (1 / by.value); }
-
 // An array with kRank axes left to index. Indices are clamped, since scores beyond the lengths are changed too.
 template <Dtype kType, int kRank, int kAxis = 0>
 struct Array {
@@ -44,8 +34,7 @@ RTC_FN auto array_of(const VariantArray& array) {
   return Array<kType, kRank, -1>{array}.template get<kRank>(array.elements.data);
 }
 
-// These hide the library's functions, which take several times as long. Each is within about 1e-6 of the truth:
-// relative to it for exp, and otherwise absolutely.
+// These hide the library's functions, which take several times as long.
 RTC_FN float exp2(float x) { return fast_exp2(x); }
 RTC_FN float exp(float x) { return fast_exp2(x * kLog2E); }
 RTC_FN float log2(float x) { return fast_log2(x); }
