@@ -46,16 +46,17 @@ def pages(place, batch):
 
 
 def decode(place, batch):
-    def step(q, k, v, cos, sin, cache, table, lens):
+    def step(q, k, v, cos, sin, caches, table, lens):
         slots = rtc_attn.cache_slots(table, lens, block_size=BLOCK, num_tokens=len(q))
         k = rtc_attn.apply_rope(k, cos, sin, lens - 1)
-        rtc_attn.append_kv(k, v, cache[0], cache[1], slots)
+        rtc_attn.append_kv(k, v, *caches, slots)
         plan = rtc_attn.plan_decode(lens, num_q_heads=HEADS, num_kv_heads=KV_HEADS, head_dim=DIM, kv_dtype=q.dtype)
-        return rtc_attn.paged_attention(q, cache[0], cache[1], table, lens, plan=plan, window=(20, None), k_scale=0.5)
+        return rtc_attn.paged_attention(q, *caches, table, lens, plan=plan, window=(20, None), k_scale=0.5)
 
     tokens = [normal(place, batch, heads, DIM) for heads in (HEADS, KV_HEADS, KV_HEADS)]
     angles = [normal(place, 3 * BLOCK, DIM // 2) for _ in "cs"]
-    return step, (*tokens, *angles, normal(place, 2, PAGES, BLOCK, KV_HEADS, DIM), *pages(place, batch))
+    caches = [normal(place, PAGES, BLOCK, KV_HEADS, DIM) for _ in "kv"]
+    return step, (*tokens, *angles, caches, *pages(place, batch))
 
 
 def prefill(place, batch):
@@ -157,6 +158,22 @@ def test_opcheck(make):
         torch.library.opcheck(op, args, test_utils=("test_schema", "test_faketensor"))
 
 
+def test_caches_that_are_views_of_one_tensor(place):
+    def step(k, v, layer, slots):
+        rtc_attn.append_kv(k, v, layer[0], layer[1], slots)
+
+    layers, (k, v) = normal(place, 3, 2, PAGES, BLOCK, KV_HEADS, DIM), normal(place, 2, 5, KV_HEADS, DIM)
+    expected, slots = layers.clone(), torch.arange(5, device=place)
+    step(k, v, expected[1], slots)
+    compiled = torch.compile(step, dynamic=True, fullgraph=True, backend="inductor" if place == "cuda" else "aot_eager")
+    if torch.__version__ < "2.13":
+        with pytest.raises(RuntimeError, match="k_cache is written, and is a view that starts at an offset"):
+            compiled(k, v, layers[1], slots)
+    else:
+        compiled(k, v, layers[1], slots)
+        assert torch.equal(layers, expected)
+
+
 def test_every_public_call_has_an_op():
     from rtc_attn.integrations import custom_ops
 
@@ -198,12 +215,13 @@ def test_a_variant():
 @pytest.mark.gpu
 def test_cuda_graphs_replay_with_other_lengths():
     make_backend("torch")
-    step, (*_, cache, _, _) = decode("cuda", 4)
-    torch._dynamo.mark_static_address(cache)
+    step, (*_, caches, _, _) = decode("cuda", 4)
+    for cache in caches:
+        torch._dynamo.mark_static_address(cache)
     counts = torch._dynamo.utils.counters["inductor"]
     compiled, skips = torch.compile(step, fullgraph=True, mode="reduce-overhead"), counts["cudagraph_skips"]
     for _ in range(4):
         *tokens, _, table, lens = decode("cuda", 4)[1]
         torch.compiler.cudagraph_mark_step_begin()
-        assert_same(compiled, step, (*tokens, cache, table, lens))
+        assert_same(compiled, step, (*tokens, caches, table, lens))
     assert counts["cudagraph_skips"] == skips

@@ -83,7 +83,9 @@ def trace(
     op = _OPS[name]
     writes = ("out", *op.writes, *(_SCALES if options.get("dynamic_scales") else ()))
     devices = [value.device for value in arrays.values() if isinstance(value, torch.Tensor)]
-    read, written, numbers = {}, {}, {}
+    read: dict[str, Any] = {}
+    written: dict[str, Any] = {}
+    numbers = {}
     for key, value in arrays.items():
         if isinstance(value, (np.ndarray, *LISTS)):
             value = torch.as_tensor(value, device=devices[0] if devices else None)
@@ -155,8 +157,8 @@ def _run(op: _Op, call: str, read: list[Any], written: list[Any], sizes: list[in
 
 
 def _fake(op: _Op, call: str, read: list[Any], written: list[Any], sizes: list[int]) -> Any:
-    for tensor in written:
-        _freeze_offset(tensor)
+    for key, tensor in zip(_decode(call)[1][len(read) :], written, strict=True):
+        _check_offset(key, tensor)
     arrays, options = _arguments(call, read + written, sizes)
     first = next(value for value in arrays.values() if isinstance(value, torch.Tensor))
     given = {key: traced_view(key, x) if isinstance(x, torch.Tensor) else float(x) for key, x in arrays.items()}
@@ -166,10 +168,15 @@ def _fake(op: _Op, call: str, read: list[Any], written: list[Any], sizes: list[i
     return _returned(op, made)
 
 
-def _freeze_offset(view: Any) -> None:
-    """Inductor takes a written view's symbolic offset for 0, and would put `cache[1]` on top of `cache[0]`."""
-    offset = view.storage_offset()
-    if isinstance(offset, torch.SymInt):
+def _check_offset(name: str, written: Any) -> None:
+    """Inductor can send a custom op's write to the wrong place, if it is to a view that starts inside its storage."""
+    offset = written.storage_offset()
+    if torch.__version__ < "2.13" and offset != 0:
+        raise ValueError(
+            f"{name} is written, and is a view that starts at an offset; in torch.compile it needs to be a tensor of "
+            "its own, or PyTorch 2.13"
+        )
+    if isinstance(offset, torch.SymInt):  # which is taken for 0, unless all its symbols become constants
         for symbol in offset.node.expr.free_symbols:
             offset.node.shape_env.evaluate_expr(symbol)
 

@@ -42,6 +42,7 @@ def _attend(
     if query.is_cuda and query.dtype not in (torch.float16, torch.bfloat16):
         raise TypeError(f"the model computes in {query.dtype}; on a GPU, load it with dtype=torch.bfloat16 or float16")
 
+    keywords: dict[str, Any]
     if attention_mask is None:
         keywords = {"causal": getattr(module, "is_causal", True) if is_causal is None else is_causal}
     else:
