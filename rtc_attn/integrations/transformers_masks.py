@@ -99,7 +99,7 @@ def _find_rule(
 def _bounds(visible: Any) -> tuple[Any, Any]:
     """Where the True entries along the last axis begin and end. Both are 0 if there are none."""
     counts = torch.arange(1, visible.shape[-1] + 1, device=visible.device)
-    return visible.view(torch.uint8).argmax(-1), (visible * counts).amax(-1)
+    return visible.byte().argmax(-1), (visible * counts).amax(-1)
 
 
 def _padded(shape: tuple[int, int, int, int], rule: Rule, is_real: Any, ends: Any) -> LayerMask:
@@ -119,7 +119,7 @@ def _any_pattern(shape: tuple[int, int, int, int], asked: dict[str, Any]) -> Any
     plain = (masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function)
     if asked.get("mask_function", plain[0]) not in plain and not is_tracing():  # plain: the model wants a tensor
         seen_by = masking_utils.sdpa_mask(**asked).transpose(2, 3)
-        begins = seen_by.view(torch.uint8).argmax(-1)
+        begins = seen_by.byte().argmax(-1)
         if ((seen_by[..., 1:] > seen_by[..., :-1]).count_nonzero(-1) + seen_by[..., 0] <= 1).all():
             return LayerMask(shape, columns=torch.stack([begins + seen_by.count_nonzero(-1), begins], -1))
     return masking_utils.eager_mask(**asked)
