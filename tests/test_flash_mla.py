@@ -244,15 +244,15 @@ def test_a_graph_of_metadata_and_decode_replays_with_other_lengths(gpu):
 
     def step():
         metadata = get_mla_metadata(lengths, 10, 1)
-        return *flash_mla_with_kvcache(q, cache, table, lengths, 512, *metadata, causal=True), metadata[1]
+        return *flash_mla_with_kvcache(q, cache, table, lengths, 512, *metadata, causal=True), metadata
 
-    results, replay = lane.capture(step)
+    (*results, metadata), replay = lane.capture(step)
     full = x.places
     for now in ((5, 0, 700), (640, 65, 1)):
         overwrite(gpu, lengths, np.int32(now))
         with lane.current():
             replay()
-        out, lse, num_splits = map(gpu.get, results)
+        out, lse, num_splits = map(gpu.get, (*results, metadata[1]))
         x.places = [(pages[:length], offsets[:length]) for (pages, offsets), length in zip(full, now, strict=True)]
         x.check((out, lse), causal=True)
         assert_same_bits(num_splits, gpu.call(get_mla_metadata, np.int32(now), 10, 1)[1])
