@@ -40,7 +40,7 @@ RTC_FN float exp(float x) { return fast_exp2(x * kLog2E); }
 RTC_FN float log2(float x) { return fast_log2(x); }
 RTC_FN float log(float x) { return fast_log2(x) * kLn2; }
 RTC_FN float sigmoid(float x) { return fast_reciprocal(1 + exp(-x)); }
-RTC_FN float tanh(float x) { return fmaf(-2.0f, fast_reciprocal(1 + fast_exp2(x * (2 * kLog2E))), 1.0f); }
+RTC_FN float tanh(float x) { return fast_tanh(x); }
 RTC_FN float sqrt(float x) { return sqrtf(x); }
 
 // For any mix of types.

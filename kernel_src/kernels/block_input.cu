@@ -3,6 +3,9 @@
 // lengths that attention reads. A decode step waits for two rounds of loads: qkv and the length, then the angles
 // and the page.
 //
+// Most of a decode step's time here goes to fetching instructions, and the decode kernel takes as long to start. So
+// the two run side by side: decode has two warps of up to 168 registers on each scheduler, which leaves two of 88.
+//
 // To find the scales of prompts it runs twice, and the first time only measures.
 #include "block/angles.cuh"
 #include "block/step.cuh"
@@ -56,15 +59,17 @@ struct Destination {
 
 // A slice of qkv with its scale and bias.
 struct QkvChannels {
-  LoadedSlice values, scale, bias;
+  LoadedSlice values, bias;
 
   RTC_FN QkvChannels(const BlockInputParams& p, const char* row, u32 head, const Octets& octets) {
     values.load(row, octets, p.qkv_scale.data);
-    if (p.qkv_scale.data) scale.load(at(p.qkv_scale, head), octets, true);
     if (p.bias.data) bias.load(at(p.bias, head), octets, false);
   }
 
-  RTC_FN Slice real(const BlockInputParams& p, HalfType type) const {
+  // The scale is loaded late, which saves 16 registers.
+  RTC_FN Slice real(const BlockInputParams& p, u32 head, const Octets& octets, HalfType type) const {
+    LoadedSlice scale;
+    if (p.qkv_scale.data) scale.load(at(p.qkv_scale, head), octets, true);
     const Slice x = p.qkv_scale.data
                         ? Slice::of([&](int n) { return type.rounded(values.integers(n) * scale.floats(n)); })
                         : Slice::of([&](int n) { return values.halves(n, type); });
@@ -95,7 +100,7 @@ RTC_FN void move_token(const BlockInputParams& p, u32 thread, HalfType type) {
   else if (turns) angles.load(p.rope, octets, token.sequence, position, 0);
   Destination destination(p, step, token.sequence, is_query ? 0 : head - p.q_heads, slot);
 
-  const Slice unturned = projection.real(p, type);
+  const Slice unturned = projection.real(p, head, octets, type);
   Slice x = unturned;
   if (turns) {
     x = p.rope.interleaved ? angles.turned<true>(unturned) : angles.turned<false>(unturned);
@@ -140,7 +145,7 @@ RTC_FN void write_lengths(const BlockInputParams& p, u32 sequence) {
   if (sequence == 0) put(p.fresh_starts, 0, fresh_start(p.steps, 0));
 }
 
-RTC_KERNEL(block_input, BlockInputParams, kWarps) {
+RTC_LEAN_KERNEL(block_input, BlockInputParams, kWarps, 88) {
   u32 thread = warp_in_grid<kWarps>() * kLanes + lane();
   follow_previous_kernel();
   if (thread < p.token_threads) {  // with a constant type, each conversion is one instruction

@@ -46,7 +46,7 @@ class HelperSpec:
 
     @property
     def warps(self) -> int:
-        return 16 if self.kernel in _BLOCK_WIDE_HELPERS else 4
+        return 16 if self.kernel in _BLOCK_WIDE_HELPERS else 2 if leaves_room(self) else 4
 
     @property
     def shared_bytes(self) -> int:
@@ -189,6 +189,14 @@ Shape = HeadShape | PrefillShape | MlaShape | ProjectionShape
 
 def _mention(variant: VariantCode | None) -> str:
     return f" variant {variant}" if variant else ""
+
+
+def leaves_room(spec: Spec) -> bool:
+    """Whether the next kernel should fit beside this one on every processor.
+
+    It then has small blocks and is not launched early, when the few free processors would get them all.
+    """
+    return spec.kernel == "block_input"
 
 
 def variant_in(spec: Spec) -> VariantCode | None:

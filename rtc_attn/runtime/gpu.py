@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from rtc_attn.errors import INSTALL_HINT, SetupError
 from rtc_attn.launch.program import Chip
-from rtc_attn.launch.specs import Spec
+from rtc_attn.launch.specs import Spec, leaves_room
 from rtc_attn.launch.structs import TensorMap
 from rtc_attn.launch.targets import Target, find_target
 from rtc_attn.runtime import build, driver
@@ -99,7 +99,8 @@ class CupyGpu:
         with self._loading:
             if spec not in self._kernels:
                 self._kernels[spec] = self._load(spec)
-        make = driver.dependent_launcher if spec.target.dependent_launch else driver.plain_launcher
+        is_early = spec.target.dependent_launch and not leaves_room(spec)
+        make = driver.dependent_launcher if is_early else driver.plain_launcher
         return make(self._kernels[spec].kernel.ptr, blocks, spec.warps * spec.target.lanes, spec.shared_bytes)
 
     def _load(self, spec: Spec) -> Any:
@@ -110,7 +111,7 @@ class CupyGpu:
             kernel = load()
         except self._cupy.cuda.driver.CUDADriverError:  # the file may have gone since it was checked
             kernel = load()
-        if spec.shared_bytes and not spec.target.is_amd:  # ROCm needs no opt-in, and CuPy's call fails there
+        if (spec.shared_bytes or leaves_room(spec)) and not spec.target.is_amd:  # on ROCm these calls fail, unneeded
             kernel.max_dynamic_shared_size_bytes = spec.shared_bytes
             kernel.preferred_shared_memory_carveout = 100  # or the next kernel's blocks find no room beside ours
         return kernel

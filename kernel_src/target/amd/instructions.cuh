@@ -14,6 +14,8 @@
   }                                                                              \
   RTC_FN void name##_body(const Params& p)
 
+#define RTC_LEAN_KERNEL(name, Params, warps, registers) RTC_KERNEL(name, Params, warps)
+
 namespace rtc {
 
 template <class T, int kCount>
@@ -62,6 +64,7 @@ RTC_FN void admit_next_kernel() {}
 RTC_FN float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 RTC_FN float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
 RTC_FN float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+RTC_FN float fast_tanh(float x) { return 1 - 2 * fast_reciprocal(1 + fast_exp2(x * (2 * kLog2E))); }
 RTC_FN float fp16_to_float(u16 bits) { return bit_cast<_Float16>(bits); }
 
 // Two floats as fp16 or bf16 in one register, rounded to nearest-even.

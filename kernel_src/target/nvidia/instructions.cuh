@@ -6,6 +6,10 @@
 #define RTC_KERNEL(name, Params, warps) \
   extern "C" __global__ void __launch_bounds__(32 * (warps), 1) name(const __grid_constant__ Params p)
 
+// For a kernel that must leave registers for the one after it.
+#define RTC_LEAN_KERNEL(name, Params, warps, registers) \
+  extern "C" __global__ void __maxnreg__(kDependentLaunch ? registers : 255) name(const __grid_constant__ Params p)
+
 namespace rtc {
 
 RTC_FN u32 thread_index() { return threadIdx.x; }
@@ -58,6 +62,11 @@ RTC_FN float fast_log2(float x) {
 
 RTC_FN float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+RTC_FN float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

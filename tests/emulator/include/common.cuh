@@ -10,6 +10,8 @@
   extern "C" void entry(const void* params) { name(*static_cast<const Params*>(params)); }  \
   static void name(const Params& p)
 
+#define RTC_LEAN_KERNEL(name, Params, warps, registers) RTC_KERNEL(name, Params, warps)
+
 namespace rtc {
 
 template <Dtype kType>
@@ -33,6 +35,7 @@ inline u32 atomic_add(u32* at, u32 value) { return (*at += value) - value; }
 inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline float fast_log2(float x) { return __builtin_log2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_tanh(float x) { return tanhf(x); }
 inline float fp16_to_float(u16 bits) { return emulator::fp16_to_float(bits); }
 
 inline u32 shuffle_word(u32 word, int source) {
