@@ -224,6 +224,14 @@ def test_overlays(kind):
     form(is_real, allow_is_causal_skip=False)
 
 
+def test_a_layer_with_no_mask_is_causal_only_if_it_says_so():
+    """Mllama's cross-attention says nothing."""
+    q, k, v = (torch.randn(1, 2, 5, 8) for _ in range(3))
+    for said in ({}, {"is_causal": True}):
+        expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, **said)
+        torch.testing.assert_close(attend(q, k, v, None, **said), expected.transpose(1, 2))
+
+
 def test_a_mask_of_the_users():
     tokens, _ = batch("none")
     visible = (torch.rand(3, 1, PROMPT, PROMPT) < 0.5) | torch.eye(PROMPT, dtype=torch.bool)

@@ -44,7 +44,7 @@ def _attend(
 
     keywords: dict[str, Any]
     if attention_mask is None:
-        keywords = {"causal": getattr(module, "is_causal", True) if is_causal is None else is_causal}
+        keywords = {"causal": getattr(module, "is_causal", False) if is_causal is None else is_causal}
     else:
         keywords = _mask_keywords(attention_mask, query.shape[2], key.shape[2])
     if position_bias is not None:
