@@ -103,7 +103,8 @@ def _layer(config: Config, ranks: int) -> Layer:
     if heads % ranks:
         raise ValueError(f"--tp is {ranks}; it needs to divide the model's {heads} query heads")
     if config.get("kv_lora_rank"):
-        latent, nope, rope = (_size(config, key) for key in ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim"))
+        latent, nope = _size(config, "kv_lora_rank"), _size(config, "qk_nope_head_dim")
+        rope = 0 if config.get("qk_rope_head_dim") == 0 else _size(config, "qk_rope_head_dim")
         prolog_head = (nope, rope) if config.get("q_lora_rank") else None
         return Layer(nope + rope, _size(config, "v_head_dim"), 1, (latent, rope), prolog_head)
 

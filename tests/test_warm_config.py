@@ -82,6 +82,11 @@ GQA, EXPANDED = "--head-dim 64 --gqa-ratio 4", "--head-dim 192/128 --gqa-ratio 1
         (DEEPSEEK, "--block-size 64", f"--mla --dtype bf16 --prolog 128+64 {EXPANDED}"),
         (DEEPSEEK, "--dtype fp16", f"--mla --dtype fp16 {EXPANDED}"),
         (
+            DEEPSEEK | {"qk_rope_head_dim": 0},
+            "",
+            "--mla-row 512+0 --dtype bf16 --head-dim 128 --gqa-ratio 1 --block-size none",
+        ),
+        (
             DEEPSEEK,
             "--mla-row flashmla_656 --weight-dtype int8",
             f"--mla-row flashmla_656 --weight-dtype int8 --dtype bf16 {EXPANDED}",
