@@ -192,10 +192,7 @@ def _mention(variant: VariantCode | None) -> str:
 
 
 def leaves_room(spec: Spec) -> bool:
-    """Whether the next kernel should fit beside this one on every processor.
-
-    It then has small blocks and is not launched early, when the few free processors would get them all.
-    """
+    """Whether the next kernel's blocks should fit beside this one's, which are then small."""
     return spec.kernel == "block_input"
 
 

@@ -99,8 +99,7 @@ class CupyGpu:
         with self._loading:
             if spec not in self._kernels:
                 self._kernels[spec] = self._load(spec)
-        is_early = spec.target.dependent_launch and not leaves_room(spec)
-        make = driver.dependent_launcher if is_early else driver.plain_launcher
+        make = driver.dependent_launcher if spec.target.dependent_launch else driver.plain_launcher
         return make(self._kernels[spec].kernel.ptr, blocks, spec.warps * spec.target.lanes, spec.shared_bytes)
 
     def _load(self, spec: Spec) -> Any:
