@@ -139,3 +139,9 @@ def test_a_read_only_cache_is_refused():
     with pytest.raises(ValueError, match="v_cache is read-only"):
         append_kv(*tokens(), *caches, SLOTS)
     assert (caches[0] == 1).all()
+
+
+def test_found_scales_are_not_lost_in_a_list(backend):
+    k, cache, scales = np.ones((1, 1, 16), BF16), np.zeros((1, 2, 1, 16), np.int8), [[[[1.0]], [[1.0]]]]
+    with pytest.raises(ValueError, match="k_scale is read-only, or a Python list"):
+        backend.call(append_kv, k, k, cache, cache, [0], k_scale=scales, v_scale=scales, dynamic_scales=True)

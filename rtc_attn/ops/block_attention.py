@@ -12,7 +12,7 @@ from rtc_attn.ops import block_operands as operands
 from rtc_attn.ops.append_kv import check_scales_to_find
 from rtc_attn.ops.arguments import Arguments, check_flag
 from rtc_attn.ops.keywords import length_hint
-from rtc_attn.ops.operation import LISTS, Operation, hashable
+from rtc_attn.ops.operation import Operation, hashable
 from rtc_attn.ops.paged_attention import cuts_of
 from rtc_attn.ops.plan_decode import DecodePlan
 from rtc_attn.ops.tokens import check_rotation
@@ -89,9 +89,6 @@ def block_attention(
         bias: broadcasts to [B, Hq, Sq, Sk], over each sequence's new tokens and its slots; also for a packed qkv.
         out_shift, out_smooth: [Hq * D]; stored = (attention + out_shift) * out_smooth / out_scale.
     """
-    if (isinstance(k_scale, LISTS) or isinstance(v_scale, LISTS)) and check_flag("dynamic_scales", dynamic_scales):
-        name = "k_scale" if isinstance(k_scale, LISTS) else "v_scale"
-        raise TypeError(f"{name} is a Python list; dynamic_scales needs an fp32 array [B, Hk] to write to")
     arrays = {
         "qkv": qkv,
         "k_cache": k_cache,

@@ -82,9 +82,13 @@ class Operation(Generic[P]):
                 if type(array) is float or (not isinstance(array, bool) and isinstance(array, numbers.Real)):
                     signature.append((name, float(array)))
                     continue
+                is_list = isinstance(array, LISTS)
                 library, array = _adopt(name, array, signature)
                 held.append(array)
-            pointers[name], facts = library.describe(name, array)
+                pointers[name], facts = library.describe(name, array)
+                facts = (*facts[:-1], facts[-1] and not is_list)  # a write to a list's copy would be lost
+            else:
+                pointers[name], facts = library.describe(name, array)
             signature.append((name, facts))
 
         out_is_q = "out" in pointers and pointers["out"] == pointers.get("q", pointers.get("q[0]"))
