@@ -12,6 +12,7 @@ from rtc_attn import ColumnMask, attention
 from rtc_attn.mask_picture import GAP, HIDDEN, VISIBLE, visible_shares
 from tests import oracle
 from tests.backends import Emulated, Torch
+from tests.test_column_mask import dense
 from tests.test_flash_attn import qkv
 
 FORMS = [(causal, width) for causal in (False, True) for width in (1, 2, 4)]
@@ -28,18 +29,8 @@ def random_blocks(ranges, q_len):
 
 
 def dense_rule(ranges, causal, q_len, blocks=None):
-    """FlashMask's table, row by row."""
-    keys, width = ranges.shape[2:]
-    (i, j), e = np.ogrid[:q_len, :keys], [ranges[:, :, None, :, n] for n in range(width)]
-    if width == 1:
-        hidden = i >= e[0]
-    elif width == 2:
-        hidden = (e[0] <= i) & (i < e[1]) if causal else (i >= e[0]) | (i < e[1])
-    else:
-        hidden = (e[0] <= i) & (i < e[1]) | (e[2] <= i) & (i < e[3])
-    if causal:
-        hidden |= j > i + keys - q_len
-    return ~hidden if blocks is None else ~hidden & (blocks[:, :, i // 128, j // 128] == 1)
+    keys, visible = ranges.shape[2], dense(ranges, causal, q_len, blocks)
+    return visible & np.tri(q_len, keys, keys - q_len, bool) if causal else visible
 
 
 def assert_shows(mask, *rules):
