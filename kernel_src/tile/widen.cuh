@@ -13,11 +13,11 @@ RTC_FN u32 widen(u32 bytes) {
   constexpr u32 kMinusZero = twice(0x8000);
   if constexpr (kType == Dtype::int8 || kType == Dtype::uint8_offset) {
     // As the low mantissa bits of 1024, an offset byte reads 1152 + its value.
-    constexpr u32 kFlip = kType == Dtype::int8 ? 0x80 : 0;
-    const u32 biased = (bytes >> 8 * kFirstByte & twice(0xff)) ^ twice(0x6400 | kFlip);
+    constexpr u32 kFlip = kType == Dtype::int8 ? 0x80808080 : 0;
+    const u32 biased = permute_bytes(bytes ^ kFlip, 0x64, kFirstByte ? 0x4341 : 0x4240);
     return fma_fp16x2(biased, twice(0x3c00), twice(0xe480));
   } else if constexpr (kType == Dtype::fp8_e4m3 && kNativeE4m3) {
-    return e4m3_to_fp16x2(even_then_odd(bytes), kFirstByte);
+    return e4m3_to_fp16x2(permute_bytes(bytes, 0, 0x3120), kFirstByte);
   } else {
     const u32 high = bytes << 8 * (1 - kFirstByte);
     const u32 sign = high & twice(0x8000), magnitude = high & twice(0x7f00);

@@ -81,8 +81,13 @@ RTC_FN u32 fma_fp16x2(u32 a, u32 b, u32 c) {
   return bit_cast<u32>(__builtin_elementwise_fma(bit_cast<Pair>(a), bit_cast<Pair>(b), bit_cast<Pair>(c)));
 }
 
+// Byte n of the result is byte (selector >> 4 n) % 8 of high:low.
+RTC_FN u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  const auto byte = [&](int n) { return u32((u64(high) << 32 | low) >> (selector >> 4 * n) % 8 * 8 & 0xff) << 8 * n; };
+  return byte(0) | byte(1) | byte(2) | byte(3);
+}
+
 // Never called: kNativeE4m3 is false.
-__device__ u32 even_then_odd(u32 bytes);
 __device__ u32 e4m3_to_fp16x2(u32 bytes, int half);
 __device__ u32 pack_e4m3(float a, float b, float c, float d);
 

@@ -88,12 +88,6 @@ RTC_FN void stmatrix(const u32 (&r)[4], void* smem_row) {
 #undef RTC_STMATRIX
 }
 
-// Byte n of the result is byte (selector >> 4 n) % 8 of high:low.
-RTC_FN u32 permute_bytes(u32 low, u32 high, u32 selector) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
-  return low;
-}
-
 // A batch of products is: fence, the products, commit, and later a wait that leaves at most the
 // newest kPending batches unfinished. Until then their registers and shared tiles are in use.
 RTC_FN void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -92,7 +92,11 @@ RTC_FN u32 fma_fp16x2(u32 a, u32 b, u32 c) {
   return a;
 }
 
-RTC_FN u32 even_then_odd(u32 bytes) { return __byte_perm(bytes, 0, 0x3120); }
+// Byte n of the result is byte (selector >> 4 n) % 8 of high:low.
+RTC_FN u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
 
 // Of a word's low half (0) or high half (1). Needs kNativeE4m3.
 RTC_FN u32 e4m3_to_fp16x2(u32 bytes, int half) {

@@ -57,8 +57,19 @@ u32 pack(float low, float high) {
   return kType == Dtype::fp16 ? emulator::pack_fp16(low, high) : emulator::pack_bf16(low, high);
 }
 
-inline u32 even_then_odd(u32 bytes) { return (bytes & 0xff0000ff) | (bytes >> 8 & 0xff00) | (bytes << 8 & 0xff0000); }
-inline u32 e4m3_to_fp16x2(u32 bytes, int half) { return emulator::e4m3_to_fp16x2(even_then_odd(bytes) >> 8 * half); }
+inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  const u64 bytes = u64(high) << 32 | low;
+  u32 result = 0;
+  for (int n = 0; n < 4; ++n) {
+    const u32 choice = selector >> 4 * n, byte = bytes >> choice % 8 * 8 & 0xff;
+    result |= (choice & 8 ? byte / 128 * 0xff : byte) << 8 * n;  // the fourth bit asks for the byte's sign
+  }
+  return result;
+}
+
+inline u32 e4m3_to_fp16x2(u32 bytes, int half) {
+  return emulator::e4m3_to_fp16x2(permute_bytes(bytes, 0, 0x3120) >> 8 * half);
+}
 
 template <int kBytes, bool kReadOnce = false>
 struct AsyncCopy {

@@ -38,16 +38,6 @@ void stmatrix(const u32 (&r)[4], void* smem_row) {
   emulator::stmatrix(rows, smem_row);
 }
 
-inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
-  const u64 bytes = u64(high) << 32 | low;
-  u32 result = 0;
-  for (int n = 0; n < 4; ++n) {
-    const u32 choice = selector >> 4 * n, byte = bytes >> choice % 8 * 8 & 0xff;
-    result |= (choice & 8 ? byte / 128 * 0xff : byte) << 8 * n;  // the fourth bit asks for the byte's sign
-  }
-  return result;
-}
-
 template <int kPending> void wgmma_wait() { emulator::wgmma_wait(kPending); }
 
 template <int kWidth>
