@@ -22,11 +22,21 @@ def test_every_16_bit_value_rounds_to_nearest_even_and_saturates(backend, name, 
 
 @pytest.mark.parametrize("name", STORED)
 def test_every_byte_dequantizes(backend, name):
-    codes = np.arange(256, dtype=np.uint8)
+    codes = np.arange(768).astype(np.uint8)  # a dense run of 512 takes another path than the rest
     expected = codes.view(STORED[name]).astype(np.float32) * 0.5
     np.testing.assert_array_equal(backend.call(dequantize, codes.view(STORED[name]), 0.5), expected)
     if name != "int8":
         np.testing.assert_array_equal(backend.call(dequantize, codes, 0.5, kv_format=name), expected)
+
+
+@pytest.mark.parametrize("start", [0, 1, 4])
+@pytest.mark.parametrize("stored", [np.dtype(np.float32), BF16, INT8], ids=str)
+@pytest.mark.parametrize("out_dtype", [np.dtype(np.float32), FP16], ids=str)
+def test_long_rows_convert_wherever_they_start(backend, start, stored, out_dtype):
+    x = np.random.default_rng(0).integers(-100, 100, (3, 2711)).astype(stored)[:, start:]
+    scale = np.array([[0.5], [3], [0.125]], np.float32)
+    got = backend.call(dequantize, x, scale, out_dtype=out_dtype)
+    assert_same_bits(got, (x.astype(np.float32) * scale).astype(out_dtype))
 
 
 def test_470_becomes_448(backend):

@@ -4,13 +4,63 @@
 
 namespace rtc {
 
+// Four steps of a warp along a dense row. They share the tests of its type, and their loads are in flight together.
+struct Burst {
+  static constexpr int kSteps = 4, kValues = kSteps * kWarpValues;
+  using Bits = Vector<u32, 4 * kSteps>;
+
+  const Row& row;
+  i64 first;  // this lane's
+
+  static RTC_FN bool suits(const Row& row) {
+    return row.data && row.stride == size_of(row.dtype) && (u64(row.data) & 4 * row.stride - 1) == 0;
+  }
+
+  template <class T>
+  RTC_FN Vector<T, 4>& quad(int step) const {
+    return reinterpret_cast<Vector<T, 4>*>(row.data + first * sizeof(T))[step * kLanes];
+  }
+
+  template <class T>
+  RTC_FN Bits load_as() const {
+    Vector<Vector<T, 4>, kSteps> quads;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) quads[step] = quad<T>(step);
+    return map<u32>(bit_cast<Vector<T, 4 * kSteps>>(quads), [](T b) { return b; });
+  }
+
+  template <class T>
+  RTC_FN void store_as(const Bits& bits) const {
+    const auto quads = bit_cast<Vector<Vector<T, 4>, kSteps>>(map<T>(bits, [](u32 b) { return b; }));
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) quad<T>(step) = quads[step];
+  }
+
+  RTC_FN Bits load() const {
+    return row.stride == 2 ? load_as<u16>() : row.stride == 1 ? load_as<u8>() : load_as<u32>();
+  }
+
+  RTC_FN void store(const Bits& bits) const {
+    row.stride == 2 ? store_as<u16>(bits) : row.stride == 1 ? store_as<u8>(bits) : store_as<u32>(bits);
+  }
+};
+
 RTC_KERNEL(convert, ConvertParams, kWarps) {
   const Segment segment = Segment::number(warp_in_grid<kWarps>(), p.grid);
   follow_previous_kernel();
   if (segment.is_outside(p.grid)) return;
 
   const Row to = segment.of(p.result), from = segment.of(p.source), scales = segment.of(p.scale);
-  for (i64 first = segment.lane_begin(); first < segment.end; first += kWarpValues) {
+  i64 first = segment.lane_begin();
+  if (Burst::suits(to) && Burst::suits(from) && !(scales.data && scales.stride)) {
+    const float scale = load_scales(scales, p.scale.value, 0)[0];
+    for (i64 left = segment.end - segment.begin; left >= Burst::kValues; left -= Burst::kValues) {
+      const Burst::Bits bits = Burst{from, first}.load();
+      Burst{to, first}.store(converted(bits, from.dtype, to.dtype, p.scaling, [&](int) { return scale; }));
+      first += Burst::kValues;
+    }
+  }
+  for (; first < segment.end; first += kWarpValues) {
     const Quad scale = load_scales(scales, p.scale.value, first);
     if (from.data) convert_quad(to, from, first, scale, p.scaling); else to.store(first, scale);
   }

@@ -47,33 +47,42 @@ RTC_FN float half_to_float(u32 bits) {
 // The stored bits of four values, each in the low end of a word.
 using QuadBits = Vector<u32, 4>;
 
-template <class To, class From, class Function>
-RTC_FN Vector<To, 4> map(const Vector<From, 4>& x, Function f) {
-  return {{To(f(x[0])), To(f(x[1])), To(f(x[2])), To(f(x[3]))}};
+template <class To, class From, int kCount, class Function>
+RTC_FN Vector<To, kCount> map(const Vector<From, kCount>& x, Function f) {
+  Vector<To, kCount> y;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) y[i] = To(f(x[i]));
+  return y;
 }
 
-RTC_FN Quad decode(const QuadBits& bits, Dtype type) {
+template <int kCount = 4>
+RTC_FN Vector<float, kCount> decode(const Vector<u32, kCount>& bits, Dtype type) {
   if (type == Dtype::bf16) return map<float>(bits, [](u32 b) { return half_to_float<Dtype::bf16>(b); });
   if (type == Dtype::fp16) return map<float>(bits, [](u32 b) { return half_to_float<Dtype::fp16>(b); });
-  if (type == Dtype::fp32) return bit_cast<Quad>(bits);
+  if (type == Dtype::fp32) return bit_cast<Vector<float, kCount>>(bits);
   if (type == Dtype::int8 || type == Dtype::uint8_offset) {
     const u32 flip = type == Dtype::int8 ? 0x80 : 0;
     return map<float>(bits, [&](u32 b) { return int(b ^ flip) - 128; });
   }
+  if constexpr (kNativeE4m3)
+    if (type == Dtype::fp8_e4m3) return map<float>(bits, [](u32 b) { return fp16_to_float(e4m3_to_fp16x2(b, 0)); });
   const Fp8 format = Fp8::of(type);
   return map<float>(bits, [&](u32 b) { return format.decode(b); });
 }
 
-RTC_FN QuadBits encode(const Quad& values, Dtype type) {
+template <int kCount = 4>
+RTC_FN Vector<u32, kCount> encode(const Vector<float, kCount>& values, Dtype type) {
   if (type == Dtype::bf16) return map<u32>(values, [](float x) { return pack<Dtype::bf16>(x, 0); });
   if (type == Dtype::fp16) return map<u32>(values, [](float x) { return pack<Dtype::fp16>(x, 0); });
-  if (type == Dtype::fp32) return bit_cast<QuadBits>(values);
+  if (type == Dtype::fp32) return bit_cast<Vector<u32, kCount>>(values);
   if (type == Dtype::int8 || type == Dtype::uint8_offset) {
     const int offset = type == Dtype::int8 ? 0 : 128;
     return map<u32>(values, [&](float x) {
       return (int(x != x ? 0.0f : rintf(clamp(x, -128.0f, 127.0f))) + offset) & 0xff;
     });
   }
+  if constexpr (kNativeE4m3)
+    if (type == Dtype::fp8_e4m3) return map<u32>(values, [](float x) { return pack_e4m3(x, 0, 0, 0); });
   const Fp8 format = Fp8::of(type);
   return map<u32>(values, [&](float x) { return format.encode(x); });
 }

@@ -31,15 +31,23 @@ RTC_FN Quad load_scales(const Row& scales, float value, i64 first) {
 }
 
 // to = from / scale or from * scale. With nothing to change the bits are copied, NaN included.
-RTC_FN void convert_quad(const Row& to, const Row& from, i64 first, const Quad& scale, Scaling scaling) {
-  QuadBits bits = from.load_bits(first);
-  if (scaling != Scaling::none || to.dtype != from.dtype) {
-    Quad x = decode(bits, from.dtype);
+template <int kCount, class ScaleOf>
+RTC_FN Vector<u32, kCount> converted(const Vector<u32, kCount>& bits, Dtype from, Dtype to, Scaling scaling,
+                                     ScaleOf scale_of) {
+  if (scaling == Scaling::none && to == from) return bits;
+  auto x = decode(bits, from);
+  if (scaling == Scaling::divide)
 #pragma unroll
-    for (int i = 0; i < 4; ++i) x[i] = scaling == Scaling::divide ? x[i] / scale[i] : x[i] * scale[i];
-    bits = encode(x, to.dtype);
-  }
-  to.store_bits(first, bits);
+    for (int i = 0; i < kCount; ++i) x[i] /= scale_of(i);
+  else
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) x[i] *= scale_of(i);
+  return encode(x, to);
+}
+
+RTC_FN void convert_quad(const Row& to, const Row& from, i64 first, const Quad& scale, Scaling scaling) {
+  const QuadBits bits = from.load_bits(first);
+  to.store_bits(first, converted(bits, from.dtype, to.dtype, scaling, [&](int i) { return scale[i]; }));
 }
 
 // The scale that maps a magnitude to the largest value of the stored type.
