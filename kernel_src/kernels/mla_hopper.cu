@@ -30,7 +30,9 @@ struct Scorer {
   WideMma::B q[kHeldSteps];
   WideMma::C s[kKeyBlocks];
 
+  // The fence is here, under the next Q K^T, because straight after the stores it would wait for them.
   RTC_FN void hand_over(u32 stage) const {
+    fence_async_proxy();
     sync_warp();
     if (me == 0) smem.weighed[stage].arrive();
   }
@@ -93,7 +95,6 @@ struct Scorer {
 #pragma unroll
     for (int b = 0; b < kKeyBlocks; ++b)
       stmatrix<true>(weights[b].r, smem.tiles[turn.stage].in_block(16 * b, kWeightsByte, lane_key, lane_byte));
-    fence_async_proxy();
   }
 
   RTC_FN void attend(u32 number) {
