@@ -74,8 +74,23 @@ struct Warp {
     }
   }
 
+  // Before the wait, asks L2 for the weights that fill the ring, and for the small arrays that later steps would wait
+  // for. Only a call of few tokens is short enough to gain.
+  RTC_FN void prefetch_start() const {
+    const Operand& weight = p.weights[item.weight];
+    const u32 row = item.steps.begin * kStepDepth + thread_index(), column = item.first_column + thread_index();
+    const bool is_early = thread_index() < min<u32>(kStages - 1, own_steps) * kStepDepth && row < p.depth;
+    if (!kIsUp && is_early && item.first_column + kTileColumns <= weight.width)
+      prefetch<kTileColumns * Main::kSize>(at(weight.values, row, item.first_column));
+    if (Main::kSize == 1 && thread_index() < kTileColumns && column < weight.width)
+      prefetch<4>(kHasExponents ? at(weight.exponents, column) + 4 * item.steps.begin : at(weight.scales, column));
+    if (const u32 token = thread_index(); kIsUp && token < p.tokens)
+      prefetch<4>(at(p.cos, token)), prefetch<4>(at(p.sin, token));
+  }
+
   // Going up, the weights are known to be written: the down projection waited for all kernels before it.
   RTC_FN void fill_ring() const {
+    if constexpr (kDependentLaunch && kGroups == 1) prefetch_start();
     if (!kIsUp) follow_previous_kernel();
 #pragma unroll 1
     for (int index = 0; index < kStages - 1; ++index) {

@@ -77,9 +77,12 @@ class ProjectionSpec:
 
     @property
     def stages(self) -> int:
-        """AMD copies through registers, so a second hides nothing."""
+        """AMD copies through registers, so a second hides nothing. With few tokens the up projection fills its ring
+        while the norms run, and holds them up; for 8-bit weights a fourth stage costs more than it gains."""
         room = self.target.shared_bytes - self._other_bytes - ROOM_FOR_NORMS * (self.tokens <= 64)
-        return 1 if self.target.is_amd else min(room // self._stage_bytes, 6 if self.is_hopper else 4)
+        is_short = self.tokens == FEW_TOKENS and self.shape.dtype.itemsize == 1
+        most = 6 if self.is_hopper else 3 if is_short else 4
+        return 1 if self.target.is_amd else min(room // self._stage_bytes, most)
 
     @property
     def shared_bytes(self) -> int:
