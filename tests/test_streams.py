@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from rtc_attn import append_kv, attention, dequantize, paged_attention, plan_decode
+from rtc_attn import append_kv, attention, block_attention, dequantize, paged_attention, plan_decode
 from rtc_attn.dtypes import Dtype
 from rtc_attn.runtime import dlpack
 from rtc_attn.runtime.arrays import LIBRARIES, borrow
@@ -187,6 +187,24 @@ def test_each_call_sees_the_table_and_length_written_just_before_it(gpu):
         replay()
     for page, out in enumerate(outs):
         assert (gpu.get(out) == page + page % 4).all()
+
+
+def test_each_step_of_block_attention_sees_the_qkv_written_just_before_it(gpu):
+    """Its first kernel rehearses on the qkv of the step before, and the merge on that step's pieces."""
+    lane, steps, length = Lane(gpu), 60, 8192
+    caches = [gpu.put(np.zeros((length // 16, 16, 2, 64), BF16)) for _ in "kv"]
+    table, lengths = gpu.put(np.arange(length // 16)[None]), gpu.put(np.array([length]))
+    rows = [gpu.put(np.full((1, 12 * 64), 4 + step, BF16)) for step in range(steps)]  # the new key takes all weight
+    qkv = gpu.put(np.zeros((1, 12 * 64), BF16))
+
+    def step(row):
+        dequantize(row, out=qkv)
+        return block_attention(qkv, *caches, table, lengths)
+
+    outs, replay = lane.capture(lambda: [step(row) for row in rows])
+    with lane.current():
+        replay()
+    assert all((gpu.get(out) == 4 + step).all() for step, out in enumerate(outs))
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")

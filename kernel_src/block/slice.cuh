@@ -24,23 +24,24 @@ struct Slice {
   template <class QuadAt>
   static RTC_FN Slice of(QuadAt quad) { return {{quad(0), quad(1), quad(2), quad(3)}}; }
 
-  // The values are of `type` already.
+  // The values are of `type` already. Neither form stores anything if there is no row.
   RTC_FN void store(char* row, const Octets& octets, HalfType type) const {
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
       const Quad &x = quads[2 * n], &y = quads[2 * n + 1];
       const Words words = {
           {type.narrow(x[0], x[1]), type.narrow(x[2], x[3]), type.narrow(y[0], y[1]), type.narrow(y[2], y[3])}};
-      write(row + 2 * octets.first[n], words);
+      if (row) write(row + 2 * octets.first[n], words);
     }
   }
 
   RTC_FN void store_bytes(char* row, const Octets& octets, Dtype type) const {
     const auto store_as = [&](Dtype known) {
 #pragma unroll
-      for (int n = 0; n < 2; ++n)
-        write(row + octets.first[n],
-              Vector<u32, 2>{{encode_bytes(quads[2 * n], known), encode_bytes(quads[2 * n + 1], known)}});
+      for (int n = 0; n < 2; ++n) {
+        const Vector<u32, 2> words = {{encode_bytes(quads[2 * n], known), encode_bytes(quads[2 * n + 1], known)}};
+        if (row) write(row + octets.first[n], words);
+      }
     };
     if (type == Dtype::fp8_e4m3) store_as(Dtype::fp8_e4m3);
     else if (type == Dtype::int8) store_as(Dtype::int8);

@@ -3,8 +3,9 @@
 // lengths that attention reads. A decode step waits for two rounds of loads: qkv and the length, then the angles
 // and the page.
 //
-// Most of a decode step's time here goes to fetching instructions, and the decode kernel takes as long to start. So
-// it leaves room for that: a scheduler holds two of its warps of 88 registers beside two of plain decode's 160.
+// Most of a decode step's time here would go to fetching instructions, so a small call rehearses its tokens. The
+// decode kernel takes as long to start, so it is admitted at once and has room: a scheduler holds two of these warps
+// of 88 registers beside two of plain decode's 160.
 //
 // To find the scales of prompts it runs twice, and the first time only measures.
 #include "block/angles.cuh"
@@ -44,11 +45,12 @@ struct Destination {
   }
 
   // `fresh_slot` counts from the sequence's prefix, and leaves out the tokens of earlier calls.
-  RTC_FN void store(Slice x, const Octets& octets, HalfType type, int fresh_slot) {
+  RTC_FN void store(Slice x, const Octets& octets, HalfType type, int fresh_slot, bool is_rehearsal) {
     if (top) find_scale(slot == 0 && octets.first[0] == 0);
-    if (side.fresh.data) x.store(at(side.fresh, fresh_start(p.steps, sequence) + fresh_slot, head), octets, type);
+    if (side.fresh.data && !is_rehearsal)
+      x.store(at(side.fresh, fresh_start(p.steps, sequence) + fresh_slot, head), octets, type);
     if (!place.exists) return;
-    char* const row = at(side.cache, place.page, place.offset, head);
+    char* const row = is_rehearsal ? nullptr : at(side.cache, place.page, place.offset, head);
     if (size_of(side.cache.dtype) != 1) return x.store(row, octets, type);
     const Rounding& rounding = (is_prompt ? p.steps.prompts : p.steps.continued).rounding;
     apply_scale(x.quads, scale, p.scaling, rounding);
@@ -76,7 +78,7 @@ struct QkvChannels {
   }
 };
 
-RTC_FN void move_token(const BlockInputParams& p, u32 thread, HalfType type) {
+RTC_FN void move_token(const BlockInputParams& p, u32 thread, HalfType type, bool is_rehearsal) {
   const u32 head_row = thread / p.slices, n = head_row / p.heads, head = head_row % p.heads;
   const Octets octets(thread % p.slices, p.rope.pairs, p.width);
   const Token token = Token::number(n, p.steps.tokens);
@@ -86,7 +88,7 @@ RTC_FN void move_token(const BlockInputParams& p, u32 thread, HalfType type) {
   const QkvChannels projection(p, source, head, octets);
 
   const Step step(p.steps, token.sequence, token.count);
-  char* const query = at(p.q, token.row, token.column, is_query ? head : 0);
+  char* const query = is_rehearsal ? nullptr : at(p.q, token.row, token.column, is_query ? head : 0);
   if (!step.is_active()) {
     if (is_query) Slice{}.store(query, octets, type);
     return;
@@ -112,9 +114,11 @@ RTC_FN void move_token(const BlockInputParams& p, u32 thread, HalfType type) {
   }
 
   if (p.only_measures) return destination.measure(x);
-  if (p.updates_qkv && continues) unturned.store(source, octets, type);
-  else if (p.updates_qkv) x.store(source, octets, type);
-  if (is_query) x.store(query, octets, type); else destination.store(x, octets, type, p.steps.prefix + token.index);
+  char* const update = is_rehearsal ? nullptr : source;
+  if (p.updates_qkv && continues) unturned.store(update, octets, type);
+  else if (p.updates_qkv) x.store(update, octets, type);
+  if (is_query) x.store(query, octets, type);
+  else destination.store(x, octets, type, p.steps.prefix + token.index, is_rehearsal);
 }
 
 RTC_FN void move_prefix(const BlockInputParams& p, u32 thread) {
@@ -128,7 +132,7 @@ RTC_FN void move_prefix(const BlockInputParams& p, u32 thread) {
   LoadedSlice values;
   values.load(at(destination.side.prefix, sequence, slot, destination.head), octets, false);
   const HalfType type(p.dtype);
-  destination.store(Slice::of([&](int n) { return values.halves(n, type); }), octets, type, slot);
+  destination.store(Slice::of([&](int n) { return values.halves(n, type); }), octets, type, slot, false);
 }
 
 // Attention answers a length of 0 with zeros, and a negative one with NaN.
@@ -146,11 +150,14 @@ RTC_FN void write_lengths(const BlockInputParams& p, u32 sequence) {
 
 RTC_LEAN_KERNEL(block_input, BlockInputParams, kWarps, 88) {
   u32 thread = warp_in_grid<kWarps>() * kLanes + lane();
-  follow_previous_kernel();
-  if (thread < p.token_threads) {  // with a constant type, each conversion is one instruction
-    if (p.dtype == Dtype::bf16) return move_token(p, thread, HalfType(Dtype::bf16));
-    return move_token(p, thread, HalfType(Dtype::fp16));
-  }
+  admit_next_kernel();
+  rehearse_and_wait(p.rehearses, [&](bool is_rehearsal) {
+    if (thread >= p.token_threads) return;
+    // With a constant type, each conversion is one instruction.
+    if (p.dtype == Dtype::bf16) move_token(p, thread, HalfType(Dtype::bf16), is_rehearsal);
+    else move_token(p, thread, HalfType(Dtype::fp16), is_rehearsal);
+  });
+  if (thread < p.token_threads) return;
   thread -= p.token_threads;
   if (thread < p.prefix_threads) return move_prefix(p, thread);
   thread -= p.prefix_threads;

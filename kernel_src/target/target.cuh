@@ -91,4 +91,16 @@ RTC_FN void guess_and_follow(FindWork find_work, PrefetchStart prefetch_start) {
   }
 }
 
+// A short kernel after a long one spends most of its time fetching its own instructions. So if it `rehearses`, it
+// first calls work(true), which must store nothing. Then it waits for the previous kernel, and calls work(false).
+template <class Work>
+RTC_FN void rehearse_and_wait(bool rehearses, Work work) {
+#pragma unroll 1
+  for (bool is_rehearsal = kDependentLaunch && rehearses;; is_rehearsal = false) {
+    if (!is_rehearsal) wait_for_previous_kernel();
+    work(is_rehearsal);
+    if (!is_rehearsal) return;
+  }
+}
+
 }  // namespace rtc

@@ -19,6 +19,7 @@ from rtc_attn.launch.tokens import MAX_THREADS, tokens_params
 from rtc_attn.problems import MAX_LENGTH, Attention, Hints, Packing, Scaled
 from rtc_attn.views import View
 
+RESIDENT_THREADS = 640  # of the input kernel, on a processor
 _NO_STAGE: OutputStage[View] = OutputStage(None, None, 1.0, False, Rounding())
 
 
@@ -93,6 +94,7 @@ def _launch_input(program: Program, problem: BlockAttention[View], scratch: _Scr
         )
 
     tops = program.scratch(Dtype.fp32, count, 2 * kv_heads) if problem.finds_scales and problem.has_prompts else None
+    is_one_wave = threads <= program.chip.processors * RESIDENT_THREADS
     params = block_params.BlockInputParams(
         token_threads=token_threads,
         prefix_threads=prefix_threads,
@@ -105,6 +107,7 @@ def _launch_input(program: Program, problem: BlockAttention[View], scratch: _Scr
         dtype=scratch.q.dtype,
         scaling=Scaling.multiply if problem.quant_scales else Scaling.divide,
         largest=attention.k.values.dtype.largest,
+        rehearses=is_one_wave and tops is None,
         only_measures=False,
         updates_qkv=projections.is_updated,
         hides_new_key=scratch.hides_new_key,

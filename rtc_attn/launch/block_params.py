@@ -71,6 +71,7 @@ class BlockInputParams:
     dtype: Dtype  # the working type
     scaling: Scaling
     largest: F32  # of the cache's type
+    rehearses: I32  # its tokens, while the kernel before it still runs
     only_measures: I32
     updates_qkv: I32
     hides_new_key: I32  # from the attention over the cache
