@@ -169,6 +169,13 @@ class Shares:
     task_cost: int
     cut_cost: int = 0
 
+    def useful_parts(self, tasks: int, tiles: int) -> int:
+        """How many get work. It never falls as `tiles` grows."""
+        parts = max(tasks, 1)
+        while parts < self.parts and parts**2 * self.cut_cost < 256 * (tiles + tasks * self.task_cost):
+            parts *= 2
+        return min(parts, self.parts, max(tiles, tasks, 1))
+
 
 @dataclass(frozen=True)
 class PlanDecode(Generic[A]):

@@ -23,6 +23,7 @@ from rtc_attn.problems import Attention, Shares
 from rtc_attn.views import View
 
 TASK_COST = 2  # in tiles of each warp
+JOINED_CUT_COST = 64  # in 256ths of a tile
 ROWS_A_JOINED_PIECE = 4  # a block may get one piece for this many query rows of a column
 SHORT_ROW_BYTES = 128
 UNCUT_BYTES = 512 << 10  # that a block reads in the time that a cut and its merge take; half if few blocks have work
@@ -58,7 +59,7 @@ def shares_for(chip: Chip, spec: DecodeSpec, columns: int, tasks: int) -> Shares
     if not _joins_warps(chip, spec, columns, tasks):
         return Shares(even_parts(room, tasks, cuts_evenly=False), room, spec.tiles.keys, TASK_COST)
     parts = even_parts(chip.processors // columns, tasks, cuts_evenly=True)
-    return Shares(parts, room, spec.tiles.keys, TASK_COST * spec.warps)
+    return Shares(parts, room, spec.tiles.keys, TASK_COST * spec.warps, JOINED_CUT_COST)
 
 
 def divide(chip: Chip, spec: DecodeSpec, problem: Attention[View], batch: params.Batch, columns: int) -> Division:

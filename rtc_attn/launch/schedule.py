@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from rtc_attn import problems
 from rtc_attn.dtypes import Dtype
@@ -45,9 +46,10 @@ def fixed_schedule(batch: params.Batch, splits: int) -> params.Schedule:
 
 
 def balanced_schedule(batch: params.Batch, shares: problems.Shares, plan: View | None) -> params.Schedule:
-    """A plan's tasks are whole sequences."""
+    """A plan's tasks are whole sequences. Parts that no lengths could give work are not launched."""
     fits = plan is not None and plan.shape[0] == shares.room + 1 and batch.tasks == batch.sequences
-    return _equal_costs(shares, plan if fits else None)
+    parts = shares.useful_parts(batch.tasks, batch.tasks * ceil_div(longest_task(batch), shares.tile_keys))
+    return _equal_costs(replace(shares, parts=parts), plan if fits else None)
 
 
 def _equal_costs(shares: problems.Shares, plan: View | None) -> params.Schedule:

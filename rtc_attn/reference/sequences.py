@@ -96,10 +96,7 @@ def plan_decode(problem: PlanDecode[Array]) -> None:
     tiles = [-(-len(sequence.keys) // shares.tile_keys) for sequence in sequences(problem.batch)]
     costs = np.array([*tiles, 0]) + shares.task_cost
     starts = np.cumsum([0, *costs[:-1]])
-    total, parts = int(starts[-1]), max(len(tiles), 1)
-    while parts < shares.parts and parts**2 * shares.cut_cost < 256 * total:
-        parts *= 2
-    parts = min(parts, shares.parts, max(sum(tiles), len(tiles), 1))
+    total, parts = int(starts[-1]), shares.useful_parts(len(tiles), sum(tiles))
     spent = np.minimum(np.arange(len(problem.cuts)) * total // parts, total)
     tasks = np.searchsorted(starts, spent, side="right") - 1
     into = spent - starts[tasks]
