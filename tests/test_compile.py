@@ -136,8 +136,9 @@ def test_benchmarked_and_helper_kernels_do_not_spill(target):
 @on_main_targets(BENCHMARKED_PREFILL, lambda s: f"{s.dtype}-{s.head_dim}-{s.v_dim}")
 def test_benchmarked_prefill_does_not_spill(target, row):
     plain = [spec for spec in prefill_specs(TARGETS[target], row) if spec.rules is Rules.plain]
-    used = assert_fits(plain[-1])  # the last multiplies e4m3 where the chip can
-    assert used.spilled == 0, used
+    last = plain[-1]  # it multiplies e4m3 or is tall, where the chip can
+    for spec in {last, replace(last, tall=False)}:
+        assert assert_fits(spec).spilled == 0, spec.label
 
 
 @pytest.mark.parametrize("target", MAIN_TARGETS)
@@ -151,8 +152,9 @@ def test_benchmarked_mla_does_not_spill(target, row):
     plain = MlaShape(Dtype.bf16, row.kv_dtype, row.kv_dtype, LATENT_DIM, ROPE_DIM, LATENT_DIM)
     (shape,) = packed_shapes(Dtype.bf16)[row.kv_format] if row.kv_format else [plain]
     run_rows = row.heads * (1 if row.topk else row.q_len)
-    used = assert_fits(mla_spec(Chip(TARGETS[target], 1), shape, run_rows, sparse=bool(row.topk)))
-    assert used.spilled == 0, used
+    spec = mla_spec(Chip(TARGETS[target], 1), shape, run_rows, sparse=bool(row.topk))
+    for form in {spec, spec.small_form or spec}:
+        assert assert_fits(form).spilled == 0, form.label
 
 
 @on_main_targets(dict.fromkeys(row.layer.dtype for row in PROLOGS.values()))

@@ -88,6 +88,12 @@ def prefill(backend, size, dtype=BF16, kv_dtype=None, head_dim=128, **keywords):
     return placed(backend, rtc_attn.attention, q, k, v, causal=True, return_lse=True, **keywords), []
 
 
+@launches("prefill_hopper")
+def tall_prefill(backend, size):
+    q, k, v = (noise(seed, size(1, 3), size(1030, 3000), heads, 128) for seed, heads in enumerate((size(4, 16), 1, 1)))
+    return placed(backend, rtc_attn.attention, q, k, v, causal=True, return_lse=True), []
+
+
 @launches("summarize_mask", "prefill_hopper", "merge_states")
 def masked(backend, size):
     keys, heads, head_dim = size(600, 40_000), size(2, 16), size(64, 128)
@@ -111,6 +117,13 @@ def mla(backend, size, kv_dtype=BF16):
     q = noise(0, len(lengths), size(16, 128 if kv_dtype == BF16 else 16), 576)
     cache = noise(1, size(4, 128), 64, 576, dtype=kv_dtype)
     return placed(backend, rtc_attn.mla_attention, q, cache, table, lengths, scale=SCALE, return_lse=True), []
+
+
+@launches("mla")
+def small_mla(backend, size):
+    table, lengths = ragged_batch(size(2, 8), size(100, 900), 64, 16)
+    arrays = noise(0, len(lengths), 16, 576), noise(1, 16, 64, 576), table, lengths
+    return placed(backend, rtc_attn.mla_attention, *arrays, scale=SCALE, return_lse=True), []
 
 
 @launches("mla_hopper", "merge_pieces")

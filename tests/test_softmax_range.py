@@ -41,6 +41,17 @@ def test_a_sharp_softmax_in_fp8(any_schedule):
     oracle.assert_lse_close(lse[0, :, 0], np.logaddexp.reduce(logits, axis=1))
 
 
+@pytest.mark.parametrize(("drift", "error"), [(0, 0), (40, 0), (-15, 0), (-200, 1e-6)])
+def test_fp8_gives_the_same_result_without_the_lse(device, drift, error):
+    """Hopper then leaves most weights out of the exact sums. Those also limit how far a reference falls, so logits
+    that `drift` far down from the first key to the last are rounded differently."""
+    q, k, v = (normal(1, tokens, 1, 128, dtype=E4M3) for tokens in (70, 2500, 2500))
+    q[..., 0], k[0, :, 0, 0] = 8, np.linspace(0, drift, 2500) * 128**0.5 / 8
+    keywords = {"num_splits": 1, "out_dtype": "fp32"}
+    out, _ = device.call(attention, q, k, v, return_lse=True, **keywords)
+    assert np.abs(device.call(attention, q, k, v, **keywords) - out).max() <= error
+
+
 @pytest.mark.parametrize("strong_key", [0, 1000])
 def test_a_strong_key_does_not_flush_the_fp8_weights_of_many_weak_ones(any_schedule, strong_key):
     """Each weak key has 2^-19 of the strong one's weight, below the range of e4m3. Only they have a value."""

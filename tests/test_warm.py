@@ -150,7 +150,9 @@ def test_the_defaults_cover_flash_attention_and_the_small_operations(arch, warme
     defaults = warmed("compile", "--warm", "--arch", arch)
     assert picked(arch, *calls) <= defaults
     masked = {spec for spec in defaults if isinstance(spec, PrefillSpec) and spec.masked}
-    assert len(defaults - masked - set(helper_specs(TARGETS[arch]))) <= 110  # at over a second each
+    tall = {spec for spec in defaults if isinstance(spec, PrefillSpec) and spec.tall}
+    assert len(defaults - masked - tall - set(helper_specs(TARGETS[arch]))) <= 110  # at over a second each
+    assert len(tall) <= 4
     assert len(masked) == 3 * 4  # for two dtypes and two head sizes
 
 

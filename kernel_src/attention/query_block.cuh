@@ -109,9 +109,9 @@ struct QueryBlock {
 
   // Of the tile's block of 16 keys.
   template <class Scales>
-  RTC_FN WideMma::C weigh(const Scores& s, int block, const Scales& scales) const {
+  RTC_FN WideMma::C weigh(const Scores& s, int block, const Scales& scales, bool is_summed = true) const {
     WideMma::C weights[1] = {s[block]};
-    update(weights, [&](float x, int c, int) { return softmax.weigh(x, c, unit); });
+    update(weights, [&](float x, int c, int) { return softmax.weigh(x, c, unit, is_summed); });
     if (scales_values()) update(weights, [&](float x, int, int row) { return x * scales.v[16 * block + row]; });
     return weights[0];
   }

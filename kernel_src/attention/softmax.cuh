@@ -87,9 +87,9 @@ struct OnlineSoftmax {
   }
 
   // The weight of the logit score * unit.
-  RTC_FN float weigh(float score, int c, float unit = 1) {
+  RTC_FN float weigh(float score, int c, float unit = 1, bool is_summed = true) {
     const float weight = fast_exp2(fmaf(score, unit, -reference[c]));
-    sum[c] += weight;
+    if (is_summed) sum[c] += weight;
     return weight;
   }
 

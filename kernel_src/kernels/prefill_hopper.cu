@@ -35,7 +35,6 @@ struct Consumer {
   Turns<kConsumers> turns{warp / 4};
   u32 item = 0, n = 0;  // the item and the tile whose scores were started last
 
-  WideMma::B q[kHoldsQueries ? QTile::kSteps : 1];
   WideMma::C s[kTileKeys / 16];
   WideMma::B weights[kWeightSteps];
   WideMma::C total[kTotalBlocks];  // P V of all tiles so far, less what is in the bank
@@ -47,13 +46,6 @@ struct Consumer {
 
   RTC_FN void start_item() {
     smem.q_ring.wait_for_data(item);
-    if constexpr (kHoldsQueries) {
-#pragma unroll
-      for (int step = 0; step < QTile::kSteps; ++step)
-        q[step] = WideMma::load_b(smem.q[item % kQueryStages], 16 * warp, 32 * step);
-      pin(q);
-      smem.q_ring.release(item);
-    }
     smem.k_ring.wait_for_data(n);
   }
 
@@ -64,8 +56,7 @@ struct Consumer {
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < QTile::kSteps; ++step)
-      if constexpr (kHoldsQueries) Product::start<kDtype, false>(s[0].v, q[step].r, keys.along(step), step > 0);
-      else Product::start<kDtype, false>(s[0].v, queries.along(step), keys.along(step), step > 0);
+      Product::start<kDtype, false>(s[0].v, queries.along(step), keys.along(step), step > 0);
     wgmma_commit();
   }
 
@@ -74,7 +65,7 @@ struct Consumer {
     const MaskStage& masked = smem.masks[kMasked ? n % kStages : 0];
     const int next = kMasked ? masked.next_key : key + kTileKeys;
     pin(s);
-    if (!kHoldsQueries && next == end) smem.q_ring.release(item);
+    if (next == end) smem.q_ring.release(item);
     if constexpr (!kExtras && !kMasked) smem.k_ring.release(n);
     block.apply_rules(s, key, scales());
     if constexpr (kMasked) masked.mask.hide(block.scores(s, key));
@@ -82,22 +73,25 @@ struct Consumer {
     return next;
   }
 
-  RTC_FN void weigh(const Block& block) {
+  RTC_FN void weigh(const Block& block, bool is_summed = true) {
 #pragma unroll
     for (int step = 0; step < kWeightSteps; ++step)
       if constexpr (kFp8Weights) {
-        const WideMma::C first = block.weigh(s, 2 * step, scales());
-        weights[step] = to_e4m3_operand(first, block.weigh(s, 2 * step + 1, scales()));
+        const WideMma::C first = block.weigh(s, 2 * step, scales(), is_summed);
+        weights[step] = to_e4m3_operand(first, block.weigh(s, 2 * step + 1, scales(), is_summed));
       } else {
         weights[step] = WideMma::to_b<kWeightType>(block.weigh(s, step, scales()));
       }
     pin(weights);
   }
 
-  // Weighs with the references that there are, and returns whether that will do.
+  // Weighs with the references that there are, and returns whether that will do. In FP8 only the LSE needs the
+  // exact sum of all weights: that of the other tiles is near enough to limit the fall of a reference.
   RTC_FN bool guess(const Block& block) {
     if (block.scales_values()) return false;
-    return block.softmax.try_without_preparing([&] { weigh(block); }, [&](int c) { return any_saturated(weights, c); });
+    const bool needs_sums = !kFp8Weights || p.output.lse.data || p.output.sinks.data;
+    const auto weigh_tile = [&] { needs_sums ? weigh(block) : weigh(block, false); };
+    return block.softmax.try_without_preparing(weigh_tile, [&](int c) { return any_saturated(weights, c); });
   }
 
   // P V of tile n - 1.

@@ -11,6 +11,7 @@ namespace rtc {
 constexpr bool kFp8Weights = kWeightType == Dtype::fp8_e4m3;  // and values; q and K may be FP8 without them
 constexpr Dtype kStoredValueType = kWeightType == kDtype ? kKvDtype : kWeightType;
 constexpr bool kExtras = kRules != Rules::plain;
+constexpr bool kHasNextQueries = kQueryStages > 1;
 constexpr int kRows = 64 * kConsumers;
 constexpr int kConsumerWarps = 4 * kConsumers;
 constexpr int kItemSlots = 4;

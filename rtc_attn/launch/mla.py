@@ -9,7 +9,7 @@ from rtc_attn.dtypes import Dtype
 from rtc_attn.launch import mla_params, operands, params, row_params
 from rtc_attn.launch.attention import check_cache
 from rtc_attn.launch.mla_inputs import readable
-from rtc_attn.launch.mla_schedule import dense_tasks, list_tasks, mla_spec, schedule_of
+from rtc_attn.launch.mla_schedule import dense_tasks, is_small, list_tasks, mla_spec, schedule_of
 from rtc_attn.launch.mla_specs import MlaShape, MlaSpec
 from rtc_attn.launch.params import Tensor, divisor, tensor
 from rtc_attn.launch.program import Program
@@ -62,6 +62,9 @@ def _launch(program: Program, problem: Mla[View]) -> None:
     spec = mla_spec(program.chip, shape, run_rows, is_sparse, extras)
     columns = runs * ceil_div(run_rows, spec.rows)
     schedule = schedule_of(program.chip, spec, problem, batch, columns)
+    if (small := spec.small_form) and run_rows <= small.rows and not problem.batch_invariant:
+        program.alternatives += [spec, small]
+        spec = small if is_small(batch, schedule.parts) else spec  # with the same shares, so that a plan still fits
 
     piece = (batch.q_len, heads, shape.v_dim)
     keeps_tasks_whole = problem.max_logits is not None  # which the merge does not know

@@ -16,6 +16,7 @@ MAX_WAVES = 4
 TASK_COST = 10  # in tiles
 MAX_CUT_COST = 2**16  # a partial row costs about a 256th of a tile; the limit keeps the kernels' sums in range
 UNCUT_KEYS = 256  # that a block takes in the time of an empty merge. Every four rows to merge add one
+SHORT_SHARE_KEYS = 256
 INVARIANT_PARTIAL_ROWS = 512  # of a sequence; each takes 2 KB of scratch
 
 
@@ -69,3 +70,8 @@ def schedule_of(chip: Chip, spec: MlaSpec, problem: Mla[View], batch: params.Bat
     else:
         return balanced_schedule(batch, shares, problem.plan)
     return fixed_schedule(batch, splits)
+
+
+def is_small(batch: params.Batch, parts: int) -> bool:
+    """Whether the arrays' sizes show that a share is a few tiles of one task."""
+    return batch.tasks <= parts and batch.tasks * longest_task(batch) <= parts * SHORT_SHARE_KEYS

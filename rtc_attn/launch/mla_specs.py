@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rtc_attn.dtypes import Dtype
 from rtc_attn.launch.targets import Target
@@ -73,6 +73,12 @@ class MlaSpec:
         return self.shape.can_keep_bytes and self.rows == 16 and not self.extras
 
     @property
+    def small_form(self) -> MlaSpec | None:
+        """For a few rows and tiles. The warp-level kernel starts and ends sooner than Hopper's."""
+        is_plain = not (self.sparse or self.extras or self.shape.is_widened)
+        return replace(self, rows=16) if self.is_hopper and is_plain else None
+
+    @property
     def kernel(self) -> str:
         return "mla_hopper" if self.is_hopper else "mla"
 
@@ -129,7 +135,8 @@ def row_choices(target: Target, shape: MlaShape) -> tuple[int, ...]:
 def mla_specs(target: Target, shape: MlaShape) -> list[MlaSpec]:
     """Every kernel that some call with this shape may pick."""
     flags = [(sparse, extras) for sparse in (False, True) for extras in (False, True)]
-    return [MlaSpec(target, shape, rows, *pair) for rows in row_choices(target, shape) for pair in flags]
+    specs = [MlaSpec(target, shape, rows, *pair) for rows in row_choices(target, shape) for pair in flags]
+    return [small for spec in specs if (small := spec.small_form)] + specs
 
 
 def _notes_bytes(spec: MlaSpec, keys: int) -> int:

@@ -13,7 +13,7 @@ from rtc_attn.launch.program import Program
 from rtc_attn.launch.rows import launch_merge_states
 from rtc_attn.launch.specs import PrefillShape, PrefillSpec
 from rtc_attn.launch.tiles import ceil_div
-from rtc_attn.problems import MASK_BLOCK, Attention, MergeStates, Packing
+from rtc_attn.problems import MASK_BLOCK, Attention, Batch, MergeStates, Packing
 from rtc_attn.views import View
 
 CACHED_BYTES = 16 << 20  # of K and V in use at a time. An H100's L2 is two halves of 25 MB, and both may hold a line.
@@ -28,6 +28,9 @@ def launch_prefill(program: Program, problem: Attention[View], short_tokens: int
     q, k, v = problem.q.values, problem.k.values, problem.v.values
     shape = PrefillShape(q.dtype, k.dtype, k.shape[3], v.shape[3], problem.variant.code if problem.variant else None)
     spec = PrefillSpec(program.chip.target, shape, _rules(problem), bool(problem.value_q), bool(problem.column_mask))
+    if (tall := spec.tall_form) and not problem.batch_invariant:
+        program.alternatives += [spec, tall]
+        spec = tall if _is_large(program, problem, tall.tiles.rows) else spec
     column_mask = summarized_mask(program, problem, spec.tiles.keys)
     box_keys = _box_keys(spec, problem)
     tiling = _plan(program, spec, problem, short_tokens, box_keys if problem.block_table else 1)
@@ -68,13 +71,30 @@ def _rules(problem: Attention[View]) -> Rules:
     return Rules.extras if operands.has_extras(problem) or problem.q.per_token or problem.value_q else Rules.plain
 
 
+def _typical_q_len(batch: Batch[View]) -> int:
+    return batch.q_len if batch.packing is Packing.batched else ceil_div(batch.q_rows, max(batch.sequences, 1))
+
+
+def _is_large(program: Program, problem: Attention[View], rows: int) -> bool:
+    """Whether tiles of so many rows lose little in the last round of items, at a sequence's end and on its diagonal."""
+    batch, heads, q_len = problem.batch, problem.out.shape[2], _typical_q_len(problem.batch)
+    tile_tokens = rows // _packed_heads(problem, heads // problem.k.values.shape[2], rows, q_len)
+    rounds = batch.sequences * q_len * heads / rows / program.chip.processors
+    keys = min(_most_keys(problem), sum(batch.window) + 1)
+    return rounds >= 4 and q_len >= 8 * tile_tokens and keys >= max(16 * tile_tokens, 1024)
+
+
+def _most_keys(problem: Attention[View]) -> int:
+    return min(problem.batch.max_slots, problem.hints.longest_k or problem.batch.max_slots)
+
+
 def _plan(
     program: Program, spec: PrefillSpec, problem: Attention[View], short_tokens: int, key_alignment: int
 ) -> params.Tiling:
     batch, k, v = problem.batch, problem.k.values, problem.v.values
     heads, kv_heads = problem.q.values.shape[2], k.shape[2]
     is_packed = batch.packing is not Packing.batched
-    q_len = ceil_div(batch.q_rows, max(batch.sequences, 1)) if is_packed else batch.q_len
+    q_len = _typical_q_len(batch)
     packed_heads = _packed_heads(problem, heads // kv_heads, spec.tiles.rows, q_len)
     tile_tokens = spec.tiles.rows // packed_heads
     fewest_tiles = ceil_div(batch.q_rows, tile_tokens) if is_packed else batch.sequences * ceil_div(q_len, tile_tokens)
@@ -136,7 +156,7 @@ def _packed_heads(problem: Attention[View], gqa_ratio: int, rows: int, q_len: in
 def _splits(problem: Attention[View], items: int, resident: int, tile_keys: int, q_len: int) -> int:
     """Into how many parts to cut the keys of each query tile, so that few tiles still fill the chip."""
     batch, hints = problem.batch, problem.hints
-    keys = min(batch.max_slots, hints.longest_k or batch.max_slots, sum(batch.window) + tile_keys)
+    keys = min(_most_keys(problem), sum(batch.window) + tile_keys)
     tiles = max(ceil_div(keys, tile_keys), 1)
     if problem.batch_invariant or hints.num_splits:
         return 1 if problem.batch_invariant else min(hints.num_splits, tiles, MAX_SPLITS)

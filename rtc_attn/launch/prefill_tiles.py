@@ -57,13 +57,21 @@ def warp_tiles(
     raise ValueError(f"head sizes of {head_dim} and {v_dim} do not fit the shared memory of {target.name}")
 
 
-def hopper_tiles(target: Target, dtype: Dtype, head_dim: int, v_dim: int, rules: Rules, masked: bool) -> PrefillTiles:
+def may_be_tall(dtype: Dtype, head_dim: int, v_dim: int) -> bool:
+    """Whether Hopper has room for a third consumer that it does not always take. Each tile of keys then serves half
+    as many rows again, which saves traffic from L2 and so power."""
+    return dtype.itemsize == 2 and 64 < max(head_dim, v_dim) <= 128
+
+
+def hopper_tiles(
+    target: Target, dtype: Dtype, head_dim: int, v_dim: int, rules: Rules, masked: bool, tall: bool
+) -> PrefillTiles:
     weights = weight_dtype(dtype, v_dim)
     is_fp8, extras = weights.itemsize == 1, rules is not Rules.plain
     k_row, v_row = _row_bytes(dtype, head_dim), _row_bytes(weights, v_dim)
     width = round_up(v_dim, 16) + 8 * is_fp8  # in FP8, V gains channels of ones
     # With such short rows the exponentials take as long as the products, and a third consumer helps to hide them.
-    consumers = 3 if max(k_row, v_row) <= 128 and not (extras or masked) else 2
+    consumers = 3 if tall or (max(k_row, v_row) <= 128 and not (extras or masked)) else 2
     rows = 64 * consumers
 
     def registers(keys: int) -> int:  # of scores, weights and results
@@ -79,8 +87,7 @@ def hopper_tiles(target: Target, dtype: Dtype, head_dim: int, v_dim: int, rules:
     sizes = range(64 if rules is Rules.dense else 128, 0, -32 // weights.itemsize)
     choices = [n for n in sizes if not masked or MASK_BLOCK % n == 0]
     keys = next(n for n in choices if registers(n) <= budget and size(n, 2, 1) <= target.shared_bytes)
-    holds_queries = registers(keys) + head_dim * dtype.itemsize // 8 <= budget
-    query_stages = 2 if not holds_queries and size(keys, 2, 2) <= target.shared_bytes else 1
+    query_stages = 2 if size(keys, 2, 2) <= target.shared_bytes else 1
     stages = max(n for n in (2, 3, 4) if size(keys, n, query_stages) <= target.shared_bytes)
     guesses = k_row + v_row <= 640 and rules is not Rules.dense  # longer products hide the search for a maximum
     constants = {
@@ -88,8 +95,6 @@ def hopper_tiles(target: Target, dtype: Dtype, head_dim: int, v_dim: int, rules:
         "kConsumers": consumers,
         "kStages": stages,
         "kQueryStages": query_stages,
-        "kHoldsQueries": holds_queries,
-        "kHasNextQueries": holds_queries or query_stages > 1,
         "kGuesses": guesses,
         "kProducerRegisters": 32 if consumers == 3 else 40,
         "kConsumerRegisters": 160 if consumers == 3 else 232,

@@ -33,6 +33,7 @@ class Program:
     launches: list[Launch] = field(default_factory=list)
     scratch_bytes: int = 0
     related: list[Spec] = field(default_factory=list)  # not launched, but a record of the call should name them
+    alternatives: list[Spec] = field(default_factory=list)  # that other sizes pick, to be built by the first call
 
     def scratch(self, dtype: Dtype, *shape: int) -> View:
         """A dense temporary, holding junk. All of a call's temporaries share one allocation."""

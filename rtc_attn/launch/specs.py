@@ -9,7 +9,7 @@ from rtc_attn.dtypes import HALVES, Dtype
 from rtc_attn.launch import block_params, prolog_params, row_params
 from rtc_attn.launch.mla_specs import MAX_ROPE_DIM, MlaShape, MlaSpec, mla_specs
 from rtc_attn.launch.params import Rules
-from rtc_attn.launch.prefill_tiles import PrefillTiles, fits_hopper, hopper_tiles, warp_tiles
+from rtc_attn.launch.prefill_tiles import PrefillTiles, fits_hopper, hopper_tiles, may_be_tall, warp_tiles
 from rtc_attn.launch.projection_specs import ProjectionShape, ProjectionSpec, projection_specs
 from rtc_attn.launch.targets import Target
 from rtc_attn.launch.tiles import DecodeTiles, decode_tiles, query_row_choices
@@ -137,6 +137,13 @@ class PrefillSpec:
     rules: Rules
     value_query: bool = False
     masked: bool = False  # by a column mask
+    tall: bool = False  # with more rows a tile, for large calls
+
+    @property
+    def tall_form(self) -> PrefillSpec | None:
+        s, is_plain = self.shape, self.rules is Rules.plain and not self.masked
+        has_one = self.is_hopper and is_plain and may_be_tall(s.dtype, s.head_dim, s.v_dim)
+        return replace(self, tall=True) if has_one else None
 
     @property
     def is_hopper(self) -> bool:
@@ -150,7 +157,7 @@ class PrefillSpec:
     def tiles(self) -> PrefillTiles:
         s = self.shape
         if self.is_hopper:
-            return hopper_tiles(self.target, s.dtype, s.head_dim, s.v_dim, self.rules, self.masked)
+            return hopper_tiles(self.target, s.dtype, s.head_dim, s.v_dim, self.rules, self.masked, self.tall)
         return warp_tiles(self.target, s.head_dim, s.v_dim, self.rules, self.value_query, self.masked)
 
     @property
@@ -164,7 +171,7 @@ class PrefillSpec:
     @property
     def label(self) -> str:
         s, options = self.shape, f" {self.rules.name}" * (self.rules is not Rules.plain) + " qv" * self.value_query
-        options += " masked" * self.masked + _mention(s.variant)
+        options += " masked" * self.masked + " tall" * self.tall + _mention(s.variant)
         return f"{self.kernel} q={s.dtype} kv={s.kv_dtype} head_dim={s.head_dim}/{s.v_dim}{options}"
 
     def constants(self) -> dict[str, int]:
@@ -239,6 +246,8 @@ def prefill_specs(target: Target, shape: PrefillShape) -> list[Spec]:
     specs: list[Spec] = [PrefillSpec(target, wide, rules, masked=on) for on in (True, False) for rules in choices]
     if shape.variant:
         return specs
+    if tall := PrefillSpec(target, wide, Rules.plain).tall_form:
+        specs.append(tall)
     may_be_fp8 = wide.dtype is Dtype.bf16 and shape.kv_dtype is Dtype.fp8_e4m3
     if may_be_fp8 and fits_hopper(target, shape.head_dim, shape.v_dim):
         specs += [PrefillSpec(target, replace(shape, dtype=shape.kv_dtype), rules) for rules in Rules]

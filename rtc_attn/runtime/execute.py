@@ -30,7 +30,7 @@ class Executable:
         # this one builds the others too.
         by_reach = sorted(program.launches[::-1], key=lambda launch: _REACH.index(type(launch.spec)))
         if isinstance(gpu, CupyGpu):
-            gpu.load(launch.spec for launch in by_reach)
+            gpu.load([*(launch.spec for launch in by_reach), *program.alternatives])
         launchers = {id(launch): gpu.launcher(launch.spec, launch.blocks) for launch in by_reach}
         self._specs = dict.fromkeys(launch.spec for launch in program.launches)
         self._steps = []

@@ -1,0 +1,146 @@
+"""On Hopper a call's size picks between two kernels, for prefill and for MLA of few heads.
+
+The other tests' inputs are small. Here they also go to the kernels of large calls.
+"""
+
+import importlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import rtc_attn
+from rtc_attn import Kernels
+from rtc_attn.dtypes import Dtype
+from rtc_attn.launch.program import Chip, Program
+from rtc_attn.launch.targets import TARGETS
+from rtc_attn.ops.arguments import Arguments
+from rtc_attn.views import Address, View
+from tests import decode_cases, mla_cases, prefill_cases
+from tests.backends import make_backend
+from tests.test_prefill import run_into_junk
+from tests.test_prefill_large import noise
+from tests.test_properties import failure_of
+
+OPERATIONS = {
+    name: importlib.import_module(f"rtc_attn.ops.{name}")._OPERATION
+    for name in ("attention", "paged_attention", "mla_attention")
+}
+GPU = pytest.param("cupy", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["emulated-sm_90a", GPU])
+def hopper(request):
+    backend = make_backend(request.param)
+    if not backend.gpu.chip.target.wgmma:
+        pytest.skip("only Hopper has two forms")
+    return backend
+
+
+@pytest.fixture
+def unprepared(monkeypatch):
+    for operation in OPERATIONS.values():
+        monkeypatch.setitem(vars(operation), "_prepared", {})
+
+
+@pytest.fixture
+def as_if_large(monkeypatch, unprepared):
+    monkeypatch.setattr("rtc_attn.launch.prefill._is_large", lambda *_: True)
+    monkeypatch.setattr("rtc_attn.launch.mla.is_small", lambda *_: False)
+
+
+def on_gpu_or_named(cases, *names):
+    assert {case.name for case in cases} >= set(names)
+    runs = [pytest.param("cupy", case, id=f"cupy-{case.name}", marks=pytest.mark.gpu) for case in cases]
+    runs += [pytest.param("emulated-sm_90a", c, id=f"emulated-{c.name}") for c in cases if c.name in names]
+    return pytest.mark.parametrize(("hopper", "case"), runs, indirect=["hopper"])
+
+
+def labels_of(function, *args):
+    return " ".join(kernel.label for kernel in Kernels.of_call(function, *args))
+
+
+def is_plain(case):
+    has_extras = (
+        case.arrays.keys() - {"sinks"} or "softcap" in case.options or "token" in (case.kv_scales, case.q_scales)
+    )
+    return not has_extras and "batch_invariant" not in case.options
+
+
+TALL_CASES = [
+    replace(case, dims=(128, 128)) for case in prefill_cases.CASES if is_plain(case) and max(case.dims) <= 128
+]
+
+
+@pytest.mark.parametrize("kind", [decode_cases.Inputs, prefill_cases.UnpagedInputs], ids=["paged", "unpaged"])
+@on_gpu_or_named(TALL_CASES, "llama", "gqa 7 and block 53", "packed with window and padding", "block 24")
+def test_tall_prefill(hopper, as_if_large, case, kind):
+    inputs = kind(case)
+    assert " tall" in labels_of(lambda: inputs.check(*run_into_junk(inputs, hopper)))
+
+
+@on_gpu_or_named([case for case in mla_cases.DENSE if case.heads[0] <= 16], "one long sequence", "three splits")
+def test_few_heads_of_mla(hopper, as_if_large, case):
+    inputs = mla_cases.Inputs(case)
+    inputs.check(*inputs.run(hopper, out=inputs.blank_out()))
+
+
+@pytest.mark.parametrize("hopper", [GPU], indirect=True)
+@pytest.mark.parametrize("family", ["prefill_128", "prefill_128_fp16", "prefill_128_e4m3", "prefill_fp16_72", "mla"])
+def test_random_cases(hopper, as_if_large, family):
+    assert [failure for seed in range(20) if (failure := failure_of(hopper, family, seed))] == []
+
+
+def program_of(operation, options, **shapes):
+    """On a chip of 132 processors."""
+    chip = Chip(TARGETS["sm_90a"], 132)
+    dtypes = {name: Dtype.bf16 if len(shape) > 2 else Dtype.int32 for name, shape in shapes.items()}
+    given = {name: View.dense(name, dtypes[name], shape, Address(name)) for name, shape in shapes.items()}
+    program = Program(chip)
+    OPERATIONS[operation].launch(program, OPERATIONS[operation].check(Arguments(given, chip), **options))
+    return program
+
+
+def prefill_of(batch, length, kv_heads=8, **options):
+    keys = (batch, length, kv_heads, 128)
+    return program_of("attention", {"causal": True, **options}, q=(batch, length, 32, 128), k=keys, v=keys)
+
+
+def mla_of(batch, length, **options):
+    shapes = {"q": (batch, 16, 576), "kv_cache": (9, 64, 576), "block_table": (batch, length // 64)}
+    return program_of("mla_attention", {"v_dim": 512, "scale": 0.1, **options}, seq_lens=(batch,), **shapes)
+
+
+def main_spec(program):
+    (spec,) = (launch.spec for launch in program.launches if launch.spec.kernel.startswith(("prefill", "mla")))
+    return spec
+
+
+def test_tall_tiles_are_for_many_items_with_many_keys():
+    assert all(main_spec(program).tall for program in (prefill_of(1, 8192), prefill_of(16, 1024)))
+    others = prefill_of(1, 1024), prefill_of(512, 128), prefill_of(4, 2048, 32), prefill_of(1, 8192, window=(128, 0))
+    assert not any(main_spec(program).tall for program in others)
+
+
+@pytest.mark.parametrize("make", [prefill_of, mla_of])
+def test_a_call_of_any_size_loads_the_kernels_of_all_others(make):
+    small, large = make(1, 256), make(64, 8192)
+    assert main_spec(small) != main_spec(large)
+    assert set(small.alternatives) == set(large.alternatives) == {main_spec(small), main_spec(large)}
+
+
+@pytest.mark.parametrize("make", [prefill_of, mla_of])
+def test_with_batch_invariant_no_size_picks_the_kernel(make):
+    assert main_spec(make(1, 256, batch_invariant=True)) == main_spec(make(64, 8192, batch_invariant=True))
+
+
+@pytest.mark.parametrize("hopper", [GPU], indirect=True)
+def test_after_a_small_call_a_large_one_compiles_nothing(hopper, unprepared, empty_cache, monkeypatch):
+    def attend(length):
+        q, keys = noise(0, 1, length, 32, 128), noise(1, 1, length, 8, 128)
+        return labels_of(lambda: hopper.call(rtc_attn.attention, q, keys, keys, seq_lens_k=np.array([length])))
+
+    monkeypatch.setattr(hopper.gpu, "_kernels", {})
+    assert " tall" not in attend(64)
+    monkeypatch.setenv("RTC_ATTN_NO_COMPILE", "1")
+    assert " tall" in attend(4096)
