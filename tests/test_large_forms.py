@@ -106,8 +106,8 @@ def prefill_of(batch, length, kv_heads=8, **options):
     return program_of("attention", {"causal": True, **options}, q=(batch, length, 32, 128), k=keys, v=keys)
 
 
-def mla_of(batch, length, **options):
-    shapes = {"q": (batch, 16, 576), "kv_cache": (9, 64, 576), "block_table": (batch, length // 64)}
+def mla_of(batch, length, q_len=1, **options):
+    shapes = {"q": (batch, q_len, 16, 576), "kv_cache": (9, 64, 576), "block_table": (batch, length // 64)}
     return program_of("mla_attention", {"v_dim": 512, "scale": 0.1, **options}, seq_lens=(batch,), **shapes)
 
 
@@ -119,7 +119,16 @@ def main_spec(program):
 def test_tall_tiles_are_for_many_items_with_many_keys():
     assert all(main_spec(program).tall for program in (prefill_of(1, 8192), prefill_of(16, 1024)))
     others = prefill_of(1, 1024), prefill_of(512, 128), prefill_of(4, 2048, 32), prefill_of(1, 8192, window=(128, 0))
-    assert not any(main_spec(program).tall for program in others)
+    assert not any(main_spec(program).tall for program in (*others, prefill_of(1, 8192, chunk=128)))
+
+
+def test_many_short_prompts_are_not_tall_when_packed():
+    shapes = {"q": (32 * 256, 32, 128), "k": (32 * 256, 4, 128), "v": (32 * 256, 4, 128)}
+    assert not main_spec(program_of("attention", {}, **shapes, cu_seqlens_q=(33,), cu_seqlens_k=(33,))).tall
+
+
+def test_several_tokens_of_mla_load_the_kernel_for_one():
+    assert main_spec(mla_of(1, 256)) in mla_of(1, 256, q_len=2).alternatives
 
 
 @pytest.mark.parametrize("make", [prefill_of, mla_of])

@@ -6,7 +6,7 @@ import pytest
 from rtc_attn import plan_decode
 from rtc_attn.ops import plan_decode as planning
 from tests import mla_cases
-from tests.backends import Reference
+from tests.backends import Emulated, Reference
 from tests.decode_cases import Case, Inputs
 from tests.oracle import BF16, E4M3
 
@@ -130,3 +130,12 @@ def test_an_mla_plan_suits_the_kernel_that_scales_pick(device):
     inputs, plan = mla_cases.Inputs(case), plan_for(device, case.lengths, **MLA_SIZES, num_q_heads=16, kv_dtype=E4M3)
     planned, unplanned = (inputs.run(device, out_dtype="fp32", plan=one)[0] for one in (plan, None))
     np.testing.assert_array_equal(planned, unplanned)
+
+
+def test_a_plan_made_without_the_window_keeps_all_its_parts(launches):
+    """Or the last part would get the work of all those after it."""
+    chip, case = Emulated("sm_90a", processors=132), Case("", lengths=(4000, 4000), options={"window": (2100, 0)})
+    inputs, plan = Inputs(case), plan_for(chip, case.lengths)
+    inputs.check(*inputs.run(chip, plan=plan))
+    busy_parts = np.count_nonzero(chip.get(plan._cuts)[:, 0] < len(case.lengths))
+    assert launches["paged_decode"].schedule.parts >= busy_parts > 200

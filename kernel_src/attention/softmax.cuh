@@ -44,12 +44,12 @@ struct OnlineSoftmax {
   static constexpr int kGain = kWeightType == Dtype::fp16 ? 14 - kSlack : kIsE4m3 ? 8 - kSlack : 0;
 
   // e4m3 spans only 2^17, so one strong key would flush all others. Its reference also falls, towards a tile
-  // that lies kDrop below it, as far as keeps the sums below 2^kDepth.
+  // that lies kDrop below it, as far as keeps `sum` below 2^kDepth.
   static constexpr int kDrop = 6, kDepth = 50;
 
   mutable Team team;
   float reference[kCols];  // weights are 2^(logit - reference)
-  float sum[kCols] = {};   // over this lane's keys, until `finish`
+  float sum[kCols] = {};   // of this lane's summed weights, until `finish`
 
   RTC_FN OnlineSoftmax(Team team = {}) : team(team) {
 #pragma unroll

@@ -62,9 +62,10 @@ def _launch(program: Program, problem: Mla[View]) -> None:
     spec = mla_spec(program.chip, shape, run_rows, is_sparse, extras)
     columns = runs * ceil_div(run_rows, spec.rows)
     schedule = schedule_of(program.chip, spec, problem, batch, columns)
-    if (small := spec.small_form) and run_rows <= small.rows and not problem.batch_invariant:
+    if (small := spec.small_form) and gqa_ratio <= small.rows:
         program.alternatives += [spec, small]
-        spec = small if is_small(batch, schedule.parts) else spec  # with the same shares, so that a plan still fits
+        if run_rows <= small.rows and is_small(batch, schedule.parts) and not problem.batch_invariant:
+            spec = small  # with the same shares, so that a plan still fits
 
     piece = (batch.q_len, heads, shape.v_dim)
     keeps_tasks_whole = problem.max_logits is not None  # which the merge does not know

@@ -13,7 +13,7 @@ from rtc_attn.launch.program import Program
 from rtc_attn.launch.rows import launch_merge_states
 from rtc_attn.launch.specs import PrefillShape, PrefillSpec
 from rtc_attn.launch.tiles import ceil_div
-from rtc_attn.problems import MASK_BLOCK, Attention, Batch, MergeStates, Packing
+from rtc_attn.problems import MASK_BLOCK, MAX_LENGTH, Attention, Batch, MergeStates, Packing
 from rtc_attn.views import View
 
 CACHED_BYTES = 16 << 20  # of K and V in use at a time. An H100's L2 is two halves of 25 MB, and both may hold a line.
@@ -28,9 +28,10 @@ def launch_prefill(program: Program, problem: Attention[View], short_tokens: int
     q, k, v = problem.q.values, problem.k.values, problem.v.values
     shape = PrefillShape(q.dtype, k.dtype, k.shape[3], v.shape[3], problem.variant.code if problem.variant else None)
     spec = PrefillSpec(program.chip.target, shape, _rules(problem), bool(problem.value_q), bool(problem.column_mask))
-    if (tall := spec.tall_form) and not problem.batch_invariant:
+    if tall := spec.tall_form:
         program.alternatives += [spec, tall]
-        spec = tall if _is_large(program, problem, tall.tiles.rows) else spec
+        if _is_large(program, problem, tall.tiles.rows) and not problem.batch_invariant:
+            spec = tall
     column_mask = summarized_mask(program, problem, spec.tiles.keys)
     box_keys = _box_keys(spec, problem)
     tiling = _plan(program, spec, problem, short_tokens, box_keys if problem.block_table else 1)
@@ -80,12 +81,17 @@ def _is_large(program: Program, problem: Attention[View], rows: int) -> bool:
     batch, heads, q_len = problem.batch, problem.out.shape[2], _typical_q_len(problem.batch)
     tile_tokens = rows // _packed_heads(problem, heads // problem.k.values.shape[2], rows, q_len)
     rounds = batch.sequences * q_len * heads / rows / program.chip.processors
-    keys = min(_most_keys(problem), sum(batch.window) + 1)
+    keys = min(_most_keys(problem) if _knows_keys(problem) else q_len, sum(batch.window) + 1, batch.chunk or MAX_LENGTH)
     return rounds >= 4 and q_len >= 8 * tile_tokens and keys >= max(16 * tile_tokens, 1024)
 
 
 def _most_keys(problem: Attention[View]) -> int:
     return min(problem.batch.max_slots, problem.hints.longest_k or problem.batch.max_slots)
+
+
+def _knows_keys(problem: Attention[View]) -> bool:
+    """A table's width or a packed k's size does not show how long the sequences are."""
+    return bool(problem.hints.longest_k) or not (problem.batch.seq_lens or problem.batch.cu_seqlens_k)
 
 
 def _plan(
@@ -165,9 +171,7 @@ def _splits(problem: Attention[View], items: int, resident: int, tile_keys: int,
         merge = MERGE_COST + ITEM_COST * items * splits / resident
         return ceil_div(items * splits, resident) * (ceil_div(tiles, splits) + ITEM_COST) + merge * (splits > 1)
 
-    # Several rounds of items pay only if all are long, and a table's width or a packed k's size does not show that.
-    is_known = hints.longest_k or not (batch.seq_lens or batch.cu_seqlens_k)
-    rounds = 4 if is_known and keys >= 4 * q_len else 1
+    rounds = 4 if _knows_keys(problem) and keys >= 4 * q_len else 1  # several pay only if all items are long
     return min(range(1, max(min(rounds * resident // items, MAX_SPLITS), 1) + 1), key=cost)
 
 

@@ -48,7 +48,8 @@ def fixed_schedule(batch: params.Batch, splits: int) -> params.Schedule:
 def balanced_schedule(batch: params.Batch, shares: problems.Shares, plan: View | None) -> params.Schedule:
     """A plan's tasks are whole sequences. Parts that no lengths could give work are not launched."""
     fits = plan is not None and plan.shape[0] == shares.room + 1 and batch.tasks == batch.sequences
-    parts = shares.useful_parts(batch.tasks, batch.tasks * ceil_div(longest_task(batch), shares.tile_keys))
+    keys = batch.max_slots if fits else longest_task(batch)  # a plan may have been made without the window
+    parts = shares.useful_parts(batch.tasks, batch.tasks * ceil_div(keys, shares.tile_keys))
     return _equal_costs(replace(shares, parts=parts), plan if fits else None)
 
 
