@@ -151,7 +151,7 @@ RTC_FN void write_lengths(const BlockInputParams& p, u32 sequence) {
 RTC_LEAN_KERNEL(block_input, BlockInputParams, kWarps, 88) {
   u32 thread = warp_in_grid<kWarps>() * kLanes + lane();
   admit_next_kernel();
-  rehearse_and_wait(p.rehearses, [&](bool is_rehearsal) {
+  rehearse_and_wait(p.rehearses, [&](bool is_rehearsal) __attribute__((always_inline)) {
     if (thread >= p.token_threads) return;
     // With a constant type, each conversion is one instruction.
     if (p.dtype == Dtype::bf16) move_token(p, thread, HalfType(Dtype::bf16), is_rehearsal);
