@@ -20,7 +20,7 @@ namespace rtc {
 struct Scorer {
   using Rows = QueryRows<kDtype, kKeyBlocks>;
   static constexpr int kHeldSteps = kValueDim / 16, kRopeSteps = (kKeyWidth + 15) / 16 - kHeldSteps;
-  static constexpr int kNearlyDoneStep = kHeldSteps - 4;
+  static constexpr int kNearlyDoneStep = kHeldSteps - 10;
 
   const Mla& p;
   Shared& smem;
