@@ -60,16 +60,14 @@ def labels_of(function, *args):
     return " ".join(kernel.label for kernel in Kernels.of_call(function, *args))
 
 
-def is_plain(case):
-    has_extras = (
-        case.arrays.keys() - {"sinks"} or "softcap" in case.options or "token" in (case.kv_scales, case.q_scales)
-    )
-    return not has_extras and "batch_invariant" not in case.options
+def may_be_tall(case):
+    has_extras = case.arrays.keys() - {"sinks"} or "softcap" in case.options
+    is_scaled_by_token = "token" in (case.kv_scales, case.q_scales)
+    is_ruled_out = "batch_invariant" in case.options or case.options.get("max_seqlen_q") == 1  # which decodes
+    return max(case.dims) <= 128 and not (has_extras or is_scaled_by_token or is_ruled_out)
 
 
-TALL_CASES = [
-    replace(case, dims=(128, 128)) for case in prefill_cases.CASES if is_plain(case) and max(case.dims) <= 128
-]
+TALL_CASES = [replace(case, dims=(128, 128)) for case in prefill_cases.CASES if may_be_tall(case)]
 
 
 @pytest.mark.parametrize("kind", [decode_cases.Inputs, prefill_cases.UnpagedInputs], ids=["paged", "unpaged"])
