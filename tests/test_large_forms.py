@@ -3,7 +3,6 @@
 The other tests' inputs are small. Here they also go to the kernels of large calls.
 """
 
-import importlib
 from dataclasses import replace
 
 import numpy as np
@@ -11,21 +10,13 @@ import pytest
 
 import rtc_attn
 from rtc_attn import Kernels
-from rtc_attn.dtypes import Dtype
-from rtc_attn.launch.program import Chip, Program
-from rtc_attn.launch.targets import TARGETS
-from rtc_attn.ops.arguments import Arguments
-from rtc_attn.views import Address, View
 from tests import decode_cases, mla_cases, prefill_cases
 from tests.backends import make_backend
+from tests.programs import operation_of, program_of
 from tests.test_prefill import run_into_junk
 from tests.test_prefill_large import noise
 from tests.test_properties import failure_of
 
-OPERATIONS = {
-    name: importlib.import_module(f"rtc_attn.ops.{name}")._OPERATION
-    for name in ("attention", "paged_attention", "mla_attention")
-}
 GPU = pytest.param("cupy", marks=pytest.mark.gpu)
 
 
@@ -39,8 +30,8 @@ def hopper(request):
 
 @pytest.fixture
 def unprepared(monkeypatch):
-    for operation in OPERATIONS.values():
-        monkeypatch.setitem(vars(operation), "_prepared", {})
+    for name in ("attention", "paged_attention", "mla_attention"):
+        monkeypatch.setitem(vars(operation_of(name)), "_prepared", {})
 
 
 @pytest.fixture
@@ -89,24 +80,14 @@ def test_random_cases(hopper, as_if_large, family):
     assert [failure for seed in range(20) if (failure := failure_of(hopper, family, seed))] == []
 
 
-def program_of(operation, options, **shapes):
-    """On a chip of 132 processors."""
-    chip = Chip(TARGETS["sm_90a"], 132)
-    dtypes = {name: Dtype.bf16 if len(shape) > 2 else Dtype.int32 for name, shape in shapes.items()}
-    given = {name: View.dense(name, dtypes[name], shape, Address(name)) for name, shape in shapes.items()}
-    program = Program(chip)
-    OPERATIONS[operation].launch(program, OPERATIONS[operation].check(Arguments(given, chip), **options))
-    return program
-
-
 def prefill_of(batch, length, kv_heads=8, **options):
     keys = (batch, length, kv_heads, 128)
-    return program_of("attention", {"causal": True, **options}, q=(batch, length, 32, 128), k=keys, v=keys)
+    return program_of("sm_90a", "attention", {"causal": True, **options}, q=(batch, length, 32, 128), k=keys, v=keys)
 
 
 def mla_of(batch, length, q_len=1, **options):
     shapes = {"q": (batch, q_len, 16, 576), "kv_cache": (9, 64, 576), "block_table": (batch, length // 64)}
-    return program_of("mla_attention", {"v_dim": 512, "scale": 0.1, **options}, seq_lens=(batch,), **shapes)
+    return program_of("sm_90a", "mla_attention", {"v_dim": 512, "scale": 0.1, **options}, seq_lens=(batch,), **shapes)
 
 
 def main_spec(program):
@@ -122,7 +103,7 @@ def test_tall_tiles_are_for_many_items_with_many_keys():
 
 def test_many_short_prompts_are_not_tall_when_packed():
     shapes = {"q": (32 * 256, 32, 128), "k": (32 * 256, 4, 128), "v": (32 * 256, 4, 128)}
-    assert not main_spec(program_of("attention", {}, **shapes, cu_seqlens_q=(33,), cu_seqlens_k=(33,))).tall
+    assert not main_spec(program_of("sm_90a", "attention", {}, **shapes, cu_seqlens_q=(33,), cu_seqlens_k=(33,))).tall
 
 
 def test_several_tokens_of_mla_load_the_kernel_for_one():

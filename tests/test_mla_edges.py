@@ -6,17 +6,10 @@ import numpy as np
 import pytest
 
 from rtc_attn import merge_states, mla_attention, sparse_mla_attention
-from rtc_attn.dtypes import Dtype
-from rtc_attn.launch.mla import launch_mla
-from rtc_attn.launch.program import Chip, Program
-from rtc_attn.launch.targets import TARGETS
-from rtc_attn.ops.arguments import Arguments
-from rtc_attn.ops.mla_attention import check as check_dense
-from rtc_attn.ops.sparse_mla_attention import check as check_sparse
-from rtc_attn.views import Address, View
 from tests.decode_cases import junk, sinks
 from tests.mla_cases import LARGE_BYTE, NAN_BYTE, PAIR, SCALE, Case, Inputs, inputs_of
 from tests.oracle import BF16, assert_same_bits
+from tests.programs import program_of
 from tests.test_decode_edges import assert_empty, ints, normal, padded
 
 
@@ -251,14 +244,8 @@ def test_batch_size_lengths_and_page_size_never_change_the_spec(device, monkeypa
     assert len([spec for spec in specs if spec.kernel.startswith("mla")]) == 1
 
 
-def scratch_bytes(target, check, **shapes):
-    """What a call on arrays of these shapes would need on a chip of 132 processors."""
-    chip = Chip(TARGETS[target], 132)
-    dtypes = {name: Dtype.bf16 if len(shape) == 3 else Dtype.int32 for name, shape in shapes.items()}
-    given = {name: View.dense(name, dtypes[name], shape, Address(name)) for name, shape in shapes.items()}
-    program = Program(chip)
-    launch_mla(program, check(Arguments(given, chip), v_dim=512, scale=SCALE))
-    return program.scratch_bytes
+def scratch_bytes(target, operation, **shapes):
+    return program_of(target, operation, {"v_dim": 512, "scale": SCALE}, **shapes).scratch_bytes
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a", "gfx942"])
@@ -267,8 +254,9 @@ def test_scratch_grows_with_the_batch_and_the_chip_but_not_with_length(target, b
     shapes = {"q": (batch, heads, 576), "kv_cache": (2**20, 64, 576)}
     lengths = (2**17, 2**24)
     dense = {
-        scratch_bytes(target, check_dense, **shapes, block_table=(batch, n // 64), seq_lens=(batch,)) for n in lengths
+        scratch_bytes(target, "mla_attention", **shapes, block_table=(batch, n // 64), seq_lens=(batch,))
+        for n in lengths
     }
-    sparse = {scratch_bytes(target, check_sparse, **shapes, indices=(batch, n)) for n in lengths}
+    sparse = {scratch_bytes(target, "sparse_mla_attention", **shapes, indices=(batch, n)) for n in lengths}
     assert len(dense) == len(sparse) == 1
     assert max(dense | sparse) <= 4 * (batch + 132) * heads * 513 * 4

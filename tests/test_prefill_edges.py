@@ -6,18 +6,13 @@ import pytest
 from cli.demo import ALLOWED_ERROR, load_activations
 from rtc_attn import append_kv, attention, cache_slots, paged_attention
 from rtc_attn.dtypes import Dtype
-from rtc_attn.launch.attention import launch_attention
-from rtc_attn.launch.program import Chip, Program
-from rtc_attn.launch.targets import TARGETS
-from rtc_attn.ops.arguments import Arguments
-from rtc_attn.ops.attention import check
-from rtc_attn.views import Address, View
 from tests import emulator
 from tests.backends import Emulated, Reference, make_backend, span
 from tests.conftest import WITH_KERNELS
 from tests.decode_cases import Inputs, junk, sinks
 from tests.oracle import BF16, E4M3, FP16, assert_same_bits
 from tests.prefill_cases import OPEN, UnpagedInputs, fp8, long, ragged, wide
+from tests.programs import program_of
 from tests.test_decode_edges import FAULTS, assert_empty, ints, normal, padded
 
 SCHEDULES = ["emulated-sm_80", *WITH_KERNELS]
@@ -311,14 +306,9 @@ def test_a_faulty_call_leaves_nothing_in_the_scratch_of_the_next(gpu):
 
 def scratch_bytes(target, q_len, length, is_packed):
     """For one sequence with 32 query heads, on 132 processors."""
-    batch, chip = () if is_packed else (1,), Chip(TARGETS[target], 132)
-    shapes = {"q": (q_len, 32, 128), "k": (length, 8, 128), "v": (length, 8, 128)}
-    given = {name: View.dense(name, Dtype.bf16, (*batch, *shape), Address(name)) for name, shape in shapes.items()}
-    if is_packed:
-        given |= {name: View.dense(name, Dtype.int32, (2,), Address(name)) for name in ("cu_seqlens_q", "cu_seqlens_k")}
-    program = Program(chip)
-    launch_attention(program, check(Arguments(given, chip), causal=True))
-    return program.scratch_bytes
+    batch, starts = ((), {"cu_seqlens_q": (2,), "cu_seqlens_k": (2,)}) if is_packed else ((1,), {})
+    q, keys = (*batch, q_len, 32, 128), (*batch, length, 8, 128)
+    return program_of(target, "attention", {"causal": True}, q=q, k=keys, v=keys, **starts).scratch_bytes
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
