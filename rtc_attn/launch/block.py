@@ -107,7 +107,7 @@ def _launch_input(program: Program, problem: BlockAttention[View], scratch: _Scr
         dtype=scratch.q.dtype,
         scaling=Scaling.multiply if problem.quant_scales else Scaling.divide,
         largest=attention.k.values.dtype.largest,
-        rehearses=is_one_wave and tops is None,
+        rehearses=is_one_wave and tops is None,  # a rehearsal would store the scales that it finds
         only_measures=False,
         updates_qkv=projections.is_updated,
         hides_new_key=scratch.hides_new_key,
