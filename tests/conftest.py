@@ -6,6 +6,7 @@ import pytest
 
 from rtc_attn.launch.program import Program
 from tests.backends import make_backend
+from tests.programs import operation_of
 
 pytest.register_assert_rewrite("tests.oracle")  # so that a failure shows the error and its bound
 
@@ -52,6 +53,14 @@ def gpu(request):
     return make_backend(request.param)
 
 
+@pytest.fixture(params=["emulated-sm_90a", ON_GPU[0]])
+def hopper(request):
+    backend = make_backend(request.param)
+    if not backend.gpu.chip.target.wgmma:
+        pytest.skip("the kernel is Hopper's")
+    return backend
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """The latest parameters of each kernel, by its name, among the calls that are prepared during the test."""
@@ -63,6 +72,19 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(Program, "launch", spy)
     return latest
+
+
+@pytest.fixture
+def unprepared(monkeypatch):
+    for name in ("attention", "paged_attention", "mla_attention"):
+        monkeypatch.setitem(vars(operation_of(name)), "_prepared", {})
+
+
+@pytest.fixture
+def as_if_large(monkeypatch, unprepared):
+    """Where a call's size picks between two kernels, small inputs get that of large ones."""
+    monkeypatch.setattr("rtc_attn.launch.prefill._is_large", lambda *_: True)
+    monkeypatch.setattr("rtc_attn.launch.mla.is_small", lambda *_: False)
 
 
 @pytest.fixture

@@ -115,6 +115,10 @@ ATTENTION = {
     "mla": (mla_cases.Inputs, mla_cases.Case("", heads=(2, 1), block_size=64)),
     "mla, packed and padded": (mla_cases.Inputs, mla_cases.Case("", heads=(1, 1), q_len=(1, 2), padding=(0, 7))),
 }
+LARGE = {
+    "large prefill": (Inputs, long("", q_len=17, heads=(2, 1), dims=(128, 128))),
+    "large mla": ATTENTION["mla"],
+}
 SPARSE = {
     "sparse mla": (mla_cases.SparseInputs, mla_cases.Case("", heads=(2, 1), topk=40, topk_lens=(40, 9, 33))),
     "sparse mla, by position": (
@@ -126,7 +130,7 @@ SPARSE = {
 
 def batch_of(form, count, width):
     """The form's tuples repeat. The second sequence is long enough to be cut."""
-    kind, case = (ATTENTION | SPARSE)[form]
+    kind, case = (ATTENTION | SPARSE | LARGE)[form]
     repeated = {
         name: tuple(np.resize(value, count).tolist())
         for name in ("q_len", "padding", "topk_lens")
@@ -204,6 +208,12 @@ def test_attention_stays_inside_its_arrays_whatever_they_hold(device, form, widt
         inputs.args = [arguments[n] for n in range(len(inputs.args))]
         results = attend(device, inputs, **{name: arguments[name] for name in inputs.keywords})
     inputs.check(*results)
+
+
+@pytest.mark.parametrize("form", LARGE)
+def test_so_do_the_kernels_of_large_calls(hopper, as_if_large, form, rng):
+    test_each_bad_length_or_page_spoils_its_own_sequence_alone(hopper, form, np.int32, rng)
+    test_attention_stays_inside_its_arrays_whatever_they_hold(hopper, form, np.int32, rng)
 
 
 @both_widths

@@ -11,33 +11,12 @@ import pytest
 import rtc_attn
 from rtc_attn import Kernels
 from tests import decode_cases, mla_cases, prefill_cases
-from tests.backends import make_backend
-from tests.programs import operation_of, program_of
+from tests.programs import program_of
 from tests.test_prefill import run_into_junk
 from tests.test_prefill_large import noise
 from tests.test_properties import failure_of
 
 GPU = pytest.param("cupy", marks=pytest.mark.gpu)
-
-
-@pytest.fixture(params=["emulated-sm_90a", GPU])
-def hopper(request):
-    backend = make_backend(request.param)
-    if not backend.gpu.chip.target.wgmma:
-        pytest.skip("only Hopper has two forms")
-    return backend
-
-
-@pytest.fixture
-def unprepared(monkeypatch):
-    for name in ("attention", "paged_attention", "mla_attention"):
-        monkeypatch.setitem(vars(operation_of(name)), "_prepared", {})
-
-
-@pytest.fixture
-def as_if_large(monkeypatch, unprepared):
-    monkeypatch.setattr("rtc_attn.launch.prefill._is_large", lambda *_: True)
-    monkeypatch.setattr("rtc_attn.launch.mla.is_small", lambda *_: False)
 
 
 def on_gpu_or_named(cases, *names):
@@ -110,11 +89,28 @@ def test_several_tokens_of_mla_load_the_kernel_for_one():
     assert main_spec(mla_of(1, 256)) in mla_of(1, 256, q_len=2).alternatives
 
 
+def decode_of(batch, length):
+    pages = (9, 16, 8, 128)
+    shapes = {"q": (batch, 32, 128), "k_cache": pages, "v_cache": pages, "block_table": (batch, length // 16)}
+    return program_of("sm_90a", "paged_attention", {"layout": "NHD", "kv_format": None}, seq_lens=(batch,), **shapes)
+
+
+def launched_by(program):
+    return {launch.spec for launch in program.launches}
+
+
+@pytest.mark.parametrize("make", [decode_of, mla_of])
+def test_a_call_too_short_to_cut_loads_the_merge(make):
+    short, long = make(1, 64), make(1, 8192)
+    assert "merge_pieces" in {spec.kernel for spec in launched_by(long) - launched_by(short)}
+    assert launched_by(long) <= launched_by(short) | set(short.alternatives)
+
+
 @pytest.mark.parametrize("make", [prefill_of, mla_of])
 def test_a_call_of_any_size_loads_the_kernels_of_all_others(make):
     small, large = make(1, 256), make(64, 8192)
     assert main_spec(small) != main_spec(large)
-    assert set(small.alternatives) == set(large.alternatives) == {main_spec(small), main_spec(large)}
+    assert set(small.alternatives) & set(large.alternatives) == {main_spec(small), main_spec(large)}
 
 
 @pytest.mark.parametrize("make", [prefill_of, mla_of])

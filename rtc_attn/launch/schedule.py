@@ -9,6 +9,7 @@ from rtc_attn import problems
 from rtc_attn.dtypes import Dtype
 from rtc_attn.launch import operands, params
 from rtc_attn.launch.program import Program
+from rtc_attn.launch.specs import HelperSpec
 from rtc_attn.launch.tiles import ceil_div
 from rtc_attn.views import View
 
@@ -80,6 +81,7 @@ def launch_merge(
     batch_invariant: bool,
 ) -> None:
     if partials.spans is None:
+        program.alternatives.append(HelperSpec(program.chip.target, "merge_pieces"))
         return
     candidates, quads, processors = min(batch.tasks, parts), partials.width // 4, program.chip.processors
     lanes = INVARIANT_CHANNEL_LANES  # the slice fixes the order of the sum
