@@ -121,6 +121,9 @@ FP8_CASES = [
     fp8(long("fp8, per token and capped", kv_scales="token", options={"softcap": 10.0})),
     fp8(wide("fp8, head 208/80", (208, 80))),
     fp8(wide("fp8, head 256", (256, 256))),
+    fp8(
+        long("fp8, head 256, banked twice", lengths=(2400,), q_len=40, heads=(1, 1), dims=(256, 256), options=ONE_SPLIT)
+    ),
 ]
 
 

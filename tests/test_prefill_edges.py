@@ -484,9 +484,9 @@ def test_every_item_is_taken_whether_dealt_or_counted(launches, processors, is_d
 
 
 @pytest.mark.parametrize("step", [1, -1], ids=["boxes", "rows"])
-def test_fp8_keys_with_widened_values_leave_out_what_lies_around_them(step):
+def test_wide_fp8_keys_leave_out_what_lies_around_them(step):
     """The copy engine cannot read keys that run backwards, so those are gathered."""
-    case = long("mixed", lengths=(130, 35), q_len=70, heads=(2, 1), dims=(256, 256), padding=(3, 9))
+    case = long("wide", lengths=(130, 35), q_len=70, heads=(2, 1), dims=(256, 256), padding=(3, 9))
     inputs, backend = UnpagedInputs(fp8(case)), Emulated("sm_90a")
     inputs.args[1] = inputs.args[1][:, ::step].copy()[:, ::step]
     inputs.check_fp8(*inputs.run(backend, num_splits=1))

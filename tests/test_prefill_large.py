@@ -63,10 +63,11 @@ def test_more_sequences_than_16_bits_count(gpu):
         inputs.check(extreme(out, axis=0).astype(BF16), extreme(lse, axis=0))
 
 
-def test_the_fp8_error_does_not_grow_with_the_keys(gpu):
+@pytest.mark.parametrize("dim", [128, 256])
+def test_the_fp8_error_does_not_grow_with_the_keys(gpu, dim):
     """One item sums all keys. Their values have a mean of 1, so an accumulator that cuts bits off would fall short."""
-    q, k = noise(0, 1, 128, 1, 128, dtype=E4M3), noise(1, 1, LONG, 1, 128, dtype=E4M3)
-    v = noise(2, 1, LONG, 1, 128, mean=1, dtype=E4M3)
+    q, k = noise(0, 1, 128, 1, dim, dtype=E4M3), noise(1, 1, LONG, 1, dim, dtype=E4M3)
+    v = noise(2, 1, LONG, 1, dim, mean=1, dtype=E4M3)
 
     def error(keys):
         out = gpu.call(attention, q, k[:, :keys], v[:, :keys], num_splits=1, out_dtype="fp32")
@@ -75,7 +76,7 @@ def test_the_fp8_error_does_not_grow_with_the_keys(gpu):
 
     long, short = error(LONG), error(SHORT)
     assert max(long, short) < 2**-7
-    if long > short and not fits_hopper(gpu.gpu.chip.target, 128, 128):
+    if long > short and not fits_hopper(gpu.gpu.chip.target, dim, dim):
         pytest.xfail(f"the warp-level kernel's sums drift, here from {short:.1e} to {long:.1e}: see docs/api.md")
     assert long <= short
 

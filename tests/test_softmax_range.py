@@ -61,3 +61,11 @@ def test_a_strong_key_does_not_flush_the_fp8_weights_of_many_weak_ones(any_sched
     out = any_schedule.call(attention, q, k, v, scale=1.0, num_splits=1, out_dtype="fp32")
     weak = (keys - 1) * np.exp(-gap)
     np.testing.assert_allclose(out, weak / (1 + weak), rtol=2**-3)
+
+
+def test_what_the_fp8_bank_rounds_off_is_not_lost(any_schedule):
+    """Two strong keys have values whose sum needs 11 bits, and the bank keeps 8. All other keys weigh nothing."""
+    q, k, v = np.zeros((1, 64, 1, 16), E4M3), *np.zeros((2, 1, 4000, 1, 16), E4M3)
+    q[..., 0], k[0, :2, 0, 0], v[0, 0], v[0, 1] = 1, 40, 1.875, 9 / 512
+    out = any_schedule.call(attention, q, k, v, scale=1.0, num_splits=1, out_dtype="fp32")
+    np.testing.assert_allclose(out, (1.875 + 9 / 512) / 2, rtol=2**-12)

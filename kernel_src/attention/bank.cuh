@@ -1,28 +1,36 @@
-// One thread's weighted values, put by in shared memory so that its accumulators can start again from zero.
+// One thread's weighted values, put by in shared memory so that its accumulators can start again from about zero.
 // They are kBlocks blocks of channels, and then a block whose rows all hold the sum of the weights.
+// The channels are kept as bf16, and what that rounds off stays in the accumulators.
 #pragma once
-#include "target/target.cuh"
+#include "tile/numbers.cuh"
 
 namespace rtc {
 
 template <int kBlocks>
 struct Bank {
   using Pair = Vector<float, WideMma::kLaneCols>;
+  using Packed = Vector<u32, WideMma::kValues / 2>;
 
   // An odd number of quads, so that neighbouring threads do not conflict.
-  Quad channels[2 * kBlocks];
+  Packed channels[kBlocks + kBlocks % 2];
   struct alignas(16) { Pair weight, reference; } head;
+
+  static RTC_FN float value(const Packed& block, int i) { return half_to_float<Dtype::bf16>(block[i / 2] >> i % 2 * 16); }
 
   // Overwrites what was there. `reference` is the softmax's.
   RTC_FN void deposit(WideMma::C* sums, const float* reference) {
 #pragma unroll
-    for (int quad = 0; quad < 2 * kBlocks; ++quad) {
-      const float* x = sums[quad / 2].v + quad % 2 * 4;
-      channels[quad] = {{x[0], x[1], x[2], x[3]}};
+    for (int b = 0; b < kBlocks; ++b) {
+      float* x = sums[b].v;
+      Packed block;
+#pragma unroll
+      for (int i = 0; i < WideMma::kValues; i += 2) block[i / 2] = pack<Dtype::bf16>(x[i], x[i + 1]);
+      channels[b] = block;
+#pragma unroll
+      for (int i = 0; i < WideMma::kValues; ++i) x[i] -= value(block, i);
     }
     head = {{{sums[kBlocks].v[0], sums[kBlocks].v[WideMma::kRun]}}, {{reference[0], reference[1]}}};
-#pragma unroll
-    for (int b = 0; b <= kBlocks; ++b) sums[b] = {};
+    sums[kBlocks] = {};
   }
 
   RTC_FN void withdraw(WideMma::C* sums, const float* reference) const {
@@ -33,10 +41,10 @@ struct Bank {
       sums[kBlocks].v[c * WideMma::kRun] += head.weight[c] * factor[c];
     }
 #pragma unroll
-    for (int quad = 0; quad < 2 * kBlocks; ++quad) {
-      const Quad values = channels[quad];
+    for (int b = 0; b < kBlocks; ++b) {
+      const Packed block = channels[b];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sums[quad / 2].v[quad % 2 * 4 + i] += values[i] * factor[WideMma::lane_col(i)];
+      for (int i = 0; i < WideMma::kValues; ++i) sums[b].v[i] += value(block, i) * factor[WideMma::lane_col(i)];
     }
   }
 };

@@ -7,11 +7,11 @@
 // Softmax. Beside running products, other arithmetic is slow unless it fits between the exponentials, and
 //          the search for a maximum does not. With kGuesses it is made only if a weight turns out too large.
 // FP8.     The tensor cores sum 8-bit products in about 14 bits, so every kBankKeys keys the sums move to a
-//          `Bank` in fp32. V gains channels of ones, which sum the weights as they were rounded and added:
-//          dividing by that cancels much of the error. Values wider than 128 leave no room for
-//          a bank. They come as bf16, and only Q K^T is in FP8.
+//          `Bank`. V gains channels of ones, which sum the weights as they were rounded and added:
+//          dividing by that cancels much of the error.
 // Masks.   With a column mask the loaders skip hidden tiles, and each tile of K tells where the next one starts.
-// Memory.  kQueryStages tiles of Q, and kStages each of K and V (prefill_hopper_shared.cuh, with every barrier).
+// Memory.  kQueryStages tiles of Q, kStages of K and kValueStages of V (prefill_hopper_shared.cuh, with every barrier).
+//          With kHoldsQueries an item's Q moves to registers, which frees its tile for the next.
 // Sync.    Items, Q, K and V each pass through a `Ring`. Consumers take `Turns`.
 #include "attention/query_block.cuh"
 #include "attention/result_rows.cuh"
@@ -19,7 +19,7 @@
 
 namespace rtc {
 
-using Block = QueryBlock<kWeightType, kTileKeys, kRules>;
+using Block = QueryBlock<kDtype, kTileKeys, kRules>;
 
 // How often FP8 banks its sums and lets its references fall. On normal data, 768 gives a relative error of 0.027,
 // and 1536 gives 0.029 at 6% more speed.
@@ -27,14 +27,17 @@ constexpr int kBankKeys = 1152 / kTileKeys * kTileKeys;
 static_assert(!(kFp8Weights && kMasked), "banking counts on tiles that follow one another");
 
 struct Consumer {
-  static constexpr int kWeightSteps = kTileKeys * size_of(kWeightType) / 32;
+  static constexpr int kWeightSteps = kTileKeys * size_of(kDtype) / 32;
 
   const Prefill& p;
   Shared& smem;
   int warp;  // among the consumers'
   Turns<kConsumers> turns{warp / 4};
+  bool needs_sums = !kFp8Weights || uniform(p.output.lse.data || p.output.sinks.data);
   u32 item = 0, n = 0;  // the item and the tile whose scores were started last
+  int bank_key;         // at which the sums are banked next
 
+  WideMma::B q[kHoldsQueries ? QTile::kSteps : 1];
   WideMma::C s[kTileKeys / 16];
   WideMma::B weights[kWeightSteps];
   WideMma::C total[kTotalBlocks];  // P V of all tiles so far, less what is in the bank
@@ -46,6 +49,13 @@ struct Consumer {
 
   RTC_FN void start_item() {
     smem.q_ring.wait_for_data(item);
+    if constexpr (kHoldsQueries) {
+#pragma unroll
+      for (int step = 0; step < QTile::kSteps; ++step)
+        q[step] = WideMma::load_b(smem.q[item % kQueryStages], 16 * warp, 32 * step);
+      pin(q);
+      smem.q_ring.release(item);
+    }
     smem.k_ring.wait_for_data(n);
   }
 
@@ -56,7 +66,8 @@ struct Consumer {
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < QTile::kSteps; ++step)
-      Product::start<kDtype, false>(s[0].v, queries.along(step), keys.along(step), step > 0);
+      if constexpr (kHoldsQueries) Product::start<kDtype, false>(s[0].v, q[step].r, keys.along(step), step > 0);
+      else Product::start<kDtype, false>(s[0].v, queries.along(step), keys.along(step), step > 0);
     wgmma_commit();
   }
 
@@ -65,7 +76,7 @@ struct Consumer {
     const MaskStage& masked = smem.masks[kMasked ? n % kStages : 0];
     const int next = kMasked ? masked.next_key : key + kTileKeys;
     pin(s);
-    if (next == end) smem.q_ring.release(item);
+    if (!kHoldsQueries && next == end) smem.q_ring.release(item);
     if constexpr (!kExtras && !kMasked) smem.k_ring.release(n);
     block.apply_rules(s, key, scales());
     if constexpr (kMasked) masked.mask.hide(block.scores(s, key));
@@ -80,7 +91,7 @@ struct Consumer {
         const WideMma::C first = block.weigh(s, 2 * step, scales(), is_summed);
         weights[step] = to_e4m3_operand(first, block.weigh(s, 2 * step + 1, scales(), is_summed));
       } else {
-        weights[step] = WideMma::to_b<kWeightType>(block.weigh(s, step, scales()));
+        weights[step] = WideMma::to_b<kDtype>(block.weigh(s, step, scales()));
       }
     pin(weights);
   }
@@ -89,21 +100,27 @@ struct Consumer {
   // exact sum of all weights: that of the other tiles is near enough to limit the fall of a reference.
   RTC_FN bool guess(const Block& block) {
     if (block.scales_values()) return false;
-    const bool needs_sums = !kFp8Weights || p.output.lse.data || p.output.sinks.data;
     const auto weigh_tile = [&] { needs_sums ? weigh(block) : weigh(block, false); };
     return block.softmax.try_without_preparing(weigh_tile, [&](int c) { return any_saturated(weights, c); });
   }
 
-  // P V of tile n - 1.
-  RTC_FN void start_values() {
-    const Descriptor values(smem.v[(n - 1) % kStages]);
-    smem.v_ring.wait_for_data(n - 1);
-    wgmma_fence();
+  template <int kFirst, int kWidth>
+  RTC_FN void start_channels() {
+    const Descriptor values(smem.v[(n - 1) % kValueStages], kFirst);
 #pragma unroll
     for (int step = 0; step < kWeightSteps; ++step) {
       const u64 part = kFp8Weights ? values.along(step) : values.across(step);
-      Wgmma<kTotalWidth>::start<kWeightType, !kFp8Weights>(total[0].v, weights[step].r, part, true);
+      Wgmma<kWidth>::template start<kDtype, !kFp8Weights>(total[kFirst / 16].v, weights[step].r, part, true);
     }
+  }
+
+  // P V of tile n - 1. With FP8's ones, it may be too wide for one product.
+  RTC_FN void start_values() {
+    constexpr int kFirstWidth = kTotalWidth > 256 ? 128 : kTotalWidth;
+    smem.v_ring.wait_for_data(n - 1);
+    wgmma_fence();
+    start_channels<0, kFirstWidth>();
+    if constexpr (kFirstWidth < kTotalWidth) start_channels<kFirstWidth, kTotalWidth - kFirstWidth>();
     wgmma_commit();
   }
 
@@ -117,7 +134,7 @@ struct Consumer {
   }
 
   RTC_FN void store(const Block& block) const {
-    constexpr Dtype kOutType = kFp8Weights ? Dtype::bf16 : kWeightType;
+    constexpr Dtype kOutType = kFp8Weights ? Dtype::bf16 : kDtype;
     const ResultRows rows(block, true, total[kTotalBlocks - 1], kFp8Weights && !block.scales_values());
     rows.store<kOutType, kValueDim, kValueBlocks>(total, 0, p.output.out.dtype, scratch());
   }
@@ -131,7 +148,6 @@ struct Consumer {
 
   // The scores and weights of a tile, with P V of the one before. Returns the first key of the next.
   RTC_FN int next_tile(Block& block, int key, Range span) {
-    const u32 keys_done = key - span.begin;
     ++n;
     turns.wait();
     start_scores();
@@ -146,10 +162,13 @@ struct Consumer {
     if constexpr (kPreparesEarly) rescale = block.prepare(s, scales());
     if (next < span.end) smem.k_ring.wait_for_data(n + 1);  // now, while there is nothing else to do
     finish_values<0>();
-    const bool banks = kFp8Weights && keys_done % kBankKeys == 0;
+    const bool banks = kFp8Weights && key == bank_key;
     if (!kGuesses || banks || !guess(block)) {
-      if (banks && keys_done > kBankKeys) bank().withdraw(total, block.softmax.reference);
-      if (banks) bank().deposit(total, block.softmax.reference);
+      if (banks) {
+        if (key - span.begin > kBankKeys) bank().withdraw(total, block.softmax.reference);
+        bank().deposit(total, block.softmax.reference);
+        bank_key += kBankKeys;
+      }
       if constexpr (!kPreparesEarly) rescale = block.prepare(s, scales(), 0);  // with room for the next guess
       rescale.apply(total);
       weigh(block);
@@ -165,6 +184,7 @@ struct Consumer {
     Block block = {p, work, 16 * warp, softmax};
     const Range span = work.span;
     block.ignore_absent_rows();
+    bank_key = span.begin + kBankKeys;
     int key = finish_scores(block, span.begin, span.end);
     block.prepare(s, scales());
     weigh(block);

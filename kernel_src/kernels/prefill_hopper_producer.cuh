@@ -83,7 +83,7 @@ struct Producer {
       sync_warp();
       wait_for_room();
       transpose_bytes(tile, untransposed);
-      if (n < kStages) write_ones(tile);
+      if (n < kValueStages) write_ones(tile);
     } else {
       if (uses_boxes() && loader.is_trusted()) {
         wait_for_room();
@@ -114,7 +114,7 @@ struct Producer {
       send_values(tile, loader, smem.landed[warp % 2]);
       smem.landed[warp % 2].wait(phase++ % 2);
     } else {
-      loader.gather<kStoredValueType>(tile, p.common.cache.v, wait_for_room);
+      loader.gather<kKvDtype>(tile, p.common.cache.v, wait_for_room);
     }
     loader.clear_untrusted(tile);
   }
@@ -150,7 +150,7 @@ struct Producer {
       for_each_tile<true>(!uses_boxes(), [&](u32 n, const Loader& loader, int next) { load_keys(n, loader, next); });
     else
       for_each_tile<false>(true, [&](u32 n, const Loader& loader, int) {
-        load_values(n, loader, smem.v[n % kStages], smem.untransposed[n % 2]);
+        load_values(n, loader, smem.v[n % kValueStages], smem.untransposed[n % 2]);
       });
   }
 };

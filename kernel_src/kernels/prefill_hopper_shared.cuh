@@ -8,10 +8,9 @@
 
 namespace rtc {
 
-constexpr bool kFp8Weights = kWeightType == Dtype::fp8_e4m3;  // and values; q and K may be FP8 without them
-constexpr Dtype kStoredValueType = kWeightType == kDtype ? kKvDtype : kWeightType;
+constexpr bool kFp8Weights = kDtype == Dtype::fp8_e4m3;
 constexpr bool kExtras = kRules != Rules::plain;
-constexpr bool kHasNextQueries = kQueryStages > 1;
+constexpr bool kHasNextQueries = kHoldsQueries || kQueryStages > 1;
 constexpr int kRows = 64 * kConsumers;
 constexpr int kConsumerWarps = 4 * kConsumers;
 constexpr int kItemSlots = 4;
@@ -21,8 +20,8 @@ constexpr int kTotalWidth = 16 * kValueBlocks + 8 * kFp8Weights;
 
 using QTile = SharedTile<kDtype, kRows, kHeadDim>;
 using KTile = SharedTile<kDtype, kTileKeys, kHeadDim>;
-using StoredVTile = SharedTile<kWeightType, kTileKeys, kValueDim>;
-using VTile = Choose<kFp8Weights, SharedTile<kWeightType, kTotalBlocks * 16, kTileKeys>, StoredVTile>::Type;
+using StoredVTile = SharedTile<kDtype, kTileKeys, kValueDim>;
+using VTile = Choose<kFp8Weights, SharedTile<kDtype, kTotalBlocks * 16, kTileKeys, 32>, StoredVTile>::Type;
 
 // What comes with a tile of keys under a column mask.
 struct MaskStage {
@@ -33,15 +32,16 @@ struct MaskStage {
 struct Shared {
   QTile q[kQueryStages];
   KTile k[kStages];
-  VTile v[kStages];
-  Choose<kFp8Weights, StoredVTile, Quad>::Type untransposed[2];
+  VTile v[kValueStages];
+  alignas(kFp8Weights ? 1024 : 16) Choose<kFp8Weights, StoredVTile, Quad>::Type untransposed[2];
   Bank<kFp8Weights ? kValueBlocks : 1> banks[kFp8Weights ? 2 * kRows : 1];
   TokenScales<kExtras ? kTileKeys : 1> scales[kStages];
   WideMma::Scratch scratch[kConsumerWarps];
   Work work[kItemSlots];
   Ring<kItemSlots> work_ring;
   Ring<kQueryStages> q_ring;
-  Ring<kStages> k_ring, v_ring;
+  Ring<kStages> k_ring;
+  Ring<kValueStages> v_ring;
   Mbarrier landed[2];  // a V warp's boxes, when it has more to do with them
   Mbarrier nearly_done;  // with the keys of an item longer than the lookahead
   MaskStage masks[kMasked ? kStages : 1];

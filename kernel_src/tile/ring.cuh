@@ -32,7 +32,7 @@ struct Ring {
 
   RTC_FN void release(u32 n) {
     sync_warp();
-    if (lane() == 0) empty[n % kSlots].arrive();
+    if (is_elected()) empty[n % kSlots].arrive();  // with no register to spare, lane() would ask the hardware each time
   }
 };
 

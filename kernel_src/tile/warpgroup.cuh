@@ -5,29 +5,30 @@
 
 namespace rtc {
 
-// Tells wgmma where an operand starts in a tile with 128-byte slabs, which must be 1,024-byte aligned.
-template <int kRows>
+// Tells wgmma where an operand starts in a tile with slabs of 128 or 32 bytes, which must be aligned to eight rows.
+template <int kRows, int kSlabBytes = 128>
 struct Descriptor {
-  static constexpr u32 kSlabStride = 128 * kRows;
+  static constexpr u32 kSlabStride = kSlabBytes * kRows, kSlabSteps = kSlabBytes / 32;
+  static constexpr u32 kSwizzle = kSlabBytes == 128 ? 1 : 3;
   u32 low;
 
   template <Dtype kType, int kWidth>
-  RTC_FN Descriptor(const SharedTile<kType, kRows, kWidth>& tile, int row = 0)
-      : low((shared_address(tile.bytes) + 128 * row) / 16 + (kSlabStride / 16 << 16)) {}
+  RTC_FN Descriptor(const SharedTile<kType, kRows, kWidth, kSlabBytes>& tile, int row = 0)
+      : low((shared_address(tile.bytes) + kSlabBytes * row) / 16 + (kSlabStride / 16 << 16)) {}
 
-  // The high word gives the swizzle, and 1,024 bytes from one group of eight rows to the next.
-  RTC_FN u64 at_byte(u32 byte) const { return u64(0x40000040) << 32 | (low + byte / 16); }
+  // The high word gives the swizzle, and the distance from one group of eight rows to the next.
+  RTC_FN u64 at_byte(u32 byte) const { return u64(kSwizzle << 30 | 8 * kSlabBytes / 16) << 32 | (low + byte / 16); }
 
   // The same rows from a later slab on.
   RTC_FN Descriptor from_byte(u32 byte) const {
     Descriptor rest = *this;
-    rest.low += byte / 128 * (kSlabStride / 16);
+    rest.low += byte / kSlabBytes * (kSlabStride / 16);
     return rest;
   }
 
   // Step s of a sum along the rows, which takes 32 bytes of each, or across them, which takes 16 rows.
-  RTC_FN u64 along(int s) const { return at_byte(s / 4 * kSlabStride + s % 4 * 32); }
-  RTC_FN u64 across(int s) const { return at_byte(s * 16 * 128); }
+  RTC_FN u64 along(int s) const { return at_byte(s / kSlabSteps * kSlabStride + s % kSlabSteps * 32); }
+  RTC_FN u64 across(int s) const { return at_byte(s * 16 * kSlabBytes); }
 };
 
 template <int kCount>
@@ -74,17 +75,19 @@ RTC_FN void transpose_bytes(Transposed& to, const SharedTile<kType, kKeys, kChan
   const u32 me = fresh_lane();
   const u32 first = me < 16 ? 0x6420 : 0x7531, second = first ^ 0x1111;
   const int row = me % 8 * 2 + (me / 8 % 2 ^ me % 8 / 4);
-#pragma unroll 2
-  for (int channel = 0; channel < kChannels; channel += 16) {
-    u32 r[kKeys / 32][4];
+
+  // Beside running products a load takes long, so kAhead blocks of 32 keys and 16 channels are always on their way.
+  constexpr int kAhead = 2, kRun = kKeys / 32, kBlocks = kChannels / 16 * kRun;
+  u32 loaded[kAhead + 1][4];
 #pragma unroll
-    for (int n = 0; n < kKeys / 32; ++n) ldmatrix<true>(r[n], from.in_block(32 * n, channel, me, 0));
-#pragma unroll
-    for (int n = 0; n < kKeys / 32; ++n) {
-      const u32 sorted[4] = {permute_bytes(r[n][0], r[n][1], first), permute_bytes(r[n][0], r[n][1], second),
-                             permute_bytes(r[n][2], r[n][3], first), permute_bytes(r[n][2], r[n][3], second)};
-      stmatrix<false>(sorted, to.in_block(channel, 32 * n, row, me / 16 * 16));
-    }
+  for (int next = 0, n = -kAhead; n < kBlocks; ++next, ++n) {
+    if (next < kBlocks)
+      ldmatrix<true>(loaded[next % (kAhead + 1)], from.in_block(next % kRun * 32, next / kRun * 16, me, 0));
+    if (n < 0) continue;
+    const u32* r = loaded[n % (kAhead + 1)];
+    const u32 sorted[4] = {permute_bytes(r[0], r[1], first), permute_bytes(r[0], r[1], second),
+                           permute_bytes(r[2], r[3], first), permute_bytes(r[2], r[3], second)};
+    stmatrix<false>(sorted, to.in_block(n / kRun * 16, n % kRun * 32, row, me / 16 * 16));
   }
 }
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from rtc_attn.dtypes import FP8, HALVES, Dtype
 from rtc_attn.launch.decode import decode_spec, head_shape, launch_decode
 from rtc_attn.launch.prefill import launch_prefill
-from rtc_attn.launch.prefill_tiles import fits_hopper, weight_dtype
+from rtc_attn.launch.prefill_tiles import fits_hopper
 from rtc_attn.launch.program import Program
 from rtc_attn.launch.rows import copied, in_vectors
 from rtc_attn.launch.targets import Target
@@ -32,8 +32,6 @@ def launch_attention(program: Program, problem: Attention[View]) -> None:
     problem = _readable(program, problem, is_fp8)
     shape = head_shape(problem)  # a program that was recorded on prompts will also decode
     program.related.append(decode_spec(program.chip, replace(shape, dtype=Dtype.bf16) if is_fp8 else shape, 1))
-    if is_fp8 and weight_dtype(q.dtype, shape.v_dim) is not q.dtype:
-        problem = replace(problem, v=replace(problem.v, values=copied(program, problem.v.values, Dtype.bf16)))
     short_tokens = 0
     if problem.batch.packing is Packing.tokens and _can_decode(problem) and not is_fp8:
         short_tokens = min(max(16 // _gqa_ratio(problem), 1), MAX_SHORT_TOKENS)
@@ -48,11 +46,7 @@ def launch_attention(program: Program, problem: Attention[View]) -> None:
 def _multiplies_fp8(target: Target, problem: Attention[View]) -> bool:
     q, k, v = problem.q.values, problem.k.values, problem.v.values
     is_allowed = problem.fp8_weights and not (problem.column_mask or problem.variant)
-    if not (is_allowed and q.dtype is k.dtype is Dtype.fp8_e4m3 and fits_hopper(target, k.shape[3], v.shape[3])):
-        return False
-    # Wide values must be copied to bf16. A cache never is, and with batch_invariant no size may pick the kernel.
-    can_copy = problem.block_table is None and 0 < v.size <= problem.out.size and not problem.batch_invariant
-    return can_copy or weight_dtype(q.dtype, v.shape[3]) is q.dtype
+    return is_allowed and q.dtype is k.dtype is Dtype.fp8_e4m3 and fits_hopper(target, k.shape[3], v.shape[3])
 
 
 def _gqa_ratio(problem: Attention[View]) -> int:

@@ -27,11 +27,6 @@ def fits_hopper(target: Target, head_dim: int, v_dim: int) -> bool:
     return target.wgmma and max(head_dim, v_dim) <= 256
 
 
-def weight_dtype(dtype: Dtype, v_dim: int) -> Dtype:
-    """Of the weights and values. FP8 sums are put by in shared memory, and wide values leave no room for that."""
-    return Dtype.bf16 if dtype.itemsize == 1 and v_dim > 128 else dtype
-
-
 def _row_bytes(dtype: Dtype, width: int) -> int:
     return round_up(width * dtype.itemsize, 128)
 
@@ -66,37 +61,43 @@ def may_be_tall(dtype: Dtype, head_dim: int, v_dim: int) -> bool:
 def hopper_tiles(
     target: Target, dtype: Dtype, head_dim: int, v_dim: int, rules: Rules, masked: bool, tall: bool
 ) -> PrefillTiles:
-    weights = weight_dtype(dtype, v_dim)
-    is_fp8, extras = weights.itemsize == 1, rules is not Rules.plain
-    k_row, v_row = _row_bytes(dtype, head_dim), _row_bytes(weights, v_dim)
-    width = round_up(v_dim, 16) + 8 * is_fp8  # in FP8, V gains channels of ones
+    is_fp8, extras = dtype.itemsize == 1, rules is not Rules.plain
+    k_row, v_row, channels = _row_bytes(dtype, head_dim), _row_bytes(dtype, v_dim), round_up(v_dim, 16)
     # With such short rows the exponentials take as long as the products, and a third consumer helps to hide them.
-    consumers = 3 if tall or (max(k_row, v_row) <= 128 and not (extras or masked)) else 2
+    is_short = (v_row if is_fp8 else max(k_row, v_row)) <= 128
+    consumers = 3 if tall or (is_short and not (extras or masked)) else 2
     rows = 64 * consumers
 
-    def registers(keys: int) -> int:  # of scores, weights and results
-        return keys // 2 + keys * weights.itemsize // 8 + width // 2
+    def registers(keys: int) -> int:  # of scores, weights and results. In FP8, V gains channels of ones
+        return keys // 2 + keys * dtype.itemsize // 8 + channels // 2 + 4 * is_fp8
 
-    def size(keys: int, stages: int, query_stages: int) -> int:
-        v_tile = round_up(width, 16) * 128 if is_fp8 else keys * v_row
-        stage = keys * (k_row + 8 * extras + MASK_BYTES * masked) + v_tile
-        untransposed_and_bank = (2 * keys * v_row + rows * width * 4) * is_fp8
-        return query_stages * rows * k_row + stages * stage + untransposed_and_bank + 1024 * (consumers + 1)
+    def size(keys: int, query_stages: int = 1, stages: int = 2, spare_values: int = 0) -> int:
+        k_tile = keys * (k_row + 8 * extras + MASK_BYTES * masked)
+        v_tile = keys * (channels + 16 if is_fp8 else v_row)
+        untransposed_and_bank = (2 * keys * v_row + rows * (2 * round_up(channels, 32) + 32) + 512) * is_fp8
+        tiles = query_stages * rows * k_row + stages * k_tile + (stages + spare_values) * v_tile
+        return tiles + untransposed_and_bank + 1024 * (consumers + 1)
+
+    def fits(*sizes: int) -> bool:
+        return size(*sizes) <= target.shared_bytes
 
     budget = 128 if consumers == 3 else 192 - 16 * (extras or masked)
-    sizes = range(64 if rules is Rules.dense else 128, 0, -32 // weights.itemsize)
-    choices = [n for n in sizes if not masked or MASK_BLOCK % n == 0]
-    keys = next(n for n in choices if registers(n) <= budget and size(n, 2, 1) <= target.shared_bytes)
-    query_stages = 2 if size(keys, 2, 2) <= target.shared_bytes else 1
-    stages = max(n for n in (2, 3, 4) if size(keys, n, query_stages) <= target.shared_bytes)
+    sizes = range(64 if rules is Rules.dense else 128, 0, -32 // dtype.itemsize)
+    keys = next(n for n in sizes if registers(n) <= budget and fits(n) and not (masked and MASK_BLOCK % n))
+    query_stages = 2 if fits(keys, 2) else 1
+    stages = max(n for n in (2, 3, 4) if fits(keys, query_stages, n))
+    spare_values = is_fp8 and stages == 2 and fits(keys, query_stages, stages, 1)  # a transposition takes a tile's time
+    # FP8 products are bound by shared memory. 16-bit ones are slower with Q in registers.
+    holds_queries = is_fp8 and query_stages == 1 and consumers == 2 and registers(keys) + k_row // 8 <= budget + 12
     guesses = k_row + v_row <= 640 and rules is not Rules.dense  # longer products hide the search for a maximum
     constants = {
-        "kWeightType": weights,
         "kConsumers": consumers,
         "kStages": stages,
+        "kValueStages": stages + spare_values,
         "kQueryStages": query_stages,
+        "kHoldsQueries": holds_queries,
         "kGuesses": guesses,
         "kProducerRegisters": 32 if consumers == 3 else 40,
         "kConsumerRegisters": 160 if consumers == 3 else 232,
     }
-    return PrefillTiles(rows, keys, 4 + 4 * consumers, size(keys, stages, query_stages), constants)
+    return PrefillTiles(rows, keys, 4 + 4 * consumers, size(keys, query_stages, stages, spare_values), constants)

@@ -5,13 +5,14 @@
 namespace emulator {
 
 struct Descriptor {
-  u32 start, leading, stride;  // in bytes: the address, LBO and SBO
+  u32 start, leading, stride, slab;  // in bytes: the address, LBO, SBO and the swizzle's width
 
   explicit Descriptor(u64 bits)
-      : start(bits % (1 << 14) * 16), leading((bits >> 16) % (1 << 14) * 16), stride((bits >> 32) % (1 << 14) * 16) {
-    if ((bits & ~0x3fff3fff3fffull) != 1ull << 62)
-      fail("wgmma descriptor %#llx is not a 128-byte swizzle with no base offset and no stray bits", bits);
-    if (start % 1024 >= 128) fail("a misaligned wgmma tile, at shared byte %u", start);
+      : start(bits % (1 << 14) * 16), leading((bits >> 16) % (1 << 14) * 16), stride((bits >> 32) % (1 << 14) * 16),
+        slab(bits >> 63 ? 32 : 128) {
+    if ((bits << 1 >> 1 & ~0x3fff3fff3fffull) != 1ull << 62)
+      fail("wgmma descriptor %#llx is not a 128-byte swizzle or a 32-byte one, or has stray bits", bits);
+    if (start % (8 * slab) >= slab) fail("a misaligned wgmma tile, at shared byte %u", start);
   }
 
   // Rows that run along the summed axis, to [rows][32 bytes].
@@ -27,16 +28,16 @@ struct Descriptor {
   }
 
  private:
-  u32 row_start(u32 row) const { return start + row / 8 * stride + row % 8 * 128; }
+  u32 row_start(u32 row) const { return start + row / 8 * stride + row % 8 * slab; }
 
-  static void read_row(u32* to, u32 at, u32 bytes) {
-    if (at % 128 + bytes > 128) fail("a wgmma operand crosses the edge of its slab, at shared byte %u", at);
+  void read_row(u32* to, u32 at, u32 bytes) const {
+    if (at % slab + bytes > slab) fail("a wgmma operand crosses the edge of its slab, at shared byte %u", at);
     if ((at | 127) >= block.shared_bytes) fail("a wgmma operand is out of bounds, at shared byte %u", at);
     if (is_loading[at / 128])
       fail("a TMA load is in flight to shared byte %u while a wgmma reads it: "
            "the tile is not yet loaded, or was released too early", at);
     const char* const shared = current.shared;
-    for (u32 byte = 0; byte < bytes; byte += 16) memcpy(to + byte / 4, shared + swizzle(at + byte), 16);
+    for (u32 byte = 0; byte < bytes; byte += 16) memcpy(to + byte / 4, shared + swizzle(at + byte, slab), 16);
   }
 };
 
