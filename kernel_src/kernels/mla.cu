@@ -38,21 +38,27 @@ struct Warp {
     commit_copies();
   }
 
+  // The first call fills all stages. A loop of its own would be more code, which a short call waits to fetch.
   template <Content kContent>
-  RTC_FN void next_tile() {
+  RTC_FN void next_tile(bool is_first = false) {
+    constexpr bool kLoadsEarly = kStages == 1 || kContent == Content::queries;
     const u32 previous = stage;
     stage = stage + 1 == kStages ? 0 : stage + 1;
-    if constexpr (kStages == 1) sync_block(), load(stage);
-    wait_for_copies<max(kStages - 2, 0)>();
+    if constexpr (kLoadsEarly) {
+      sync_block();
+#pragma unroll 1
+      for (u32 into = is_first ? 0 : previous; into <= previous; ++into) load(into);
+    }
+    wait_for_copies<kStages - (kLoadsEarly ? 1 : 2)>();
     if constexpr (kContent == Content::keys) stream.finish_keys(smem.tiles[stage], smem.notes[stage]);
     else stream.finish_queries(smem.queries(stage), smem.notes[stage]);
     sync_block();
-    if constexpr (kStages > 1) load(previous);
+    if constexpr (!kLoadsEarly) load(previous);
   }
 
-  RTC_FN void attend(const Piece& piece) {
+  RTC_FN void attend(const Piece& piece, bool is_first) {
     Slice slice(p, smem.pieces.column, piece, smem.for_slices);
-    next_tile<Content::queries>();
+    next_tile<Content::queries>(is_first);
     slice.take_queries(smem.queries(stage));
     int key = uniform(piece.keys.begin);
     const int end = uniform(piece.keys.end);
@@ -66,11 +72,9 @@ struct Warp {
 
   RTC_FN void run() {
 #pragma unroll 1
-    for (int ahead = 0; ahead < kStages - 1; ++ahead) load(ahead);
-#pragma unroll 1
     for (u32 n = 0; uniform(smem.pieces[n].exists()); ++n) {
       if (thread_index() == 0) smem.pieces.describe_next(p);
-      attend(smem.pieces[n]);
+      attend(smem.pieces[n], n == 0);
     }
   }
 };

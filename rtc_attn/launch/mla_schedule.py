@@ -16,7 +16,8 @@ MAX_WAVES = 4
 TASK_COST = 10  # in tiles
 MAX_CUT_COST = 2**16  # a partial row costs about a 256th of a tile; the limit keeps the kernels' sums in range
 UNCUT_KEYS = 256  # that a block takes in the time of an empty merge. Every four rows to merge add one
-SHORT_SHARE_KEYS = 256
+FEW_ROWS = 16  # which the warp-level kernel takes, at half that pace
+SHORT_SHARE_KEYS = 1024
 INVARIANT_PARTIAL_ROWS = 512  # of a sequence; each takes 2 KB of scratch
 
 
@@ -60,12 +61,13 @@ def list_tasks(problem: Mla[View]) -> Batch[View]:
 def schedule_of(chip: Chip, spec: MlaSpec, problem: Mla[View], batch: params.Batch, columns: int) -> params.Schedule:
     rows = batch.q_len * problem.out.shape[2]
     shares = shares_for(chip, spec, columns, batch.tasks, rows)
+    uncut_keys = UNCUT_KEYS // (2 if rows <= FEW_ROWS else 1) + batch.tasks * rows // 4
     if problem.batch_invariant:
         has_many_tasks = spec.sparse or batch.packing is not Packing.batched
         splits = 1 if has_many_tasks else INVARIANT_PARTIAL_ROWS // rows
     elif problem.hints.num_splits:
         splits = min(problem.hints.num_splits, 2 * MAX_WAVES * chip.processors // (batch.tasks * columns))
-    elif batch.tasks <= shares.parts and longest_task(batch) <= UNCUT_KEYS + batch.tasks * rows // 4:
+    elif batch.tasks <= shares.parts and longest_task(batch) <= uncut_keys:
         splits = 1
     else:
         return balanced_schedule(batch, shares, problem.plan)
@@ -73,5 +75,5 @@ def schedule_of(chip: Chip, spec: MlaSpec, problem: Mla[View], batch: params.Bat
 
 
 def is_small(batch: params.Batch, parts: int) -> bool:
-    """Whether the arrays' sizes show that a share is a few tiles of one task."""
+    """Whether the arrays' sizes show that a share is a short run of one task."""
     return batch.tasks <= parts and batch.tasks * longest_task(batch) <= parts * SHORT_SHARE_KEYS
