@@ -262,20 +262,27 @@ def large_chip(request):
     return Emulated(request.param, processors=16)
 
 
-# Each with whether warps are joined, and whether tasks are cut. The second sequence has at least ten pages.
+# Each with its crews' size on NVIDIA, and whether tasks are cut. The second sequence has at least ten pages.
 SCHEDULES = {
-    "joined and cut": (Case("", lengths=(50, 2500, 0, 700), heads=(4, 1)), True, True),
-    "joined and uncut": (Case("", lengths=(50, 600, 0, 1)), True, False),
-    "alone and cut": (Case("", lengths=(50, 2500, 0, 700)), False, True),
+    "a block, cut": (Case("", lengths=(50, 2500, 0, 700), heads=(4, 1)), 8, True),
+    "a block, uncut": (Case("", lengths=(50, 600, 0, 1)), 8, False),
+    "four warps, cut": (Case("", lengths=(50, 2500, 0, 700)), 4, True),
+    "four warps, uncut": (Case("", lengths=(50, 230, 0, 1, 17) * 2), 4, False),
+    "two warps, cut": (Case("", lengths=(50, 1100, 0, 1, 17) * 4, heads=(32, 2)), 2, True),
+    "two warps, uncut": (Case("", lengths=(50, 230, 0, 1, 17) * 4), 2, False),
+    "one warp, cut": (Case("", lengths=(50, 1100, 0, 1, 17) * 4), 1, True),
+    "one warp, uncut": (Case("", lengths=(50, 230, 0, 1, 17) * 7), 1, False),
 }
 
 
 @pytest.fixture(params=SCHEDULES)
-def scheduled(request, launches):
+def scheduled(request, large_chip, launches):
     """A case, which must then be run with the schedule that it is named for."""
-    case, is_joined, is_cut = SCHEDULES[request.param]
+    case, crew_size, is_cut = SCHEDULES[request.param]
     yield replace(case, name=request.param)
-    assert (launches["paged_decode"].joins_warps, "merge_pieces" in launches) == (is_joined, is_cut)
+    if large_chip.gpu.chip.target.is_amd:  # a block has seven warps, and no part of one can meet
+        crew_size = 7 if crew_size == 8 else 1
+    assert (launches["paged_decode"].crew_size.value, "merge_pieces" in launches) == (crew_size, is_cut)
 
 
 def test_each_schedule_has_the_same_bits_with_a_plan(large_chip, scheduled):
@@ -306,7 +313,7 @@ def test_joined_warps_take_a_tree_of_several_row_tiles(large_chip, launches, lon
     inputs = Inputs(Case("joined tree", lengths=(longest, 35), heads=(4, 1), dims=(128, 128), q_len=7, arrays=arrays))
     inputs.check(*inputs.run(large_chip))
     decode = launches["paged_decode"]
-    assert (decode.joins_warps, decode.row_tiles, "merge_pieces" in launches) == (True, 2, is_cut)
+    assert (decode.crew_size.value > 1, decode.row_tiles, "merge_pieces" in launches) == (True, 2, is_cut)
 
 
 def test_joined_warps_survive_a_plan_whose_cuts_fall_within_a_task(large_chip):

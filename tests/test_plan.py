@@ -33,10 +33,12 @@ def test_the_kernel_cuts_where_the_reference_does(device, count, keywords, monke
 
 
 @pytest.mark.parametrize(
-    ("count", "parts", "task_cost"), [(32, 16, 16), (50, 132, 2)], ids=["a block a head", "a warp a head"]
+    ("count", "longest", "parts", "task_cost"),
+    [(16, 65536, 16, 16), (32, 32768, 32, 8), (50, 32768, 132, 2)],
+    ids=["a block", "four warps", "a warp"],
 )
-def test_shares_of_a_ragged_batch_are_even(count, parts, task_cost):
-    lengths = np.geomspace(128, 32768, count).astype(int)
+def test_shares_of_a_ragged_batch_are_even(count, longest, parts, task_cost):
+    lengths = np.geomspace(128, longest, count).astype(int)
     cuts = plan_for(Reference(), lengths, num_q_heads=64, num_kv_heads=8, head_dim=128)._cuts
     tiles = np.cumsum([0, *(-(-lengths // 16))])
     tiles_before = tiles[cuts[:, 0]] + cuts[:, 1]
@@ -134,8 +136,8 @@ def test_an_mla_plan_suits_the_kernel_that_scales_pick(device):
 
 def test_a_plan_made_without_the_window_keeps_all_its_parts(launches):
     """Or the last part would get the work of all those after it."""
-    chip, case = Emulated("sm_90a", processors=132), Case("", lengths=(4000, 4000), options={"window": (2100, 0)})
+    chip, case = Emulated("sm_90a", processors=132), Case("", lengths=(4000, 4000), options={"window": (1100, 0)})
     inputs, plan = Inputs(case), plan_for(chip, case.lengths)
     inputs.check(*inputs.run(chip, plan=plan))
     busy_parts = np.count_nonzero(chip.get(plan._cuts)[:, 0] < len(case.lengths))
-    assert launches["paged_decode"].schedule.parts >= busy_parts > 200
+    assert launches["paged_decode"].schedule.parts >= busy_parts > 50

@@ -5,7 +5,7 @@
 //
 // Most of a decode step's time here would go to fetching instructions, so a small call rehearses its tokens. The
 // decode kernel takes as long to start, so it is admitted at once and has room: a scheduler holds two of these warps
-// of 88 registers beside two of plain decode's 160.
+// of 88 registers beside two of plain decode's 168.
 //
 // To find the scales of prompts it runs twice, and the first time only measures.
 #include "block/angles.cuh"

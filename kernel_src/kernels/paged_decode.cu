@@ -3,8 +3,8 @@
 // Roles.   Every warp works on one share of the keys (attention/schedule.cuh) and one
 //          column: a KV head and up to kQueryRows (token, head) pairs that read it. Neighbouring
 //          warps have the same share and neighbouring heads, so a block reads whole pages.
-//          With few sequences that would cut each into many pieces. There, with `joins_warps`, a block has one
-//          share and one column: its warps divide the keys, and join their results in shared memory.
+//          With few sequences that would cut each into many pieces. There a crew of several warps has one
+//          share and one column: they divide the keys, and join their results in shared memory.
 // Math.    Transposed, S^T = K Q^T and O^T = V^T P^T, because the long side of the instruction is
 //          then filled with keys and channels, and only its short side is padded with queries.
 // Memory.  Each warp has a ring of kStages tiles of K and V, which it reuses to turn its result
@@ -164,7 +164,7 @@ RTC_FN void attend_to_keys(const DecodeParams& p, const Task& task, const Column
     attention.attend(memory.ring[stage], key);
     sync_warp();
     // DRAM is quicker when rows as short as these are asked for together with their neighbours.
-    if (Stage::K::kRowBytes <= 128 && !p.joins_warps) keep_pace(column.pacers.begin, column.pacers.size());
+    if (Stage::K::kRowBytes <= 128 && p.crew_size.value == 1) keep_pace(column.pacers.begin, column.pacers.size());
     reader.fetch(memory.ring[stage]);
     stage = stage + 1 == kStages ? 0 : stage + 1;
   }
@@ -176,7 +176,7 @@ RTC_FN void store_piece(const DecodeParams& p, const Task& task, const Column& c
   const u32 quads = column.rows(task.tokens) * (kValueDim / 4);
   crew.meet();
 #pragma unroll 1
-  for (u32 n = crew.member * kLanes + lane(); n < quads; n += crew.size * kLanes) {
+  for (u32 n = crew.member * kLanes + lane(); n < quads; n += crew.size.value * kLanes) {
     const u32 row = n / (kValueDim / 4), channel = n % (kValueDim / 4) * 4;
     const int token = column.token(row), head = column.head(row);
     const State state = crew.result(row, channel);
@@ -186,26 +186,26 @@ RTC_FN void store_piece(const DecodeParams& p, const Task& task, const Column& c
   crew.meet();
 }
 
-RTC_FN void prefetch_start(const DecodeParams& p, const Share& share, const Column& column) {
+RTC_FN void prefetch_start(const DecodeParams& p, const Share& share, const Column& column, const Crew& crew) {
   const int index = share.from.task;
   if (!share.has(index)) return;
   const Task task = describe_task(p.batch, index);
-  Reader reader(p.cache, task, column.kv_head, Crew(p).own_part(share.keys(index, task, kTileKeys)));
+  Reader reader(p.cache, task, column.kv_head, crew.own_part(share.keys(index, task, kTileKeys)));
   // A small call would only wait longer for its queries, behind more.
 #pragma unroll 1
-  for (int tiles = p.joins_warps ? 1 : kPrefetchTiles; tiles > 0; --tiles) reader.prefetch_tile<Stage>();
+  for (int tiles = crew.size.value == kWarps ? 1 : kPrefetchTiles; tiles > 0; --tiles) reader.prefetch_tile<Stage>();
 }
 
-RTC_KERNEL(paged_decode, DecodeParams, kWarps) {
-  const Crew crew(p);
-  const u32 worker = p.joins_warps ? block_index() : warp_in_grid<kWarps>();
+RTC_LEAN_KERNEL(paged_decode, DecodeParams, kWarps, kRegisters) {
+  const Crew crew = {p.crew_size};
+  const u32 worker = warp_in_grid<kWarps>() / crew.size;
   const int part = worker / p.columns, column_index = worker % p.columns;
   const Column column(p, column_index);
   if (part >= p.schedule.parts) return;
 
   Share share;
   guess_and_follow([&](bool) { share = find_share(p.batch, p.schedule, kTileKeys, part); },
-                   [&] { prefetch_start(p, share, column); });
+                   [&] { prefetch_start(p, share, column, crew); });
 
   const bool takes_notes = column_index == 0 && crew.member == 0 && lane() == 0;
   if (takes_notes) note_open_task(p.partials, share, part);

@@ -35,31 +35,38 @@ struct Column {
   RTC_FN int head(u32 row) const { return kv_head * kGqaRatio + (first_row + row) % kGqaRatio; }
 };
 
-// The warps that have one share and one column: a whole block, or a warp alone.
+// The warps that have one share and one column: one alone, a whole block, or an even number that divides it.
 struct Crew {
-  WarpMemory* memories = reinterpret_cast<WarpMemory*>(shared_memory());
-  WarpMemory& own = memories[warp_in_block()];
-  int size, member;
+  const Divisor& size;
+  int member = warp_in_block() % size;
+  WarpMemory& own = reinterpret_cast<WarpMemory*>(shared_memory())[warp_in_block()];
 
-  RTC_FN explicit Crew(const DecodeParams& p)
-      : size(p.joins_warps ? kWarps : 1), member(p.joins_warps ? warp_in_block() : 0) {}
-
-  RTC_FN void meet() const { size > 1 ? sync_block() : sync_warp(); }
+  RTC_FN bool is_alone() const { return size.value == 1; }
+  RTC_FN void meet() const { is_alone() ? sync_warp() : wait_at_named(1 + warp_in_block() - member, size.value); }
 
   RTC_FN Range own_part(Range keys) const {
-    if (size == 1 || keys.is_empty()) return keys;  // torn cuts may even be reversed
-    const int step = ceil_div<u32>(keys.size(), kWarps * kTileKeys) * kTileKeys, begin = keys.begin + member * step;
+    if (is_alone() || keys.is_empty()) return keys;  // torn cuts may even be reversed
+    const int step = (ceil_div<u32>(keys.size(), kTileKeys) + size.value - 1) / size * kTileKeys;
+    const int begin = keys.begin + member * step;
     return {min(begin, keys.end), min(begin + step, keys.end)};
   }
 
   // Four channels of a row, once all members have finished.
   RTC_FN State result(u32 row, u32 channel) const {
-    if (size == 1) return own.result.state(row, channel);
-    State states[kWarps];
-#pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) states[warp] = memories[warp].result.state(row, channel);
+    if (is_alone()) return own.result.state(row, channel);
+    return size.value == kWarps ? joined<kWarps>(kWarps, row, channel) : joined<2>(size.value, row, channel);
+  }
+
+  template <int kAtOnce>
+  RTC_FN State joined(int members, u32 row, u32 channel) const {
     Merger merger;
-    merger.add(states);
+#pragma unroll 1
+    for (int first = 0; first < members; first += kAtOnce) {
+      State states[kAtOnce];
+#pragma unroll
+      for (int n = 0; n < kAtOnce; ++n) states[n] = (&own)[first + n - member].result.state(row, channel);
+      merger.add(states);
+    }
     return merger.result();
   }
 };

@@ -45,10 +45,10 @@ def launch_decode(program: Program, problem: problems.Attention[View]) -> None:
 
     chip = replace(program.chip, processors=program.processors(problem.hints))
     columns = kv_heads * row_tiles(spec, batch.q_len)
-    schedule, is_joined = divide(chip, spec, problem, batch, columns)
+    schedule, crew_size = divide(chip, spec, problem, batch, columns)
     decode = params.DecodeParams(
         columns=columns,
-        joins_warps=is_joined,
+        crew_size=params.divisor(crew_size),
         row_tiles=row_tiles(spec, batch.q_len),
         schedule=schedule,
         batch=batch,
@@ -61,5 +61,5 @@ def launch_decode(program: Program, problem: problems.Attention[View]) -> None:
         output=operands.output_of(problem),
         variant=operands.variant_of(problem),
     )
-    program.launch(spec, schedule.parts * columns * (spec.warps if is_joined else 1), decode)
+    program.launch(spec, schedule.parts * columns * crew_size, decode)
     launch_merge(program, batch, schedule.parts, decode.partials, decode.output, problem.batch_invariant)

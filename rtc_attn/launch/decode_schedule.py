@@ -1,6 +1,6 @@
-"""How a decode call is cut into shares, and whether a warp or a whole block takes each column of one.
+"""How a decode call is cut into shares, and how many warps take each column of one, as a crew.
 
-The thresholds are where the two sides took equally long on an H100.
+The thresholds are where the two sides took equally long on Hopper.
 """
 
 from __future__ import annotations
@@ -18,12 +18,11 @@ from rtc_attn.launch.schedule import (
     longest_task,
 )
 from rtc_attn.launch.specs import DecodeSpec
-from rtc_attn.launch.tiles import ceil_div
 from rtc_attn.problems import Attention, Shares
 from rtc_attn.views import View
 
 TASK_COST = 2  # in tiles of each warp
-JOINED_CUT_COST = 64  # in 256ths of a tile
+JOINED_CUT_COST = 64  # in 256ths of a tile, for a crew that is a whole block
 ROWS_A_JOINED_PIECE = 4  # a block may get one piece for this many query rows of a column
 SHORT_ROW_BYTES = 128
 UNCUT_BYTES = 512 << 10  # that a block reads in the time that a cut and its merge take; half if few blocks have work
@@ -32,40 +31,53 @@ FEW_BLOCKS = 1 / 8  # of the processors
 
 class Division(NamedTuple):
     schedule: params.Schedule
-    joins_warps: bool
+    crew_size: int
 
 
-def _joins_warps(chip: Chip, spec: DecodeSpec, columns: int, tasks: int) -> bool:
+def _crew_sizes(chip: Chip, spec: DecodeSpec, pieces: int) -> list[int]:
+    """Those that leave the chip a crew for each piece, largest first. On AMD only a whole block can meet."""
+    parts_of_block = [n for n in (4, 2) if n < spec.warps and spec.warps % n == 0 and not chip.target.is_amd]
+    return [n for n in (spec.warps, *parts_of_block, 1) if pieces * n <= chip.processors * spec.warps]
+
+
+def _uncut_crew_size(chip: Chip, spec: DecodeSpec, columns: int, batch: params.Batch) -> int | None:
+    """If the arrays' sizes show that a crew for each task and column ends before a merge would."""
+    pieces, shape = batch.tasks * columns, spec.shape
+    if not (sizes := _crew_sizes(chip, spec, pieces)):
+        return None
+    task_bytes = longest_task(batch) * (shape.head_dim + shape.v_dim) * shape.kv_dtype.itemsize
+    limit = UNCUT_BYTES // (2 if pieces < int(chip.processors * FEW_BLOCKS) else 1)
+    return sizes[0] if spec.warps // sizes[0] * task_bytes <= limit else None
+
+
+def _balanced_crew_size(chip: Chip, spec: DecodeSpec, columns: int, tasks: int) -> int:
     """Joining saves partial results, and pays for few tasks or many rows. But short rows of a cache stream slower
     unless one block reads those of neighbouring heads."""
+    if tasks * columns > chip.processors * spec.query_rows / ROWS_A_JOINED_PIECE:
+        return 1
     has_short_rows = spec.shape.head_dim * spec.shape.kv_dtype.itemsize <= SHORT_ROW_BYTES and columns > 1
-    fills_chip = chip.processors % columns <= chip.processors * TOLERATED_IDLE
-    return (
-        tasks * columns <= chip.processors * spec.query_rows / ROWS_A_JOINED_PIECE and fills_chip and not has_short_rows
-    )
 
+    def suits(size: int) -> bool:
+        crews = chip.processors * spec.warps // size
+        return crews % columns <= crews * TOLERATED_IDLE and not (has_short_rows and size == spec.warps)
 
-def _is_short(chip: Chip, spec: DecodeSpec, columns: int, batch: params.Batch) -> bool:
-    """Whether the arrays' sizes show that a block for each task and column ends before a merge would."""
-    blocks, shape = batch.tasks * columns, spec.shape
-    waves = ceil_div(blocks, chip.processors)
-    processor_bytes = waves * longest_task(batch) * (shape.head_dim + shape.v_dim) * shape.kv_dtype.itemsize
-    return waves <= 2 and processor_bytes <= UNCUT_BYTES // (2 if blocks < int(chip.processors * FEW_BLOCKS) else 1)
+    return next(filter(suits, _crew_sizes(chip, spec, tasks * columns)), 1)
 
 
 def shares_for(chip: Chip, spec: DecodeSpec, columns: int, tasks: int) -> Shares:
     """As many as fill the chip once, with one block a processor."""
     room = max(1, chip.processors * spec.warps // columns)
-    if not _joins_warps(chip, spec, columns, tasks):
+    size = _balanced_crew_size(chip, spec, columns, tasks)
+    if size == 1:
         return Shares(even_parts(room, tasks, cuts_evenly=False), room, spec.tiles.keys, TASK_COST)
-    parts = even_parts(chip.processors // columns, tasks, cuts_evenly=True)
-    return Shares(parts, room, spec.tiles.keys, TASK_COST * spec.warps, JOINED_CUT_COST)
+    parts = even_parts(room // size, tasks, cuts_evenly=True)
+    return Shares(parts, room, spec.tiles.keys, TASK_COST * size, JOINED_CUT_COST * size // spec.warps)
 
 
 def divide(chip: Chip, spec: DecodeSpec, problem: Attention[View], batch: params.Batch, columns: int) -> Division:
     if splits := MAX_FIXED_SPLITS if problem.batch_invariant else problem.hints.num_splits:
-        return Division(fixed_schedule(batch, splits), joins_warps=False)
-    if _is_short(chip, spec, columns, batch):
-        return Division(fixed_schedule(batch, 1), joins_warps=True)
+        return Division(fixed_schedule(batch, splits), 1)
+    if size := _uncut_crew_size(chip, spec, columns, batch):
+        return Division(fixed_schedule(batch, 1), size)
     schedule = balanced_schedule(batch, shares_for(chip, spec, columns, batch.tasks), problem.plan)
-    return Division(schedule, _joins_warps(chip, spec, columns, batch.tasks))
+    return Division(schedule, _balanced_crew_size(chip, spec, columns, batch.tasks))

@@ -183,7 +183,7 @@ class Partials:
 @dataclass(frozen=True)
 class DecodeParams:
     columns: U32  # crews that have the same share of the keys
-    joins_warps: U32  # whether a crew is a block, and not a warp
+    crew_size: Divisor  # in warps
     row_tiles: U32  # columns of one KV head
     schedule: Schedule
     batch: Batch

@@ -95,6 +95,12 @@ class DecodeSpec:
         return self.tiles.shared_bytes
 
     @property
+    def registers(self) -> int:
+        """The most that a thread may take. Plain decode leaves room for the small kernels before and after it."""
+        is_plain = self.query_rows == 8 and max(self.shape.head_dim, self.shape.v_dim) <= 128 and not self.extras
+        return 168 if is_plain else 255
+
+    @property
     def label(self) -> str:
         s = self.shape
         return (
@@ -114,6 +120,7 @@ class DecodeSpec:
             "kExtras": self.extras,
             "kTileKeys": self.tiles.keys,
             "kStages": self.tiles.stages,
+            "kRegisters": self.registers,
             "kWarps": self.warps,
             "kSharedBytes": self.shared_bytes,
         }

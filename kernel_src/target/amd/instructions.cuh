@@ -55,7 +55,9 @@ RTC_FN u32 atomic_add(u32* at, u32 value) {
   return __hip_atomic_fetch_add(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
-RTC_FN void keep_pace(int, int) {}  // there are no named barriers
+// There are no named barriers, so only a whole block can wait.
+RTC_FN void wait_at_named(int, int) { sync_block(); }
+RTC_FN void keep_pace(int, int) {}
 
 // There is no dependent launch: stream order does this.
 RTC_FN void wait_for_previous_kernel() {}

@@ -18,11 +18,7 @@ RTC_FN bool is_elected() {
   return elected;
 }
 
-// Barriers 1 to 15, which open when `warps` warps have waited or arrived.
-RTC_FN void wait_at_named(int name, int warps) {
-  asm volatile("bar.sync %0, %1;" :: "r"(name), "r"(32 * warps) : "memory");
-}
-
+// Counts like wait_at_named, and goes on.
 RTC_FN void arrive_at_named(int name, int warps) {
   asm volatile("bar.arrive %0, %1;" :: "r"(name), "r"(32 * warps) : "memory");
 }

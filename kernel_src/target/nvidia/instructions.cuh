@@ -38,6 +38,11 @@ RTC_FN int count_bits(u64 bits) { return __popcll(bits); }
 RTC_FN void atomic_max(u32* at, u32 value) { atomicMax(at, value); }
 RTC_FN u32 atomic_add(u32* at, u32 value) { return atomicAdd(at, value); }
 
+// Barriers 1 to 15, which open when `warps` warps have come.
+RTC_FN void wait_at_named(int name, int warps) {
+  asm volatile("bar.sync %0, %1;" :: "r"(name), "r"(32 * warps) : "memory");
+}
+
 // Holds back the `warps` warps of the block that name this group, below 16, until all have come.
 // It is for speed alone, and a target may do nothing.
 RTC_FN void keep_pace(int group, int warps) { asm volatile("bar.sync %0, %1;" :: "r"(group), "r"(32 * warps)); }

@@ -15,7 +15,6 @@ inline void tma_prefetch(const TensorMap&, int, int, int, int) {}
 inline void pin(float&) {}
 inline void pin(u32&) {}
 
-inline void wait_at_named(int name, int warps) { emulator::arrive_at_named(name, warps, true); }
 inline void arrive_at_named(int name, int warps) { emulator::arrive_at_named(name, warps, false); }
 
 struct Mbarrier {
