@@ -38,7 +38,8 @@ from rtc_attn.runtime.compilers import compiler_for
 from rtc_attn.runtime.gpu import target_of
 from rtc_attn.runtime.resources import resources_of
 from rtc_attn.runtime.sources import Source, source_of
-from tests.backends import missing
+from tests import emulator
+from tests.backends import make_backend, missing
 
 BENCHMARKED = [
     HeadShape(Dtype.bf16, Dtype.bf16, 128, 128, 16, 4),
@@ -221,6 +222,16 @@ def test_the_tiles_of_every_allowed_shape_fit_every_chip():
             for spec in serving_specs(target, HeadShape(Dtype.bf16, dtype, head_dim, v_dim, 16, 1)):
                 assert spec.warps >= 1
                 assert spec.shared_bytes <= target.shared_bytes
+
+
+@pytest.mark.parametrize("rules", Rules, ids=lambda rules: rules.name)
+def test_hopper_asks_for_all_the_shared_memory_that_fp8_prefill_declares(rules):
+    """The header asserts it, and g++ reads that alone far sooner than NVRTC builds a kernel."""
+    target = make_backend("emulated-sm_90a").gpu.chip.target
+    for head_dim, v_dim in itertools.product((128, 256), range(16, 257, 16)):
+        spec = PrefillSpec(target, PrefillShape(Dtype.fp8_e4m3, Dtype.fp8_e4m3, head_dim, v_dim), rules)
+        assert emulator.build(replace(source_of(spec), text='#include "kernels/prefill_hopper_shared.cuh"'), target)
+        assert spec.shared_bytes <= target.shared_bytes
 
 
 def test_the_tiles_of_every_allowed_mla_shape_fit_every_chip():

@@ -32,7 +32,7 @@ struct MaskStage {
 struct Shared {
   QTile q[kQueryStages];
   KTile k[kStages];
-  VTile v[kValueStages];
+  VTile v[kValueStages];  // in FP8 a multiple of only 512 bytes, and a TMA tile must start at one of 1,024
   alignas(kFp8Weights ? 1024 : 16) Choose<kFp8Weights, StoredVTile, Quad>::Type untransposed[2];
   Bank<kFp8Weights ? kValueBlocks : 1> banks[kFp8Weights ? 2 * kRows : 1];
   TokenScales<kExtras ? kTileKeys : 1> scales[kStages];

@@ -72,11 +72,13 @@ def hopper_tiles(
         return keys // 2 + keys * dtype.itemsize // 8 + channels // 2 + 4 * is_fp8
 
     def size(keys: int, query_stages: int = 1, stages: int = 2, spare_values: int = 0) -> int:
-        k_tile = keys * (k_row + 8 * extras + MASK_BYTES * masked)
         v_tile = keys * (channels + 16 if is_fp8 else v_row)
-        untransposed_and_bank = (2 * keys * v_row + rows * (2 * round_up(channels, 32) + 32) + 512) * is_fp8
-        tiles = query_stages * rows * k_row + stages * k_tile + (stages + spare_values) * v_tile
-        return tiles + untransposed_and_bank + 1024 * (consumers + 1)
+        tiles = query_stages * rows * k_row + stages * keys * k_row + (stages + spare_values) * v_tile
+        rest = stages * keys * (8 * extras + MASK_BYTES * masked) + 1024 * (consumers + 1)
+        if not is_fp8:
+            return tiles + rest
+        untransposed, bank = 2 * keys * v_row, rows * (2 * round_up(channels, 32) + 32)
+        return round_up(tiles, 1024) + round_up(untransposed + bank + rest, 1024)
 
     def fits(*sizes: int) -> bool:
         return size(*sizes) <= target.shared_bytes

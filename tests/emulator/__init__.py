@@ -99,11 +99,15 @@ def _runtime():
     return launch
 
 
-def load(source, target):
-    """A function that launches `source` with (params address, blocks, warps, shared bytes)."""
+def build(source, target):
     files = {**source.headers, **_read(HERE / "include"), source.name: '#include "emulator.h"\n' + source.text}
     flags = [*FLAGS, *KERNEL_FLAGS, "-fno-gnu-unique", f"-DFLUSHES_SUBNORMALS={target.name == 'gfx90a':d}"]
-    launch, library = _runtime(), ctypes.CDLL(_build([source.name], files, flags))
+    return _build([source.name], files, flags)
+
+
+def load(source, target):
+    """A function that launches `source` with (params address, blocks, warps, shared bytes)."""
+    launch, library = _runtime(), ctypes.CDLL(build(source, target))
     entry, params_bytes = library.entry, ctypes.c_int.in_dll(library, "params_bytes").value
 
     def run(params, blocks, warps, shared_bytes):
