@@ -281,7 +281,7 @@ def scheduled(request, large_chip, launches):
     case, crew_size, is_cut = SCHEDULES[request.param]
     yield replace(case, name=request.param)
     if large_chip.gpu.chip.target.is_amd:  # a block has seven warps, and no part of one can meet
-        crew_size = 7 if crew_size == 8 else 1
+        crew_size = 7 if crew_size == 8 or (crew_size == 4 and not is_cut) else 1
     assert (launches["paged_decode"].crew_size.value, "merge_pieces" in launches) == (crew_size, is_cut)
 
 

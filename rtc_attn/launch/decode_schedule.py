@@ -18,6 +18,7 @@ from rtc_attn.launch.schedule import (
     longest_task,
 )
 from rtc_attn.launch.specs import DecodeSpec
+from rtc_attn.launch.tiles import ceil_div
 from rtc_attn.problems import Attention, Shares
 from rtc_attn.views import View
 
@@ -47,7 +48,10 @@ def _uncut_crew_size(chip: Chip, spec: DecodeSpec, columns: int, batch: params.B
         return None
     task_bytes = longest_task(batch) * (shape.head_dim + shape.v_dim) * shape.kv_dtype.itemsize
     limit = UNCUT_BYTES // (2 if pieces < int(chip.processors * FEW_BLOCKS) else 1)
-    return sizes[0] if spec.warps // sizes[0] * task_bytes <= limit else None
+    size, processor_tasks = sizes[0], spec.warps // sizes[0]
+    if size == 1 and ceil_div(pieces, chip.processors) == 2:  # where half a block cannot meet, whole ones take turns
+        size, processor_tasks = spec.warps, 2
+    return size if processor_tasks * task_bytes <= limit else None
 
 
 def _balanced_crew_size(chip: Chip, spec: DecodeSpec, columns: int, tasks: int) -> int:
