@@ -16,7 +16,7 @@ MAX_WAVES = 4
 TASK_COST = 10  # in tiles
 MAX_CUT_COST = 2**16  # a partial row costs about a 256th of a tile; the limit keeps the kernels' sums in range
 UNCUT_KEYS = 256  # that a block takes in the time of an empty merge. Every four rows to merge add one
-FEW_ROWS = 16  # which the warp-level kernel takes, at half that pace
+FEW_ROWS = 16  # for which the warp-level kernel has half that pace
 SHORT_SHARE_KEYS = 1024
 INVARIANT_PARTIAL_ROWS = 512  # of a sequence; each takes 2 KB of scratch
 
@@ -61,7 +61,8 @@ def list_tasks(problem: Mla[View]) -> Batch[View]:
 def schedule_of(chip: Chip, spec: MlaSpec, problem: Mla[View], batch: params.Batch, columns: int) -> params.Schedule:
     rows = batch.q_len * problem.out.shape[2]
     shares = shares_for(chip, spec, columns, batch.tasks, rows)
-    uncut_keys = UNCUT_KEYS // (2 if rows <= FEW_ROWS else 1) + batch.tasks * rows // 4
+    is_slow = rows <= FEW_ROWS and (spec.small_form is not None or not spec.is_hopper)
+    uncut_keys = UNCUT_KEYS // (2 if is_slow else 1) + batch.tasks * rows // 4
     if problem.batch_invariant:
         has_many_tasks = spec.sparse or batch.packing is not Packing.batched
         splits = 1 if has_many_tasks else INVARIANT_PARTIAL_ROWS // rows
