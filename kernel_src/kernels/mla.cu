@@ -4,7 +4,7 @@
 // Roles.   A block has one column and one share (mla/pieces.cuh). Four warps have the same 16 query rows, and a
 //          slice of the work each: mla/half_slice.cuh, or for few rows over an 8-bit cache mla/byte_slice.cuh.
 // Memory.  kStages tiles of the stream (mla/stream.cuh), which all threads load.
-// Sync.    Two block barriers a tile: it has landed and the one before is free; the slices have traded their parts.
+// Sync.    Two block barriers a tile of keys: it has landed and the last is free; the slices have traded their parts.
 //
 // A task that lies in one share is stored here; merge_pieces.cu finishes the others.
 #include "mla/byte_slice.cuh"

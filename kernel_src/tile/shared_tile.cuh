@@ -7,7 +7,7 @@ namespace rtc {
 
 // Rows are cut into slabs of 128, 64 or 32 bytes, and the 16-byte chunks of a slab row
 // are permuted by the row number, so that eight rows of one column fall into different banks.
-// With 128, that is the layout that TMA writes and wgmma reads.
+// These are wgmma's swizzled layouts, and TMA writes that of 128.
 template <Dtype kType, int kRows, int kWidth, int kSlabBytes = 128>
 struct SharedTile {
   static constexpr bool kBytewise = size_of(kType) == 1;

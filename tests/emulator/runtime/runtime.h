@@ -54,7 +54,7 @@ void load_through(u64* barrier, u32 offset, std::vector<char> data);
 // Whether such a load is on its way to each 128 bytes of shared memory.
 extern bool is_loading[kMaxSharedBytes / 128];
 
-// Where the 128-byte swizzle puts the byte at this offset in shared memory.
+// Where the swizzle puts the byte at this offset in shared memory.
 inline u32 swizzle(u32 offset, u32 slab_bytes = 128) { return offset ^ (offset >> 7) % (slab_bytes / 16) << 4; }
 
 // At the start of a block, or of a warp.
