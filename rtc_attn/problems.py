@@ -6,6 +6,7 @@ A problem holds views when it is handed to `launch`, and NumPy arrays when it is
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -180,8 +181,13 @@ class Shares:
 @dataclass(frozen=True)
 class PlanDecode(Generic[A]):
     batch: Batch[A]
-    shares: Shares
+    # By the number of sequences. A check that looked at it would tie a graph of torch.compile to one batch size.
+    shares_for: Callable[[int], Shares]
     cuts: A  # [shares.room + 1, 2]
+
+    @property
+    def shares(self) -> Shares:
+        return self.shares_for(self.batch.sequences)
 
 
 @dataclass(frozen=True)

@@ -140,6 +140,22 @@ def test_one_graph_serves_all_sizes(place, make):
             assert_same(compiled, step, make(place, batch)[1])
 
 
+@pytest.mark.parametrize(("mla", "kv_heads", "head_dim"), [(False, 8, 128), (True, 1, 576)])
+def test_one_graph_plans_for_batches_that_are_cut_in_different_ways(place, mla, kv_heads, head_dim):
+    def step(lens):
+        sizes = {"num_q_heads": 32, "num_kv_heads": kv_heads, "head_dim": head_dim}
+        return rtc_attn.plan_decode(lens, **sizes, kv_dtype=torch.bfloat16, mla=mla)._cuts
+
+    def lengths(batch):
+        return [torch.randint(1, 5000, (batch,), device=place, dtype=torch.int32)]
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_same(compiled, step, lengths(5))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for batch in (2, 16, 33, 128, 132, 500):
+            assert_same(compiled, step, lengths(batch))
+
+
 @pytest.mark.parametrize("make", STEPS)
 def test_opcheck(make):
     """It finds an argument that an op writes without saying so, and a fake result that differs from the real one."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -98,16 +99,17 @@ def _check(
     if check_flag("mla", is_mla):
         latent_spec = mla_spec(chip, _mla_shape(args, kv_dtype, head_dim, v_dim), q_len * gqa_ratio)
         columns = kv_heads * ceil_div(q_len * gqa_ratio, latent_spec.rows)
-        shares = shares_for(chip, latent_spec, columns, count, q_len * heads)
+        shares = partial(shares_for, chip, latent_spec, columns, rows=q_len * heads)
     else:
         dtype = _cache_dtype(args, kv_dtype)
         check_head_dim("head_dim", head_dim, dtype)
         check_head_dim("v_dim", v_dim, dtype)
         spec = decode.decode_spec(chip, HeadShape(Dtype.bf16, dtype, head_dim, v_dim, 1, gqa_ratio), q_len)
-        shares = decode_schedule.shares_for(chip, spec, kv_heads * decode.row_tiles(spec, q_len), count)
+        shares = partial(decode_schedule.shares_for, chip, spec, kv_heads * decode.row_tiles(spec, q_len))
 
-    cuts = args.optional("out", [Dtype.int32]) or args.result("out", Dtype.int32, (shares.room + 1, 2))
-    check_shape(cuts, (shares.room + 1, 2), "and so was planned for other sizes")
+    shape = (shares(1).room + 1, 2)
+    cuts = args.optional("out", [Dtype.int32]) or args.result("out", Dtype.int32, shape)
+    check_shape(cuts, shape, "and so was planned for other sizes")
     return PlanDecode(check_batch(args, count, "seq_lens", count, q_len, True, window, chunk), shares, cuts)
 
 
