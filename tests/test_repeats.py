@@ -105,7 +105,7 @@ def masked(backend, size):
 @launches("plan_prefill", "prefill_hopper", "paged_decode", "merge_pieces")
 def prompts_among_decodes(backend, size):
     pages, kv_heads = size(8, PAGES), size(2, 4)
-    table, lengths = ragged_batch(size(4, 60), size(200, 6000), 16, pages)
+    table, lengths = ragged_batch(size(4, 60), size(600, 6000), 16, pages)
     starts = starts_of(np.minimum(lengths, np.resize([size(20, 500), 1, 3], len(lengths))))
     arrays = noise(0, starts[-1], 4 * kv_heads, 64), *(noise(seed, pages, 16, kv_heads, 64) for seed in (1, 2))
     return placed(backend, rtc_attn.paged_attention, *arrays, table, lengths, cu_seqlens_q=starts, return_lse=True), []
