@@ -265,15 +265,24 @@ def test_ptxas_encodes_the_streaming_copy_legally(target):
         assert not has_illegal_copy(compiled(serving_specs(TARGETS[target], shape)[0]).path)
 
 
-def test_ptxas_13_0_would_not_without_the_workaround(tmp_path):
-    """Once no supported NVRTC does this, `threadIdx.y` can leave AsyncCopy."""
+ONE_STREAMING_COPY = """
+#include "target/target.cuh"
+extern "C" __global__ void copy(const char* source) {
+  rtc::AsyncCopy<16, true>().start(rtc::shared_memory() + threadIdx.x * 16, source + threadIdx.x * 16, true);
+}
+"""
+
+
+def test_ptxas_13_0_needs_the_workaround_for_the_streaming_copy(tmp_path):
+    """Once no supported NVRTC does, `threadIdx.y` can leave AsyncCopy."""
     spec = serving_specs(TARGETS["sm_90a"], BENCHMARKED[0])[0]
-    compiler, source = needs_compiler(spec.target), source_of(spec)
+    compiler, source = needs_compiler(spec.target), replace(source_of(spec), text=ONE_STREAMING_COPY)
     if compiler.version != "NVRTC 13.0":
         pytest.skip("seen with NVRTC 13.0")
-    headers = {name: text.replace(" ^ threadIdx.y", "") for name, text in source.headers.items()}
-    (tmp_path / "bare.cubin").write_bytes(compiler.compile(replace(source, headers=headers), spec.target).code)
-    assert has_illegal_copy(tmp_path / "bare.cubin")
+    bare = replace(source, headers={name: text.replace(" ^ threadIdx.y", "") for name, text in source.headers.items()})
+    for form in (source, bare):
+        (tmp_path / "copy.cubin").write_bytes(compiler.compile(form, spec.target).code)
+        assert has_illegal_copy(tmp_path / "copy.cubin") == (form is bare)
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
