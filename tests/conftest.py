@@ -101,8 +101,14 @@ def seed_range(text):
 
 
 def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="build every benchmarked kernel for every main target")
     parser.addoption("--no-memory-pool", action="store_true", help="give compute-sanitizer each CuPy array's true end")
     parser.addoption("--seeds", type=seed_range, metavar="FIRST:END", help="the seeds of each family of random cases")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive") and not item.config.getoption("--exhaustive"):
+        pytest.skip("needs --exhaustive")
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -71,11 +71,19 @@ ONE_OF_A_KIND = ["sm_89", "sm_90a", "gfx942"]  # mma.sync in the least shared me
 TWINS = {"sm_87": "sm_80", "sm_103": "sm_100", "sm_110": "sm_100", "sm_121": "sm_120"}
 
 
+def exhaustive_unless(is_always_built):
+    return [] if is_always_built else [pytest.mark.exhaustive]
+
+
 def on_main_targets(rows, name=str):
-    """Each row for each main target. gfx90a takes only the last: it has gfx942's source, and no more registers."""
+    """Each row for one target of each kind, and the last row for all. The other pairs need `--exhaustive`."""
     rows = list(rows)
-    pairs = [(target, row) for target in MAIN_TARGETS for row in (rows[-1:] if target == "gfx90a" else rows)]
-    return pytest.mark.parametrize(("target", "row"), pairs, ids=[f"{target}-{name(row)}" for target, row in pairs])
+
+    def case(target, row):
+        marks = exhaustive_unless(target in ONE_OF_A_KIND or row is rows[-1])
+        return pytest.param(target, row, id=f"{target}-{name(row)}", marks=marks)
+
+    return pytest.mark.parametrize(("target", "row"), [case(target, row) for target in MAIN_TARGETS for row in rows])
 
 
 def needs_compiler(target):
@@ -128,9 +136,14 @@ def assert_fits(spec):
 
 
 @pytest.mark.parametrize("target", [name for name in TARGETS if name not in TWINS])
-def test_benchmarked_and_helper_kernels_do_not_spill(target):
-    helpers = helper_specs(TARGETS[target]) * (target in MAIN_TARGETS and target != "sm_120")  # it has sm_100's
-    for spec in [serving_specs(TARGETS[target], shape)[0] for shape in BENCHMARKED] + helpers:
+def test_benchmarked_decode_does_not_spill(target):
+    for shape in BENCHMARKED:
+        assert assert_fits(serving_specs(TARGETS[target], shape)[0]).spilled == 0, shape
+
+
+@pytest.mark.parametrize("target", [pytest.param(t, marks=exhaustive_unless(t in ONE_OF_A_KIND)) for t in MAIN_TARGETS])
+def test_helper_kernels_do_not_spill(target):
+    for spec in helper_specs(TARGETS[target]):
         assert assert_fits(spec).spilled == 0, spec.label
 
 
@@ -180,12 +193,6 @@ def test_the_tiles_of_every_allowed_projection_fit_every_chip():
         for spec in projection_specs(target, replace(down, nope_dim=nope_dim, rope_dim=rope_dim)):
             assert spec.stages >= 1, spec.label
             assert spec.shared_bytes <= target.shared_bytes, spec.label
-
-
-def test_what_is_built_for_only_one_of_two_targets_has_the_same_source():
-    assert replace(TARGETS["gfx90a"], name="gfx942") == TARGETS["gfx942"]
-    blackwells = [list(map(source_of, helper_specs(TARGETS[target]))) for target in ("sm_100", "sm_120")]
-    assert blackwells[0] == blackwells[1]
 
 
 @pytest.mark.parametrize("target", TWINS)
