@@ -51,6 +51,7 @@ def attention(
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     num_splits: int | None = None,
+    sm_margin: int = 0,
     variant: Variant | None = None,
 ) -> Any:
     """Attend from each sequence's queries to its keys and values.
@@ -100,6 +101,7 @@ def attention(
         "return_lse": return_lse,
         "batch_invariant": batch_invariant,
         "num_splits": num_splits,
+        "sm_margin": sm_margin,
         "longest_q": length_hint("max_seqlen_q", max_seqlen_q),
         "longest_k": length_hint("max_seqlen_k", max_seqlen_k),
     }

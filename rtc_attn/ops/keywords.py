@@ -98,6 +98,7 @@ def check_common(
     return_lse: object = False,
     batch_invariant: object = False,
     num_splits: object = None,
+    sm_margin: object = 0,
     longest_q: int = 0,
     longest_k: int = 0,
 ) -> AnyAttention[View]:
@@ -140,7 +141,12 @@ def check_common(
         out_scale=_check_out_scale(args),
         lse=row_statistic(args, "lse", out_shape) if check_flag("return_lse", return_lse) else None,
         batch_invariant=check_flag("batch_invariant", batch_invariant),
-        hints=Hints(longest_q, longest_k, 0 if num_splits is None else check_integer("num_splits", num_splits, 0)),
+        hints=Hints(
+            longest_q,
+            longest_k,
+            num_splits=0 if num_splits is None else check_integer("num_splits", num_splits, 0),
+            idle_processors=check_integer("sm_margin", sm_margin, 0),
+        ),
         plan=args.optional("plan", [Dtype.int32]),
     )
 

@@ -47,6 +47,7 @@ def paged_attention(
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     num_splits: int | None = None,
+    sm_margin: int = 0,
     plan: DecodePlan | None = None,
     variant: Variant | None = None,
 ) -> Any:
@@ -77,6 +78,7 @@ def paged_attention(
         return_lse: return (out, lse), with the natural log of each softmax's sum in fp32.
         batch_invariant: a sequence's bits do not depend on the rest of the batch.
         max_seqlen_q, max_seqlen_k, num_splits, plan: hints for speed, which never change more than rounding.
+        sm_margin: a hint to leave this many SMs free for other work, such as communication.
         variant: an `experimental.Variant`, which changes or hides scores after the softcap and before the bias.
     """
     arrays = {
@@ -111,6 +113,7 @@ def paged_attention(
         "return_lse": return_lse,
         "batch_invariant": batch_invariant,
         "num_splits": num_splits,
+        "sm_margin": sm_margin,
         "longest_q": length_hint("max_seqlen_q", max_seqlen_q),
         "longest_k": length_hint("max_seqlen_k", max_seqlen_k),
     }
