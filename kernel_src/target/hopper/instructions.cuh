@@ -41,10 +41,10 @@ struct Mbarrier {
                  :: "r"(shared_address(this)), "r"(bytes) : "memory");
   }
 
-  // Returns once the current phase's parity differs from `parity`. All lanes of a warp wait together.
+  // Returns once the current phase's parity differs from `parity`.
   RTC_FN void wait(u32 parity) {
     asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-                 "  @!done bra.uni again; }"
+                 "  @!done bra again; }"
                  :: "r"(shared_address(this)), "r"(parity) : "memory");
   }
 };
