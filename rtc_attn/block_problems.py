@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from dataclasses import dataclass
 from typing import Any, Generic
 
 from rtc_attn.problems import MAX_LENGTH, A, AppendKv, Attention, Tokens
+
+
+class FoundScales(enum.IntEnum):
+    """Which scales a call finds for its new keys and values, and writes where its attention reads them."""
+
+    none = 0
+    per_token = 1
+    per_prompt = 2
 
 
 @dataclass(frozen=True)
@@ -79,7 +88,7 @@ class BlockAttention(Generic[A]):
     prefix: tuple[A, A] | None  # [1 or B, C, Hk, D]
     prompts: Phase
     continued: Phase
-    finds_scales: bool  # of each prompt, and writes them where `attention` reads them
+    finds_scales: FoundScales
     stage: OutputStage[A] | None
     # Paddle's conventions.
     prompt_lens: A | None = None  # [B]; seq_lens then counts neither the new tokens nor the prefix

@@ -30,6 +30,14 @@ class Packing(enum.IntEnum):
     short_sequences = 2  # the same, but only sequences of at most q_len tokens are computed and stored
 
 
+class LseForm(enum.IntEnum):
+    """What an array of softmax statistics holds for each row."""
+
+    natural = 0  # the natural log of the softmax's denominator
+    bare = 1  # as FlashMLA gives it: the same without the sink, and +inf for a row that sees no key
+    max_and_sum = 2  # the denominator itself, along one more axis: a reference logit, and the sum of weights beside it
+
+
 @dataclass(frozen=True)
 class Batch(Generic[A]):
     """Which keys each query may see."""
@@ -87,6 +95,7 @@ class AnyAttention(Generic[A]):
     out: A  # [q_rows, q_len, Hq, Dv]
     out_scale: A | float
     lse: A | None  # [q_rows, q_len, Hq]
+    lse_form: LseForm = LseForm.natural
     batch_invariant: bool
     hints: Hints
     plan: A | None = None
@@ -157,7 +166,6 @@ class Mla(AnyAttention[A]):
     cache: LatentCache[A]
     lists: tuple[KeyList[A], ...] = ()  # for sparse attention: one over `cache`, and perhaps one over a like cache
     max_logits: A | None = None  # [q_rows, q_len, Hq]: each row's largest score, or -inf
-    bare_lse: bool = False  # as FlashMLA gives it: without the sink, and +inf for a row that sees no key
 
 
 @dataclass(frozen=True)
@@ -249,6 +257,8 @@ class MergeStates(Generic[A]):
     lses: tuple[A, ...]
     out: A
     lse: A
+    part_form: LseForm = LseForm.natural  # of `lses`
+    lse_form: LseForm = LseForm.natural
 
 
 @dataclass(frozen=True)

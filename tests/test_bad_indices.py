@@ -251,13 +251,26 @@ def test_a_plan_for_junk_changes_nothing(device, is_mla, width, rng):
 
 
 @pytest.mark.parametrize("form", ["decode", "decode, packed", "mla"])
-def test_a_plan_that_holds_junk_causes_no_stray_access(device, form, rng):
-    """As one does that was made in a graph which has not run yet. The results are then unspecified."""
+def test_a_plan_that_holds_junk_changes_nothing(device, form, rng):
+    """As one does that was made in a graph which has not run yet."""
     inputs = batch_of(form, 6, np.int32)
-    plan = rtc_attn.plan_decode(device.put(inputs.args[-1]), **MLA_SIZES if form == "mla" else SIZES)
-    for _ in range(12):
-        attend(device, inputs, plan=DecodePlan(device.put(scrambled(device.get(plan._cuts), np.int32, rng))))
-    inputs.check(*attend(device, inputs, plan=plan))
+    cuts = device.get(rtc_attn.plan_decode(device.put(inputs.args[-1]), **MLA_SIZES if form == "mla" else SIZES)._cuts)
+    for junk_cuts in (*(scrambled(cuts, np.int32, rng) for _ in range(12)), cuts[::-1].copy(), cuts + 1, cuts * 0):
+        inputs.check(*attend(device, inputs, plan=DecodePlan(device.put(junk_cuts))))
+
+
+@pytest.mark.parametrize(
+    "form", [form for form, (_, case) in (ATTENTION | SPARSE).items() if type(case.q_len) is tuple]
+)
+@pytest.mark.parametrize("count", [6, 70])
+def test_query_offsets_that_fall_make_every_result_nan(device, form, count):
+    """As when a buffer for more sequences is padded with zeros."""
+    inputs = batch_of(form, count, np.int32)
+    inputs.keywords["cu_seqlens_q"][-1] = 0
+    zeros = np.zeros_like(inputs.expected()[0], BF16)
+    out, lse, _ = call(device, inputs.function, *inputs.args, **inputs.keywords, out=zeros, written=["out"])
+    assert np.isnan(out).all()
+    assert np.isnan(lse).all()
 
 
 @pytest.mark.parametrize(("causal", "entries"), FORMS)

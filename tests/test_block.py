@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rtc_attn import block_attention
+from rtc_attn import append_kv, block_attention, paged_attention
 from tests.backends import Emulated, Reference
 from tests.block_cases import (
     HEAD_DIM,
@@ -56,6 +56,51 @@ def test_prompts_chunks_decodes_and_idle_sequences_mix(backend, options):
     layer = Layer(backend, 4, **options)
     for counts in ((20, 0, 1, 0), (1, 0, 33, 2), (18, 7, 1, 0), (1, 0, 2, 1)):
         layer.step(counts)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"kv_dtype": INT8}, {"kv_dtype": E4M3, "layout": "HND", "prefix": 3, "rotary": 32, "int32": True}],
+    ids=["int8", "e4m3 with a prefix"],
+)
+def test_scales_for_each_token_are_those_of_append_kv(backend, options):
+    """A sequence's first token is ten times smaller than its later ones, which a scale that it set would saturate."""
+    layer, plain = Layer(backend, 3, **options), Layer(backend, 3, **options | {"kv_dtype": None})
+    junk = np.full((*layer.laid(layer.blank).shape[:3], 1), np.nan, np.float32)
+    scales = {"k_scale": backend.put(junk), "v_scale": backend.put(junk)}
+    layer.device_scales, layer.is_dynamic = list(scales.values()), True
+    for counts, shrink in (((1, 0, 1), 10), ((20, 33, 1), 1), ((1, 1, 1), 1)):
+        qkv, lengths = (plain.draw(sum(counts)) / shrink).astype(plain.draw(0).dtype), plain.lengths(counts)
+        out, exact = layer.call(qkv, counts, seq_lens=lengths), plain.step(counts, qkv)
+        assert np.linalg.norm(real(out) - real(exact)) < 0.06 * np.linalg.norm(real(exact))
+
+    caches = [layer.laid(layer.blank.view(layer.kv_dtype)).copy() for _ in "kv"]
+    expected, is_used = {name: junk.copy() for name in scales}, np.arange(ROW_SLOTS) < lengths[:, None]
+    slots = (layer.table[..., None] * 16 + np.arange(16)).reshape(is_used.shape)[is_used]
+    append_kv(*plain.stored()[:, is_used], *caches, slots, layout=layer.layout, dynamic_scales=True, **expected)
+    for got, wanted in zip([*layer.caches, *scales.values()], [*caches, *expected.values()], strict=True):
+        np.testing.assert_array_equal(real(backend.get(got)), real(wanted))
+
+
+def test_scales_for_each_token_with_a_batch_axis_and_an_odd_number_of_slices(unemulated):
+    qkv = np.random.default_rng(0).normal(size=(2, 5, 3, 80)).astype(BF16)
+    caches = unemulated.put(tuple(np.zeros((2, 2, 16, 1, 80), INT8)))
+    scales = {name: unemulated.put(np.zeros((2, 16, 1, 1), np.float32)) for name in ("k_scale", "v_scale")}
+    arrays = (*caches, [[1], [0]], [5, 5])
+    out = block_attention(unemulated.put(qkv.reshape(2, 5, -1)), *arrays, dynamic_scales=True, **scales)
+    found = unemulated.get(scales["v_scale"])[::-1, :5, 0, 0]
+    np.testing.assert_allclose(found, np.abs(real(qkv[:, :, 2])).max(axis=-1) / 127, rtol=1e-6)
+    again = paged_attention(unemulated.put(qkv[:, :, :1].copy()), *arrays, **scales)
+    assert_same_bits(unemulated.get(out), unemulated.get(again).reshape(2, 5, 80))
+
+
+def test_scales_for_each_token_are_never_taken_for_fixed_ones():
+    layer = Layer(Reference(), kv_dtype=INT8)
+    scales = np.ones((*layer.blank.shape[:3], 1), np.float32)
+    with pytest.raises(ValueError, match="k_scale varies with the token or channel; it needs dynamic_scales=True"):
+        layer.call(layer.draw(3), (1, 1, 1), k_scale=scales, v_scale=scales)
+    with pytest.raises(ValueError, match=r"v_scale has the shape \[3, 2\]; it needs \[18, 16, 2, 1\]"):
+        layer.call(layer.draw(3), (1, 1, 1), k_scale=scales, v_scale=layer.scales[1], dynamic_scales=True)
 
 
 def test_a_batch_axis_and_strided_arrays(backend):

@@ -227,7 +227,9 @@ def test_malformed_query_starts_are_clamped_or_named(backend, starts, monkeypatc
     inputs = Inputs(Case("starts", lengths=(20, 30, 40), q_len=(2, 2, 2)))
     if backend.has_kernels:
         results = inputs.run(backend, cu_seqlens_q=ints(starts))
-        if starts == sorted(starts):  # else sequences overlap, and a row has no one result
+        if starts != sorted(starts):
+            assert np.isnan(results[0]).all()
+        else:
             assert np.isfinite(results[0]).all()
             assert_same_results(results, inputs.run(backend, cu_seqlens_q=ints(starts).clip(0, 6)))
     monkeypatch.setenv("RTC_ATTN_CHECK", "1")

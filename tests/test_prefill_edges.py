@@ -426,7 +426,9 @@ def test_malformed_starts_are_clamped_or_named(backend, name, starts, monkeypatc
         out = run_with_starts(backend, name, starts)
         assert np.isnan(out[:50]).all()
         assert np.isnan(out[350:]).all()
-        if name == "cu_seqlens_k" or starts == sorted(starts):  # else sequences overlap, and a row has no one result
+        if name == "cu_seqlens_q" and starts != sorted(starts):
+            assert np.isnan(out).all()
+        else:
             assert np.isfinite(out[50:350]).all()
             assert_same_bits(out, run_with_starts(backend, name, np.clip(starts, 0, 300)))
     monkeypatch.setenv("RTC_ATTN_CHECK", "1")

@@ -87,23 +87,27 @@ struct QueryBlock {
     for (int c = 0; c < kCols; ++c) peak[c] = -kInf;
     if (scales_values()) {
       update(s, [&](float x, int c, int row) {
-        return peak[c] = fmaxf(peak[c], x * unit + value_exponent(scales.v[row])), x;
+        return peak[c] = fmaxf(peak[c], logit_of(x) + value_exponent(scales.v[row])), x;
       });
     } else {
       update(s, [&](float x, int c, int) { return peak[c] = fmaxf(peak[c], x), x; });
 #pragma unroll
-      for (int c = 0; c < kCols; ++c) peak[c] *= unit;
+      for (int c = 0; c < kCols; ++c) peak[c] = logit_of(peak[c]);
     }
-    // A reference is rounded and the product in the exponential is not. The difference must stay small.
-    bool is_huge = false;
+    bool is_large = false;
 #pragma unroll
-    for (int c = 0; c < kCols; ++c) is_huge |= finite_magnitude(peak[c]) >= Softmax::kHuge && !softmax.is_ignored(c);
-    if (warp_any(is_huge)) apply_unit(s);
+    for (int c = 0; c < kCols; ++c) is_large |= Softmax::is_large(peak[c]) && !softmax.is_ignored(c);
+    if (warp_any(is_large)) apply_unit(s);
     return softmax.prepare(peak, slack);
   }
 
+  // A variant may mask with the most negative float, as a bias may.
+  RTC_FN float logit_of(float score) const {
+    return variant::kExists && unit != 1 ? to_log2_units(score) : score * unit;
+  }
+
   RTC_FN void apply_unit(Scores& s) {
-    update(s, [&](float x, int, int) { return x * unit; });
+    update(s, [&](float x, int, int) { return logit_of(x); });
     unit = 1;
   }
 

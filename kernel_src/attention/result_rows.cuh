@@ -23,10 +23,9 @@ struct ResultRows {
     State states[kCols];
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
-      auto totals = block.softmax.finish(c);
-      if (has_sums) totals.inverse_sum = reciprocal_or_zero(sums.v[c * kRun]);
-      states[c] = {{{totals.inverse_sum * work.v_scale}}, totals.lse};
-      if (work.task.faulty) states[c] = {{{kNaN}}, kNaN};
+      const Denominator denominator = block.softmax.finish(c);
+      const float inverse_sum = reciprocal_or_zero(has_sums ? sums.v[c * kRun] : denominator.sum);
+      states[c] = work.task.faulty ? State::faulty() : State{{{inverse_sum * work.v_scale}}, denominator};
     }
     const auto row_of = [&](int c) { return TileRow(block.p.tiling, block.first_row + WideMma::col(c)); };
     if (output.sinks.data && work.split == 0 && !work.task.faulty)
@@ -41,7 +40,9 @@ struct ResultRows {
     if (output.lse.data && stores_lse && WideMma::row(0) == 0)
 #pragma unroll
       for (int c = 0; c < kCols; ++c)
-        if (exists[c]) write(output.lse.data + work.lse + row_of(c).offset_in(output.lse), states[c].lse);
+        if (exists[c])
+          store_lse(output.lse.data + work.lse + row_of(c).offset_in(output.lse), output.lse_form,
+                    states[c].denominator);
   }
 
   // Stores kBlocks * 16 channels from `first_channel` on, of rows that are kWidth wide, as kHalfType or fp32.

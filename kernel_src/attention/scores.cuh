@@ -1,6 +1,7 @@
 // The rules that change and hide scores, for every attention kernel. Each rule is one loop over a tile, behind one
 // branch that all lanes take alike.
 #pragma once
+#include "attention/denominator.cuh"
 #include "attention/tree.cuh"
 #include "generated/variant.cuh"
 
@@ -103,9 +104,8 @@ struct TileScores {
     else add_as(Dtype::fp64);
   }
 
-  // A bias that masks with the most negative float must stay finite.
   RTC_FN void to_log2_units() const {
-    update([](float x, int, int) { return fabsf(x) < kInf ? clamp(x, -2e38f, 2e38f) * kLog2E : x; });
+    update([](float x, int, int) { return rtc::to_log2_units(x); });
   }
 
   RTC_FN void apply_dense_mask() const {

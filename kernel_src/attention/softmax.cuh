@@ -1,11 +1,9 @@
 // Online softmax over the fragments of `Mma` or `WideMma`. Keys and channels run down the rows of a
 // fragment, and a query is a column. Logits are in units of log2.
 #pragma once
-#include "target/target.cuh"
+#include "attention/denominator.cuh"
 
 namespace rtc {
-
-RTC_FN float reciprocal_or_zero(float x) { return fast_reciprocal(x == 0 ? kInf : x); }
 
 // What brings earlier sums of weighted values to a new reference.
 template <class Layout>
@@ -50,6 +48,7 @@ struct OnlineSoftmax {
   mutable Team team;
   float reference[kCols];  // weights are 2^(logit - reference)
   float sum[kCols] = {};   // of this lane's summed weights, until `finish`
+  bool has_large_reference = false;
 
   RTC_FN OnlineSoftmax(Team team = {}) : team(team) {
 #pragma unroll
@@ -59,6 +58,10 @@ struct OnlineSoftmax {
   // Beyond this, rounding would change a weight by more than its type has room for.
   static constexpr float kHuge = 0x1p20f;
   static RTC_FN float reference_for(float peak) { return kGain && fabsf(peak) < kHuge ? peak - kGain : peak; }
+
+  // A reference is a rounded product, and that in `weigh` is not rounded. From this size on, the difference would
+  // show in the weights, so the caller multiplies the scores by their unit first.
+  static RTC_FN bool is_large(float logit) { return 0x1p12f <= fabsf(logit) && fabsf(logit) < -kLowest; }
 
   // For a column that holds no query, but whatever was there. It then has no say in what the others do.
   RTC_FN void ignore(int c) { reference[c] = kInf; }
@@ -72,6 +75,7 @@ struct OnlineSoftmax {
     Rescale<Layout> rescale = {kIsE4m3 || team.any(rises)};
     if (!rescale.is_needed) return rescale;
 
+    has_large_reference = false;
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
       float top = reference_for(peak[c]);
@@ -81,6 +85,7 @@ struct OnlineSoftmax {
       if (kIsE4m3 && top < next - kDrop && !is_ignored(c)) next = fmaxf(top + kDrop / 2, kLowest);
       rescale.factor[c] = next == reference[c] ? 1.0f : fast_exp2(reference[c] - next);
       reference[c] = next;
+      has_large_reference |= is_large(next);
       sum[c] *= rescale.factor[c];
     }
     return rescale;
@@ -95,7 +100,7 @@ struct OnlineSoftmax {
 
   // Calls weigh_tile() with the references as they are, which saves looking for the largest logits. If a weight
   // may then be too large for its type, this returns false and has counted nothing. The sums show that, except
-  // in the short range of e4m3, where saturates(column) must.
+  // in the short range of e4m3, where saturates(column) must. It also returns false if a reference is large.
   template <class WeighTile, class Saturates>
   RTC_FN bool try_without_preparing(WeighTile weigh_tile, Saturates saturates) {
     constexpr float kLimit = kWeightType == Dtype::fp16 ? 65504.0f : 0x1p24f;
@@ -103,7 +108,7 @@ struct OnlineSoftmax {
 #pragma unroll
     for (int c = 0; c < kCols; ++c) before[c] = sum[c], sum[c] = -0.0f;
     weigh_tile();
-    bool overflows = false;
+    bool overflows = has_large_reference;
 #pragma unroll
     for (int c = 0; c < kCols; ++c) overflows |= kIsE4m3 ? saturates(c) & !is_ignored(c) : sum[c] > kLimit;
     overflows = team.any(overflows);
@@ -112,13 +117,7 @@ struct OnlineSoftmax {
     return !overflows;
   }
 
-  struct Totals { float lse, inverse_sum; };
-
-  // A column that saw no key gets lse = -inf and a factor of 0.
-  RTC_FN Totals finish(int c) const {
-    const float total = team.sum(sum[c], c);
-    return {(reference[c] + fast_log2(total)) * kLn2, reciprocal_or_zero(total)};
-  }
+  RTC_FN Denominator finish(int c) const { return {reference[c], team.sum(sum[c], c)}; }
 };
 
 }  // namespace rtc

@@ -46,6 +46,18 @@ RTC_FN Range query_rows(const Batch& batch, int sequence) {
   return {query_start(batch, sequence), query_start(batch, sequence + 1)};
 }
 
+// If cu_seqlens_q falls somewhere, sequences claim the same rows, and every result of the call is NaN.
+RTC_FN bool sequences_overlap(const Batch& batch) {
+  return starts_fall(batch.cu_seqlens_q, batch.sequences, batch.q_rows);
+}
+
+// Query tokens with no keys, whose results are NaN.
+RTC_FN Task faulty_task(int q_row, int tokens) {
+  Task task = {0, q_row, tokens};
+  task.faulty = true;
+  return task;
+}
+
 // The task of `tokens`, out of the `owned` that the sequence has in q.
 RTC_FN Task describe_tokens(const Batch& batch, int sequence, int q_row, int owned, Range tokens) {
   const auto load = [&](const Tensor& t, int otherwise) { return t.data ? load_integer(t, sequence) : otherwise; };

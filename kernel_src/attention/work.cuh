@@ -19,21 +19,26 @@ struct alignas(16) Stretch {
 // The start of the plan in memory.
 struct PlanHeader { u32 items_taken, tiles; };
 
-// Where a sequence lies in q. A packed q has two more, with no keys: the rows before the first and after the last.
+// Where a sequence lies in q. A packed q has more runs of rows than sequences, and they have no keys.
 struct QueryRun {
+  // Their numbers, counted from the number of sequences. The last stands alone, and only if sequences overlap.
+  enum Extra { rows_after_the_last, rows_before_the_first, all_rows };
+
   int q_row, owned;
 
   static RTC_FN QueryRun of(const Batch& batch, int sequence) {
     if (batch.packing == Packing::batched) return {sequence, batch.q_len};
-    const Range rows = sequence < batch.sequences    ? query_rows(batch, sequence)
-                       : sequence == batch.sequences ? Range{query_start(batch, sequence), batch.q_rows}
-                                                     : Range{0, query_start(batch, 0)};
+    const int extra = sequence - batch.sequences;
+    Range rows = {0, batch.q_rows};
+    if (extra < 0) rows = query_rows(batch, sequence);
+    else if (extra == rows_after_the_last) rows.begin = query_start(batch, sequence);
+    else if (extra == rows_before_the_first) rows.end = query_start(batch, 0);
     return {rows.begin, max(rows.size(), 0)};
   }
 
   RTC_FN Task task(const Batch& batch, int sequence, Range tokens) const {
-    if (sequence >= batch.sequences) return {0, q_row, tokens.size()};
-    return describe_tokens(batch, sequence, q_row, owned, tokens);
+    if (sequence < batch.sequences) return describe_tokens(batch, sequence, q_row, owned, tokens);
+    return sequence == batch.sequences + all_rows ? faulty_task(q_row, tokens.size()) : Task{0, q_row, tokens.size()};
   }
 };
 

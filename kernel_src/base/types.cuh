@@ -14,6 +14,7 @@ using i64 = long long;
 
 constexpr float kInf = __builtin_bit_cast(float, 0x7f800000);
 constexpr float kNaN = __builtin_bit_cast(float, 0x7fc00000);
+constexpr float kLargestFloat = 0x1.fffffep127f;
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 

@@ -7,7 +7,7 @@
 // decode kernel takes as long to start, so it is admitted at once and has room: a scheduler holds two of these warps
 // of 88 registers beside two of plain decode's 168.
 //
-// To find the scales of prompts it runs twice, and the first time only measures.
+// To find the scales of tokens or of prompts it runs twice, and the first time only measures.
 #include "block/angles.cuh"
 #include "block/step.cuh"
 #include "generated/spec.cuh"
@@ -15,40 +15,52 @@
 
 namespace rtc {
 
-// One head of keys or values of one sequence, and the slot that a slice of it goes to.
+// One head of keys or values of one token, and the slot that a slice of it goes to.
 struct Destination {
   const BlockInputParams& p;
   const BlockSide& side;
-  int sequence, head, slot;
+  int sequence, kv_head, head, slot;
+  int fresh_slot;  // counts from the sequence's prefix, and leaves out the tokens of earlier calls
   bool is_prompt;
-  char* top;  // if the scale is to be found
   float scale;
   Place place;
 
   // `kv_head` counts the heads of K and then those of V.
-  RTC_FN Destination(const BlockInputParams& p, const Step& step, int sequence, u32 kv_head, int slot)
-      : p(p), side(p.sides[kv_head >= p.kv_heads]), sequence(sequence),
-        head(kv_head < p.kv_heads ? kv_head : kv_head - p.kv_heads), slot(slot), is_prompt(step.kind == Step::prompt),
-        top(is_prompt && p.tops.data ? at(p.tops, sequence, kv_head) : nullptr),
-        scale(load_scale(side.scale, sequence, head)), place(find_place(p.table, sequence, slot)) {}
+  RTC_FN Destination(const BlockInputParams& p, const Step& step, int sequence, u32 kv_head, int slot, int fresh_slot)
+      : p(p), side(p.sides[kv_head >= p.kv_heads]), sequence(sequence), kv_head(kv_head),
+        head(kv_head < p.kv_heads ? kv_head : kv_head - p.kv_heads), slot(slot), fresh_slot(fresh_slot),
+        is_prompt(step.kind == Step::prompt), scale(load_scale(side.scale, sequence, head)),
+        place(find_place(p.table, sequence, slot)) {}
 
-  RTC_FN void measure(const Slice& x) const {
-    if (top) raise_to(top, x.finite_top());
+  RTC_FN int fresh_row() const { return fresh_start(p.steps, sequence) + fresh_slot; }
+
+  RTC_FN void measure(const Slice& x, u32 slice) const {
+    if (p.finds == FoundScales::per_token) write(at(p.tops, fresh_row(), kv_head, slice), x.finite_top());
+    else if (is_prompt) raise_to(at(p.tops, sequence, kv_head), x.finite_top());
   }
 
-  RTC_FN void find_scale(bool publishes) {
-    const float found = scale_for(read<float>(top), p.largest);
+  RTC_FN void find_token_scale(bool publishes) {
+    float top = 0;
+#pragma unroll 4
+    for (u32 slice = 0; slice < p.slices.value; ++slice)
+      top = fmaxf(top, read<float>(at(p.tops, fresh_row(), kv_head, slice)));
+    scale = scale_for(top, p.largest);
+    if (publishes && place.exists) write(at(side.dequant_scale, place.page, place.offset, head), scale);
+  }
+
+  RTC_FN void find_prompt_scale(bool publishes) {
+    const float found = scale_for(read<float>(at(p.tops, sequence, kv_head)), p.largest);
     scale = p.scaling == Scaling::divide ? found : 1 / found;
     if (!publishes) return;
     write(at(side.dequant_scale, sequence, head), found);
     write(at(side.scale, sequence, head), scale);
   }
 
-  // `fresh_slot` counts from the sequence's prefix, and leaves out the tokens of earlier calls.
-  RTC_FN void store(Slice x, const Octets& octets, HalfType type, int fresh_slot, bool is_rehearsal) {
-    if (top) find_scale(slot == 0 && octets.first[0] == 0);
-    if (side.fresh.data && !is_rehearsal)
-      x.store(at(side.fresh, fresh_start(p.steps, sequence) + fresh_slot, head), octets, type);
+  RTC_FN void store(Slice x, const Octets& octets, HalfType type, bool is_rehearsal) {
+    const bool is_first_slice = octets.first[0] == 0;
+    if (p.finds == FoundScales::per_token) find_token_scale(is_first_slice);
+    else if (p.finds == FoundScales::per_prompt && is_prompt) find_prompt_scale(is_first_slice && slot == 0);
+    if (side.fresh.data && !is_rehearsal) x.store(at(side.fresh, fresh_row(), head), octets, type);
     if (!place.exists) return;
     char* const row = is_rehearsal ? nullptr : at(side.cache, place.page, place.offset, head);
     if (size_of(side.cache.dtype) != 1) return x.store(row, octets, type);
@@ -99,7 +111,8 @@ RTC_FN void move_token(const BlockInputParams& p, u32 thread, HalfType type, boo
   Angles angles;
   if (turns && continues && p.rope.frequency_ratio) angles.compute(p.rope, octets, position);
   else if (turns) angles.load(p.rope, octets, token.sequence, position, 0);
-  Destination destination(p, step, token.sequence, is_query ? 0 : head - p.q_heads, slot);
+  Destination destination(p, step, token.sequence, is_query ? 0 : head - p.q_heads, slot,
+                          p.steps.prefix + token.index);
 
   const Slice unturned = projection.real(p, head, octets, type);
   Slice x = unturned;
@@ -113,12 +126,12 @@ RTC_FN void move_token(const BlockInputParams& p, u32 thread, HalfType type, boo
     x = Slice::of([&](int n) { return type.rounded(x.quads[n]); });
   }
 
-  if (p.only_measures) return destination.measure(x);
+  if (p.only_measures) return destination.measure(x, thread % p.slices);
   char* const update = is_rehearsal ? nullptr : source;
   if (p.updates_qkv && continues) unturned.store(update, octets, type);
   else if (p.updates_qkv) x.store(update, octets, type);
   if (is_query) x.store(query, octets, type);
-  else destination.store(x, octets, type, p.steps.prefix + token.index, is_rehearsal);
+  else destination.store(x, octets, type, is_rehearsal);
 }
 
 RTC_FN void move_prefix(const BlockInputParams& p, u32 thread) {
@@ -128,11 +141,13 @@ RTC_FN void move_prefix(const BlockInputParams& p, u32 thread) {
   if (step.kind != Step::prompt) return;
 
   const Octets octets(thread % p.slices, 0, p.width);
-  Destination destination(p, step, sequence, head_row % (2 * p.kv_heads), slot);
+  Destination destination(p, step, sequence, head_row % (2 * p.kv_heads), slot, slot);
   LoadedSlice values;
   values.load(at(destination.side.prefix, sequence, slot, destination.head), octets, false);
   const HalfType type(p.dtype);
-  destination.store(Slice::of([&](int n) { return values.halves(n, type); }), octets, type, slot, false);
+  const Slice x = Slice::of([&](int n) { return values.halves(n, type); });
+  if (p.only_measures) destination.measure(x, thread % p.slices);
+  else destination.store(x, octets, type, false);
 }
 
 // Attention answers a length of 0 with zeros, and a negative one with NaN.

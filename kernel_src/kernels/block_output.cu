@@ -35,9 +35,9 @@ RTC_KERNEL(block_output, BlockOutputParams, kWarps) {
   if (n >= p.steps.tokens.rows * p.steps.tokens.columns) return;
 
   const Token token = Token::number(n, p.steps.tokens);
-  const bool can_differ = p.from_prompts.data || p.new_key.lse.data;
+  const bool can_differ = p.from_prompts.data || p.new_key.denominators.data;
   const Step step(p.steps, token.sequence, can_differ ? token.count : 0);
-  const bool continues = step.kind == Step::continued, adds_key = continues && p.new_key.lse.data;
+  const bool continues = step.kind == Step::continued, adds_key = continues && p.new_key.denominators.data;
   const Row from = row_of(p.from_prompts.data && !continues ? p.from_prompts : p.from_cache, token.row, token.column,
                           head, p.width);
   OwnKey own;
@@ -49,8 +49,8 @@ RTC_KERNEL(block_output, BlockOutputParams, kWarps) {
     Quad x = from.load(first);
     if (adds_key) {
       Merger merger;
-      const float lse = read<float>(at(p.new_key.lse, token.row, token.column, head));
-      merger.add({State{x, lse}, State{own.value.load(first), own.logit}});
+      const auto cached = read<Denominator>(at(p.new_key.denominators, token.row, token.column, head));
+      merger.add({State{x, cached}, State{own.value.load(first), Denominator::of_one_key(own.logit)}});
       x = type.rounded(merger.result().out);
     }
     if (p.shift.data) x = type.rounded(x + row_of(p.shift, 0, 0, head, p.width).load(first));

@@ -9,7 +9,7 @@
 
 namespace rtc {
 
-// A plan whose cuts do not rise leaves some spans unwritten, so they are not trusted.
+// A rehearsal may read spans that are not written yet, so they are not trusted.
 RTC_FN bool is_cut(const MergePiecesParams& p, const Span& span) {
   return u32(span.first_part) < u32(span.last_part) && u32(span.last_part) < u32(p.parts) &&
          u32(span.q_row) < p.q_rows && u32(span.tokens) <= min(p.q_len, p.is_packed ? p.q_rows - span.q_row : p.q_len);
@@ -36,7 +36,7 @@ struct Warp {
         // Past the end the last piece is read again and ignored, which is quicker than a branch.
         const int wanted = first + n * piece_lanes, part = min(wanted, span.last_part);
         states[n] = partial.load(partial_slot(p.parts, part, task, n == 0 && part == span.first_part));
-        if (part != wanted) states[n].lse = -kInf;
+        if (part != wanted) states[n].denominator.sum = 0;
       }
       merger.add(states);
     }

@@ -128,16 +128,16 @@ struct Attention {
     if (scales_values) scores.update([&](float x, int, int row) { return x * stage.v_scale[row]; });
   }
 
-  // Leaves the normalised rows and their LSE in shared memory.
+  // Leaves the normalised rows and their denominators in shared memory.
   RTC_FN void finish(WarpMemory& memory, bool faulty) {
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
       float factor[Mma::kLaneCols];
 #pragma unroll
       for (int c = 0; c < Mma::kLaneCols; ++c) {
-        const Softmax::Totals totals = softmax[g].finish(c);
-        factor[c] = faulty ? kNaN : totals.inverse_sum == 0 ? 0.0f : totals.inverse_sum * v_scale;
-        if (Mma::row(0) == 0) memory.result.lse[g * Mma::kCols + Mma::col(c)] = faulty ? kNaN : totals.lse;
+        const Denominator total = faulty ? State::faulty().denominator : softmax[g].finish(c);
+        factor[c] = total.is_empty() ? 0.0f : total.inverse_sum() * v_scale;
+        if (Mma::row(0) == 0) memory.result.denominators[g * Mma::kCols + Mma::col(c)] = total;
       }
 #pragma unroll
       for (int n = 0; n < 4 * Stage::V::kFragments; ++n) {
@@ -155,6 +155,7 @@ RTC_FN void attend_to_keys(const DecodeParams& p, const Task& task, const Column
   Attention attention(p, task, column);
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) reader.fetch(memory.ring[stage]);
+  const bool is_faulty = task.faulty || sequences_overlap(p.batch);  // while the first tiles are on their way
   attention.take_queries();
 
 #pragma unroll 1
@@ -168,7 +169,7 @@ RTC_FN void attend_to_keys(const DecodeParams& p, const Task& task, const Column
     reader.fetch(memory.ring[stage]);
     stage = stage + 1 == kStages ? 0 : stage + 1;
   }
-  attention.finish(memory, task.faulty || warp_any(reader.met_bad_page));
+  attention.finish(memory, is_faulty || warp_any(reader.met_bad_page));
 }
 
 // Stores the crew's result, as a partial one if `slot` is not negative. A thread takes four channels at a time.

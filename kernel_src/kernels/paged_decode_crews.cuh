@@ -12,10 +12,10 @@ union WarpMemory {
   Stage ring[kStages];
   struct {
     alignas(16) float out[kQueryRows][Stage::V::kFragments * 16 + 4];  // + 4 spreads rows over banks
-    float lse[kQueryRows];
+    Denominator denominators[kQueryRows];
 
     RTC_FN State state(u32 row, u32 channel) const {
-      return {reinterpret_cast<const Quad&>(out[row][channel]), lse[row]};
+      return {reinterpret_cast<const Quad&>(out[row][channel]), denominators[row]};
     }
   } result;
 };

@@ -26,10 +26,11 @@ RTC_FN int class_of(const Stretch& stretch) {
 // A counting sort. The order within a class is left to chance, which no result depends on.
 RTC_FN void list_tiles(const PlanPrefillParams& p, PlanHeader& header) {
   u32* next_tile = reinterpret_cast<u32*>(shared_memory());
-  const int count = p.batch.sequences + (p.batch.packing == Packing::batched ? 0 : 2);
+  Range runs = {0, p.batch.sequences + (p.batch.packing == Packing::batched ? 0 : QueryRun::all_rows)};
+  if (sequences_overlap(p.batch)) runs = {runs.end, runs.end + 1};
   if (thread_index() < kClasses) next_tile[thread_index()] = 0;
   sync_block();
-  for (int sequence = thread_index(); sequence < count; sequence += kThreads) {
+  for (int sequence = runs.begin + thread_index(); sequence < runs.end; sequence += kThreads) {
     const Stretch stretch = stretch_of(p, sequence);
     if (stretch.tiles) atomic_add(next_tile + class_of(stretch), stretch.tiles);
   }
@@ -39,16 +40,16 @@ RTC_FN void list_tiles(const PlanPrefillParams& p, PlanHeader& header) {
     for (int first = 0; first < kClasses; first += kLanes) {
       const u32 tiles = next_tile[first + lane()];
       const i64 through = before + warp_prefix_sum(tiles);
-      next_tile[first + lane()] = min<i64>(through - tiles, p.capacity);
+      next_tile[first + lane()] = through - tiles;
       before = shuffle(through, kLanes - 1);
     }
-    if (lane() == 0) header.tiles = min<i64>(before, p.capacity);  // only sequences that overlap can exceed it
+    if (lane() == 0) header.tiles = before;
   }
   sync_block();
-  for (int sequence = thread_index(); sequence < count; sequence += kThreads) {
+  for (int sequence = runs.begin + thread_index(); sequence < runs.end; sequence += kThreads) {
     Stretch stretch = stretch_of(p, sequence);
     if (stretch.tiles) stretch.first_tile = atomic_add(next_tile + class_of(stretch), stretch.tiles);
-    for (u32 tile = stretch.first_tile; tile < min(stretch.first_tile + stretch.tiles, p.capacity); ++tile)
+    for (u32 tile = stretch.first_tile; tile < stretch.first_tile + stretch.tiles; ++tile)
       write(p.tiling.stretches + u64(tile) * sizeof(Stretch), stretch);
   }
 }

@@ -74,6 +74,7 @@ struct Pieces {
   int part, next_task;
   u32 described;
   bool takes_notes;  // for the merge
+  bool overlaps;     // see sequences_overlap
 
   RTC_FN Piece& operator[](u32 n) { return ring[n % kSlots]; }
 
@@ -84,7 +85,9 @@ struct Pieces {
     const auto in_tiles = [&](i64 cut) { return p.keeps_tasks_whole ? 0 : ceil_div<i64>(cut * kCutKeys, kTileKeys); };
     found.from.tile = in_tiles(found.from.tile);
     found.to.tile = in_tiles(found.to.tile);
+    const bool falls = starts_fall(p.owners.cu_seqlens, p.owners.sequences, p.owners.rows);
     if (lane() == 0) {
+      overlaps = falls;
       share = found;
       column = Column::number(p, column_index);
       part = index;
@@ -106,6 +109,7 @@ struct Pieces {
       const int index = next_task++;
       if constexpr (kSparse) describe_lists(piece, p, index);
       else piece.task = describe_task(p.batch, index);
+      if (overlaps) piece.task = faulty_task(index, 1);
       if (takes_notes) note_span(p.partials, share, part, index, piece.task);
       piece.slot = share.slot(p.schedule.parts, part, index);
       piece.keys = share.keys(index, piece.task, kTileKeys);

@@ -19,6 +19,7 @@ struct Destination {
   const Piece& piece;
   bool is_final = piece.slot < 0;
   const Tensor &out = is_final ? p.output.out : p.partial_out, &lse = is_final ? p.output.lse : p.partial_lse;
+  LseForm lse_form = is_final ? p.output.lse_form : LseForm::max_and_sum;
 
   RTC_FN Destination(const Mla& p, const Piece& piece) : p(p), piece(piece) {}
 
@@ -141,17 +142,16 @@ struct QueryRows {
     Factors factors;
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
-      const auto [lse, inverse_sum] = softmax.finish(c);
-      const float largest = kSparse ? softmax.team.max(top[c], c) * kLn2 : 0;
+      const Denominator total = softmax.finish(c);
+      const float largest = kSparse ? to_natural_units(softmax.team.max(top[c], c)) : 0;
       const QueryRow query = query_of(c);
-      const auto store = [&](const Tensor& t, float value) {
-        if (t.data && stores_lse && exists(c) && WideMma::row(0) == 0) write(to.of(t, query), value);
-      };
-      State state = {{{inverse_sum == 0 ? 0.0f : inverse_sum * v_scale}}, lse};
-      if (task.faulty) state = {{{kNaN}}, kNaN};
+      State state = {{{total.is_empty() ? 0.0f : total.inverse_sum() * v_scale}}, total};
+      if (task.faulty) state = State::faulty();
       if (to.is_final) state = finished(p.output, query.head, state);
-      store(to.lse, state.lse);
-      if (kSparse) store(p.max_logits, largest);
+      if (stores_lse && exists(c) && WideMma::row(0) == 0) {
+        if (to.lse.data) store_lse(to.of(to.lse, query), to.lse_form, state.denominator);
+        if (kSparse && p.max_logits.data) write(to.of(p.max_logits, query), largest);
+      }
       factors[c] = state.out[0];
     }
     return factors;

@@ -8,6 +8,16 @@ RTC_FN int packed_start(const Tensor& starts, int sequence, int rows) {
   return int(clamp<i64>(load_integer(starts, sequence), 0, rows));
 }
 
+// For a whole warp. False if there is no such array.
+RTC_FN bool starts_fall(const Tensor& starts, int sequences, int rows) {
+  if (!starts.data) return false;
+  bool falls = false;
+#pragma unroll 2
+  for (int sequence = lane(); sequence < sequences; sequence += kLanes)
+    falls |= packed_start(starts, sequence + 1, rows) < packed_start(starts, sequence, rows);
+  return warp_any(falls);
+}
+
 // The last sequence that starts at or before `row`, or else the first.
 RTC_FN int sequence_of_row(const Tensor& starts, int sequences, int rows, int row) {
   const auto start = [&](int sequence) { return packed_start(starts, sequence, rows); };

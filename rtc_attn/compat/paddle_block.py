@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rtc_attn.block_problems import BlockAttention, BlockRope, Limit, OutputStage, Phase, PromptsApart, Rounding
+from rtc_attn.block_problems import (
+    BlockAttention,
+    BlockRope,
+    FoundScales,
+    Limit,
+    OutputStage,
+    Phase,
+    PromptsApart,
+    Rounding,
+)
 from rtc_attn.dtypes import INDICES, Dtype
 from rtc_attn.launch.block import launch_block_attention
 from rtc_attn.ops import block_operands as operands
@@ -84,7 +93,7 @@ def _check(
         prefix=prefix,
         prompts=prompts,
         continued=decodes,
-        finds_scales=is_dynamic,
+        finds_scales=FoundScales.per_prompt if is_dynamic else FoundScales.none,
         stage=stage,
         prompt_lens=prompt_lens,
         quant_scales=(scales[0], scales[1]) if scales else None,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import astuple, dataclass, replace
 
-from rtc_attn.block_problems import BlockAttention, BlockRope, OutputStage, Phase, Rounding
+from rtc_attn.block_problems import BlockAttention, BlockRope, FoundScales, OutputStage, Phase, Rounding
 from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype
 from rtc_attn.launch import block_params
 from rtc_attn.launch.attention import check_cache, launch_attention
@@ -16,7 +16,7 @@ from rtc_attn.launch.row_params import Scaling
 from rtc_attn.launch.rows import fill, in_vectors
 from rtc_attn.launch.tiles import ceil_div
 from rtc_attn.launch.tokens import MAX_THREADS, tokens_params
-from rtc_attn.problems import MAX_LENGTH, Attention, Hints, Packing, Scaled
+from rtc_attn.problems import MAX_LENGTH, Attention, Hints, LseForm, Packing, Scaled
 from rtc_attn.views import View
 
 RESIDENT_THREADS = 640  # of the input kernel, on a processor
@@ -67,8 +67,8 @@ def launch_block_attention(program: Program, problem: BlockAttention[View]) -> N
     if from_prompts:
         cached = replace(cached, batch=replace(cached.batch, packing=Packing.short_sequences))
     if scratch.hides_new_key:
-        out, lse = (program.scratch(Dtype.fp32, *shape) for shape in (q.shape, q.shape[:-1]))
-        cached = replace(cached, out=out, lse=lse)
+        out, denominators = (program.scratch(Dtype.fp32, *shape) for shape in (q.shape, (*q.shape[:-1], 2)))
+        cached = replace(cached, out=out, lse=denominators, lse_form=LseForm.max_and_sum)
     launch_attention(program, cached)
     _launch_output(program, problem, cached, from_prompts, scratch)
 
@@ -88,12 +88,18 @@ def _launch_input(program: Program, problem: BlockAttention[View], scratch: _Scr
         return block_params.BlockSide(
             cache=tensor(cache.values),
             scale=tensor(problem.quant_scales[index] if problem.quant_scales else cache.per_sequence),
-            dequant_scale=tensor(cache.per_sequence),
+            dequant_scale=tensor(cache.per_token or cache.per_sequence),
             prefix=_vectors(program, problem.prefix and problem.prefix[index]),
             fresh=tensor(scratch.fresh and scratch.fresh[index]),
         )
 
-    tops = program.scratch(Dtype.fp32, count, 2 * kv_heads) if problem.finds_scales and problem.has_prompts else None
+    finds, tops = FoundScales.none, None
+    if problem.finds_scales is FoundScales.per_token:
+        fresh_rows = rows * columns + count * problem.prefix_length
+        finds, tops = FoundScales.per_token, program.scratch(Dtype.fp32, fresh_rows, 2 * kv_heads, slices)
+    elif problem.finds_scales and problem.has_prompts:
+        finds, tops = FoundScales.per_prompt, program.scratch(Dtype.fp32, count, 2 * kv_heads)
+        fill(program, tops, 0.0)
     is_one_wave = threads <= program.chip.processors * RESIDENT_THREADS
     params = block_params.BlockInputParams(
         token_threads=token_threads,
@@ -108,6 +114,7 @@ def _launch_input(program: Program, problem: BlockAttention[View], scratch: _Scr
         scaling=Scaling.multiply if problem.quant_scales else Scaling.divide,
         largest=attention.k.values.dtype.largest,
         rehearses=is_one_wave and tops is None,  # a rehearsal would store the scales that it finds
+        finds=finds,
         only_measures=False,
         updates_qkv=projections.is_updated,
         hides_new_key=scratch.hides_new_key,
@@ -125,10 +132,10 @@ def _launch_input(program: Program, problem: BlockAttention[View], scratch: _Scr
         fresh_starts=scratch.prompts and scratch.prompts[1].address,
     )
     lanes = program.chip.target.lanes
-    if tops:
-        fill(program, tops, 0.0)
-        measure = replace(params, only_measures=True, prefix_threads=0, length_threads=0)
-        program.launch("block_input", ceil_div(token_threads, lanes), measure)
+    if tops:  # a prompt's scale fits its new tokens, and not its prefix
+        measured_prefix = prefix_threads if finds is FoundScales.per_token else 0
+        measure = replace(params, only_measures=True, prefix_threads=measured_prefix, length_threads=0)
+        program.launch("block_input", ceil_div(token_threads + measured_prefix, lanes), measure)
     program.launch("block_input", ceil_div(threads, lanes), params)
 
 
@@ -165,8 +172,8 @@ def _launch_output(
     new_key = block_params.NewKey()
     if scratch.hides_new_key and scratch.fresh:
         arrays = (cached.lse, scratch.q, *scratch.fresh, cached.bias)
-        lse, q, k, v, bias = map(tensor, arrays)
-        new_key = block_params.NewKey(lse, q, k, v, bias, cached.scale, heads // cached.k.values.shape[2])
+        denominators, q, k, v, bias = map(tensor, arrays)
+        new_key = block_params.NewKey(denominators, q, k, v, bias, cached.scale, heads // cached.k.values.shape[2])
     params = block_params.BlockOutputParams(
         steps=_steps(problem),
         heads=heads,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
+from rtc_attn.block_problems import FoundScales
 from rtc_attn.dtypes import Dtype
 from rtc_attn.launch.params import ABSENT, Divisor, PageTable, Tensor
 from rtc_attn.launch.row_params import Scaling, Tokens
@@ -53,7 +54,7 @@ class BlockRope:
 class BlockSide:
     cache: Tensor  # [page, slot, head, channel]
     scale: Tensor  # [sequence, head]: the one that a write applies
-    dequant_scale: Tensor  # the one that attention applies
+    dequant_scale: Tensor  # the one that attention applies; [page, slot, head] if it is found per token
     prefix: Tensor  # [sequence, token, head, channel]
     fresh: Tensor  # [row, head, channel]: each sequence's prefix and new tokens, unquantised
 
@@ -72,6 +73,7 @@ class BlockInputParams:
     scaling: Scaling
     largest: F32  # of the cache's type
     rehearses: I32  # its tokens, while the kernel before it still runs
+    finds: FoundScales
     only_measures: I32
     updates_qkv: I32
     hides_new_key: I32  # from the attention over the cache
@@ -83,7 +85,7 @@ class BlockInputParams:
     rope: BlockRope
     q: Tensor
     sides: Annotated[tuple[BlockSide, ...], 2]
-    tops: Tensor  # [sequence, head of K or V]: each prompt's largest magnitude, if its scales are to be found
+    tops: Tensor  # largest magnitudes: [sequence, head of K or V] of prompts, or [fresh row, head, slice] of tokens
     cache_lens: Pointer
     fresh_lens: Pointer  # with prompts apart
     fresh_starts: Pointer
@@ -93,7 +95,7 @@ class BlockInputParams:
 class NewKey:
     """What it takes to add a decoding token's own key to its attention over the cache."""
 
-    lse: Tensor = ABSENT  # [row, column, head], of that attention
+    denominators: Tensor = ABSENT  # [row, column, head], of that attention
     q: Tensor = ABSENT
     k: Tensor = ABSENT  # as BlockSide.fresh
     v: Tensor = ABSENT
@@ -119,4 +121,7 @@ class BlockOutputParams:
     out: Tensor
 
 
-DECLARED: tuple[type, ...] = (Rounding, Phase, Steps, BlockRope, BlockSide, BlockInputParams, NewKey, BlockOutputParams)
+DECLARED: tuple[type, ...] = (
+    *(FoundScales, Rounding, Phase, Steps, BlockRope, BlockSide, BlockInputParams),
+    *(NewKey, BlockOutputParams),
+)

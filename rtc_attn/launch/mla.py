@@ -90,8 +90,8 @@ def _launch(program: Program, problem: Mla[View]) -> None:
         scoring=operands.scoring_of(problem),
         partials=partials,
         partial_out=_slots(partials.out, piece),
-        partial_lse=_slots(partials.lse, (*piece[:2], 1)),
-        output=replace(operands.output_of(problem), bare_lse=problem.bare_lse),
+        partial_lse=_slots(partials.denominators, (*piece[:2], 2)),
+        output=operands.output_of(problem),
         max_logits=tensor(problem.max_logits),
     )
     program.launch(spec, schedule.parts * columns * spec.warps, _with_maps(spec, cache, mla) if spec.is_hopper else mla)

@@ -98,4 +98,5 @@ def variant_of(problem: Attention[View]) -> params.VariantValues:
 
 def output_of(problem: AnyAttention[View]) -> params.Output:
     out, lse = (per_query(problem.batch, view) for view in (problem.out, problem.lse))
-    return params.Output(out, lse, tensor(problem.sinks), tensor(problem.out_scale), *problem.out.shape[2:])
+    heads, width = problem.out.shape[2:]
+    return params.Output(out, lse, tensor(problem.sinks), tensor(problem.out_scale), heads, width, problem.lse_form)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from rtc_attn.dtypes import Dtype
 from rtc_attn.launch.structs import F32, I32, I64, U32, Map, Pointer, TensorMap
-from rtc_attn.problems import MASK_BLOCK, MAX_LENGTH, MAX_PAGES, Packing
+from rtc_attn.problems import MASK_BLOCK, MAX_LENGTH, MAX_PAGES, LseForm, Packing
 from rtc_attn.variant_code import MAX_ARRAYS, MAX_SCALARS
 from rtc_attn.views import View
 
@@ -167,7 +167,7 @@ class Output:
     scale: Tensor
     heads: I32
     width: I32
-    bare_lse: I32 = False  # the LSE leaves out the sink, and is +inf for a row that sees no key
+    lse_form: LseForm
 
 
 @dataclass(frozen=True)
@@ -175,7 +175,7 @@ class Partials:
     spans: Pointer = None  # none if no task can be cut
     open_tasks: Pointer = None  # with more tasks than parts: the one that each part opens and cannot finish, or -1
     out: Pointer = None
-    lse: Pointer = None
+    denominators: Pointer = None
     rows: U32 = 0  # (token, head) pairs of a task
     width: U32 = 0
 
@@ -247,7 +247,6 @@ class PlanPrefillParams:
     tiling: Tiling
     table: PageTable
     short_tokens: I32  # sequences with no more are left to the decode kernel
-    capacity: U32  # of the list, in tiles
     checkers: I32  # blocks that check pages
 
 
@@ -278,7 +277,7 @@ class HopperPrefill:
 
 
 DECLARED: tuple[type, ...] = (
-    *(Dtype, Packing, Rules, Tensor, TensorMap, Divisor),
+    *(Dtype, LseForm, Packing, Rules, Tensor, TensorMap, Divisor),
     *(VariantArray, VariantValues, ColumnMask, SummarizeMaskParams),
     *(Batch, Schedule, PageTable, PagedCache, Scoring, Output, Partials, DecodeParams, MergePiecesParams, PlanParams),
     *(Tiling, PlanPrefillParams, Prefill, HopperPrefill),

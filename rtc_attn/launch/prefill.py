@@ -13,7 +13,7 @@ from rtc_attn.launch.program import Program
 from rtc_attn.launch.rows import launch_merge_states
 from rtc_attn.launch.specs import PrefillShape, PrefillSpec
 from rtc_attn.launch.tiles import ceil_div
-from rtc_attn.problems import MASK_BLOCK, MAX_LENGTH, Attention, Batch, MergeStates, Packing
+from rtc_attn.problems import MASK_BLOCK, MAX_LENGTH, Attention, Batch, LseForm, MergeStates, Packing
 from rtc_attn.views import View
 
 CACHED_BYTES = 16 << 20  # of K and V in use at a time. An H100's L2 is two halves of 25 MB, and both may hold a line.
@@ -36,12 +36,13 @@ def launch_prefill(program: Program, problem: Attention[View], short_tokens: int
     box_keys = _box_keys(spec, problem)
     tiling = _plan(program, spec, problem, short_tokens, box_keys if problem.block_table else 1)
 
-    out, lse = problem.out, problem.lse
+    out, lse, lse_form = problem.out, problem.lse, problem.lse_form
     is_direct = out.dtype in (q.dtype if q.dtype in HALVES else Dtype.bf16, Dtype.fp32) and out.has_vector_rows
     outs = lses = None
     if tiling.splits.value > 1 or not is_direct:
-        outs, lses = (program.scratch(Dtype.fp32, tiling.splits.value, *size) for size in (out.shape, out.shape[:-1]))
-        problem = replace(problem, out=outs.layer(0), lse=lses.layer(0))
+        rows = (tiling.splits.value, *out.shape[:-1])
+        outs, lses = program.scratch(Dtype.fp32, *rows, out.shape[-1]), program.scratch(Dtype.fp32, *rows, 2)
+        problem = replace(problem, out=outs.layer(0), lse=lses.layer(0), lse_form=LseForm.max_and_sum)
 
     common = params.Prefill(
         tiling=tiling,
@@ -63,7 +64,7 @@ def launch_prefill(program: Program, problem: Attention[View], short_tokens: int
     )
     if outs and lses:
         lse = lse or program.scratch(Dtype.fp32, *out.shape[:-1])
-        launch_merge_states(program, MergeStates((outs,), (lses,), out, lse))
+        launch_merge_states(program, MergeStates((outs,), (lses,), out, lse, LseForm.max_and_sum, lse_form))
 
 
 def _rules(problem: Attention[View]) -> Rules:
@@ -141,7 +142,7 @@ def _plan(
     if has_plan:
         checkers = min(batch.sequences, program.chip.processors) if problem.block_table else 0
         table = operands.cache_of(problem).table
-        plan = params.PlanPrefillParams(operands.batch_of(batch), tiling, table, short_tokens, most_tiles, checkers)
+        plan = params.PlanPrefillParams(operands.batch_of(batch), tiling, table, short_tokens, checkers)
         program.launch_blocks("plan_prefill", 1 + checkers, plan)
     return tiling
 

@@ -7,7 +7,7 @@ from typing import Annotated
 from rtc_attn.dtypes import SMALLEST_CLIPPED_TOP, SMALLEST_POWER_SCALE, SMALLEST_SCALE
 from rtc_attn.launch.params import PageTable, Tensor
 from rtc_attn.launch.structs import F32, I32, I64, U32, Pointer, Scalar
-from rtc_attn.problems import Dynamic, GroupRule
+from rtc_attn.problems import Dynamic, GroupRule, LseForm
 from rtc_attn.views import Address
 
 KERNELS = (
@@ -69,6 +69,8 @@ class MergeStatesParams:
     lse: Tensor
     outs: Annotated[tuple[Tensor, ...], MAX_MERGED_ARRAYS]
     lses: Annotated[tuple[Tensor, ...], MAX_MERGED_ARRAYS]
+    part_form: LseForm  # of `lses`
+    lse_form: LseForm
     count: I32
     stacked: I32  # all states are layers of the first array
     out_layer_stride: I64

@@ -128,7 +128,9 @@ def launch_merge_states(program: Program, problem: problems.MergeStates[View]) -
     count = outs[0].shape[0] if stacked else len(outs)
 
     def per_channel(lse: View) -> View:
-        return lse.with_axis(lse.ndim)
+        """With a last axis of 1, in place of a denominator's two values."""
+        rank = problem.out.ndim - 1
+        return lse.relaid((*lse.shape[:rank], 1), (*lse.strides[:rank], 0))
 
     arrays = [out.layer(0) for out in outs] + [per_channel(lse.layer(0)) for lse in lses]
     padding = (Tensor(),) * (MAX_MERGED_ARRAYS - len(outs))
@@ -139,6 +141,8 @@ def launch_merge_states(program: Program, problem: problems.MergeStates[View]) -
             lse=lse,
             outs=(*parts[: len(outs)], *padding),
             lses=(*parts[len(outs) :], *padding),
+            part_form=problem.part_form,
+            lse_form=problem.lse_form,
             count=count,
             stacked=stacked,
             out_layer_stride=outs[0].strides[0],

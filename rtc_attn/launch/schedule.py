@@ -66,7 +66,7 @@ def partials_for(program: Program, schedule: params.Schedule, tasks: int, rows: 
         spans=program.scratch(Dtype.int32, tasks, 4).address,
         open_tasks=program.scratch(Dtype.int32, schedule.parts).address if tasks > schedule.parts else None,
         out=program.scratch(Dtype.fp32, slots, rows, width).address,
-        lse=program.scratch(Dtype.fp32, slots, rows).address,
+        denominators=program.scratch(Dtype.fp32, slots, rows, 2).address,
         rows=rows,
         width=width,
     )

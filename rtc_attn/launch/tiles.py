@@ -43,7 +43,7 @@ def decode_tiles(target: Target, kv_dtype: Dtype, head_dim: int, v_dim: int, que
     key_bytes = sum(round_up(size, 128 if size > 64 else 64) for size in row_bytes)
     keys = 32 if 32 * key_bytes <= STAGE_BYTES else 16
     stage = keys * (key_bytes + 8)  # with two per-token scales
-    result = round_up(query_rows * (round_up(v_dim, 32 // kv_dtype.itemsize) + 5) * 4, 128)
+    result = round_up(query_rows * (round_up(v_dim, 32 // kv_dtype.itemsize) + 6) * 4, 128)
 
     # A third stage is no faster on an H100. AMD copies through registers, so only more warps hide latency there.
     stages = 1 if target.is_amd else 2

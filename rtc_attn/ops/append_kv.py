@@ -6,7 +6,15 @@ from typing import Any
 
 from rtc_attn.dtypes import INDICES, QUANTIZED, Dtype
 from rtc_attn.launch.rows import launch_append
-from rtc_attn.ops.arguments import Arguments, as_nhd, check_broadcast, check_flag, check_shape, check_writable
+from rtc_attn.ops.arguments import (
+    Arguments,
+    as_nhd,
+    check_broadcast,
+    check_flag,
+    check_integers_have_scale,
+    check_shape,
+    check_writable,
+)
 from rtc_attn.ops.operation import Operation
 from rtc_attn.problems import AppendKv, AppendSide, Dynamic
 from rtc_attn.reference import cache
@@ -34,7 +42,7 @@ def append_kv(
         k_cache, v_cache, layout, kv_format: as for `paged_attention`.
         slots: [T], each page * block_size + offset. A negative slot is skipped. Two tokens must not share one.
         k_scale, v_scale: stored = real / scale. A number, or fp32 of one value, [Hk], or the cache's rank with each
-            axis 1 or full.
+            axis 1 or full. Floats need one for an integer cache.
         dynamic_scales: find a scale for each head of each token, and write it to `k_scale` and `v_scale`, which then
             have the cache's shape with a last axis of 1.
     """
@@ -70,6 +78,8 @@ def check_side(source: View, stored: View, scale: View | float | None, scale_nam
         if scale is not None:
             raise ValueError(f"{source.name} is quantised already and is stored as it is; leave out {scale_name}")
         source = source.reinterpreted(stored.dtype)
+    else:
+        check_integers_have_scale(scale_name, scale, stored)
     return AppendSide(source, check_writable(stored), scale)
 
 

@@ -27,6 +27,11 @@ class Arguments:
         """The unquantised types of bulk data."""
         return FLOATS[:3] if self.chip else FLOATS
 
+    @property
+    def denominator_dtype(self) -> Dtype:
+        """That which logits are computed in."""
+        return Dtype.fp32 if self.chip else Dtype.fp64
+
     def rename(self, ours: dict[str, str]) -> None:
         """From another library's names to those that our checks ask for. Errors still give the caller's."""
         self.given = {ours.get(name, name): value for name, value in self.given.items()}
@@ -138,6 +143,15 @@ def check_writable(view: View) -> View:
     if view.size and any(size > 1 and stride == 0 for size, stride in zip(view.shape, view.strides, strict=True)):
         raise ValueError(f"{view.name} is broadcast (byte strides {view.strides}); each element needs its own memory")
     return view
+
+
+def check_integers_have_scale(name: str, scale: View | float | None, stored: View) -> None:
+    """For an array that floats are written to."""
+    if scale is None and stored.dtype in (Dtype.int8, Dtype.uint8_offset):
+        raise TypeError(
+            f"{name} was left out and {stored.name} is {stored.dtype}, so values would be rounded to whole numbers; "
+            f"it needs a scale, or {name}=1.0 if that is meant"
+        )
 
 
 def check_dtype(name: str, value: object, choices: Sequence[Dtype], error: type[Exception] = TypeError) -> Dtype:

@@ -5,17 +5,17 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from rtc_attn.block_problems import BlockAttention, BlockRope, OutputStage, Phase, Rounding
+from rtc_attn.block_problems import BlockAttention, BlockRope, FoundScales, OutputStage, Phase, Rounding
 from rtc_attn.dtypes import EIGHT_BIT, QUANTIZED, Dtype
 from rtc_attn.launch.block import launch_block_attention
 from rtc_attn.ops import block_operands as operands
 from rtc_attn.ops.append_kv import check_scales_to_find
-from rtc_attn.ops.arguments import Arguments, check_flag
+from rtc_attn.ops.arguments import Arguments, as_nhd, check_flag
 from rtc_attn.ops.keywords import length_hint
 from rtc_attn.ops.operation import Operation, hashable
 from rtc_attn.ops.plan_decode import DecodePlan, cuts_of
 from rtc_attn.ops.tokens import check_rotation
-from rtc_attn.problems import Attention
+from rtc_attn.problems import Attention, Scaled
 from rtc_attn.reference import block
 from rtc_attn.views import View
 
@@ -81,9 +81,11 @@ def block_attention(
         cos, sin, interleaved: as for `apply_rope`; Q and K are then rotated. Positions do not count the prefix.
         k_prefix, v_prefix: [B, C, Hk, D], or [B, Hk, C, D] for "HND"; B may be 1. They go as they are into a
             sequence's first C slots, in the call that has its first token. Later calls need them for C.
-        k_scale, v_scale: for an 8-bit cache; stored = real / scale. A number, or fp32 of one value, [Hk] or [B, Hk].
-        dynamic_scales: a sequence whose first token is in this call gets the scales that fit its new tokens. They
-            are written to its rows of `k_scale` and `v_scale`, which are [B, Hk].
+        k_scale, v_scale: required for an 8-bit cache; stored = real / scale. With `dynamic_scales` they are written.
+            Otherwise they are fixed: a number, or fp32 of one value, [Hk] or [B, Hk].
+        dynamic_scales: find the scales. Arrays of the cache's shape with a last axis of 1 get a scale for each head
+            of each token, as in `append_kv`. Arrays of [B, Hk] get one for each sequence, which fits only the tokens
+            of its first call, so later ones may saturate.
         rounding: of ties in an integer cache and output: "half_even", or "half_away" from zero.
         bias: broadcasts to [B, Hq, Sq, Sk], over each sequence's new tokens and its slots; also for a packed qkv.
         out_shift, out_smooth: [Hq * D]; stored = (attention + out_shift) * out_smooth / out_scale.
@@ -151,10 +153,11 @@ def _check(
     layouts = ["[T, W] with cu_seqlens_q"] if "cu_seqlens_q" in args.given else ["[B, W]", "[B, Sq, W]"]
     qkv, q = operands.check_qkv(args, cache, compute_dtype, *layouts)
     out = args.out((*q.shape[:-2], q.shape[-2] * q.shape[-1]), (*args.floats, *EIGHT_BIT), out_dtype, q.dtype)
+    if out.dtype in EIGHT_BIT and "out_scale" not in args.given:
+        raise TypeError(f"out_scale was left out and the output is {out.dtype}; an 8-bit output needs it")
     arrays = {name: args.given.get(name) for name in _PASSED_ON}
     attention = operands.check_attention(args, q, out, arrays, layout=layout, kv_format=kv_format, **keywords)
-    finds_scales = check_flag("dynamic_scales", dynamic_scales)
-    _check_scales(args, attention, finds_scales)
+    attention, finds_scales = _check_scales(args, attention, check_flag("dynamic_scales", dynamic_scales), layout)
 
     rope = _check_rope(args, check_flag("interleaved", interleaved), q)
     prefix = operands.check_prefix(args, ("k_prefix", "v_prefix"), attention, layout)
@@ -176,19 +179,34 @@ def _check(
     )
 
 
-def _check_scales(args: Arguments, attention: Attention[View], finds_scales: bool) -> None:
-    dtype, shape = attention.k.values.dtype, (attention.batch.sequences, attention.k.values.shape[2])
-    if finds_scales and dtype not in QUANTIZED:
-        raise TypeError(f"k_cache has the dtype {dtype}; dynamic_scales needs an 8-bit cache")
-    for name, cache in (("k_scale", attention.k), ("v_scale", attention.v)):
+def _check_scales(
+    args: Arguments, attention: Attention[View], is_dynamic: bool, layout: object
+) -> tuple[Attention[View], FoundScales]:
+    cache, k_scale = attention.k.values, args.scale("k_scale")
+    if is_dynamic and cache.dtype not in QUANTIZED:
+        raise TypeError(f"k_cache has the dtype {cache.dtype}; dynamic_scales needs an 8-bit cache")
+    is_per_sequence = isinstance(k_scale, View) and k_scale.ndim == 2
+    shape = (attention.batch.sequences, cache.shape[2]) if is_per_sequence else (*as_nhd(cache, layout).shape[:3], 1)
+    for name, side in (("k_scale", attention.k), ("v_scale", attention.v)):
         scale = args.divisor(name)
-        if (scale is None) == (dtype in QUANTIZED):
+        if (scale is None) == (cache.dtype in QUANTIZED):
             given = "left out" if scale is None else "given"
-            raise TypeError(f"{name} was {given} and the cache is {dtype}; an 8-bit cache needs it, and no other does")
-        if cache.per_token:
-            raise ValueError(f"{name} varies with the token or channel; it needs one value, [Hk] or [B, Hk]")
-        if finds_scales:
+            raise TypeError(
+                f"{name} was {given} and the cache is {cache.dtype}; an 8-bit cache needs it, and no other does"
+            )
+        if is_dynamic:
             check_scales_to_find(name, scale, shape)
+        elif side.per_token:
+            raise ValueError(
+                f"{name} varies with the token or channel; it needs dynamic_scales=True, or one value, [Hk] or [B, Hk]"
+            )
+    if not is_dynamic or is_per_sequence:
+        return attention, FoundScales.per_prompt if is_dynamic else FoundScales.none
+    k, v = (
+        Scaled(side.values, per_token=as_nhd(args.array(name, [Dtype.fp32]), layout))
+        for name, side in (("k_scale", attention.k), ("v_scale", attention.v))
+    )
+    return replace(attention, k=k, v=v), FoundScales.per_token
 
 
 def _check_rope(args: Arguments, interleaved: bool, q: View) -> BlockRope[View] | None:
@@ -209,8 +227,6 @@ def _check_rounding(rounding: object, stored: Dtype) -> Rounding:
 def _check_stage(args: Arguments, attention: Attention[View], rounding: Rounding) -> OutputStage[View] | None:
     q, dtype = attention.q.values, attention.out.dtype
     shift, smooth = (operands.per_channel(args, name, q.dtype, q) for name in ("out_shift", "out_smooth"))
-    if dtype in EIGHT_BIT and "out_scale" not in args.given:
-        raise TypeError(f"out_scale was left out and the output is {dtype}; an 8-bit output needs it")
     if not (shift or smooth or dtype in EIGHT_BIT):
         return None
     return OutputStage(shift, smooth, attention.out_scale, True, rounding)

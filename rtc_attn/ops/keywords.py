@@ -13,13 +13,14 @@ from rtc_attn.ops.arguments import (
     check_broadcast,
     check_flag,
     check_integer,
+    check_integers_have_scale,
     check_limit,
     check_number,
     check_one_value,
     check_shape,
 )
 from rtc_attn.ops.tokens import with_token_axis
-from rtc_attn.problems import MAX_LENGTH, AnyAttention, Attention, Batch, BoundVariant, Hints, Scaled
+from rtc_attn.problems import MAX_LENGTH, AnyAttention, Attention, Batch, BoundVariant, Hints, LseForm, Scaled
 from rtc_attn.reference import sequences
 from rtc_attn.runtime.arrays import is_traced
 from rtc_attn.runtime.host import Host
@@ -27,6 +28,8 @@ from rtc_attn.variant_code import VariantCode
 from rtc_attn.views import View
 
 MAX_HEADS = 2**24  # a task of a packed q has up to 64 tokens, and counts its (token, head) pairs in an int
+# As `return_lse`, this asks for denominators in place of the LSE. Only `merge_partial_states` can read them.
+DENOMINATORS = "denominators"
 
 
 def query_dtypes(args: Arguments) -> tuple[Dtype, ...]:
@@ -127,6 +130,7 @@ def check_common(
         return view and check_shape(view, (heads,), "with one value for each query head")
 
     out = args.out(out_shape, (*args.floats, *EIGHT_BIT), out_dtype, default_dtype)
+    lse, lse_form = _check_lse(args, return_lse, out_shape)
     return AnyAttention(
         batch=replace(batch, max_keys=max_keys),
         block_table=table,
@@ -138,8 +142,9 @@ def check_common(
         tree_mask=tree_mask,
         sinks=per_head("sinks"),
         out=with_token_axis(out),
-        out_scale=_check_out_scale(args),
-        lse=row_statistic(args, "lse", out_shape) if check_flag("return_lse", return_lse) else None,
+        out_scale=_check_out_scale(args, out),
+        lse=lse,
+        lse_form=lse_form,
         batch_invariant=check_flag("batch_invariant", batch_invariant),
         hints=Hints(
             longest_q,
@@ -151,9 +156,16 @@ def check_common(
     )
 
 
-def _check_out_scale(args: Arguments) -> View | float:
+def _check_out_scale(args: Arguments, out: View) -> View | float:
     scale = args.divisor("out_scale")
+    check_integers_have_scale("out_scale", scale, out)
     return check_one_value(scale) if isinstance(scale, View) else scale or 1.0
+
+
+def _check_lse(args: Arguments, return_lse: object, out_shape: tuple[int, ...]) -> tuple[View | None, LseForm]:
+    if isinstance(return_lse, str) and return_lse == DENOMINATORS:
+        return with_token_axis(args.result("lse", args.denominator_dtype, (*out_shape[:-1], 2))), LseForm.max_and_sum
+    return row_statistic(args, "lse", out_shape) if check_flag("return_lse", return_lse) else None, LseForm.natural
 
 
 def row_statistic(args: Arguments, name: str, out_shape: tuple[int, ...]) -> View:
@@ -192,6 +204,12 @@ def sort_scale(
         return Scaled(values, 1.0 if scale is None else scale)
     if scale.size == 1:
         scale = scale.relaid((), ())
+    if scale.ndim == 2 and kv_heads > 1 and scale.shape == (count, 1) and count in (kv_heads, values.shape[2]):
+        raise ValueError(
+            f"{scale.name} has the shape {list(scale.shape)}, which could be one value for each of the {count} "
+            f"sequences or for each of the {count} heads; it needs [B, Hk] for the first, or for the second "
+            f"{'[Hk]' if count == kv_heads else f'the {len(given_shape)} axes of {values.name}'}"
+        )
     if scale.ndim <= 2:
         return Scaled(values, check_broadcast(scale, (count, kv_heads)))
     if scale.ndim != len(given_shape):

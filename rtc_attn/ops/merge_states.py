@@ -8,7 +8,7 @@ from rtc_attn.dtypes import Dtype
 from rtc_attn.launch.rows import launch_merge_states
 from rtc_attn.ops.arguments import Arguments, check_limit, check_shape
 from rtc_attn.ops.operation import Operation
-from rtc_attn.problems import MergeStates
+from rtc_attn.problems import LseForm, MergeStates
 from rtc_attn.reference import attention
 from rtc_attn.views import View
 
@@ -20,17 +20,31 @@ def merge_states(outs: Any, lses: Any) -> tuple[Any, Any]:
         outs: [N, ..., D], or a sequence of N arrays [..., D].
         lses: fp32 [N, ...], or a sequence of N arrays. A part whose lse is -inf is ignored, whatever its out holds.
     """
+    return _merge(outs, lses, LseForm.natural, LseForm.natural)
+
+
+def merge_partial_states(outs: Any, denominators: Any, *, is_final: bool) -> tuple[Any, Any]:
+    """The same for results of `return_lse=DENOMINATORS`, which lose nothing at any size of logit.
+
+    It returns the LSE if the merge `is_final`, and otherwise denominators again.
+    """
+    return _merge(outs, denominators, LseForm.max_and_sum, LseForm.natural if is_final else LseForm.max_and_sum)
+
+
+def _merge(outs: Any, lses: Any, part_form: LseForm, lse_form: LseForm) -> tuple[Any, Any]:
     arrays: dict[str, Any] = {}
     counts: list[int | None] = []
     for name, given in (("outs", outs), ("lses", lses)):
         is_sequence = isinstance(given, list | tuple)
         arrays |= {f"{name}[{n}]": part for n, part in enumerate(given)} if is_sequence else {name: given}
         counts.append(len(given) if is_sequence else None)
-    results = _OPERATION(arrays, {"counts": tuple(counts)})
+    results = _OPERATION(arrays, {"counts": tuple(counts), "forms": (int(part_form), int(lse_form))})
     return results["out"], results["lse"]
 
 
-def _check(args: Arguments, counts: tuple[int | None, int | None]) -> MergeStates[View]:
+def _check(args: Arguments, counts: tuple[int | None, int | None], forms: tuple[int, int]) -> MergeStates[View]:
+    part_form, lse_form = map(LseForm, forms)
+
     def stacks(name: str, count: int | None, dtypes: tuple[Dtype, ...], least_rank: int) -> list[View]:
         if count is None:
             views = [args.array(name, dtypes)]
@@ -48,7 +62,7 @@ def _check(args: Arguments, counts: tuple[int | None, int | None]) -> MergeState
     outs = stacks("outs", counts[0], args.floats, 2)
     lses = stacks("lses", counts[1], (Dtype.fp32,) if args.chip else (Dtype.fp32, Dtype.fp64), 1)
     out_shape, lse_shape = ((len(views) * views[0].shape[0], *views[0].shape[1:]) for views in (outs, lses))
-    if lse_shape != out_shape[:-1] or out_shape[-1] == 0:
+    if lse_shape != out_shape[:-1] + ((2,) if part_form is LseForm.max_and_sum else ()) or out_shape[-1] == 0:
         raise ValueError(
             f"lses stack to the shape {list(lse_shape)} and outs to {list(out_shape)}; "
             "they need [N, ...] and [N, ..., D] with D above 0"
@@ -56,8 +70,12 @@ def _check(args: Arguments, counts: tuple[int | None, int | None]) -> MergeState
     check_limit("outs", out_shape[0], "states")
     if len(outs) != len(lses):  # one came stacked, and the other as a sequence
         outs, lses = ([v.layer(n).with_axis(0) for v in views for n in range(v.shape[0])] for views in (outs, lses))
-    out, lse = args.result("out", outs[0].dtype, out_shape[1:]), args.result("lse", Dtype.fp32, lse_shape[1:])
-    return MergeStates(tuple(outs), tuple(lses), out, lse)
+    out = args.result("out", outs[0].dtype, out_shape[1:])
+    if lse_form is LseForm.max_and_sum:
+        lse = args.result("lse", args.denominator_dtype, lse_shape[1:])
+    else:
+        lse = args.result("lse", Dtype.fp32, out_shape[1:-1])
+    return MergeStates(tuple(outs), tuple(lses), out, lse, part_form, lse_form)
 
 
 _OPERATION = Operation(_check, launch_merge_states, attention.merge_states)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rtc_attn.dtypes import EIGHT_BIT, HALVES, QUANTIZED, Dtype
@@ -12,7 +13,7 @@ from rtc_attn.ops.keywords import check_common, check_groups, query_dtypes, row_
 from rtc_attn.ops.mla_cache import CacheParts, check_width, with_heads
 from rtc_attn.ops.pairs import cut, cut_scales, members
 from rtc_attn.ops.tokens import with_token_axis
-from rtc_attn.problems import Batch, LatentCache, Mla, Scaled
+from rtc_attn.problems import Batch, LatentCache, LseForm, Mla, Scaled
 from rtc_attn.views import View
 
 
@@ -61,13 +62,13 @@ def check_mla(
         args, "q_scale", [with_token_axis(half) for half in q], shape[:-1], with_token_axis, batch, parts
     )
     wants_max = check_flag("return_max_logits", return_max_logits)
+    common = check_common(args, batch, table, shape, dtype, scale, **keywords)
     return Mla(
-        **vars(check_common(args, batch, table, shape, dtype, scale, **keywords)),
+        **vars(replace(common, lse_form=LseForm.bare) if bare_lse else common),
         q_latent=q_latent,
         q_rope=q_rope,
         cache=scaled_cache(args, batch, parts),
         max_logits=row_statistic(args, "max_logits", shape) if wants_max else None,
-        bare_lse=bare_lse,
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn.problems import MASK_BLOCK, AnyAttention, Attention, ColumnRanges, MergeStates, Packing, Scaled
+from rtc_attn.problems import MASK_BLOCK, AnyAttention, Attention, ColumnRanges, LseForm, MergeStates, Packing, Scaled
 from rtc_attn.reference.numbers import Array, decode, encode
 from rtc_attn.reference.sequences import Sequence, sequences
 
@@ -18,26 +18,41 @@ Index = tuple[Any, ...]
 Operands = Callable[[int, Index, Index], tuple[Array, Array, Array]]
 
 
-def softmax(logits: Array) -> tuple[Array, Array]:
-    """The weights along the last axis, and the LSE. A row of -inf gives zeros and -inf."""
+def softmax(logits: Array, counts: Array | float = 1.0) -> tuple[Array, Array]:
+    """The weights along the last axis, where each logit stands for `counts` keys, and the denominator.
+
+    That is the largest logit and the sum of the weights beside it, along a last axis. A row of -inf gives zeros.
+    """
     top = np.max(logits, axis=-1, keepdims=True, initial=-np.inf)
-    top[np.isneginf(top)] = 0
-    weights = np.exp(logits - top)
+    weights = counts * np.exp(logits - np.where(np.isneginf(top), 0, top))
     total = weights.sum(axis=-1, keepdims=True)
-    return weights / np.where(total == 0, 1, total), (top + np.log(total))[..., 0]
+    return weights / np.where(total == 0, 1, total), np.concatenate([top, total], axis=-1)
 
 
-def merge(outs: Array, lses: Array) -> tuple[Array, Array]:
+def in_form(denominators: Array, form: LseForm) -> Array:
+    if form is LseForm.max_and_sum:
+        return denominators
+    top, total = denominators[..., 0], denominators[..., 1]
+    return np.where((total == 0) & (form is LseForm.bare), np.inf, top + np.log(total))
+
+
+def of_one_key(logits: Array) -> Array:
+    """The denominators of softmaxes over one logit each."""
+    return np.stack([logits, ~np.isneginf(logits)], axis=-1)
+
+
+def merge(outs: Array, denominators: Array) -> tuple[Array, Array]:
     """Merge states that are stacked on axis 0."""
-    weights, lse = softmax(np.moveaxis(lses, 0, -1))
-    kept = np.where(np.isneginf(lses)[..., None], 0, outs)
-    return np.einsum("...n,n...d->...d", weights, kept), lse
+    tops, totals = denominators[..., 0], denominators[..., 1]
+    weights, merged = softmax(np.moveaxis(tops, 0, -1), np.moveaxis(totals, 0, -1))
+    return np.einsum("...n,n...d->...d", weights, np.where(totals[..., None] == 0, 0, outs)), merged
 
 
 def merge_states(problem: MergeStates[Array]) -> None:
-    out, lse = merge(decode(np.concatenate(problem.outs)), decode(np.concatenate(problem.lses)))
+    outs, parts = (decode(np.concatenate(arrays)) for arrays in (problem.outs, problem.lses))
+    out, denominators = merge(outs, parts if problem.part_form is LseForm.max_and_sum else of_one_key(parts))
     problem.out[...] = encode(out, problem.out.dtype)
-    problem.lse[...] = lse
+    problem.lse[...] = in_form(denominators, problem.lse_form)
 
 
 class Rows:
@@ -46,25 +61,27 @@ class Rows:
     def __init__(self, problem: AnyAttention[Array]) -> None:
         self.problem = problem
         self.out: Array = np.zeros(problem.out.shape)
-        self.lse: Array = np.full(self.out.shape[:-1], -np.inf)
-        self.max_logits = self.lse.copy()
+        self.denominators = of_one_key(np.full(self.out.shape[:-1], -np.inf))
         self.is_stored = np.full(len(self.out), problem.batch.packing is not Packing.short_sequences)
+
+    @property
+    def max_logits(self) -> Array:
+        return self.denominators[..., 0]
 
     def attend(self, index: Index, logits: Array, v: Array) -> None:
         """`index` picks the rows from [q_rows, q_len, Hq]."""
-        weights, self.lse[index] = softmax(logits)
+        weights, self.denominators[index] = softmax(logits)
         self.out[index] = weights @ v
-        self.max_logits[index] = logits.max(axis=-1, initial=-np.inf)
 
-    def store(self, bare_lse: bool = False) -> None:
-        problem, out, lse = self.problem, self.out, self.lse
+    def store(self) -> None:
+        problem, out, denominators = self.problem, self.out, self.denominators
         if problem.sinks is not None:
-            lse = np.logaddexp(self.lse, decode(problem.sinks))
-            out = out * np.exp(self.lse - np.where(np.isneginf(lse), 0, lse))[..., None]
-        if bare_lse:
-            lse = np.where(np.isneginf(self.lse), np.inf, self.lse)
+            sinks = np.minimum(decode(problem.sinks), np.finfo(np.float64).max)  # +inf takes all the weight
+            sink_states = of_one_key(np.broadcast_to(sinks, out.shape[:-1]))
+            out, denominators = merge(np.stack([out, np.zeros_like(out)]), np.stack([denominators, sink_states]))
         problem.out[self.is_stored] = encode(out[self.is_stored] / problem.out_scale, problem.out.dtype)
         if problem.lse is not None:
+            lse = in_form(self.denominators if problem.lse_form is LseForm.bare else denominators, problem.lse_form)
             problem.lse[self.is_stored] = lse[self.is_stored]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn.block_problems import BlockAttention, BlockRope, OutputStage, Phase, Rounding
+from rtc_attn.block_problems import BlockAttention, BlockRope, FoundScales, OutputStage, Phase, Rounding
 from rtc_attn.problems import MAX_LENGTH, Attention, Packing, Scaled
 from rtc_attn.reference import attention
 from rtc_attn.reference.numbers import Array, decode, encode, find_scale, largest
@@ -140,7 +140,7 @@ def _append(problem: BlockAttention[Array], step: Step, side: int, tokens: Array
     cache = (problem.attention.k, problem.attention.v)[side]
     dtype, dequant_scales = cache.values.dtype, cache.per_sequence
     scales = problem.quant_scales[side] if problem.quant_scales else dequant_scales
-    if step.is_prompt and problem.finds_scales:
+    if step.is_prompt and problem.finds_scales is FoundScales.per_prompt:
         assert isinstance(scales, np.ndarray) and isinstance(dequant_scales, np.ndarray)
         found = dequant_scales[step.sequence] = find_scale(tokens, dtype, (0, 2)).ravel()
         scales[step.sequence] = 1 / found if problem.quant_scales else found
@@ -149,6 +149,8 @@ def _append(problem: BlockAttention[Array], step: Step, side: int, tokens: Array
     scale = scales[step.sequence, :, None] if isinstance(scales, np.ndarray) else scales
     rounding = (problem.prompts if step.is_prompt else problem.continued).rounding
     places = _places(problem.attention, step.sequence, np.arange(step.length - len(tokens), step.length))
+    if cache.per_token is not None:
+        scale = cache.per_token[places] = find_scale(tokens, dtype, (2,))
     cache.values[places] = _quantized(tokens, dtype, scale, not problem.quant_scales, rounding)
     return tokens
 

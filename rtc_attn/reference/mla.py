@@ -23,7 +23,7 @@ def mla(problem: Mla[Array]) -> None:
         rows = _attend_to_lists(problem)
     else:
         rows = attend_batch(problem, problem.cache.latent.values.shape, operands)
-    rows.store(problem.bare_lse)
+    rows.store()
     if problem.max_logits is not None:
         problem.max_logits[...] = rows.max_logits
 
