@@ -42,6 +42,12 @@ class View:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The offsets of its lowest byte and of the one after its highest, from its first element."""
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + self.dtype.itemsize
+
     def is_aligned(self, alignment: int, axes: slice = slice(None)) -> bool:
         """Whether the start, and every step along `axes`, is a multiple of `alignment` bytes."""
         steps = (stride for size, stride in zip(self.shape[axes], self.strides[axes], strict=True) if size > 1)

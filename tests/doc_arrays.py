@@ -17,6 +17,11 @@ q_gamma, kv_gamma, cos, sin, slots = normal(64), normal(512), normal(2, 64), nor
 ONE_RANK = "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)"
 
 # The edits that let examples for several processes, or for PyTorch on a GPU, run quickly in one on the CPU.
+PAGED_8 = """
+k8, v8 = (zeros(k_cache.shape, "int8") for _ in "kv")
+k_scales, v_scales = (zeros((4, 16, 2, 1), "float32") for _ in "kv")
+"""
+
 ON_THE_CPU = {
     "distributed.md": {
         'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))': "",
@@ -41,10 +46,9 @@ GIVEN = {
         "mla_prolog": LATENT + PROLOG + "cache, block_table = kv_cache, table",
         "block_attention": PAGED
         + "prompts, tokens, bias, starts = normal(29, 768), normal(2, 768), normal(768), ints([0, 20, 29])\n"
-        + "cos, sin = normal(32, 32), normal(32, 32)",
-        "append_kv": PAGED
-        + "k, v, k8, v8 = normal(3, 2, 64), normal(3, 2, 64), *(zeros(k_cache.shape, 'int8') for _ in 'kv')\n"
-        + "k_scales, v_scales = (zeros((4, 16, 2, 1), 'float32') for _ in 'kv')",
+        + "cos, sin = normal(32, 32), normal(32, 32)\n"
+        + PAGED_8,
+        "append_kv": PAGED + PAGED_8 + "k, v = normal(3, 2, 64), normal(3, 2, 64)",
         "append_mla_kv": LATENT_8
         + "kv, latent, rope, cache, slots = normal(2, 576), normal(2, 512), normal(2, 64), normal(2, 64, 576), [3, 4]\n"
         + "scales, rows = zeros((2, 64, 1), 'float32'), zeros((2, 64, 656), 'uint8')",

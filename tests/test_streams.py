@@ -261,6 +261,25 @@ def test_a_read_only_dlpack_export_is_not_written():
         dequantize(np.ones(4, np.int8), out=Foreign(out))
 
 
+class Unversioned(Foreign):
+    """As JAX exports its arrays, which are immutable."""
+
+    def __init__(self, array):
+        self.__dlpack__ = lambda stream, max_version: array.__dlpack__(stream=stream)
+        self.__dlpack_device__ = array.__dlpack_device__
+
+
+def test_an_unversioned_dlpack_capsule_is_read_but_not_written():
+    k, caches = np.ones((1, 2, 8), np.float16), np.zeros((2, 1, 4, 2, 8), np.float16)
+    with pytest.raises(ValueError, match=r"v_cache is read-only.*DLPack capsule from before version 1\.0"):
+        append_kv(k, k, caches[0], Unversioned(caches[1]), [0])
+    with pytest.raises(ValueError, match="out is read-only"):
+        dequantize(k, out=Unversioned(caches[0, :, 0]))
+    assert not caches.any()
+    append_kv(Unversioned(k), Unversioned(k), *caches, [0])
+    assert (caches[:, 0, 0] == 1).all()
+
+
 class Relabelled(Foreign):
     """A NumPy array that claims another device, or whose capsule has bytes changed at offsets into its struct."""
 
@@ -291,7 +310,10 @@ def test_a_dlpack_producer_is_asked_with_its_device_current():
     producer, before = Relabelled(np.zeros(4, np.int8), (dlpack.ROCM, backend.gpu.index)), EmulatedGpu.current.index
     assert before != backend.gpu.index
     borrow("x", producer, LIBRARIES[DeviceArray])
-    assert (producer.asked, EmulatedGpu.current.index) == ([(0, backend.gpu.index)], before)
+    assert (producer.asked, EmulatedGpu.current.index) == (
+        [(LIBRARIES[DeviceArray].current_stream, backend.gpu.index)],
+        before,
+    )
 
 
 def test_another_major_version_of_dlpack_is_not_read():
@@ -341,9 +363,16 @@ def test_pytorchs_quick_allocation_is_used_only_on_its_current_device(monkeypatc
     assert seen == ([] if has_private_call and current == 1 else [torch.device("cuda", 1)])
 
 
-def test_the_default_stream_as_dlpack_spells_it():
-    assert [dlpack.consumer_stream(kind, 0) for kind in (dlpack.CUDA, dlpack.ROCM)] == [1, 0]
-    assert dlpack.consumer_stream(dlpack.ROCM, 0x7F00) == 0x7F00
+@pytest.mark.parametrize("device_type", [dlpack.CUDA, dlpack.ROCM])
+@pytest.mark.parametrize(
+    ("target", "stream", "spelled"), [("sm_90a", 0, 1), ("gfx942", 0, 0), ("gfx942", 0x7F00, 0x7F00)]
+)
+def test_a_streams_spelling_follows_the_gpu_and_not_the_array(monkeypatch, device_type, target, stream, spelled):
+    """Paddle's ROCm build reports its arrays as CUDA's."""
+    monkeypatch.setattr(LIBRARIES[DeviceArray], "current_stream", stream)
+    producer = Relabelled(np.zeros(4, np.int8), (device_type, Emulated(target).gpu.index))
+    borrow("x", producer, LIBRARIES[DeviceArray])
+    assert producer.asked[0][0] == spelled
 
 
 SERVE = """

@@ -139,7 +139,10 @@ def check_broadcast(view: View, shape: tuple[int, ...]) -> View:
 
 def check_writable(view: View) -> View:
     if not view.writable:
-        raise ValueError(f"{view.name} is read-only, or a Python list; it needs to be a writable array")
+        raise ValueError(
+            f"{view.name} is read-only, or a Python list, or comes in a DLPack capsule from before version 1.0, "
+            "which cannot say that it may be written; it needs to be a writable array"
+        )
     if view.size and any(size > 1 and stride == 0 for size, stride in zip(view.shape, view.strides, strict=True)):
         raise ValueError(f"{view.name} is broadcast (byte strides {view.strides}); each element needs its own memory")
     return view

@@ -8,6 +8,8 @@ import numpy as np
 
 from rtc_attn.ops.intake import LISTS, locate, read_on_host
 from rtc_attn.runtime.arrays import CPU, Library, is_traced, traced_view, view_of
+from rtc_attn.runtime.gpu import selected
+from rtc_attn.runtime.lifetime import memory_of_graph
 
 
 class Held:
@@ -16,12 +18,13 @@ class Held:
     def __init__(self, name: str, array: Any) -> None:
         if isinstance(array, (np.ndarray, *LISTS)):
             try:
-                array = np.array(array)
+                array = np.array(array, subok=True)
             except ValueError as error:
                 raise ValueError(f"{name} is a list that is not a rectangle of numbers ({error})") from None
             array.flags.writeable = False
         self.array, self.view = array, traced_view(name, array) if is_traced() else view_of(name, locate(name, array))
-        self._copies: dict[tuple[Library, int], Any] = {}
+        # By library and device, then by stream: a library reuses freed memory in the order of the stream that got it.
+        self._copies: dict[tuple[Library, int], dict[int, Any]] = {}
 
     def beside(self, q: Any) -> Any:
         if not isinstance(self.array, np.ndarray) or is_traced():
@@ -29,18 +32,25 @@ class Held:
         library, device = locate("q", q)[:2]
         if device == CPU:
             return self.array
-        place = library.for_results(device), device
-        if place not in self._copies:
-            self._copies[place] = self._upload(*place)
-        return self._copies[place]
-
-    def _upload(self, library: Library, device: int) -> Any:
-        gpu = library.gpu(device)
-        if gpu and gpu.capture_id(library.stream(device)) is not None:
-            raise RuntimeError(f"{self.view.name} is not on the GPU yet; call once before capturing a graph")
-        copy = library.upload(self.array.copy(), device)
-        read_on_host(self.view.name, copy)  # waits, so that any stream may read it from now on
-        return copy
+        library = library.for_results(device)
+        gpu, stream, copies = (
+            library.gpu(device),
+            library.stream(device),
+            self._copies.setdefault((library, device), {}),
+        )
+        if gpu and gpu.capture_id(stream) is not None:
+            if not copies:
+                raise RuntimeError(f"{self.view.name} is not on the GPU yet; call once before capturing a graph")
+            first = next(iter(copies.values()))
+            with selected(gpu):
+                memory_of_graph(gpu, stream).arrays.append(first)
+            return first
+        if stream not in copies:
+            copy = library.upload(self.array.copy(), device)
+            if not copies:
+                read_on_host(self.view.name, copy)  # waits, so that a graph on any stream may read it from now on
+            copies[stream] = copy
+        return copies[stream]
 
     def on_host(self) -> Any:
         return self.array if isinstance(self.array, np.ndarray) else read_on_host(self.view.name, self.array)

@@ -67,7 +67,7 @@ def home_of(signature: Signature) -> tuple[Library, int]:
 
 def adopt(name: str, value: Any, signature: Signature) -> tuple[Library, Any]:
     """An argument of a type not met before, a DLPack producer or a list, as an array of a known library."""
-    if library := find_library(value):
+    if library := find_library(name, value):
         return library, value
     library, device = home_of(signature)
     if hasattr(value, "__dlpack__"):

@@ -6,6 +6,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -14,10 +15,12 @@ from rtc_attn.launch.program import SCRATCH, Program
 from rtc_attn.launch.row_params import LATE
 from rtc_attn.ops.arguments import Arguments
 from rtc_attn.ops.intake import LISTS, Signature, adopt, home_of
+from rtc_attn.ops.overlap import OverlapCheck
 from rtc_attn.runtime.arrays import CPU, LIBRARIES, Library, is_traced, view_of
 from rtc_attn.runtime.execute import Executable
 from rtc_attn.runtime.gpu import Gpu, selected
 from rtc_attn.runtime.host import Host
+from rtc_attn.runtime.lifetime import Allocate, memory_of_graph, using_foreign_arrays
 from rtc_attn.runtime.switches import is_switched_on
 from rtc_attn.views import Address, View
 
@@ -27,13 +30,25 @@ MAX_SIGNATURES = 4096
 
 
 @dataclass(frozen=True)
+class _Launches:
+    """What running a call on a GPU takes."""
+
+    gpu: Gpu
+    executable: Executable
+    scratch_bytes: int
+    allocate_scratch: Allocate
+    foreign: dict[str, Library]  # the arguments that come from other libraries than the results do
+
+
+@dataclass(frozen=True)
 class _Prepared(Generic[P]):
     problem: P
     library: Library
     device: int
-    allocators: list[tuple[str, Callable[[], tuple[Any, int]]]]
-    gpu: Gpu | None
-    executable: Executable | None
+    allocators: list[tuple[str, Allocate]]  # of the results
+    item_types: list[tuple[str, list[type]]]  # of the options that are tuples, which the key does not show
+    check_overlap: OverlapCheck | None
+    launches: _Launches | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +71,7 @@ class Operation(Generic[P]):
             return trace(self, arrays, options, late)
         signature: Signature = {}
         pointers: dict[str, int] = {}
-        held = []
+        adopted = {}  # what stands for an argument that is not an array of a known library
         for name, array in arrays.items():
             if array is None:
                 continue
@@ -67,14 +82,17 @@ class Operation(Generic[P]):
             else:
                 is_list = isinstance(array, LISTS)
                 library, array = adopt(name, array, signature)
-                held.append(array)
+                adopted[name] = array
                 pointers[name], facts = library.describe(name, array)
                 signature[name] = (*facts[:-1], facts[-1] and not is_list)  # a write to a list's copy would be lost
 
         out_is_q = "out" in pointers and pointers["out"] == pointers.get("q", pointers.get("q[0]"))
-        key = (*signature, *signature.values(), *options.values(), out_is_q)
         try:
+            key = (*signature, *signature.values(), _options_token(*options.values()), out_is_q)
             prepared = self._prepared[key]
+            for name, types in prepared.item_types:
+                if [*map(type, options[name])] != types:
+                    raise KeyError(name)
         except (KeyError, TypeError):
             prepared = None
         if prepared is None:
@@ -83,27 +101,49 @@ class Operation(Generic[P]):
                 self._prepared.clear()
             self._prepared[key] = prepared
 
-        gpu, problem = prepared.gpu, prepared.problem
+        problem, launches = prepared.problem, prepared.launches
         if late is not None and self.bind:
             problem, pointers[LATE] = self.bind(problem, late), late
-        previous = gpu.select() if gpu else CPU
+        if prepared.check_overlap:
+            prepared.check_overlap(pointers)
+        if launches is None:
+            return self._run_on_cpu(prepared, problem, arrays, pointers)
+
+        gpu = launches.gpu
+        previous = gpu.select()
         try:
             for name, allocate in prepared.allocators:
                 arrays[name], pointers[name] = allocate()
-            if gpu and prepared.executable:
-                stream = prepared.library.stream(prepared.device)
-                if self.check_indices and is_switched_on("RTC_ATTN_CHECK") and gpu.capture_id(stream) is None:
-                    self.check_indices(problem, Host(pointers, lambda at, n: gpu.download(at, n, stream)))
-                prepared.executable.run(pointers, stream)
+            stream = prepared.library.stream(prepared.device)
+            if stream and gpu.is_capturing(stream):
+                _capture(prepared, launches, arrays | adopted, pointers, stream)
+            elif launches.foreign:
+                foreign = [(library, adopted.get(name, arrays[name])) for name, library in launches.foreign.items()]
+                with using_foreign_arrays(gpu, stream, prepared.device, foreign):
+                    self._launch(launches, problem, pointers, stream)
             else:
-                host = Host(pointers, None)
-                if self.check_indices:
-                    self.check_indices(problem, host)
-                with np.errstate(all="ignore"):
-                    self.reference(host(problem))
+                self._launch(launches, problem, pointers, stream)
         finally:
-            if gpu:
-                gpu.restore(previous)
+            gpu.restore(previous)
+        return arrays
+
+    def _launch(self, launches: _Launches, problem: P, pointers: dict[str, int], stream: int) -> None:
+        if launches.scratch_bytes:
+            _scratch, pointers[SCRATCH] = launches.allocate_scratch()
+        if self.check_indices and is_switched_on("RTC_ATTN_CHECK"):
+            self.check_indices(problem, Host(pointers, partial(launches.gpu.download, stream=stream)))
+        launches.executable.run(pointers, stream)
+
+    def _run_on_cpu(
+        self, prepared: _Prepared[P], problem: P, arrays: dict[str, Any], pointers: dict[str, int]
+    ) -> dict[str, Any]:
+        for name, allocate in prepared.allocators:
+            arrays[name], pointers[name] = allocate()
+        host = Host(pointers, None)
+        if self.check_indices:
+            self.check_indices(problem, host)
+        with np.errstate(all="ignore"):
+            self.reference(host(problem))
         return arrays
 
     def _prepare(self, signature: Signature, options: dict[str, Any], out_is_q: bool) -> _Prepared[P]:
@@ -119,18 +159,44 @@ class Operation(Generic[P]):
                     "all arrays need to be on one device"
                 )
         gpu = library.gpu(device)
+        inputs = [view for view in given.values() if isinstance(view, View) and view.name != "out"]
+        check_overlap = OverlapCheck(written, inputs) if isinstance(written := given.get("out"), View) else None
         arguments = Arguments(given, gpu.chip if gpu else None)
         problem = self.check(arguments, **options)
         allocators = [(v.name, library.allocator(v.shape, v.dtype, device)) for v in arguments.results]
+        item_types = [(name, [*map(type, value)]) for name, value in options.items() if isinstance(value, tuple)]
+        prepared = _Prepared(problem, library, device, allocators, item_types, check_overlap)
         if gpu is None:
-            return _Prepared(problem, library, device, allocators, None, None)
+            return prepared
 
         program = Program(gpu.chip)
         self.launch(program, problem)
-        if program.scratch_bytes:
-            allocators.append((SCRATCH, library.scratch_allocator(program.scratch_bytes, device)))
         with selected(gpu):
-            return _Prepared(problem, library, device, allocators, gpu, Executable(program, gpu))
+            executable = Executable(program, gpu)
+        owners = {name: facts[0] for name, facts in signature.items() if not isinstance(facts, float)}
+        foreign = {name: owner for name, owner in owners.items() if owner is not library}
+        allocate_scratch = library.scratch_allocator(program.scratch_bytes, device)
+        return replace(prepared, launches=_Launches(gpu, executable, program.scratch_bytes, allocate_scratch, foreign))
+
+
+@lru_cache(MAX_SIGNATURES, typed=True)
+def _options_token(*values: object) -> object:
+    """One object for all options of equal values and types: 16.0 equals 16, but the checks tell them apart."""
+    return object()
+
+
+def _capture(
+    prepared: _Prepared[Any], launches: _Launches, arrays: dict[str, Any], pointers: dict[str, int], stream: int
+) -> None:
+    """Add the launches to a graph, which keeps alive all that they use and that no memory pool keeps for it."""
+    graph = memory_of_graph(launches.gpu, stream)
+    has_pool = graph.has_pool(prepared.library, prepared.device)
+    graph.arrays += [arrays[name] for name in (launches.foreign if has_pool else arrays)]
+    if launches.scratch_bytes and has_pool:
+        _scratch, pointers[SCRATCH] = launches.allocate_scratch()
+    elif launches.scratch_bytes:
+        pointers[SCRATCH] = graph.scratch(stream, launches.scratch_bytes, launches.allocate_scratch)
+    launches.executable.run(pointers, stream)
 
 
 def hashable(option: object) -> object:

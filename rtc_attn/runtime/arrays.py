@@ -8,7 +8,6 @@ from __future__ import annotations
 import abc
 import functools
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +27,7 @@ Facts = tuple["Library", int, Any, tuple[int, ...], tuple[int, ...] | None, int,
 
 class Library(abc.ABC):
     strides_in_bytes = True
+    has_current_stream = True
 
     @abc.abstractmethod
     def describe(self, name: str, array: Any) -> tuple[int, Facts]:
@@ -51,6 +51,10 @@ class Library(abc.ABC):
 
     def for_results(self, device: int) -> Library:
         return self
+
+    def allocates_for_graph(self, device: int) -> bool:
+        """During a capture: whether the graph owns the memory of new arrays, so that they may be dropped."""
+        return False
 
 
 class Numpy(Library):
@@ -88,6 +92,11 @@ class Torch(Library):
     def describe(self, name: str, array: Any) -> tuple[int, Facts]:
         if array.requires_grad:
             refuse_gradient(name, array)
+        if array.is_neg():
+            raise ValueError(
+                f"{name} has PyTorch's negative bit, so its memory holds the opposite of its values; "
+                f"it needs {name}.resolve_neg()"
+            )
         if not (array.is_cuda or array.is_cpu):
             raise ValueError(f"{name} is on the device {array.device}; it needs to be on a GPU or the CPU")
         try:
@@ -128,6 +137,16 @@ class Torch(Library):
         stream: int = self._raw_stream(device)
         return stream
 
+    def allocates_for_graph(self, device: int) -> bool:
+        """In its own captures it does, from a private pool. Another library's capture of the stream has none."""
+        if self._torch.cuda.get_allocator_backend() != "native":  # which shows no pools; cudaMallocAsync needs none
+            return True
+        _, pointer = self.allocator((1,), Dtype.uint8, device)()
+        return any(
+            0 <= pointer - segment["address"] < segment["total_size"] and any(segment["segment_pool_id"])
+            for segment in self._torch.cuda.memory_snapshot()
+        )
+
 
 def refuse_gradient(name: str, tensor: Any) -> None:
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
@@ -145,8 +164,6 @@ def is_traced() -> bool:
 class Cupy(Library):
     def __init__(self) -> None:
         self._cupy = import_cupy()
-        self._graph_scratch: dict[tuple[int, int], list[Any]] = {}
-        self._lock = threading.Lock()
 
     def describe(self, name: str, array: Any) -> tuple[int, Facts]:
         data = array.data
@@ -163,22 +180,11 @@ class Cupy(Library):
         return allocate
 
     def scratch_allocator(self, size: int, device: int) -> Callable[[], tuple[Any, int]]:
-        """CuPy's pool would hand a graph's scratch to others while the graph still writes it. So the calls
-        captured on one stream of one graph share a block, which is kept for the life of the process."""
-        alloc, capture_id = self._cupy.cuda.alloc, gpu(device).capture_id
-        current_stream = self._cupy.cuda.get_current_stream
+        alloc = self._cupy.cuda.alloc
 
         def allocate() -> tuple[Any, int]:
-            stream = current_stream(device).ptr
-            capture = capture_id(stream) if stream else None
-            if capture is None:
-                memory = alloc(size)
-                return memory, memory.ptr
-            with self._lock:
-                blocks = self._graph_scratch.setdefault((capture, stream), [])
-                if not blocks or blocks[-1][0] < size:
-                    blocks.append((size, alloc(size)))
-                return None, blocks[-1][1].ptr
+            memory = alloc(size)
+            return memory, memory.ptr
 
         return allocate
 
@@ -194,6 +200,7 @@ class Dlpack(Numpy):
     """Any other producer. Its results are CuPy arrays, or NumPy arrays on the CPU."""
 
     strides_in_bytes = False
+    has_current_stream = False
 
     def describe(self, name: str, array: Any) -> tuple[int, Facts]:
         pointer = array.pointer
@@ -211,8 +218,10 @@ def _shared(kind: Callable[[], Library]) -> Library:
     return kind()
 
 
-def find_library(array: Any) -> Library | None:
+def find_library(name: str, array: Any) -> Library | None:
     """The library of an array whose type is not in LIBRARIES yet."""
+    if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        raise TypeError(f"{name} is a masked array, whose mask would be ignored; it needs {name}.filled(value)")
     for module, class_name, kind in (
         ("torch", "Tensor", Torch),
         ("cupy", "ndarray", Cupy),
@@ -235,7 +244,8 @@ def borrow(name: str, producer: Any, consumer: Library | None) -> dlpack.Borrowe
     assert place
     previous = place.select()  # a producer orders its work on the current device, and PyTorch refuses any other
     try:
-        return dlpack.Borrowed(name, producer, device, dlpack.consumer_stream(device_type, library.stream(device)))
+        stream = dlpack.consumer_stream(library.stream(device), place.chip.target.is_amd)
+        return dlpack.Borrowed(name, producer, device, stream)
     finally:
         place.restore(previous)
 

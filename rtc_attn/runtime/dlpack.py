@@ -60,9 +60,12 @@ _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p
 )
 
 
-def consumer_stream(device_type: int, stream: int) -> int:
-    """How `__dlpack__` spells a stream: CUDA's default stream is 1, and ROCm's is 0."""
-    return stream if stream or device_type == ROCM else 1
+def consumer_stream(stream: int, is_amd: bool) -> int:
+    """How `__dlpack__` spells a stream: CUDA's default stream is 1, and ROCm's is 0.
+
+    The GPU decides, and not the array's device type, which Paddle's ROCm build reports as CUDA.
+    """
+    return stream if stream or is_amd else 1
 
 
 class Borrowed:
@@ -84,7 +87,8 @@ class Borrowed:
 
         self.device = device
         self.pointer: int = (tensor.data or 0) + tensor.byte_offset
-        self.writable = not (versioned and versioned.flags & 3)  # read-only, or a copy
+        # The flags say read-only, or a copy. An unversioned capsule has none, and JAX's immutable arrays come in one.
+        self.writable = versioned is not None and not versioned.flags & 3
         unknown = f"DLPack type code {tensor.code} with {tensor.bits} x {tensor.lanes} bits"
         self.dtype = _DTYPES.get((tensor.code, tensor.bits), unknown) if tensor.lanes == 1 else unknown
         self.shape: tuple[int, ...] = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()

@@ -37,14 +37,18 @@ class Executable:
         for launch in program.launches:
             data, blanks = pack(launch.params)
             addresses = [(at // 8, *blank) for at, blank in blanks if isinstance(blank, Address)]
+            starts = [(index, name) for index, name, offset in addresses if not offset]  # most, and quicker to fill in
+            addresses = [(index, name, offset) for index, name, offset in addresses if offset]
             maps = [(at // 8, blank, *blank.address) for at, blank in blanks if isinstance(blank, TensorMap)]
-            self._steps.append((launchers[id(launch)], array(_WORD, data), addresses, maps))
+            self._steps.append((launchers[id(launch)], array(_WORD, data), starts, addresses, maps))
 
     def run(self, pointers: dict[str, int], stream: int) -> None:
         if (launched := LAUNCHED.get()) is not None:
             launched |= self._specs
-        for launch, template, addresses, maps in self._steps:
+        for launch, template, starts, addresses, maps in self._steps:
             words = template[:]
+            for index, name in starts:
+                words[index] = pointers[name]
             for index, name, offset in addresses:
                 words[index] = pointers[name] + offset
             for index, layout, name, offset in maps:

@@ -19,6 +19,7 @@ from rtc_attn.launch.structs import TensorMap
 from rtc_attn.launch.targets import Target, find_target
 from rtc_attn.runtime import build, driver
 from rtc_attn.runtime.driver import Launcher
+from rtc_attn.runtime.signals import GraphSignal, Signal, StreamSignal
 from rtc_attn.runtime.switches import is_switched_on
 
 
@@ -35,6 +36,14 @@ class Gpu(Protocol):
     def encode_map(self, layout: TensorMap, pointer: int) -> bytes: ...
     def capture_id(self, stream: int) -> int | None: ...
     def download(self, pointer: int, size: int, stream: int) -> NDArray[np.uint8]: ...
+
+    # These need the GPU to be selected.
+    def is_capturing(self, stream: int) -> bool: ...
+    def signal_when_graph_is_destroyed(self, stream: int) -> Signal: ...
+    def signal_when_stream_passes(self, stream: int) -> Signal: ...
+
+    def make_wait(self, stream: int, other: int) -> None:
+        """Make `stream` wait for the work that is now queued on `other`."""
 
 
 @contextlib.contextmanager
@@ -144,6 +153,21 @@ class CupyGpu:
         self._runtime.memcpyAsync(data.ctypes.data, pointer, size, self._runtime.memcpyDeviceToHost, stream)
         self._runtime.streamSynchronize(stream)
         return data
+
+    def is_capturing(self, stream: int) -> bool:
+        """Warm calls ask, and CuPy's binding is the quickest. Its ROCm build has none."""
+        return self.capture_id(stream) is not None if self._runtime.is_hip else self._runtime.streamIsCapturing(stream)
+
+    def signal_when_graph_is_destroyed(self, stream: int) -> Signal:
+        return GraphSignal(stream, self._runtime.is_hip)
+
+    def signal_when_stream_passes(self, stream: int) -> Signal:
+        return StreamSignal(stream, self._runtime.is_hip)
+
+    def make_wait(self, stream: int, other: int) -> None:
+        event = self._cupy.cuda.Event(disable_timing=True)
+        self._runtime.eventRecord(event.ptr, other)
+        self._runtime.streamWaitEvent(stream, event.ptr)
 
 
 @functools.cache

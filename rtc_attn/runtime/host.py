@@ -23,10 +23,9 @@ class Host:
             return np.empty(view.shape, view.dtype.numpy)
         pointer, copy = self._pointers[view.address.array] + view.address.offset, None
         if self._download:
-            reaches = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
-            below = -sum(reach for reach in reaches if reach < 0)
-            copy = self._download(pointer - below, sum(map(abs, reaches)) + view.dtype.itemsize)
-            pointer = copy.ctypes.data + below
+            low, high = view.extent
+            copy = self._download(pointer + low, high - low)
+            pointer = copy.ctypes.data - low
         interface = {
             "version": 3,
             "data": (pointer, not view.writable),

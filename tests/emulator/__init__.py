@@ -131,12 +131,20 @@ class Current(threading.local):
     index = 0
 
 
+class Signal(threading.Event):
+    """The test sets it."""
+
+    def recycle(self):
+        pass
+
+
 class EmulatedGpu:
     current = Current()
-    capturing = False
+    capturing = None  # or the number of a graph
 
     def __init__(self, index, target):
         self.index, self.chip, self.launched = index, Chip(target, PROCESSORS), []
+        self.signals, self.waits = [], []
 
     def select(self):
         previous, self.current.index = self.current.index, self.index
@@ -158,7 +166,19 @@ class EmulatedGpu:
         return tensor_map.encode_map(layout, pointer)
 
     def capture_id(self, stream):
-        return 1 if self.capturing else None
+        return self.capturing
+
+    def is_capturing(self, stream):
+        return self.capturing is not None
+
+    def signal_when_stream_passes(self, stream):
+        self.signals.append(Signal())
+        return self.signals[-1]
+
+    signal_when_graph_is_destroyed = signal_when_stream_passes
+
+    def make_wait(self, stream, other):
+        self.waits.append((stream, other, len(self.launched)))
 
     def download(self, pointer, size, stream):
         return np.frombuffer(ctypes.string_at(pointer, size), np.uint8)
@@ -184,6 +204,8 @@ class DeviceArray:
 
 
 class Library(arrays.Library):
+    current_stream = 7
+
     def describe(self, name, array):
         values = array.values
         pointer = values.ctypes.data
@@ -211,6 +233,9 @@ class Library(arrays.Library):
         copy = guarded_bytes(values.nbytes).view(values.dtype).reshape(values.shape)
         copy[...] = values
         return DeviceArray(copy, device)
+
+    def stream(self, device):
+        return self.current_stream
 
     def gpu(self, device):
         return GPUS[device]

@@ -1,0 +1,97 @@
+"""Keeps memory alive while a graph or a queued kernel can still use it.
+
+An array library reuses freed memory in the order of its own stream. That does not protect what a graph replays on,
+nor what a kernel on another library's stream uses. So such arrays are kept here until the driver signals that the
+graph is destroyed or the stream has passed the call. They are released by a later call that keeps something, or by
+a full garbage collection.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from rtc_attn.runtime.arrays import Library
+from rtc_attn.runtime.gpu import Gpu
+from rtc_attn.runtime.signals import Signal
+
+Allocate = Callable[[], tuple[Any, int]]  # returns new memory and its pointer
+
+
+@dataclass
+class GraphMemory:
+    """What a graph keeps alive."""
+
+    arrays: list[Any] = field(default_factory=list)
+    _has_pool: dict[Library, bool] = field(default_factory=dict)
+    _scratch: dict[int, tuple[int, int]] = field(default_factory=dict)  # by stream: the size and the pointer
+
+    def has_pool(self, library: Library, device: int) -> bool:
+        """Whether the library allocates for this graph. Its own rules for graphs then cover its arrays."""
+        if library not in self._has_pool:
+            self._has_pool[library] = library.allocates_for_graph(device)
+        return self._has_pool[library]
+
+    def scratch(self, stream: int, size: int, allocate: Allocate) -> int:
+        """The calls on one stream run in order, so they share a block."""
+        if self._scratch.get(stream, (0, 0))[0] < size:
+            memory, pointer = allocate()
+            self.arrays.append(memory)
+            self._scratch[stream] = size, pointer
+        return self._scratch[stream][1]
+
+
+_kept: dict[object, tuple[Signal, Any]] = {}
+_releasing = threading.Lock()
+
+
+def memory_of_graph(gpu: Gpu, stream: int) -> GraphMemory:
+    """Of the graph that the stream is capturing."""
+    capture = gpu, gpu.capture_id(stream)
+    if capture not in _kept:
+        release_finished()
+        _kept.setdefault(capture, (gpu.signal_when_graph_is_destroyed(stream), GraphMemory()))
+    memory: GraphMemory = _kept[capture][1]
+    return memory
+
+
+@contextlib.contextmanager
+def using_foreign_arrays(gpu: Gpu, stream: int, device: int, foreign: list[tuple[Library, Any]]) -> Iterator[None]:
+    """Around launches on `stream` that use arrays of other libraries than that whose stream it is.
+
+    The launches take their place in each library's current stream too. A DLPack producer has done its own ordering.
+    """
+    streams = {library.stream(device) for library, _ in foreign if library.has_current_stream} - {stream}
+    for other in streams:
+        gpu.make_wait(stream, other)
+    try:
+        yield
+    finally:
+        for other in streams:
+            gpu.make_wait(other, stream)
+        if streams or not all(library.has_current_stream for library, _ in foreign):
+            release_finished()
+            signal = gpu.signal_when_stream_passes(stream)
+            _kept[signal] = signal, foreign
+
+
+def release_finished() -> None:
+    if not _releasing.acquire(blocking=False):  # another thread is here, or a garbage collection has interrupted us
+        return
+    try:
+        for key in [key for key, (signal, _) in _kept.copy().items() if signal.is_set()]:
+            _kept.pop(key)[0].recycle()
+    finally:
+        _releasing.release()
+
+
+def _release_after_collection(phase: str, info: dict[str, int]) -> None:
+    if phase == "stop" and info["generation"] == 2:
+        release_finished()
+
+
+gc.callbacks.append(_release_after_collection)
