@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import glob
 import hashlib
 import json
-import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -16,8 +14,9 @@ from typing import Protocol
 
 from rtc_attn.errors import INSTALL_HINT, CompileError, SetupError
 from rtc_attn.launch.targets import Target
-from rtc_attn.runtime.compiler_api import compile_text
+from rtc_attn.runtime.compiler_api import call, compile_text
 from rtc_attn.runtime.sources import Source
+from rtc_attn.runtime.toolkits import dotted, find_hiprtc, find_nvrtc
 
 
 @dataclass(frozen=True)
@@ -28,29 +27,30 @@ class Binary:
 
 class Compiler(Protocol):
     version: str
+    path: Path
 
     def options(self, target: Target) -> list[str]: ...
     def compile(self, source: Source, target: Target) -> Binary: ...
 
 
 class Nvrtc:
-    """Through ctypes: every process needs the version for its cache keys, and cuda.bindings takes 20 ms to import."""
+    """Through ctypes: cuda.bindings would use whichever NVRTC the process happens to have loaded."""
 
     def __init__(self) -> None:
+        _, self.path, builtins = find_nvrtc()
         try:
-            from cuda.pathfinder import load_nvidia_dynamic_lib  # which CuPy finds its own NVRTC with
-
-            self._library = ctypes.CDLL(load_nvidia_dynamic_lib("nvrtc").abs_path)
-            major, minor = ctypes.c_int(), ctypes.c_int()
-            self._library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-        except Exception as error:  # the type of a failed library search differs between releases
-            raise SetupError(f"NVRTC is missing ({str(error).splitlines()[0]}). {INSTALL_HINT}") from error
-        self._release = (major.value, minor.value)
-        self.version = f"NVRTC {major.value}.{minor.value}"
+            ctypes.CDLL(str(builtins))  # NVRTC asks for it by name alone, and 13.0 does not look in its own folder
+            self._library = ctypes.CDLL(str(self.path))
+        except OSError as error:
+            raise SetupError(f"NVRTC does not load ({error}). {INSTALL_HINT}") from error
+        major, minor = ctypes.c_int(), ctypes.c_int()
+        call(self._library, "nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
+        self.release = (major.value, minor.value)
+        self.version = f"NVRTC {dotted(self.release)}"
 
     def options(self, target: Target) -> list[str]:
         # From 12.9, NVRTC starts the driver to use a cache of its own, whose hits have no ptxas report.
-        own_cache = ["--no-cache"] if self._release >= (12, 9) else []
+        own_cache = ["--no-cache"] if self.release >= (12, 9) else []
         return [f"--gpu-architecture={target.arch}", "--std=c++17", "--ptxas-options=-v", *own_cache]
 
     def compile(self, source: Source, target: Target) -> Binary:
@@ -64,9 +64,9 @@ class Nvrtc:
 
     def _architectures(self) -> list[int]:
         count = ctypes.c_int()
-        self._library.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+        call(self._library, "nvrtcGetNumSupportedArchs", ctypes.byref(count))
         numbers = (ctypes.c_int * count.value)()
-        self._library.nvrtcGetSupportedArchs(numbers)
+        call(self._library, "nvrtcGetSupportedArchs", numbers)
         return list(numbers)
 
 
@@ -74,9 +74,9 @@ class Hiprtc:
     """Compiles in a child process, because hipRTC aborts on what it cannot handle."""
 
     def __init__(self) -> None:
-        self._library = _find_hiprtc()
+        self.path = find_hiprtc()
         # hiprtcVersion() does not change between ROCm releases. The library's full file name does.
-        path = Path(self._library).resolve()
+        path = self.path.resolve()
         release = path.name.partition(".so.")[2]
         self.version = f"hipRTC {release if '.' in release else hashlib.sha256(path.read_bytes()).hexdigest()[:12]}"
 
@@ -86,7 +86,7 @@ class Hiprtc:
     def compile(self, source: Source, target: Target) -> Binary:
         options = self.options(target) + ["-fno-hip-fp32-correctly-rounded-divide-sqrt"] * source.divides_quickly
         texts = {"name": source.name, "text": source.text, "headers": source.headers}
-        request = {"library": self._library, "options": options, **texts}
+        request = {"library": str(self.path), "options": options, **texts}
         script = Path(__file__).with_name("compiler_api.py")
         child = subprocess.run([sys.executable, "-IS", script], input=json.dumps(request).encode(), capture_output=True)
         log = child.stderr.decode(errors="replace")
@@ -100,24 +100,15 @@ class Hiprtc:
         return Binary(child.stdout, log)
 
 
-def _find_hiprtc() -> str:
-    roots = [os.environ.get(name) for name in ("ROCM_PATH", "ROCM_HOME", "CONDA_PREFIX")]
-    folders = [f"{root}/lib" for root in (*roots, "/opt/rocm") if root]
-    folders += [*filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")), "/usr/lib64"]
-    folders.append(f"/usr/lib/{os.uname().machine}-linux-gnu")
-    for folder in folders:
-        for path in sorted(glob.glob(f"{glob.escape(folder)}/libhiprtc.so*")):
-            return path
-    raise SetupError(
-        "hipRTC is missing: there is no libhiprtc.so. Install ROCm and set ROCM_PATH to its folder, or to compile "
-        "without a GPU: conda install -c conda-forge hip-runtime-amd"
-    )
+@functools.cache
+def nvrtc() -> Nvrtc:
+    return Nvrtc()
 
 
 @functools.cache
-def _compiler(is_amd: bool) -> Compiler:
-    return Hiprtc() if is_amd else Nvrtc()
+def hiprtc() -> Hiprtc:
+    return Hiprtc()
 
 
 def compiler_for(target: Target) -> Compiler:
-    return _compiler(target.is_amd)
+    return hiprtc() if target.is_amd else nvrtc()
