@@ -10,15 +10,25 @@ from functools import partial
 import click
 
 from rtc_attn import SetupError, __version__
-from rtc_attn.launch.targets import TARGETS
-from rtc_attn.runtime import cache
-from rtc_attn.runtime.compilers import compiler_for
+from rtc_attn.runtime import cache, driver
+from rtc_attn.runtime.compilers import Compiler, hiprtc, nvrtc
 from rtc_attn.runtime.gpu import device_count, gpu, import_cupy
+from rtc_attn.runtime.toolkits import dotted
 
 
 def _describe_gpu(index: int) -> str:
     found = gpu(index)
-    return f"{found.name}, {found.chip.target.name}, {found.chip.processors} processors, {found.memory_bytes >> 30} GiB"
+    sizes = f"{found.chip.processors} processors, {found.memory_bytes >> 30} GiB"
+    return f"{found.name}, {found.chip.target.name}, {sizes}, PDL {'on' if found.uses_pdl else 'off'}"
+
+
+def _describe_driver() -> str:
+    release = driver.cuda_release()
+    return f"supports CUDA {dotted(release)}" if release else "none"
+
+
+def _describe_compiler(compiler: Compiler) -> str:
+    return f"{compiler.version}, {compiler.path}"
 
 
 def _describe_cache() -> str:
@@ -39,13 +49,17 @@ def _show(label: str, describe: Callable[[], object]) -> bool:
 
 @click.command()
 def info() -> None:
-    """Show the devices, compilers and cache, and what is missing."""
+    """Show the driver, devices, compilers and cache, and what is missing."""
     _show("rtc-attn", lambda: f"{__version__} on Python {platform.python_version()}")
-    if _show("CuPy", lambda: import_cupy().__version__) and _show("GPUs", device_count):
-        for index in range(device_count()):
-            _show(f"GPU {index}", partial(_describe_gpu, index))
-    _show("NVIDIA compiler", lambda: compiler_for(TARGETS["sm_80"]).version)
-    _show("AMD compiler", lambda: compiler_for(TARGETS["gfx942"]).version)
+    _show("NVIDIA driver", _describe_driver)
+    if _show("CuPy", lambda: import_cupy().__version__):
+        if (runtime := import_cupy().cuda.runtime).is_hip:
+            _show("HIP runtime", lambda: driver.hip_runtime_of(runtime))
+        if _show("GPUs", device_count):
+            for index in range(device_count()):
+                _show(f"GPU {index}", partial(_describe_gpu, index))
+    _show("NVIDIA compiler", lambda: _describe_compiler(nvrtc()))
+    _show("AMD compiler", lambda: _describe_compiler(hiprtc()))
     _show("Cache", _describe_cache)
     for name in sorted(name for name in os.environ if name.startswith("RTC_ATTN_")):
         click.echo(f"{'Setting':16} {name}={os.environ[name]}")

@@ -7,7 +7,7 @@ INSTALL_HINT = (
 
 
 class SetupError(RuntimeError):
-    """The driver, CuPy or a compiler is missing, or the GPU is not supported."""
+    """The driver, CuPy or a compiler is missing or does not suit the others, or the GPU is not supported."""
 
 
 class CompileError(RuntimeError):

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from rtc_attn.dtypes import FP8, Dtype, find_dtype
 from rtc_attn.runtime import dlpack
-from rtc_attn.runtime.gpu import Gpu, gpu, import_cupy
+from rtc_attn.runtime.gpu import Gpu, gpu, import_cupy, torch_gpu
 from rtc_attn.views import Address, View, dense_strides
 
 CPU = -1
@@ -146,6 +146,9 @@ class Torch(Library):
             0 <= pointer - segment["address"] < segment["total_size"] and any(segment["segment_pool_id"])
             for segment in self._torch.cuda.memory_snapshot()
         )
+
+    def gpu(self, device: int) -> Gpu | None:
+        return None if device == CPU else torch_gpu(device)
 
 
 def refuse_gradient(name: str, tensor: Any) -> None:

@@ -1,4 +1,4 @@
-"""The driver calls that CuPy does not wrap: a dependent launch, a tensor map, and which graph a stream is capturing.
+"""The calls to the CUDA driver and the HIP runtime that CuPy does not wrap.
 
 They go through ctypes, which costs nothing to import and is as quick to call as a compiled binding.
 """
@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import struct
 from collections.abc import Callable
-from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from typing import Any
 
 from rtc_attn.launch.structs import MAP_BYTES, TensorMap
 
@@ -23,29 +25,55 @@ _POINTER = struct.Struct("P")
 
 
 @functools.cache
-def _cuda() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _function(name: str) -> Any:
+    if not name.startswith("hip"):
+        return ctypes.CDLL("libcuda.so.1")[name]
+    from cupy_backends.cuda.api import runtime
+
+    # A look-up in a module searches the libraries that it links to. So this is CuPy's runtime, if there are several.
+    return ctypes.CDLL(runtime.__file__)[name]
 
 
-@functools.cache
-def _hip() -> ctypes.CDLL:
-    """The very runtime that CuPy has loaded, whatever its version."""
-    with open("/proc/self/maps") as maps:
-        return ctypes.CDLL(next(line[line.index("/") :].strip() for line in maps if "libamdhip64" in line))
+def _error(status: int) -> Exception:
+    from cupy.cuda import driver
+
+    error: Exception = driver.CUDADriverError(status)  # in CuPy for ROCm, it knows HIP's statuses
+    return error
+
+
+def call(name: str, *arguments: object) -> None:
+    """Call a "cu" or "hip" function, and raise if it fails. Wrap pointers in c_void_p: a bare integer is a C int."""
+    if status := _function(name)(*arguments):
+        raise _error(status)
+
+
+def cuda_release() -> tuple[int, int] | None:
+    """The latest CUDA that the NVIDIA driver supports, if there is a driver. This does not initialise it."""
+    number = c_int()
+    try:
+        is_stub = _function("cuDriverGetVersion")(byref(number))  # only the toolkit's stand-in for linking fails
+    except OSError:
+        return None
+    return None if is_stub else (number.value // 1000, number.value % 1000 // 10)
+
+
+def hip_runtime_of(module: Any) -> str:
+    """The path of the HIP runtime that an extension module links to."""
+    found = (c_char_p * 4)()  # a Dl_info, whose first member is the path
+    ctypes.CDLL(None).dladdr(ctypes.CDLL(module.__file__).hipGetDevice, found)
+    return os.path.realpath(os.fsdecode(found[0] or b""))
 
 
 def dependent_launcher(function: int, blocks: int, threads: int, shared_bytes: int) -> Launcher:
-    from cupy.cuda import driver
-
-    # With no argtypes to apply, a call takes a third less. So each argument is already of its C type.
-    launch_kernel, handle, as_array = _cuda().cuLaunchKernelEx, c_void_p(function), _POINTER.pack
+    # Every warm call comes here, so it spells out `call`. With no argtypes to apply, a launch takes a third less.
+    launch_kernel, handle, as_array = _function("cuLaunchKernelEx"), c_void_p(function), _POINTER.pack
     attribute, as_config = ctypes.addressof(_DEPENDENT), _LAUNCH_CONFIG.pack
 
     def launch(params: int, stream: int) -> None:
         config = as_config(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, attribute, 1)
         status = launch_kernel(config, handle, as_array(params), None)
         if status:
-            raise driver.CUDADriverError(status)
+            raise _error(status)
 
     return launch
 
@@ -64,19 +92,13 @@ def plain_launcher(function: int, blocks: int, threads: int, shared_bytes: int) 
 
 @functools.lru_cache(4096)
 def encode_map(layout: TensorMap, pointer: int) -> bytes:
-    from cupy.cuda import driver
-
     buffer = ctypes.create_string_buffer(2 * MAP_BYTES)
     aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % MAP_BYTES
     unsigned_type, no_interleave, swizzle_128, l2_lines_of_128, zero_fill = layout.itemsize // 2, 0, 3, 2, 0
     sizes = (c_uint64 * 4)(*layout.shape), (c_uint64 * 3)(*layout.strides)
     box = (c_uint32 * 4)(*layout.box), (c_uint32 * 4)(1, 1, 1, 1)
     modes = no_interleave, swizzle_128, l2_lines_of_128, zero_fill
-    status = _cuda().cuTensorMapEncodeTiled(
-        c_void_p(aligned), unsigned_type, 4, c_void_p(pointer), *sizes, *box, *modes
-    )
-    if status:
-        raise driver.CUDADriverError(status)
+    call("cuTensorMapEncodeTiled", c_void_p(aligned), unsigned_type, 4, c_void_p(pointer), *sizes, *box, *modes)
     return ctypes.string_at(aligned, MAP_BYTES)
 
 
@@ -86,7 +108,7 @@ def capture_id(stream: int, is_amd: bool) -> int | None:
         return None
     status, number = c_int(), c_uint64()
     if is_amd:
-        _hip().hipStreamGetCaptureInfo(c_void_p(stream), byref(status), byref(number))
+        call("hipStreamGetCaptureInfo", c_void_p(stream), byref(status), byref(number))
     else:
-        _cuda().cuStreamGetCaptureInfo_v2(c_void_p(stream), byref(status), byref(number), None, None, None)
+        call("cuStreamGetCaptureInfo_v2", c_void_p(stream), byref(status), byref(number), None, None, None)
     return number.value if status.value else None

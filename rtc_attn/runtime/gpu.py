@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,9 +19,13 @@ from rtc_attn.launch.specs import Spec, leaves_room
 from rtc_attn.launch.structs import TensorMap
 from rtc_attn.launch.targets import Target, find_target
 from rtc_attn.runtime import build, driver
+from rtc_attn.runtime.compilers import nvrtc
 from rtc_attn.runtime.driver import Launcher
 from rtc_attn.runtime.signals import GraphSignal, Signal, StreamSignal
 from rtc_attn.runtime.switches import is_switched_on
+from rtc_attn.runtime.toolkits import ROCM_MAJOR, dotted, has_cupy_for_rocm, load_rocm_from_wheels
+
+_OLDEST_PDL_DRIVER = (12, 3)  # earlier ones cannot capture a dependent launch in a graph
 
 
 class Gpu(Protocol):
@@ -59,27 +64,58 @@ def selected(gpu: Gpu | None) -> Iterator[None]:
 
 def import_cupy() -> Any:
     try:
+        if "cupy" not in sys.modules:
+            load_rocm_from_wheels()
         import cupy
     except ImportError as error:
-        reason = "is not installed" if error.name == "cupy" else f"does not load ({' '.join(str(error).split())})"
-        raise SetupError(f"CuPy {reason}. {INSTALL_HINT}") from error
-    except PermissionError as error:  # its import makes a folder, which a user with no home cannot
-        raise SetupError(f"CuPy does not load ({error}). Set CUPY_CACHE_DIR to a folder that exists.") from error
+        raise SetupError(_why_no_cupy(error)) from error
+    except OSError as error:  # its import makes a folder under HOME
+        advice = " Set CUPY_CACHE_DIR to a folder that exists." if error.errno else ""
+        raise SetupError(f"CuPy does not load ({error}).{advice}") from error
     return cupy
+
+
+def _why_no_cupy(error: ImportError) -> str:
+    if error.name == "cupy":
+        return f"CuPy is not installed. {INSTALL_HINT}"
+    reason = " ".join(str(error.__cause__ or error).split())  # CuPy wraps the loader's message in a page of its own
+    if has_cupy_for_rocm():
+        return (
+            f"CuPy for ROCm does not load ({reason}). It needs ROCm {ROCM_MAJOR} with rocFFT and ROCTracer, not the "
+            "HIP runtime alone. Install those, or add their folder to LD_LIBRARY_PATH."
+        )
+    return f"CuPy does not load ({reason}). {INSTALL_HINT}"
 
 
 def device_count() -> int:
     """At least 1, or a SetupError that says what is missing."""
-    runtime = import_cupy().cuda.runtime
+    cuda = import_cupy().cuda
     try:
-        count = int(runtime.getDeviceCount())
+        count = int(cuda.runtime.getDeviceCount())
     except RuntimeError as error:
+        if not cuda.runtime.is_hip:
+            _check_driver("CuPy", cuda.driver.get_build_version() // 1000)
         raise SetupError(
             f"No GPU can be used: there is none, or its driver is missing or too old ({error})."
         ) from error
     if count == 0:
         raise SetupError("No GPU can be used: the driver lists none.")
     return count
+
+
+def _check_driver(what: str, cuda_major: int) -> None:
+    """An NVIDIA driver runs the code of every CUDA release up to the last of its own major version."""
+    release = driver.cuda_release()
+    if release and release[0] < cuda_major:
+        raise SetupError(
+            f"{what} is for CUDA {cuda_major}, and the NVIDIA driver supports only CUDA {dotted(release)}. Update the "
+            'driver. Or, with a driver for CUDA 12, uninstall cupy-cuda13x and pip install "rtc-attn[cuda12]".'
+        )
+
+
+def _allows_pdl() -> bool:
+    """Only the launch depends on it: a kernel's wait for the previous one returns at once after a plain launch."""
+    return not is_switched_on("RTC_ATTN_NO_PDL") and (driver.cuda_release() or (0, 0)) >= _OLDEST_PDL_DRIVER
 
 
 def target_of(properties: dict[str, Any], is_amd: bool) -> Target:
@@ -103,6 +139,10 @@ class CupyGpu:
         self.name = _text(properties["name"])
         self.memory_bytes: int = properties["totalGlobalMem"]
         self.chip = Chip(target_of(properties, self._runtime.is_hip), properties["multiProcessorCount"])
+        self._is_amd = self.chip.target.is_amd
+        if not self._is_amd:
+            _check_driver(f"{nvrtc().version} ({nvrtc().path})", nvrtc().release[0])
+        self.uses_pdl = self.chip.target.dependent_launch and _allows_pdl()
         self._kernels: dict[Spec, Any] = {}
         self._loading = threading.Lock()
         self._thread = threading.local()
@@ -129,7 +169,7 @@ class CupyGpu:
     def launcher(self, spec: Spec, blocks: int) -> Launcher:
         self.load([spec])
         function = self._kernels[spec].kernel.ptr  # undocumented, but CuPy has no other way to the driver's handle
-        make = driver.dependent_launcher if spec.target.dependent_launch else driver.plain_launcher
+        make = driver.dependent_launcher if self.uses_pdl and spec.target.dependent_launch else driver.plain_launcher
         return make(function, blocks, spec.warps * spec.target.lanes, spec.shared_bytes)
 
     def _load(self, spec: Spec, path: Path) -> Any:
@@ -146,7 +186,11 @@ class CupyGpu:
         return driver.encode_map(layout, pointer)
 
     def capture_id(self, stream: int) -> int | None:
-        return driver.capture_id(stream, self.chip.target.is_amd)
+        try:
+            return driver.capture_id(stream, self._is_amd)
+        except self._cupy.cuda.driver.CUDADriverError:  # a new thread has no context until it selects a device
+            with selected(self):
+                return driver.capture_id(stream, self._is_amd)
 
     def download(self, pointer: int, size: int, stream: int) -> NDArray[np.uint8]:
         data = np.empty(size, np.uint8)
@@ -173,6 +217,21 @@ class CupyGpu:
 @functools.cache
 def gpu(index: int) -> CupyGpu:
     return CupyGpu(index)
+
+
+@functools.cache
+def torch_gpu(index: int) -> CupyGpu:
+    """The GPU of a PyTorch tensor. Its pointer and stream mean nothing to a runtime other than PyTorch's."""
+    torch, runtime = sys.modules["torch"], import_cupy().cuda.runtime
+    if bool(torch.version.hip) != runtime.is_hip:
+        theirs, ours = ("CUDA", "ROCm") if runtime.is_hip else ("ROCm", "CUDA")
+        raise SetupError(f"PyTorch is built for {theirs} and CuPy for {ours}. Uninstall that CuPy. {INSTALL_HINT}")
+    if runtime.is_hip and (theirs := driver.hip_runtime_of(torch._C)) != (ours := driver.hip_runtime_of(runtime)):
+        raise SetupError(
+            f"PyTorch uses the HIP runtime {theirs} and CuPy uses {ours}, so CuPy cannot launch on PyTorch's tensors. "
+            f"They share one if PyTorch is built for ROCm {ROCM_MAJOR} and is imported before CuPy."
+        )
+    return gpu(index)
 
 
 def current_gpu() -> CupyGpu:
