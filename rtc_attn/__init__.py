@@ -1,9 +1,13 @@
 """LLM inference attention for NVIDIA and AMD GPUs, compiled at run time."""
 
 import importlib
+import sys
 import typing
 
 from rtc_attn.errors import CompileError, SetupError
+
+if sys.platform == "win32":
+    raise ImportError("rtc-attn runs on Linux. On Windows, install it under WSL 2.")
 
 __version__ = "0.1.0"
 
@@ -74,4 +78,4 @@ else:
         return globals().setdefault(name, getattr(home, name))
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__} - {"importlib", "typing"})
+        return sorted({*globals(), *__all__} - {"importlib", "sys", "typing"})

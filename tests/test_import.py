@@ -1,6 +1,7 @@
-"""`import rtc_attn` is quick, because each name is loaded when it is first used."""
+"""`import rtc_attn` is quick, because each name is loaded when it is first used. What cannot load says why."""
 
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 import rtc_attn
 from rtc_attn.runtime.gpu import import_cupy
+from tests.installs import run_python
 
 IMPORT = """
 import json, sys, time
@@ -48,3 +50,24 @@ def test_a_user_whose_home_cupy_cannot_write_to_is_told_what_to_set(tmp_path, mo
     monkeypatch.delitem(sys.modules, "cupy", raising=False)
     with pytest.raises(rtc_attn.SetupError, match=r"'/home'.*Set CUPY_CACHE_DIR"):
         import_cupy()
+
+
+@pytest.mark.parametrize("fault", ["HOME", "HOME/.cupy", "CUPY_CACHE_DIR"])
+def test_a_file_where_cupy_wants_a_folder_is_one_line_of_info(tmp_path, monkeypatch, fault):
+    pytest.importorskip("cupy")
+    monkeypatch.delenv("CUPY_CACHE_DIR", raising=False)
+    (tmp_path / ".cupy").touch()
+    variables = {"HOME": tmp_path} if fault == "HOME/.cupy" else {fault: tmp_path / ".cupy"}
+    lines = run_python("-m", "rtc_attn", "info", **variables).splitlines()
+    assert any(str(tmp_path) in line and line.endswith("Set CUPY_CACHE_DIR to a folder that exists.") for line in lines)
+    assert any(line.startswith("Cache") for line in lines)
+
+
+def test_windows_is_told_what_it_needs(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(ImportError, match=r"runs on Linux.*WSL 2"):
+        runpy.run_path(rtc_attn.__file__)
+
+
+def test_the_package_runs_as_the_command():
+    assert run_python("-m", "rtc_attn", "--version") == f"rtc-attn, version {rtc_attn.__version__}\n"
