@@ -47,6 +47,36 @@ int hipStreamGetCaptureInfo(struct Stream* stream, int* status, uint64_t* id) {
   return kSuccess;
 }
 
+// There is one graph, which owns one user object.
+static struct UserObject { void* pointer; void (*destroy)(void*); } user_object, *graph;
+
+int hipStreamGetCaptureInfo_v2(struct Stream* stream, int* status, uint64_t* id, void** found, void* nodes, void* count) {
+  return *found = &graph, hipStreamGetCaptureInfo(stream, status, id);
+}
+
+int hipUserObjectCreate(void** object, void* pointer, void (*destroy)(void*), unsigned references, unsigned flags) {
+  user_object = (struct UserObject){pointer, destroy};
+  return *object = &user_object, references == 1 && flags == 1 ? kSuccess : kInvalidHandle;
+}
+
+int hipGraphRetainUserObject(struct UserObject** owner, struct UserObject* object, unsigned count, unsigned moves) {
+  return *owner = object, count == 1 && moves == 1 ? kSuccess : kInvalidHandle;
+}
+
+// A write waits in its stream until that is synchronised, which here also destroys the graph.
+static uint32_t *queued_word, queued_value;
+
+int hipHostMalloc(void** memory, size_t size, unsigned flags) { return hipMalloc(memory, size); }
+int hipStreamWriteValue32(struct Stream* stream, uint32_t* word, uint32_t value, unsigned flags) {
+  return queued_word = word, queued_value = value, is_ours(stream) ? kSuccess : kInvalidHandle;
+}
+
+int hipStreamSynchronize(struct Stream* stream) {
+  if (queued_word) *queued_word = queued_value;
+  if (graph) graph->destroy(graph->pointer);
+  return queued_word = NULL, graph = NULL, kSuccess;
+}
+
 int hipModuleLoad(void** module, const char* path) {
   uint16_t header[10] = {0};
   FILE* file = fopen(path, "rb");

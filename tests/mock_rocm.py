@@ -22,6 +22,9 @@ cuda = types.SimpleNamespace(current_stream=lambda device: types.SimpleNamespace
 class Tensor:
     requires_grad, is_cuda = False, True
 
+    def is_neg(self):
+        return False
+
     def __init__(self, array):
         self.dtype, self.shape = array.dtype, array.shape
         self.data_ptr, self.get_device = lambda: array.ctypes.data, lambda: 0

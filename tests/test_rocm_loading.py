@@ -55,6 +55,18 @@ except cupy.cuda.driver.CUDADriverError as error:
     print(error)
 """
 
+SIGNALS = """
+import cupy
+from rtc_attn.runtime.gpu import current_gpu
+gpu, stream = current_gpu(), cupy.cuda.Stream(non_blocking=True)
+passed, before = gpu.signal_when_stream_passes(stream.ptr), gpu.is_capturing(stream.ptr)
+stream.begin_capture()
+destroyed = gpu.signal_when_graph_is_destroyed(stream.ptr)
+print(before, gpu.is_capturing(stream.ptr), passed.is_set(), destroyed.is_set())
+stream.synchronize()
+print(passed.is_set(), destroyed.is_set())
+"""
+
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
@@ -96,6 +108,10 @@ def test_a_radeon_is_refused_with_the_supported_list(run):
 @pytest.mark.parametrize("imports", ["import cupy, torch", "import torch, cupy"])
 def test_a_capture_is_asked_of_cupys_own_runtime_and_its_status_is_checked(run, imports):
     assert run(imports + CAPTURE, "torch") == f"None {1 << 40}\nhipErrorInvalidHandle: from the mock\n"
+
+
+def test_the_runtime_signals_when_a_stream_has_passed_and_when_a_graph_is_destroyed(run):
+    assert run(SIGNALS) == "False True False False\nTrue True\n"
 
 
 def test_a_tensor_from_a_second_runtime_is_refused_with_both_paths(run, root):

@@ -36,7 +36,7 @@ class _Launches:
     gpu: Gpu
     executable: Executable
     scratch_bytes: int
-    allocate_scratch: Allocate
+    allocate_scratch: Allocate | None
     foreign: dict[str, Library]  # the arguments that come from other libraries than the results do
 
 
@@ -128,7 +128,7 @@ class Operation(Generic[P]):
         return arrays
 
     def _launch(self, launches: _Launches, problem: P, pointers: dict[str, int], stream: int) -> None:
-        if launches.scratch_bytes:
+        if launches.allocate_scratch:
             _scratch, pointers[SCRATCH] = launches.allocate_scratch()
         if self.check_indices and is_switched_on("RTC_ATTN_CHECK"):
             self.check_indices(problem, Host(pointers, partial(launches.gpu.download, stream=stream)))
@@ -175,7 +175,7 @@ class Operation(Generic[P]):
             executable = Executable(program, gpu)
         owners = {name: facts[0] for name, facts in signature.items() if not isinstance(facts, float)}
         foreign = {name: owner for name, owner in owners.items() if owner is not library}
-        allocate_scratch = library.scratch_allocator(program.scratch_bytes, device)
+        allocate_scratch = library.scratch_allocator(program.scratch_bytes, device) if program.scratch_bytes else None
         return replace(prepared, launches=_Launches(gpu, executable, program.scratch_bytes, allocate_scratch, foreign))
 
 
@@ -192,9 +192,9 @@ def _capture(
     graph = memory_of_graph(launches.gpu, stream)
     has_pool = graph.has_pool(prepared.library, prepared.device)
     graph.arrays += [arrays[name] for name in (launches.foreign if has_pool else arrays)]
-    if launches.scratch_bytes and has_pool:
+    if launches.allocate_scratch and has_pool:
         _scratch, pointers[SCRATCH] = launches.allocate_scratch()
-    elif launches.scratch_bytes:
+    elif launches.allocate_scratch:
         pointers[SCRATCH] = graph.scratch(stream, launches.scratch_bytes, launches.allocate_scratch)
     launches.executable.run(pointers, stream)
 

@@ -67,11 +67,13 @@ def hip_runtime_of(module: Any) -> str:
 def dependent_launcher(function: int, blocks: int, threads: int, shared_bytes: int) -> Launcher:
     # Every warm call comes here, so it spells out `call`. With no argtypes to apply, a launch takes a third less.
     launch_kernel, handle, as_array = _function("cuLaunchKernelEx"), c_void_p(function), _POINTER.pack
-    attribute, as_config = ctypes.addressof(_DEPENDENT), _LAUNCH_CONFIG.pack
+
+    @functools.lru_cache(8)
+    def config_for(stream: int) -> bytes:
+        return _LAUNCH_CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(_DEPENDENT), 1)
 
     def launch(params: int, stream: int) -> None:
-        config = as_config(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, attribute, 1)
-        status = launch_kernel(config, handle, as_array(params), None)
+        status = launch_kernel(config_for(stream), handle, as_array(params), None)
         if status:
             raise _error(status)
 

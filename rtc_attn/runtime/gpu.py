@@ -200,13 +200,13 @@ class CupyGpu:
 
     def is_capturing(self, stream: int) -> bool:
         """Warm calls ask, and CuPy's binding is the quickest. Its ROCm build has none."""
-        return self.capture_id(stream) is not None if self._runtime.is_hip else self._runtime.streamIsCapturing(stream)
+        return self.capture_id(stream) is not None if self._is_amd else self._runtime.streamIsCapturing(stream)
 
     def signal_when_graph_is_destroyed(self, stream: int) -> Signal:
-        return GraphSignal(stream, self._runtime.is_hip)
+        return GraphSignal(stream, self._is_amd)
 
     def signal_when_stream_passes(self, stream: int) -> Signal:
-        return StreamSignal(stream, self._runtime.is_hip)
+        return StreamSignal(stream, self._is_amd)
 
     def make_wait(self, stream: int, other: int) -> None:
         event = self._cupy.cuda.Event(disable_timing=True)
