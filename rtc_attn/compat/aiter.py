@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from rtc_attn.compat.scalars import integer, scalar
 from rtc_attn.dtypes import Dtype
 from rtc_attn.launch.attention import launch_attention
 from rtc_attn.ops import paged_attention
@@ -62,7 +63,7 @@ def paged_attention_v1(
     if kv_cache_layout not in ("NHD", "HND"):
         raise ValueError(f'kv_cache_layout is {kv_cache_layout!r}; it needs "NHD" or "HND"')
     is_fp8 = kv_cache_dtype != "auto"
-    longest = check_integer("max_context_len", max_context_len, 0)
+    longest, mtp = integer("max_context_len", max_context_len, 0), integer("mtp", mtp, 1)
     arrays = {
         "query": query,
         "key_cache": key_cache,
@@ -80,21 +81,20 @@ def paged_attention_v1(
     options = {
         "layout": kv_cache_layout,
         "is_fp8": is_fp8,
-        "scale": scale,
-        "cap": logits_soft_cap,
+        "scale": scalar("scale", scale),
+        "cap": scalar("logits_soft_cap", logits_soft_cap),
         "mtp": mtp,
-        "sliding_window": sliding_window,
+        "sliding_window": scalar("sliding_window", sliding_window),
     }
     _OPERATION(arrays, options)
     return out
 
 
 def _check_room(
-    arrays: dict[str, Any], workspace: Any, longest: int, layout: str, partition_size: object, mtp: object
+    arrays: dict[str, Any], workspace: Any, longest: int, layout: str, partition_size: object, mtp: int
 ) -> None:
     """Upstream's checks of `max_context_len`, which changes at every step and so stays out of the signature."""
-    partitions = -(-longest // check_integer("partition_size", partition_size, 1))
-    tokens = check_integer("mtp", mtp, 1)
+    partitions = -(-longest // integer("partition_size", partition_size, 1))
     shapes: list[Any] = [getattr(arrays[name], "shape", ()) for name in ("query", "key_cache", "block_tables")]
     query, cache, table = shapes
     if (len(query), len(cache), len(table)) != (3, 4, 2):
@@ -102,7 +102,7 @@ def _check_room(
     capacity = table[1] * cache[1 if layout == "NHD" else 2]
     if capacity < longest:
         raise ValueError(f"block_tables holds {capacity} keys a row; it needs max_context_len, {longest}")
-    needed = table[0] * tokens * query[1] * partitions * (2 * query[2] + 8)
+    needed = table[0] * mtp * query[1] * partitions * (2 * query[2] + 8)
     if not hasattr(workspace, "nbytes"):
         raise TypeError(f"workspace_buffer is a {type(workspace).__name__}; it needs an array of {needed} bytes")
     if workspace.nbytes < needed:

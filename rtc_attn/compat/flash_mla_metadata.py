@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rtc_attn.compat.scalars import integer, scalars
 from rtc_attn.dtypes import INDICES, Dtype
 from rtc_attn.launch.mla_metadata import launch_mla_metadata
 from rtc_attn.launch.tiles import ceil_div
@@ -104,19 +105,19 @@ def get_mla_metadata(
     """
     if cache_seqlens is None or num_q_tokens_per_head_k is None or num_heads_k is None:
         return FlashMLASchedMeta(), None
-    rows = check_integer("num_q_tokens_per_head_k", num_q_tokens_per_head_k, 1)
+    rows = integer("num_q_tokens_per_head_k", num_q_tokens_per_head_k, 1)
     return _schedule("cache_seqlens", cache_seqlens, rows, num_heads_k, num_heads_q, topk)
 
 
 def get_mla_decoding_metadata_dense_fp8(seqlens_k: Any, num_heads_per_head_k: int, num_heads_k: int) -> list[Any]:
     """The fork's metadata for its FP8 calls. Despite its name, `num_heads_per_head_k` is Sq * Hq / Hk."""
-    rows = check_integer("num_heads_per_head_k", num_heads_per_head_k, 1)
+    rows = integer("num_heads_per_head_k", num_heads_per_head_k, 1)
     return list(_schedule("seqlens_k", seqlens_k, rows, num_heads_k, is_dense_fp8=True))
 
 
 def get_mla_metadata_dense_fp8(cache_seqlens: Any, num_q_tokens_per_head_k: int, num_heads_k: int) -> tuple[Any, Any]:
     """vLLM's name for `get_mla_decoding_metadata_dense_fp8`."""
-    rows = check_integer("num_q_tokens_per_head_k", num_q_tokens_per_head_k, 1)
+    rows = integer("num_q_tokens_per_head_k", num_q_tokens_per_head_k, 1)
     return _schedule("cache_seqlens", cache_seqlens, rows, num_heads_k, is_dense_fp8=True)
 
 
@@ -125,7 +126,7 @@ def _schedule(
 ) -> tuple[Any, Any]:
     """`batch` is the lengths, or the array named "indices". `rows` counts the queries that share a cache head."""
     options = {"rows": rows, "num_heads_k": kv_heads, "num_heads_q": heads, "topk": topk, "is_dense_fp8": is_dense_fp8}
-    results = _OPERATION({name: batch}, {"name": name, **options})
+    results = _OPERATION({name: batch}, {"name": name, **scalars(options)})
     return results["tile_scheduler_metadata"], results["num_splits"]
 
 

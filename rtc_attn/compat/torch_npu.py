@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from rtc_attn.compat.scalars import scalars
 from rtc_attn.compat.torch_npu_prolog import PROLOG
 
 __all__ = ["npu_mla_prolog_v3", "npu_mla_prolog_v3_functional"]
@@ -114,7 +115,7 @@ def _form(name: str, is_functional: bool) -> Callable[..., tuple[Any, ...]]:
             "weight_dkv_kr_dtype": weight_dkv_kr_dtype,
             "kv_cache_dtype": kv_cache_dtype,
         }
-        results = PROLOG(arrays, options)
+        results = PROLOG(arrays, scalars(options))
         return tuple(results[name] for name in returned)
 
     call.__name__ = call.__qualname__ = name
