@@ -9,6 +9,7 @@ from rtc_attn.compat import flash_forward, paddle
 from rtc_attn.compat.flash_attn import (
     flash_attn_combine,
     flash_attn_func,
+    flash_attn_qkvpacked_func,
     flash_attn_varlen_func,
     get_scheduler_metadata,
 )
@@ -76,6 +77,36 @@ def test_descales_are_read_only_for_fp8():
 def test_qv_joins_the_scores_and_the_default_scale(backend):
     qv = random(np.random.default_rng(9), 2, 1, HEADS, 256)
     assert_batch(backend, *qkv((2, 1), (2, 40), v_dim=256), qv=qv)
+
+
+def test_the_heads_of_q_k_and_v_packed_together(backend):
+    arrays, keywords = qkv((2, 20), (2, 20)), {"softmax_scale": 0.3, "causal": True, "window_size": (9, 0)}
+    packed = np.concatenate(arrays, axis=2)
+    out, lse = backend.call(flash_attn_qkvpacked_func, packed, **keywords, num_heads_q=HEADS, return_attn_probs=True)
+    for b in range(2):
+        assert_sequence(out[b], lse[b], *(x[b] for x in arrays), None, b, keywords)
+
+
+@pytest.mark.parametrize("dtype", [BF16, E4M3], ids=str)
+def test_q_k_and_v_stacked(unemulated, dtype):
+    rng = np.random.default_rng(0)
+    packed, keywords = random(rng, 2, 20, 3, KV_HEADS, HEAD_DIM, dtype=dtype), descales(rng, 2)
+    expected = unemulated.call(flash_attn_func, *(packed[:, :, n] for n in range(3)), **keywords)
+    oracle.assert_same_bits(unemulated.call(flash_attn_qkvpacked_func, packed, **keywords), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "heads", "message"),
+    [
+        ((2, 5, 4, 2, 64), None, r"qkv has the shape .* it needs \[2, 5, 3, 2, 64\]"),
+        ((2, 5, 12, 64), None, "num_heads_q is None"),
+        ((2, 5, 12, 64), 7, "qkv has 12 heads; with a num_heads_q of 7"),
+        ((2, 5, 12, 64), 12, "qkv has 12 heads; with a num_heads_q of 12"),
+    ],
+)
+def test_packed_errors(shape, heads, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        flash_attn_qkvpacked_func(junk(shape, BF16), num_heads_q=heads)
 
 
 def test_out_alone_is_returned_by_default():

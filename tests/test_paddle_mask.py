@@ -10,7 +10,7 @@ import pytest
 from rtc_attn import attention
 from rtc_attn.compat.paddle import flashmask_attention, flashmask_attention_v2, flashmask_get_unique_id
 from tests import oracle
-from tests.backends import Torch
+from tests.backends import Emulated, Torch
 from tests.flash_cases import HEADS, KV_HEADS
 from tests.oracle import BF16, E4M3, FP16
 from tests.test_flash_attn import qkv
@@ -74,10 +74,30 @@ def test_no_side_of_a_window_is_open(unemulated, window_size, causal):
     assert_attends(*unemulated.call(with_lse, *arrays, window_size=window_size, causal=causal), *arrays, visible)
 
 
-def test_a_window_past_the_query_reaches_the_kernels(device):
-    arrays = qkv((1, 40), (1, 40))
-    visible = np.tri(40, 40, -2, bool) & ~np.tri(40, 40, -6, bool)
-    assert_attends(*device.call(with_lse, *arrays, window_size=(5, -2)), *arrays, visible)
+@pytest.mark.parametrize(("left", "right"), [(5, -2), (-2, 5), (-39, 50), (50, -39), (50, -40), (-3, 2)])
+def test_a_window_past_the_query_reaches_the_kernels(device, left, right):
+    arrays = qkv((2, 40), (2, 40))
+    visible = np.tri(40, 40, right, bool) & ~np.tri(40, 40, -left - 1, bool)
+    out, lse = device.call(with_lse, *arrays, window_size=(left, right))
+    assert_attends(out, lse, *arrays, visible)
+    oracle.assert_same_bits(device.call(flashmask_attention, *arrays, window_size=(left, right)), out)
+
+
+def test_a_window_past_the_query_needs_no_call_before_a_capture(monkeypatch):
+    backend, arrays = Emulated("sm_90a"), qkv((1, 37), (1, 37))
+    monkeypatch.setattr(backend.gpu, "capturing", True)
+    visible = np.tri(37, 37, -2, bool) & ~np.tri(37, 37, -6, bool)
+    assert_attends(*backend.call(with_lse, *arrays, window_size=(5, -2)), *arrays, visible)
+
+
+def test_the_operator_takes_the_order_that_has_no_unique_id(unemulated):
+    arrays, rows = qkv((1, 20), (1, 30)), random_ranges(1, 1, 20, 30, 2)
+    for causal, results in (
+        (True, unemulated.call(flashmask_attention_v2, *arrays, rows, None, 0.2, True)),
+        (False, unemulated.call(flashmask_attention_v2, *arrays, rows, None, 0.2, False)),
+        (True, unemulated.call(flashmask_attention_v2, *arrays, rows, None, 0.2, is_causal=True)),
+    ):
+        assert_attends(*results, *arrays, dense_rule(rows, causal, 20), scale=0.2)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -145,6 +165,7 @@ def test_the_arguments_come_in_upstreams_order():
         ({"query": zeros(2, 20, 7, 64, dtype=BF16)}, ValueError, "query has 7 heads; .* of key"),
         ({"value": zeros(2, 30, 2, 64, dtype=FP16)}, TypeError, "value has the dtype fp16; it needs bf16"),
         ({"value": zeros(2, 31, 2, 64, dtype=BF16)}, ValueError, "value has the shape .* to match key"),
+        ({"value": zeros(2, 29, 2, 64, dtype=BF16)}, ValueError, "value has the shape .* to match key"),
         ({"softmax_scale": "1"}, TypeError, "softmax_scale is a str"),
         ({"causal": "yes"}, TypeError, "causal is 'yes'"),
         ({"dropout": 0.1}, ValueError, "dropout is 0.1"),

@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any
 
 from rtc_attn.compat.flash_cache import WITH_KVCACHE
-from rtc_attn.compat.flash_forward import check_window, forward, longest
+from rtc_attn.compat.flash_forward import check_forward, check_window, forward, forward_operation, longest
+from rtc_attn.compat.flash_misuse import refuses_version_2
+from rtc_attn.compat.scalars import flag, integer, scalar, scalars, window_sides
+from rtc_attn.compat.slices import split, unstack
 from rtc_attn.dtypes import INDICES, Dtype
 from rtc_attn.launch.program import Program
 from rtc_attn.launch.rows import fill, launch_merge_states
-from rtc_attn.ops.arguments import Arguments, check_flag, check_integer, check_shape
+from rtc_attn.ops.arguments import Arguments, check_integer, check_shape
 from rtc_attn.ops.keywords import length_hint
-from rtc_attn.ops.operation import Operation, hashable
-from rtc_attn.problems import MergeStates
+from rtc_attn.ops.operation import Operation
+from rtc_attn.problems import Attention, MergeStates
 from rtc_attn.reference import attention
 from rtc_attn.views import View
 
 __all__ = [
     "flash_attn_combine",
     "flash_attn_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "get_scheduler_metadata",
 ]
 
 
+@refuses_version_2("v")
 def flash_attn_func(
     q: Any,
     k: Any,
@@ -59,16 +63,66 @@ def flash_attn_func(
         {"q": q, "k": k, "v": v, "qv": qv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale},
         softmax_scale=softmax_scale,
         causal=causal,
-        window_size=hashable(window_size),
+        window_size=window_size,
         attention_chunk=attention_chunk,
         softcap=softcap,
         num_splits=num_splits,
         pack_gqa=pack_gqa,
         sm_margin=sm_margin,
-        return_lse=check_flag("return_attn_probs", return_attn_probs),
+        return_lse=flag("return_attn_probs", return_attn_probs),
     )
 
 
+@refuses_version_2("qkv")
+def flash_attn_qkvpacked_func(
+    qkv: Any,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` for qkv [B, S, 3, H, D], or [B, S, Hq + 2 Hk, D] with Hq as `num_heads_q`."""
+    return forward(
+        {"qkv": qkv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale},
+        _QKV_PACKED,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        attention_chunk=attention_chunk,
+        softcap=softcap,
+        num_splits=1,
+        sm_margin=sm_margin,
+        return_lse=flag("return_attn_probs", return_attn_probs),
+        num_heads_q=num_heads_q,
+    )
+
+
+def _check_packed(args: Arguments, num_heads_q: object, **keywords: Any) -> Attention[View]:
+    qkv = args.array("qkv", list(Dtype), "[B, S, 3, H, D]", "[B, S, Hq + 2 Hk, D]")
+    if qkv.ndim == 5:
+        parts = unstack(check_shape(qkv, (*qkv.shape[:2], 3, *qkv.shape[3:])), 2)
+    else:
+        heads = check_integer("num_heads_q", num_heads_q, 1)
+        kv_heads, rest = divmod(qkv.shape[2] - heads, 2)
+        if kv_heads < 1 or rest:
+            raise ValueError(f"qkv has {qkv.shape[2]} heads; with a num_heads_q of {heads} it needs {heads} + 2 Hk")
+        parts = split(qkv, 2, heads, kv_heads)
+    args.given |= dict(zip("qkv", parts, strict=True))
+    return check_forward(args, **keywords)
+
+
+_QKV_PACKED = forward_operation(_check_packed)
+
+
+@refuses_version_2("max_seqlen_k")
 def flash_attn_varlen_func(
     q: Any,
     k: Any,
@@ -118,18 +172,19 @@ def flash_attn_varlen_func(
         arrays,
         softmax_scale=softmax_scale,
         causal=causal,
-        window_size=hashable(window_size),
+        window_size=window_size,
         attention_chunk=attention_chunk,
         softcap=softcap,
         num_splits=num_splits,
         pack_gqa=pack_gqa,
         sm_margin=sm_margin,
-        return_lse=check_flag("return_attn_probs", return_attn_probs),
+        return_lse=flag("return_attn_probs", return_attn_probs),
         longest_q=longest("max_seqlen_q", max_seqlen_q),
         longest_k=longest("max_seqlen_k", max_seqlen_k),
     )
 
 
+@refuses_version_2("v", has_cache=True)
 def flash_attn_with_kvcache(
     q: Any,
     k_cache: Any,
@@ -181,11 +236,12 @@ def flash_attn_with_kvcache(
     """
     if cu_seqlens_q is not None and max_seqlen_q is None:
         raise ValueError("max_seqlen_q is None; a packed q needs it as well as cu_seqlens_q")
-    length = check_integer("cache_seqlens", cache_seqlens, 0) if isinstance(cache_seqlens, numbers.Number) else None
-    packed_q_len = None
-    if cu_seqlens_q is not None and rotary_cos is not None:
+    is_one_length = isinstance(cache_seqlens, (int, float)) or getattr(cache_seqlens, "ndim", None) == 0
+    length = integer("cache_seqlens", cache_seqlens, 0) if is_one_length else None
+    window_size, packed_q_len = window_sides(window_size), None
+    if cu_seqlens_q is not None and rotary_cos is not None and (right := check_window(window_size)[1]) >= 0:
         # It matters only whether the window's right side spans the queries, so longer ones share a signature.
-        packed_q_len = min(check_integer("max_seqlen_q", max_seqlen_q, 0), check_window(hashable(window_size))[1] + 2)
+        packed_q_len = min(integer("max_seqlen_q", max_seqlen_q, 0), right + 2)
     arrays = {
         "q": q,
         "k_cache": k_cache,
@@ -212,18 +268,18 @@ def flash_attn_with_kvcache(
         "packed_q_len": packed_q_len,
         "softmax_scale": softmax_scale,
         "causal": causal,
-        "window_size": hashable(window_size),
+        "window_size": window_size,
         "attention_chunk": attention_chunk,
         "softcap": softcap,
         "num_splits": num_splits,
         "pack_gqa": pack_gqa,
         "sm_margin": sm_margin,
-        "return_lse": check_flag("return_softmax_lse", return_softmax_lse),
+        "return_lse": flag("return_softmax_lse", return_softmax_lse),
         "longest_q": 0 if cu_seqlens_q is None else longest("max_seqlen_q", max_seqlen_q),
-        "longest_k": length_hint("cache_seqlens", length),
+        "longest_k": length_hint("cache_seqlens", length) if length else 0,
     }
-    results = WITH_KVCACHE(arrays, options, length)
-    return (results["out"], results["lse"], None, None) if return_softmax_lse else results["out"]
+    results = WITH_KVCACHE(arrays, scalars(options), length)
+    return (results["out"], results["lse"], None, None) if options["return_lse"] else results["out"]
 
 
 def get_scheduler_metadata(
@@ -250,7 +306,7 @@ def get_scheduler_metadata(
     sm_margin: int = 0,
 ) -> Any:
     """One int32 zero beside `cache_seqlens` [B]. Our kernels schedule themselves, so there is nothing to hand on."""
-    return _METADATA({"cache_seqlens": cache_seqlens}, {"batch_size": batch_size})["metadata"]
+    return _METADATA({"cache_seqlens": cache_seqlens}, {"batch_size": scalar("batch_size", batch_size)})["metadata"]
 
 
 def _check_metadata(args: Arguments, batch_size: object) -> View:

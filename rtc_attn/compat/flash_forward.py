@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from rtc_attn.compat.scalars import scalar, scalars, window_sides
 from rtc_attn.dtypes import FLOATS, HALVES, Dtype
 from rtc_attn.launch.attention import launch_attention
 from rtc_attn.launch.program import Program
@@ -47,6 +48,11 @@ def check_window(window_size: object) -> tuple[int, int]:
     return left, right
 
 
+def check_no_dropout(name: str, probability: object) -> None:
+    if check_number(name, scalar(name, probability)):
+        raise ValueError(f"{name} is {probability}; rtc-attn has no dropout, so it needs to be 0")
+
+
 def _at_least(name: str, value: object, least: int) -> int:
     """Upstream gives all smaller values the meaning of `least`."""
     return max(check_integer(name, value, -(2**63)), least)
@@ -60,14 +66,14 @@ def check_forward(
     softmax_scale: object,
     causal: object,
     window_size: object,
-    attention_chunk: object = 0,
+    attention_chunk: object,
     softcap: object,
     num_splits: object,
     pack_gqa: object,
     sm_margin: object,
     return_lse: bool,
-    longest_q: int = 0,
-    longest_k: int = 0,
+    longest_q: int,
+    longest_k: int,
 ) -> Attention[View]:
     """Put upstream's arguments to one of our own checks. `names` are upstream's for q, k and v."""
     is_packed = "cu_seqlens_q" in args.given
@@ -134,10 +140,47 @@ def reference_forward(problem: Attention[Array]) -> None:
         problem.lse[...] = math.inf
 
 
-_OPERATION = Operation(check_forward, launch_forward, reference_forward, check_indices)
+def forward_operation(check: Callable[..., Attention[View]]) -> Operation[Attention[View]]:
+    """`check` prepares the arguments of `check_forward`, and ends by calling it."""
+    return Operation(check, launch_forward, reference_forward, check_indices)
 
 
-def forward(arrays: dict[str, Any], **options: Any) -> Any:
-    """`arrays` starts with q, k and v, under the caller's names for them."""
-    results = _OPERATION(arrays, {"names": tuple(arrays)[:3], **options})
-    return (results["out"], results["lse"]) if options["return_lse"] else results["out"]
+_OPERATION = forward_operation(check_forward)
+
+
+def forward(
+    arrays: dict[str, Any],
+    operation: Operation[Attention[View]] = _OPERATION,
+    *,
+    names: tuple[str, str, str] = ("q", "k", "v"),
+    softmax_scale: object = None,
+    causal: object = False,
+    window_size: object = (-1, -1),
+    attention_chunk: object = 0,
+    softcap: object = 0.0,
+    num_splits: object = 0,
+    pack_gqa: object = None,
+    sm_margin: object = 0,
+    return_lse: bool = False,
+    longest_q: int = 0,
+    longest_k: int = 0,
+    **others: object,
+) -> Any:
+    """The keywords are those of `check_forward`, and `others` those that the operation's own check adds."""
+    options = {
+        "names": names,
+        "softmax_scale": softmax_scale,
+        "causal": causal,
+        "window_size": window_sides(window_size),
+        "attention_chunk": attention_chunk,
+        "softcap": softcap,
+        "num_splits": num_splits,
+        "pack_gqa": pack_gqa,
+        "sm_margin": sm_margin,
+        "return_lse": return_lse,
+        "longest_q": longest_q,
+        "longest_k": longest_k,
+        **others,
+    }
+    results = operation(arrays, scalars(options))
+    return (results["out"], results["lse"]) if return_lse else results["out"]

@@ -7,76 +7,36 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn.compat.flash_forward import forward, longest
 from rtc_attn.compat.paddle_block import BLOCK_ATTENTION
+from rtc_attn.compat.paddle_flash import (
+    flash_attention,
+    flash_attention_v3_varlen,
+    flash_attn_qkvpacked,
+    flash_attn_unpadded,
+    flash_attn_v3,
+    flash_attn_v3_varlen,
+    flash_attn_varlen_func,
+)
 from rtc_attn.compat.paddle_mask import ROWS, check_window, flashmask
-from rtc_attn.ops.arguments import check_flag, check_integer
+from rtc_attn.compat.paddle_tensors import PaddleTensor, wrap_tensor, wrap_tensors
+from rtc_attn.compat.scalars import flag, integer, scalar, scalars
 from rtc_attn.ops.intake import read_on_host
-from rtc_attn.ops.operation import hashable
+from rtc_attn.runtime.arrays import CPU, LIBRARIES
 
 __all__ = [
     "blha_get_max_len",
     "block_multihead_attention",
+    "flash_attention",
     "flash_attention_v3_varlen",
+    "flash_attn_qkvpacked",
+    "flash_attn_unpadded",
+    "flash_attn_v3",
+    "flash_attn_v3_varlen",
     "flash_attn_varlen_func",
     "flashmask_attention",
     "flashmask_attention_v2",
     "flashmask_get_unique_id",
 ]
-
-
-def flash_attn_varlen_func(
-    query: Any,
-    key: Any,
-    value: Any,
-    cu_seqlens_q: Any,
-    cu_seqlens_k: Any,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    seqused_q: Any = None,
-    seqused_k: Any = None,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    qv: Any = None,
-    q_descale: Any = None,
-    k_descale: Any = None,
-    v_descale: Any = None,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    num_splits: int = 1,
-    pack_gqa: bool | None = None,
-    sm_margin: int = 0,
-) -> Any:
-    """`compat.flash_attn.flash_attn_varlen_func` under Paddle's names. It always returns (out, lse)."""
-    arrays = {
-        "query": query,
-        "key": key,
-        "value": value,
-        "cu_seqlens_q": cu_seqlens_q,
-        "cu_seqlens_k": cu_seqlens_k,
-        "seqused_q": seqused_q,
-        "seqused_k": seqused_k,
-        "qv": qv,
-        "q_descale": q_descale,
-        "k_descale": k_descale,
-        "v_descale": v_descale,
-    }
-    return forward(
-        arrays,
-        softmax_scale=softmax_scale,
-        causal=causal,
-        window_size=hashable(window_size),
-        softcap=softcap,
-        num_splits=num_splits,
-        pack_gqa=pack_gqa,
-        sm_margin=sm_margin,
-        return_lse=True,
-        longest_q=longest("max_seqlen_q", max_seqlen_q),
-        longest_k=longest("max_seqlen_k", max_seqlen_k),
-    )
-
-
-flash_attention_v3_varlen = flash_attn_varlen_func
 
 
 def flashmask_attention(
@@ -113,14 +73,13 @@ def flashmask_attention(
         ("rng_name", rng_name, ""),
         ("name", name, None),
     ):
-        if given is not default and (default is None or given != default):
+        if given is not default and (default is None or scalar(argument, given) != default):
             raise ValueError(f"{argument} is {given!r}; FlashMask V2 needs the default, {default!r}")
-    causal, returns_lse = check_flag("causal", causal), check_flag("return_softmax_lse", return_softmax_lse)
+    causal, returns_lse = flag("causal", causal), flag("return_softmax_lse", return_softmax_lse)
     window = None if window_size is None else check_window(window_size, causal)
     arrays = {"query": query, "key": key, "value": value, ROWS: startend_row_indices, "block_mask": block_mask}
-    out, lse = flashmask(
-        arrays, rank, nranks, group, window=window, softmax_scale=softmax_scale, causal=causal, any_form=False
-    )
+    options = {"softmax_scale": softmax_scale, "causal": causal, "any_form": False, "window": window}
+    out, lse = flashmask(arrays, rank, nranks, group, **options, return_lse=returns_lse)
     return [out, lse] if returns_lse else out
 
 
@@ -136,10 +95,16 @@ def flashmask_attention_v2(
     rank: int = 0,
     nranks: int = 1,
 ) -> tuple[Any, Any]:
-    """The operator under `flashmask_attention`. It takes every form of the ranges, and returns (out, lse)."""
+    """The operator under `flashmask_attention`. It takes every form of the ranges, and returns (out, lse).
+
+    Paddle 3.3.1 has no `unique_id`, and so passes the next two arguments one place earlier. That works too.
+    """
+    scale: object = softmax_scale
+    causal: object = is_causal
+    if isinstance(unique_id, (float, int)) or getattr(unique_id, "ndim", None) == 0:
+        scale, causal = unique_id, is_causal if softmax_scale is None else softmax_scale
     arrays = {"q": q, "k": k, "v": v, ROWS: startend_row_indices, "block_mask": block_mask}
-    causal = check_flag("is_causal", is_causal)
-    return flashmask(arrays, rank, nranks, None, softmax_scale=softmax_scale, causal=causal, any_form=True)
+    return flashmask(arrays, rank, nranks, None, softmax_scale=scale, causal=flag("is_causal", causal), any_form=True)
 
 
 def flashmask_get_unique_id() -> Any:
@@ -223,21 +188,24 @@ def block_multihead_attention(
         "compute_dtype": compute_dtype,
         "rope_theta": rope_theta,
     }
-    return BLOCK_ATTENTION(arrays, options)["out"], qkv, key_cache, value_cache
+    return BLOCK_ATTENTION(wrap_tensors(arrays), scalars(options))["out"], qkv, key_cache, value_cache
 
 
 def blha_get_max_len(seq_lens_encoder: Any, seq_lens_decoder: Any, batch_size: Any) -> tuple[Any, Any]:
-    """The longest prompt and the longest cached length, as NumPy int32 [1]. It waits for the GPU, as upstream does.
+    """The longest prompt and the longest cached length, as int32 [1] on the host. It waits, as upstream does.
 
+    They are Paddle tensors if `seq_lens_encoder` is one, and otherwise NumPy arrays.
     `batch_size` is an array whose first size is B, as upstream has it, or that number.
     """
-    count = check_integer("batch_size", next(iter(getattr(batch_size, "shape", ())), batch_size), 0)
+    count = integer("batch_size", next(iter(getattr(batch_size, "shape", ())), batch_size), 0)
+    is_paddle = isinstance(wrap_tensor("seq_lens_encoder", seq_lens_encoder), PaddleTensor)
 
     def largest(name: str, array: Any) -> Any:
-        lengths = _integers(name, read_on_host(name, array))
+        lengths = _integers(name, read_on_host(name, wrap_tensor(name, array)))
         if lengths.size < count:
             raise ValueError(f"{name} has {lengths.size} lengths; it needs the {count} of batch_size")
-        return np.array([lengths[:count].max(initial=0)], np.int32)
+        top = np.array([lengths[:count].max(initial=0)], np.int32)
+        return LIBRARIES[PaddleTensor].upload(top, CPU).tensor if is_paddle else top
 
     return largest("seq_lens_encoder", seq_lens_encoder), largest("seq_lens_decoder", seq_lens_decoder)
 
@@ -251,6 +219,6 @@ def _integers(name: str, values: Any) -> Any:
 def _may_be_positive(name: str, value: Any) -> bool:
     """An array on a GPU counts as unknown, since reading it would wait."""
     if value is None or isinstance(value, numbers.Number):
-        return value is None or check_integer(name, value, 0) > 0
-    values = read_on_host(name, value, waits=False)
+        return value is None or integer(name, value, 0) > 0
+    values = read_on_host(name, wrap_tensor(name, value), waits=False)
     return values is None or bool(_integers(name, values).any())
