@@ -150,12 +150,12 @@ def test_sparse_decode_reads_what_append_mla_kv_wrote(backend, dim, row_bytes):
     np.testing.assert_array_equal(out[:, 0], np.broadcast_to(kv[:, None, :512], (2, 5, 512)))
 
 
-def check_sparse_prefill(backend, q, topk, v_dim=512, sinks=None, lengths=None):
+def check_sparse_prefill(backend, q, topk, v_dim=512, sinks=None, lengths=None, function=flash_mla_sparse_fwd):
     rng = np.random.default_rng(1)
     kv = normal(rng, (90, 1, q.shape[2]), q.dtype)
     kv[60:80] = np.nan
     indices = random_indices(rng, (len(q), 1, topk), [*range(60), *range(80, 90)], len(kv))
-    out, max_logits, lse = backend.call(flash_mla_sparse_fwd, q, kv, indices, 0.06, v_dim, sinks, lengths)
+    out, max_logits, lse = backend.call(function, q, kv, indices, 0.06, v_dim, sinks, lengths)
     seen = [listed(kv, row[0], None if lengths is None else lengths[n]) for n, row in enumerate(indices)]
     pairs = list(zip(q, seen, strict=True))
     expected = [attend(x[None], k, k[..., :v_dim], q.dtype, sinks, causal=False, scale=0.06) for x, k in pairs]
@@ -173,6 +173,15 @@ def test_sparse_prefill(backend, tokens, topk, sinks):
 @pytest.mark.parametrize(("dim", "v_dim", "dtype"), [(512, 512, BF16), (576, 128, FP16)], ids=str)
 def test_sparse_prefill_of_other_shapes_with_lengths(unemulated, dim, v_dim, dtype):
     check_sparse_prefill(unemulated, queries(5, 64, dim, dtype=dtype), 128, v_dim, lengths=[128, 5, 0, 65, 1])
+
+
+def test_the_extensions_sparse_prefill(unemulated):
+    def as_tuple(*arguments):
+        results = flash_mla.sparse_prefill_fwd(*arguments)
+        assert type(results) is list
+        return tuple(results)
+
+    check_sparse_prefill(unemulated, queries(3, 5, 576), 70, sinks=SINKS, lengths=[70, 5, 33], function=as_tuple)
 
 
 def fork(backend, name, x, q, *more, cache=None, values=None, v_dim=512, causal=True):
@@ -195,6 +204,34 @@ def fork(backend, name, x, q, *more, cache=None, values=None, v_dim=512, causal=
 
 
 FORKS = {"causal": True, "scale": 0.05}
+
+
+@pytest.mark.parametrize("more", [(), (False, None)], ids=["ten arguments", "twelve"])
+def test_the_forks_plain_decode(backend, more):
+    x = Dense()
+    x.check(fork(backend, "fwd_kvcache_mla", x, [x.q], *more), **FORKS)
+
+
+def test_the_forks_sparse_decode(unemulated):
+    q, pool = queries(3, 2, 5, 576), Pool(576, 53, (3, 2, 37))
+    results = fork(unemulated, "fwd_kvcache_mla", Dense(), [q], True, pool.indices, cache=pool.cache, causal=False)
+    check_sparse_decode(results, q, [pool], scale=0.05)
+
+
+@pytest.mark.parametrize("suffix", ["q_nope_pe", "quantization", "quantization_q_nope_pe"])
+def test_the_forks_wrappers(unemulated, suffix):
+    is_quantised = "quantization" in suffix
+    x, more = Dense(dtypes=(BF16, E5M2 if is_quantised else BF16)), (DESCALE_K, "fp8_e5m2") if is_quantised else ()
+    arrays = (*(x.q_halves if "nope" in suffix else [x.q]), x.cache, x.table, x.lengths, 512, None, None, None, True)
+    results = unemulated.call(getattr(flash_mla, f"flash_mla_with_kvcache_{suffix}"), *arrays, *more)
+    x.check(results, causal=True, k_scale=DESCALE_K if is_quantised else 1)
+
+
+@pytest.mark.parametrize(("suffix", "q_dtype"), [("", BF16), ("_with_cat", FP16)], ids=str)
+def test_a_16_bit_query_with_an_e5m2_cache(unemulated, suffix, q_dtype):
+    x = Dense(dtypes=(q_dtype, E5M2))
+    results = fork(unemulated, f"fwd_kvcache_mla_fp8{suffix}", x, x.q_halves if suffix else [x.q], DESCALE_Q, DESCALE_K)
+    x.check(results, k_scale=DESCALE_K, **FORKS)
 
 
 @pytest.mark.parametrize("v_dim", [512, 288])

@@ -25,6 +25,9 @@ COMMON = METADATA | {"kcache": zeros(3, 8, 1, 576, dtype=E4M3), "vcache": None, 
 COMMON |= {"seqlens_k": ints(2), "block_table": ints(2, 1), "softmax_scale": 0.1, "is_causal": False}
 HALVES = {"q_nope": zeros(2, 1, 4, 512), "q_pe": zeros(2, 1, 4, 64)}
 FP8 = {"q": zeros(2, 1, 4, 576, dtype=E4M3), "descale_q": ONE, "descale_k": ONE}
+FORK_SPARSE = {"q": DENSE["q"], "kcache": SPARSE["k_cache"], "is_fp8": True, "indices": SPARSE["indices"]}
+PREFILL = {"q": zeros(4, 4, 64), "cu_seqlens_qo": [0, 1, 4], "cu_seqlens_kv": [0, 2, 6]}
+PREFILL |= {"max_seqlen_qo": 3, "max_seqlen_kv": 4}
 
 # Each good call, with the changes that spoil it.
 CALLS = [
@@ -78,6 +81,29 @@ CALLS = [
         ({"head_size_v": 8}, ValueError, "head_size_v is 8"),
         ({"seqlens_k": ints(2, 1)}, ValueError, r"seqlens_k has the shape \[2, 1\]"),
         ({"is_causal": "yes"}, TypeError, "is_causal is 'yes'"),
+    ]),
+    ("fwd_kvcache_mla", COMMON | {"q": DENSE["q"], "kcache": DENSE["k_cache"]}, [
+        ({"is_fp8": True}, ValueError, "is_fp8 is True; it needs to be True exactly when indices is given"),
+        ({"indices": SPARSE["indices"]}, ValueError, "is_fp8 is False"),
+    ]),
+    ("fwd_kvcache_mla", COMMON | FORK_SPARSE, [
+        ({"vcache": SPARSE["k_cache"]}, ValueError, "vcache was given with indices"),
+        ({"is_causal": True}, ValueError, "sparse attention needs is_causal=False"),
+        ({"head_size_v": 256}, ValueError, "head_size_v is 256"),
+        ({"kcache": DENSE["k_cache"]}, TypeError, "kcache has the dtype bf16"),
+    ]),
+    ("flash_attn_varlen_func", PREFILL | {"k": zeros(6, 2, 64), "v": zeros(6, 2, 32)}, [
+        ({"dropout_p": 0.1}, ValueError, "dropout_p is 0.1; rtc-attn has no dropout"),
+        ({"dropout_p": None}, TypeError, "dropout_p is a NoneType"),
+        ({"q": zeros(1, 4, 4, 64)}, ValueError, r"q has the shape .* it needs \[T, H, D\]"),
+        ({"v": zeros(6, 2, 32, dtype=FP16)}, TypeError, "v has the dtype fp16; it needs bf16"),
+        ({"cu_seqlens_kv": [0, 6]}, ValueError, "cu_seqlens_kv has the shape .* to match cu_seqlens_qo"),
+        ({"cu_seqlens_kv": None}, TypeError, "cu_seqlens_kv is None"),
+        ({"q": zeros(5, 4, 64), "is_varlen": False}, ValueError, "q has 5 tokens; .* the 2 sequences of cu_seqlens_qo"),
+    ]),
+    ("flash_attn_varlen_kvpacked_func", PREFILL | {"kv": zeros(6, 2, 96), "head_dim_qk": 64}, [
+        ({"head_dim_qk": 96}, ValueError, "head_dim_qk is 96, which leaves none of the 96 channels of kv"),
+        ({"head_dim_qk": 32}, ValueError, "kv has a head size of 32; it needs that of q, 64"),
     ]),
     ("fwd_kvcache_mla_fp8", COMMON | FP8, [
         ({"q": DENSE["q"]}, TypeError, "q has the dtype bf16; it needs fp8_e4m3"),

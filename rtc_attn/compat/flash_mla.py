@@ -8,6 +8,10 @@ from rtc_attn.compat.flash_mla_dense import UPSTREAM, Form, decode
 from rtc_attn.compat.flash_mla_fork import (
     flash_mla_with_kvcache_fp8,
     flash_mla_with_kvcache_fp8_with_cat,
+    flash_mla_with_kvcache_q_nope_pe,
+    flash_mla_with_kvcache_quantization,
+    flash_mla_with_kvcache_quantization_q_nope_pe,
+    fwd_kvcache_mla,
     fwd_kvcache_mla_fp8,
     fwd_kvcache_mla_fp8_with_cat,
     fwd_kvcache_mla_nope_pe,
@@ -20,15 +24,27 @@ from rtc_attn.compat.flash_mla_metadata import (
     get_mla_metadata,
     get_mla_metadata_dense_fp8,
 )
-from rtc_attn.compat.flash_mla_sparse import SPARSE_DECODE, SPARSE_PREFILL
-from rtc_attn.ops.arguments import check_flag
+from rtc_attn.compat.flash_mla_prefill import (
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
+from rtc_attn.compat.flash_mla_sparse import SPARSE_PREFILL, sparse_decode
+from rtc_attn.compat.scalars import flag, scalars
 
 __all__ = [
     "FlashMLASchedMeta",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_mla_sparse_fwd",
     "flash_mla_with_kvcache",
     "flash_mla_with_kvcache_fp8",
     "flash_mla_with_kvcache_fp8_with_cat",
+    "flash_mla_with_kvcache_q_nope_pe",
+    "flash_mla_with_kvcache_quantization",
+    "flash_mla_with_kvcache_quantization_q_nope_pe",
+    "fwd_kvcache_mla",
     "fwd_kvcache_mla_fp8",
     "fwd_kvcache_mla_fp8_with_cat",
     "fwd_kvcache_mla_nope_pe",
@@ -37,6 +53,7 @@ __all__ = [
     "get_mla_decoding_metadata_dense_fp8",
     "get_mla_metadata",
     "get_mla_metadata_dense_fp8",
+    "sparse_prefill_fwd",
 ]
 
 
@@ -83,22 +100,20 @@ def flash_mla_with_kvcache(
         "topk_length": topk_length,
         "extra_topk_length": extra_topk_length,
     }
+    causal, is_fp8_kvcache = flag("causal", causal), flag("is_fp8_kvcache", is_fp8_kvcache)
     if indices is None:
         for name, array in sparse.items():
             if array is not None:
                 raise ValueError(f"{name} was given without indices; only sparse decode takes it")
-        if check_flag("is_fp8_kvcache", is_fp8_kvcache):
+        if is_fp8_kvcache:
             raise ValueError("is_fp8_kvcache is True without indices; for dense FP8, call flash_mla_with_kvcache_fp8")
         arrays = {"q": q, "k_cache": k_cache, "block_table": block_table, "cache_seqlens": cache_seqlens}
         results = decode(arrays, UPSTREAM, Form.plain, head_dim_v, softmax_scale, causal)
+    elif is_fp8_kvcache:
+        arrays = {"q": q, "k_cache": k_cache, "indices": indices, **sparse}
+        results = sparse_decode(arrays, UPSTREAM, head_dim_v, softmax_scale, causal)
     else:
-        options = {
-            "head_dim_v": head_dim_v,
-            "softmax_scale": softmax_scale,
-            "causal": causal,
-            "is_fp8_kvcache": is_fp8_kvcache,
-        }
-        results = SPARSE_DECODE({"q": q, "k_cache": k_cache, "indices": indices, **sparse}, options)
+        raise ValueError("is_fp8_kvcache is False and indices is given; sparse decode needs is_fp8_kvcache=True")
     if isinstance(tile_scheduler_metadata, FlashMLASchedMeta) and not tile_scheduler_metadata.have_initialized:
         tile_scheduler_metadata._fill(results, causal, is_fp8_kvcache)
     return results["out"], results["lse"]
@@ -119,5 +134,12 @@ def flash_mla_sparse_fwd(
         0, -inf and +inf.
     """
     arrays = {"q": q, "kv": kv, "indices": indices, "attn_sink": attn_sink, "topk_length": topk_length}
-    results = SPARSE_PREFILL(arrays, {"sm_scale": sm_scale, "d_v": d_v})
+    results = SPARSE_PREFILL(arrays, scalars({"sm_scale": sm_scale, "d_v": d_v}))
     return results["out"], results["max_logits"], results["lse"]
+
+
+def sparse_prefill_fwd(
+    q: Any, kv: Any, indices: Any, sm_scale: float, d_v: int = 512, attn_sink: Any = None, topk_length: Any = None
+) -> list[Any]:
+    """The extension's entry point under `flash_mla_sparse_fwd`."""
+    return list(flash_mla_sparse_fwd(q, kv, indices, sm_scale, d_v, attn_sink, topk_length))

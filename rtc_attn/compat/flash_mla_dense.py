@@ -1,4 +1,4 @@
-"""The one operation behind FlashMLA's dense decode, the fork's five entry points and vLLM's wrappers."""
+"""The one operation behind FlashMLA's dense decode, the fork's entry points and vLLM's wrappers."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, Generic
 import numpy as np
 
 from rtc_attn.compat.flash_forward import heads_first_lse
+from rtc_attn.compat.scalars import scalar
 from rtc_attn.dtypes import EIGHT_BIT, INDICES, Dtype
 from rtc_attn.launch.mla import launch_mla
 from rtc_attn.launch.mla_specs import MAX_LATENT_DIM, MAX_ROPE_DIM
@@ -29,10 +30,10 @@ from rtc_attn.views import View
 class Form(enum.Enum):
     plain = enum.auto()  # the cache has q's dtype
     fp8_cache = enum.auto()  # a 16-bit q, and a cache that kv_cache_dtype describes, with k_scale
-    fp8 = enum.auto()  # e4m3 for both, with descale_q and descale_k. A split q may also be bf16
+    fp8 = enum.auto()  # e4m3 for both, with two descales. A split q may be bf16, and any 16-bit q may meet e5m2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # which hashes by identity, and so quickly
 class Names:
     """What a call names its arguments."""
 
@@ -66,9 +67,9 @@ def decode(
         "names": names,
         "form": form,
         "q_names": ("q",) if "q" in arrays else ("q_nope", "q_pe"),
-        "v_dim": v_dim,
-        "softmax_scale": softmax_scale,
-        "causal": causal,
+        "v_dim": scalar(names.v_dim, v_dim),
+        "softmax_scale": scalar("softmax_scale", softmax_scale),
+        "causal": scalar(names.causal, causal),
         "kv_cache_dtype": kv_cache_dtype,
     }
     return _OPERATION(arrays, options)
@@ -95,7 +96,7 @@ def _check(
     causal: object,
     kv_cache_dtype: object,
 ) -> Decode[View]:
-    q = _check_queries(args, q_names, form)
+    q = _check_queries(args, q_names, form, args.array(names.cache, list(Dtype)))
     head_dim = sum(piece.shape[3] for piece in q)
     keys = _check_cache(args, names.cache, form, q[0], kv_cache_dtype)
     check_shape(keys, (*keys.shape[:3], head_dim), f"to match {' and '.join(q_names)}")
@@ -122,9 +123,10 @@ def _check(
     return Decode(replace(problem, lse=heads_first_lse(args, q[0])), q if must_join else ())
 
 
-def _check_queries(args: Arguments, names: tuple[str, ...], form: Form) -> tuple[View, ...]:
+def _check_queries(args: Arguments, names: tuple[str, ...], form: Form, cache: View) -> tuple[View, ...]:
     fp8_dtypes = (Dtype.fp8_e4m3,) if len(names) == 1 else (Dtype.fp8_e4m3, Dtype.bf16)
-    first = args.array(names[0], fp8_dtypes if form is Form.fp8 else args.floats, "[B, Sq, Hq, D]")
+    is_fp8 = form is Form.fp8 and cache.dtype is not Dtype.fp8_e5m2
+    first = args.array(names[0], fp8_dtypes if is_fp8 else args.floats, "[B, Sq, Hq, D]")
     if len(names) == 1:
         return (first,)
     second = args.array(names[1], [first.dtype], "[B, Sq, Hq, D]")
@@ -136,7 +138,8 @@ def _check_cache(args: Arguments, name: str, form: Form, q: View, kv_cache_dtype
     if form is Form.plain:
         return args.array(name, [q.dtype], layout)
     if form is Form.fp8:
-        return args.array(name, (Dtype.fp8_e4m3, Dtype.uint8), layout).reinterpreted(Dtype.fp8_e4m3)
+        cache = args.array(name, (Dtype.fp8_e4m3, Dtype.fp8_e5m2, Dtype.uint8), layout)
+        return cache.reinterpreted(Dtype.fp8_e4m3) if cache.dtype is Dtype.uint8 else cache
     if not isinstance(kv_cache_dtype, str) or kv_cache_dtype not in ("fp8_e4m3", "fp8_e5m2"):
         raise ValueError(f'kv_cache_dtype is {kv_cache_dtype!r}; it needs "fp8_e4m3" or "fp8_e5m2"')
     return args.array(name, (*EIGHT_BIT, Dtype.uint8), layout).reinterpreted(Dtype[kv_cache_dtype])

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from rtc_attn.compat.flash_forward import heads_first_lse
-from rtc_attn.compat.flash_mla_dense import check_softmax_scale, check_v_dim
+from rtc_attn.compat.flash_mla_dense import Names, check_softmax_scale, check_v_dim
+from rtc_attn.compat.scalars import flag, scalar
 from rtc_attn.dtypes import INDICES, Dtype
 from rtc_attn.launch.mla import launch_mla
 from rtc_attn.ops import sparse_mla_attention
-from rtc_attn.ops.arguments import Arguments, check_flag, check_integer, check_number, check_shape
+from rtc_attn.ops.arguments import Arguments, check_integer, check_number, check_shape
 from rtc_attn.ops.mla_cache import PACKED_ROW_BYTES, PACKED_V_DIM
 from rtc_attn.ops.operation import Operation
 from rtc_attn.problems import Mla
@@ -19,6 +21,7 @@ from rtc_attn.views import View
 _FORMAT_OF_HEAD_DIM = {576: "flashmla_656", 512: "flashmla_584"}
 _OUR_NAMES = {
     "k_cache": "kv_cache",
+    "kcache": "kv_cache",
     "kv": "kv_cache",
     "attn_sink": "sinks",
     "topk_length": "topk_lens",
@@ -28,21 +31,25 @@ _OUR_NAMES = {
 }
 
 
-def _check_decode(
-    args: Arguments, head_dim_v: object, softmax_scale: object, causal: object, is_fp8_kvcache: object
-) -> Mla[View]:
-    if check_flag("causal", causal):
-        raise ValueError("causal is True and indices is given; sparse attention needs causal=False")
-    if not check_flag("is_fp8_kvcache", is_fp8_kvcache):
-        raise ValueError("is_fp8_kvcache is False and indices is given; sparse decode needs is_fp8_kvcache=True")
-    if check_integer("head_dim_v", head_dim_v, 1) != PACKED_V_DIM:
-        raise ValueError(f"head_dim_v is {head_dim_v}; sparse decode needs {PACKED_V_DIM}")
+def sparse_decode(
+    arrays: dict[str, Any], names: Names, v_dim: object, softmax_scale: object, causal: object
+) -> dict[str, Any]:
+    """Adds "out" and "lse" to `arrays`."""
+    if flag(names.causal, causal):
+        raise ValueError(f"{names.causal} is True and indices is given; sparse attention needs {names.causal}=False")
+    options = {"v_dim": scalar(names.v_dim, v_dim), "softmax_scale": scalar("softmax_scale", softmax_scale)}
+    return _DECODE(arrays, {"names": names, **options})
+
+
+def _check_decode(args: Arguments, names: Names, v_dim: object, softmax_scale: object) -> Mla[View]:
+    if check_integer(names.v_dim, v_dim, 1) != PACKED_V_DIM:
+        raise ValueError(f"{names.v_dim} is {v_dim}; sparse decode needs {PACKED_V_DIM}")
     q = args.array("q", args.floats, "[B, Sq, Hq, D]")
     kv_format = _FORMAT_OF_HEAD_DIM.get(q.shape[3])
     if kv_format is None:
         raise ValueError(f"q has a head size of {q.shape[3]}; sparse decode needs 576 or 512")
 
-    _check_pool(args, "k_cache", "indices", q, PACKED_ROW_BYTES[kv_format])
+    _check_pool(args, names.cache, "indices", q, PACKED_ROW_BYTES[kv_format])
     if any(name.startswith("extra_") for name in args.given):
         _check_pool(args, "extra_k_cache", "extra_indices_in_kvcache", q, PACKED_ROW_BYTES[kv_format])
     args.rename(_OUR_NAMES)
@@ -73,5 +80,5 @@ def _check_prefill(args: Arguments, sm_scale: object, d_v: object) -> Mla[View]:
     )
 
 
-SPARSE_DECODE = Operation(_check_decode, launch_mla, mla.mla)
+_DECODE = Operation(_check_decode, launch_mla, mla.mla)
 SPARSE_PREFILL = Operation(_check_prefill, launch_mla, mla.mla)

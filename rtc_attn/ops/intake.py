@@ -20,6 +20,7 @@ _INDEX_LISTS = (
     *("seqused_q", "seqused_k", "cu_seqlens_k_new", "page_table", "rotary_seqlens"),  # FlashAttention's names
     *("cache_seqlens", "cache_batch_idx", "cache_leftpad"),
     *("seqlens_k", "topk_length", "extra_indices_in_kvcache", "extra_topk_length"),  # FlashMLA's
+    *("cu_seqlens_qo", "cu_seqlens_kv"),
     *("cache_index", "actual_seq_len"),  # torch_npu's
     *("sources", "destinations", "seq_lens_encoder", "seq_lens_decoder", "block_tables"),  # copy_kv's, and Paddle's
 )
