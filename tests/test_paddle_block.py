@@ -86,6 +86,24 @@ def test_prompts_decodes_and_idle_sequences(backend, name):
         np.testing.assert_allclose([backend.get(side) for side in layer.quant_scales], 1 / layer.scales, rtol=1e-6)
 
 
+@pytest.mark.parametrize("name", ["neox", "interleaved, with a prefix"])
+def test_prompts_are_right_in_a_step_that_was_told_of_none(backend, name):
+    """As when a graph that was captured on decodes replays with prompts."""
+    layer = PaddleLayer(backend, **LAYERS[name])
+    for counts in ((24, 0, 0), (1, 1, 9)):
+        layer.step(counts, host={"max_enc_len_this_time": 0})
+
+
+def test_a_prompt_in_a_skipped_prefill_is_a_fault(backend):
+    layer, host = PaddleLayer(backend, 1, kv_dtype=UINT8), {"max_enc_len_this_time": 0}
+    if backend.has_kernels:
+        assert np.isnan(real(layer.call(layer.draw(3), (3,), host))).all()
+    else:
+        with pytest.raises(ValueError, match="a max_enc_len_this_time of 0 allows at most 0"):
+            layer.call(layer.draw(3), (3,), host)
+    assert (layer.stored() == 0x7F).all()
+
+
 @pytest.mark.parametrize("kv_dtype", [BF16, UINT8], ids=str)
 def test_masks(backend, kv_dtype):
     layer = PaddleLayer(backend, kv_dtype=kv_dtype, prefix=3)

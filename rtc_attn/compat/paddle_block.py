@@ -70,7 +70,9 @@ def _check(
     tgt_mask, tgt_mask_limits = operands.check_bias(args, "tgt_mask", attention)
 
     table, rope_limits = operands.table_limit(attention), operands.rope_limits(rope, prefix)
-    no_prompts = [] if may_prefill else [Limit("a max_enc_len_this_time of 0", tokens=0)]
+    # The decode kernel is right for prompts too, unless they are apart: those need launches of their own.
+    is_apart = bool(kv_format or mask or tgt_mask)
+    no_prompts = [Limit("a max_enc_len_this_time of 0", tokens=0)] if is_apart and not may_prefill else []
     low, high = (-LARGEST_BYTE, LARGEST_BYTE) if kv_format else (Rounding.low, Rounding.high)
     static = Rounding(rounding.ties_away, max(rounding.low, low), min(rounding.high, high))
     prompts = Phase(
@@ -85,7 +87,6 @@ def _check(
     projections = operands.check_projections(args, qkv, q.dtype, "qkv_out_scale", rope)
     if qkv.dtype is not Dtype.int32 and (projections.bias or rope):
         projections = replace(projections, qkv=_check_updatable(args, projections.qkv), is_updated=True)
-    is_apart = bool(kv_format or mask or tgt_mask)
     hints = replace(attention.hints, longest_q=int(is_apart or not may_prefill))
     return BlockAttention(
         projections=projections,
