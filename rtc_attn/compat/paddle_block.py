@@ -63,7 +63,8 @@ def _check(
     arrays |= {"block_table": args.array("block_tables", INDICES), "cu_seqlens_q": _lengths(args, "cu_seqlens_q")}
     arrays |= dict(zip(("k_scale", "v_scale"), scales[2:], strict=False))
     out = args.result("out", out_dtype, (q.shape[0], q.shape[1] * q.shape[2]))
-    attention = operands.check_attention(args, q, out, arrays, layout="HND", kv_format=kv_format)
+    unscaled = {"out_scale": 1.0}  # the output stage applies Paddle's
+    attention = operands.check_attention(args, q, out, arrays | unscaled, layout="HND", kv_format=kv_format)
     prefix = operands.check_prefix(args, ("pre_key_cache", "pre_value_cache"), attention, "HND")
     rope = _check_rope(args, q, decoded.size, check_flag("use_neox_style", use_neox_style), rope_theta)
     mask, mask_limits = operands.check_bias(args, "mask", attention)
