@@ -19,14 +19,14 @@ from torch import _C
 version = types.SimpleNamespace(hip="7.0")
 cuda = types.SimpleNamespace(current_stream=lambda device: types.SimpleNamespace(cuda_stream=0))
 
+class Dtype(str):
+    is_floating_point = False
+
 class Tensor:
     requires_grad, is_cuda = False, True
 
-    def is_neg(self):
-        return False
-
     def __init__(self, array):
-        self.dtype, self.shape = array.dtype, array.shape
+        self.dtype, self.shape = Dtype(array.dtype.name), array.shape
         self.data_ptr, self.get_device = lambda: array.ctypes.data, lambda: 0
         self.stride = lambda: tuple(stride // array.itemsize for stride in array.strides)
 """

@@ -82,16 +82,16 @@ def test_scales_for_each_token_are_those_of_append_kv(backend, options):
         np.testing.assert_array_equal(real(backend.get(got)), real(wanted))
 
 
-def test_scales_for_each_token_with_a_batch_axis_and_an_odd_number_of_slices(unemulated):
+def test_scales_for_each_token_with_a_batch_axis_and_an_odd_number_of_slices(backend):
     qkv = np.random.default_rng(0).normal(size=(2, 5, 3, 80)).astype(BF16)
-    caches = unemulated.put(tuple(np.zeros((2, 2, 16, 1, 80), INT8)))
-    scales = {name: unemulated.put(np.zeros((2, 16, 1, 1), np.float32)) for name in ("k_scale", "v_scale")}
+    caches = backend.put(tuple(np.zeros((2, 2, 16, 1, 80), INT8)))
+    scales = {name: backend.put(np.zeros((2, 16, 1, 1), np.float32)) for name in ("k_scale", "v_scale")}
     arrays = (*caches, [[1], [0]], [5, 5])
-    out = block_attention(unemulated.put(qkv.reshape(2, 5, -1)), *arrays, dynamic_scales=True, **scales)
-    found = unemulated.get(scales["v_scale"])[::-1, :5, 0, 0]
+    out = block_attention(backend.put(qkv.reshape(2, 5, -1)), *arrays, dynamic_scales=True, **scales)
+    found = backend.get(scales["v_scale"])[::-1, :5, 0, 0]
     np.testing.assert_allclose(found, np.abs(real(qkv[:, :, 2])).max(axis=-1) / 127, rtol=1e-6)
-    again = paged_attention(unemulated.put(qkv[:, :, :1].copy()), *arrays, **scales)
-    assert_same_bits(unemulated.get(out), unemulated.get(again).reshape(2, 5, 80))
+    again = paged_attention(backend.put(qkv[:, :, :1].copy()), *arrays, **scales)
+    assert_same_bits(backend.get(out), backend.get(again).reshape(2, 5, 80))
 
 
 def test_scales_for_each_token_are_never_taken_for_fixed_ones():

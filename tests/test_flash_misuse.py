@@ -36,7 +36,7 @@ NEW, NOTHING_NEW = qkv((2, 1), (2, 1))[1:], (None, None)
         ((0.0,), {"causal": True}),
         ((0.1,), {"causal": True}),
         ((0,), {}),
-        ((0.125,), {"window_size": (2, 0), "softcap": 1.5}),
+        ((0.25,), {"window_size": (2, 0), "softcap": 1.5}),
         ((np.float32(0.1),), {}),
         ((np.array(0.0),), {}),
         ((0.1,), {"softmax_scale": 0.125}),
@@ -87,6 +87,7 @@ def test_a_keyword_of_version_2(function, arrays, name, advice):
     [
         ((None,), {"causal": True}),
         ((None, True), {}),
+        ((0.125,), {"causal": True}),  # the default for these heads
         ((0.3, True), {}),
         ((0.3, np.False_), {"softcap": 1.5}),
         ((1.0,), {"causal": True}),

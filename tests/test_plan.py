@@ -9,6 +9,8 @@ from tests import mla_cases
 from tests.backends import Emulated, Reference
 from tests.decode_cases import Case, Inputs
 from tests.oracle import BF16, E4M3
+from tests.programs import operation_of
+from tests.test_streams import Lane, overwrite
 
 SIZES = {"num_q_heads": 8, "num_kv_heads": 2, "head_dim": 64, "kv_dtype": "bf16"}
 CASE = Case("planned", lengths=(700, 0, 33, 260, 1, 90))
@@ -93,6 +95,29 @@ def test_a_plan_is_updated_in_place(backend):
     np.testing.assert_array_equal(backend.get(cuts), backend.get(plan_for(backend, CASE.lengths)._cuts))
     with pytest.raises(ValueError, match="planned for other sizes"):
         plan_for(backend, CASE.lengths, num_kv_heads=8, out=plan)
+
+
+def test_a_plan_from_a_capture_is_used_only_there_until_it_is_updated_outside(monkeypatch, launches):
+    def is_used(plan):
+        monkeypatch.setitem(vars(operation_of("paged_attention")), "_prepared", {})
+        inputs.check(*inputs.run(chip, plan=plan))
+        return launches["paged_decode"].schedule.plan is not None
+
+    chip, inputs = Emulated("sm_90a", processors=3), Inputs(CASE)
+    chip.gpu.capturing = 1
+    plan, used = plan_for(chip, CASE.lengths), []
+    for chip.gpu.capturing in (1, 2, None):
+        used.append(is_used(plan))
+    assert used == [True, False, False]
+    assert is_used(plan_for(chip, CASE.lengths, out=plan))
+
+
+def test_a_plan_from_a_graph_that_has_not_run_changes_nothing(gpu):
+    inputs, lane = Inputs(Case("unplanned", lengths=(7000, 33, 2600))), Lane(gpu)
+    lengths = gpu.put(inputs.args[-1])
+    plan, _ = lane.capture(lambda: plan_decode(lengths, **SIZES))
+    overwrite(gpu, plan._cuts, np.random.default_rng(0).integers(3, size=plan._cuts.shape, dtype=np.int32))
+    inputs.check(*inputs.run(gpu, plan=plan))
 
 
 def test_a_short_batch_leaves_no_part_an_empty_piece():

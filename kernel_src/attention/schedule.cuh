@@ -1,8 +1,7 @@
 // Who reads which keys. The tiles of all tasks, laid end to end, are cut into `parts` shares.
 // A share holds whole tasks, and at each end perhaps a piece of one, which leaves a partial result.
 //
-// Any rising list of cuts gives the right answer, so a plan made for other lengths is only slower. One that does not
-// rise is junk, and is ignored.
+// Any rising list of cuts gives the right answer, so a plan made for other lengths is only slower.
 #pragma once
 #include "attention/task.cuh"
 
@@ -118,35 +117,16 @@ RTC_FN Share fixed_share(const Batch& batch, const Schedule& schedule, int tile_
   return {cut(split), cut(split + 1)};
 }
 
-// The cuts that plan_decode.cu wrote down, from the start of the batch to its end.
-struct Plan {
-  const Batch& batch;
-  const Schedule& schedule;
-
-  RTC_FN Cut cut(int part) const {
-    const Cut planned = read<Cut>(schedule.plan + part * sizeof(Cut));
-    if (part == 0) return {0, 0};
-    return part == schedule.parts || u32(planned.task) >= u32(batch.tasks) ? Cut{batch.tasks, 0} : planned;
-  }
-
-  // A whole warp asks. Every warp reads every cut, so that all come to the same answer.
-  RTC_FN bool rises() const {
-    bool falls = false;
-#pragma unroll 5
-    for (int part = lane(); part < schedule.parts; part += kLanes) {
-      const Cut from = cut(part), to = cut(part + 1);
-      falls |= (to.task < from.task) | ((to.task == from.task) & (to.tile < from.tile));
-    }
-    return !warp_any(falls);
-  }
-};
+RTC_FN Share planned_share(const Batch& batch, const Schedule& schedule, int part) {
+  const auto cut = [&](int n) {
+    const Cut planned = read<Cut>(schedule.plan + n * sizeof(Cut));
+    return n == schedule.parts || u32(planned.task) >= u32(batch.tasks) ? Cut{batch.tasks, 0} : planned;
+  };
+  return {cut(part), cut(part + 1)};
+}
 
 RTC_FN Share find_share(const Batch& batch, const Schedule& schedule, int tile_keys, int part) {
-  if (schedule.plan) {
-    const Plan plan = {batch, schedule};
-    const Share planned = {plan.cut(part), plan.cut(part + 1)};
-    if (plan.rises()) return planned;
-  }
+  if (schedule.plan) return planned_share(batch, schedule, part);
   if (schedule.splits) return fixed_share(batch, schedule, tile_keys, part);
   const Balancer balancer(batch, schedule, tile_keys);
   return {balancer.cut(part), balancer.cut(part + 1)};

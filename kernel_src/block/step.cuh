@@ -37,7 +37,8 @@ struct Step {
 
 // Where a sequence starts among the unquantised keys, which leave room for a prefix ahead of its new tokens.
 RTC_FN int fresh_start(const Steps& steps, int sequence) {
-  return first_token(steps.tokens, sequence) + sequence * steps.prefix;
+  const Tokens& tokens = steps.tokens;
+  return (tokens.cu_seqlens.data ? first_token(tokens, sequence) : sequence * tokens.columns) + sequence * steps.prefix;
 }
 
 }  // namespace rtc

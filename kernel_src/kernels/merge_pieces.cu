@@ -9,7 +9,7 @@
 
 namespace rtc {
 
-// A rehearsal may read spans that are not written yet, so they are not trusted.
+// A plan whose cuts do not rise leaves some spans unwritten, so they are not trusted.
 RTC_FN bool is_cut(const MergePiecesParams& p, const Span& span) {
   return u32(span.first_part) < u32(span.last_part) && u32(span.last_part) < u32(p.parts) &&
          u32(span.q_row) < p.q_rows && u32(span.tokens) <= min(p.q_len, p.is_packed ? p.q_rows - span.q_row : p.q_len);

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
@@ -76,6 +77,9 @@ def _read_without_cache(args: tuple[Any, ...], shared: int, keywords: dict[str, 
     dropout = scalar("dropout_p", args[shared]) if _rank(args[shared]) == 0 else None
     if not isinstance(dropout, (float, int)) or not 0 <= dropout < 1:
         return {}
+    is_only_scale = len(args) == shared + 1 and "softmax_scale" not in keywords
+    if is_only_scale and math.isclose(dropout**2 * getattr(args[0], "shape", (0,))[-1], 1, rel_tol=1e-6):
+        return {}  # the default scale, so that both versions give the same attention
     has_flag_for_scale = len(args) > shared + 1 and isinstance(scalar("causal", args[shared + 1]), bool)
     fits = not has_flag_for_scale and _KEYWORDS.issuperset(keywords)
     return {shared: "dropout_p"} if fits or dropout == 0 else {}  # a 0 there is never meant as a scale

@@ -95,15 +95,15 @@ def attention(
         "causal": causal,
         "scale": scale,
         "softcap": softcap,
-        "window": hashable(window),
+        "window": window and hashable(window),
         "chunk": chunk,
         "out_dtype": out_dtype,
         "return_lse": return_lse,
         "batch_invariant": batch_invariant,
         "num_splits": num_splits,
         "sm_margin": sm_margin,
-        "longest_q": length_hint("max_seqlen_q", max_seqlen_q),
-        "longest_k": length_hint("max_seqlen_k", max_seqlen_k),
+        "longest_q": 0 if max_seqlen_q is None else length_hint("max_seqlen_q", max_seqlen_q),
+        "longest_k": 0 if max_seqlen_k is None else length_hint("max_seqlen_k", max_seqlen_k),
     }
     if isinstance(mask, ColumnMask):
         arrays |= {"mask": None, **mask._arrays_beside(q)}

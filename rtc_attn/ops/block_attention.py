@@ -125,13 +125,13 @@ def block_attention(
         "causal": causal,
         "scale": scale,
         "softcap": softcap,
-        "window": hashable(window),
+        "window": window and hashable(window),
         "chunk": chunk,
         "return_lse": return_lse,
         "batch_invariant": batch_invariant,
         "num_splits": num_splits,
-        "longest_q": length_hint("max_seqlen_q", max_seqlen_q),
-        "longest_k": length_hint("max_seqlen_k", max_seqlen_k),
+        "longest_q": 0 if max_seqlen_q is None else length_hint("max_seqlen_q", max_seqlen_q),
+        "longest_k": 0 if max_seqlen_k is None else length_hint("max_seqlen_k", max_seqlen_k),
     }
     results = _OPERATION(arrays, options)
     return (results["out"], results["lse"]) if return_lse else results["out"]

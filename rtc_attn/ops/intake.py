@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn.runtime.arrays import CPU, LIBRARIES, Facts, Library, borrow, find_library, view_of
+from rtc_attn.runtime.arrays import CPU, LIBRARIES, Facts, Library, borrow, find_library, is_traced, view_of
 from rtc_attn.runtime.gpu import selected
 from rtc_attn.runtime.host import Host
 
@@ -35,6 +35,15 @@ _LIST_TYPES: dict[str, tuple[str, type]] = {
 def locate(name: str, value: Any) -> Facts:
     library, array = _alone(name, value)
     return library.describe(name, array)[1]
+
+
+def capture_beside(array: Any) -> int | None:
+    """The number of the graph, if any, that is capturing the stream which a call on this array would run on."""
+    if is_traced():
+        return None
+    library, device = locate("array", array)[:2]
+    gpu = library.gpu(device)
+    return gpu.capture_id(library.stream(device)) if gpu else None
 
 
 def read_on_host(name: str, value: Any, waits: bool = True) -> Any:

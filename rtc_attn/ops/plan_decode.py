@@ -18,7 +18,7 @@ from rtc_attn.launch.targets import TARGETS
 from rtc_attn.launch.tiles import ceil_div
 from rtc_attn.ops.arguments import Arguments, check_dtype, check_flag, check_integer, check_shape
 from rtc_attn.ops.batch import check_batch
-from rtc_attn.ops.intake import lists_last
+from rtc_attn.ops.intake import capture_beside, lists_last
 from rtc_attn.ops.operation import Operation, hashable
 from rtc_attn.problems import PlanDecode
 from rtc_attn.reference import sequences
@@ -31,8 +31,9 @@ _CPU_PLANS_FOR = Chip(TARGETS["sm_90a"], 132)  # an H100
 class DecodePlan:
     """How a decode step divides its keys over the GPU. Only `plan_decode` makes one."""
 
-    def __init__(self, cuts: Any) -> None:
+    def __init__(self, cuts: Any, capture: int | None = None) -> None:
         self._cuts = cuts
+        self._capture = capture  # that made it. Until that graph has run, it holds junk for anyone else
         # A plan made from CPU lengths is no use to a kernel, and as a hint it may be dropped.
         self._device_cuts = None if isinstance(cuts, np.ndarray) or getattr(cuts, "is_cpu", False) else cuts
 
@@ -43,6 +44,8 @@ class DecodePlan:
 def cuts_of(plan: object) -> Any:
     if not isinstance(plan, DecodePlan):
         raise TypeError(f"plan is a {type(plan).__name__}; it needs what plan_decode returns")
+    if plan._capture is not None and plan._capture != capture_beside(plan._cuts):
+        return None
     return plan._device_cuts
 
 
@@ -83,7 +86,11 @@ def plan_decode(
     }
     given = {"seq_lens": seq_lens, "kv_starts": kv_starts, "out": out and out._cuts}
     cuts = _OPERATION(lists_last(given), options)["out"]
-    return out or DecodePlan(cuts)
+    if out is None:
+        return DecodePlan(cuts, capture_beside(cuts))
+    if out._capture is not None and capture_beside(cuts) is None:
+        out._capture = None
+    return out
 
 
 def _check(

@@ -90,13 +90,10 @@ class Torch(Library):
             self._empty_here = None
 
     def describe(self, name: str, array: Any) -> tuple[int, Facts]:
-        if array.requires_grad:
+        dtype = array.dtype
+        if dtype.is_floating_point and (array.requires_grad or array.is_neg()):  # which integers would only slow down
             refuse_gradient(name, array)
-        if array.is_neg():
-            raise ValueError(
-                f"{name} has PyTorch's negative bit, so its memory holds the opposite of its values; "
-                f"it needs {name}.resolve_neg()"
-            )
+            _refuse_negative_bit(name, array)
         if not (array.is_cuda or array.is_cpu):
             raise ValueError(f"{name} is on the device {array.device}; it needs to be on a GPU or the CPU")
         try:
@@ -108,7 +105,7 @@ class Torch(Library):
                 f"{name} is a {type(array).__name__} with no memory of its own, as a sparse, fake, distributed or "
                 "batched tensor is; it needs a plain tensor"
             )
-        return pointer, (self, array.get_device(), array.dtype, array.shape, array.stride(), pointer & 15, True)
+        return pointer, (self, array.get_device(), dtype, array.shape, array.stride(), pointer & 15, True)
 
     def _device(self, device: int) -> Any:
         return self._torch.device("cpu") if device == CPU else self._torch.device("cuda", device)
@@ -155,6 +152,14 @@ def refuse_gradient(name: str, tensor: Any) -> None:
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise RuntimeError(
             f"{name} requires a gradient, and rtc-attn has no backward pass; use torch.no_grad() or .detach()"
+        )
+
+
+def _refuse_negative_bit(name: str, tensor: Any) -> None:
+    if tensor.is_neg():
+        raise ValueError(
+            f"{name} has PyTorch's negative bit, so its memory holds the opposite of its values; "
+            f"it needs {name}.resolve_neg()"
         )
 
 

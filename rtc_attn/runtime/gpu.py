@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -32,6 +32,7 @@ class Gpu(Protocol):
     """What running a program takes. The tests' CPU emulator is one too."""
 
     chip: Chip
+    is_capturing: Callable[[int], bool]  # of a stream, while the GPU is selected
 
     def select(self) -> int:
         """Make this the current device, and return the one to give to `restore`."""
@@ -43,7 +44,6 @@ class Gpu(Protocol):
     def download(self, pointer: int, size: int, stream: int) -> NDArray[np.uint8]: ...
 
     # These need the GPU to be selected.
-    def is_capturing(self, stream: int) -> bool: ...
     def signal_when_graph_is_destroyed(self, stream: int) -> Signal: ...
     def signal_when_stream_passes(self, stream: int) -> Signal: ...
 
@@ -143,6 +143,10 @@ class CupyGpu:
         if not self._is_amd:
             _check_driver(f"{nvrtc().version} ({nvrtc().path})", nvrtc().release[0])
         self.uses_pdl = self.chip.target.dependent_launch and _allows_pdl()
+        # Warm calls ask, and CuPy's binding is the quickest. Its ROCm build has none.
+        self.is_capturing: Callable[[int], bool] = (
+            (lambda stream: self.capture_id(stream) is not None) if self._is_amd else self._runtime.streamIsCapturing
+        )
         self._kernels: dict[Spec, Any] = {}
         self._loading = threading.Lock()
         self._thread = threading.local()
@@ -197,10 +201,6 @@ class CupyGpu:
         self._runtime.memcpyAsync(data.ctypes.data, pointer, size, self._runtime.memcpyDeviceToHost, stream)
         self._runtime.streamSynchronize(stream)
         return data
-
-    def is_capturing(self, stream: int) -> bool:
-        """Warm calls ask, and CuPy's binding is the quickest. Its ROCm build has none."""
-        return self.capture_id(stream) is not None if self._is_amd else self._runtime.streamIsCapturing(stream)
 
     def signal_when_graph_is_destroyed(self, stream: int) -> Signal:
         return GraphSignal(stream, self._is_amd)
