@@ -1,6 +1,8 @@
 """The file that RTC_ATTN_RECORD writes and `compile --from` reads: a JSON object a line, a line a spec.
 
 A line keeps only what the caller chose, and no tile sizes, so it still names the right kernels after they change.
+A full disk can cut a line short anywhere, and the next may then follow it with no line break.
+Reading skips the cut one.
 """
 
 from __future__ import annotations
@@ -9,6 +11,7 @@ import enum
 import json
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +32,7 @@ from rtc_attn.launch.specs import (
     variant_in,
 )
 from rtc_attn.problems import GroupScales
+from rtc_attn.runtime.json_text import errors_at, read_text, strict_decoder
 from rtc_attn.variant_code import VariantCode
 
 logger = logging.getLogger("rtc_attn")
@@ -37,6 +41,11 @@ FORMAT = 1
 MAX_FILE_BYTES = 64 << 20
 
 Line = dict[str, Any]
+
+_OPENING = f'{{"format": {FORMAT}, "kernel": '  # of every line that we write. No JSON string can hold it
+_STRING = re.compile(r'"(?:\\.|[^"\\])*"?')
+_DECODER = strict_decoder()
+_CHECKED_BYTES = 8192  # at the start of a file, before we append to it
 
 _recorded: set[tuple[str | None, Spec]] = set()
 
@@ -55,10 +64,33 @@ def record(spec: Spec) -> None:
     if variant := variant_in(spec):
         line["variant"] = variant.to_json()
     try:
-        with open(path, "ab", buffering=0) as file:  # one write, so lines of several processes do not mix
-            file.write(json.dumps(line).encode() + b"\n")
+        _append(path, json.dumps(line).encode() + b"\n")
     except OSError as error:
-        logger.warning("Cannot append to RTC_ATTN_RECORD=%s (%s)", path, error)
+        logger.warning("%s is missing from RTC_ATTN_RECORD=%s (%s)", spec.label, path, error)
+
+
+def _append(path: str, data: bytes) -> None:
+    if os.path.isfile(path) and os.path.getsize(path):
+        with open(path, "rb") as file:
+            if not _is_record(file.read(_CHECKED_BYTES)):
+                raise OSError("the file is not a record in UTF-8, so it is left as it is")
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":
+                data = b"\n" + data
+    with open(path, "ab", buffering=0) as output:  # one write, so lines of several processes do not mix
+        if (written := output.write(data)) < len(data):
+            raise OSError(f"only {written} of {len(data)} bytes were written; the disk may be full")
+
+
+def _is_record(start: bytes) -> bool:
+    lines = _lines(start.decode(errors="replace"))
+    if len(start) == _CHECKED_BYTES and len(lines) > 1 and any(lines[:-1]):
+        lines.pop()  # we have read only a part of it
+    try:
+        values = [value for line in lines for value in _split(line)[0]]
+    except (ValueError, RecursionError):
+        return False
+    return all(isinstance(value, dict) and {"format", "kernel", "arch"} <= value.keys() for value in values)
 
 
 def record_once(spec: Spec) -> None:
@@ -68,38 +100,58 @@ def record_once(spec: Spec) -> None:
         record(spec)
 
 
-def read_text(path: Path, max_bytes: int, what: str) -> str:
-    """JSON as editors save it: UTF-8, 16 or 32, with or without a byte order mark."""
-    with path.open("rb") as file:
-        data = file.read(max_bytes + 1)
-    if len(data) > max_bytes:
-        raise ValueError(f"{path} is over {max_bytes >> 20} MiB, too large for {what}")
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not text: {error}") from None
-
-
 def read_record(path: Path) -> list[tuple[str, Shape | None]]:
     """The architecture of each line, with its shape unless it is a helper kernel."""
-    found = []
-    for number, line in enumerate(read_text(path, MAX_FILE_BYTES, "a record of specs").splitlines(), 1):
-        try:
-            if line.strip():
-                found.append(_parse(json.loads(line)))
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{path}, line {number}: not a JSON object on one line ({error.msg})") from None
-        except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from None
+    found: list[tuple[str, Shape | None]] = []
+    cut = []
+    for number, line in enumerate(_lines(read_text(path, MAX_FILE_BYTES, "a record of specs")), 1):
+        with errors_at(f"{path}, line {number}"):
+            values, was_cut = _split(line)
+            found += map(_parse, values)
+        if was_cut:
+            cut.append(number)
+    for number in cut:
+        logger.warning("%s, line %d: skipped a spec that was cut short, as by a full disk", path, number)
     if not found:
         raise ValueError(f"{path} lists no specs; run your program with RTC_ATTN_RECORD={path} first")
     return list(dict.fromkeys(found))
 
 
+def _lines(text: str) -> list[str]:
+    """Joining files leaves byte order marks at the start of lines."""
+    return [line.lstrip("\ufeff").strip() for line in re.split(r"\r\n?|\n", text)]
+
+
+def _split(line: str) -> tuple[list[Any], bool]:
+    """The whole JSON values in a line, and whether it also holds what a short write left."""
+    values, was_cut = [], False
+    for part in re.split(f"(?={re.escape(_OPENING)})", line):
+        while part := part.lstrip():
+            try:
+                value, end = _DECODER.raw_decode(part)
+            except json.JSONDecodeError as error:
+                if not _is_cut(part):
+                    found = (part[error.pos :] or part)[:20]
+                    raise ValueError(f"not a JSON object on one line ({error.msg}, at {found!r})") from None
+                was_cut = True
+                break
+            values.append(value)
+            part = part[end:]
+    return values, was_cut
+
+
+def _is_cut(text: str) -> bool:
+    """Whether this is the start of a line of ours, or several such. A typo in a whole line is not."""
+    if text.startswith(_OPENING):
+        syntax = _STRING.sub("", text)
+        return syntax.count("{") > syntax.count("}")
+    return text.startswith("{") and all(_OPENING.startswith("{" + start) for start in text.split("{"))
+
+
 def _parse(line: Any) -> tuple[str, Shape | None]:
     if not isinstance(line, dict):
         raise ValueError("not a JSON object")
-    if line.get("format") != FORMAT:
+    if line.get("format") != FORMAT or line["format"] is True:
         raise ValueError(f'"format" is {line.get("format")!r}; this release reads format {FORMAT}')
     arch, kernel = line.get("arch"), line.get("kernel")
     if not isinstance(arch, str):
@@ -118,6 +170,8 @@ def _parse(line: Any) -> tuple[str, Shape | None]:
     kv_dtype = _dtype(line, "kv_dtype", (q_dtype, *QUANTIZED) if q_dtype in HALVES else (q_dtype,))
     dims = _head_dim(line, "head_dim", kv_dtype), _head_dim(line, "v_dim", kv_dtype)
     variant = VariantCode.from_json(line["variant"]) if "variant" in line else None
+    if variant and re.search("[\ud800-\udfff]", f"{variant.score}{variant.keep}"):
+        raise ValueError('"variant" holds half of a surrogate pair, which is not text')
     if is_decode:
         paging = _size(line, "block_size", least=0)
         return arch, HeadShape(q_dtype, kv_dtype, *dims, paging, _size(line, "gqa_ratio"), variant)
