@@ -2,12 +2,14 @@
 
 import errno
 import os
+import pwd
 import shutil
 import signal
 import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,6 +18,7 @@ from rtc_attn.launch.specs import HelperSpec
 from rtc_attn.launch.targets import TARGETS
 from rtc_attn.runtime import build, cache, sources
 from rtc_attn.runtime.switches import is_switched_on
+from tests.test_cli import run
 from tests.test_compile import needs_compiler
 
 SPEC = HelperSpec(TARGETS["sm_90a"], "plan_decode")
@@ -131,6 +134,126 @@ def test_another_user_can_read_what_a_strict_umask_warmed(empty_cache, monkeypat
     assert start("import os; os.umask(0o077)").wait() == 0
     path = build.cached(SPEC).path
     assert [p.stat().st_mode & 0o777 for p in (empty_cache, path.parent, path)] == [0o755, 0o755, 0o644]
+
+
+HASH = "0123456789abcdef" * 2
+
+
+def test_only_our_own_files_are_listed_and_cleared(empty_cache, tmp_path):
+    whole = build.obtain(SPEC).path.read_bytes()
+    ours = {
+        f"retired_kernel-{HASH}.bin": whole,
+        f"prefill-{HASH}.bin": whole[:100],
+        f"paged_decode-{HASH}.bin": b"",
+        f"merge_pieces-{HASH}.bin": b"x" + whole[1:],
+        f"prefill-{HASH}.bin.a_1b2c3d.tmp": whole[:100],
+        f"mla-{HASH}.bin.a_1b2c3d.tmp": b"",
+    }
+    others = {
+        f"checkpoint-{HASH}.bin": b"weights",
+        f"checkpoint-{HASH}.bin.a_1b2c3d.tmp": b"weights",
+        f"lock-{HASH}.bin": b"",
+        f"their_kernel-{HASH}.bin": whole[:100],
+        f"project-{HASH}.bin": b"weights",
+        f"convert-{HASH}.bin": Path(sys.executable).read_bytes()[:100],
+        "saved.bin": whole,
+    }
+    for name, data in (ours | others).items():
+        (empty_cache / name).write_bytes(data)
+    special = [empty_cache / f"{kernel}-{HASH}.bin" for kernel in ("mla", "append_kv", "gather_kv")]
+    special[0].mkdir()
+    special[1].symlink_to("saved.bin")
+    os.mkfifo(special[2])
+
+    listing = run("cache", "list")
+    assert (listing.count("damaged  "), listing.count("sm_90a   plan_decode")) == (3, 2)
+    assert "5 kernels in" in listing
+    assert "Removed 7 files" in run("cache", "clear")
+    assert {path.name: path.read_bytes() for path in empty_cache.iterdir() if path not in special} == others
+    assert all(path.exists() for path in special)
+
+
+def test_an_amd_entry_that_was_cut_is_known_as_ours():
+    spec = HelperSpec(TARGETS["gfx942"], "cache_slots")
+    needs_compiler(spec.target)
+    os.truncate(build.obtain(spec).path, 100)
+    assert cache.clear() == 1
+
+
+def test_rebuilding_an_entry_does_not_write_through_a_link(tmp_path):
+    entry, notes = build.obtain(SPEC), tmp_path / "notes"
+    notes.write_text("mine")
+    notes.chmod(0o600)
+    entry.path.unlink()
+    entry.path.symlink_to(notes)
+    assert build.obtain(SPEC).code == entry.code
+    assert (notes.read_text(), notes.stat().st_mode & 0o777) == ("mine", 0o600)
+
+
+@pytest.fixture
+def default_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("RTC_ATTN_CACHE_DIR")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / ".cache" / "rtc-attn"
+
+
+def test_the_folder_of_all_caches_is_not_opened_to_others(default_folder):
+    assert start("import os; os.umask(0o077)").wait() == 0
+    assert [path.stat().st_mode & 0o777 for path in (default_folder.parent, default_folder)] == [0o700, 0o755]
+
+
+def test_only_an_absolute_xdg_cache_home_counts(default_folder, tmp_path, monkeypatch):
+    for value, folder in (("", default_folder), ("here", default_folder), (str(tmp_path), tmp_path / "rtc-attn")):
+        monkeypatch.setenv("XDG_CACHE_HOME", value)
+        assert cache.directory() == folder
+
+
+def test_with_home_unset_the_users_own_counts(default_folder, monkeypatch):
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr(pwd, "getpwuid", lambda uid: SimpleNamespace(pw_dir=str(default_folder.parents[1])))
+    assert cache.directory() == default_folder
+
+
+@pytest.mark.parametrize("home", [None, "", ".", "{}/file", "{}/absent"])
+def test_with_no_home_calls_work_and_commands_say_what_to_set(home, default_folder, tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)  # as for a container's user
+    monkeypatch.delenv("HOME")
+    if home is not None:
+        monkeypatch.setenv("HOME", home.format(tmp_path))
+    assert cache.read(build.obtain(SPEC).path)
+    assert "Set RTC_ATTN_CACHE_DIR" in caplog.text
+    for command in ("cache list", "cache clear", "compile --warm --arch sm_90a"):
+        (line,) = run(*command.split(), status=1).splitlines()
+        assert "needs a home" in line and "Set RTC_ATTN_CACHE_DIR" in line
+    monkeypatch.setenv("RTC_ATTN_NO_COMPILE", "1")
+    with pytest.raises(CompileError, match="Set RTC_ATTN_CACHE_DIR"):
+        build.obtain(SPEC)
+    assert list(tmp_path.iterdir()) == [tmp_path / "file"]
+
+
+TEMPORARY = """
+import multiprocessing
+from rtc_attn.runtime import cache
+
+def write():
+    path = cache.write_temporary("name", b"code", {}).path
+    print(path.parent, flush=True)
+    return path
+
+mine = write()
+child = multiprocessing.get_context("fork").Process(target=write)
+child.start()
+child.join()
+assert mine.exists()
+"""
+
+
+def test_temporary_entries_go_with_their_process():
+    folders = subprocess.check_output([sys.executable, "-c", TEMPORARY], text=True).split()
+    assert [os.path.exists(folder) for folder in folders] == [False, False]
 
 
 def test_the_key_covers_the_headers_reached_and_no_others(tmp_path, compiles, monkeypatch):

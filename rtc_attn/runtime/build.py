@@ -9,9 +9,9 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
-from rtc_attn.errors import CompileError
+from rtc_attn.errors import CompileError, SetupError
 from rtc_attn.launch.specs import Spec
 from rtc_attn.runtime import cache
 from rtc_attn.runtime.compilers import compiler_for
@@ -23,23 +23,33 @@ from rtc_attn.runtime.warm_command import warm_command
 logger = logging.getLogger("rtc_attn")
 
 
-def _entry_path(spec: Spec, source: Source) -> Path:
+def _entry_name(spec: Spec, source: Source) -> str:
     compiler = compiler_for(spec.target)
     inputs = json.dumps([vars(source), compiler.options(spec.target), compiler.version])
-    return cache.path_of(spec.kernel, hashlib.sha256(cache.MAGIC + inputs.encode()).hexdigest())
+    return cache.name_of(spec.kernel, hashlib.sha256(cache.MAGIC + inputs.encode()).hexdigest())
 
 
 def cached(spec: Spec) -> cache.Entry | None:
-    return cache.read(_entry_path(spec, source_of(spec)))
+    return cache.find(_entry_name(spec, source_of(spec)))
 
 
-def build(spec: Spec) -> cache.Entry:
-    """Compile a spec and store it."""
+def compile_spec(spec: Spec) -> tuple[str, bytes, dict[str, Any]]:
+    """The name, code and description that `cache.write` takes."""
     source, compiler, began = source_of(spec), compiler_for(spec.target), time.perf_counter()
     binary = compiler.compile(source, spec.target)
     logger.info("Compiled %s for %s in %.1f s", spec.label, spec.target.name, time.perf_counter() - began)
     about = {"label": spec.label, "target": spec.target.name, "compiler": compiler.version, "log": binary.log}
-    return cache.write(_entry_path(spec, source), binary.code, about)
+    return _entry_name(spec, source), binary.code, about
+
+
+def build(spec: Spec) -> cache.Entry:
+    """Compile a spec and store it, in a temporary file if the cache cannot take it."""
+    compiled = compile_spec(spec)
+    try:
+        return cache.write(*compiled)
+    except SetupError as error:
+        logger.warning("%s Using a temporary file for now.", error)
+        return cache.write_temporary(*compiled)
 
 
 def obtain(spec: Spec) -> cache.Entry:
@@ -74,8 +84,12 @@ def _look_up(spec: Spec) -> cache.Entry | None:
     record(spec)
     entry = cached(spec)
     if entry is None and is_switched_on("RTC_ATTN_NO_COMPILE"):
+        try:
+            folder = cache.directory()
+        except SetupError as error:
+            raise CompileError(f"{spec.label} is not cached, and RTC_ATTN_NO_COMPILE is set. {error}") from None
         raise CompileError(
-            f"{spec.label} is not in the cache {cache.directory()} for {compiler_for(spec.target).version}, and "
+            f"{spec.label} is not in the cache {folder} for {compiler_for(spec.target).version}, and "
             f"RTC_ATTN_NO_COMPILE is set. Run:\n    {warm_command(spec)}"
         )
     return entry

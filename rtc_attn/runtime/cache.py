@@ -7,7 +7,6 @@ build the same thing twice, and one that is killed holds nobody up.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import hashlib
@@ -21,11 +20,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rtc_attn.errors import SetupError
+from rtc_attn.runtime import sources
+from rtc_attn.runtime.files import write_atomically
+
 logger = logging.getLogger("rtc_attn")
 
 MAGIC = b"RTCATTN1"
-_ENTRY_NAME = re.compile(r"\w+-[0-9a-f]{32}\.bin")
-_OUR_NAMES = re.compile(_ENTRY_NAME.pattern + r"(\.\w+\.tmp)?")
+_NAME = re.compile(r"(?P<kernel>\w+)-[0-9a-f]{32}\.bin(\.\w+\.tmp)?")  # of an entry or its draft
+_GPU_ELF = re.compile(rb"\x7fELF.{14}[\xbe\xe0]\0", re.DOTALL)  # e_machine is EM_CUDA or EM_AMDGPU
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,29 @@ class Entry:
 
 
 def directory() -> Path:
-    chosen = os.environ.get("RTC_ATTN_CACHE_DIR")
-    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rtc-attn")
-    return Path(os.path.expanduser(chosen or default)).absolute()
+    """Raises a SetupError if it would lie in a home folder that does not exist."""
+    shared = os.environ.get("XDG_CACHE_HOME", "")
+    base = shared if shared.startswith(("/", "~")) else "~/.cache"  # XDG's rule is to ignore a relative path
+    folder = os.environ.get("RTC_ATTN_CACHE_DIR") or f"{base}/rtc-attn"
+    if not folder.startswith("~"):
+        return Path(folder).absolute()
+    user, _, rest = folder.partition("/")
+    home = "" if user == "~" and os.environ.get("HOME") == "" else os.path.expanduser(user)
+    if not (os.path.isabs(home) and os.path.isdir(home)):
+        cause = "is unknown" if home in ("", user) else f"is {home}, which is not a folder"
+        raise SetupError(f"The kernel cache {folder} needs a home, and {user} {cause}. Set RTC_ATTN_CACHE_DIR.")
+    return Path(f"{home}/{rest}")
 
 
-def path_of(kernel: str, key: str) -> Path:
-    return directory() / f"{kernel}-{key[:32]}.bin"
+def name_of(kernel: str, key: str) -> str:
+    return f"{kernel}-{key[:32]}.bin"
+
+
+def find(name: str) -> Entry | None:
+    try:
+        return read(directory() / name)
+    except SetupError:
+        return None
 
 
 def read(path: Path) -> Entry | None:
@@ -63,17 +82,28 @@ def read(path: Path) -> Entry | None:
     return Entry(path, body[:code_end], json.loads(body[code_end:-4]))
 
 
-def write(path: Path, code: bytes, about: dict[str, Any]) -> Entry:
-    """Publish an entry at `path`, or in a temporary folder if that fails."""
+def write(name: str, code: bytes, about: dict[str, Any]) -> Entry:
+    """Publish an entry, or raise a SetupError."""
+    folder = directory()
+    try:
+        if not os.environ.get("RTC_ATTN_CACHE_DIR"):
+            folder.parent.mkdir(parents=True, exist_ok=True)  # ~/.cache is not ours to open to others
+        _make_directory(folder)
+        return _publish(folder / name, code, about)
+    except OSError as error:
+        reason = error.strerror
+        raise SetupError(f"Cannot write to the kernel cache {folder} ({reason}). Set RTC_ATTN_CACHE_DIR.") from error
+
+
+def write_temporary(name: str, code: bytes, about: dict[str, Any]) -> Entry:
+    """An entry outside the cache, which goes when this process ends."""
+    return _publish(_temporary_directory(os.getpid()) / name, code, about)
+
+
+def _publish(path: Path, code: bytes, about: dict[str, Any]) -> Entry:
     text = json.dumps(about).encode()
     body = code + text + len(text).to_bytes(4, "little")
-    data = body + hashlib.sha256(body).digest() + MAGIC
-    try:
-        _publish(path, data)
-    except OSError as error:
-        logger.warning("Cannot write to the kernel cache %s (%s); using a temporary file", path.parent, error)
-        path = _temporary_directory() / path.name
-        _publish(path, data)
+    write_atomically(path, body + hashlib.sha256(body).digest() + MAGIC, 0o644)
     return Entry(path, code, about)
 
 
@@ -86,38 +116,46 @@ def _make_directory(path: Path) -> None:
             path.chmod(path.stat().st_mode | 0o755)
 
 
-def _publish(path: Path, data: bytes) -> None:
-    _make_directory(path.parent)
-    handle, draft = tempfile.mkstemp(dir=path.parent, prefix=path.name + ".", suffix=".tmp")
-    try:
-        with os.fdopen(handle, "wb") as file:
-            file.write(data)
-        os.chmod(draft, 0o644)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
-
-
 @functools.cache
-def _temporary_directory() -> Path:
+def _temporary_directory(pid: int) -> Path:
+    """One for each process, since a forked child may end before its parent or after it."""
+    from multiprocessing.util import Finalize  # unlike atexit, it also runs in multiprocessing's children
+
     # A full disk often holds the temporary folder too, so memory comes first.
     path = tempfile.mkdtemp(prefix="rtc-attn-", dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
-    atexit.register(shutil.rmtree, path, ignore_errors=True)
+    Finalize(None, shutil.rmtree, [path], {"ignore_errors": True}, exitpriority=0)
     return Path(path)
 
 
-def _files(pattern: re.Pattern[str]) -> list[Path]:
+def _is_ours(path: Path) -> bool:
+    """Others name files by a hash too, so the content decides."""
+    name = _NAME.fullmatch(path.name)
+    try:
+        if not name or path.is_symlink() or not path.is_file():
+            return False
+        with path.open("rb") as file:
+            start = file.read(20)
+            file.seek(max(0, path.stat().st_size - len(MAGIC)))
+            if file.read() == MAGIC:
+                return True
+    except OSError:
+        return False
+    # One that was cut short has lost the magic word.
+    return (sources.ROOT / f"kernels/{name['kernel']}.cu").exists() and (not start or bool(_GPU_ELF.match(start)))
+
+
+def _our_files() -> list[Path]:
     folder = directory()
-    return sorted(path for path in folder.iterdir() if pattern.fullmatch(path.name)) if folder.is_dir() else []
+    return sorted(filter(_is_ours, folder.iterdir())) if folder.is_dir() else []
 
 
 def entry_paths() -> list[Path]:
-    return _files(_ENTRY_NAME)
+    return [path for path in _our_files() if path.suffix == ".bin"]
 
 
 def clear() -> int:
     """Remove the entries and abandoned drafts, and nothing else. Returns how many files went."""
-    paths = _files(_OUR_NAMES)
+    paths = _our_files()
     for path in paths:
         path.unlink(missing_ok=True)
     return len(paths)
