@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import importlib.util
-import multiprocessing
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -20,6 +18,7 @@ from rtc_attn.dtypes import Dtype
 from rtc_attn.runtime.gpu import import_cupy
 
 from .latents import BLOCK_SIZE, HEAD_DIM, SCALE
+from .workers import run_in_workers
 
 MakeCall = Callable[[], Callable[[], Any]]
 
@@ -96,8 +95,8 @@ def _first_call_seconds(make_call: MakeCall, cache_dir: str) -> float:
 
 
 def _in_a_new_process(make_call: MakeCall, cache_dir: str) -> float:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_first_call_seconds, make_call, cache_dir).result()
+    with run_in_workers(_first_call_seconds, [(make_call, cache_dir)], jobs=1) as results:
+        return next(results)
 
 
 def _scratch_mib(batch: int, length: int) -> float:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import multiprocessing
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,6 +28,7 @@ from rtc_attn.runtime import build, cache
 from rtc_attn.runtime.gpu import current_gpu
 from rtc_attn.runtime.record import read_record
 
+from .errors import BadFile, stop_on_signals
 from .model_config import read_model
 from .warm_shapes import (
     PROLOG_HEADS,
@@ -41,6 +40,7 @@ from .warm_shapes import (
     model_shapes,
     prolog_shapes,
 )
+from .workers import run_in_workers
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -109,18 +109,23 @@ def _this_gpu() -> Target:
         raise click.ClickException(f"{error}\nName the target with --arch, such as --arch sm_90a.") from error
 
 
+def _recorded(record: Path, targets: list[Target]) -> list[tuple[Target, Shape | None]]:
+    try:
+        return [(target, shape) for name, shape in read_record(record) for target in targets or [find_target(name)]]
+    except SetupError as error:
+        raise ValueError(f"{record}: {error}") from None
+
+
 def _build_all(specs: list[Spec], jobs: int | None) -> None:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Processes, because NVRTC holds a lock for part of each compile.
-    pool = ProcessPoolExecutor(min(jobs or cores, len(specs)), multiprocessing.get_context("spawn"))
-    try:
-        futures = [pool.submit(build.build, spec) for spec in specs]
-        with click.progressbar(as_completed(futures), len(specs), "Compiling", show_pos=True) as progress:
-            for future in progress:
-                if future.result().path.parent != cache.directory():
-                    raise click.ClickException(f"Cannot write to {cache.directory()}; set RTC_ATTN_CACHE_DIR.")
-    finally:
-        pool.shutdown(cancel_futures=True)
+    # Only this one writes to the cache, so a worker can be killed at any moment.
+    with (
+        run_in_workers(build.compile_spec, [(spec,) for spec in specs], jobs or cores) as results,
+        click.progressbar(results, len(specs), "Compiling", show_pos=True) as progress,
+    ):
+        for compiled in progress:
+            cache.write(*compiled)
 
 
 @click.command("compile")
@@ -148,6 +153,7 @@ def _build_all(specs: list[Spec], jobs: int | None) -> None:
     help="Build what a run with RTC_ATTN_RECORD=FILE used.",
 )
 @click.option("--jobs", "-j", type=click.IntRange(1), help="Compiles at a time.  [default: one a core]")
+@stop_on_signals()
 def compile_command(
     warm: bool,
     config: Path | None,
@@ -180,12 +186,13 @@ def compile_command(
             "MLA's kernels serve every block size and number of heads. "
             "Leave out --block-size and --gqa-ratio, or add --head-dim to build the other kernels too."
         )
-    wanted: list[tuple[Target, Shape | None]] = []
     try:
-        for name, shape in read_record(record) if record else []:
-            wanted += [(target, shape) for target in arch or [find_target(name)]]
-        if config:
-            model = read_model(config, tp or 1)
+        wanted = _recorded(record, arch) if record else []
+        model = read_model(config, tp or 1) if config else None
+    except ValueError as error:
+        raise BadFile(str(error)) from None
+    try:
+        if model:
             shapes = model_shapes(model, dtype, block_size, rope_dtype, mla_row, weight_dtype)
             wanted += itertools.product(arch or [_this_gpu()], shapes)
             click.echo(f"{config}: {model.dtype or 'no 16-bit dtype'}; {'; '.join(map(str, model.layers))}")
@@ -197,7 +204,7 @@ def compile_command(
     except ValueError as error:
         raise click.UsageError(str(error)) from None
 
-    began = time.perf_counter()
+    folder, began = cache.directory(), time.perf_counter()
     specs = [spec for target, shape in wanted if shape for spec in serving_specs(target, shape)]
     specs = list(dict.fromkeys(specs + [spec for target, _ in wanted for spec in helper_specs(target)]))
     absent = [spec for spec in specs if build.cached(spec) is None]
@@ -205,6 +212,6 @@ def compile_command(
         _build_all(absent, jobs)
     targets = ", ".join(dict.fromkeys(target.name for target, _ in wanted))
     click.echo(
-        f"{len(specs)} kernels for {targets} are in {cache.directory()}: "
+        f"{len(specs)} kernels for {targets} are in {folder}: "
         f"{len(absent)} built in {time.perf_counter() - began:.1f} s, {len(specs) - len(absent)} already there."
     )

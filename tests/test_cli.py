@@ -40,6 +40,7 @@ PROLOG_RECORD = (
     '{"format": 1, "kernel": "project", "arch": "sm_90a", "dtype": "fp8_e4m3", "has_exponents": true, '
     '"nope_dim": 128, "rope_dim": 64}\n'
 )
+BROKEN_TEXT = json.dumps({"score": "score\ud800", "keep": None, "scalars": {}, "arrays": {}})
 
 
 def run(*args, status=0):
@@ -98,7 +99,18 @@ def test_a_record_is_read_as_editors_save_it(tmp_path, encoding):
     ("text", "message"),
     [
         ("", "lists no specs"),
-        (RECORD[:-9], "line 2: not a JSON object"),
+        (RECORD.replace("16}", "16,}"), "line 2: not a JSON object"),
+        (RECORD + "checkpoint", "line 3: not a JSON object on one line (Expecting value, at 'checkpoint')"),
+        (RECORD.replace("}\n", "},\n"), "line 1: not a JSON object"),
+        (f"[{RECORD.splitlines()[0]}]", "line 1: not a JSON object on one line (Expecting value, at '[')"),
+        (RECORD[:30], "lists no specs"),
+        pytest.param(RECORD + "[" * 100_000, "line 3: nested too deeply", id="deep"),
+        pytest.param(RECORD[:24] + "[" * 100_000, "line 1: nested too deeply", id="deep member"),
+        pytest.param(RECORD.replace("32", "9" * 5000), "line 2: ", id="long number"),
+        (RECORD.replace('"v_dim"', '"head_dim": 64, "v_dim"'), 'line 2: "head_dim" is given twice, as 32 and 64'),
+        (RECORD.replace('"format": 1', '"format": true'), 'line 1: "format" is True'),
+        (RECORD.replace("sm_90a", "sm_75"), "does not support the GPU architecture sm_75"),
+        (RECORD.replace("16}", f'16, "variant": {BROKEN_TEXT}}}'), 'line 2: "variant" holds half of a surrogate pair'),
         (RECORD.replace('"format": 1', '"format": 2'), 'line 1: "format" is 2'),
         (RECORD.replace('"head_dim": 32', '"head_dim": 24'), 'line 2: "head_dim" is 24'),
         (RECORD.replace('"block_size": 5', '"block_size": null'), 'line 2: "block_size" is None'),
@@ -121,7 +133,8 @@ def test_a_record_is_read_as_editors_save_it(tmp_path, encoding):
 )
 def test_a_bad_record_is_refused_by_line(tmp_path, text, message):
     (tmp_path / "specs").write_text(text)
-    assert message in run("compile", "--from", tmp_path / "specs", status=2)
+    (line,) = run("compile", "--from", tmp_path / "specs", status=2).splitlines()
+    assert line.startswith(f"Error: {tmp_path / 'specs'}") and message in line
 
 
 @pytest.mark.parametrize(
@@ -152,6 +165,17 @@ def test_warming_an_unwritable_cache_fails(empty_cache, monkeypatch):
     monkeypatch.setattr("cli.warm.serving_specs", lambda *args: [])  # the small kernels fail sooner
     empty_cache.write_text("a file in the way")
     assert "Cannot write to" in run("compile", "--warm", "--arch", "sm_80", "--head-dim", 8, "-j", 1, status=1)
+
+
+def test_a_path_that_is_not_text_is_still_printed(tmp_path, monkeypatch):
+    monkeypatch.setenv("RTC_ATTN_CACHE_DIR", f"{tmp_path}/caf\udce9")
+    assert run("cache", "list") == f"0 kernels in {tmp_path}/caf\\udce9\n"
+
+
+def test_the_help_lists_every_command():
+    commands = run("--help").partition("Commands:")[2]
+    assert all(f"\n  {name} " in commands for name in ("bench", "cache", "compile", "demo", "info"))
+    assert "No such command" in run("warm", status=2)
 
 
 def test_demo():

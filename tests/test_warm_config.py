@@ -23,6 +23,14 @@ from tests.test_warm import ARCHS, picked, warmed  # noqa: F401
 LLAMA = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 8, "torch_dtype": "bfloat16"}
 DEEPSEEK = LLAMA | {"num_key_value_heads": 32, "head_dim": 64, "q_lora_rank": 1536, "kv_lora_rank": 512}
 DEEPSEEK |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+MHA = {"hidden_size": 4096, "num_attention_heads": 32}
+CHATGLM = MHA | {"model_type": "chatglm", "kv_channels": 128, "multi_query_group_num": 2}
+FALCON = MHA | {"model_type": "falcon", "num_kv_heads": 8}
+
+
+def nemotron(*attention):
+    blocks = [{"attention": layer, "ffn": {"ffn_mult": 5.25, "no_op": True}} for layer in attention]
+    return MHA | {"num_key_value_heads": None, "block_configs": blocks}
 
 
 @pytest.fixture
@@ -55,10 +63,45 @@ def saved(tmp_path):
         ({"text_config": LLAMA | {"model_type": "gemma3_text"}}, 1, [(256, 256, 4)]),
         (DEEPSEEK, 8, [(192, 128, 1, (512, 64), (128, 64))]),
         (DEEPSEEK | {"q_lora_rank": None}, 1, [(192, 128, 1, (512, 64))]),
+        (DEEPSEEK | {"use_mla": False, "v_head_dim": 0}, 1, [(64, 64, 1)]),
+        (nemotron({"n_heads_in_group": 8}), 1, [(128, 128, 8)]),
+        (nemotron({"n_heads_in_group": 8}, {"n_heads_in_group": 16}), 4, [(128, 128, 8)]),
+        (nemotron({"n_heads_in_group": 8}, {"num_key_value_heads": 8}), 1, [(128, 128, 8), (128, 128, 4)]),
+        (nemotron({"n_heads_in_group": None, "no_op": True}, {"n_heads_in_group": 4}), 1, [(128, 128, 4)]),
+        (nemotron({"n_heads_in_group": 1, "replace_with_linear": True}, {"n_heads_in_group": 4}), 1, [(128, 128, 4)]),
+        (MHA | {"num_key_value_heads_per_layer": [4, 4, 2]}, 1, [(128, 128, 8), (128, 128, 16)]),
+        (CHATGLM | {"multi_query_attention": True}, 1, [(128, 128, 16)]),
+        (CHATGLM | {"multi_query_attention": False}, 1, [(128, 128, 1)]),
+        (CHATGLM, 1, [(128, 128, 1)]),
+        (MHA | {"multi_query_attention": True}, 1, [(128, 128, 32)]),
+        (FALCON, 1, [(128, 128, 32)]),
+        (FALCON | {"num_key_value_heads": 1}, 1, [(128, 128, 32)]),
+        (FALCON | {"multi_query": False}, 1, [(128, 128, 1)]),
+        (FALCON | {"new_decoder_architecture": True}, 1, [(128, 128, 4)]),
+        (MHA | {"model_type": "gpt_bigcode"}, 1, [(128, 128, 32)]),
+        (MHA | {"attn_config": {"attn_type": "multiquery_attention"}}, 1, [(128, 128, 32)]),
+        (MHA | {"model_type": "mixtral"}, 1, [(128, 128, 4)]),
+        (MHA | {"model_type": "jetmoe", "num_key_value_heads": 16, "kv_channels": 64}, 1, [(64, 64, 1)]),
+        (LLAMA | {"model_type": "mimo_v2_flash"}, 1, [(192, 128, 4), (192, 128, 2)]),
+        (LLAMA | {"model_type": "mimo_v2_flash", "swa_num_key_value_heads": 4}, 1, [(192, 128, 4), (192, 128, 8)]),
+        (LLAMA | {"model_type": "zamba2", "kv_channels": 64, "num_query_groups": 32}, 1, [(128, 128, 4)]),
+        (MHA | {"num_query_groups": 4, "hidden_size_per_head": 64}, 1, [(64, 64, 8)]),
+        (LLAMA | {"num_swa_attention_heads": 64}, 1, [(64, 64, 4), (32, 32, 8)]),
+        (LLAMA | {"attention_other_setting": {"num_attention_groups": 2}}, 1, [(64, 64, 4), (64, 64, 16)]),
+        (LLAMA | {"per_layer_config": [{"n_kv_heads": 2}]}, 1, [(64, 64, 4), (64, 64, 16)]),
+        ({"d_model": 512, "decoder_attention_heads": 4, "encoder_attention_heads": 8}, 1, [(128, 128, 1), (64, 64, 1)]),
+        ({"decoder": LLAMA, "encoder": MHA | {"vocab_size": 9}}, 1, [(64, 64, 4), (128, 128, 1)]),
+        (LLAMA | {"linear_attn_config": {"num_heads": 3}, "mamba_n_heads": 3, "index_head_dim": 8}, 1, [(64, 64, 4)]),
+        (LLAMA | {"pruned_heads": {}, "use_gqa": False, "new_heads": None, "lm_head_bias": True}, 1, [(64, 64, 4)]),
     ],
 )
 def test_each_family_is_read_in_its_own_words(saved, config, ranks, layers):
     assert read_model(saved(config), ranks).layers == [Layer(*layer) for layer in layers]
+
+
+def test_a_repeated_member_is_taken_if_it_cannot_change_the_heads(saved):
+    text = json.dumps(LLAMA).replace("{", '{"rope_scaling": null, "rope_scaling": {}, "num_key_value_heads": 8, ')
+    assert read_model(saved(text.encode()), 1).layers == [Layer(64, 64, 4)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
@@ -141,6 +184,35 @@ def test_a_config_covers_its_models_calls(arch, warmed, saved):
         (b'{"n_head": 2,\n}', "", "config.json is not JSON"),
         (b"\x80\x02}q", "", "config.json is not text"),
         pytest.param(b"[" * 200_000, "", "nested too deeply", id="deep"),
+        (b'{"n_head": 2,\n// mine\n}', "", "line 2, at '// mine"),
+        (b'{"n_head": 2, "n_embd": 64, "n_head": 4}', "", '"n_head" is given twice, as 2 and 4'),
+        (LLAMA | {"n_kv_heads": 4}, "", '"num_key_value_heads" is 8, but "n_kv_heads" is 4'),
+        (LLAMA | {"num_key_value_heads": 8.0}, "", '"num_key_value_heads" is 8.0; it needs an integer'),
+        (LLAMA | {"num_key_value_heads": True}, "", '"num_key_value_heads" is true; it needs an integer'),
+        (LLAMA | {"num_kv_heads": [4, 8]}, "", '"num_kv_heads" is [4, 8]; it needs an integer'),
+        (LLAMA | {"v_head_dim": False}, "", '"v_head_dim" is false; it needs an integer'),
+        (LLAMA | {"swa_head_dim": "64"}, "", '"swa_head_dim" is "64"; it needs an integer'),
+        (LLAMA | {"head_dim": 0}, "", "the model's head size is 0"),
+        (LLAMA | {"multi_query": "false"}, "", '"multi_query" is "false"; it needs true or false'),
+        (DEEPSEEK | {"q_lora_rank": "null"}, "", '"q_lora_rank" is "null"; it needs an integer'),
+        (DEEPSEEK | {"kv_lora_rank": None}, "", 'there is no "kv_lora_rank"'),
+        (MHA | {"num_key_value_head": 8}, "", '"num_key_value_head" is 8, which describes heads'),
+        (MHA | {"numKeyValueHeads": "8"}, "", '"numKeyValueHeads" is "8", which describes heads'),
+        (MHA | {"num_query_heads": [12, 16]}, "", '"num_query_heads" is [12, 16], which describes heads'),
+        (MHA | {"num_gqa_groups": 4}, "", '"num_gqa_groups" is 4, which describes heads'),
+        (MHA | {"head_size": 64}, "", '"head_size" is 64, which describes heads'),
+        (MHA | {"use_mqa": True}, "", '"use_mqa" is true, which describes heads'),
+        (MHA | {"attn_config": {"kv_groups": 4}}, "", '"kv_groups" is 4, which describes heads'),
+        (MHA | {"layers": [{"mixer": {"num_kv_heads": 4}}]}, "", '"layers.mixer.num_kv_heads" is 4, which describes'),
+        (nemotron({"kv_head_count": 4}), "", '"block_configs.kv_head_count" is 4, which describes heads'),
+        (nemotron({"n_heads_in_group": 5}), "", '"n_heads_in_group" is 5; it needs to divide'),
+        (nemotron({"n_heads_in_group": None}), "", 'its "n_heads_in_group" is null'),
+        (nemotron({"no_op": True}), "", "has no attention layer"),
+        (MHA | {"model_type": "jetmoe", "num_experts_per_tok": 0}, "", '"num_experts_per_tok" is 0; it needs'),
+        (MHA | {"model_type": "mamba2"}, "", "has no attention layer"),
+        (MHA | {"block_configs": [8]}, "", '"block_configs" holds 8 where it needs a JSON object'),
+        (MHA | {"num_attention_heads_per_layer": 8}, "", "is 8; it needs a value for each layer"),
+        (MHA | {"head_dim_per_layer": [8], "num_kv_heads_per_layer": [8, 4]}, "", "have different lengths"),
         ([LLAMA], "", "not a JSON object"),
         ({"do_sample": True}, "", 'there is no "num_attention_heads", "n_head"'),
         ({"n_head": 2}, "", 'there is no "hidden_size"'),
@@ -160,6 +232,11 @@ def test_a_config_covers_its_models_calls(arch, warmed, saved):
 )
 def test_a_bad_config_is_refused_with_its_cause(saved, config, options, message):
     assert message in run("compile", "--arch", "sm_80", "--config", saved(config), *options.split(), status=2)
+
+
+def test_a_config_that_cannot_be_read_is_one_line(saved):
+    path = saved(b"[" * 100_000)
+    assert run("compile", "--config", path, status=2) == f"Error: {path}: nested too deeply\n"
 
 
 def test_a_wrong_path_is_refused_with_its_cause(saved, tmp_path):
