@@ -18,6 +18,7 @@ from rtc_attn import __version__
 from rtc_attn.dtypes import listed
 from rtc_attn.runtime.compilers import compiler_for
 from rtc_attn.runtime.gpu import current_gpu, import_cupy
+from rtc_attn.runtime.json_text import read_text
 
 from .blocks import BLOCKS, Blocks
 from .host_costs import measure_host_costs
@@ -38,6 +39,7 @@ Work = TypeVar("Work", MaskedPrompts, Prompts, Latents, Blocks, Prologs)
 
 _HEADINGS = ("", "batch x length, heads, cache", "us", "rate", "no plan", "peer / us", "peers, us")
 _ROW = "{:10} {:46} {:>7} {:>22} {:>8} {:>10}  {}"
+MAX_REPORT_BYTES = 16 << 20
 EIGHT_BIT_ALLOWANCE = 16  # times the error, where q and the weights may be rounded to 8 bits
 
 
@@ -267,8 +269,8 @@ def _saved_rows(paths: tuple[Path, ...], names: tuple[str, ...]) -> list[Row]:
     rows: list[Row] = []
     for path in paths:
         try:
-            rows += rows_of(json.loads(path.read_bytes()))
-        except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
+            rows += rows_of(json.loads(read_text(path, MAX_REPORT_BYTES, "a report")))
+        except (ArithmeticError, AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
             why = f"{type(error).__name__}: {error}"
             raise click.ClickException(f"{path} is no report of `rtc-attn bench --json` ({why})") from None
     if absent := [name for name in names if name not in {row.name for row in rows}]:
@@ -312,7 +314,7 @@ def bench(names: tuple[str, ...], as_json: bool, plot: Path | None, saved: tuple
             raise click.UsageError("--plot does not draw host; name another row too")
         try:
             check_can_draw(plot)
-        except (ValueError, OSError) as error:
+        except ValueError as error:
             raise click.BadParameter(str(error), param_hint="--plot") from None
     if saved:
         rows: Iterable[Row] = _saved_rows(saved, names)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import io
+import os
+import stat
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rtc_attn import SetupError
 from rtc_attn.dtypes import listed
+from rtc_attn.runtime.files import write_atomically
 
 OURS = "rtc-attn"
 UNITS = {"gb_per_s": "GB/s", "tflop_per_s": "TFLOP/s"}
@@ -31,10 +36,13 @@ def check_can_draw(path: Path) -> None:
     if path.suffix.lower() not in FORMATS:
         raise ValueError(f"{path} needs to end in {listed(FORMATS)}")
     _figure_type()
-    existed = path.exists()
-    path.open("ab").close()
-    if not existed:
-        path.resolve().unlink()
+    file = Path(os.path.realpath(path))
+    if os.path.lexists(file) and not (file.is_file() and os.access(file, os.W_OK)):
+        raise ValueError(f"{path} is not a regular file that may be written")
+    try:
+        tempfile.TemporaryFile(dir=file.parent).close()
+    except OSError as error:
+        raise ValueError(f"cannot write to {file.parent}: {error.strerror}") from None
 
 
 def rows_of(report: dict[str, Any]) -> Iterator[Row]:
@@ -65,7 +73,9 @@ def draw(rows: Iterable[Row], path: Path) -> None:
     ):
         _draw_panel(axes[0], panel)
     figure.get_layout_engine().set(h_pad=0.12)
-    figure.savefig(path, dpi=120)
+    picture, file = io.BytesIO(), path.resolve()
+    figure.savefig(picture, format=path.suffix[1:], dpi=120)
+    write_atomically(file, picture.getvalue(), stat.S_IMODE(file.stat().st_mode) if file.exists() else None)
 
 
 def _draw_panel(axes: Any, rows: list[Row]) -> None:

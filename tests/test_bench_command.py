@@ -1,6 +1,8 @@
 """`rtc-attn bench` as a whole: own shapes, progress and plots, with NumPy as an H100 whose calls all take 10 us."""
 
 import json
+import os
+import resource
 import sys
 from types import SimpleNamespace
 
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from cli import main
+from cli import bench, main
 from cli.latents import LATENTS
 from cli.own_shapes import parse_shape
 from cli.plot import rows_of
@@ -25,7 +27,6 @@ ATTRIBUTES = {
     "GlobalMemoryBusWidth": 5120,
 }
 GENERATION = {"description": "Llama", "tokens_per_s": {"decode, left-padded": {"rtc_attn": 900.0, "sdpa": 600.0}}}
-bench = sys.modules["cli.bench"]  # the command has its name in the package
 
 
 @pytest.fixture(autouse=True)
@@ -177,12 +178,43 @@ def test_a_plot_that_cannot_be_made_is_refused_before_any_timing(report, tmp_pat
     assert "does not draw host" in refusal("host", "--plot", plot)
     assert "--from needs --plot" in refusal("--from", report)
     assert "have no D1" in refusal("D1", "--from", report, "--plot", plot, status=1)
-    for text in ("", "[]", '{"shapes": {"D1": {}}}'):
+    for text in ("", "[]", '{"shapes": {"D1": {}}}', "[" * 100_000):
         report.write_text(text)
         assert "is no report" in refusal("--from", report, "--plot", plot, status=1)
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     assert "rtc-attn[plot]" in refusal(SMALL, "--plot", plot, status=1)
     assert not plot.exists()
+
+
+def test_a_full_disk_leaves_the_old_plot_whole(report, tmp_path):
+    pytest.importorskip("matplotlib")
+    plot = tmp_path / "plot.svg"
+    run("--from", report, "--plot", plot)
+    old, limits = plot.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        results = [run("--from", report, "--plot", path, status=1) for path in (plot, tmp_path / "new.svg")]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert all("File too large" in result.stderr for result in results)
+    assert (plot.read_bytes(), set(tmp_path.iterdir())) == (old, {report, plot})
+
+
+def test_a_plot_keeps_the_link_and_the_mode_of_the_one_before(report, tmp_path):
+    pytest.importorskip("matplotlib")
+    link, plot = tmp_path / "latest.SVG", tmp_path / "plot"
+    plot.touch(0o600)
+    link.symlink_to(plot)
+    run("--from", report, "--plot", link)
+    assert (link.is_symlink(), plot.stat().st_mode & 0o777, "<svg" in plot.read_text()) == (True, 0o600, True)
+
+
+def test_a_plot_replaces_only_a_regular_file(report, tmp_path):
+    pytest.importorskip("matplotlib")
+    os.mkfifo(tmp_path / "pipe.png")
+    (tmp_path / "loop.png").symlink_to("loop.png")
+    for name in ("pipe.png", "loop.png"):
+        assert "is not a regular file" in refusal("--from", report, "--plot", tmp_path / name)
 
 
 def test_a_failed_plot_costs_no_figure(tmp_path, monkeypatch):
