@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -261,6 +262,7 @@ def _run(names: tuple[str, ...]) -> dict[str, Any]:
         with _progress(f"[{number}/{len(names)}] measuring {name}"):
             lines = _add_row(name, report)
         print(lines, flush=True)
+        gc.collect()  # which lets go of what the timed graphs held
         import_cupy().get_default_memory_pool().free_all_blocks()
     return report
 

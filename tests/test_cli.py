@@ -220,7 +220,10 @@ def python(code):
 
 
 def test_with_nothing_optional_installed_the_demo_runs_and_gives_the_install_line():
-    hide = "import sys; sys.modules.update(cupy=None, cuda=None, torch=None)"
+    hide = (
+        "import sys; sys.modules.update(cupy=None, torch=None); "
+        "import rtc_attn.runtime.toolkits as toolkits; toolkits._search_path = lambda *_: []"
+    )
     output = python(f"{hide}; from cli import main; main(['demo'])")
     assert "CuPy is not installed" in output
     assert "largest error" in output

@@ -304,6 +304,14 @@ def test_hiprtc_cannot_take_the_process_down():
         needs_compiler(unknown).compile(source_of(HelperSpec(unknown, "convert")), unknown)
 
 
+def test_a_killed_hiprtc_is_not_blamed_on_the_architecture(monkeypatch):
+    spec, run = HelperSpec(TARGETS["gfx942"], "convert"), subprocess.run
+    compiler = needs_compiler(spec.target)
+    monkeypatch.setattr(subprocess, "run", lambda _, **options: run(["sh", "-c", "kill -9 $$"], **options))
+    with pytest.raises(CompileError, match=r"killed while building .*convert\.cu, perhaps for lack of memory"):
+        compiler.compile(source_of(spec), spec.target)
+
+
 def test_a_device_is_known_by_its_properties(monkeypatch):
     monkeypatch.delenv("RTC_ATTN_WARP_LEVEL", raising=False)
     mi250 = {"major": 9, "minor": 0, "gcnArchName": b"gfx90a:sramecc+:xnack-"}

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import hashlib
 import json
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -90,6 +91,8 @@ class Hiprtc:
         script = Path(__file__).with_name("compiler_api.py")
         child = subprocess.run([sys.executable, "-IS", script], input=json.dumps(request).encode(), capture_output=True)
         log = child.stderr.decode(errors="replace")
+        if child.returncode == -signal.SIGKILL:
+            raise CompileError(f"{self.version} was killed while building {source.name}, perhaps for lack of memory")
         if child.returncode < 0:
             raise CompileError(
                 f"{self.version} crashed with signal {-child.returncode} while building {source.name} for "
