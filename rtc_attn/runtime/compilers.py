@@ -57,7 +57,7 @@ class Nvrtc:
     def compile(self, source: Source, target: Target) -> Binary:
         if int(target.arch.removeprefix("sm_").removesuffix("a")) not in self._architectures():
             raise SetupError(f"{self.version} is too old to build for {target.name}. {INSTALL_HINT}")
-        options = self.options(target) + ["--prec-div=false"] * source.divides_quickly
+        options = self.options(target)
         code, log = compile_text(self._library, "nvrtc", source.name, source.text, source.headers, options)
         if code is None:
             raise CompileError(f"{self.version} could not build {source.name} for {target.name}:\n{log}")
@@ -85,7 +85,7 @@ class Hiprtc:
         return [f"--offload-arch={target.arch}", "-O3", "-std=c++17"]
 
     def compile(self, source: Source, target: Target) -> Binary:
-        options = self.options(target) + ["-fno-hip-fp32-correctly-rounded-divide-sqrt"] * source.divides_quickly
+        options = self.options(target)
         texts = {"name": source.name, "text": source.text, "headers": source.headers}
         request = {"library": str(self.path), "options": options, **texts}
         script = Path(__file__).with_name("compiler_api.py")

@@ -24,7 +24,6 @@ class Source:
     name: str
     text: str
     headers: dict[str, str]
-    divides_quickly: bool = False  # floats, to about 2 units in the last place
 
 
 def _header(*declarations: str) -> str:
@@ -74,6 +73,4 @@ def source_of(spec: Spec) -> Source:
         if name not in files:
             files[name] = generated[name]() if name in generated else _read(name)
             pending += _INCLUDE.findall(files[name])
-    return Source(
-        f"{spec.kernel}.cu", files.pop(main), dict(sorted(files.items())), divides_quickly=variant is not None
-    )
+    return Source(f"{spec.kernel}.cu", files.pop(main), dict(sorted(files.items())))
