@@ -65,6 +65,22 @@ def test_a_variant_changes_and_hides_scores(device, case):
     inputs.check(*inputs.run(device, variant=with_everything(inputs, device)))
 
 
+# A divisor in brackets gets the compiler's own division. 41 * (1 / 41) < 1 in fp32, and so for 47 and 55.
+DIVIDING = """int(q_pos / w) == int(k_pos / (w)) && int(k_pos / 47.0f) == k_pos / 47
+    && int(float(k_pos) / n) == k_pos / n
+    && score / w == score / (w) && score / 3 == score / (3) && score / 0.7 == score / (0.7)
+    && (score - inf) / w == -inf && -w / zero == -inf && score / huge == 0 && 1 / (-zero / w) == -inf
+    && first[score * zero * inf] && !first[huge] && !first[1e300]"""
+
+
+@pytest.mark.parametrize("q_len", [1, 70])
+def test_division_is_correctly_rounded_and_any_float_is_an_index(device, q_len):
+    inputs = Inputs(long("blocks", lengths=(42, 83, 111, 165), q_len=q_len))
+    inputs.change = lambda b, s, h, p, j: np.where(p // 41 == j // 41, s, -np.inf)
+    variant = Variant(keep=DIVIDING, w=41.0, n=55, zero=0.0, huge=np.inf, first=[True, False])
+    inputs.check(*inputs.run(device, variant=variant))
+
+
 def test_a_variant_goes_with_a_column_mask_and_a_bias(gpu):
     inputs = UnpagedInputs(long("masked", dims=(128, 128), arrays={"bias": full_bias}))
     ends = np.arange(inputs.args[1].shape[1]) % 90

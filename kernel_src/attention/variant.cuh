@@ -7,6 +7,11 @@ namespace rtc::variant {
 
 constexpr float inf = kInf;
 
+// An index that is a float may be NaN, or beyond any integer.
+template <class T> RTC_FN T as_integer(T index) { return index; }
+RTC_FN int as_integer(float index) { return int(fminf(fmaxf(index, 0), 1 << 30)); }
+RTC_FN int as_integer(double index) { return index > 0 ? int(min<double>(index, 1 << 30)) : 0; }
+
 // An array with kRank axes left to index. Indices are clamped, since scores beyond the lengths are changed too.
 template <Dtype kType, int kRank, int kAxis = 0>
 struct Array {
@@ -15,7 +20,8 @@ struct Array {
 
   template <class Index>
   RTC_FN auto operator[](Index index) const {
-    const i64 clamped = clamp<decltype(+index)>(index, 0, array.last[kAxis]);
+    const auto whole = as_integer(+index);
+    const i64 clamped = clamp<decltype(+whole)>(whole, 0, array.last[kAxis]);
     return get<kRank - 1>(from + clamped * array.elements.stride[kAxis]);
   }
 
@@ -32,6 +38,24 @@ struct Array {
 template <Dtype kType, int kRank>
 RTC_FN auto array_of(const VariantArray& array) {
   return Array<kType, kRank, -1>{array}.template get<kRank>(array.elements.data);
+}
+
+// A parameter or a literal after "/". It is the same for all scores, so its inverse is worked out once.
+template <class T> struct Divisor { T value; float inverse; };
+template <class T> RTC_FN Divisor<T> divisor(T value) { return {value, 1 / float(value)}; }
+template <class T> RTC_FN T divide(T x, T by, float) { return x / by; }
+
+// Markstein's correction makes x * inverse the correctly rounded quotient, unless a term underflows. That takes four
+// instructions, and a division over twice as many and a branch.
+RTC_FN float divide(float x, float by, float inverse) {
+  const float quotient = x * inverse, rest = fmaf(-quotient, by, x), corrected = fmaf(rest, inverse, quotient);
+  return fabsf(rest) < fabsf(x) ? corrected : quotient;  // zeros and infinities need none
+}
+
+template <class A, class T>
+RTC_FN auto operator/(A x, Divisor<T> by) {
+  using Common = decltype(x / by.value);
+  return divide(Common(x), Common(by.value), by.inverse);
 }
 
 // These hide the library's functions, which take several times as long.
