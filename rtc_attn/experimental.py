@@ -14,8 +14,11 @@ from rtc_attn.ops.arguments import check_number
 from rtc_attn.ops.held import Held
 from rtc_attn.problems import MAX_LENGTH
 from rtc_attn.variant_code import VariantCode
+from rtc_attn.variant_text import check_text
 
 __all__ = ["Variant"]
+
+_SMALLEST_FLOAT = 2.0**-126  # below it fp32 loses digits, and has no inverse
 
 
 class Variant:
@@ -24,7 +27,7 @@ class Variant:
     The expressions are code: they are compiled and run as they are, so take them only from those you trust.
 
     Args:
-        score: a C++ expression for the new score.
+        score: a C++ expression for the new score. What Python would read differently, such as `a // b`, is refused.
         keep: one that is true where the key stays visible.
         parameters: numbers and arrays, which the expressions use by name. They also see the float `score`, as it
             was before the change, and the ints `batch`, `head`, `q_pos` and `k_pos`.
@@ -48,16 +51,28 @@ class Variant:
             tuple((name, type(value).__name__) for name, value in scalars.items()),
             tuple((name, held.view.dtype, held.view.ndim) for name, held in self._arrays.items()),
         )
+        check_text(self._code)
 
     def with_values(self, **parameters: Any) -> Variant:
-        """The same expressions with other values, which need no new kernel while their types and ranks stay."""
+        """The same expressions with other values, which need no new kernel while their dtypes and ranks stay.
+
+        A float, an int or a bool stays one, since its type decides what an expression such as `q_pos / n` means.
+        """
+        kinds = self._code.kinds()
         for name, value in parameters.items():
             if name not in self._values:
                 known = listed(self._values) if self._values else "none"
                 raise TypeError(f"the variant has no parameter {name}; it has {known}")
-            if isinstance(self._values[name], float) and isinstance(value, numbers.Integral):
-                parameters[name] = float(value)
-        return Variant(self._code.score, self._code.keep, **self._values | parameters)
+            if kinds[name] == "float" and isinstance(value, numbers.Integral) and not isinstance(value, bool):
+                parameters[name] = check_number(f"variant.{name}", value)
+        changed = Variant(self._code.score, self._code.keep, **self._values | parameters)
+        for name, kind in changed._code.kinds().items():
+            if kind != kinds[name]:
+                raise TypeError(
+                    f"variant.{name} has the type {kinds[name]} and was given {kind}; "
+                    "another type can change what the expressions mean, so it needs a new Variant"
+                )
+        return changed
 
     def __repr__(self) -> str:
         def show(value: Held | float) -> str:
@@ -74,7 +89,11 @@ def _checked(name: str, value: Any) -> Held | float:
             raise ValueError(f"{name} is {value}; an integer needs to fit 32 bits")
         return int(value)
     if isinstance(value, numbers.Real):
-        return float(value) if math.isinf(value) else check_number(name, value)
+        if 0 < abs(float(value)) < _SMALLEST_FLOAT:
+            raise ValueError(
+                f"{name} is {value}, too small for fp32; it needs to be 0 or at least {_SMALLEST_FLOAT:.3g}"
+            )
+        return float(value) if value in (math.inf, -math.inf) else check_number(name, value)
     held = value if isinstance(value, Held) else Held(name, value)
     if not all(0 < size <= MAX_LENGTH for size in held.view.shape):
         raise ValueError(f"{name} has the shape {list(held.view.shape)}; each size needs to be from 1 to {MAX_LENGTH}")

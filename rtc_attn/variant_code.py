@@ -60,6 +60,13 @@ class VariantCode:
     def __str__(self) -> str:
         return ", ".join(f"{name}={text!r}" for name, text in (("score", self.score), ("keep", self.keep)) if text)
 
+    def kinds(self) -> dict[str, str]:
+        """What each parameter, or each of its elements, is in the expressions: "float", "int" or "bool"."""
+        return dict(self.scalars) | {
+            name: "float" if dtype in FLOATS else "int" if dtype in INDICES else "bool"
+            for name, dtype, _ in self.arrays
+        }
+
     def to_json(self) -> dict[str, Any]:
         arrays = {name: [dtype.name, rank] for name, dtype, rank in self.arrays}
         return {"score": self.score, "keep": self.keep, "scalars": dict(self.scalars), "arrays": arrays}
