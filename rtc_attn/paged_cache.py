@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import numbers
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -17,13 +19,15 @@ from rtc_attn.ops.copy_kv import copy_kv
 from rtc_attn.ops.intake import LISTS, locate
 from rtc_attn.ops.keywords import length_hint
 from rtc_attn.ops.paged_attention import paged_attention
-from rtc_attn.pages import Pages, Row
+from rtc_attn.pages import Holding, Pages, Row
 from rtc_attn.runtime.arrays import view_of
 from rtc_attn.runtime.gpu import selected
+from rtc_attn.stream_order import StreamOrder
 
 NARROWEST_TABLE = 64
 MAX_SHOWN = 8  # sequences in a repr
 OWN_KEYWORDS = {"k_scale", "v_scale", "kv_format", "layout", "block_table", "seq_lens", "cu_seqlens_q"}
+PLAIN_NAMES = frozenset((str, int))
 
 
 class PagedKVCache:
@@ -32,7 +36,8 @@ class PagedKVCache:
     Args:
         num_pages, block_size: the cache has room for num_pages * block_size tokens in each layer.
         like: any array of the library and on the device to use.
-        dtype: `like`'s by default. An 8-bit cache finds and keeps a scale for each head of each token.
+        dtype: `like`'s by default, and then keys and values that it would round are refused. An 8-bit cache finds
+            and keeps a scale for each head of each token.
         v_dim: the head size of the values, if it is not `head_dim`.
 
     Example:
@@ -76,11 +81,14 @@ class PagedKVCache:
         self._bytes = layers * pages * block_size * heads * sum(width * kind.itemsize for width, kind in rows.values())
         self._pages = Pages(pages, block_size, layers)
         self._uploads: dict[Callable[..., ArrayLike], tuple[object, Any]] = {}
+        self._order = StreamOrder(self._library, self._device) if self._gpu else None
+        sample = self._layers[0]["k_cache"]
+        self._array_type, self._implied_dtype = type(sample), sample.dtype if dtype is None else None
 
     @property
     def lengths(self) -> dict[Hashable, int]:
         """The tokens of each sequence, in the layer that has the most."""
-        return {name: max(holding.lengths) for name, holding in self._pages.holdings.items()}
+        return {name: holding.longest for name, holding in self._pages.holdings.items()}
 
     @property
     def free_pages(self) -> int:
@@ -105,6 +113,10 @@ class PagedKVCache:
         for name, array in (("k", k), ("v", v)):
             if _shape(name, array) != (needed := (*leading, *self._tokens[name])):
                 raise ValueError(f"{name} has the shape {list(array.shape)}; it needs {list(needed)} for this cache")
+            if type(array) is not self._array_type:
+                self._check_stream(name, array)
+            if self._implied_dtype is not None and array.dtype is not self._implied_dtype:
+                self._check_not_rounded(name, array)
 
         # Until the commit, all writes go to slots that no sequence counts as its own.
         growth, size = self._pages.plan(names, each, layer), self._pages.block_size
@@ -114,7 +126,7 @@ class PagedKVCache:
             )
             for stored in self._layers:
                 copy_kv(**stored, sources=sources, destinations=destinations)
-        ends = [(row, lengths[layer]) for row, lengths in growth.holdings.values()]
+        ends = [(held.pages, held.lengths[layer]) for held in growth.holdings.values()]
         for part in _as_rows(k=k, v=v, slots=self._on_device(_newest_slots, ends, each, size, leading)):
             append_kv(**part, **arrays, dynamic_scales="k_scale" in arrays)
         self._pages.commit(growth)
@@ -133,11 +145,19 @@ class PagedKVCache:
         Args:
             q: [B, Hq, D], one token each; [B, Sq, Hq, D]; or [T, Hq, D] with `counts`.
             keywords: those of `paged_attention` that do not describe the cache, such as `window` or `return_lse`.
+
+        Raises:
+            ValueError: if the layer lacks those tokens. With `causal=False`, only if it has none and another has some.
         """
-        holdings, arrays = [self._pages.of(name) for name in _names(sequences)], self._arrays(layer)
+        holdings, arrays = self._pages.of_all(_names(sequences)), self._arrays(layer)
         each, lengths = _counts("q", q, len(holdings), counts), [held.lengths[layer] for held in holdings]
         if refused := keywords.keys() & OWN_KEYWORDS:
             raise TypeError(f"attend takes no {listed(sorted(refused))}; the cache and counts describe the tokens")
+        if lengths != [held.longest for held in holdings] or any(map(operator.lt, lengths, each)):
+            for name, held, count in zip(sequences, holdings, each, strict=True):
+                _check_appended(name, held, layer, count, keywords)
+        if type(q) is not self._array_type:
+            self._check_stream("q", q)
         given = {
             "block_table": self._on_device(_table, [held.pages for held in holdings]),
             "seq_lens": self._on_device(np.asarray, lengths),
@@ -149,11 +169,11 @@ class PagedKVCache:
 
     def fork(self, parent: Hashable, child: Hashable) -> None:
         """Start `child` with the tokens of `parent`. They share their pages, and one is copied only to be written."""
-        self._pages.fork(parent, child)
+        self._pages.fork(*_names((parent, child)))
 
     def free(self, sequence: Hashable) -> None:
         """Forget a sequence, and take back the pages that no other shares."""
-        self._pages.free(sequence)
+        self._pages.free(*_names((sequence,)))
 
     def __repr__(self) -> str:
         pages, lengths, (heads, head_dim), (_, v_dim) = self._pages, self.lengths, *self._tokens.values()
@@ -170,9 +190,31 @@ class PagedKVCache:
     def _arrays(self, layer: int) -> dict[str, Any]:
         if check_integer("layer", layer, 0) >= len(self._layers):
             raise ValueError(f"layer is {layer}; it needs to be below num_layers, {len(self._layers)}")
-        if self._gpu and self._gpu.capture_id(self._library.stream(self._device)) is not None:
-            raise RuntimeError("a PagedKVCache keeps its tables on the host, where a graph cannot capture them")
+        if self._gpu and self._order:
+            stream = self._library.stream(self._device)
+            if self._gpu.capture_id(stream) is not None:
+                raise RuntimeError("a PagedKVCache keeps its tables on the host, where a graph cannot capture them")
+            if stream != self._order.handle:  # a caller cannot order them, not knowing which pages two calls share
+                self._order.move_to(stream)
+                self._uploads.clear()
         return self._layers[layer]
+
+    def _check_stream(self, name: str, array: Any) -> None:
+        """A call runs on the stream of its array's library, and the tables come on that of the cache's."""
+        library, device = locate(name, array)[:2]
+        if self._order and device == self._device and library.for_results(device).stream(device) != self._order.handle:
+            raise ValueError(
+                f"{name} is of another library than the cache, and their current streams differ; "
+                f"make the cache with like={name}, or use one stream in both"
+            )
+
+    def _check_not_rounded(self, name: str, array: Any) -> None:
+        given = view_of(name, locate(name, array)).dtype
+        if given in FLOATS and given is not self._dtype and given.itemsize >= self._dtype.itemsize:
+            raise TypeError(
+                f"{name} has the dtype {given}, and the cache took {self._dtype} from like; "
+                f'make it with dtype="{given}", or with dtype="{self._dtype}" to round'
+            )
 
     def _empty(self, shape: tuple[int, ...], dtype: Dtype) -> Any:
         with selected(self._gpu):
@@ -180,16 +222,42 @@ class PagedKVCache:
 
     def _on_device(self, make: Callable[..., ArrayLike], *arguments: object) -> Any:
         """The indices that `make` gives. Its last are kept, since every layer of a step needs the same."""
-        key = (arguments, self._library.stream(self._device) if self._gpu else None)
-        if make not in self._uploads or self._uploads[make][0] != key:
-            self._uploads[make] = key, self._library.upload(np.asarray(make(*arguments), np.int32), self._device)
+        if make not in self._uploads or self._uploads[make][0] != arguments:
+            self._uploads[make] = arguments, self._library.upload(np.asarray(make(*arguments), np.int32), self._device)
         return self._uploads[make][1]
 
 
 def _names(sequences: Sequence[Hashable]) -> Sequence[Hashable]:
     if not isinstance(sequences, LISTS):
         raise TypeError(f"sequences is a {type(sequences).__name__}; it needs a list of names, even for one")
+    if not PLAIN_NAMES.issuperset(map(type, sequences)):
+        for name in sequences:
+            _check_name(name)
     return sequences
+
+
+def _check_name(name: object) -> None:
+    """As keys of a dict, two equal tensors would be two sequences, and True, 1 and 1.0 would be one."""
+    is_integer = isinstance(name, numbers.Integral) and not isinstance(name, bool)
+    if isinstance(name, tuple | frozenset):
+        for part in name:
+            _check_name(part)
+    elif isinstance(name, bool | np.bool_ | numbers.Number) and not is_integer:
+        raise TypeError(f"a name is or holds {name!r}; a number in a name needs to be an integer")
+    elif not isinstance(name, Hashable) or not isinstance(name == name, bool | np.bool_):
+        raise TypeError(
+            f"a name is or holds a {type(name).__name__}, which does not hash by its value; "
+            "it needs a string or an integer, as from tolist()"
+        )
+
+
+def _check_appended(name: Hashable, held: Holding, layer: int, count: int, keywords: dict[str, Any]) -> None:
+    """Without the causal rule, as in cross-attention, the queries need not be tokens of the sequence."""
+    length, due = held.lengths[layer], held.due(layer)
+    are_newest = keywords.get("causal", True) or keywords.get("tree_mask") is not None
+    if count and (length < max(count, due) if are_newest else due and not length):
+        lack = f"another layer has {due}" if length < due else f"q has {count}"
+        raise ValueError(f"layer {layer} has {length} tokens of {name!r}, and {lack}; append to it before attending")
 
 
 def _shape(name: str, array: Any) -> tuple[int, ...]:

@@ -14,6 +14,14 @@ Row = tuple[int, ...]  # of a block table
 class Holding(NamedTuple):
     pages: Row
     lengths: tuple[int, ...]  # one a layer, since a step reaches the layers in turn
+    longest: int  # of them
+    latest: int  # the layer that was last given tokens
+    forked_after: int  # the earliest layer after which this or an ancestor was forked, or else the last
+
+    def due(self, layer: int) -> int:
+        """How many tokens a layer has unless it missed a step, be that the latest or the one that a fork came in."""
+        forked = self.lengths[self.forked_after] if layer > self.forked_after else 0
+        return max(self.lengths[self.latest], forked)
 
 
 class Growth(NamedTuple):
@@ -30,12 +38,18 @@ class Pages:
         self.holdings: dict[Hashable, Holding] = {}
         self.unused = list(reversed(range(count)))  # taken from the end
         self.users = [0] * count
-        self.nothing = Holding((), (0,) * layers)
+        self.nothing = Holding((), (0,) * layers, 0, layers - 1, layers - 1)
 
     def of(self, name: Hashable) -> Holding:
         if name not in self.holdings:
             raise ValueError(f"the cache has no sequence {name!r}; append or fork starts one")
         return self.holdings[name]
+
+    def of_all(self, names: Sequence[Hashable]) -> list[Holding]:
+        try:
+            return [*map(self.holdings.__getitem__, names)]
+        except KeyError:
+            return [*map(self.of, names)]
 
     def plan(self, names: Sequence[Hashable], counts: Sequence[int], layer: int) -> Growth:
         holdings, spare, new_pages, copies = {}, reversed(self.unused), [], []
@@ -46,7 +60,7 @@ class Pages:
             return new_pages[-1]
 
         for name, count in zip(names, counts, strict=True):
-            row, lengths = self.holdings.get(name, self.nothing)
+            row, lengths, longest, latest, forked_after = self.holdings.get(name, self.nothing)
             start, stop = lengths[layer], lengths[layer] + count
             for at in range(start // self.block_size, ceil_div(stop, self.block_size)) if count else ():
                 if at == len(row):
@@ -56,7 +70,8 @@ class Pages:
                     leavers[row[at]] += 1
                     copies.append((row[at], take()))
                     row = (*row[:at], new_pages[-1], *row[at + 1 :])
-            holdings[name] = Holding(row, (*lengths[:layer], stop, *lengths[layer + 1 :]))
+            lengths = (*lengths[:layer], stop, *lengths[layer + 1 :])
+            holdings[name] = Holding(row, lengths, max(longest, stop), layer if count else latest, forked_after)
         if len(new_pages) > len(self.unused):
             raise MemoryError(
                 f"the cache is out of pages: these tokens need {len(new_pages)} more, and {len(self.unused)} of "
@@ -75,8 +90,9 @@ class Pages:
     def fork(self, parent: Hashable, child: Hashable) -> None:
         if child in self.holdings:
             raise ValueError(f"the cache already has a sequence {child!r}; free it, or give the fork another name")
-        self.holdings[child] = self.of(parent)
-        for page in self.holdings[child].pages:
+        held = self.of(parent)
+        self.holdings[child] = held._replace(forked_after=min(held.forked_after, held.latest))
+        for page in held.pages:
             self.users[page] += 1
 
     def free(self, name: Hashable) -> None:

@@ -2,15 +2,20 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from rtc_attn import PagedKVCache, dequantize, quantize
 from rtc_attn.ops import paged_attention
-from tests import oracle
+from rtc_attn.paged_cache import _table
+from rtc_attn.runtime.arrays import LIBRARIES
+from rtc_attn.stream_order import StreamOrder
+from tests import emulator, oracle
 from tests.backends import Emulated, Torch, make_backend
 from tests.oracle import BF16
+from tests.test_streams import Lane
 
 HEADS, KV_HEADS, DIM, PAGE = 8, 2, 64, 16
 
@@ -74,8 +79,14 @@ class Checked:
     def check(self):
         lengths = {name: max(len(s.get(name, ())) for s in self.layers) for layer in self.layers for name in layer}
         assert self.cache.lengths == lengths
-        for layer in range(len(self.layers)) if lengths else ():
-            self.attend(list(lengths), layer=layer)
+        for layer in range(len(self.layers)):
+            # For one query the causal rule hides nothing. Without it a layer may lag, though not be empty.
+            names = [name for name in lengths if len(self.tokens(layer, name)) or not lengths[name]]
+            if names:
+                self.attend(names, layer=layer, causal=False)
+            for name in lengths.keys() - names:
+                with pytest.raises(ValueError, match=f"layer {layer} has 0 tokens"):
+                    self.attend([name], layer=layer, causal=False)
 
 
 def play(checked, steps):
@@ -148,11 +159,18 @@ def test_an_error_leaves_the_cache_as_it_was(unemulated):
     shapes = (2, KV_HEADS, DIM), (2, PAGE, KV_HEADS, DIM), (2, 4, DIM), (2, HEADS, DIM)
     x, long, wide, q = (unemulated.put(checked.normal(*shape)) for shape in shapes)
     integers, both = unemulated.put(np.ones(shapes[0], np.int32)), ["a", "b"]
+    two = unemulated.put(np.ones(2, np.int32))
     for error, message, call in (
         (MemoryError, "need 2 more, and 1 of 3 are free", lambda: cache.append(["a", "new"], x, x)),
         (MemoryError, "need 3 more", lambda: cache.append(both, long, long)),
         (TypeError, "v has the dtype int32", lambda: cache.append(both, x, integers)),
         (TypeError, "sequences is a str", lambda: cache.append("ab", x, x)),
+        (TypeError, "sequences is a set", lambda: cache.append({"a", "b"}, x, x)),
+        (TypeError, "sequences is a (ndarray|Tensor)", lambda: cache.attend(two, q)),
+        (TypeError, "a name is or holds", lambda: cache.append([two[:1], two[1:]], x, x)),
+        (TypeError, "a count is", lambda: cache.append(both, x, x, counts=[two[:1], two[1:]])),
+        (TypeError, "a count is True", lambda: cache.append(both, x, x, counts=[True, True])),
+        (ValueError, "more than once", lambda: cache.append([1, np.int64(1)], x, x)),
         (TypeError, "v is a NoneType", lambda: cache.append(both, x, None)),
         (ValueError, "'a' more than once", lambda: cache.append(["a", "a"], x, x)),
         (ValueError, r"v has the shape \[2, 4, 64\]; it needs \[2, 2, 64\]", lambda: cache.append(both, x, wide)),
@@ -173,6 +191,157 @@ def test_an_error_leaves_the_cache_as_it_was(unemulated):
         assert repr(cache) == before
     checked.append(both)
     checked.check()
+
+
+def test_a_layer_needs_the_tokens_that_attend(unemulated):
+    checked = Checked(unemulated, layers=3)
+
+    def refused(message, *arguments, **keywords):
+        with pytest.raises(ValueError, match=message):
+            checked.attend(*arguments, **keywords)
+
+    checked.append(["a", "b"], [3, 0])
+    refused("layer 1 has 0 tokens of 'a', and another layer has 3", ["a"], layer=1)
+    refused("layer 1 has 0 tokens of 'a'", ["a"], layer=1, causal=False)
+    refused("layer 0 has 0 tokens of 'b', and q has 1", ["a", "b"])
+    refused("layer 0 has 3 tokens of 'a', and q has 4", ["a"], 4)
+    refused("layer 0 has 3 tokens of 'a', and q has 4", ["a", "b"], [4, 0])
+    refused("and q has 4", ["a"], 4, causal=False, tree_mask=np.tri(4, dtype=bool))
+    checked.attend(["a", "b"], [3, 0])
+    checked.attend(["a", "a"], 2)
+    checked.attend(["a", "b"], 4, causal=False)  # cross-attention
+
+    checked.append(["a"], 3, layer=1)
+    checked.append(["a"])
+    refused("layer 1 has 3 tokens of 'a', and another layer has 4", ["a"], layer=1)
+    checked.attend(["a"], layer=1, causal=False)
+    for _ in range(2):  # a layer may catch up in chunks
+        checked.append(["a"], 2, layer=2)
+        checked.attend(["a"], 2, layer=2)
+
+
+def test_a_fork_between_layers_needs_the_rest_of_its_step(unemulated):
+    checked = Checked(unemulated, layers=2)
+    for layer in (0, 1, 0):
+        checked.append(["parent"], 2, layer)
+    for child in ("completed", "forgotten"):
+        checked.fork("parent", child)
+    checked.append(["parent", "completed"], 2, layer=1)
+    for layer in (0, 1):
+        checked.append(["parent", "completed", "forgotten"], layer=layer)
+        checked.attend(["parent", "completed"], layer=layer)
+    checked.fork("forgotten", "its child")
+    for name in ("forgotten", "its child"):
+        with pytest.raises(ValueError, match=f"layer 1 has 3 tokens of '{name}', and another layer has 5"):
+            checked.attend([name], layer=1)
+
+
+def test_a_name_is_the_same_only_as_itself():
+    torch, checked = Torch("cpu").torch, Checked(make_backend("reference"))
+    good = [0, 1, np.int64(2), "1", b"1", None, (1, ("a", 2)), frozenset([1]), object()]
+    checked.append(good, [1] * 8 + [0])
+    cache, before, x = checked.cache, checked.cache.lengths, checked.normal(1, KV_HEADS, DIM)
+    arrays = [torch.tensor(1), torch.arange(2), np.array(1), [1], ("a", torch.tensor(1)), frozenset([torch.tensor(1)])]
+    for name in (*arrays, True, np.False_, 1.0, np.float32(1), float("nan"), (1.0, ("a", 2))):
+        for call in (
+            lambda name: cache.append([name], x, x),
+            lambda name: cache.attend([name], x),
+            lambda name: cache.fork(name, "child"),
+            lambda name: cache.fork(0, name),
+            cache.free,
+        ):
+            with pytest.raises(TypeError, match="a name is or holds"):
+                call(name)
+    with pytest.raises(ValueError, match="counts is tensor"):
+        cache.append([0], x, x, counts=torch.tensor([1]))
+    assert cache.lengths == before and list(before) == good
+
+
+@pytest.mark.parametrize("dtype", [None, "fp8_e4m3"])
+def test_a_freed_sequence_leaves_nothing_behind(unemulated, dtype):
+    checked = Checked(unemulated, pages=2, dtype=dtype)
+    for poison in (np.nan, 1e38):
+        x = unemulated.put(np.full((1, 2 * PAGE, KV_HEADS, DIM), poison, BF16))
+        checked.cache.append(["a"], x, x)
+        checked.cache.free("a")
+        checked.append(["a"], 3)
+        checked.fork("a", "b")
+        checked.append(["a", "b"])
+        checked.attend(["a", "b"], 4)
+        for name in "ab":
+            checked.free(name)
+
+
+@pytest.mark.parametrize(("like", "given"), [("float16", "bfloat16"), ("bfloat16", "float32"), ("int8", "float16")])
+def test_values_are_rounded_only_to_a_dtype_that_was_asked_for(unemulated, like, given):
+    sizes = {"num_kv_heads": 1, "head_dim": 16, "like": unemulated.put(np.zeros(1, like))}
+    implied, asked = PagedKVCache(1, **sizes), PagedKVCache(1, dtype=like, **sizes)
+    x = unemulated.put(np.ones((1, 1, 16), given))
+    with pytest.raises(TypeError, match=r"k has the dtype \w+, and the cache took \w+ from like"):
+        implied.append([0], x, x)
+    asked.append([0], x, x)
+    assert (implied.lengths, asked.lengths) == ({}, {0: 1})
+
+
+def test_a_wider_cache_takes_narrower_values():
+    cache, x = PagedKVCache(1, num_kv_heads=1, head_dim=8, like=np.zeros(1)), np.full((1, 1, 8), 3, np.float16)
+    cache.append([0], x, x)
+    assert (cache.attend([0], np.ones((1, 1, 8))) == 3).all()
+
+
+def test_arrays_on_another_device_are_refused():
+    checked = Checked(make_backend("emulated-sm_90a"))
+    checked.append([0])
+    for other in ("emulated-gfx942", "reference"):
+        checked.backend = make_backend(other)
+        for call in (checked.append, checked.attend):
+            with pytest.raises(ValueError, match="all arrays need to be on one device"):
+                call([0])
+    assert checked.cache.lengths == {0: 1}
+
+
+def test_a_call_on_another_stream_waits_for_the_one_before(monkeypatch):
+    backend, streams, current = make_backend("emulated-sm_90a"), [mock.Mock(), mock.Mock()], [0]
+    monkeypatch.setattr(emulator.Library, "stream", lambda self, device: current[0])
+    monkeypatch.setattr(StreamOrder, "_current", lambda self: streams[current[0]])
+    checked = Checked(backend)
+    checked.append([0])
+    checked.attend([0])
+    assert not any(stream.mock_calls for stream in streams)
+    for current[0], before in ((1, 0), (0, 1)):
+        table = checked.cache._uploads[_table][1]
+        checked.attend([0])
+        checked.append([0])
+        streams[current[0]].wait_event.assert_called_once_with(streams[before].record.return_value)
+        assert checked.cache._uploads[_table][1] is not table
+
+
+def test_an_array_of_another_library_needs_the_same_stream(monkeypatch):
+    class Foreign(emulator.DeviceArray):
+        pass
+
+    checked, library = Checked(make_backend("emulated-sm_90a")), emulator.Library()
+    monkeypatch.setitem(LIBRARIES, Foreign, library)
+    x, q = (Foreign(checked.normal(1, heads, DIM), checked.backend.gpu.index) for heads in (KV_HEADS, HEADS))
+    checked.cache.append([0], x, x)
+    monkeypatch.setattr(library, "stream", lambda device: 7)
+    for call in (lambda: checked.cache.append([0], x, x), lambda: checked.cache.attend([0], q)):
+        with pytest.raises(ValueError, match="their current streams differ"):
+            call()
+
+
+def test_a_page_is_not_reused_while_another_stream_reads_it(gpu):
+    cache = PagedKVCache(2048, num_kv_heads=KV_HEADS, head_dim=DIM, like=gpu.put(np.zeros(1, BF16)))
+    ones, twos = (gpu.put(np.full((1, 2048 * PAGE, KV_HEADS, DIM), value, BF16)) for value in (1, 2))
+    q, reader, writer = gpu.put(np.zeros((1, 2048 * PAGE, HEADS, DIM), BF16)), Lane(gpu), Lane(gpu)
+    cache.append(["old"], ones, ones)
+    cache.attend(["old"], q)  # compiles
+    with writer.current(), reader.current():
+        outs = [cache.attend(["old"], q) for _ in range(30)]
+        cache.free("old")
+        with writer.stream if writer.is_cupy else writer.cuda.stream(writer.stream):
+            cache.append(["new"], twos, twos)
+    assert (gpu.get(outs[-1]) == 1).all()
 
 
 @pytest.mark.parametrize(
