@@ -1,6 +1,8 @@
 """One rank of `test_distributed.py`. All ranks draw the same random numbers, and each checks its own results."""
 
+import contextlib
 import itertools
+import os
 import sys
 import traceback
 from datetime import timedelta
@@ -16,7 +18,7 @@ from rtc_attn import ColumnMask
 from rtc_attn.compat import paddle
 from rtc_attn.experimental import Variant
 from rtc_attn.integrations import distributed as cp
-from rtc_attn.integrations.distributed import ranks, ring
+from rtc_attn.integrations.distributed import notes, ranks, ring
 from tests import oracle
 from tests.backends import Torch
 from tests.oracle import BF16, E4M3, FP16
@@ -270,11 +272,103 @@ def causal_work_is_even_and_overlaps_transfers(world):
     assert events == ["start", 256, *waits, *["start", 128, *waits] * (world.size - 2), 128]
 
 
+def as_with_nccl():
+    """A mock: gloo still carries the tensors, and NCCL itself is not run."""
+    return mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl")
+
+
+def nccl_gets_sms_while_it_transfers(world):
+    shards = world.shards(*world.qkv(8 * world.size, 8 * world.size))
+    mask = ColumnMask(np.zeros((8 * world.size, 1), np.int32))
+
+    def margins(call, *arguments, **keywords):
+        with mock.patch.object(ring, "attention", wraps=rtc_attn.attention) as attention:
+            call(*shards, *arguments, **keywords)
+        return [step.kwargs["sm_margin"] for step in attention.call_args_list if step.kwargs["q"].numel()]
+
+    assert margins(cp.ring_attention) == [0] * world.size
+    with as_with_nccl():
+        assert margins(cp.ring_attention, causal=True) == [8] * (world.size - 1) + [0]
+        assert margins(cp.rotated_attention, mask) == [8] * (world.size - 1) + [0]
+        for own in (0, 20):
+            assert margins(cp.ring_attention, sm_margin=own) == [own] * world.size
+
+
+def nccl_runs_on_the_device_of_the_tensors(world):
+    """Each call into it has the device of its own bytes selected, and the caller's is back for all else."""
+    selected, calls, shards = [], [], world.shards(*world.qkv(8 * world.size, 8 * world.size))
+    cache = paged(world, np.ones((2, 8), bool), *world.qkv(8, 8)[1:])
+    gather = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+    start_transfers, all_gather = dist.batch_isend_irecv, getattr(dist, gather)
+
+    @contextlib.contextmanager
+    def device_of(tensor):
+        selected.append(tensor)
+        yield
+        selected.pop()
+
+    def on(tensor, name, call, *arguments):
+        assert len(selected) == 1 and selected[0] is tensor
+        calls.append(name)
+        return call(*arguments)
+
+    def transfer(operations):
+        first = operations[0].tensor
+        transfers = on(first, "start", start_transfers, operations)
+        return [mock.Mock(wait=lambda x=x: on(first, "wait", x.wait)) for x in transfers]
+
+    def attention(**keywords):
+        assert not selected
+        return rtc_attn.attention(**keywords)
+
+    with (
+        as_with_nccl(),
+        mock.patch.dict(os.environ, RTC_ATTN_CHECK="1"),  # a note that went to a GPU would fail here, for lack of one
+        mock.patch.object(torch.cuda, "device_of", device_of),
+        mock.patch.object(dist, "batch_isend_irecv", transfer),
+        mock.patch.object(dist, gather, lambda *given: on(given[1], "gather", all_gather, *given)),
+        mock.patch.object(ring, "attention", attention),
+    ):
+        cp.unshard(cp.ring_attention(*shards))
+        cp.sharded_paged_attention(shards[0], *cache, causal=False)
+        one_bad_rank_stops_all(world)
+    assert calls == ["start", *["wait"] * 4] * (world.size - 1) + ["gather"] * 4
+
+
+def nccl_ranks_compare_what_changes(world):
+    q, k, v = world.shards(*world.qkv(8 * world.size, 8 * world.size))
+    cache, is_odd = paged(world, np.ones((2, 8), bool), *world.qkv(8, 8)[1:]), world.rank == 1
+    own_notes, store = notes.notes_of(dist.group.WORLD), dist.group.WORLD.get_group_store()
+    with as_with_nccl(), mock.patch.object(own_notes, "_store", wraps=store) as spy:
+        for call in (  # as many bytes on all ranks, so NCCL would not even hang
+            lambda: cp.ring_attention(*(x.half() if is_odd else x for x in (q, k, v))),
+            lambda: cp.ring_attention(*(x.reshape(1, 16, -1, DIM) if is_odd else x for x in (q, k, v))),
+            lambda: cp.ring_attention(q, k, v, causal=is_odd),
+            lambda: cp.unshard(q.transpose(0, 1) if is_odd else q),
+            lambda: cp.sharded_paged_attention(q.reshape(2, 4, -1, DIM) if is_odd else q, *cache, causal=False),
+        ):
+            with pytest.raises(ValueError, match="they need the same"):
+                call()
+
+        cp.ring_attention(q, k, v)
+        assert spy.delete_key.call_count >= spy.set.call_count
+        spy.reset_mock()
+        cp.ring_attention(q, k, v)
+        assert not spy.mock_calls
+
+        # One rank alone changes. The others go on to their transfer, to which it never comes.
+        spy.multi_get.side_effect = lambda keys: store.wait(keys, timedelta(seconds=0.2))
+        with (
+            mock.patch.object(dist, "batch_isend_irecv", side_effect=RuntimeError("NCCL timed out")),
+            pytest.raises(RuntimeError, match="rank 1 has .* has not heard" if is_odd else "NCCL timed out"),
+        ):
+            cp.ring_attention(q, k, v, causal=is_odd)
+
+
 def both_ways_of_sending(world):
     """To PyTorch "cpu:0" is another device than "cpu", so staging copies as it does from a GPU."""
     as_on_a_gpu = mock.patch.object(ranks, "HOST", torch.device("cpu", 0))
-    as_with_nccl = mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl")
-    for way, copies in ((as_on_a_gpu, True), (as_with_nccl, False)):
+    for way, copies in ((as_on_a_gpu, True), (as_with_nccl(), False)):
         with way:
             x = torch.ones(4)
             assert (ranks.Ranks(None)._for_sending(x).data_ptr() != x.data_ptr()) == copies
@@ -359,6 +453,7 @@ ON_ANY_DEVICE = [layout, prefill, decode, masked_prefill, rotated, flashmask]  #
 ON_THE_CPU = [
     *(prefill_keywords, decode_keywords, scales_travel_with_their_shards, causal_work_is_even_and_overlaps_transfers),
     *(both_ways_of_sending, subgroups, bad_input, one_bad_rank_stops_all),
+    *(nccl_gets_sms_while_it_transfers, nccl_runs_on_the_device_of_the_tensors, nccl_ranks_compare_what_changes),
 ]
 
 

@@ -44,7 +44,8 @@ def ring_attention(
         mask: covers the whole sequence, and is the same on all ranks. Not with `window` or `chunk`.
         sinks: the same on all ranks. Each row counts its sink once.
         keywords: `scale`, `softcap`, `kv_format`, `batch_invariant` and the hints of `attention`; and `q_scale`,
-            `k_scale` and `v_scale`, which describe this rank's shards.
+            `k_scale` and `v_scale`, which describe this rank's shards. Under NCCL, `sm_margin` by default leaves a few
+            SMs to each transfer.
     """
     ranks = Ranks(group)
     with ranks.agreement() as terms:

@@ -1,4 +1,7 @@
-"""All communication. Tensors travel as bytes: from GPU to GPU with NCCL, and otherwise through host memory."""
+"""All communication. Tensors travel as bytes: from GPU to GPU with NCCL, and otherwise through host memory.
+
+NCCL works on the current device, which need not be that of the tensors, so theirs is selected around each of its calls.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rtc_attn.integrations.distributed.notes import notes_of
 from rtc_attn.ops.arguments import check_integer
 from rtc_attn.runtime.switches import is_switched_on
 
 HOST = torch.device("cpu")
-NOTE_BYTES = 512  # of what a rank tells the others about its call
+NCCL_SMS = 8  # NCCL's transfers are kernels, which cannot start while a persistent one holds every SM
 REFUSED = "refused its arguments: "
 
 
@@ -30,10 +34,17 @@ class Ranks:
         self.rank: int = self._group.rank()
         self.size: int = self._group.size()
         self._has_nccl = "nccl" in dist.get_backend_config(self._group)
+        self.sms_for_transfers = NCCL_SMS if self._has_nccl else 0
+        self._notes = notes_of(self._group)
 
     def gather(self, x: Tensor) -> Tensor:
         """Every rank's x, stacked on a new first axis."""
-        return _restored(self._all_gather(self._for_sending(x), waits=True), x, self.size)
+        data = self._for_sending(x)
+        gathered = data.new_empty(self.size * len(data))
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before 2.13
+        with torch.cuda.device_of(data):
+            all_gather(gathered, data, self._group)
+        return _restored(gathered, x, self.size)
 
     def circulate(self, own: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         """The tensors of this rank, then of the one before it, and so on. The next travel while these are in use."""
@@ -47,10 +58,12 @@ class Ranks:
                 for tag, data in enumerate(buffers)
             ]
             # NCCL's stream waits for the work queued so far, which includes the last use of the memory of `incoming`.
-            transfers = dist.batch_isend_irecv(operations)
+            with torch.cuda.device_of(outgoing[0]):
+                transfers = dist.batch_isend_irecv(operations)
             yield held
-            for transfer in transfers:
-                transfer.wait()  # with NCCL the current stream waits, and not the host
+            with torch.cuda.device_of(outgoing[0]):
+                for transfer in transfers:
+                    transfer.wait()  # with NCCL the current stream waits, and not the host
             held = {name: _restored(data, x) for (name, x), data in zip(own.items(), incoming, strict=True)}
             outgoing = incoming
         yield held
@@ -61,16 +74,20 @@ class Ranks:
         terms: dict[str, object] = {}
         with self.sharing_errors():
             yield terms
-        if self._shares_notes():
-            own = ", ".join(f"{name} = {_described(value)}" for name, value in terms.items() if value is not None)
-            rows = self._all_gather(self._note(own), waits=True).cpu().view(self.size, -1).numpy()
-            notes = [row.tobytes().decode(errors="ignore").rstrip() for row in rows]
-            for rank, note in enumerate(notes):
-                if note.startswith(REFUSED):
-                    raise RuntimeError(f"rank {rank} {note}")
-            for rank, note in enumerate(notes):
-                if note != notes[0]:
-                    raise ValueError(f"rank 0 has {notes[0]}; rank {rank} has {note}; they need the same")
+        own = {name: (x.dtype, x.shape) if isinstance(x, Tensor) else x for name, x in terms.items()}
+        # Under NCCL only a change is told. If one rank alone has one, it hears nothing back, and so sends no tensor.
+        if self._has_nccl and own == self._notes.agreed and not is_switched_on("RTC_ATTN_CHECK"):
+            return self._notes.skip()
+        notes = self._notes.exchange(
+            ", ".join(f"{name} = {_described(x)}" for name, x in terms.items() if x is not None)
+        )
+        for rank, note in enumerate(notes):
+            if note.startswith(REFUSED):
+                raise RuntimeError(f"rank {rank} {note}")
+        for rank, note in enumerate(notes):
+            if note != notes[0]:
+                raise ValueError(f"rank 0 has {notes[0]}; rank {rank} has {note}; they need the same")
+        self._notes.agreed = own
 
     @contextlib.contextmanager
     def sharing_errors(self) -> Iterator[None]:
@@ -78,29 +95,13 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            if self._shares_notes():
-                self._all_gather(self._note(f"{REFUSED}{error}"), waits=False)
+            with contextlib.suppress(RuntimeError):  # the store ends with rank 0, which may have raised already
+                self._notes.post(f"{REFUSED}{error}")
             raise
-
-    def _shares_notes(self) -> bool:
-        """Notes that come through NCCL cannot be read without waiting for the GPU."""
-        if self._has_nccl:
-            return is_switched_on("RTC_ATTN_CHECK") and not torch.cuda.is_current_stream_capturing()
-        return True
-
-    def _note(self, text: str) -> Tensor:
-        data = bytearray(text.encode()[:NOTE_BYTES].ljust(NOTE_BYTES))
-        return torch.frombuffer(data, dtype=torch.uint8).to("cuda" if self._has_nccl else HOST, copy=True)
 
     def _for_sending(self, x: Tensor) -> Tensor:
         data = x.detach().contiguous().as_strided((x.numel(),), (1,)).view(torch.uint8)
         return data if self._has_nccl else data.to(HOST)
-
-    def _all_gather(self, data: Tensor, waits: bool) -> Tensor:
-        gathered = data.new_empty(self.size * len(data))
-        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before 2.13
-        all_gather(gathered, data, self._group, async_op=not waits)
-        return gathered
 
 
 def check_ranks(rank: int, nranks: int, group: Any = None) -> None:

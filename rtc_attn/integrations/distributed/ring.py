@@ -46,15 +46,16 @@ class Ring:
     def run(self, ranks: Ranks, plan: Callable[[int], Step]) -> tuple[Tensor, Tensor]:
         """The fp32 (out, lse). `plan(t)` is the step for the keys of t ranks back. That of 0 has all rows."""
         shards = ranks.circulate(self.travelling)
-        out, lse = self._attend(next(shards), plan(0), self._sinks)
+        margins = [ranks.sms_for_transfers] * (ranks.size - 1) + [0]  # nothing travels beside the last step
+        out, lse = self._attend(next(shards), plan(0), self._sinks, margins[0])
         for turn, shard in enumerate(shards, 1):
             step = plan(turn)
-            out, lse = _merged(out, lse, step.rows, *self._attend(shard, step, None))
+            out, lse = _merged(out, lse, step.rows, *self._attend(shard, step, None, margins[turn]))
         return out, lse
 
-    def _attend(self, shard: dict[str, Tensor], step: Step, sinks: Any) -> Any:
+    def _attend(self, shard: dict[str, Tensor], step: Step, sinks: Any, sm_margin: int = 0) -> Any:
         arrays = _cut(self._staying, "q", step.rows) | _cut(shard, "k", step.keys)
-        return attention(**arrays, **step.rules, **self._keywords, sinks=sinks)
+        return attention(**arrays, **step.rules, **{"sm_margin": sm_margin} | self._keywords, sinks=sinks)
 
 
 def _cut(arrays: dict[str, Any], first: str, tokens: slice) -> dict[str, Any]:
