@@ -2,6 +2,9 @@
 
 import functools
 import itertools
+import subprocess
+import sys
+from unittest import mock
 
 import pytest
 
@@ -14,6 +17,7 @@ try:
     from transformers import masking_utils
 
     import rtc_attn.integrations.transformers  # noqa: F401
+    from rtc_attn.integrations import transformers_documents
     from rtc_attn.integrations.transformers_masks import LayerMask
 except ImportError:
     transformers = None
@@ -147,8 +151,9 @@ def test_a_padded_decode_step_does_not_wait(cache):
 
     def step():
         mask = masking_utils.create_causal_mask(config, q[:, 0], is_real, cache)
-        attend(q, *cache.update(kv[:, :, :1], kv[:, :, :1], 0), mask)
+        attend(q, *cache.update(kv[:, :, :1], kv[:, :, :1], 0), mask, **hints)
 
+    hints = {"position_ids": is_real[:, :1], "seq_idx": is_real[:, :1], "cu_seq_lens_q": torch.arange(4, device="cuda")}
     torch.cuda.set_sync_debug_mode("error")
     try:
         step()
@@ -230,6 +235,172 @@ def test_a_layer_with_no_mask_is_causal_only_if_it_says_so():
     for said in ({}, {"is_causal": True}):
         expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, **said)
         torch.testing.assert_close(attend(q, k, v, None, **said), expected.transpose(1, 2))
+
+
+def test_a_layer_with_no_mask_has_the_window_that_it_names():
+    q, k, v = (torch.randn(1, 2, 9, 8) for _ in range(3))
+    ahead = torch.arange(9) - torch.arange(9)[:, None]
+    for window, causal, left, right in ((3, True, 2, 0), (3, False, 2, 2), ((1, 4), False, 1, 4)):
+        expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, (-left <= ahead) & (ahead <= right))
+        got = attend(q, k, v, None, sliding_window=window, is_causal=causal)
+        torch.testing.assert_close(got, expected.transpose(1, 2))
+
+
+DOCUMENTS = (7, 1, 12)
+PACKINGS = ["cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k", "cu_seq_lens_q", "seq_idx", "position_ids"]
+
+
+def packing(names, rows=(DOCUMENTS,), place="cpu"):
+    """The keywords that tell of documents, for their lengths in each row."""
+    starts = torch.tensor([0, *itertools.chain(*rows)], device=place).cumsum(0).int()
+    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows]).to(place)
+    every = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts.clone(), "max_length_q": 12, "max_length_k": 12}
+    every |= {"position_ids": positions, "seq_idx": (positions == 0).cumsum(-1).int() - 1}
+    return {name: every[name] for name in names.split()}
+
+
+def each_alone(model):
+    tokens = batch("none", model.device)[0][:1]
+    return torch.cat([model(document).logits for document in tokens.split(DOCUMENTS, 1)], 1)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize(
+    ("names", "form"),
+    [(PACKINGS[0], "default"), (PACKINGS[0], "no cache"), ("seq_idx", "static"), ("", "default"), ("", "ones")],
+)
+def test_packed_documents_attend_as_if_alone(place, kind, names, form):
+    def packed(model):
+        tokens, is_real = (x[:1] for x in batch("none", place))
+        options = {"no cache": {"use_cache": False}, "ones": {"attention_mask": is_real}}.get(form, {})
+        if form == "static":
+            options = {"past_key_values": transformers.StaticCache(config=model.config, max_cache_len=32)}
+        return model(tokens, **packing(f"position_ids {names}", place=place), **options).logits
+
+    assert_matches_eager(kind, place, each_alone, packed)
+
+
+@pytest.mark.parametrize("names", ["", PACKINGS[0]])
+def test_packed_documents_in_a_compiled_model(place, names):
+    def packed(model):
+        compiled = torch.compile(model, fullgraph=True, backend="inductor" if place == "cuda" else "aot_eager")
+        return compiled(batch("none", place)[0][:1], **packing(f"position_ids {names}", place=place)).logits
+
+    assert_matches_eager("llama", place, each_alone, packed)
+
+
+def test_a_compiled_model_takes_a_prompt_in_parts():
+    def run(model):
+        tokens, cache = batch("none")[0], transformers.DynamicCache(config=model.config)
+        return torch.cat([model(part, past_key_values=cache).logits for part in tokens.split([9, 6, 5], 1)], 1)
+
+    assert_matches_eager("llama", "cpu", run, lambda model: run(torch.compile(model, fullgraph=True, backend="eager")))
+
+
+ROWS = (DOCUMENTS, (20,), (3, 11, 6))
+
+
+def assert_documents(mask, visible, keywords):
+    """`visible` gives what a document of some length sees when it is alone."""
+    q, k, v, added = (torch.randn(3, 2, PROMPT, width, dtype=torch.float64) for width in (8, 8, 8, PROMPT))
+    dense = torch.stack([torch.block_diag(*map(visible, row)) for row in ROWS])[:, None]
+    expected = (q @ k.mT / 8**0.5 + added).masked_fill(~dense, -torch.inf).softmax(-1) @ v
+    torch.testing.assert_close(attend(q, k, v, mask, position_bias=added, **keywords), expected.transpose(1, 2))
+
+
+@pytest.mark.parametrize("names", PACKINGS)
+@pytest.mark.parametrize(
+    "kind", ["causal", "sliding_window_causal", "chunked_causal", "bidirectional", "bidirectional_sliding_window"]
+)
+def test_documents_under_every_rule(kind, names):
+    def alone(length):
+        dense = mask_maker(kind, length, None)("eager")
+        return torch.ones(length, length, dtype=torch.bool) if dense is None else dense[0, 0] == 0
+
+    for is_real in (None, batch("none")[1]):
+        assert_documents(mask_maker(kind, PROMPT, is_real)("rtc_attn"), alone, packing(names, ROWS))
+    if kind == "causal":  # Falcon asks for a tensor
+        dense = mask_maker(kind, PROMPT, None, allow_is_causal_skip=False)("rtc_attn")
+        assert_documents(dense, alone, packing(names, ROWS))
+
+
+@pytest.mark.parametrize("names", PACKINGS[:3])
+def test_documents_under_a_dense_mask_or_none(names):
+    def causal(length):
+        return torch.ones(length, length, dtype=torch.bool).tril()
+
+    dense = causal(PROMPT)[None, None]
+    for mask in (dense, torch.where(dense, 0, -torch.inf), None):
+        assert_documents(mask, causal, packing(names, ROWS) | {"is_causal": True})
+
+
+@pytest.mark.parametrize("padding", ["left", "right", "holes"])
+def test_documents_beside_padding_and_overlays(padding):
+    is_real, keywords = batch(padding)[1], packing("seq_idx", ROWS)
+    q, k, v = (torch.randn(3, 2, PROMPT, 8, dtype=torch.float64) for _ in range(3))
+    for overlay in ({}, {"or_mask_function": lambda b, h, i, j: (i < 10) & (j < 10)}):
+        ours, dense = map(mask_maker("causal", PROMPT, is_real, **overlay), ("rtc_attn", "eager"))
+        visible = (dense == 0) & (keywords["seq_idx"][:, :, None] == keywords["seq_idx"][:, None])[:, None]
+        torch.testing.assert_close(attend(q, k, v, ours, **keywords), attend(q, k, v, visible))
+
+
+@pytest.mark.parametrize("kind", ["causal", "sliding_window_causal", "chunked_causal"])
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_positions_that_start_no_document(kind, is_traced, monkeypatch):
+    """A graph cannot look, and so narrows every mask."""
+    monkeypatch.setattr(transformers_documents, "is_tracing", lambda *_: is_traced)
+    for padding, past in itertools.product(PADDINGS, (0, 9)):
+        is_real, cache = batch(padding)[1], transformers.Cache(layers=[transformers.cache_utils.DynamicLayer()])
+        cache.update(*[torch.zeros(3, 2, past, 8)] * 2, 0)
+        positions = (2 * (is_real.cumsum(-1) - 1) * is_real)[:, past:]  # with gaps, and 0 for padding
+        mask = mask_maker(kind, PROMPT - past, is_real, cache)("rtc_attn")
+        q, k, v = (torch.randn(3, 2, length, 8, dtype=torch.float64) for length in (PROMPT - past, PROMPT, PROMPT))
+        torch.testing.assert_close(attend(q, k, v, mask, position_ids=positions), attend(q, k, v, mask))
+
+
+def test_a_mask_of_the_users_overrules_positions():
+    q, k, v = (torch.randn(1, 2, PROMPT, 8) for _ in range(3))
+    for mask in (torch.ones(1, 1, PROMPT, PROMPT, dtype=torch.bool), None):
+        assert attend(q, k, v, mask, **packing("position_ids")).equal(attend(q, k, v, mask))
+
+
+def test_documents_are_looked_for_once_a_prompt_and_never_in_a_decode_step():
+    model, tokens = tiny("llama"), batch("none")[0][:1]
+    with mock.patch.object(transformers_documents, "is_tracing", return_value=False) as before_a_wait:
+        cache = model(tokens).past_key_values
+        assert before_a_wait.call_args_list.count(mock.call()) == before_a_wait.call_count - 1
+    with mock.patch.object(torch.Tensor, "__bool__", None), mock.patch.object(torch.Tensor, "item", None):
+        model(tokens[:, :1], past_key_values=cache, **packing(" ".join(PACKINGS), [(1,)]))
+
+
+def test_documents_that_cannot_be_told_apart_are_refused():
+    model, tokens = tiny("llama"), batch("none")[0]
+    for starts in ([0, 7, 19], [1, 7, 20], [0, 9, 7, 20]):
+        with pytest.raises(ValueError, match="cu_seq_lens_q needs to rise from 0"):
+            model(tokens[:1], cu_seq_lens_q=torch.tensor(starts))
+    for message, given, keywords in [
+        ("start a document at each row", tokens[:2], {"cu_seq_lens_q": torch.tensor([0, 7, 40])}),
+        ("equal cu_seq_lens_k", tokens[:1], packing("cu_seq_lens_q") | {"cu_seq_lens_k": torch.tensor([0, 7, 20])}),
+        ("cu_seq_lens_k was given without", tokens[:1], packing("cu_seq_lens_k")),
+        ("for one token a row it needs 2", tokens[:1, :1], packing("cu_seq_lens_q")),
+        ("block_table was given", tokens, {"block_table": tokens}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model(given, **keywords)
+    for name in PACKINGS[1:]:
+        with pytest.raises(ValueError, match=f"{name} packs several documents .* cache that is not empty"):
+            model(tokens[:1], past_key_values=model(tokens[:1]).past_key_values, **packing(name))
+
+
+def test_a_decoder_that_is_told_not_to_be_causal():
+    assert_matches_eager("llama", "cpu", lambda model: model(batch("none")[0], is_causal=False).logits)
+
+
+def test_an_old_transformers_is_named_at_the_import():
+    stand_ins = "sys.modules.update(torch=Mock(), transformers=Mock(__version__='4.57.1'))"
+    code = f"import sys; from unittest.mock import Mock; {stand_ins}; import rtc_attn.integrations.transformers"
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60).stderr
+    assert "ImportError: transformers is 4.57.1; rtc_attn needs 5.4 or later" in error
 
 
 def test_a_mask_of_the_users():

@@ -5,14 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
+import transformers
 
-from rtc_attn.integrations.transformers_masks import LayerMask, counted_from, make_mask
+if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 4):  # before that, masks are asked for differently
+    raise ImportError(
+        f"transformers is {transformers.__version__}; rtc_attn needs 5.4 or later: pip install -U transformers"
+    )
+
+from rtc_attn.integrations.transformers_documents import with_documents
+from rtc_attn.integrations.transformers_masks import LayerMask, Rule, counted_from, make_mask
 from rtc_attn.ops.attention import attention
 
 __all__: list[str] = []
 
-_REFUSED = ("output_attentions", "head_mask", "indices", "block_indices")
+_REFUSED = ("output_attentions", "head_mask", "indices", "block_indices", "block_table")
 
 
 def _attend(
@@ -29,12 +35,13 @@ def _attend(
     sinks: Any = None,
     position_bias: Any = None,
     is_causal: bool | None = None,
+    sliding_window: int | tuple[int, int] | None = None,
     **others: Any,
 ) -> tuple[Any, None]:
-    """From [B, H, S, D] to [B, Sq, Hq, Dv]. As in eager attention, the mask holds the window, not `sliding_window`."""
+    """From [B, H, S, D] to [B, Sq, Hq, Dv]. `is_causal` and `sliding_window` count only where there is no mask."""
     if dropout:
         raise ValueError(f"the attention dropout is {dropout}; rtc_attn has none, so call model.eval()")
-    for name in _REFUSED if attention_mask is not None else (*_REFUSED, "cu_seq_lens_q"):
+    for name in _REFUSED:
         if others.get(name) is not None and others[name] is not False:
             raise ValueError(f'{name} was given, which rtc_attn cannot serve; it needs attn_implementation="eager"')
     if torch.is_autocast_enabled(query.device.type):
@@ -42,11 +49,18 @@ def _attend(
     if query.is_cuda and query.dtype not in (torch.float16, torch.bfloat16):
         raise TypeError(f"the model computes in {query.dtype}; on a GPU, load it with dtype=torch.bfloat16 or float16")
 
-    keywords: dict[str, Any]
-    if attention_mask is None:
-        keywords = {"causal": getattr(module, "is_causal", False) if is_causal is None else is_causal}
+    mask, (batch, _, q_len, _), kv_len = attention_mask, query.shape, key.shape[2]
+    if mask is None:
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        window = (sliding_window - 1,) * 2 if isinstance(sliding_window, int) else sliding_window
+        mask = LayerMask((batch, 1, q_len, kv_len), Rule(causal, window))
+    _check_mask(mask, q_len, kv_len)
+    if q_len > 1 or others.get("cu_seq_lens_q") is not None:
+        mask = with_documents(mask, query, kv_len, others)
+    if isinstance(mask, LayerMask):
+        keywords = mask.keywords()
     else:
-        keywords = _mask_keywords(attention_mask, query.shape[2], key.shape[2])
+        keywords = {"mask" if mask.dtype == torch.bool else "bias": mask[..., :kv_len]}
     if position_bias is not None:
         starts, bias = keywords.get("kv_starts"), keywords.get("bias")
         position_bias = position_bias if starts is None else counted_from(starts, position_bias)
@@ -55,15 +69,13 @@ def _attend(
     return attention(q, k, v, scale=scaling, softcap=softcap, sinks=sinks if s_aux is None else s_aux, **keywords), None
 
 
-def _mask_keywords(mask: Any, q_len: int, kv_len: int) -> dict[str, Any]:
+def _check_mask(mask: Any, q_len: int, kv_len: int) -> None:
     if isinstance(mask, LayerMask):
         if mask.shape[2] != q_len or mask.shape[3] != kv_len:
             raise ValueError(f"the model made a mask {list(mask.shape)} for {q_len} queries and {kv_len} keys")
-        return mask.keywords()
-    if not isinstance(mask, torch.Tensor) or mask.ndim != 4:
+    elif not isinstance(mask, torch.Tensor) or mask.ndim != 4:
         raise TypeError("a layer got an attention_mask that transformers did not make; it needs a 4D tensor")
-    return {"mask" if mask.dtype == torch.bool else "bias": mask[..., :kv_len]}
 
 
-AttentionInterface.register("rtc_attn", _attend)
-AttentionMaskInterface.register("rtc_attn", make_mask)
+transformers.AttentionInterface.register("rtc_attn", _attend)
+transformers.AttentionMaskInterface.register("rtc_attn", make_mask)

@@ -19,6 +19,14 @@ class Rule(NamedTuple):
     chunk: int | None = None
 
 
+class Prompt(NamedTuple):
+    """What a mask for several queries was made from, for `with_documents`."""
+
+    offset: Any  # the number of keys before the first query's own
+    padding: Any  # the 2D attention_mask
+    memo: dict[Any, Any]
+
+
 class LayerMask(NamedTuple):
     """What a layer gets in place of a dense mask. It is no tensor, so a model that computes with its mask fails."""
 
@@ -27,6 +35,7 @@ class LayerMask(NamedTuple):
     starts: Any = None  # [B], the first key that counts
     ends: Any = None  # [B], after the last one
     columns: Any = None  # from `starts` on: bool [B, 1, 1, Sk] for one query, or else the ranges of a ColumnMask
+    prompt: Prompt | None = None
 
     @property
     def ndim(self) -> int:
@@ -43,6 +52,24 @@ def make_mask(attention_mask: Any = None, **asked: Any) -> Any:
     """For `AttentionMaskInterface`. It reads the padding on the host only for several queries outside a graph."""
     if isinstance(attention_mask, LayerMask):  # `generate` makes the masks for a static cache ahead of the model
         return attention_mask
+    mask = _translated(attention_mask, asked)
+    if asked["q_length"] == 1:
+        return mask
+    prompt = Prompt(asked.get("q_offset", 0) - asked.get("kv_offset", 0), attention_mask, {})
+    if isinstance(mask, LayerMask):
+        return LayerMask(mask.shape, mask.rule, mask.starts, mask.ends, mask.columns, prompt)
+    if not is_tracing():
+        mask.rtc_attn_prompt = prompt  # which tells it from a mask of the user's
+    return mask
+
+
+def prompt_of(mask: Any) -> Prompt | None:
+    if isinstance(mask, LayerMask):
+        return mask.prompt
+    return None if is_tracing() else getattr(mask, "rtc_attn_prompt", None)
+
+
+def _translated(attention_mask: Any, asked: dict[str, Any]) -> Any:
     batch, q_len, kv_len = asked["batch_size"], asked["q_length"], asked["kv_length"]
     shape, first = (batch, 1, q_len, kv_len), asked.get("kv_offset", 0)
     end = asked.get("q_offset", 0) + q_len - first  # after the last query's own key; a tensor for a static cache
