@@ -213,7 +213,7 @@ class PagedKVCache:
         if given in FLOATS and given is not self._dtype and given.itemsize >= self._dtype.itemsize:
             raise TypeError(
                 f"{name} has the dtype {given}, and the cache took {self._dtype} from like; "
-                f'make it with dtype="{given}", or with dtype="{self._dtype}" to round'
+                f'give it another dtype, or dtype="{self._dtype}" to have {name} rounded'
             )
 
     def _empty(self, shape: tuple[int, ...], dtype: Dtype) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -53,7 +53,7 @@ class Pages:
 
     def plan(self, names: Sequence[Hashable], counts: Sequence[int], layer: int) -> Growth:
         holdings, spare, new_pages, copies = {}, reversed(self.unused), [], []
-        leavers: Counter[int] = Counter()  # so that the last user of a page keeps it
+        leavers: dict[int, int] = defaultdict(int)  # so that the last user of a page keeps it
 
         def take() -> int:
             new_pages.append(next(spare, -1))
@@ -70,8 +70,9 @@ class Pages:
                     leavers[row[at]] += 1
                     copies.append((row[at], take()))
                     row = (*row[:at], new_pages[-1], *row[at + 1 :])
-            lengths = (*lengths[:layer], stop, *lengths[layer + 1 :])
-            holdings[name] = Holding(row, lengths, max(longest, stop), layer if count else latest, forked_after)
+            grown = list(lengths)
+            grown[layer], longest = stop, stop if stop > longest else longest
+            holdings[name] = Holding(row, tuple(grown), longest, layer if count else latest, forked_after)
         if len(new_pages) > len(self.unused):
             raise MemoryError(
                 f"the cache is out of pages: these tokens need {len(new_pages)} more, and {len(self.unused)} of "

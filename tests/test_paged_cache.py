@@ -337,11 +337,12 @@ def test_a_page_is_not_reused_while_another_stream_reads_it(gpu):
     cache.append(["old"], ones, ones)
     cache.attend(["old"], q)  # compiles
     with writer.current(), reader.current():
-        outs = [cache.attend(["old"], q) for _ in range(30)]
+        for _ in range(30):
+            out = cache.attend(["old"], q)
         cache.free("old")
         with writer.stream if writer.is_cupy else writer.cuda.stream(writer.stream):
             cache.append(["new"], twos, twos)
-    assert (gpu.get(outs[-1]) == 1).all()
+    assert (gpu.get(out) == 1).all()
 
 
 @pytest.mark.parametrize(
