@@ -66,10 +66,10 @@ def _document_ids(prompt: Prompt | None, batch: int, q_len: int, device: Any, gi
     def describes_queries(x: Any) -> bool:  # and not those of another tower, or the axes of an image
         return isinstance(x, torch.Tensor) and x.ndim == 2 and x.shape[0] in (1, batch) and x.shape[1] == q_len
 
-    if describes_queries(indices):
+    if indices is not None and describes_queries(indices):
         return "seq_idx", (indices != indices.roll(1, -1)).to(device).expand(batch, -1).cumsum(-1)
     # As in transformers, positions say nothing beside padding, which repeats them, or beside a mask of the user's.
-    if describes_queries(positions) and prompt is not None:
+    if positions is not None and prompt is not None and describes_queries(positions):
         is_first = (positions == positions.amin(-1, keepdim=True)).to(device).expand(batch, -1)
         return "position_ids", (is_first if padding is None else is_first & padding.all().to(device)).cumsum(-1)
     return "", None

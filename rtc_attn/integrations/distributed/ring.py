@@ -55,7 +55,8 @@ class Ring:
 
     def _attend(self, shard: dict[str, Tensor], step: Step, sinks: Any, sm_margin: int = 0) -> Any:
         arrays = _cut(self._staying, "q", step.rows) | _cut(shard, "k", step.keys)
-        return attention(**arrays, **step.rules, **{"sm_margin": sm_margin} | self._keywords, sinks=sinks)
+        keywords: dict[str, Any] = {"sm_margin": sm_margin, **self._keywords}
+        return attention(**arrays, **step.rules, **keywords, sinks=sinks)
 
 
 def _cut(arrays: dict[str, Any], first: str, tokens: slice) -> dict[str, Any]:
