@@ -194,6 +194,23 @@ def decode(world):
         assert bits == bits[:1] * world.size
 
 
+def huge_logits(world):
+    """All keys have one logit, so a row gets the mean of the values that it sees, however many each rank holds."""
+    (exists, is_own), (q, k, v) = spread_tokens(world, 1), world.qkv(1, 70, 5)
+    bias = world.put(np.full(1, np.finfo(np.float32).min))
+    out = cp.sharded_paged_attention(world.put(q), *paged(world, is_own, k, v), bias=bias, out_dtype="fp32")
+    weights = exists[:, 0, 0] / np.maximum(exists[:, 0, 0].sum(1, keepdims=True), 1)
+    mean = np.einsum("bk,bkhd->bhd", weights, v.astype(np.float64)).repeat(HEADS // KV_HEADS, 1)
+    np.testing.assert_allclose(world.backend.get(out)[:, 0], mean, atol=1e-5)
+
+    length = 80 * world.size
+    q, k, v = world.qkv(length, length)
+    q[...] = k[...] = 1
+    out = cp.ring_attention(*world.shards(q, k, v), causal=True, scale=1e16, out_dtype="fp32")
+    means = (v.astype(np.float64).cumsum(1) / np.arange(1, length + 1)[:, None, None]).repeat(HEADS // KV_HEADS, 2)
+    np.testing.assert_allclose(world.backend.get(out), means[:, world.own(length)], atol=1e-5)
+
+
 def decode_keywords(world):
     (exists, is_own), (q, k, v) = spread_tokens(world, 3), world.qkv(3, 70, 5)
     tree, visible = np.array([[1, 0, 0], [1, 1, 0], [1, 0, 1]], bool), exists & causal_rule(3, 70)
@@ -449,7 +466,7 @@ def one_bad_rank_stops_all(world):
     layout(world)
 
 
-ON_ANY_DEVICE = [layout, prefill, decode, masked_prefill, rotated, flashmask]  # few kernels to compile
+ON_ANY_DEVICE = [layout, prefill, decode, huge_logits, masked_prefill, rotated, flashmask]  # few kernels to compile
 ON_THE_CPU = [
     *(prefill_keywords, decode_keywords, scales_travel_with_their_shards, causal_work_is_even_and_overlaps_transfers),
     *(both_ways_of_sending, subgroups, bad_input, one_bad_rank_stops_all),

@@ -12,9 +12,11 @@ from torch import Tensor
 from rtc_attn.dtypes import FLOATS, Dtype, find_dtype
 from rtc_attn.ops.arguments import Arguments
 from rtc_attn.ops.intake import LISTS, locate
+from rtc_attn.ops.keywords import DENOMINATORS
 from rtc_attn.runtime.arrays import view_of
 
-AS_STATE: dict[str, Any] = {"out_dtype": "fp32", "return_lse": True}  # for a part, so that only the whole is rounded
+# For a part, so that only the whole is rounded.
+AS_STATE: dict[str, Any] = {"out_dtype": "fp32", "return_lse": DENOMINATORS}
 
 
 def check_tensor(name: str, x: object, beside: Tensor | None = None) -> Tensor:

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rtc_attn import merge_states, mla_attention, paged_attention
+from rtc_attn import mla_attention, paged_attention
 from rtc_attn.integrations.distributed.arguments import AS_STATE, as_tensor, check_tensor, destination, refuse
 from rtc_attn.integrations.distributed.ranks import Ranks
 from rtc_attn.ops.arguments import check_flag
+from rtc_attn.ops.merge_states import merge_partial_states
 
 REFUSED = ("window", "chunk", "alibi_slopes", "variant", "out_scale")
 
@@ -71,14 +72,15 @@ def _decode(
         is_packed = keywords.get("cu_seqlens_q") is not None
         rules = _rules(queries[0], is_packed, check_flag("causal", causal), tree_mask, holds_new)
         sinks = None if sinks is None else _counted_once(sinks, ranks.rank, queries[0])
-        part, part_lse = attend(q, *cache, sinks=sinks, **rules, **keywords, **AS_STATE)
+        part, denominators = attend(q, *cache, sinks=sinks, **rules, **keywords, **AS_STATE)
         out, return_lse = destination(tuple(part.shape), queries, out, out_dtype), check_flag("return_lse", return_lse)
         terms.update(out=list(out.shape))
 
     # One collective for both. Every rank then merges the same states in the same order.
-    states = ranks.gather(torch.cat([part.flatten(), part_lse.flatten()]))
-    parts, lses = states.split([part.numel(), part_lse.numel()], 1)
-    merged, lse = merge_states(parts.unflatten(1, part.shape), lses.unflatten(1, part_lse.shape))
+    states = ranks.gather(torch.cat([part.flatten(), denominators.flatten().view(part.dtype)]))
+    parts, rest = states.tensor_split([part.numel()], 1)
+    all_denominators = rest.view(denominators.dtype).unflatten(1, denominators.shape)
+    merged, lse = merge_partial_states(parts.unflatten(1, part.shape), all_denominators, is_final=True)
     out.copy_(merged)
     return (out, lse) if return_lse else out
 

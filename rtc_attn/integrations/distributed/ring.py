@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rtc_attn import ColumnMask, attention, merge_states
+from rtc_attn import ColumnMask, attention
 from rtc_attn.integrations.distributed.arguments import AS_STATE, as_tensor, check_tensor
 from rtc_attn.integrations.distributed.ranks import Ranks
+from rtc_attn.ops.merge_states import merge_partial_states
 
 ALL = slice(None)
 
@@ -47,10 +48,11 @@ class Ring:
         """The fp32 (out, lse). `plan(t)` is the step for the keys of t ranks back. That of 0 has all rows."""
         shards = ranks.circulate(self.travelling)
         margins = [ranks.sms_for_transfers] * (ranks.size - 1) + [0]  # nothing travels beside the last step
-        out, lse = self._attend(next(shards), plan(0), self._sinks, margins[0])
+        out, denominators = self._attend(next(shards), plan(0), self._sinks, margins[0])
         for turn, shard in enumerate(shards, 1):
             step = plan(turn)
-            out, lse = _merged(out, lse, step.rows, *self._attend(shard, step, None, margins[turn]))
+            out, denominators = _merged(out, denominators, step.rows, self._attend(shard, step, None, margins[turn]))
+        _, lse = merge_partial_states([out[..., :1]], [denominators], is_final=True)
         return out, lse
 
     def _attend(self, shard: dict[str, Tensor], step: Step, sinks: Any, sm_margin: int = 0) -> Any:
@@ -68,9 +70,9 @@ def _cut(arrays: dict[str, Any], first: str, tokens: slice) -> dict[str, Any]:
     return {name: x[:, tokens] if has_tokens(x) else x for name, x in arrays.items()}
 
 
-def _merged(out: Tensor, lse: Tensor, rows: slice, part: Tensor, part_lse: Tensor) -> tuple[Tensor, Tensor]:
-    merged = merge_states((out[:, rows], part), (lse[:, rows], part_lse))
+def _merged(out: Tensor, denominators: Tensor, rows: slice, part: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    merged = merge_partial_states((out[:, rows], part[0]), (denominators[:, rows], part[1]), is_final=False)
     if rows == ALL:
         return merged
-    out[:, rows], lse[:, rows] = merged
-    return out, lse
+    out[:, rows], denominators[:, rows] = merged
+    return out, denominators
