@@ -54,10 +54,11 @@ def test_values_are_divided_by_their_scale(backend, dtype, shape):
 
 def test_hnd_offset_bytes_and_a_list_of_slots(backend):
     caches = [np.ascontiguousarray(c.swapaxes(1, 2)) for c in blank(np.uint8)]
-    k, _ = append(backend, tokens(np.float32), caches, SLOTS.tolist(), layout="HND", kv_format="uint8_offset")
+    keywords = {"layout": "HND", "kv_format": "uint8_offset", "v_scale": 1.0}
+    k, _ = append(backend, tokens(np.float32), caches, SLOTS.tolist(), k_scale=1.0, **keywords)
     rows = oracle.rounded(tokens(np.float32)[0], INT8).astype(int) + 128
     assert_same_bits(k.swapaxes(1, 2), with_rows(blank(np.uint8)[0], rows))
-    again, _ = append(backend, [rows.astype(np.uint8), tokens()[1]], caches, layout="HND", kv_format="uint8_offset")
+    again, _ = append(backend, [rows.astype(np.uint8), tokens()[1]], caches, **keywords)
     assert_same_bits(again, k)
 
 
@@ -97,7 +98,7 @@ def test_a_page_stride_of_two_to_the_thirty(backend):
         backend.write(memory, page * 2**30, np.zeros(1024, np.uint8))
     k_cache, v_cache = (backend.view(memory, start, shape, strides, INT8) for start in (0, 512))
     row = np.arange(32).reshape(1, 1, 32).astype(BF16)
-    append_kv(backend.put(row), backend.put(-row), k_cache, v_cache, [4 * 16])
+    append_kv(backend.put(row), backend.put(-row), k_cache, v_cache, [4 * 16], k_scale=1.0, v_scale=1.0)
     pages = [backend.get(backend.view(memory, page * 2**30, (2, 16, 32), (512, 32, 1), INT8)) for page in range(5)]
     assert not np.any(pages[:4])
     np.testing.assert_array_equal(pages[4][:, 0], [row[0, 0].astype(int), -row[0, 0].astype(int)])

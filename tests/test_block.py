@@ -271,7 +271,7 @@ def zeros(*shape, dtype=BF16):
         ({"kv_dtype": INT8}, {"v_scale": None}, "v_scale was left out"),
         ({"kv_dtype": INT8}, {"k_scale": 0.0}, "k_scale is 0.0"),
         ({"kv_dtype": INT8}, {"k_scale": zeros(18, 16, 2, 1, dtype=np.float32)}, "k_scale varies with the token"),
-        ({"kv_dtype": INT8}, {"dynamic_scales": True}, r"k_scale has the shape \[2\]; it needs \[3, 2\]"),
+        ({"kv_dtype": INT8}, {"dynamic_scales": True}, r"k_scale has the shape \[2\]; it needs \[18, 16, 2, 1\]"),
         ({"kv_dtype": INT8, "dynamic": True}, {"v_scale": [[1.0, 1.0]] * 3}, "v_scale is read-only, or a Python list"),
         ({"kv_dtype": UINT8}, {"kv_format": None}, "k_cache is uint8"),
         ({}, {"k_scale": 0.5}, "k_scale was given and the cache is bf16"),

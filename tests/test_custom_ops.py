@@ -1,6 +1,8 @@
 """The public calls inside torch.compile(fullgraph=True), against the same calls outside it."""
 
 import functools
+import subprocess
+import sys
 
 import pytest
 
@@ -154,6 +156,19 @@ def test_one_graph_plans_for_batches_that_are_cut_in_different_ways(place, mla, 
     with torch.compiler.set_stance("fail_on_recompile"):
         for batch in (2, 16, 33, 128, 132, 500):
             assert_same(compiled, step, lengths(batch))
+
+
+@pytest.mark.parametrize(
+    "imports", ["import torch; from rtc_attn import quantize", "from rtc_attn import quantize; import torch"]
+)
+def test_tracing_does_not_walk_the_imported_modules(imports):
+    """Any import during that walk would end it with "dictionary changed size during iteration"."""
+    program = f"""{imports}
+with torch.no_grad():
+    traced = torch._dynamo.explain(lambda x: quantize(x)[1])(torch.ones(4, requires_grad=True))
+walked = [guard.name for guard in traced.out_guards if ".modules" in guard.name]
+print(traced.graph_count, traced.graph_break_count, walked)"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1 0 []\n"
 
 
 @pytest.mark.parametrize("make", STEPS)

@@ -84,7 +84,8 @@ struct TileScores {
       update([&](float x, int, int) { return small(x); });
   }
 
-  RTC_FN void apply_variant(const VariantValues& values) const {
+  // By value, or an expression with branches works out a parameter's inverse again for every score.
+  RTC_FN void apply_variant(const VariantValues values) const {
     const auto heads = per_query([](const Query& query) { return query.head; });
     const auto positions = per_query([](const Query& query) { return query.position; });
     const int sequence = task.sequence;

@@ -149,7 +149,9 @@ class Torch(Library):
 
 
 def refuse_gradient(name: str, tensor: Any) -> None:
-    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+    import torch
+
+    if tensor.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(
             f"{name} requires a gradient, and rtc-attn has no backward pass; use torch.no_grad() or .detach()"
         )
@@ -163,10 +165,26 @@ def _refuse_negative_bit(name: str, tensor: Any) -> None:
         )
 
 
-def is_traced() -> bool:
-    """Whether torch.compile is reading this code, with tensors that have no memory and may have symbolic sizes."""
-    compiler = sys.modules.get("torch.compiler")
-    return compiler is not None and compiler.is_dynamo_compiling()
+def _is_torch_imported() -> bool:
+    return "torch.compiler" in sys.modules
+
+
+# As torch.compiler.assume_constant_result does. A trace would walk sys.modules, and fail if an import changed that.
+_is_torch_imported._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _is_traced() -> bool:
+    if not _is_torch_imported():
+        return False
+    import torch
+
+    return bool(torch.compiler.is_dynamo_compiling())
+
+
+# Whether torch.compile is reading this code, with tensors that have no memory and may have symbolic sizes.
+is_traced: Callable[[], bool] = (
+    sys.modules["torch.compiler"].is_dynamo_compiling if _is_torch_imported() else _is_traced
+)
 
 
 class Cupy(Library):
