@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import numbers
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -82,8 +83,7 @@ class PagedKVCache:
         self._pages = Pages(pages, block_size, layers)
         self._uploads: dict[Callable[..., ArrayLike], tuple[object, Any]] = {}
         self._order = StreamOrder(self._library, self._device) if self._gpu else None
-        sample = self._layers[0]["k_cache"]
-        self._array_type, self._implied_dtype = type(sample), sample.dtype if dtype is None else None
+        self._implied_dtype = self._layers[0]["k_cache"].dtype if dtype is None else None
 
     @property
     def lengths(self) -> dict[Hashable, int]:
@@ -113,8 +113,6 @@ class PagedKVCache:
         for name, array in (("k", k), ("v", v)):
             if _shape(name, array) != (needed := (*leading, *self._tokens[name])):
                 raise ValueError(f"{name} has the shape {list(array.shape)}; it needs {list(needed)} for this cache")
-            if type(array) is not self._array_type:
-                self._check_stream(name, array)
             if self._implied_dtype is not None and array.dtype is not self._implied_dtype:
                 self._check_not_rounded(name, array)
 
@@ -156,8 +154,6 @@ class PagedKVCache:
         if lengths != [held.longest for held in holdings] or any(map(operator.lt, lengths, each)):
             for name, held, count in zip(sequences, holdings, each, strict=True):
                 _check_appended(name, held, layer, count, keywords)
-        if type(q) is not self._array_type:
-            self._check_stream("q", q)
         given = {
             "block_table": self._on_device(_table, [held.pages for held in holdings]),
             "seq_lens": self._on_device(np.asarray, lengths),
@@ -199,15 +195,6 @@ class PagedKVCache:
                 self._uploads.clear()
         return self._layers[layer]
 
-    def _check_stream(self, name: str, array: Any) -> None:
-        """A call runs on the stream of its array's library, and the tables come on that of the cache's."""
-        library, device = locate(name, array)[:2]
-        if self._order and device == self._device and library.for_results(device).stream(device) != self._order.handle:
-            raise ValueError(
-                f"{name} is of another library than the cache, and their current streams differ; "
-                f"make the cache with like={name}, or use one stream in both"
-            )
-
     def _check_not_rounded(self, name: str, array: Any) -> None:
         given = view_of(name, locate(name, array)).dtype
         if given in FLOATS and given is not self._dtype and given.itemsize >= self._dtype.itemsize:
@@ -239,11 +226,14 @@ def _names(sequences: Sequence[Hashable]) -> Sequence[Hashable]:
 def _check_name(name: object) -> None:
     """As keys of a dict, two equal tensors would be two sequences, and True, 1 and 1.0 would be one."""
     is_integer = isinstance(name, numbers.Integral) and not isinstance(name, bool)
+    is_fraction = isinstance(name, float) and math.isfinite(name) and not name.is_integer()  # which equals no integer
     if isinstance(name, tuple | frozenset):
         for part in name:
             _check_name(part)
-    elif isinstance(name, bool | np.bool_ | numbers.Number) and not is_integer:
-        raise TypeError(f"a name is or holds {name!r}; a number in a name needs to be an integer")
+    elif isinstance(name, bool | np.bool_ | numbers.Number) and not (is_integer or is_fraction):
+        raise TypeError(
+            f"a name is or holds {name!r}; a number in a name needs to be an integer, or a float that is not whole"
+        )
     elif not isinstance(name, Hashable) or not isinstance(name == name, bool | np.bool_):
         raise TypeError(
             f"a name is or holds a {type(name).__name__}, which does not hash by its value; "

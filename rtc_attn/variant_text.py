@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from typing import NamedTuple, NoReturn
+from typing import Literal, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -33,6 +33,10 @@ _COMPARISONS = ("==", "!=", "not_eq", "<", "<=", ">", ">=")
 _ARITHMETIC = ("<<", ">>", "+", "-", "*", "/", "%")
 _LEVELS = (("?", ":"), _LOGIC, _BITWISE, _COMPARISONS, ("<<", ">>"), ("+", "-"), ("*", "/", "%"))  # loosest first
 _OPERATORS = {*itertools.chain(*_LEVELS), ",", "!", "not", "~", "compl"}
+
+_ANY_TYPE_FUNCTIONS = ("abs", "min", "max", "clamp")
+_MATH = ("exp", "exp2", "log", "log2", "sigmoid", "tanh", "sqrt", "pow", "sin", "cos")
+_FLOAT_FUNCTIONS = {"float", *_MATH, *(f"{name}f" for name in _MATH)}
 
 _PYTHON = {
     "//": "starts a comment in C++; write a / b for ints, floorf(a / b) for floats, or /* a comment */",
@@ -59,6 +63,7 @@ class _Item(NamedTuple):
 
 
 _Items = tuple[_Item, ...]
+_Use = Literal["condition", "float"] | None  # what becomes of a value: only its truth counts, or it joins floats
 
 
 @functools.lru_cache(256)  # for `with_values`
@@ -66,14 +71,13 @@ def check_text(code: VariantCode) -> None:
     kinds = dict.fromkeys(INPUTS, "int") | {"score": "float", "inf": "float"} | code.kinds()
     for name, text in (("score", code.score), ("keep", code.keep)):
         if text is not None:
-            reader = _Reader(name, kinds, {name for name, _ in code.scalars})
-            reader.check(reader.items(text), is_condition=name == "keep")
+            reader = _Reader(name, kinds)
+            reader.check(reader.items(text), "condition" if name == "keep" else "float")
 
 
 class _Reader(NamedTuple):
     name: str
     kinds: dict[str, str]  # "float", "int" or "bool", for each name in scope
-    scalars: set[str]
 
     def refuse(self, part: str | _Items, why: str) -> NoReturn:
         raise ValueError(f'{self.name} has "{part if isinstance(part, str) else _shown(part)}", which {why}')
@@ -95,8 +99,7 @@ class _Reader(NamedTuple):
                 open_brackets[-1][1].append(_Item(token))
         return tuple(open_brackets[0][1])
 
-    def check(self, items: _Items, is_condition: bool = False) -> None:
-        """`is_condition` says that only the truth of the value counts."""
+    def check(self, items: _Items, use: _Use = None) -> None:
         for token, _ in items:
             if token in _OUTSIDE_BODIES and token not in self.kinds:
                 self.refuse(token, _OUTSIDE_BODIES[token])
@@ -104,30 +107,43 @@ class _Reader(NamedTuple):
                 self.refuse(items, "drops all before the comma in C++; write a[i][j] to index, and a && b for both")
         parts, operators = _loosest(items)
         if not operators:
-            return self._check_operand(items, is_condition)
+            return self._check_operand(items, use)
         if operators[0] not in (*_LOGIC, "?", ":") and any(part[0].token == "not" for part in parts[:-1]):
             self.refuse(items, "negates only the first operand in C++; write !(a == b)")
         if operators[0] in _COMPARISONS:
             self._check_comparison(items, parts)
         if operators[0] in _BITWISE:
             self._check_bitwise(items, parts, operators)
-        if {"and", "or"} & {*operators} and not is_condition and not all(map(self._is_bool, parts)):
+        if {"and", "or"} & {*operators} and use != "condition" and not all(map(self._is_bool, parts)):
             self.refuse(items, "gives 0 or 1 in C++, and not an operand; write c ? a : b, or && and || for 0 or 1")
+        if operators[0] in ("+", "-", "*", "/"):
+            use = "float" if use == "float" or self._is_float(items) else None
+            self._check_division(items, parts, operators, use)
+        elif operators[0] != "?":
+            use = "condition" if operators[0] in _LOGIC else None
+        for part, after in itertools.zip_longest(parts, operators):
+            self.check(part, "condition" if after == "?" else use)
+
+    def _check_division(self, items: _Items, parts: list[_Items], operators: list[str], use: _Use) -> None:
         if operators[0] == "/" and self._loses_fraction(*parts[:2]):
             self.refuse(items, "divides ints, and so drops the fraction in C++; write 1.0f / n")
-        for part, after in itertools.zip_longest(parts, operators):
-            self.check(part, operators[0] in _LOGIC or after == "?" or (is_condition and operators[0] == "?"))
+        ints = len(list(itertools.takewhile(self._is_int, parts)))
+        if use == "float" and "/" in operators[: max(ints - 1, 0)] and "%" not in operators:
+            self.refuse(items, "divides ints, and so drops the fraction in C++; write float(a) / b, or int(a / b)")
 
-    def _check_operand(self, items: _Items, is_condition: bool) -> None:
+    def _check_operand(self, items: _Items, use: _Use) -> None:
         for at, (token, inside) in enumerate(items):
             follows_operand = at > 0 and items[at - 1].token not in _OPERATORS
             if token == "~" and self._is_bool(items[at + 1 :]):
                 self.refuse(items, "is always true in C++, where ~ flips all bits of an int; write !a")
             if token == "(" and follows_operand:
+                function = items[at - 1].token
+                takes_floats = function in _FLOAT_FUNCTIONS or (function in _ANY_TYPE_FUNCTIONS and use == "float")
                 for argument in _split(inside, (",",))[0]:
-                    self.check(argument)
+                    self.check(argument, "float" if takes_floats else None)
             elif token == "(":
-                self.check(inside, items[at - 1].token in ("!", "not") if at else is_condition)
+                before = items[at - 1].token if at else "+"
+                self.check(inside, "condition" if before in ("!", "not") else use if before in ("+", "-") else None)
             elif token == "[" and follows_operand:
                 if re.fullmatch(r"- [1-9]\d*", _shown(inside)):
                     self.refuse(items, "reads element 0, since an index is clamped; write a[size - 1]")
@@ -147,11 +163,17 @@ class _Reader(NamedTuple):
             self.refuse(items, "compares first in C++, and last in Python; write (a & b) == c, or a < b && c < d")
         for (left, right), operator in zip(itertools.pairwise(parts), operators, strict=True):
             beside = left[-1].token, next((token for token, _ in right if token not in _OPERATORS), "")
-            if operator == "^" and any(re.fullmatch(r"[\d.]+f?", x) or self._is_number(x) for x in beside):
+            if operator == "^" and any(x == "2" or self._is_float((_Item(x),)) for x in beside):
                 self.refuse(items, "is no power in C++; write powf(a, b) or a * a, or a xor b for the bits")
 
-    def _is_number(self, name: str) -> bool:
-        return name in self.scalars and self.kinds[name] != "bool"
+    def _is_float(self, items: _Items) -> bool:
+        """Whether some operand of this arithmetic is plainly one."""
+        return any(
+            self._is_float(inside) and before in _OPERATORS
+            if token == "("
+            else self.kinds.get(token) == "float" or token in _FLOAT_FUNCTIONS or _DOUBLE.match(token)
+            for before, (token, inside) in zip(("+", *(item.token for item in items)), items, strict=False)
+        )
 
     def _kind(self, items: _Items) -> str | None:
         """That of a name or an array's element."""
@@ -170,7 +192,7 @@ class _Reader(NamedTuple):
         return all(
             self._is_int(inside)
             if token == "("
-            else token in (*_ARITHMETIC, "[", ",", "abs", "min", "max", "clamp")
+            else token in (*_ARITHMETIC, "[", ",", *_ANY_TYPE_FUNCTIONS)
             or self.kinds.get(token) == "int"
             or _INTEGER.fullmatch(token)
             for token, inside in items

@@ -1,6 +1,7 @@
 """What we hand the CUDA driver, read by a stand-in that is compiled against NVIDIA's own cuda.h."""
 
 import ctypes
+import importlib
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -104,7 +105,7 @@ def chip(library, monkeypatch):
     monkeypatch.setattr("cupy.cuda.runtime.setDevice", lambda index: set_variable(library, "has_context", 1))
     monkeypatch.setattr("cupy.cuda.driver.launchKernel", lambda *arguments: seen.plain_launches.append(arguments))
     monkeypatch.setattr("cupy.RawModule", module)
-    monkeypatch.setattr(sys.modules["cli.info"], "gpu", CupyGpu)
+    monkeypatch.setattr(importlib.import_module("cli.info"), "gpu", CupyGpu)
     monkeypatch.delenv("RTC_ATTN_WARP_LEVEL", raising=False)
     monkeypatch.delenv("RTC_ATTN_NO_PDL", raising=False)
     seen.compiler = needs_compiler(TARGETS["sm_90a"])

@@ -2,6 +2,8 @@
 
 import gc
 import itertools
+import multiprocessing
+import os
 import time
 import weakref
 
@@ -95,6 +97,25 @@ def test_a_call_on_two_libraries_arrays_takes_its_place_in_both_streams(emulated
     del scale
     assert emulated.gpu.waits == ([(7, 9, 0), (9, 7, 1)] if stream == 9 else [])
     assert alive(used) == [stream == 9]
+
+
+def test_a_capture_of_only_the_other_librarys_stream_is_refused(emulated, monkeypatch):
+    monkeypatch.setitem(LIBRARIES, OtherArray, emulator.Library())
+    LIBRARIES[OtherArray].current_stream, emulated.gpu.is_capturing = 9, lambda stream: stream == 9
+    with pytest.raises(RuntimeError, match="make the captured stream current in both libraries"):
+        dequantize(emulated.put(np.ones(4, np.int8)), OtherArray(np.ones(1, np.float32), emulated.gpu.index))
+    assert emulated.gpu.waits == emulated.gpu.launched == []
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_leaves_the_signals_alone(emulated):
+    dequantize(emulated.put(np.ones(4, np.int8)), Relabelled(np.ones(1, np.float32), (dlpack.CUDA, emulated.gpu.index)))
+    parent = os.getpid()
+    emulated.gpu.signals[0].is_set = lambda: os.getpid() != parent and os._exit(1)
+    child = multiprocessing.get_context("fork").Process(target=gc.collect)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
 
 
 def test_a_mask_has_a_copy_for_each_stream(emulated, monkeypatch):

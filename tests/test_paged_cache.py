@@ -238,8 +238,8 @@ def test_a_fork_between_layers_needs_the_rest_of_its_step(unemulated):
 
 def test_a_name_is_the_same_only_as_itself():
     torch, checked = Torch("cpu").torch, Checked(make_backend("reference"))
-    good = [0, 1, np.int64(2), "1", b"1", None, (1, ("a", 2)), frozenset([1]), object()]
-    checked.append(good, [1] * 8 + [0])
+    good = [0, 1, np.int64(2), "1", b"1", None, (1, ("a", 2)), frozenset([1]), ("a", 0.7), object()]
+    checked.append(good, [1] * 8 + [0, 0])
     cache, before, x = checked.cache, checked.cache.lengths, checked.normal(1, KV_HEADS, DIM)
     arrays = [torch.tensor(1), torch.arange(2), np.array(1), [1], ("a", torch.tensor(1)), frozenset([torch.tensor(1)])]
     for name in (*arrays, True, np.False_, 1.0, np.float32(1), float("nan"), (1.0, ("a", 2))):
@@ -316,7 +316,7 @@ def test_a_call_on_another_stream_waits_for_the_one_before(monkeypatch):
         assert checked.cache._uploads[_table][1] is not table
 
 
-def test_an_array_of_another_library_needs_the_same_stream(monkeypatch):
+def test_an_array_of_another_library_is_ordered_with_the_caches_stream(monkeypatch):
     class Foreign(emulator.DeviceArray):
         pass
 
@@ -324,10 +324,11 @@ def test_an_array_of_another_library_needs_the_same_stream(monkeypatch):
     monkeypatch.setitem(LIBRARIES, Foreign, library)
     x, q = (Foreign(checked.normal(1, heads, DIM), checked.backend.gpu.index) for heads in (KV_HEADS, HEADS))
     checked.cache.append([0], x, x)
-    monkeypatch.setattr(library, "stream", lambda device: 7)
+    monkeypatch.setattr(library, "stream", lambda device: 9)
     for call in (lambda: checked.cache.append([0], x, x), lambda: checked.cache.attend([0], q)):
-        with pytest.raises(ValueError, match="their current streams differ"):
-            call()
+        checked.backend.gpu.waits.clear()
+        call()
+        assert [wait[:2] for wait in checked.backend.gpu.waits] == [(9, 7), (7, 9)]
 
 
 def test_a_page_is_not_reused_while_another_stream_reads_it(gpu):

@@ -3,7 +3,20 @@
 import numpy as np
 import pytest
 
-from rtc_attn import ColumnMask, apply_rope, attention, dequantize, paged_attention, quantize
+from rtc_attn import (
+    ColumnMask,
+    append_kv,
+    append_mla_kv,
+    apply_rope,
+    attention,
+    block_attention,
+    copy_kv,
+    dequantize,
+    gather_kv,
+    paged_attention,
+    quantize,
+)
+from rtc_attn.compat.flash_attn import flash_attn_with_kvcache
 from tests import plain_rope
 from tests.backends import Torch
 from tests.oracle import assert_same_bits
@@ -31,6 +44,12 @@ def test_a_bad_option_is_refused_after_an_equal_valid_one(name, valid, equal):
         with pytest.raises(TypeError, match=name):
             attention(q, q, q, **{name: equal})
         attention(q, q, q, **{name: valid})
+
+
+def test_an_array_for_a_window_is_refused_by_name():
+    q = normal(1, 4, 2, 8)
+    with pytest.raises(TypeError, match="window is array"):
+        attention(q, q, q, window=np.array([2, 0]))
 
 
 def test_the_same_holds_for_an_axis():
@@ -95,3 +114,39 @@ def test_out_must_not_overlap_the_first_array_in_any_other_way(backend):
     with pytest.raises(ValueError, match="out overlaps k_cache"):
         paged_attention(apart[:, 0], x, apart, [[0], [1]], [3, 3], out=x[:, 5])
     assert_same_bits(backend.get(x), before)
+
+
+def test_two_arrays_that_a_call_writes_must_not_be_one(backend):
+    k, v, qkv = backend.put((normal(1, 2, 64), -normal(1, 2, 64), normal(1, 12 * 64)))
+    cache, other = backend.put(tuple(np.zeros((2, 1, 16, 2, 64), np.int8)))
+    scales, more = backend.put(tuple(np.zeros((2, 1, 16, 2, 1), np.float32)))
+    for append in (
+        lambda *caches, **found: append_kv(k, v, *caches, [0], dynamic_scales=True, **found),
+        lambda *caches, **found: block_attention(qkv, *caches, [[0]], [1], dynamic_scales=True, **found),
+    ):
+        with pytest.raises(ValueError, match="v_cache overlaps k_cache; it needs memory of its own"):
+            append(cache, cache, k_scale=scales, v_scale=more)
+        with pytest.raises(ValueError, match="v_scale overlaps k_scale"):
+            append(cache, other, k_scale=scales, v_scale=scales)
+    with pytest.raises(ValueError, match=r"k_scale\[1\] overlaps k_scale\[0\]"):
+        append_mla_kv((k, v), (cache, other), [0], v_dim=64, k_scale=(scales, scales), dynamic_scales=True)
+    assert not any(backend.get(x).any() for x in (cache, other, scales, more))
+    append_kv(k, k, cache, cache, [0], k_scale=scales, v_scale=scales, dynamic_scales=True)  # one array, written twice
+    assert backend.get(cache)[0, 0].any()
+
+
+def test_flash_attentions_caches_must_not_be_one_either():
+    q, cache = normal(1, 1, 2, 64), normal(1, 16, 2, 64)
+    with pytest.raises(ValueError, match="v_cache overlaps k_cache"):
+        flash_attn_with_kvcache(q, cache, cache, k=q, v=-q, cache_seqlens=3)
+
+
+def test_two_tokens_in_one_slot_are_named(backend, monkeypatch):
+    monkeypatch.setenv("RTC_ATTN_CHECK", "1")
+    k, caches = backend.put(normal(4, 2, 64)), backend.put(tuple(normal(2, 1, 16, 2, 64)))
+    with pytest.raises(ValueError, match=r"slots\[1\] and slots\[3\] are both 5"):
+        append_kv(k, k, *caches, [-1, 5, -1, 5])
+    with pytest.raises(ValueError, match=r"destinations\[0\] and destinations\[2\] are both 5"):
+        copy_kv(*caches, [0, 0, 1], [5, 6, 5])
+    copy_kv(*caches, [0, 0, -1], [5, 6, 5])
+    assert_same_bits(backend.get(gather_kv(*caches, [5, 6, 6])[0]), backend.get(caches[0])[0, [0, 0, 0]])

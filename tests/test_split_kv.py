@@ -8,6 +8,7 @@ import pytest
 
 from rtc_attn import attention, mla_attention, paged_attention, sparse_mla_attention
 from rtc_attn.compat.paddle import block_multihead_attention
+from rtc_attn.experimental import Variant
 from rtc_attn.ops.keywords import DENOMINATORS
 from rtc_attn.ops.merge_states import merge_partial_states
 from tests import oracle
@@ -68,6 +69,16 @@ def test_a_huge_bias_in_mla(backend, heads, num_splits, bias):
     keywords = {"bias": np.full(KEYS, bias, np.float32), "scale": 0.1, "out_dtype": "fp32", "num_splits": num_splits}
     assert_is_the_mean(
         backend.call(mla_attention, np.zeros((1, heads, 576), BF16), *paged(kv, 64), **keywords), kv[:, :512]
+    )
+
+
+@splits
+@pytest.mark.parametrize("q_len", [1, 80], ids=["decode", "prefill"])
+def test_a_variant_that_masks_with_the_most_negative_float(device, q_len, num_splits):
+    q, v = np.zeros((1, q_len, 2, 64), BF16), rising_values(2, 64)
+    keys, variant = np.concatenate([v[:300], v])[None], Variant(score="low", keep="k_pos >= 300", low=LOWEST)
+    assert_is_the_mean(
+        device.call(attention, q, keys, keys, variant=variant, num_splits=num_splits, out_dtype="fp32"), v
     )
 
 

@@ -36,7 +36,7 @@ AMBIGUOUS = [
     ("score ** 2", "powf(a, b)"),
     ("score - (q_pos - k_pos) ^ 2", "powf(a, b)"),
     ("score * (2^-head)", "powf(a, b)"),
-    ("head ^ n", "a xor b"),
+    ("head ^ w", "a xor b"),
     ("score if k_pos < n else -inf", "c ? a : b"),
     ("not q_pos == k_pos", "!(a == b)"),
     ("on && not k_pos % n", "!(a == b)"),
@@ -62,6 +62,10 @@ AMBIGUOUS = [
     ("round(k_pos / w)", "rintf"),
     ("score * (1 / n)", "1.0f / n"),
     ("3 / 4 * score", "1.0f / n"),
+    ("score - exp2(-8 * (head + 1) / n) * (q_pos - k_pos)", "float(a) / b"),
+    ("score * (2 / n)", "float(a) / b"),
+    ("q_pos / n * 0.5f > w", "float(a) / b"),
+    ("score + (on ? max(-(q_pos / 4), 0) : 0)", "float(a) / b"),
     ("score + 1 / (1 + abs(q_pos - doc[k_pos]))", "1.0f / n"),
     ("w == 0.1", "0.1f"),
     ("-1e-1 < gain[head]", "1e-1f"),
@@ -69,7 +73,10 @@ AMBIGUOUS = [
 PLAIN = [
     "(q_pos - k_pos) % n == 0",
     "q_pos / n == k_pos / n",
-    "score + q_pos / 4 + 1024 / n + 8 / 2 + score * 1 / 2 + 1 / w + 1 / float(n) + 1 / gain[0] + score / 2.5e1f",
+    "score + int(q_pos / 4 + 1024 / n + 8 / 2) + gain[k_pos / n] * (q_pos / n % 2 + (head / 2 == 1))",
+    "(q_pos ^ 1) == k_pos || (head ^ n)",
+    "[&] { constexpr float third = 1.0f / 3; return score * third; }()",
+    "score * 1 / 2 + 1 / w + 1 / float(n) + 1 / gain[0] + score / 2.5e1f",
     "k_pos < n ? score : q_pos < n ? 0 : -inf",
     "0 <= q_pos - k_pos && q_pos - k_pos < n",
     "k_pos < n or k_pos % n > 0 and not on",
@@ -111,7 +118,9 @@ def test_plain_cpp_is_taken_and_builds():
     assert compiled(specs_of(every, "sm_80")[0]).code
 
 
-@pytest.mark.parametrize("text", ["(score", "score)", "score +", "~", "a ^", "/ 2", "1 / 0", "()", "? :", "not", "'"])
+@pytest.mark.parametrize(
+    "text", ["(score", "score)", "score +", "~", "a ^", "/ 2", "f(1 / 0)", "()", "? :", "not", "'"]
+)
 def test_other_mistakes_are_left_to_the_compiler(text):
     assert Variant(text)._code.score == text
 

@@ -98,7 +98,11 @@ struct QueryBlock {
 #pragma unroll
     for (int c = 0; c < kCols; ++c) is_large |= Softmax::is_large(peak[c]) && !softmax.is_ignored(c);
     if (warp_any(is_large)) apply_unit(s);
-    return softmax.prepare(peak, slack);
+    const Rescale<WideMma> rescale = softmax.prepare(peak, slack);
+    if constexpr (variant::kExists)  // a row's first key may yet have such a mask, which only logit_of converts
+#pragma unroll
+      for (int c = 0; c < kCols; ++c) softmax.has_large_reference |= softmax.reference[c] == Softmax::kLowest;
+    return rescale;
   }
 
   // A variant may mask with the most negative float, as a bias may.

@@ -15,6 +15,7 @@ from rtc_attn.ops import attention, paged_attention
 from rtc_attn.ops.arguments import Arguments, check_flag, check_shape, check_writable
 from rtc_attn.ops.keywords import holder_of
 from rtc_attn.ops.operation import Operation
+from rtc_attn.ops.overlap import apart_sides
 from rtc_attn.ops.tokens import check_rotation, tokens_of, with_token_axis
 from rtc_attn.problems import MAX_LENGTH, Attention, Batch, ExtendCache, NewKeys, Rotation
 from rtc_attn.reference import extension, rope, sequences
@@ -30,7 +31,7 @@ def _check(
     args: Arguments, has_one_length: bool, rotary_interleaved: object, packed_q_len: int | None, **keywords: Any
 ) -> ExtendCache[View]:
     """`has_one_length` tells that cache_seqlens is an integer. `packed_q_len` stands for the Sq of a packed q."""
-    upstream = Arguments(dict(args.given), args.chip)  # check_forward renames them, and takes "k" and "v" for the cache
+    upstream = replace(args, given=dict(args.given))  # check_forward renames them, and takes "k" and "v" for the cache
     check = _check_paged if "page_table" in args.given else attention.check
     problem = check_forward(args, check, names=("q", "k_cache", "v_cache"), **keywords)
     interleaved = check_flag("rotary_interleaved", rotary_interleaved)
@@ -73,6 +74,8 @@ def _check_new_keys(args: Arguments, problem: Attention[View]) -> NewKeys[View]:
     k_cache, v_cache = check_writable(problem.k.values), check_writable(problem.v.values)
     layout = "[T, Hk, D] with cu_seqlens_k_new" if "cu_seqlens_k_new" in args.given else "[B, Sn, Hk, D]"
     k, v = (args.array(name, [k_cache.dtype], layout) for name in "kv")
+    if k_cache.shape == v_cache.shape:  # else the values may be channels of the keys, as in MLA
+        args.apart.append(apart_sides(k_cache, v_cache, (k, v)))
     check_shape(k, (*k.shape[:-2], *k_cache.shape[2:]), "to match k_cache")
     check_shape(v, (*k.shape[:-2], *v_cache.shape[2:]), "to match k and v_cache")
 

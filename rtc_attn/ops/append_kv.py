@@ -16,6 +16,7 @@ from rtc_attn.ops.arguments import (
     check_writable,
 )
 from rtc_attn.ops.operation import Operation
+from rtc_attn.ops.overlap import apart_sides
 from rtc_attn.problems import AppendKv, AppendSide, Dynamic
 from rtc_attn.reference import cache
 from rtc_attn.runtime.host import Host
@@ -70,7 +71,11 @@ def _check(args: Arguments, layout: object, kv_format: object, dynamic_scales: o
             scale = cache_scale(scale, stored, layout)
         return check_side(source, stored, scale, name)
 
-    return AppendKv((side(k, k_cache), side(v, v_cache)), slots, Dynamic.separate if dynamic else Dynamic.off)
+    sides = side(k, k_cache), side(v, v_cache)
+    args.apart.append(apart_sides(k_cache, v_cache, (k, v)))
+    if dynamic:
+        args.apart.append(apart_sides(args.array("k_scale", [Dtype.fp32]), args.array("v_scale", [Dtype.fp32]), (k, v)))
+    return AppendKv(sides, slots, Dynamic.separate if dynamic else Dynamic.off)
 
 
 def check_side(source: View, stored: View, scale: View | float | None, scale_name: str) -> AppendSide[View]:
@@ -102,7 +107,7 @@ def cache_scale(scale: View, stored: View, layout: object) -> View:
 
 def check_indices(problem: AppendKv[View], host: Host) -> None:
     pages, block_size = problem.sides[0].cache.shape[:2]
-    cache.check_slots(host(problem.slots), pages * block_size)
+    cache.check_destinations(host(problem.slots), pages * block_size)
 
 
 _OPERATION = Operation(_check, launch_append, cache.append_kv, check_indices)

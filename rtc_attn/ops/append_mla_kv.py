@@ -10,6 +10,7 @@ from rtc_attn.ops.append_kv import cache_scale, check_indices, check_scales_to_f
 from rtc_attn.ops.arguments import Arguments, check_flag, check_one_value, check_shape, check_writable
 from rtc_attn.ops.mla_cache import CacheParts, check_cache, with_heads
 from rtc_attn.ops.operation import Operation
+from rtc_attn.ops.overlap import apart_sides
 from rtc_attn.ops.pairs import Scale, cut, cut_scales, members, spread
 from rtc_attn.problems import AppendKv, AppendSide, Dynamic, Grouping, GroupRule
 from rtc_attn.reference import cache
@@ -61,6 +62,8 @@ def _check(args: Arguments, v_dim: object, kv_format: object, dynamic_scales: ob
         _check_dynamic(args, names, parts)
     latent, rope = map(check_side, sources, parts.both, check_part_scales(args, parts), (names[0], names[-1]))
     finds = Dynamic.off if not dynamic else Dynamic.separate if len(names) == 2 else Dynamic.shared
+    if finds is Dynamic.separate and isinstance(latent.scale, View) and isinstance(rope.scale, View):
+        args.apart.append(apart_sides(latent.scale, rope.scale))
     return AppendKv((latent, rope), slots, finds)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from rtc_attn.dtypes import EIGHT_BIT, FLOATS, KV_FORMATS, Dtype, find_dtype, listed
 from rtc_attn.launch.program import Chip
+from rtc_attn.ops.overlap import Apart
 from rtc_attn.problems import MAX_LENGTH
 from rtc_attn.views import Address, View
 
@@ -21,6 +22,7 @@ class Arguments:
     given: dict[str, View | float]
     chip: Chip | None  # none on the CPU
     results: list[View] = field(default_factory=list)  # to allocate at each call
+    apart: list[Apart] = field(default_factory=list)  # to check at each call
 
     @property
     def floats(self) -> tuple[Dtype, ...]:

@@ -95,7 +95,7 @@ def attention(
         "causal": causal,
         "scale": scale,
         "softcap": softcap,
-        "window": window and hashable(window),
+        "window": hashable(window),
         "chunk": chunk,
         "out_dtype": out_dtype,
         "return_lse": return_lse,

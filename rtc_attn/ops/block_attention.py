@@ -13,6 +13,7 @@ from rtc_attn.ops.append_kv import check_scales_to_find
 from rtc_attn.ops.arguments import Arguments, as_nhd, check_flag
 from rtc_attn.ops.keywords import length_hint
 from rtc_attn.ops.operation import Operation, hashable
+from rtc_attn.ops.overlap import apart_sides
 from rtc_attn.ops.plan_decode import DecodePlan, cuts_of
 from rtc_attn.ops.tokens import check_rotation
 from rtc_attn.problems import Attention, Scaled
@@ -125,7 +126,7 @@ def block_attention(
         "causal": causal,
         "scale": scale,
         "softcap": softcap,
-        "window": window and hashable(window),
+        "window": hashable(window),
         "chunk": chunk,
         "return_lse": return_lse,
         "batch_invariant": batch_invariant,
@@ -200,12 +201,14 @@ def _check_scales(
             raise ValueError(
                 f"{name} varies with the token or channel; it needs dynamic_scales=True, or one value, [Hk] or [B, Hk]"
             )
-    if not is_dynamic or is_per_sequence:
-        return attention, FoundScales.per_prompt if is_dynamic else FoundScales.none
-    k, v = (
-        Scaled(side.values, per_token=as_nhd(args.array(name, [Dtype.fp32]), layout))
-        for name, side in (("k_scale", attention.k), ("v_scale", attention.v))
-    )
+    if not is_dynamic:
+        return attention, FoundScales.none
+    k_scales, v_scales = (args.array(name, [Dtype.fp32]) for name in ("k_scale", "v_scale"))
+    args.apart.append(apart_sides(k_scales, v_scales))
+    if is_per_sequence:
+        return attention, FoundScales.per_prompt
+    k = Scaled(attention.k.values, per_token=as_nhd(k_scales, layout))
+    v = Scaled(attention.v.values, per_token=as_nhd(v_scales, layout))
     return replace(attention, k=k, v=v), FoundScales.per_token
 
 

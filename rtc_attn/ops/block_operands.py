@@ -10,6 +10,7 @@ from rtc_attn.dtypes import FLOATS, HALVES, Dtype
 from rtc_attn.launch.block_params import SLICE_CHANNELS
 from rtc_attn.ops import paged_attention
 from rtc_attn.ops.arguments import Arguments, as_nhd, check_broadcast, check_dtype, check_shape, check_writable
+from rtc_attn.ops.overlap import apart_sides
 from rtc_attn.ops.tokens import with_token_axis
 from rtc_attn.problems import MAX_LENGTH, Attention
 from rtc_attn.reference import block, extension, sequences
@@ -69,6 +70,7 @@ def check_attention(args: Arguments, q: View, out: View, arrays: dict[str, Any],
     k, v = check_writable(attention.k.values), check_writable(attention.v.values)
     if v.shape[3] != k.shape[3]:
         raise ValueError(f"{v.name} has a head size of {v.shape[3]}; it needs that of {k.name}, {k.shape[3]}")
+    args.apart.append(apart_sides(k, v))
     return attention
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from rtc_attn.block_problems import CopyKv
 from rtc_attn.dtypes import INDICES, Dtype
 from rtc_attn.launch.gather import launch_copy
@@ -55,8 +57,9 @@ def _check(args: Arguments, layout: object) -> CopyKv[View]:
 
 def _check_indices(problem: CopyKv[View], host: Host) -> None:
     pages, block_size = problem.pairs[0][0].shape[:2]
-    for slots in (problem.sources, problem.destinations):
-        cache.check_slots(host(slots), pages * block_size, slots.name)
+    sources, destinations = host(problem.sources), host(problem.destinations)
+    cache.check_slots(sources, pages * block_size, "sources")
+    cache.check_destinations(np.where(sources < 0, -1, destinations), pages * block_size, "destinations")
 
 
 _OPERATION = Operation(_check, launch_copy, gather.copy_kv, _check_indices)

@@ -7,11 +7,12 @@ from typing import Any
 from rtc_attn.block_problems import GatherKv
 from rtc_attn.dtypes import INDICES, QUANTIZED, Dtype
 from rtc_attn.launch.gather import launch_gather
-from rtc_attn.ops.append_kv import cache_scale, check_indices
+from rtc_attn.ops.append_kv import cache_scale
 from rtc_attn.ops.arguments import Arguments, check_dtype
 from rtc_attn.ops.operation import Operation
 from rtc_attn.problems import AppendSide
-from rtc_attn.reference import gather
+from rtc_attn.reference import cache, gather
+from rtc_attn.runtime.host import Host
 from rtc_attn.views import View
 
 
@@ -54,4 +55,9 @@ def _check(args: Arguments, layout: object, kv_format: object, out_dtype: object
     return GatherKv((side("k", k_cache), side("v", v_cache)), slots)
 
 
-_OPERATION = Operation(_check, launch_gather, gather.gather_kv, check_indices)
+def _check_indices(problem: GatherKv[View], host: Host) -> None:
+    pages, block_size = problem.sides[0].cache.shape[:2]
+    cache.check_slots(host(problem.slots), pages * block_size)
+
+
+_OPERATION = Operation(_check, launch_gather, gather.gather_kv, _check_indices)

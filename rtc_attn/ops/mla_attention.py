@@ -102,7 +102,7 @@ def mla_attention(
         "kv_format": kv_format,
         "causal": causal,
         "softcap": softcap,
-        "window": window and hashable(window),
+        "window": hashable(window),
         "chunk": chunk,
         "out_dtype": out_dtype,
         "return_lse": return_lse,

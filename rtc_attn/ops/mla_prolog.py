@@ -139,7 +139,7 @@ def _check(
 
 def _check_indices(problem: MlaProlog[View], host: Host) -> None:
     pages, block_size = problem.write.latent.values.shape[:2]
-    cache.check_slots(host(problem.write.slots).ravel(), pages * block_size)
+    cache.check_destinations(host(problem.write.slots).ravel(), pages * block_size)
 
 
 _OPERATION = Operation(_check, launch_prolog, prolog.mla_prolog, _check_indices)

@@ -15,7 +15,7 @@ from rtc_attn.launch.program import SCRATCH, Program
 from rtc_attn.launch.row_params import LATE
 from rtc_attn.ops.arguments import Arguments
 from rtc_attn.ops.intake import LISTS, Signature, adopt, home_of
-from rtc_attn.ops.overlap import OverlapCheck
+from rtc_attn.ops.overlap import OverlapCheck, apart_from_out
 from rtc_attn.runtime.arrays import CPU, LIBRARIES, Library, is_traced, view_of
 from rtc_attn.runtime.execute import Executable
 from rtc_attn.runtime.gpu import Gpu, selected
@@ -160,9 +160,10 @@ class Operation(Generic[P]):
                 )
         gpu = library.gpu(device)
         inputs = [view for view in given.values() if isinstance(view, View) and view.name != "out"]
-        check_overlap = OverlapCheck(written, inputs) if isinstance(written := given.get("out"), View) else None
-        arguments = Arguments(given, gpu.chip if gpu else None)
+        apart = [*apart_from_out(written, inputs)] if isinstance(written := given.get("out"), View) else []
+        arguments = Arguments(given, gpu.chip if gpu else None, apart=apart)
         problem = self.check(arguments, **options)
+        check_overlap = OverlapCheck(apart) if apart else None
         allocators = [(v.name, library.allocator(v.shape, v.dtype, device)) for v in arguments.results]
         item_types = [(name, [*map(type, value)]) for name, value in options.items() if isinstance(value, tuple)]
         prepared = _Prepared(problem, library, device, allocators, item_types, check_overlap)

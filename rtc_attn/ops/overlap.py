@@ -1,8 +1,9 @@
-"""The check that `out` shares no memory with what a call reads, unless it takes the first array's place row for row."""
+"""The check that an array which a call writes shares no memory with another that it uses."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,39 +13,53 @@ from rtc_attn.views import View
 _MAX_WORK = 10**6  # of NumPy's exact test, which takes exponential time for the worst strides
 
 
+class Apart(NamedTuple):
+    """Two arrays that must not overlap, unless the pair `unless_same` starts at one address."""
+
+    written: View
+    other: View
+    need: str = "it needs memory of its own"
+    unless_same: tuple[View, View] | None = None
+
+
+def apart_from_out(out: View, inputs: list[View]) -> Iterator[Apart]:
+    """`out` may take the place of the call's first array, row for row."""
+    for view in inputs:
+        axes = zip(out.shape[::-1], out.strides[::-1], view.strides[::-1], strict=False)
+        has_same_steps = out.ndim <= view.ndim and all(size == 1 or step == other for size, step, other in axes)
+        need = f"it needs memory of its own, or to be {inputs[0].name} itself and no other input"
+        yield Apart(out, view, need, (out, view) if view is inputs[0] and has_same_steps else None)
+
+
+def apart_sides(keys: View, values: View, sources: tuple[View, View] | None = None) -> Apart:
+    """Two caches, or their scales. They may be one array if their `sources` are one too."""
+    is_alike = sources and sources[0].strides == sources[1].strides and keys.strides == values.strides
+    return Apart(values, keys, unless_same=sources if is_alike else None)
+
+
 class OverlapCheck:
-    def __init__(self, out: View, inputs: Iterable[View]) -> None:
-        """`inputs` starts with the call's first array."""
-        self._out, self._inputs = out, {view.name: view for view in inputs}
-        low, high = out.extent
-        # The extents of two arrays meet if the input starts between these distances from out.
-        self._near = [
-            (v.name, low - v.extent[1], high - v.extent[0]) for v in self._inputs.values() if v.size * out.size
-        ]
-        self._allowed: set[tuple[str, int]] = set()  # interleaved arrays come again at the same distance
+    def __init__(self, pairs: Iterable[Apart]) -> None:
+        # With the distances between two arrays' pointers within which their extents meet.
+        self._pairs = []
+        for pair in (pair for pair in pairs if pair.written.size * pair.other.size):
+            (written, offset), (other, other_offset) = pair.written.address, pair.other.address
+            (low, high), (other_low, other_high) = pair.written.extent, pair.other.extent
+            shift = offset - other_offset
+            self._pairs.append((written, other, shift + low - other_high, shift + high - other_low, set[int](), pair))
 
     def __call__(self, pointers: dict[str, int]) -> None:
-        start = pointers["out"]
-        for name, least, most in self._near:
-            if least < (distance := pointers[name] - start) < most and (name, distance) not in self._allowed:
-                self._check_elements(self._inputs[name], distance, pointers)
-                self._allowed.add((name, distance))
-
-    def _check_elements(self, view: View, distance: int, pointers: dict[str, int]) -> None:
-        first = next(iter(self._inputs))
-        if view.name == first and distance == 0 and _has_same_steps(self._out, view):
-            return
-        host = Host(pointers, None)  # whose arrays are not read, so they may lie on a GPU
-        try:
-            if not np.shares_memory(host.array(self._out), host.array(view), max_work=_MAX_WORK):  # type: ignore[arg-type]
-                return
-        except np.exceptions.TooHardError:
-            pass
-        raise ValueError(
-            f"out overlaps {view.name}; it needs memory of its own, or to be {first} itself and no other input"
-        )
+        for written, other, least, most, interleaved_at, pair in self._pairs:
+            if least < (distance := pointers[other] - pointers[written]) < most and distance not in interleaved_at:
+                if (same := pair.unless_same) and pointers[same[0].address.array] == pointers[same[1].address.array]:
+                    continue
+                if _share_memory(pair.written, pair.other, pointers):
+                    raise ValueError(f"{pair.written.name} overlaps {pair.other.name}; {pair.need}")
+                interleaved_at.add(distance)
 
 
-def _has_same_steps(out: View, view: View) -> bool:
-    axes = zip(out.shape[::-1], out.strides[::-1], view.strides[::-1], strict=False)
-    return out.ndim <= view.ndim and all(size == 1 or step == other for size, step, other in axes)
+def _share_memory(first: View, second: View, pointers: dict[str, int]) -> bool:
+    host = Host(pointers, None)  # whose arrays are not read, so they may lie on a GPU
+    try:
+        return np.shares_memory(host.array(first), host.array(second), max_work=_MAX_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

@@ -107,7 +107,7 @@ def paged_attention(
         "causal": causal,
         "scale": scale,
         "softcap": softcap,
-        "window": window and hashable(window),
+        "window": hashable(window),
         "chunk": chunk,
         "out_dtype": out_dtype,
         "return_lse": return_lse,

@@ -14,6 +14,14 @@ def check_slots(slots: Array, capacity: int, name: str = "slots") -> None:
         raise ValueError(f"{name}[{token}] is {slots[token]}; token {token} needs one of the cache's {capacity} slots")
 
 
+def check_destinations(slots: Array, capacity: int, name: str = "slots") -> None:
+    check_slots(slots, capacity, name)
+    used, counts = np.unique(slots[slots >= 0], return_counts=True)
+    for slot in used[counts > 1][:1]:
+        first, second = np.flatnonzero(slots == slot)[:2]
+        raise ValueError(f"{name}[{first}] and {name}[{second}] are both {slot}; each token needs its own, or -1")
+
+
 def store_group_scales(scales: Array, place: tuple[Array, Array], found: Array) -> None:
     """Into packed rows, which hold fp32, or exponents as bytes."""
     scales[..., : found.shape[-1]][place] = found if scales.dtype == np.float32 else found.view(np.uint32) >> 23

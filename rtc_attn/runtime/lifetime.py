@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -46,6 +47,7 @@ class GraphMemory:
 
 
 _kept: dict[object, tuple[Signal, Any]] = {}
+_inherited: list[object] = []
 _releasing = threading.Lock()
 
 
@@ -66,6 +68,11 @@ def using_foreign_arrays(gpu: Gpu, stream: int, device: int, foreign: list[tuple
     The launches take their place in each library's current stream too. A DLPack producer has done its own ordering.
     """
     streams = {library.stream(device) for library, _ in foreign if library.has_current_stream} - {stream}
+    if any(other and gpu.is_capturing(other) for other in streams):
+        raise RuntimeError(
+            "a graph is capturing the current stream of one argument's library, but not that of the first array's, "
+            "which the call runs on; make the captured stream current in both libraries"
+        )
     for other in streams:
         gpu.make_wait(stream, other)
     try:
@@ -94,4 +101,13 @@ def _release_after_collection(phase: str, info: dict[str, int]) -> None:
         release_finished()
 
 
+def _set_aside_after_fork() -> None:
+    """A child must neither read its parent's signals, whose pinned pages it may lack, nor free its parent's memory."""
+    global _releasing
+    _inherited.append(_kept.copy())
+    _kept.clear()
+    _releasing = threading.Lock()
+
+
 gc.callbacks.append(_release_after_collection)
+os.register_at_fork(after_in_child=_set_aside_after_fork)

@@ -56,9 +56,16 @@ def _named_by(*variables: str) -> list[Path]:
 
 
 def _search_path(wheels: tuple[str, ...], *variables: str) -> list[Path]:
-    """pip's folders, those under each variable's path, LD_LIBRARY_PATH's and the system's."""
+    """pip's folders, this Python's own, those under each variable's path, LD_LIBRARY_PATH's and the system's."""
     loader_path = map(Path, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")))
-    return [*_files(sys.path, *wheels), *_named_by(*variables), *loader_path, *_files(["/"], *_SYSTEM_FOLDERS)]
+    environment = _files([sys.prefix], "lib")  # of conda's, which need not be activated
+    return [
+        *_files(sys.path, *wheels),
+        *environment,
+        *_named_by(*variables),
+        *loader_path,
+        *_files(["/"], *_SYSTEM_FOLDERS),
+    ]
 
 
 def _is_installed(distribution: str) -> bool:

@@ -36,11 +36,11 @@ def _definition(kind: str, name: str, text: str, scalars: list[str]) -> list[str
         return f'[[maybe_unused]] const {kind} {variable} = (\n#line 1 "{label}"\n{expression}\n);'
 
     def as_divisor(match: re.Match[str]) -> str:
-        if match[2] in scalars and "{" not in text:  # a lambda may give the name another meaning
+        if match[2] in scalars:
             return f"{match[1]}_by_{match[2]}"
         return f"{match[1]}::rtc::variant::divisor({match[2]})" if match[2][0].isdigit() else match[0]
 
     quick = re.sub(r"(?<![*/])(/\s*)(\d+\.?\d*f?|[A-Za-z]\w*)(?![\w.'])", as_divisor, text)
-    if quick == text:
+    if quick == text or "{" in text:  # a lambda may give a name another meaning, or need a constant
         return [define(f"_{name}", f"Variant.{name}", text)]
     return [define(f"_{name}_as_given", f"Variant.{name}", text), define(f"_{name}", "the same, rewritten", quick)]
