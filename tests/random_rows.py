@@ -60,7 +60,10 @@ class Pages:
         shape = dice.pick(None, (), (1,), (self.heads,), (*dice.narrowed(self.shape), 1), (1, 1, 1, channels))
         scale = np.asarray(dice.rng.uniform(0.02, 0.1, shape) if shape is not None else 1, FP32)
         stretched = np.broadcast_to(scale[:, None] if scale.ndim == 1 else scale, (*self.shape, channels))
-        given = None if shape is None else float(scale) if shape == () else scale
+        if shape is None:
+            given = 1.0 if self.dtype == INT8 or self.kv_format == "uint8_offset" else None  # integers need one
+        else:
+            given = float(scale) if shape == () else scale
         return self._swapped(given) if scale.ndim == 4 else given, stretched.reshape(self.capacity, self.heads, -1)
 
     def assert_written(self, got, before, slots, rows):

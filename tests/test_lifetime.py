@@ -14,6 +14,7 @@ from rtc_attn import ColumnMask, append_kv, attention, dequantize, quantize
 from rtc_attn.compat.paddle import flashmask_attention
 from rtc_attn.runtime import dlpack
 from rtc_attn.runtime.arrays import LIBRARIES
+from rtc_attn.runtime.graph_pools import GraphPool
 from tests import emulator
 from tests.backends import Emulated, make_backend
 from tests.oracle import BF16, assert_same_bits
@@ -51,7 +52,7 @@ def test_an_emulated_graph_keeps_all_that_its_calls_use_until_it_is_destroyed(em
     emulated.gpu.capturing = None
     used = [*made, weakref.ref(q), weakref.ref(uploaded)]
     del q, mask, uploaded
-    assert len(made) == 3 * 2 + 1  # the calls share their scratch
+    assert len(made) == 3 * 3  # out, the LSE and scratch
     assert all(alive(used))
     (destroyed,) = emulated.gpu.signals
     destroyed.set()
@@ -59,7 +60,7 @@ def test_an_emulated_graph_keeps_all_that_its_calls_use_until_it_is_destroyed(em
 
 
 def test_a_graph_with_a_memory_pool_keeps_only_what_the_pool_does_not(emulated, monkeypatch):
-    monkeypatch.setattr(emulator.Library, "allocates_for_graph", lambda *_: True)
+    monkeypatch.setattr(emulator.Library, "graph_pool", lambda *_: GraphPool())
     x, scale = emulated.put(np.ones(4, np.int8)), np.full(1, 2, np.float32)
     emulated.gpu.capturing = next(GRAPH_NUMBERS)
     out = dequantize(x, Relabelled(scale, (dlpack.CUDA, emulated.gpu.index)))
@@ -222,12 +223,21 @@ def test_a_cupy_graph_gives_its_memory_back(cupy_gpu):
     assert eventually(lambda: pool.used_bytes() == 0)
 
 
-@pytest.mark.gpu
-def test_a_pytorch_graph_reuses_what_the_caller_drops():
-    tensors = make_backend("torch")
-    q = tensors.put(normal(1, 512, 2, 64))
-    pointers, _ = Lane(tensors).capture(lambda: {attention(q, q, q).data_ptr() for _ in range(8)})
-    assert len(pointers) == 1
+def test_a_graph_reuses_what_the_caller_drops_and_nothing_that_it_keeps(gpu):
+    q, lane = gpu.put(normal(1, 512, 2, 64)), Lane(gpu)
+
+    def pointer(x):
+        return LIBRARIES[type(x)].describe("out", x)[0]
+
+    def calls():
+        kept = attention(q, q, q, causal=True)[0]
+        return kept, {pointer(attention(q, q, q)) for _ in range(8)}
+
+    (kept, dropped), replay = lane.capture(calls)
+    assert len(dropped - {pointer(kept)}) == len(dropped) == 1
+    with lane.current():
+        replay()
+    assert_same_bits(gpu.get(kept), gpu.get(attention(q, q, q, causal=True))[0])
 
 
 @pytest.mark.gpu

@@ -67,6 +67,24 @@ stream.synchronize()
 print(passed.is_set(), destroyed.is_set())
 """
 
+GRAPH_POOL = """
+import cupy, gc
+x, pool = cupy.empty((2, 64), np.int8), cupy.get_default_memory_pool()
+with cupy.cuda.Stream(non_blocking=True) as stream:
+    stream.begin_capture()
+    row = rtc_attn.dequantize(x)[1]
+    dropped = set(rtc_attn.dequantize(x).data.ptr for _ in range(3))
+    later = cupy.empty((2, 64), np.float32)
+    taken = len(dropped | set([row.base.data.ptr, later.data.ptr]))
+    del x, later
+    gc.collect()
+    during = pool.used_bytes() // 512
+    stream.synchronize()
+    gc.collect()
+    del row
+    print(taken, during, pool.used_bytes())
+"""
+
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
@@ -112,6 +130,11 @@ def test_a_capture_is_asked_of_cupys_own_runtime_and_its_status_is_checked(run, 
 
 def test_the_runtime_signals_when_a_stream_has_passed_and_when_a_graph_is_destroyed(run):
     assert run(SIGNALS) == "False True False False\nTrue True\n"
+
+
+def test_a_graph_reuses_a_dropped_result_and_keeps_it_from_other_arrays_until_it_is_destroyed(run):
+    """It holds three blocks: the argument, the result of which a row is kept, and the one that is dropped."""
+    assert run(GRAPH_POOL).splitlines()[-1] == "3 3 0"
 
 
 def test_a_tensor_from_a_second_runtime_is_refused_with_both_paths(run, root):

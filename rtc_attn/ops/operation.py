@@ -3,6 +3,7 @@ devices and options), so they run once for each; a warm call reads pointers, all
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -16,11 +17,11 @@ from rtc_attn.launch.row_params import LATE
 from rtc_attn.ops.arguments import Arguments
 from rtc_attn.ops.intake import LISTS, Signature, adopt, home_of
 from rtc_attn.ops.overlap import OverlapCheck, apart_from_out
-from rtc_attn.runtime.arrays import CPU, LIBRARIES, Library, is_traced, view_of
+from rtc_attn.runtime.arrays import CPU, LIBRARIES, Allocate, Library, is_traced, view_of
 from rtc_attn.runtime.execute import Executable
 from rtc_attn.runtime.gpu import Gpu, selected
 from rtc_attn.runtime.host import Host
-from rtc_attn.runtime.lifetime import Allocate, memory_of_graph, using_foreign_arrays
+from rtc_attn.runtime.lifetime import memory_of_graph, using_foreign_arrays
 from rtc_attn.runtime.switches import is_switched_on
 from rtc_attn.views import Address, View
 
@@ -35,8 +36,6 @@ class _Launches:
 
     gpu: Gpu
     executable: Executable
-    scratch_bytes: int
-    allocate_scratch: Allocate | None
     foreign: dict[str, Library]  # the arguments that come from other libraries than the results do
 
 
@@ -45,7 +44,7 @@ class _Prepared(Generic[P]):
     problem: P
     library: Library
     device: int
-    allocators: list[tuple[str, Allocate]]  # of the results
+    allocators: list[tuple[str, Allocate]]  # of the results and the scratch
     item_types: list[tuple[str, list[type]]]  # of the options that are tuples, which the key does not show
     check_overlap: OverlapCheck | None
     launches: _Launches | None = None
@@ -112,12 +111,12 @@ class Operation(Generic[P]):
         gpu = launches.gpu
         previous = gpu.select()
         try:
-            for name, allocate in prepared.allocators:
-                arrays[name], pointers[name] = allocate()
             stream = prepared.library.stream(prepared.device)
             if stream and gpu.is_capturing(stream):
-                _capture(prepared, launches, arrays | adopted, pointers, stream)
-            elif launches.foreign:
+                return _capture(prepared, launches, arrays, adopted, pointers, stream)
+            for name, allocate in prepared.allocators:
+                arrays[name], pointers[name] = allocate()
+            if launches.foreign:
                 foreign = [(library, adopted.get(name, arrays[name])) for name, library in launches.foreign.items()]
                 with using_foreign_arrays(gpu, stream, prepared.device, foreign):
                     self._launch(launches, problem, pointers, stream)
@@ -128,8 +127,6 @@ class Operation(Generic[P]):
         return arrays
 
     def _launch(self, launches: _Launches, problem: P, pointers: dict[str, int], stream: int) -> None:
-        if launches.allocate_scratch:
-            _scratch, pointers[SCRATCH] = launches.allocate_scratch()
         if self.check_indices and is_switched_on("RTC_ATTN_CHECK"):
             self.check_indices(problem, Host(pointers, partial(launches.gpu.download, stream=stream)))
         launches.executable.run(pointers, stream)
@@ -176,8 +173,9 @@ class Operation(Generic[P]):
             executable = Executable(program, gpu)
         owners = {name: facts[0] for name, facts in signature.items() if not isinstance(facts, float)}
         foreign = {name: owner for name, owner in owners.items() if owner is not library}
-        allocate_scratch = library.scratch_allocator(program.scratch_bytes, device) if program.scratch_bytes else None
-        return replace(prepared, launches=_Launches(gpu, executable, program.scratch_bytes, allocate_scratch, foreign))
+        if program.scratch_bytes:
+            allocators.append((SCRATCH, library.scratch_allocator(program.scratch_bytes, device)))
+        return replace(prepared, launches=_Launches(gpu, executable, foreign))
 
 
 @lru_cache(MAX_SIGNATURES, typed=True)
@@ -187,17 +185,24 @@ def _options_token(*values: object) -> object:
 
 
 def _capture(
-    prepared: _Prepared[Any], launches: _Launches, arrays: dict[str, Any], pointers: dict[str, int], stream: int
-) -> None:
+    prepared: _Prepared[Any],
+    launches: _Launches,
+    arrays: dict[str, Any],
+    adopted: dict[str, Any],
+    pointers: dict[str, int],
+    stream: int,
+) -> dict[str, Any]:
     """Add the launches to a graph, which keeps alive all that they use and that no memory pool keeps for it."""
-    graph = memory_of_graph(launches.gpu, stream)
-    has_pool = graph.has_pool(prepared.library, prepared.device)
-    graph.arrays += [arrays[name] for name in (launches.foreign if has_pool else arrays)]
-    if launches.allocate_scratch and has_pool:
-        _scratch, pointers[SCRATCH] = launches.allocate_scratch()
-    elif launches.allocate_scratch:
-        pointers[SCRATCH] = graph.scratch(stream, launches.scratch_bytes, launches.allocate_scratch)
+    graph, arguments = memory_of_graph(launches.gpu, stream), arrays | adopted
+    pool = graph.pool_of(prepared.library, prepared.device)
+    graph.arrays += [arguments[name] for name in (launches.foreign if pool and pool.covers_arguments else arguments)]
+    with pool.in_use() if pool else contextlib.nullcontext():
+        for name, allocate in prepared.allocators:
+            arrays[name], pointers[name] = allocate()
+    if pool is None:
+        graph.arrays += [arrays[name] for name, _ in prepared.allocators]
     launches.executable.run(pointers, stream)
+    return arrays
 
 
 def hashable(option: object) -> object:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rtc_attn.dtypes import INDICES
 from rtc_attn.runtime.host import Host
 from rtc_attn.views import View
 
@@ -24,7 +25,7 @@ class Apart(NamedTuple):
 
 def apart_from_out(out: View, inputs: list[View]) -> Iterator[Apart]:
     """`out` may take the place of the call's first array, row for row."""
-    for view in inputs:
+    for view in (view for view in inputs if view.dtype not in INDICES):  # which saves warm calls some time
         axes = zip(out.shape[::-1], out.strides[::-1], view.strides[::-1], strict=False)
         has_same_steps = out.ndim <= view.ndim and all(size == 1 or step == other for size, step, other in axes)
         need = f"it needs memory of its own, or to be {inputs[0].name} itself and no other input"

@@ -17,9 +17,11 @@ from numpy.typing import NDArray
 from rtc_attn.dtypes import FP8, Dtype, find_dtype
 from rtc_attn.runtime import dlpack
 from rtc_attn.runtime.gpu import Gpu, gpu, import_cupy, torch_gpu
+from rtc_attn.runtime.graph_pools import CupyGraphPool, GraphPool
 from rtc_attn.views import Address, View, dense_strides
 
 CPU = -1
+Allocate = Callable[[], tuple[Any, int]]  # makes new memory, and returns it with its pointer
 
 # (library, device, native dtype, shape, strides, pointer % 16, writable): hashable, and quick to read.
 Facts = tuple["Library", int, Any, tuple[int, ...], tuple[int, ...] | None, int, bool]
@@ -34,13 +36,13 @@ class Library(abc.ABC):
         """The array's pointer and facts."""
 
     @abc.abstractmethod
-    def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Callable[[], tuple[Any, int]]:
+    def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Allocate:
         """A function that makes a dense array, and returns it with its pointer."""
 
     @abc.abstractmethod
     def upload(self, values: NDArray[Any], device: int) -> Any: ...
 
-    def scratch_allocator(self, size: int, device: int) -> Callable[[], tuple[Any, int]]:
+    def scratch_allocator(self, size: int, device: int) -> Allocate:
         return self.allocator((size,), Dtype.uint8, device)
 
     def stream(self, device: int) -> int:
@@ -52,9 +54,9 @@ class Library(abc.ABC):
     def for_results(self, device: int) -> Library:
         return self
 
-    def allocates_for_graph(self, device: int) -> bool:
-        """During a capture: whether the graph owns the memory of new arrays, so that they may be dropped."""
-        return False
+    def graph_pool(self, device: int) -> GraphPool | None:
+        """For the graph that is being captured, if the library can have one."""
+        return None
 
 
 class Numpy(Library):
@@ -62,7 +64,7 @@ class Numpy(Library):
         pointer = array.ctypes.data
         return pointer, (self, CPU, array.dtype, array.shape, array.strides, pointer & 15, array.flags.writeable)
 
-    def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Callable[[], tuple[Any, int]]:
+    def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Allocate:
         def allocate() -> tuple[Any, int]:
             array = np.empty(shape, dtype.numpy)
             return array, array.ctypes.data
@@ -110,7 +112,7 @@ class Torch(Library):
     def _device(self, device: int) -> Any:
         return self._torch.device("cpu") if device == CPU else self._torch.device("cuda", device)
 
-    def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Callable[[], tuple[Any, int]]:
+    def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Allocate:
         empty = self._torch.empty_strided  # takes half as long as torch.empty
         native, place = getattr(self._torch, dtype.numpy.name), self._device(device)
         shape = tuple(map(int, shape))
@@ -134,15 +136,16 @@ class Torch(Library):
         stream: int = self._raw_stream(device)
         return stream
 
-    def allocates_for_graph(self, device: int) -> bool:
-        """In its own captures it does, from a private pool. Another library's capture of the stream has none."""
+    def graph_pool(self, device: int) -> GraphPool | None:
+        """Its own captures have a private pool. Another library's capture of its stream has none."""
         if self._torch.cuda.get_allocator_backend() != "native":  # which shows no pools; cudaMallocAsync needs none
-            return True
+            return GraphPool()
         _, pointer = self.allocator((1,), Dtype.uint8, device)()
-        return any(
+        is_private = any(
             0 <= pointer - segment["address"] < segment["total_size"] and any(segment["segment_pool_id"])
             for segment in self._torch.cuda.memory_snapshot()
         )
+        return GraphPool() if is_private else None
 
     def gpu(self, device: int) -> Gpu | None:
         return None if device == CPU else torch_gpu(device)
@@ -196,7 +199,7 @@ class Cupy(Library):
         pointer = data.ptr
         return pointer, (self, data.device_id, array.dtype, array.shape, array.strides, pointer & 15, True)
 
-    def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Callable[[], tuple[Any, int]]:
+    def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Allocate:
         ndarray, native, is_fp8 = self._cupy.ndarray, dtype.numpy, dtype in (*FP8, Dtype.fp8_e8m0)
 
         def allocate() -> tuple[Any, int]:
@@ -205,7 +208,7 @@ class Cupy(Library):
 
         return allocate
 
-    def scratch_allocator(self, size: int, device: int) -> Callable[[], tuple[Any, int]]:
+    def scratch_allocator(self, size: int, device: int) -> Allocate:
         alloc = self._cupy.cuda.alloc
 
         def allocate() -> tuple[Any, int]:
@@ -217,6 +220,9 @@ class Cupy(Library):
     def upload(self, values: NDArray[Any], device: int) -> Any:
         with self._cupy.cuda.Device(device):
             return self._cupy.asarray(values)
+
+    def graph_pool(self, device: int) -> GraphPool | None:
+        return CupyGraphPool(self._cupy.cuda)
 
     def stream(self, device: int) -> int:
         return int(self._cupy.cuda.get_current_stream(device).ptr)

@@ -12,15 +12,14 @@ import contextlib
 import gc
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from rtc_attn.runtime.arrays import Library
 from rtc_attn.runtime.gpu import Gpu
+from rtc_attn.runtime.graph_pools import GraphPool
 from rtc_attn.runtime.signals import Signal
-
-Allocate = Callable[[], tuple[Any, int]]  # returns new memory and its pointer
 
 
 @dataclass
@@ -28,22 +27,12 @@ class GraphMemory:
     """What a graph keeps alive."""
 
     arrays: list[Any] = field(default_factory=list)
-    _has_pool: dict[Library, bool] = field(default_factory=dict)
-    _scratch: dict[int, tuple[int, int]] = field(default_factory=dict)  # by stream: the size and the pointer
+    _pools: dict[Library, GraphPool | None] = field(default_factory=dict)
 
-    def has_pool(self, library: Library, device: int) -> bool:
-        """Whether the library allocates for this graph. Its own rules for graphs then cover its arrays."""
-        if library not in self._has_pool:
-            self._has_pool[library] = library.allocates_for_graph(device)
-        return self._has_pool[library]
-
-    def scratch(self, stream: int, size: int, allocate: Allocate) -> int:
-        """The calls on one stream run in order, so they share a block."""
-        if self._scratch.get(stream, (0, 0))[0] < size:
-            memory, pointer = allocate()
-            self.arrays.append(memory)
-            self._scratch[stream] = size, pointer
-        return self._scratch[stream][1]
+    def pool_of(self, library: Library, device: int) -> GraphPool | None:
+        if library not in self._pools:
+            self._pools[library] = library.graph_pool(device)
+        return self._pools[library]
 
 
 _kept: dict[object, tuple[Signal, Any]] = {}
