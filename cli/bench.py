@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 import click
 
 from rtc_attn import __version__
-from rtc_attn.dtypes import listed
-from rtc_attn.runtime.compilers import compiler_for
+from rtc_attn.core.dtypes import listed
+from rtc_attn.core.json_text import read_text
+from rtc_attn.jit.compilers import compiler_for
 from rtc_attn.runtime.gpu import current_gpu, import_cupy
-from rtc_attn.runtime.json_text import read_text
 
 from .blocks import BLOCKS, Blocks
 from .host_costs import measure_host_costs

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rtc_attn import append_kv, apply_rope, block_attention, paged_attention
-from rtc_attn.dtypes import Dtype
+from rtc_attn.core.dtypes import Dtype
 from rtc_attn.runtime.gpu import import_cupy
 
 from .workloads import SHAPES, Shape, Workload, checked_places, relative_error

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from rtc_attn.runtime import cache as disk
+from rtc_attn.jit import cache as disk
 
 
 @click.group()

@@ -17,10 +17,10 @@ import ml_dtypes
 import numpy as np
 
 from rtc_attn import SetupError, append_kv, attention, paged_attention
-from rtc_attn.dtypes import Dtype
-from rtc_attn.launch.specs import HeadShape, PrefillSpec, serving_specs
-from rtc_attn.launch.targets import TARGETS
-from rtc_attn.runtime import build
+from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.targets import TARGETS
+from rtc_attn.jit import build
+from rtc_attn.jit.spec import HeadShape, PrefillSpec, serving_specs
 from rtc_attn.runtime.gpu import current_gpu, import_cupy
 
 from .timing import microseconds

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from rtc_attn import attention, mla_attention, paged_attention
-from rtc_attn.dtypes import Dtype
+from rtc_attn.core.dtypes import Dtype
 from rtc_attn.runtime.gpu import import_cupy
 
 from .latents import BLOCK_SIZE, HEAD_DIM, SCALE

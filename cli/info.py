@@ -10,10 +10,11 @@ from functools import partial
 import click
 
 from rtc_attn import SetupError, __version__
-from rtc_attn.runtime import cache, driver
-from rtc_attn.runtime.compilers import Compiler, hiprtc, nvrtc
+from rtc_attn.jit import cache
+from rtc_attn.jit.compilers import Compiler, hiprtc, nvrtc
+from rtc_attn.jit.toolkits import dotted
+from rtc_attn.runtime import driver
 from rtc_attn.runtime.gpu import device_count, gpu, import_cupy
-from rtc_attn.runtime.toolkits import dotted
 
 
 def _describe_gpu(index: int) -> str:

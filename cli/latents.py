@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rtc_attn import mla_attention, plan_decode, quantize, sparse_mla_attention
-from rtc_attn.dtypes import Dtype
+from rtc_attn.core.dtypes import Dtype
 from rtc_attn.runtime.gpu import import_cupy
 
 from .workloads import CYCLED_BYTES, DISTINCT_TOKENS, checked_places, distance, repeated, to_host

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rtc_attn.dtypes import HALVES, Dtype, find_dtype, listed
-from rtc_attn.runtime.json_text import brief, errors_at, read_text, strict_decoder
+from rtc_attn.core.dtypes import HALVES, Dtype, find_dtype, listed
+from rtc_attn.core.json_text import brief, errors_at, read_text, strict_decoder
 
 from .model_defaults import defaults_of
 from .model_members import NAMES, Config, Members, check_size, is_about_heads, refuse_unknown, standard_members

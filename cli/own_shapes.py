@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from rtc_attn.dtypes import Dtype, listed
-from rtc_attn.launch.specs import MAX_HEAD_DIM, check_head_dim
-from rtc_attn.problems import MAX_LENGTH
+from rtc_attn.core.dtypes import Dtype, listed
+from rtc_attn.jit.spec import MAX_HEAD_DIM, check_head_dim
+from rtc_attn.ops.attention.problem import MAX_LENGTH
 
 from .latents import PACKED_FORMAT, LatentShape
 from .prompts import CHECKED_TOKENS, PromptShape

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn.dtypes import Dtype
+from rtc_attn.core.dtypes import Dtype
 from rtc_attn.runtime.gpu import current_gpu
 
 from .latents import BLOCK_SIZE, LATENT_DIM, ROPE_DIM, SCALE, Latents

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from rtc_attn import mla_prolog, quantize
-from rtc_attn.dtypes import Dtype
-from rtc_attn.prolog_problem import RUN
+from rtc_attn.core.dtypes import Dtype
+from rtc_attn.ops.mla_prolog.problem import RUN
 from rtc_attn.runtime.gpu import import_cupy
 
 from .latents import BLOCK_SIZE, HEAD_DIM, LATENT_DIM, ROPE_DIM

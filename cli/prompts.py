@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rtc_attn import attention, paged_attention
-from rtc_attn.dtypes import Dtype
+from rtc_attn.core.dtypes import Dtype
 from rtc_attn.experimental import Variant
 from rtc_attn.runtime.gpu import import_cupy
 

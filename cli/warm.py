@@ -12,9 +12,11 @@ from typing import Any, TypeVar
 import click
 
 from rtc_attn import SetupError
-from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype, find_dtype, listed
-from rtc_attn.launch.projection_specs import ProjectionShape
-from rtc_attn.launch.specs import (
+from rtc_attn.core.dtypes import HALVES, QUANTIZED, Dtype, find_dtype, listed
+from rtc_attn.core.targets import Target, find_target
+from rtc_attn.jit import build, cache
+from rtc_attn.jit.record import read_record
+from rtc_attn.jit.spec import (
     WEIGHT_FORMATS,
     Shape,
     Spec,
@@ -22,11 +24,9 @@ from rtc_attn.launch.specs import (
     packed_shapes,
     serving_specs,
 )
-from rtc_attn.launch.targets import Target, find_target
-from rtc_attn.problems import MAX_LENGTH
-from rtc_attn.runtime import build, cache
+from rtc_attn.ops.attention.problem import MAX_LENGTH
+from rtc_attn.ops.mla_prolog.project_config import ProjectionShape
 from rtc_attn.runtime.gpu import current_gpu
-from rtc_attn.runtime.record import read_record
 
 from .errors import BadFile, stop_on_signals
 from .model_config import read_model

@@ -5,10 +5,8 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype, listed
-from rtc_attn.launch.mla_specs import MlaShape
-from rtc_attn.launch.projection_specs import NOPE_DIMS, ROPE_DIMS, ProjectionShape
-from rtc_attn.launch.specs import (
+from rtc_attn.core.dtypes import HALVES, QUANTIZED, Dtype, listed
+from rtc_attn.jit.spec import (
     WEIGHT_FORMATS,
     HeadShape,
     Shape,
@@ -16,6 +14,8 @@ from rtc_attn.launch.specs import (
     check_rope_dim,
     packed_shapes,
 )
+from rtc_attn.ops.mla.config import MlaShape
+from rtc_attn.ops.mla_prolog.project_config import NOPE_DIMS, ROPE_DIMS, ProjectionShape
 
 from .model_config import Model
 

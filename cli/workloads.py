@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rtc_attn import paged_attention, plan_decode, quantize
-from rtc_attn.dtypes import Dtype
+from rtc_attn.core.dtypes import Dtype
 from rtc_attn.runtime.gpu import import_cupy
 
 CYCLED_BYTES = 400_000_000  # a timed graph reads this much before it reads anything again, so L2 does not help

@@ -41,32 +41,47 @@ __all__ = [
 if typing.TYPE_CHECKING:
     from rtc_attn import experimental
     from rtc_attn.kernels import Kernels
-    from rtc_attn.masks import ColumnMask
-    from rtc_attn.ops.append_kv import append_kv
-    from rtc_attn.ops.append_mla_kv import append_mla_kv
-    from rtc_attn.ops.apply_rope import apply_rope
-    from rtc_attn.ops.attention import attention
-    from rtc_attn.ops.block_attention import block_attention
-    from rtc_attn.ops.cache_slots import cache_slots
+    from rtc_attn.ops.attention.api import attention
+    from rtc_attn.ops.attention.column_mask import ColumnMask
+    from rtc_attn.ops.block_attention.api import block_attention
     from rtc_attn.ops.copy_kv import copy_kv
-    from rtc_attn.ops.gather_kv import gather_kv
+    from rtc_attn.ops.kv_cache.append import append_kv
+    from rtc_attn.ops.kv_cache.gather import gather_kv
+    from rtc_attn.ops.kv_cache.slots import cache_slots
     from rtc_attn.ops.merge_states import merge_states
-    from rtc_attn.ops.mla_attention import mla_attention
-    from rtc_attn.ops.mla_prolog import PrologResult, mla_prolog
+    from rtc_attn.ops.mla.api import mla_attention
+    from rtc_attn.ops.mla.append import append_mla_kv
+    from rtc_attn.ops.mla_prolog.api import PrologResult, mla_prolog
     from rtc_attn.ops.paged_attention import paged_attention
     from rtc_attn.ops.plan_decode import DecodePlan, plan_decode
     from rtc_attn.ops.quantize import dequantize, quantize
+    from rtc_attn.ops.rope import apply_rope
     from rtc_attn.ops.sparse_mla_attention import sparse_mla_attention
     from rtc_attn.paged_cache import PagedKVCache
 else:
     # NumPy and ml_dtypes take up to a second to import, so a name is loaded when it is first used.
-    _HOMES = {  # of those that are not in ops, in a module of their own name
-        "ColumnMask": "masks",
-        "DecodePlan": "ops.plan_decode",
+    _HOMES = {
         "Kernels": "kernels",
-        "PagedKVCache": "paged_cache",
-        "PrologResult": "ops.mla_prolog",
+        "ColumnMask": "ops.attention.column_mask",
+        "append_kv": "ops.kv_cache.append",
+        "append_mla_kv": "ops.mla.append",
+        "apply_rope": "ops.rope",
+        "attention": "ops.attention.api",
+        "block_attention": "ops.block_attention.api",
+        "cache_slots": "ops.kv_cache.slots",
+        "copy_kv": "ops.copy_kv",
+        "gather_kv": "ops.kv_cache.gather",
+        "merge_states": "ops.merge_states",
+        "mla_attention": "ops.mla.api",
+        "PrologResult": "ops.mla_prolog.api",
+        "mla_prolog": "ops.mla_prolog.api",
+        "paged_attention": "ops.paged_attention",
+        "DecodePlan": "ops.plan_decode",
+        "plan_decode": "ops.plan_decode",
         "dequantize": "ops.quantize",
+        "quantize": "ops.quantize",
+        "sparse_mla_attention": "ops.sparse_mla_attention",
+        "PagedKVCache": "paged_cache",
     }
 
     def __getattr__(name: str) -> object:
@@ -74,7 +89,7 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if name == "experimental":
             return importlib.import_module("rtc_attn.experimental")
-        home = importlib.import_module(f"rtc_attn.{_HOMES.get(name, f'ops.{name}')}")
+        home = importlib.import_module(f"rtc_attn.{_HOMES[name]}")
         return globals().setdefault(name, getattr(home, name))
 
     def __dir__() -> list[str]:

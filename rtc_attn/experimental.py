@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn.dtypes import listed
-from rtc_attn.ops.arguments import check_number
-from rtc_attn.ops.held import Held
-from rtc_attn.problems import MAX_LENGTH
-from rtc_attn.variant_code import VariantCode
-from rtc_attn.variant_text import check_text
+from rtc_attn.core.arguments import check_number
+from rtc_attn.core.dtypes import listed
+from rtc_attn.ops.attention.problem import MAX_LENGTH
+from rtc_attn.ops.attention.variant_code import VariantCode
+from rtc_attn.ops.attention.variant_text import check_text
+from rtc_attn.runtime.device_constant import Held
 
 __all__ = ["Variant"]
 

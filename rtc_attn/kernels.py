@@ -7,14 +7,14 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from rtc_attn.dtypes import HALVES, QUANTIZED
-from rtc_attn.launch.specs import HeadShape, Spec, check_head_dim, serving_specs
-from rtc_attn.launch.targets import find_target
-from rtc_attn.ops.arguments import check_dtype, check_size
-from rtc_attn.runtime import build
-from rtc_attn.runtime.execute import LAUNCHED
-from rtc_attn.runtime.resources import Resources, resources_of
-from rtc_attn.runtime.sources import source_of
+from rtc_attn.core.arguments import check_dtype, check_size
+from rtc_attn.core.dtypes import HALVES, QUANTIZED
+from rtc_attn.core.targets import find_target
+from rtc_attn.jit import build
+from rtc_attn.jit.resources import Resources, resources_of
+from rtc_attn.jit.sources import source_of
+from rtc_attn.jit.spec import HeadShape, Spec, check_head_dim, serving_specs
+from rtc_attn.runtime.executable import LAUNCHED
 
 
 class Kernel:

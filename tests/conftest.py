@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from rtc_attn.launch.program import Program
+from rtc_attn.jit.program import Program
 from tests.backends import make_backend
 from tests.programs import operation_of
 
@@ -83,8 +83,8 @@ def unprepared(monkeypatch):
 @pytest.fixture
 def as_if_large(monkeypatch, unprepared):
     """Where a call's size picks between two kernels, small inputs get that of large ones."""
-    monkeypatch.setattr("rtc_attn.launch.prefill._is_large", lambda *_: True)
-    monkeypatch.setattr("rtc_attn.launch.mla.is_small", lambda *_: False)
+    monkeypatch.setattr("rtc_attn.ops.attention.prefill._is_large", lambda *_: True)
+    monkeypatch.setattr("rtc_attn.ops.mla.launch.is_small", lambda *_: False)
 
 
 @pytest.fixture

@@ -1,16 +1,17 @@
 """What a call would launch and allocate, from the shapes of its arrays alone."""
 
-import importlib
+import sys
 
-from rtc_attn.dtypes import Dtype
-from rtc_attn.launch.program import Chip, Program
-from rtc_attn.launch.targets import TARGETS
-from rtc_attn.ops.arguments import Arguments
-from rtc_attn.views import Address, View
+import rtc_attn
+from rtc_attn.core.arguments import Arguments
+from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.targets import TARGETS
+from rtc_attn.core.views import Address, View
+from rtc_attn.jit.program import Chip, Program
 
 
 def operation_of(name):
-    return importlib.import_module(f"rtc_attn.ops.{name}")._OPERATION
+    return sys.modules[getattr(rtc_attn, name).__module__]._OPERATION
 
 
 def program_of(target, name, options, **shapes):

@@ -9,7 +9,7 @@ import pytest
 
 from cli.bench import measure_mla
 from cli.latents import BLOCK_SIZE, LATENTS, Latents
-from rtc_attn.dtypes import Dtype
+from rtc_attn.core.dtypes import Dtype
 
 
 @pytest.fixture(autouse=True)

@@ -14,17 +14,17 @@ from types import SimpleNamespace
 import pytest
 
 from rtc_attn import CompileError
-from rtc_attn.launch.specs import HelperSpec
-from rtc_attn.launch.targets import TARGETS
-from rtc_attn.runtime import build, cache, sources
-from rtc_attn.runtime.switches import is_switched_on
+from rtc_attn.core.env import is_switched_on
+from rtc_attn.core.targets import TARGETS
+from rtc_attn.jit import build, cache, sources
+from rtc_attn.jit.spec import HelperSpec
 from tests.test_cli import run
 from tests.test_compile import needs_compiler
 
 SPEC = HelperSpec(TARGETS["sm_90a"], "plan_decode")
 OBTAIN = """
-from rtc_attn.launch.specs import HelperSpec
-from rtc_attn.launch.targets import TARGETS
+from rtc_attn.jit.spec import HelperSpec
+from rtc_attn.core.targets import TARGETS
 from rtc_attn.runtime import build
 assert build.obtain(HelperSpec(TARGETS["sm_90a"], "plan_decode")).code.startswith(b"\\x7fELF")
 """
@@ -58,7 +58,7 @@ def test_a_second_process_compiles_nothing_and_writes_nothing(empty_cache, compi
 
 # Forked after the imports, which take longer than the compile and would spread the starts out.
 AS_EIGHT = """
-import os, rtc_attn.runtime.build
+import os, rtc_attn.jit.build
 children = []
 while len(children) < 8 and (child := os.fork()):
     children.append(child)
@@ -72,9 +72,9 @@ def test_eight_processes_race_for_one_entry(empty_cache):
     assert list(empty_cache.iterdir()) == [build.cached(SPEC).path]
 
 
-@pytest.mark.parametrize("moment", ["rtc_attn.runtime.compilers.Nvrtc.compile", "os.replace"])
+@pytest.mark.parametrize("moment", ["rtc_attn.jit.compilers.Nvrtc.compile", "os.replace"])
 def test_a_killed_process_holds_nobody_up(empty_cache, compiles, moment):
-    prelude = f"import os, rtc_attn.runtime.compilers\n{moment} = lambda *a: os.kill(os.getpid(), 9)"
+    prelude = f"import os, rtc_attn.jit.compilers\n{moment} = lambda *a: os.kill(os.getpid(), 9)"
     assert start(prelude).wait() == -signal.SIGKILL
     build.obtain(SPEC)
     assert len(compiles) == 1

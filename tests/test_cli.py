@@ -9,13 +9,13 @@ from click.testing import CliRunner
 
 from cli import main
 from rtc_attn import CompileError
-from rtc_attn.dtypes import Dtype
-from rtc_attn.launch.mla_specs import MlaShape
-from rtc_attn.launch.projection_specs import ProjectionShape
-from rtc_attn.launch.specs import HeadShape, PrefillShape, helper_specs, packed_shapes, prefill_specs, serving_specs
-from rtc_attn.launch.targets import TARGETS
-from rtc_attn.runtime import build, cache
-from rtc_attn.runtime.record import read_record, record
+from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.targets import TARGETS
+from rtc_attn.jit import build, cache
+from rtc_attn.jit.record import read_record, record
+from rtc_attn.jit.spec import HeadShape, PrefillShape, helper_specs, packed_shapes, prefill_specs, serving_specs
+from rtc_attn.ops.mla.config import MlaShape
+from rtc_attn.ops.mla_prolog.project_config import ProjectionShape
 from tests.backends import why_no_gpu
 from tests.test_compile import needs_compiler
 
@@ -222,7 +222,7 @@ def python(code):
 def test_with_nothing_optional_installed_the_demo_runs_and_gives_the_install_line():
     hide = (
         "import sys; sys.modules.update(cupy=None, torch=None); "
-        "import rtc_attn.runtime.toolkits as toolkits; toolkits._search_path = lambda *_: []"
+        "import rtc_attn.jit.toolkits as toolkits; toolkits._search_path = lambda *_: []"
     )
     output = python(f"{hide}; from cli import main; main(['demo'])")
     assert "CuPy is not installed" in output

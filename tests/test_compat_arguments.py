@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rtc_attn.compat import flash_attn, flash_mla, paddle
-from rtc_attn.ops.operation import Operation
+from rtc_attn.runtime.operation import Operation
 from tests.backends import Emulated
 from tests.compat_calls import CALLS, MODULES, PACKED, SQUARE, name_of, results_of
 from tests.flash_cases import Step, StepInputs

@@ -14,13 +14,14 @@ from cli.latents import LATENT_DIM, LATENTS, ROPE_DIM
 from cli.prologs import NOPE_DIM, PROLOGS
 from cli.prompts import PROMPTS
 from rtc_attn import CompileError, SetupError
-from rtc_attn.dtypes import HALVES, QUANTIZED, Dtype
-from rtc_attn.launch.mla_schedule import mla_spec
-from rtc_attn.launch.mla_specs import MAX_LATENT_DIM, MAX_ROPE_DIM, MlaShape, mla_specs
-from rtc_attn.launch.params import Rules
-from rtc_attn.launch.program import Chip
-from rtc_attn.launch.projection_specs import NOPE_DIMS, ROPE_DIMS, ProjectionShape, projection_specs
-from rtc_attn.launch.specs import (
+from rtc_attn.core.dtypes import HALVES, QUANTIZED, Dtype
+from rtc_attn.core.targets import TARGETS, Target, find_target
+from rtc_attn.jit import build
+from rtc_attn.jit.compilers import compiler_for
+from rtc_attn.jit.program import Chip
+from rtc_attn.jit.resources import resources_of
+from rtc_attn.jit.sources import Source, source_of
+from rtc_attn.jit.spec import (
     WEIGHT_FORMATS,
     HeadShape,
     HelperSpec,
@@ -32,12 +33,11 @@ from rtc_attn.launch.specs import (
     prefill_specs,
     serving_specs,
 )
-from rtc_attn.launch.targets import TARGETS, Target, find_target
-from rtc_attn.runtime import build
-from rtc_attn.runtime.compilers import compiler_for
+from rtc_attn.ops.attention.params import Rules
+from rtc_attn.ops.mla.config import MAX_LATENT_DIM, MAX_ROPE_DIM, MlaShape, mla_specs
+from rtc_attn.ops.mla.schedule import mla_spec
+from rtc_attn.ops.mla_prolog.project_config import NOPE_DIMS, ROPE_DIMS, ProjectionShape, projection_specs
 from rtc_attn.runtime.gpu import target_of
-from rtc_attn.runtime.resources import resources_of
-from rtc_attn.runtime.sources import Source, source_of
 from tests import emulator
 from tests.backends import make_backend, missing
 

@@ -206,7 +206,7 @@ def test_caches_that_are_views_of_one_tensor(place):
 
 
 def test_every_public_call_has_an_op():
-    from rtc_attn.integrations import custom_ops
+    from rtc_attn.runtime import torch_ops as custom_ops
 
     calls = {name for name in rtc_attn.__all__ if name.islower() and callable(getattr(rtc_attn, name))}
     assert set(custom_ops._OPS) == calls

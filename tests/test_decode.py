@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rtc_attn.launch.targets import TARGETS
+from rtc_attn.core.targets import TARGETS
 from tests.backends import Emulated, Reference, Torch
 from tests.decode_cases import CASES, Case, Inputs, junk
 from tests.oracle import BF16, E4M3

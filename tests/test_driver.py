@@ -11,12 +11,13 @@ from click.testing import CliRunner
 
 from cli import main
 from rtc_attn import SetupError
-from rtc_attn.launch.specs import HelperSpec
-from rtc_attn.launch.structs import TensorMap
-from rtc_attn.launch.targets import TARGETS
-from rtc_attn.runtime import build, driver
+from rtc_attn.core.targets import TARGETS
+from rtc_attn.core.views import Address
+from rtc_attn.jit import build
+from rtc_attn.jit.spec import HelperSpec
+from rtc_attn.jit.structs import TensorMap
+from rtc_attn.runtime import driver
 from rtc_attn.runtime.gpu import CupyGpu, device_count, torch_gpu
-from rtc_attn.views import Address
 from tests.backends import missing
 from tests.installs import build_library
 from tests.test_compile import needs_compiler

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rtc_attn.launch.specs import HelperSpec
-from rtc_attn.launch.targets import TARGETS
-from rtc_attn.runtime.sources import source_of
+from rtc_attn.core.targets import TARGETS
+from rtc_attn.jit.sources import source_of
+from rtc_attn.jit.spec import HelperSpec
 from tests import emulator
 from tests.backends import Emulated
 from tests.oracle import BF16, FP16

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rtc_attn.dtypes import Dtype
-from rtc_attn.launch.specs import HelperSpec
-from rtc_attn.launch.structs import TensorMap
-from rtc_attn.runtime.sources import source_of
+from rtc_attn.core.dtypes import Dtype
+from rtc_attn.jit.sources import source_of
+from rtc_attn.jit.spec import HelperSpec
+from rtc_attn.jit.structs import TensorMap
 from tests import emulator
 from tests.backends import Emulated
 

@@ -5,7 +5,7 @@ import inspect
 import numpy as np
 import pytest
 
-from rtc_attn.compat import flash_forward, paddle
+from rtc_attn.compat import paddle
 from rtc_attn.compat.flash_attn import (
     flash_attn_combine,
     flash_attn_func,
@@ -13,7 +13,8 @@ from rtc_attn.compat.flash_attn import (
     flash_attn_varlen_func,
     get_scheduler_metadata,
 )
-from rtc_attn.launch.program import Program
+from rtc_attn.compat.flash_attn import forward as flash_forward
+from rtc_attn.jit.program import Program
 from tests import emulator, oracle
 from tests.backends import Emulated, Reference, Torch
 from tests.decode_cases import junk

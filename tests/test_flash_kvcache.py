@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rtc_attn.compat.flash_attn import flash_attn_with_kvcache
-from rtc_attn.compat.flash_cache import WITH_KVCACHE
+from rtc_attn.compat.flash_attn.kvcache import WITH_KVCACHE
 from tests.backends import Emulated, Reference, Torch
 from tests.decode_cases import junk
 from tests.flash_cases import CAPACITY, HEAD_DIM, HEADS, KV_HEADS, PAGE, Step, StepInputs

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from rtc_attn import Kernels, SetupError, attention
+from rtc_attn.core.targets import TARGETS
+from rtc_attn.jit.sources import Source
+from rtc_attn.jit.spec import HelperSpec
 from rtc_attn.kernels import Kernel
-from rtc_attn.launch.specs import HelperSpec
-from rtc_attn.launch.targets import TARGETS
-from rtc_attn.runtime.sources import Source
 from tests.oracle import BF16
 from tests.test_compile import assert_fits, needs_compiler
 from tests.test_warm import idle_backend

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import rtc_attn
-from rtc_attn.launch.program import Chip
-from rtc_attn.launch.targets import TARGETS
+from rtc_attn.core.targets import TARGETS
+from rtc_attn.core.views import dense_strides
+from rtc_attn.jit.program import Chip
 from rtc_attn.runtime import arrays
-from rtc_attn.views import dense_strides
 from tests import emulator
 from tests.oracle import BF16, E4M3
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from rtc_attn import ColumnMask, attention
-from rtc_attn.mask_picture import GAP, HIDDEN, VISIBLE, visible_shares
+from rtc_attn.ops.attention.mask_picture import GAP, HIDDEN, VISIBLE, visible_shares
 from tests import oracle
 from tests.backends import Emulated, Torch
 from tests.test_column_mask import dense
@@ -89,7 +89,7 @@ def test_lengths_may_be_arrays_of_any_library():
 @pytest.mark.parametrize(("causal", "width"), FORMS)
 @pytest.mark.parametrize("q_len", [None, 0, 70, 300])
 def test_the_dense_form_follows_the_table(causal, width, q_len, monkeypatch):
-    monkeypatch.setattr("rtc_attn.masks.MAX_SCORES", 50_000)
+    monkeypatch.setattr("rtc_attn.ops.attention.column_mask.MAX_SCORES", 50_000)
     rows = 200 if q_len is None else q_len
     ranges = random_ranges(2, 3, rows, 200, width)
     for blocks in (None, random_blocks(ranges, rows)):

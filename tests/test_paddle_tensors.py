@@ -9,7 +9,7 @@ import pytest
 
 from rtc_attn.compat import paddle as ours
 from rtc_attn.compat.paddle_tensors import Paddle
-from rtc_attn.runtime.execute import Executable
+from rtc_attn.runtime.executable import Executable
 from tests.backends import Emulated, missing
 from tests.compat_calls import CALLS, PACKED, SQUARE, name_of, results_of
 from tests.oracle import E4M3, assert_same_bits

@@ -11,7 +11,7 @@ from rtc_attn import PagedKVCache, dequantize, quantize
 from rtc_attn.ops import paged_attention
 from rtc_attn.paged_cache import _table
 from rtc_attn.runtime.arrays import LIBRARIES
-from rtc_attn.stream_order import StreamOrder
+from rtc_attn.runtime.stream_order import StreamOrder
 from tests import emulator, oracle
 from tests.backends import Emulated, Torch, make_backend
 from tests.oracle import BF16

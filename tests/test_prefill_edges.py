@@ -5,7 +5,7 @@ import pytest
 
 from cli.demo import ALLOWED_ERROR, load_activations
 from rtc_attn import append_kv, attention, cache_slots, paged_attention
-from rtc_attn.dtypes import Dtype
+from rtc_attn.core.dtypes import Dtype
 from tests import emulator
 from tests.backends import Emulated, Reference, make_backend, span
 from tests.conftest import WITH_KERNELS

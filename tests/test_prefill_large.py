@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rtc_attn import attention, paged_attention
-from rtc_attn.launch.prefill_tiles import fits_hopper
+from rtc_attn.ops.attention.prefill_config import fits_hopper
 from tests import oracle
 from tests.oracle import BF16, E4M3
 from tests.prefill_cases import UnpagedInputs, ragged

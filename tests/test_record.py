@@ -6,9 +6,9 @@ import resource
 
 import pytest
 
-from rtc_attn.launch.specs import HelperSpec
-from rtc_attn.launch.targets import TARGETS
-from rtc_attn.runtime.record import read_record, record
+from rtc_attn.core.targets import TARGETS
+from rtc_attn.jit.record import read_record, record
+from rtc_attn.jit.spec import HelperSpec
 from tests.test_cli import RECORD, SHAPE
 
 SPEC = HelperSpec(TARGETS["sm_90a"], "merge_pieces")
@@ -33,7 +33,7 @@ def test_a_short_write_is_a_warning_and_costs_one_line(path, room, caplog):
         record(SPEC)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert f"merge_pieces is missing from RTC_ATTN_RECORD={path}" in caplog.text
+    assert f"merge_pieces is missing from rtc_attn_RECORD={path}" in caplog.text
     record(SPEC)
     assert path.read_text().splitlines() == [line.rstrip("\n") for line in (DECODE, HELPER[:room], HELPER) if line]
     assert read_record(path) == BOTH[::-1]

@@ -6,14 +6,14 @@ import shutil
 
 import pytest
 
-from rtc_attn.launch.targets import TARGETS
+from rtc_attn.core.targets import TARGETS
 from tests import mock_rocm
 from tests.installs import build_library, extra_wheel, link, run_python
 from tests.test_compile import needs_compiler
 
 # The mock's hipRTC compiles nothing, so every process is given this machine's.
 PRELUDE = """
-import numpy as np, ml_dtypes, rtc_attn, rtc_attn.runtime.compilers as compilers
+import numpy as np, ml_dtypes, rtc_attn, rtc_attn.jit.compilers as compilers
 from pathlib import Path
 compilers.find_hiprtc = lambda: Path({hiprtc!r})
 try:
@@ -24,7 +24,7 @@ except rtc_attn.SetupError as error:
 
 DECODE = """
 import cupy, json
-from rtc_attn.runtime.execute import LAUNCHED
+from rtc_attn.runtime.executable import LAUNCHED
 from rtc_attn.runtime.gpu import current_gpu
 LAUNCHED.set(specs := dict())
 q, cache = (cupy.empty(shape, ml_dtypes.bfloat16) for shape in ((2, 32, 128), (8, 16, 8, 128)))

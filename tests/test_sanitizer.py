@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rtc_attn import copy_kv
-from rtc_attn.launch.program import Program
+from rtc_attn.jit.program import Program
 from tests.backends import Emulated
 from tests.emulator import sanitizer
 from tests.test_emulator import run

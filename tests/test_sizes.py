@@ -12,7 +12,7 @@ import pytest
 
 import rtc_attn
 from rtc_attn.compat.flash_attn import flash_attn_with_kvcache
-from rtc_attn.views import dense_strides
+from rtc_attn.core.views import dense_strides
 from tests import oracle, prolog_cases
 from tests.backends import span
 from tests.mla_cases import SCALE

@@ -9,7 +9,7 @@ import pytest
 from rtc_attn import attention, mla_attention, paged_attention, sparse_mla_attention
 from rtc_attn.compat.paddle import block_multihead_attention
 from rtc_attn.experimental import Variant
-from rtc_attn.ops.keywords import DENOMINATORS
+from rtc_attn.ops.attention.checks import DENOMINATORS
 from rtc_attn.ops.merge_states import merge_partial_states
 from tests import oracle
 from tests.oracle import BF16, FP16

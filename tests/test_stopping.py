@@ -12,7 +12,7 @@ import click
 import pytest
 
 from cli.workers import run_in_workers
-from rtc_attn.launch.targets import TARGETS
+from rtc_attn.core.targets import TARGETS
 from tests.test_compile import needs_compiler
 
 ROOT = Path(__file__).parent.parent

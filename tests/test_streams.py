@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from rtc_attn import append_kv, attention, block_attention, dequantize, paged_attention, plan_decode
-from rtc_attn.dtypes import Dtype
+from rtc_attn.core.dtypes import Dtype
 from rtc_attn.runtime import dlpack
 from rtc_attn.runtime.arrays import LIBRARIES, borrow
 from rtc_attn.runtime.arrays import Torch as TorchLibrary

@@ -8,10 +8,10 @@ import sys
 import pytest
 
 from rtc_attn import SetupError
-from rtc_attn.launch.targets import TARGETS
-from rtc_attn.runtime import toolkits
-from rtc_attn.runtime.compiler_api import compile_text
-from rtc_attn.runtime.compilers import Nvrtc
+from rtc_attn.core.targets import TARGETS
+from rtc_attn.jit import toolkits
+from rtc_attn.jit.compiler_api import compile_text
+from rtc_attn.jit.compilers import Nvrtc
 from tests.installs import build_library, extra_wheel, link, pretend_installed, run_python
 from tests.test_compile import needs_compiler
 
@@ -120,8 +120,8 @@ BUILD = """
 import ctypes, hashlib, json, sys
 for path in sys.argv[2:]:
     ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
-from rtc_attn.launch.specs import HelperSpec
-from rtc_attn.launch.targets import TARGETS
+from rtc_attn.jit.spec import HelperSpec
+from rtc_attn.core.targets import TARGETS
 from rtc_attn.runtime import build
 entry = build.build(HelperSpec(TARGETS[sys.argv[1]], "merge_states"))
 print(json.dumps([entry.about["compiler"], entry.path.name, hashlib.sha256(entry.code).hexdigest()]))

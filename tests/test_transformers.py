@@ -17,8 +17,8 @@ try:
     from transformers import masking_utils
 
     import rtc_attn.integrations.transformers  # noqa: F401
-    from rtc_attn.integrations import transformers_documents
-    from rtc_attn.integrations.transformers_masks import LayerMask
+    from rtc_attn.integrations.transformers import documents as transformers_documents
+    from rtc_attn.integrations.transformers.masks import LayerMask
 except ImportError:
     transformers = None
 

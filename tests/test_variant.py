@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from rtc_attn import ColumnMask, CompileError, attention
-from rtc_attn.dtypes import Dtype
+from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.targets import TARGETS
 from rtc_attn.experimental import Variant, add_variant
-from rtc_attn.launch.specs import HeadShape, serving_specs, variant_in
-from rtc_attn.launch.targets import TARGETS
-from rtc_attn.runtime import build
-from rtc_attn.runtime.record import read_record, record
+from rtc_attn.jit import build
+from rtc_attn.jit.record import read_record, record
+from rtc_attn.jit.spec import HeadShape, serving_specs, variant_in
 from rtc_attn.runtime.warm_command import warm_command
 from tests.decode_cases import Case, Inputs, full_bias, slopes, trees
 from tests.oracle import BF16

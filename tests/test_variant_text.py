@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from rtc_attn.experimental import Variant, add_variant
-from rtc_attn.launch.specs import variant_in
-from rtc_attn.runtime.record import read_record
+from rtc_attn.jit.record import read_record
+from rtc_attn.jit.spec import variant_in
 from tests.test_compile import compiled
 from tests.test_variant import specs_of
 from tests.test_warm import warmed  # noqa: F401

@@ -9,13 +9,13 @@ import pytest
 
 from rtc_attn import apply_rope, cache_slots, copy_kv, mla_prolog
 from rtc_attn.compat.flash_attn import flash_attn_func
-from rtc_attn.dtypes import HALVES, Dtype, find_dtype
-from rtc_attn.launch.mla_specs import MlaShape, MlaSpec
-from rtc_attn.launch.projection_specs import ProjectionSpec
-from rtc_attn.launch.specs import DecodeSpec, HeadShape, PrefillSpec, helper_specs, packed_shapes, serving_specs
-from rtc_attn.launch.targets import TARGETS
-from rtc_attn.runtime import build
-from rtc_attn.runtime.record import record
+from rtc_attn.core.dtypes import HALVES, Dtype, find_dtype
+from rtc_attn.core.targets import TARGETS
+from rtc_attn.jit import build
+from rtc_attn.jit.record import record
+from rtc_attn.jit.spec import DecodeSpec, HeadShape, PrefillSpec, helper_specs, packed_shapes, serving_specs
+from rtc_attn.ops.mla.config import MlaShape, MlaSpec
+from rtc_attn.ops.mla_prolog.project_config import ProjectionSpec
 from rtc_attn.runtime.warm_command import warm_command
 from tests import decode_cases, emulator, flash_cases, mla_cases, plain_rope, prefill_cases, prolog_cases
 from tests.backends import Emulated

@@ -14,7 +14,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from rtc_attn.dtypes import Dtype
+from rtc_attn.core.dtypes import Dtype
 from rtc_attn.runtime.arrays import CPU, LIBRARIES, Facts, Library
 from rtc_attn.runtime.gpu import selected
 

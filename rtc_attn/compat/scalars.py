@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from rtc_attn.compat.paddle_tensors import wrap_tensor
-from rtc_attn.ops.arguments import check_flag, check_integer
-from rtc_attn.ops.intake import read_on_host
+from rtc_attn.core.arguments import check_flag, check_integer
 from rtc_attn.runtime.arrays import LIBRARIES
+from rtc_attn.runtime.inputs import read_on_host
 
 _PYTHON_TYPES = frozenset((type(None), bool, int, float, str, tuple))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from rtc_attn.views import Address, View
+from rtc_attn.core.views import Address, View
 
 
 def sliced(view: View, axis: int, start: int, stop: int) -> View:

@@ -7,9 +7,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from rtc_attn.launch import params
-from rtc_attn.launch.program import Chip
-from rtc_attn.launch.schedule import (
+from rtc_attn.core.views import View
+from rtc_attn.jit.program import Chip
+from rtc_attn.jit.spec import DecodeSpec
+from rtc_attn.ops.attention import params
+from rtc_attn.ops.attention.decode_config import ceil_div
+from rtc_attn.ops.attention.problem import Attention, Shares
+from rtc_attn.ops.attention.split_kv import (
     MAX_FIXED_SPLITS,
     TOLERATED_IDLE,
     balanced_schedule,
@@ -17,10 +21,6 @@ from rtc_attn.launch.schedule import (
     fixed_schedule,
     longest_task,
 )
-from rtc_attn.launch.specs import DecodeSpec
-from rtc_attn.launch.tiles import ceil_div
-from rtc_attn.problems import Attention, Shares
-from rtc_attn.views import View
 
 TASK_COST = 2  # in tiles of each warp
 JOINED_CUT_COST = 64  # in 256ths of a tile, for a crew that is a whole block

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from rtc_attn.block_problems import CopyKv, GatherKv
-from rtc_attn.dtypes import Dtype
-from rtc_attn.launch.params import tensor
-from rtc_attn.launch.program import Program
+from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.views import View
+from rtc_attn.jit.program import Program
 from rtc_attn.launch.row_params import GatherParams, Scaling
-from rtc_attn.launch.rows import append_params, launch_append
-from rtc_attn.problems import AppendKv, AppendSide
-from rtc_attn.views import View
+from rtc_attn.ops.attention.params import tensor
+from rtc_attn.ops.attention.problem import AppendKv, AppendSide
+from rtc_attn.ops.block_attention.problem import CopyKv, GatherKv
+from rtc_attn.ops.convert import append_params, launch_append
 
 
 def launch_gather(

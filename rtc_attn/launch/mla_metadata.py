@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from rtc_attn.launch.params import tensor
-from rtc_attn.launch.program import Program
+from rtc_attn.core.views import View
+from rtc_attn.jit.program import Program
 from rtc_attn.launch.row_params import MlaMetadataParams
-from rtc_attn.problems import MAX_LENGTH, METADATA_PIECE_COST, METADATA_TILE_KEYS, MlaMetadata
-from rtc_attn.views import View
+from rtc_attn.ops.attention.params import tensor
+from rtc_attn.ops.attention.problem import MAX_LENGTH, METADATA_PIECE_COST, METADATA_TILE_KEYS, MlaMetadata
 
 
 def launch_mla_metadata(program: Program, problem: MlaMetadata[View]) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from rtc_attn.launch import params
-from rtc_attn.launch.params import Tensor, tensor
-from rtc_attn.launch.structs import TensorMap
-from rtc_attn.problems import AnyAttention, Attention, Batch, Packing
-from rtc_attn.variant_code import MAX_ARRAYS, MAX_SCALARS
-from rtc_attn.views import View
+from rtc_attn.core.views import View
+from rtc_attn.jit.structs import TensorMap
+from rtc_attn.ops.attention import params
+from rtc_attn.ops.attention.params import Tensor, tensor
+from rtc_attn.ops.attention.problem import AnyAttention, Attention, Batch, Packing
+from rtc_attn.ops.attention.variant_code import MAX_ARRAYS, MAX_SCALARS
 
 
 def changes_scores(problem: AnyAttention[View]) -> bool:

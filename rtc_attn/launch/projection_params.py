@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from rtc_attn.launch.params import Tensor
-from rtc_attn.launch.structs import U32, Map
+from rtc_attn.jit.structs import U32, Map
+from rtc_attn.ops.attention.params import Tensor
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from rtc_attn.dtypes import Dtype
-from rtc_attn.launch.mla_specs import MAX_LATENT_DIM
-from rtc_attn.launch.params import Divisor, Tensor
+from rtc_attn.core.dtypes import Dtype
+from rtc_attn.jit.structs import F32, I32, I64, U32, Pointer
 from rtc_attn.launch.row_params import Grouping, Scaling
-from rtc_attn.launch.structs import F32, I32, I64, U32, Pointer
-from rtc_attn.prolog_problem import MAX_QUERY_RANK, RUN
+from rtc_attn.ops.attention.params import Divisor, Tensor
+from rtc_attn.ops.mla.config import MAX_LATENT_DIM
+from rtc_attn.ops.mla_prolog.problem import MAX_QUERY_RANK, RUN
 
 KERNELS = ("prolog_norm", "quantize_query", "page_slots")
 

@@ -4,11 +4,11 @@ import enum
 from dataclasses import dataclass
 from typing import Annotated
 
-from rtc_attn.dtypes import SMALLEST_CLIPPED_TOP, SMALLEST_POWER_SCALE, SMALLEST_SCALE
-from rtc_attn.launch.params import PageTable, Tensor
-from rtc_attn.launch.structs import F32, I32, I64, U32, Pointer, Scalar
-from rtc_attn.problems import Dynamic, GroupRule, LseForm
-from rtc_attn.views import Address
+from rtc_attn.core.dtypes import SMALLEST_CLIPPED_TOP, SMALLEST_POWER_SCALE, SMALLEST_SCALE
+from rtc_attn.core.views import Address
+from rtc_attn.jit.structs import F32, I32, I64, U32, Pointer, Scalar
+from rtc_attn.ops.attention.params import PageTable, Tensor
+from rtc_attn.ops.attention.problem import Dynamic, GroupRule, LseForm
 
 KERNELS = (
     *("append_kv", "append_packed", "gather_kv", "merge_states", "convert", "find_scales"),

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rtc_attn import problems
-from rtc_attn.dtypes import HALVES, Dtype
+from rtc_attn.core.dtypes import HALVES, Dtype
+from rtc_attn.core.views import Address, View
+from rtc_attn.jit.program import Program
 from rtc_attn.launch import row_params
-from rtc_attn.launch.params import Tensor, page_table, tensor
-from rtc_attn.launch.program import Program
 from rtc_attn.launch.row_params import LATE, SHARE_HEADS, RotatedCopy
-from rtc_attn.launch.tiles import ceil_div, round_up
-from rtc_attn.problems import MAX_PAGES
-from rtc_attn.views import Address, View
+from rtc_attn.ops.attention import problem as problems
+from rtc_attn.ops.attention.decode_config import ceil_div, round_up
+from rtc_attn.ops.attention.params import Tensor, page_table, tensor
+from rtc_attn.ops.attention.problem import MAX_PAGES
 
 MAX_THREADS = 2**31  # the kernels number them in 32 bits
 _NO_ROTATION = row_params.Rotation(Tensor(), Tensor(), 0, 0, False, 0)

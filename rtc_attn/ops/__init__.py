@@ -1,1 +1,1 @@
-"""One module per operation: check the arguments, then launch kernels or run the reference."""
+"""The operations, filed by family. A small one is a single file: API, problem, checks, launch and reference."""

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn.block_problems import CopyKv
-from rtc_attn.dtypes import INDICES, Dtype
+from rtc_attn.core.arguments import Arguments, as_nhd, check_shape, check_writable
+from rtc_attn.core.dtypes import INDICES, Dtype
+from rtc_attn.core.views import View
 from rtc_attn.launch.gather import launch_copy
-from rtc_attn.ops.arguments import Arguments, as_nhd, check_shape, check_writable
-from rtc_attn.ops.operation import Operation
+from rtc_attn.ops.block_attention.problem import CopyKv
 from rtc_attn.reference import cache, gather
 from rtc_attn.runtime.host import Host
-from rtc_attn.views import View
+from rtc_attn.runtime.operation import Operation
 
 
 def copy_kv(

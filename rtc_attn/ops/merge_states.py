@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from rtc_attn.dtypes import Dtype
-from rtc_attn.launch.rows import launch_merge_states
-from rtc_attn.ops.arguments import Arguments, check_limit, check_shape
-from rtc_attn.ops.operation import Operation
-from rtc_attn.problems import LseForm, MergeStates
-from rtc_attn.reference import attention
-from rtc_attn.views import View
+from rtc_attn.core.arguments import Arguments, check_limit, check_shape
+from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.views import View
+from rtc_attn.ops.attention import reference as attention
+from rtc_attn.ops.attention.problem import LseForm, MergeStates
+from rtc_attn.ops.convert import launch_merge_states
+from rtc_attn.runtime.operation import Operation
 
 
 def merge_states(outs: Any, lses: Any) -> tuple[Any, Any]:

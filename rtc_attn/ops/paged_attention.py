@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+from rtc_attn.core.arguments import Arguments, as_nhd
+from rtc_attn.core.views import View
 from rtc_attn.experimental import Variant, add_variant
-from rtc_attn.launch.attention import launch_attention
-from rtc_attn.ops.arguments import Arguments, as_nhd
-from rtc_attn.ops.batch import check_paged_batch
-from rtc_attn.ops.keywords import check_indices, check_keywords, length_hint, query_dtypes
-from rtc_attn.ops.operation import Operation, hashable
+from rtc_attn.ops.attention import reference as attention
+from rtc_attn.ops.attention.batch import check_paged_batch
+from rtc_attn.ops.attention.checks import check_indices, check_keywords, length_hint, query_dtypes
+from rtc_attn.ops.attention.dispatch import launch_attention
+from rtc_attn.ops.attention.problem import Attention
 from rtc_attn.ops.plan_decode import DecodePlan, cuts_of
-from rtc_attn.problems import Attention
-from rtc_attn.reference import attention
-from rtc_attn.views import View
+from rtc_attn.runtime.operation import Operation, hashable
 
 
 def paged_attention(

@@ -7,23 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn.dtypes import HALVES, INDICES, QUANTIZED, Dtype
-from rtc_attn.launch import decode, decode_schedule
-from rtc_attn.launch.mla_schedule import mla_spec, shares_for
-from rtc_attn.launch.mla_specs import MAX_ROPE_DIM, MlaShape
-from rtc_attn.launch.program import Chip
-from rtc_attn.launch.schedule import launch_plan
-from rtc_attn.launch.specs import HeadShape, check_head_dim, packed_shapes
-from rtc_attn.launch.targets import TARGETS
-from rtc_attn.launch.tiles import ceil_div
-from rtc_attn.ops.arguments import Arguments, check_dtype, check_flag, check_integer, check_shape
-from rtc_attn.ops.batch import check_batch
-from rtc_attn.ops.intake import capture_beside, lists_last
-from rtc_attn.ops.operation import Operation, hashable
-from rtc_attn.problems import PlanDecode
+from rtc_attn.core.arguments import Arguments, check_dtype, check_flag, check_integer, check_shape
+from rtc_attn.core.dtypes import HALVES, INDICES, QUANTIZED, Dtype
+from rtc_attn.core.targets import TARGETS
+from rtc_attn.core.views import View
+from rtc_attn.jit.program import Chip
+from rtc_attn.jit.spec import HeadShape, check_head_dim, packed_shapes
+from rtc_attn.launch import decode_schedule
+from rtc_attn.ops.attention import decode
+from rtc_attn.ops.attention.batch import check_batch
+from rtc_attn.ops.attention.decode_config import ceil_div
+from rtc_attn.ops.attention.problem import PlanDecode
+from rtc_attn.ops.attention.split_kv import launch_plan
+from rtc_attn.ops.mla.config import MAX_ROPE_DIM, MlaShape
+from rtc_attn.ops.mla.schedule import mla_spec, shares_for
 from rtc_attn.reference import sequences
 from rtc_attn.runtime.host import Host
-from rtc_attn.views import View
+from rtc_attn.runtime.inputs import capture_beside, lists_last
+from rtc_attn.runtime.operation import Operation, hashable
 
 _CPU_PLANS_FOR = Chip(TARGETS["sm_90a"], 132)  # an H100
 

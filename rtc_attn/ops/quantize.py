@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from rtc_attn.dtypes import QUANTIZED, Dtype
-from rtc_attn.launch.rows import launch_convert
-from rtc_attn.ops.arguments import Arguments, check_broadcast, check_dtype, check_integer
-from rtc_attn.ops.operation import Operation, hashable
-from rtc_attn.problems import Convert
-from rtc_attn.reference import numbers
-from rtc_attn.views import View
+from rtc_attn.core import numerics as numbers
+from rtc_attn.core.arguments import Arguments, check_broadcast, check_dtype, check_integer
+from rtc_attn.core.dtypes import QUANTIZED, Dtype
+from rtc_attn.core.views import View
+from rtc_attn.ops.attention.problem import Convert
+from rtc_attn.ops.convert import launch_convert
+from rtc_attn.runtime.operation import Operation, hashable
 
 
 def quantize(

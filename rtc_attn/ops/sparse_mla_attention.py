@@ -5,19 +5,19 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from rtc_attn.dtypes import INDICES
-from rtc_attn.launch.mla import launch_mla
-from rtc_attn.ops.arguments import Arguments, check_limit, check_shape
-from rtc_attn.ops.batch import check_batch
-from rtc_attn.ops.mla_cache import CacheParts, check_cache
-from rtc_attn.ops.mla_operands import check_mla, check_queries, scaled_cache
-from rtc_attn.ops.operation import Operation
-from rtc_attn.ops.pairs import spread
-from rtc_attn.problems import MAX_LENGTH, MAX_PAGES, Batch, KeyList, LatentCache, Mla
-from rtc_attn.reference import mla
+from rtc_attn.core.arguments import Arguments, check_limit, check_shape
+from rtc_attn.core.dtypes import INDICES
+from rtc_attn.core.views import View
+from rtc_attn.ops.attention.batch import check_batch
+from rtc_attn.ops.attention.problem import MAX_LENGTH, MAX_PAGES, Batch, KeyList, LatentCache, Mla
+from rtc_attn.ops.mla import reference as mla
+from rtc_attn.ops.mla.cache import CacheParts, check_cache
+from rtc_attn.ops.mla.checks import check_mla, check_queries, scaled_cache
+from rtc_attn.ops.mla.launch import launch_mla
+from rtc_attn.ops.mla.pairs import spread
 from rtc_attn.reference.tokens import check_starts
 from rtc_attn.runtime.host import Host
-from rtc_attn.views import View
+from rtc_attn.runtime.operation import Operation
 
 
 def sparse_mla_attention(

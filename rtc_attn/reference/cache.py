@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from rtc_attn.problems import MAX_PAGES, AppendKv, CacheSlots, Dynamic
-from rtc_attn.reference.numbers import Array, find_scale, quantize_groups, rescale
+from rtc_attn.core.numerics import Array, find_scale, quantize_groups, rescale
+from rtc_attn.ops.attention.problem import MAX_PAGES, AppendKv, CacheSlots, Dynamic
 from rtc_attn.reference.tokens import count_tokens, locate
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from rtc_attn.problems import MAX_LENGTH, Attention, Batch, ExtendCache, Packing
-from rtc_attn.reference.numbers import Array
+from rtc_attn.core.numerics import Array
+from rtc_attn.ops.attention.problem import MAX_LENGTH, Attention, Batch, ExtendCache, Packing
 from rtc_attn.reference.rope import count_positions, rotated
 from rtc_attn.reference.tokens import count_tokens, flattened, locate
 

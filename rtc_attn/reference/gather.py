@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from rtc_attn.block_problems import CopyKv, GatherKv
-from rtc_attn.reference.numbers import Array, rescale
+from rtc_attn.core.numerics import Array, rescale
+from rtc_attn.ops.block_attention.problem import CopyKv, GatherKv
 
 
 def gather_kv(problem: GatherKv[Array]) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from rtc_attn.problems import MAX_LENGTH, METADATA_PIECE_COST, METADATA_TILE_KEYS, MlaMetadata
-from rtc_attn.reference.numbers import Array
+from rtc_attn.core.numerics import Array
+from rtc_attn.ops.attention.problem import MAX_LENGTH, METADATA_PIECE_COST, METADATA_TILE_KEYS, MlaMetadata
 
 
 def mla_metadata(problem: MlaMetadata[Array]) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from rtc_attn.problems import ApplyRope, Rotation, Tokens
-from rtc_attn.reference.numbers import Array, decode, encode
+from rtc_attn.core.numerics import Array, decode, encode
+from rtc_attn.ops.attention.problem import ApplyRope, Rotation, Tokens
 from rtc_attn.reference.tokens import flattened, locate
 
 

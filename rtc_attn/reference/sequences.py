@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rtc_attn.problems import Batch, Packing, PlanDecode
-from rtc_attn.reference.numbers import Array
+from rtc_attn.core.numerics import Array
+from rtc_attn.ops.attention.problem import Batch, Packing, PlanDecode
 from rtc_attn.reference.tokens import check_starts
 
 

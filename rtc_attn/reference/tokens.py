@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from rtc_attn.problems import Tokens
-from rtc_attn.reference.numbers import Array
+from rtc_attn.core.numerics import Array
+from rtc_attn.ops.attention.problem import Tokens
 
 
 def check_starts(starts: Array | None, name: str, rows: int, may_skip: bool = False) -> None:

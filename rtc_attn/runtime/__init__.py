@@ -1,1 +1,1 @@
-"""Sources, compilers, the disk cache, devices and array libraries."""
+"""Runs operations: array libraries, devices, streams, graphs and torch.compile."""

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rtc_attn.dtypes import FP8, Dtype, find_dtype
+from rtc_attn.core.dtypes import FP8, Dtype, find_dtype
+from rtc_attn.core.views import Address, View, dense_strides
 from rtc_attn.runtime import dlpack
 from rtc_attn.runtime.gpu import Gpu, gpu, import_cupy, torch_gpu
 from rtc_attn.runtime.graph_pools import CupyGraphPool, GraphPool
-from rtc_attn.views import Address, View, dense_strides
 
 CPU = -1
 Allocate = Callable[[], tuple[Any, int]]  # makes new memory, and returns it with its pointer

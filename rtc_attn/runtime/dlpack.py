@@ -6,7 +6,7 @@ import ctypes
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from rtc_attn.dtypes import Dtype
+from rtc_attn.core.dtypes import Dtype
 
 CUDA, ROCM, MANAGED = 2, 10, 13  # DLDeviceType
 HOST = (1, 3, 11)  # plain memory, and that pinned by CUDA or by ROCm

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from rtc_attn.launch.structs import MAP_BYTES, TensorMap
+from rtc_attn.jit.structs import MAP_BYTES, TensorMap
 
 # Launches with the parameter struct at an address, on a stream.
 Launcher = Callable[[int, int], None]

@@ -13,17 +13,18 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from rtc_attn.core.env import is_switched_on
+from rtc_attn.core.targets import Target, find_target
 from rtc_attn.errors import INSTALL_HINT, SetupError
-from rtc_attn.launch.program import Chip
-from rtc_attn.launch.specs import Spec, leaves_room
-from rtc_attn.launch.structs import TensorMap
-from rtc_attn.launch.targets import Target, find_target
-from rtc_attn.runtime import build, driver
-from rtc_attn.runtime.compilers import nvrtc
+from rtc_attn.jit import build
+from rtc_attn.jit.compilers import nvrtc
+from rtc_attn.jit.program import Chip
+from rtc_attn.jit.spec import Spec, leaves_room
+from rtc_attn.jit.structs import TensorMap
+from rtc_attn.jit.toolkits import ROCM_MAJOR, dotted, has_cupy_for_rocm, load_rocm_from_wheels
+from rtc_attn.runtime import driver
 from rtc_attn.runtime.driver import Launcher
 from rtc_attn.runtime.signals import GraphSignal, Signal, StreamSignal
-from rtc_attn.runtime.switches import is_switched_on
-from rtc_attn.runtime.toolkits import ROCM_MAJOR, dotted, has_cupy_for_rocm, load_rocm_from_wheels
 
 _OLDEST_PDL_DRIVER = (12, 3)  # earlier ones cannot capture a dependent launch in a graph
 

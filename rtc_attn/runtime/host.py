@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rtc_attn.views import View
+from rtc_attn.core.views import View
 
 
 class Host:

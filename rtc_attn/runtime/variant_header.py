@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from rtc_attn.launch.structs import declare_constants
-from rtc_attn.variant_code import VariantCode
+from rtc_attn.jit.structs import declare_constants
+from rtc_attn.ops.attention.variant_code import VariantCode
 
 
 def variant_header(code: VariantCode | None) -> str:

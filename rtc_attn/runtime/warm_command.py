@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from rtc_attn.dtypes import HALVES, Dtype
-from rtc_attn.launch.mla_specs import MlaShape
-from rtc_attn.launch.projection_specs import ProjectionShape
-from rtc_attn.launch.specs import HeadShape, HelperSpec, Spec, packed_format, variant_in
+from rtc_attn.core.dtypes import HALVES, Dtype
+from rtc_attn.jit.spec import HeadShape, HelperSpec, Spec, packed_format, variant_in
+from rtc_attn.ops.mla.config import MlaShape
+from rtc_attn.ops.mla_prolog.project_config import ProjectionShape
 
 
 def warm_command(spec: Spec) -> str:

@@ -18,10 +18,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rtc_attn.launch.program import Chip
-from rtc_attn.launch.targets import TARGETS
+from rtc_attn.core.targets import TARGETS
+from rtc_attn.jit.program import Chip
+from rtc_attn.jit.sources import source_of
 from rtc_attn.runtime import arrays
-from rtc_attn.runtime.sources import source_of
 from tests.emulator import sanitizer, tensor_map
 
 HERE = Path(__file__).parent

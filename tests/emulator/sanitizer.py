@@ -6,7 +6,7 @@ Guard pages miss an access just before an array, in the padding after it, or fro
 import ctypes
 import weakref
 
-from rtc_attn.launch.program import Program
+from rtc_attn.jit.program import Program
 
 _PROCESS = ctypes.CDLL(None)
 IS_ON = hasattr(_PROCESS, "__asan_init")

@@ -2,7 +2,7 @@
 
 import struct
 
-from rtc_attn.launch.structs import MAP_BYTES
+from rtc_attn.jit.structs import MAP_BYTES
 
 
 def encode_map(layout, pointer):

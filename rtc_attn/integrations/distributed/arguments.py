@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rtc_attn.dtypes import FLOATS, Dtype, find_dtype
-from rtc_attn.ops.arguments import Arguments
-from rtc_attn.ops.intake import LISTS, locate
-from rtc_attn.ops.keywords import DENOMINATORS
+from rtc_attn.core.arguments import Arguments
+from rtc_attn.core.dtypes import FLOATS, Dtype, find_dtype
+from rtc_attn.ops.attention.checks import DENOMINATORS
 from rtc_attn.runtime.arrays import view_of
+from rtc_attn.runtime.inputs import LISTS, locate
 
 # For a part, so that only the whole is rounded.
 AS_STATE: dict[str, Any] = {"out_dtype": "fp32", "return_lse": DENOMINATORS}

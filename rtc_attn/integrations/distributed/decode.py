@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from rtc_attn import mla_attention, paged_attention
+from rtc_attn.core.arguments import check_flag
 from rtc_attn.integrations.distributed.arguments import AS_STATE, as_tensor, check_tensor, destination, refuse
 from rtc_attn.integrations.distributed.ranks import Ranks
-from rtc_attn.ops.arguments import check_flag
 from rtc_attn.ops.merge_states import merge_partial_states
 
 REFUSED = ("window", "chunk", "alibi_slopes", "variant", "out_scale")

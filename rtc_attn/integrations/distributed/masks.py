@@ -9,9 +9,9 @@ from torch import Tensor
 
 from rtc_attn.integrations.distributed.arguments import as_tensor
 from rtc_attn.integrations.distributed.layout import joined
-from rtc_attn.masks import ColumnMask
-from rtc_attn.ops.column_ranges import BLOCKS, RANGES
-from rtc_attn.problems import MASK_BLOCK
+from rtc_attn.ops.attention.column_mask import ColumnMask
+from rtc_attn.ops.attention.column_ranges import BLOCKS, RANGES
+from rtc_attn.ops.attention.problem import MASK_BLOCK
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from rtc_attn import ColumnMask
+from rtc_attn.core.arguments import check_flag
 from rtc_attn.integrations.distributed.arguments import destination, refuse
 from rtc_attn.integrations.distributed.layout import check_shard, chunks_of
 from rtc_attn.integrations.distributed.masks import check_mask, local_mask
 from rtc_attn.integrations.distributed.ranks import Ranks
 from rtc_attn.integrations.distributed.ring import ALL, Ring, Step
-from rtc_attn.ops.arguments import check_flag
 
 REFUSED = (
     *("cu_seqlens_q", "cu_seqlens_k", "seq_lens_q", "seq_lens_k", "kv_starts"),

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rtc_attn.core.arguments import check_integer
+from rtc_attn.core.env import is_switched_on
 from rtc_attn.integrations.distributed.notes import notes_of
-from rtc_attn.ops.arguments import check_integer
-from rtc_attn.runtime.switches import is_switched_on
 
 HOST = torch.device("cpu")
 NCCL_SMS = 8  # NCCL's transfers are kernels, which cannot start while a persistent one holds every SM

@@ -1,0 +1,150 @@
+"""AMD aiter's paged attention."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from rtc_attn.compat.scalars import integer, scalar
+from rtc_attn.core.arguments import Arguments, check_integer, check_number, check_shape
+from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.views import View
+from rtc_attn.ops import paged_attention
+from rtc_attn.ops.attention import reference as attention
+from rtc_attn.ops.attention.checks import check_indices
+from rtc_attn.ops.attention.dispatch import launch_attention
+from rtc_attn.ops.attention.problem import Attention, Packing
+from rtc_attn.runtime.operation import Operation
+
+__all__ = ["paged_attention_v1"]
+
+_OUR_NAMES = {
+    "query": "q",
+    "key_cache": "k_cache",
+    "value_cache": "v_cache",
+    "block_tables": "block_table",
+    "cu_query_lens": "cu_seqlens_q",
+    "context_lens": "seq_lens",
+    "fp8_out_scale": "out_scale",
+}
+_E4M3 = (Dtype.fp8_e4m3, Dtype.fp8_e4m3fnuz, Dtype.uint8)
+
+
+def paged_attention_v1(
+    out: Any,
+    workspace_buffer: Any,
+    query: Any,
+    key_cache: Any,
+    value_cache: Any,
+    scale: float,
+    block_tables: Any,
+    cu_query_lens: Any,
+    context_lens: Any,
+    max_context_len: int,
+    alibi_slopes: Any,
+    kv_cache_dtype: str,
+    kv_cache_layout: str,
+    logits_soft_cap: float,
+    k_scale: Any,
+    v_scale: Any,
+    fp8_out_scale: Any = None,
+    partition_size: int = 256,
+    mtp: int = 1,
+    sliding_window: int = 0,
+) -> Any:
+    """Decode over a paged cache, writing to `out` and returning it.
+
+    With `cu_query_lens`, only sequences of exactly one query row are computed, and all other rows of `out` keep their
+    contents. With `mtp` > 1, the tokens of a sequence are causal among themselves. uint8 holds the device's own FP8:
+    e4m3fnuz on gfx90a and gfx942, and OCP e4m3 elsewhere. `workspace_buffer` needs upstream's size, but is unused.
+    """
+    if kv_cache_dtype not in ("auto", "fp8", "fp8_e4m3"):
+        raise ValueError(f'kv_cache_dtype is {kv_cache_dtype!r}; it needs "auto", "fp8" or "fp8_e4m3"')
+    if kv_cache_layout not in ("NHD", "HND"):
+        raise ValueError(f'kv_cache_layout is {kv_cache_layout!r}; it needs "NHD" or "HND"')
+    is_fp8 = kv_cache_dtype != "auto"
+    longest, mtp = integer("max_context_len", max_context_len, 0), integer("mtp", mtp, 1)
+    arrays = {
+        "query": query,
+        "key_cache": key_cache,
+        "value_cache": value_cache,
+        "block_tables": block_tables,
+        "cu_query_lens": cu_query_lens,
+        "context_lens": context_lens,
+        "alibi_slopes": alibi_slopes,
+        "k_scale": k_scale if is_fp8 else None,
+        "v_scale": v_scale if is_fp8 else None,
+        "out": out,
+        "fp8_out_scale": fp8_out_scale,
+    }
+    _check_room(arrays, workspace_buffer, longest, kv_cache_layout, partition_size, mtp)
+    options = {
+        "layout": kv_cache_layout,
+        "is_fp8": is_fp8,
+        "scale": scalar("scale", scale),
+        "cap": scalar("logits_soft_cap", logits_soft_cap),
+        "mtp": mtp,
+        "sliding_window": scalar("sliding_window", sliding_window),
+    }
+    _OPERATION(arrays, options)
+    return out
+
+
+def _check_room(
+    arrays: dict[str, Any], workspace: Any, longest: int, layout: str, partition_size: object, mtp: int
+) -> None:
+    """Upstream's checks of `max_context_len`, which changes at every step and so stays out of the signature."""
+    partitions = -(-longest // integer("partition_size", partition_size, 1))
+    shapes: list[Any] = [getattr(arrays[name], "shape", ()) for name in ("query", "key_cache", "block_tables")]
+    query, cache, table = shapes
+    if (len(query), len(cache), len(table)) != (3, 4, 2):
+        return  # the operation names what is wrong
+    capacity = table[1] * cache[1 if layout == "NHD" else 2]
+    if capacity < longest:
+        raise ValueError(f"block_tables holds {capacity} keys a row; it needs max_context_len, {longest}")
+    needed = table[0] * mtp * query[1] * partitions * (2 * query[2] + 8)
+    if not hasattr(workspace, "nbytes"):
+        raise TypeError(f"workspace_buffer is a {type(workspace).__name__}; it needs an array of {needed} bytes")
+    if workspace.nbytes < needed:
+        raise ValueError(f"workspace_buffer has {workspace.nbytes} bytes; it needs {needed}")
+
+
+def _check(
+    args: Arguments, layout: str, is_fp8: bool, scale: object, cap: object, mtp: int, sliding_window: object
+) -> Attention[View]:
+    device_fp8 = Dtype.fp8_e4m3fnuz if args.chip and args.chip.target.prefers_fnuz else Dtype.fp8_e4m3
+
+    def fp8(name: str) -> View:
+        view = args.array(name, _E4M3)
+        return view.reinterpreted(device_fp8) if view.dtype is Dtype.uint8 else view
+
+    query = args.array("query", args.floats, "[T, Hq, D]")
+    for name in ("key_cache", "value_cache"):
+        args.given[name] = fp8(name) if is_fp8 else args.array(name, [query.dtype])
+    for name in ("k_scale", "v_scale") if is_fp8 else ():
+        if name not in args.given:
+            raise TypeError(f"{name} is None; an FP8 cache needs one fp32 value")
+    out = fp8("out") if "fp8_out_scale" in args.given else args.array("out", [query.dtype])
+    args.given["out"] = check_shape(out, query.shape, "to match query")
+
+    has_starts = "cu_query_lens" in args.given
+    if has_starts and mtp > 1:
+        raise ValueError(f"mtp is {mtp} and cu_query_lens is given; more than one token needs cu_query_lens=None")
+    if not has_starts:
+        count = args.array("context_lens", [Dtype.int32, Dtype.int64], "[B]").shape[0]
+        if query.shape[0] < count * mtp:
+            raise ValueError(f"query has {query.shape[0]} rows; {count} sequences with mtp={mtp} need {count * mtp}")
+        for name, view in (("query", query), ("out", out)):
+            args.given[name] = view.relaid((count, mtp, *view.shape[1:]), (mtp * view.strides[0], *view.strides))
+
+    if check_number("logits_soft_cap", cap) < 0:
+        raise ValueError(f"logits_soft_cap is {cap}; it needs to be positive, or 0 for no cap")
+    window = (check_integer("sliding_window", sliding_window, 0) - 1, 0)
+    args.rename(_OUR_NAMES)
+    problem = paged_attention.check(
+        args, layout=layout, kv_format=None, scale=check_number("scale", scale), softcap=cap, window=window
+    )
+    return replace(problem, batch=replace(problem.batch, packing=Packing.short_sequences)) if has_starts else problem
+
+
+_OPERATION = Operation(_check, launch_attention, attention.attention, check_indices)

@@ -1,0 +1,349 @@
+"""FlashAttention-3's forward calls."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rtc_attn.compat.flash_attn.forward import check_forward, check_window, forward, forward_operation, longest
+from rtc_attn.compat.flash_attn.kvcache import WITH_KVCACHE
+from rtc_attn.compat.flash_attn.misuse import refuses_version_2
+from rtc_attn.compat.scalars import flag, integer, scalar, scalars, window_sides
+from rtc_attn.compat.slices import split, unstack
+from rtc_attn.core.arguments import Arguments, check_integer, check_shape
+from rtc_attn.core.dtypes import INDICES, Dtype
+from rtc_attn.core.views import View
+from rtc_attn.jit.program import Program
+from rtc_attn.ops.attention import reference as attention
+from rtc_attn.ops.attention.checks import length_hint
+from rtc_attn.ops.attention.problem import Attention, MergeStates
+from rtc_attn.ops.convert import fill, launch_merge_states
+from rtc_attn.runtime.operation import Operation
+
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+]
+
+
+@refuses_version_2("v")
+def flash_attn_func(
+    q: Any,
+    k: Any,
+    v: Any,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Any = None,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention over q [B, Sq, Hq, D], k [B, Sk, Hk, D] and v [B, Sk, Hk, Dv]. Masks align to the bottom right.
+
+    Args:
+        softmax_scale: D ** -0.5 by default, or (D + Dv) ** -0.5 with `qv`.
+        qv: [B, Sq, Hq, Dv]; <qv, v> is added to <q, k>.
+        q_descale, k_descale, v_descale: fp32 [B, Hk], read only for FP8.
+        num_splits, pack_gqa, sm_margin: hints for speed.
+        deterministic: has no effect, since the same call always gives the same bits.
+        return_attn_probs: return (out, lse), with lse as fp32 [B, Hq, Sq].
+    """
+    return forward(
+        {"q": q, "k": k, "v": v, "qv": qv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale},
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        attention_chunk=attention_chunk,
+        softcap=softcap,
+        num_splits=num_splits,
+        pack_gqa=pack_gqa,
+        sm_margin=sm_margin,
+        return_lse=flag("return_attn_probs", return_attn_probs),
+    )
+
+
+@refuses_version_2("qkv")
+def flash_attn_qkvpacked_func(
+    qkv: Any,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` for qkv [B, S, 3, H, D], or [B, S, Hq + 2 Hk, D] with Hq as `num_heads_q`."""
+    return forward(
+        {"qkv": qkv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale},
+        _QKV_PACKED,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        attention_chunk=attention_chunk,
+        softcap=softcap,
+        num_splits=1,
+        sm_margin=sm_margin,
+        return_lse=flag("return_attn_probs", return_attn_probs),
+        num_heads_q=num_heads_q,
+    )
+
+
+def _check_packed(args: Arguments, num_heads_q: object, **keywords: Any) -> Attention[View]:
+    qkv = args.array("qkv", list(Dtype), "[B, S, 3, H, D]", "[B, S, Hq + 2 Hk, D]")
+    if qkv.ndim == 5:
+        parts = unstack(check_shape(qkv, (*qkv.shape[:2], 3, *qkv.shape[3:])), 2)
+    else:
+        heads = check_integer("num_heads_q", num_heads_q, 1)
+        kv_heads, rest = divmod(qkv.shape[2] - heads, 2)
+        if kv_heads < 1 or rest:
+            raise ValueError(f"qkv has {qkv.shape[2]} heads; with a num_heads_q of {heads} it needs {heads} + 2 Hk")
+        parts = split(qkv, 2, heads, kv_heads)
+    args.given |= dict(zip("qkv", parts, strict=True))
+    return check_forward(args, **keywords)
+
+
+_QKV_PACKED = forward_operation(_check_packed)
+
+
+@refuses_version_2("max_seqlen_k")
+def flash_attn_varlen_func(
+    q: Any,
+    k: Any,
+    v: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    seqused_q: Any = None,
+    seqused_k: Any = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Any = None,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` over packed q [Tq, Hq, D], k [Tk, Hk, D] and v [Tk, Hk, Dv]. Its lse is [Hq, Tq].
+
+    Args:
+        cu_seqlens_q, cu_seqlens_k: [B + 1], where each sequence starts. With None, that side is batched.
+        max_seqlen_q, max_seqlen_k: hints for speed.
+        seqused_q, seqused_k: [B], how many of a sequence's tokens count.
+    """
+    arrays = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
+        "seqused_q": seqused_q,
+        "seqused_k": seqused_k,
+        "qv": qv,
+        "q_descale": q_descale,
+        "k_descale": k_descale,
+        "v_descale": v_descale,
+    }
+    return forward(
+        arrays,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        attention_chunk=attention_chunk,
+        softcap=softcap,
+        num_splits=num_splits,
+        pack_gqa=pack_gqa,
+        sm_margin=sm_margin,
+        return_lse=flag("return_attn_probs", return_attn_probs),
+        longest_q=longest("max_seqlen_q", max_seqlen_q),
+        longest_k=longest("max_seqlen_k", max_seqlen_k),
+    )
+
+
+@refuses_version_2("v", has_cache=True)
+def flash_attn_with_kvcache(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    k: Any = None,
+    v: Any = None,
+    qv: Any = None,
+    rotary_cos: Any = None,
+    rotary_sin: Any = None,
+    cache_seqlens: Any = None,
+    cache_batch_idx: Any = None,
+    cache_leftpad: Any = None,
+    page_table: Any = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k_new: Any = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Any = None,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Any = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Append k and v to the caches in place, if they are given, and attend to the caches.
+
+    The arguments not listed here are those of `flash_attn_varlen_func`.
+
+    Args:
+        k_cache, v_cache: [rows, Smax, Hk, D or Dv], or [pages, P, Hk, D or Dv] with `page_table` [rows, max_pages].
+        k, v: [B, Sn, Hk, D or Dv], or packed with `cu_seqlens_k_new`.
+        rotary_cos, rotary_sin: [positions, R / 2]; they rotate the new keys, and the queries but not `q` itself.
+        cache_seqlens: [B] or an integer, where each sequence ends before the append. It is not updated. None means
+            that the caches are full.
+        cache_batch_idx: [B], each sequence's row.
+        cache_leftpad: [B], the slots before each sequence's first key.
+        rotary_seqlens: [B], the rotary position of the first new key and query; `cache_seqlens` by default. Unless
+            the call is causal, windowed or chunked, all queries of a sequence have that position.
+        scheduler_metadata: is not read.
+        return_softmax_lse: return (out, lse, None, None). The last two stand for upstream's split accumulators.
+    """
+    if cu_seqlens_q is not None and max_seqlen_q is None:
+        raise ValueError("max_seqlen_q is None; a packed q needs it as well as cu_seqlens_q")
+    is_one_length = isinstance(cache_seqlens, (int, float)) or getattr(cache_seqlens, "ndim", None) == 0
+    length = integer("cache_seqlens", cache_seqlens, 0) if is_one_length else None
+    window_size, packed_q_len = window_sides(window_size), None
+    if cu_seqlens_q is not None and rotary_cos is not None and (right := check_window(window_size)[1]) >= 0:
+        # It matters only whether the window's right side spans the queries, so longer ones share a signature.
+        packed_q_len = min(integer("max_seqlen_q", max_seqlen_q, 0), right + 2)
+    arrays = {
+        "q": q,
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "k": k,
+        "v": v,
+        "qv": qv,
+        "rotary_cos": rotary_cos,
+        "rotary_sin": rotary_sin,
+        "cache_seqlens": cache_seqlens if length is None else None,
+        "cache_batch_idx": cache_batch_idx,
+        "cache_leftpad": cache_leftpad,
+        "page_table": page_table,
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k_new": cu_seqlens_k_new,
+        "rotary_seqlens": rotary_seqlens,
+        "q_descale": q_descale,
+        "k_descale": k_descale,
+        "v_descale": v_descale,
+    }
+    options = {
+        "has_one_length": length is not None,
+        "rotary_interleaved": rotary_interleaved,
+        "packed_q_len": packed_q_len,
+        "softmax_scale": softmax_scale,
+        "causal": causal,
+        "window_size": window_size,
+        "attention_chunk": attention_chunk,
+        "softcap": softcap,
+        "num_splits": num_splits,
+        "pack_gqa": pack_gqa,
+        "sm_margin": sm_margin,
+        "return_lse": flag("return_softmax_lse", return_softmax_lse),
+        "longest_q": 0 if cu_seqlens_q is None else longest("max_seqlen_q", max_seqlen_q),
+        "longest_k": length_hint("cache_seqlens", length) if length else 0,
+    }
+    results = WITH_KVCACHE(arrays, scalars(options), length)
+    return (results["out"], results["lse"], None, None) if options["return_lse"] else results["out"]
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Any,
+    qkv_dtype: Any = "bfloat16",
+    headdim_v: int | None = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k_new: Any = None,
+    cache_leftpad: Any = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Any:
+    """One int32 zero beside `cache_seqlens` [B]. Our kernels schedule themselves, so there is nothing to hand on."""
+    return _METADATA({"cache_seqlens": cache_seqlens}, {"batch_size": scalar("batch_size", batch_size)})["metadata"]
+
+
+def _check_metadata(args: Arguments, batch_size: object) -> View:
+    lengths = args.array("cache_seqlens", INDICES, "[B]")
+    check_shape(lengths, (check_integer("batch_size", batch_size, 0),), "to match batch_size")
+    return args.result("metadata", Dtype.int32, (1,))
+
+
+def _launch_metadata(program: Program, metadata: View) -> None:
+    fill(program, metadata.reinterpreted(Dtype.fp32), 0.0)
+
+
+_METADATA = Operation(_check_metadata, _launch_metadata, lambda metadata: metadata.fill(0))
+
+
+def flash_attn_combine(out_partial: Any, lse_partial: Any, out: Any = None, out_dtype: Any = None) -> tuple[Any, Any]:
+    """Merge N results over separate sets of keys into (out, lse).
+
+    Args:
+        out_partial, lse_partial: fp32 [N, B, S, H, Dv] and [N, B, S, H]. A piece whose lse is -inf adds nothing.
+        out, out_dtype: the dtype is fp32 by default, and `out` needs to have it.
+
+    The lse [B, S, H] is a transposed view of [B, H, S].
+    """
+    results = _COMBINE({"out_partial": out_partial, "lse_partial": lse_partial, "out": out}, {"out_dtype": out_dtype})
+    return results["out"], results["lse"].swapaxes(1, 2)
+
+
+def _check_combine(args: Arguments, out_dtype: object) -> MergeStates[View]:
+    outs = args.array("out_partial", [Dtype.fp32], "[N, B, S, H, Dv]")
+    lses = check_shape(args.array("lse_partial", [Dtype.fp32]), outs.shape[:-1], "to match out_partial")
+    pieces, batch, tokens, heads, width = outs.shape
+    if 0 in (pieces, width):
+        raise ValueError(f"out_partial has the shape {list(outs.shape)}; it needs N and Dv above 0")
+    out = args.out(outs.shape[1:], args.floats, Dtype.fp32 if out_dtype is None else out_dtype, Dtype.fp32)
+    lse = args.result("lse", Dtype.fp32, (batch, heads, tokens))
+    return MergeStates((outs,), (lses,), out, lse.transposed(0, 2, 1))
+
+
+_COMBINE = Operation(_check_combine, launch_merge_states, attention.merge_states)

@@ -1,0 +1,162 @@
+"""FlashMLA's metadata. It has upstream's shapes and meaning, but our kernels schedule themselves and never read it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from rtc_attn.compat.scalars import integer, scalars
+from rtc_attn.core.arguments import Arguments, check_integer, check_limit
+from rtc_attn.core.dtypes import INDICES, Dtype
+from rtc_attn.core.views import View
+from rtc_attn.launch.mla_metadata import launch_mla_metadata
+from rtc_attn.ops.attention.decode_config import ceil_div
+from rtc_attn.ops.attention.problem import MAX_LENGTH, MlaMetadata
+from rtc_attn.reference.mla_metadata import mla_metadata
+from rtc_attn.runtime.operation import Operation
+
+COLUMNS = 8
+CPU_PROCESSORS = 132  # an H100's
+
+
+class FlashMLASchedMeta:
+    """The metadata of the 2026 calls, which the first decode call that gets it fills.
+
+    Its two arrays are computed when one is first read, so that a decode call pays nothing for them.
+    """
+
+    @dataclass
+    class Config:
+        b: int
+        s_q: int
+        h_q: int
+        page_block_size: int
+        h_k: int
+        causal: bool
+        is_fp8_kvcache: bool
+        topk: int | None
+        extra_page_block_size: int | None
+        extra_topk: int | None
+
+    def __init__(
+        self,
+        have_initialized: bool = False,
+        config: Config | None = None,
+        tile_scheduler_metadata: Any = None,
+        num_splits: Any = None,
+    ) -> None:
+        self.have_initialized, self.config = have_initialized, config
+        self.tile_scheduler_metadata, self.num_splits = tile_scheduler_metadata, num_splits
+        self._compute: Callable[[], tuple[Any, Any]] = lambda: (None, None)
+
+    @cached_property
+    def tile_scheduler_metadata(self) -> Any:
+        return self._arrays[0]
+
+    @cached_property
+    def num_splits(self) -> Any:
+        return self._arrays[1]
+
+    @cached_property
+    def _arrays(self) -> tuple[Any, Any]:
+        return self._compute()
+
+    def _fill(self, arrays: dict[str, Any], causal: bool, is_fp8_kvcache: bool) -> None:
+        """`arrays` are those of a decode call that succeeded, with its results."""
+
+        def size(name: str, axis: int) -> Any:
+            shape = np.shape(arrays.get(name, ()))
+            return shape[axis] if axis < len(shape) else None  # a DLPack producer need not tell its shape
+
+        count, q_len, heads, _ = arrays["out"].shape
+        block_size, kv_heads, topk = size("k_cache", 1), size("k_cache", 2) or 1, size("indices", 2)
+        extra = size("extra_k_cache", 1), size("extra_indices_in_kvcache", 2)
+        self.have_initialized = True
+        self.config = self.Config(count, q_len, heads, block_size, kv_heads, causal, is_fp8_kvcache, topk, *extra)
+        batch = "indices" if "indices" in arrays else "cache_seqlens"
+        self._compute = partial(_schedule, batch, arrays[batch], max(q_len, 1) * heads // kv_heads, kv_heads, heads)
+        for name in ("tile_scheduler_metadata", "num_splits", "_arrays"):
+            vars(self).pop(name, None)
+
+
+def get_mla_metadata(
+    cache_seqlens: Any = None,
+    num_q_tokens_per_head_k: int | None = None,
+    num_heads_k: int | None = None,
+    num_heads_q: int | None = None,
+    is_fp8_kvcache: bool = False,
+    topk: int | None = None,
+) -> tuple[Any, Any]:
+    """With the first three arguments, the arrays of the 2025 call. Without them, (FlashMLASchedMeta(), None).
+
+    Args:
+        cache_seqlens: [B].
+        num_q_tokens_per_head_k: Sq * Hq / Hk.
+        is_fp8_kvcache: has no effect.
+        topk: for sparse attention, the length of every sequence. It needs `num_heads_q`.
+
+    Returns:
+        tile_scheduler_metadata, int32 [parts, 8]; and num_splits, int32 [B + 1], the running total of the pieces that
+        the sequences are cut into.
+    """
+    if cache_seqlens is None or num_q_tokens_per_head_k is None or num_heads_k is None:
+        return FlashMLASchedMeta(), None
+    rows = integer("num_q_tokens_per_head_k", num_q_tokens_per_head_k, 1)
+    return _schedule("cache_seqlens", cache_seqlens, rows, num_heads_k, num_heads_q, topk)
+
+
+def get_mla_decoding_metadata_dense_fp8(seqlens_k: Any, num_heads_per_head_k: int, num_heads_k: int) -> list[Any]:
+    """The fork's metadata for its FP8 calls. Despite its name, `num_heads_per_head_k` is Sq * Hq / Hk."""
+    rows = integer("num_heads_per_head_k", num_heads_per_head_k, 1)
+    return list(_schedule("seqlens_k", seqlens_k, rows, num_heads_k, is_dense_fp8=True))
+
+
+def get_mla_metadata_dense_fp8(cache_seqlens: Any, num_q_tokens_per_head_k: int, num_heads_k: int) -> tuple[Any, Any]:
+    """vLLM's name for `get_mla_decoding_metadata_dense_fp8`."""
+    rows = integer("num_q_tokens_per_head_k", num_q_tokens_per_head_k, 1)
+    return _schedule("cache_seqlens", cache_seqlens, rows, num_heads_k, is_dense_fp8=True)
+
+
+def _schedule(
+    name: str, batch: Any, rows: int, kv_heads: int, heads: Any = None, topk: Any = None, is_dense_fp8: bool = False
+) -> tuple[Any, Any]:
+    """`batch` is the lengths, or the array named "indices". `rows` counts the queries that share a cache head."""
+    options = {"rows": rows, "num_heads_k": kv_heads, "num_heads_q": heads, "topk": topk, "is_dense_fp8": is_dense_fp8}
+    results = _OPERATION({name: batch}, {"name": name, **scalars(options)})
+    return results["tile_scheduler_metadata"], results["num_splits"]
+
+
+def _check(
+    args: Arguments, name: str, rows: int, num_heads_k: object, num_heads_q: object, topk: object, is_dense_fp8: bool
+) -> MlaMetadata[View]:
+    batch = args.array(name, INDICES, "[B, Sq, topk]" if name == "indices" else "[B]")
+    count, kv_heads = batch.shape[0], check_integer("num_heads_k", num_heads_k, 1)
+    if name == "indices":
+        topk = batch.shape[2]
+    check_limit(name, count, "sequences")
+    heads = 0 if num_heads_q is None and topk is None else check_integer("num_heads_q", num_heads_q, 1)
+    if heads % kv_heads:
+        raise ValueError(f"num_heads_q is {heads}; it needs a multiple of num_heads_k, {kv_heads}")
+
+    if topk is not None:
+        group = heads // kv_heads
+        blocks, resident = ceil_div(group, 16) * ceil_div(rows, group), 2
+    elif is_dense_fp8:
+        blocks, resident = ceil_div(rows, 64), 2 if rows <= 16 else 1
+    else:  # the fork, which is for AMD's architecture, has smaller tiles for few heads
+        blocks, resident = ceil_div(rows, 16 if args.chip and args.chip.target.is_amd and heads < 64 else 64), 1
+    parts = max(resident * (args.chip.processors if args.chip else CPU_PROCESSORS) // kv_heads // blocks, 1)
+    return MlaMetadata(
+        sequences=count,
+        seq_lens=batch if topk is None else None,
+        topk=0 if topk is None else min(check_integer("topk", topk, 0), MAX_LENGTH),
+        shares=args.result("tile_scheduler_metadata", Dtype.int32, (parts, COLUMNS)),
+        num_splits=args.result("num_splits", Dtype.int32, (count + 1,)),
+    )
+
+
+_OPERATION = Operation(_check, launch_mla_metadata, mla_metadata)

@@ -1,0 +1,260 @@
+"""Paddle's forms of FlashAttention: the calls of `paddle.nn.functional`, and the operators of version 3 under them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rtc_attn.compat.flash_attn.forward import check_forward, check_no_dropout, forward, forward_operation, longest
+from rtc_attn.compat.flash_attn.misuse import refuses_version_2
+from rtc_attn.compat.paddle_tensors import wrap_tensors
+from rtc_attn.compat.scalars import flag, scalar
+from rtc_attn.compat.slices import split
+from rtc_attn.core.arguments import Arguments, check_number
+from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.views import View
+from rtc_attn.ops.attention.problem import Attention
+
+_NAMES = ("query", "key", "value")
+
+
+def flash_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    dropout: float = 0.0,
+    causal: bool = False,
+    return_softmax: bool = False,
+    *,
+    fixed_seed_offset: Any = None,
+    rng_name: str = "",
+    training: bool = True,
+    name: str | None = None,
+    softmax_scale: float | None = None,
+) -> tuple[Any, None]:
+    """Attention over query [B, Sq, Hq, D], key [B, Sk, Hk, D] and value [B, Sk, Hk, Dv]. Returns (out, None).
+
+    Args:
+        dropout: needs to be 0, unless `training` is False, which turns it off.
+        causal: aligns to the bottom right.
+        return_softmax: needs to be False.
+        fixed_seed_offset, rng_name, name: are not read.
+    """
+    _check_inference(dropout, return_softmax, training)
+    arrays = wrap_tensors({"query": query, "key": key, "value": value})
+    return forward(arrays, names=_NAMES, softmax_scale=softmax_scale, causal=causal), None
+
+
+def flash_attn_qkvpacked(
+    qkv: Any,
+    dropout: float = 0.0,
+    causal: bool = False,
+    return_softmax: bool = False,
+    *,
+    fixed_seed_offset: Any = None,
+    rng_name: str = "",
+    training: bool = True,
+    name: str | None = None,
+) -> tuple[Any, None]:
+    """`flash_attention` for qkv [B, S, Hq / Hk + 2, Hk, D], which holds all query heads in order, then k and v."""
+    _check_inference(dropout, return_softmax, training)
+    return forward(wrap_tensors({"qkv": qkv}), _QKV_PACKED, causal=causal), None
+
+
+def flash_attn_unpadded(
+    query: Any,
+    key: Any,
+    value: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    scale: float,
+    dropout: float = 0.0,
+    causal: bool = False,
+    return_softmax: bool = False,
+    fixed_seed_offset: Any = None,
+    rng_name: str = "",
+    training: bool = True,
+    name: str | None = None,
+) -> tuple[Any, None]:
+    """`flash_attention` over the packed tensors of `flash_attn_varlen_func`."""
+    _check_inference(dropout, return_softmax, training)
+    arrays = {"query": query, "key": key, "value": value, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    out = forward(
+        wrap_tensors(arrays),
+        names=_NAMES,
+        softmax_scale=check_number("scale", scalar("scale", scale)),
+        causal=causal,
+        longest_q=longest("max_seqlen_q", max_seqlen_q),
+        longest_k=longest("max_seqlen_k", max_seqlen_k),
+    )
+    return out, None
+
+
+@refuses_version_2("max_seqlen_k")
+def flash_attn_varlen_func(
+    query: Any,
+    key: Any,
+    value: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    seqused_q: Any = None,
+    seqused_k: Any = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Any = None,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Any:
+    """`compat.flash_attn.flash_attn_varlen_func` under Paddle's names. It always returns (out, lse)."""
+    arrays = {
+        "query": query,
+        "key": key,
+        "value": value,
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
+        "seqused_q": seqused_q,
+        "seqused_k": seqused_k,
+        "qv": qv,
+        "q_descale": q_descale,
+        "k_descale": k_descale,
+        "v_descale": v_descale,
+    }
+    return forward(
+        wrap_tensors(arrays),
+        names=_NAMES,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        num_splits=num_splits,
+        pack_gqa=pack_gqa,
+        sm_margin=sm_margin,
+        return_lse=True,
+        longest_q=longest("max_seqlen_q", max_seqlen_q),
+        longest_k=longest("max_seqlen_k", max_seqlen_k),
+    )
+
+
+flash_attention_v3_varlen = flash_attn_varlen_func
+
+
+@refuses_version_2("v")
+def flash_attn_v3(
+    q: Any,
+    k: Any,
+    v: Any,
+    q_v_: Any = None,
+    q_descale_: Any = None,
+    k_descale_: Any = None,
+    v_descale_: Any = None,
+    softmax_scale: float | None = None,
+    is_causal: bool = False,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    manual_set_pack_gqa: bool = False,
+    pack_gqa_: bool = False,
+    sm_margin: int = 0,
+) -> Any:
+    """The operator that is `compat.flash_attn.flash_attn_func` under Paddle's names. It returns (out, lse)."""
+    descales = {"q_descale_": q_descale_, "k_descale_": k_descale_, "v_descale_": v_descale_}
+    return forward(
+        wrap_tensors({"q": q, "k": k, "v": v, "q_v_": q_v_, **descales}),
+        _VERSION_3,
+        softmax_scale=softmax_scale,
+        causal=flag("is_causal", is_causal),
+        window_size=(window_size_left, window_size_right),
+        softcap=softcap,
+        num_splits=num_splits,
+        pack_gqa=flag("pack_gqa_", pack_gqa_) if flag("manual_set_pack_gqa", manual_set_pack_gqa) else None,
+        sm_margin=sm_margin,
+        return_lse=True,
+    )
+
+
+def flash_attn_v3_varlen(
+    q: Any,
+    k: Any,
+    v: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    seqused_q: Any,
+    seqused_k: Any,
+    qv: Any,
+    q_descale: Any,
+    k_descale: Any,
+    v_descale: Any,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    manual_set_pack_gqa: bool = False,
+    pack_gqa: bool = False,
+    sm_margin: int = 0,
+) -> Any:
+    """The operator under `flash_attn_varlen_func`. It returns (out, lse)."""
+    lengths = {
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
+        "seqused_q": seqused_q,
+        "seqused_k": seqused_k,
+    }
+    descales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    return forward(
+        wrap_tensors({"q": q, "k": k, "v": v, **lengths, "qv": qv, **descales}),
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=(window_size_left, window_size_right),
+        softcap=softcap,
+        num_splits=num_splits,
+        pack_gqa=pack_gqa if flag("manual_set_pack_gqa", manual_set_pack_gqa) else None,
+        sm_margin=sm_margin,
+        return_lse=True,
+        longest_q=longest("max_seqlen_q", max_seqlen_q),
+        longest_k=longest("max_seqlen_k", max_seqlen_k),
+    )
+
+
+def _check_inference(dropout: object, return_softmax: object, training: object) -> None:
+    if flag("training", training):
+        check_no_dropout("dropout", dropout)
+    if flag("return_softmax", return_softmax):
+        raise ValueError("return_softmax is True; rtc-attn never stores the softmax, so it needs to be False")
+
+
+def _check_packed(args: Arguments, **keywords: Any) -> Attention[View]:
+    qkv = args.array("qkv", list(Dtype), "[B, S, Hq / Hk + 2, Hk, D]")
+    (*rows, groups, kv_heads, head_dim), (*steps, group_step, head_step, step) = qkv.shape, qkv.strides
+    if groups < 3:
+        raise ValueError(f"qkv has the shape {list(qkv.shape)}; its third size is Hq / Hk + 2, and needs at least 3")
+    if groups > 3 and kv_heads > 1 and group_step != kv_heads * head_step:
+        raise ValueError(f"qkv has the byte strides {qkv.strides}; it needs its query heads evenly spaced")
+    parts = split(qkv, 2, groups - 2, 1)
+    for name, part in zip("qkv", parts, strict=True):
+        heads = part.shape[2] * kv_heads
+        args.given[name] = part.relaid(
+            (*rows, heads, head_dim), (*steps, head_step if kv_heads > 1 else group_step, step)
+        )
+    return check_forward(args, **keywords)
+
+
+def _check_version_3(args: Arguments, **keywords: Any) -> Attention[View]:
+    args.rename({"q_v_": "qv", "q_descale_": "q_descale", "k_descale_": "k_descale", "v_descale_": "v_descale"})
+    return check_forward(args, **keywords)
+
+
+_QKV_PACKED, _VERSION_3 = forward_operation(_check_packed), forward_operation(_check_version_3)

@@ -1,0 +1,79 @@
+"""The text that a spec compiles from: one kernel file and every header that it reaches."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rtc_attn.jit.spec import Spec, variant_in
+from rtc_attn.jit.structs import declare, declare_constants
+from rtc_attn.launch import projection_params, prolog_params, row_params
+from rtc_attn.ops.attention import params
+from rtc_attn.ops.block_attention import params as block_params
+from rtc_attn.ops.mla import params as mla_params
+from rtc_attn.runtime.variant_header import variant_header
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# Inside the package when it is installed from a wheel, and beside it in a checkout.
+ROOT = next(folder for folder in (_PACKAGE / "kernel_src", _PACKAGE.parent / "kernel_src") if folder.is_dir())
+_INCLUDE = re.compile(r'#include "(?<![^\n]#include ")([^"]+)"')  # at a line's start; "^" would make the search slow
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    text: str
+    headers: dict[str, str]
+
+
+def _header(*declarations: str) -> str:
+    return "\n".join(('#pragma once\n#include "base/types.cuh"\nnamespace rtc {', *declarations, "}\n"))
+
+
+@functools.cache
+def _params_header() -> str:
+    modules = (params, row_params, mla_params, projection_params, prolog_params, block_params)
+    structs = (declare(struct) for module in modules for struct in module.DECLARED)
+    constants = params.CONSTANTS | row_params.CONSTANTS | mla_params.CONSTANTS | prolog_params.CONSTANTS
+    return _header(*structs, declare_constants(constants))
+
+
+@functools.cache
+def _wgmma_header() -> str:
+    """The operand lists of wgmma, which inline assembly needs spelled out for every width."""
+    lines, uses = ["#pragma once"], []
+    for width in range(16, 257, 8):
+        count = width // 2
+        lines.append(f"#define RTC_ACCUMULATORS_{width}(c) " + ", ".join(f'"+f"(c[{i}])' for i in range(count)))
+        names = [", ".join(f"%{i}" for i in range(count)), *(f"%{count + i}" for i in range(7))]
+        uses.append(f"X({width}, " + ", ".join(f'"{name}"' for name in names) + ")")
+    return "\n".join([*lines, f"#define RTC_FOR_EACH_WGMMA_WIDTH(X) {' '.join(uses)}\n"])
+
+
+def _read(name: str) -> str:
+    with open(f"{ROOT}/{name}", encoding="utf-8") as file:
+        return file.read()
+
+
+def source_of(spec: Spec) -> Source:
+    target, variant = spec.target, variant_in(spec)
+    features = declare_constants({"kNativeE4m3": target.native_e4m3, "kDependentLaunch": target.dependent_launch})
+    generated: dict[str, Callable[[], str]] = {
+        "generated/params.cuh": _params_header,
+        "generated/target.cuh": lambda: _header(f"#define RTC_AMD {target.is_amd:d}", features),
+        "generated/wgmma.cuh": _wgmma_header,
+        "generated/variant.cuh": lambda: variant_header(variant),
+        "generated/spec.cuh": lambda: _header(declare_constants({**spec.constants()})),
+    }
+    main = f"kernels/{spec.kernel}.cu"
+    files: dict[str, str] = {}
+    pending = [main]
+    while pending:
+        name = pending.pop()
+        if name not in files:
+            files[name] = generated[name]() if name in generated else _read(name)
+            pending += _INCLUDE.findall(files[name])
+    return Source(f"{spec.kernel}.cu", files.pop(main), dict(sorted(files.items())))

@@ -1,0 +1,147 @@
+"""Parameter structs. One annotated dataclass gives both the C++ declaration and the bytes to launch with."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import struct
+import sys
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Annotated, Any
+
+from rtc_attn.core.views import Address
+
+
+@dataclass(frozen=True)
+class Scalar:
+    c_type: str
+    code: str  # as the struct module spells it
+
+
+I32 = Annotated[int, Scalar("i32", "i")]
+U32 = Annotated[int, Scalar("u32", "I")]
+I64 = Annotated[int, Scalar("i64", "q")]
+F32 = Annotated[float, Scalar("float", "f")]
+Pointer = Annotated[Address | None, Scalar("char*", "Q")]
+
+MAP_BYTES = 128
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """How Hopper's copy engine sees an array of four axes, innermost first. It loads boxes with the 128-byte swizzle.
+
+    The driver encodes it, pointer included. Maps come first in a kernel's parameters, which keeps them aligned.
+    """
+
+    address: Address
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, of all axes but the innermost, which is dense
+    box: tuple[int, ...]
+
+
+Map = Annotated[TensorMap | None, Scalar("TensorMap", "M")]
+
+
+@dataclass(frozen=True)
+class _Field:
+    name: str
+    kind: Scalar | type
+    count: int | None  # for an array, declared as Annotated[tuple[T, ...], count]
+
+
+def _kind(hint: Any, count: int | None = None) -> tuple[Scalar | type, int | None]:
+    if is_dataclass(hint):
+        return typing.cast(type, hint), count
+    if isinstance(hint, enum.EnumMeta):
+        return Scalar(hint.__name__, "i"), count
+    base, note = typing.get_args(hint)
+    return (note, count) if isinstance(note, Scalar) else _kind(typing.get_args(base)[0], note)
+
+
+@functools.cache
+def _annotated_kind(module: str, annotation: Any) -> tuple[Scalar | type, int | None]:
+    """Most fields share a few annotations, and typing.get_type_hints would evaluate each one anew."""
+    return _kind(eval(annotation, vars(sys.modules[module])) if isinstance(annotation, str) else annotation)
+
+
+@functools.cache
+def _fields(cls: type) -> tuple[_Field, ...]:
+    hints: dict[str, Any] = {field.name: field.type for field in fields(cls)}
+    return tuple(_Field(name, *_annotated_kind(cls.__module__, hint)) for name, hint in hints.items())
+
+
+@functools.cache
+def _format(cls: type) -> str:
+    """Every struct is aligned and padded to 8 bytes, which is what "0Q" does."""
+    codes = ((f.kind.code if isinstance(f.kind, Scalar) else _format(f.kind)) * (f.count or 1) for f in _fields(cls))
+    return f"0Q{''.join(codes)}0Q"
+
+
+@functools.cache
+def _struct(cls: type) -> struct.Struct:
+    layout = _format(cls).replace("M", f"{MAP_BYTES}s")
+    return struct.Struct(f"{layout}{-struct.calcsize(layout) % 64 if 'M' in _format(cls) else 0}x")
+
+
+def _values(params: Any) -> Iterator[Any]:
+    for field in _fields(params.__class__):
+        value = getattr(params, field.name)
+        items = value if field.count else (value,)
+        if isinstance(field.kind, Scalar):
+            yield from items
+        else:
+            for item in items:
+                yield from _values(item)
+
+
+@functools.cache
+def _offsets(cls: type) -> tuple[int, ...]:
+    offsets, end = [], 0
+    for code in _format(cls).replace("0Q", "|"):
+        size = 8 if code == "|" else MAP_BYTES if code == "M" else struct.calcsize(code)
+        end += -end % size
+        if code != "|":
+            offsets.append(end)
+            end += size
+    return tuple(offsets)
+
+
+def pack(params: Any) -> tuple[bytes, list[tuple[int, Address | TensorMap]]]:
+    """The struct's bytes with every pointer and map null, and the byte offset of each one to fill in."""
+    cls, values = params.__class__, list(_values(params))
+    blanks = [(at, v) for at, v in zip(_offsets(cls), values, strict=True) if isinstance(v, Address | TensorMap)]
+    numbers = (
+        b"" if code == "M" else 0 if value is None or isinstance(value, Address) else value
+        for code, value in zip(_format(cls).replace("0Q", ""), values, strict=True)
+    )
+    return _struct(cls).pack(*numbers), blanks
+
+
+def declare(cls: type) -> str:
+    """The C++ declaration of a struct or an enum."""
+    if hasattr(cls, "__members__"):
+        members = ", ".join(f"{name} = {member.value}" for name, member in cls.__members__.items())
+        return f"enum class {cls.__name__} : i32 {{ {members} }};"
+    if cls is TensorMap:
+        return f"struct alignas(64) TensorMap {{ char opaque[{MAP_BYTES}]; }};"
+    lines = [f"struct alignas({64 if 'M' in _format(cls) else 8}) {cls.__name__} {{"]
+    for field in _fields(cls):
+        c_type = field.kind.c_type if isinstance(field.kind, Scalar) else field.kind.__name__
+        lines.append(f"  {c_type} {field.name}{f'[{field.count}]' if field.count else ''};")
+    lines.append(f"}};\nstatic_assert(sizeof({cls.__name__}) == {_struct(cls).size});")
+    return "\n".join(lines)
+
+
+def declare_constants(constants: dict[str, bool | int | float]) -> str:
+    def line(name: str, value: bool | int | float) -> str:
+        if isinstance(value, enum.Enum):
+            return f"constexpr auto {name} = {type(value).__name__}::{value.name};"
+        if isinstance(value, float):
+            return f"constexpr float {name} = {value!r}f;"
+        return f"constexpr {type(value).__name__} {name} = {str(value).lower()};"
+
+    return "\n".join(line(name, value) for name, value in constants.items())

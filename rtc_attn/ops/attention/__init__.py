@@ -1,0 +1,1 @@
+"""`attention` and `paged_attention`, on the decode and the prefill kernels."""

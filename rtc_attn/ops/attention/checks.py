@@ -1,0 +1,245 @@
+"""The keywords that all attention calls share, beyond those that describe the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from rtc_attn.core.arguments import (
+    Arguments,
+    check_broadcast,
+    check_flag,
+    check_integer,
+    check_integers_have_scale,
+    check_limit,
+    check_number,
+    check_one_value,
+    check_shape,
+)
+from rtc_attn.core.dtypes import EIGHT_BIT, FLOATS, FP8, HALVES, QUANTIZED, Dtype
+from rtc_attn.core.views import View
+from rtc_attn.jit.spec import check_head_dim
+from rtc_attn.ops.attention.problem import (
+    MAX_LENGTH,
+    AnyAttention,
+    Attention,
+    Batch,
+    BoundVariant,
+    Hints,
+    LseForm,
+    Scaled,
+)
+from rtc_attn.ops.attention.variant_code import VariantCode
+from rtc_attn.ops.varlen import with_token_axis
+from rtc_attn.reference import sequences
+from rtc_attn.runtime.arrays import is_traced
+from rtc_attn.runtime.host import Host
+
+MAX_HEADS = 2**24  # a task of a packed q has up to 64 tokens, and counts its (token, head) pairs in an int
+# As `return_lse`, this asks for denominators in place of the LSE. Only `merge_partial_states` can read them.
+DENOMINATORS = "denominators"
+
+
+def query_dtypes(args: Arguments) -> tuple[Dtype, ...]:
+    return (*(HALVES if args.chip else FLOATS), *EIGHT_BIT)
+
+
+def length_hint(name: str, value: object) -> int:
+    """Rounded up to a power of two, so that a call stays warm while its lengths grow. 0 is unknown."""
+    length = 0 if value is None else check_integer(name, value, 0)
+    if value is None or is_traced():  # a graph serves all lengths, so its op rounds them
+        return length
+    return length and 1 << (min(length, MAX_LENGTH) - 1).bit_length()
+
+
+def check_keywords(
+    args: Arguments,
+    batch: Batch[View],
+    given_q: View,
+    given_k: View,
+    given_v: View,
+    as_pages: Callable[[View], View],
+    table: View | None,
+    *,
+    scale: object = None,
+    variant: tuple[VariantCode, tuple[int, ...]] | None = None,
+    **keywords: Any,
+) -> Attention[View]:
+    """`as_pages` takes k, v and their scales from the caller's layout to [pages, block_size, Hk, D]."""
+    q, k, v = with_token_axis(given_q), as_pages(given_k), as_pages(given_v)
+    _check_heads(q, k, v)
+
+    def scaled(name: str, as_given: View, standard: Callable[[View], View]) -> Scaled[View]:
+        found = sort_scale(args.scale(name), standard(as_given), as_given.shape, standard, batch.sequences, k.shape[2])
+        if args.chip and found.per_token and found.per_token.shape[-1] != 1:
+            raise ValueError(f"{name} has {found.per_token.shape[-1]} values along its last axis; on a GPU it needs 1")
+        return found if batch.sequences else Scaled(found.values)  # rows outside any sequence have no scale to read
+
+    shape = (*given_q.shape[:-1], v.shape[3])
+    value_q = args.optional("value_q", [q.dtype])
+    dtype = Dtype.bf16 if q.dtype in EIGHT_BIT else q.dtype
+    scale = int(q.shape[3]) ** -0.5 if scale is None else scale  # the size may be symbolic
+    common = check_common(args, batch, table, shape, dtype, scale, **keywords)
+    return Attention(
+        **vars(common),
+        q=scaled("q_scale", given_q, with_token_axis),
+        k=scaled("k_scale", given_k, as_pages),
+        v=scaled("v_scale", given_v, as_pages),
+        value_q=value_q and with_token_axis(check_shape(value_q, shape, f"to match {q.name} and {v.name}")),
+        variant=variant and _bind(args, *variant),
+    )
+
+
+def _bind(args: Arguments, code: VariantCode, scalars: tuple[int, ...]) -> BoundVariant[View]:
+    if args.chip is None:
+        raise ValueError("variant was given with arrays on the CPU; its expressions are C++, and run only on a GPU")
+    return BoundVariant(code, scalars, tuple(args.array(f"variant.{name}", [dtype]) for name, dtype, _ in code.arrays))
+
+
+def check_common(
+    args: Arguments,
+    batch: Batch[View],
+    table: View | None,
+    out_shape: tuple[int, ...],
+    default_dtype: Dtype,
+    scale: object,
+    *,
+    softcap: object = None,
+    out_dtype: object = None,
+    return_lse: object = False,
+    batch_invariant: object = False,
+    num_splits: object = None,
+    sm_margin: object = 0,
+    longest_q: int = 0,
+    longest_k: int = 0,
+) -> AnyAttention[View]:
+    """The keywords that do not depend on how queries, keys and values are stored."""
+    count, q_len, heads = batch.sequences, batch.q_len, out_shape[-2]
+    check_limit("q", heads, "heads", MAX_HEADS)
+    check_limit("q", q_len * heads, "(token, head) pairs in a sequence")
+    for name in ("bias", "mask", "tree_mask"):
+        if batch.cu_seqlens_q and name in args.given:
+            raise ValueError(f"{name} was given with cu_seqlens_q; it needs a q with a batch axis")
+    bias, mask = (
+        view and check_broadcast(view, (count, heads, q_len, view.shape[-1] if view.ndim else 1))
+        for view in (args.optional("bias", FLOATS), args.optional("mask", [Dtype.boolean]))
+    )
+    max_keys = min([MAX_LENGTH, *(view.shape[-1] for view in (bias, mask) if view and view.shape[-1] != 1)])
+    tree_mask = args.optional("tree_mask", [Dtype.boolean], "[Sq, Sq]", "[B, Sq, Sq]")
+    if tree_mask:
+        check_shape(tree_mask, (*tree_mask.shape[:-2], q_len, q_len), "to match the tokens of q")
+        tree_mask = check_broadcast(tree_mask, (count, q_len, q_len))
+    cap = 0.0 if softcap is None else check_number("softcap", softcap)
+    if cap and cap < 1e-30:
+        raise ValueError(f"softcap is {cap}; it needs to be positive, or 0 or None for no cap")
+
+    def per_head(name: str) -> View | None:
+        view = args.optional(name, (*FLOATS, *FP8), "[Hq]")
+        return view and check_shape(view, (heads,), "with one value for each query head")
+
+    out = args.out(out_shape, (*args.floats, *EIGHT_BIT), out_dtype, default_dtype)
+    lse, lse_form = _check_lse(args, return_lse, out_shape)
+    return AnyAttention(
+        batch=replace(batch, max_keys=max_keys),
+        block_table=table,
+        scale=check_number("scale", scale),
+        softcap=cap,
+        alibi_slopes=per_head("alibi_slopes"),
+        bias=bias,
+        mask=mask,
+        tree_mask=tree_mask,
+        sinks=per_head("sinks"),
+        out=with_token_axis(out),
+        out_scale=_check_out_scale(args, out),
+        lse=lse,
+        lse_form=lse_form,
+        batch_invariant=check_flag("batch_invariant", batch_invariant),
+        hints=Hints(
+            longest_q,
+            longest_k,
+            num_splits=0 if num_splits is None else check_integer("num_splits", num_splits, 0),
+            idle_processors=check_integer("sm_margin", sm_margin, 0),
+        ),
+        plan=args.optional("plan", [Dtype.int32]),
+    )
+
+
+def _check_out_scale(args: Arguments, out: View) -> View | float:
+    scale = args.divisor("out_scale")
+    check_integers_have_scale("out_scale", scale, out)
+    return check_one_value(scale) if isinstance(scale, View) else scale or 1.0
+
+
+def _check_lse(args: Arguments, return_lse: object, out_shape: tuple[int, ...]) -> tuple[View | None, LseForm]:
+    if isinstance(return_lse, str) and return_lse == DENOMINATORS:
+        return with_token_axis(args.result("lse", args.denominator_dtype, (*out_shape[:-1], 2))), LseForm.max_and_sum
+    return row_statistic(args, "lse", out_shape) if check_flag("return_lse", return_lse) else None, LseForm.natural
+
+
+def row_statistic(args: Arguments, name: str, out_shape: tuple[int, ...]) -> View:
+    """A new result with an fp32 for each row of the output, seen as [q_rows, q_len, Hq]."""
+    result = args.result(name, Dtype.fp32, out_shape[:-1])
+    return result.with_axis(1) if result.ndim == 2 else result
+
+
+def _check_heads(q: View, k: View, v: View) -> None:
+    if k.dtype not in QUANTIZED and k.dtype != q.dtype and not (q.dtype in EIGHT_BIT and k.dtype in HALVES):
+        raise TypeError(f"{k.name} has the dtype {k.dtype} and {q.name} has {q.dtype}; it needs the same, or 8 bits")
+    if k.shape[3] != q.shape[-1]:
+        raise ValueError(f"{k.name} has a head size of {k.shape[3]}; it needs that of {q.name}, {q.shape[-1]}")
+    for view in (q, k, v):
+        check_head_dim(f"the head size of {view.name}", view.shape[-1], view.dtype)
+    check_groups(q, k, " (is the layout right?)")
+
+
+def check_groups(q: View, k: View, hint: str = "") -> None:
+    if 0 in (q.shape[-2], k.shape[2]) or q.shape[-2] % k.shape[2]:
+        raise ValueError(
+            f"{q.name} has {q.shape[-2]} heads; it needs a multiple of the {k.shape[2]} heads of {k.name}{hint}"
+        )
+
+
+def sort_scale(
+    scale: View | float | None,
+    values: View,
+    given_shape: tuple[int, ...],
+    standard: Callable[[View], View],
+    count: int,
+    kv_heads: int,
+) -> Scaled[View]:
+    """Sort a scale by what it varies with. `standard` took `values` from `given_shape` to the problem's layout."""
+    if not isinstance(scale, View):
+        return Scaled(values, 1.0 if scale is None else scale)
+    if scale.size == 1:
+        scale = scale.relaid((), ())
+    if scale.ndim == 2 and kv_heads > 1 and scale.shape == (count, 1) and count in (kv_heads, values.shape[2]):
+        raise ValueError(
+            f"{scale.name} has the shape {list(scale.shape)}, which could be one value for each of the {count} "
+            f"sequences or for each of the {count} heads; it needs [B, Hk] for the first, or for the second "
+            f"{'[Hk]' if count == kv_heads else f'the {len(given_shape)} axes of {values.name}'}"
+        )
+    if scale.ndim <= 2:
+        return Scaled(values, check_broadcast(scale, (count, kv_heads)))
+    if scale.ndim != len(given_shape):
+        raise ValueError(
+            f"{scale.name} has the shape {list(scale.shape)}; it needs one value, [Hk], [B, Hk], "
+            f"or the {len(given_shape)} axes of {values.name}"
+        )
+    width = 1 if scale.shape[-1] == 1 else given_shape[-1]
+    scale = standard(check_broadcast(scale, (*given_shape[:-1], width)))
+    if width == 1 and scale.shape[2] == kv_heads and not any(scale.strides[:2]):  # the same for all tokens
+        return Scaled(values, scale.relaid((count, kv_heads), (0, scale.strides[2])))
+    return Scaled(values, per_token=scale)
+
+
+def holder_of(problem: Attention[View]) -> str:
+    """The caller's name for the array whose rows have room for a sequence's keys."""
+    return (problem.block_table or problem.k.values).name
+
+
+def check_indices(problem: Attention[View], host: Host) -> None:
+    batch, holder = host(problem.batch), holder_of(problem)
+    sequences.check_lengths(batch, holder)
+    if problem.block_table is not None:
+        sequences.check_pages(batch, host(problem.block_table), holder, *problem.k.values.shape[:2])

@@ -1,0 +1,117 @@
+"""Masks whose memory is linear in the length."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from rtc_attn.core.arguments import Arguments, check_flag, check_integer
+from rtc_attn.core.numerics import Array
+from rtc_attn.ops.attention import mask_patterns
+from rtc_attn.ops.attention.column_ranges import BLOCKS, RANGES, check_arrays, hidden_ranges
+from rtc_attn.ops.attention.mask_picture import picture
+from rtc_attn.ops.attention.problem import MASK_BLOCK, ColumnRanges
+from rtc_attn.ops.attention.reference import MAX_SCORES, columns_allow
+from rtc_attn.runtime.device_constant import Held
+
+
+class ColumnMask:
+    """FlashMask's mask: for each key, up to two ranges of query rows that do not see it.
+
+    Args:
+        ranges: integers [B, Hm, Sk, W] or [Sk, W], where B may be 1 and Hm is 1, Hk or Hq. A key's entries e0, e1, ...
+            hide it from row i if i >= e0 (W = 1); if e0 <= i < e1 (W = 2, causal); if i >= e0 or i < e1 (W = 2, not
+            causal); or if e0 <= i < e1 or e2 <= i < e3 (W = 4).
+        causal: whether the causal rule applies too.
+        block_mask: bool or integers [B, Hm, ceil(Sq / 128), ceil(Sk / 128)], where 0 hides a 128 x 128 block.
+    """
+
+    def __init__(self, ranges: Any, causal: bool = False, block_mask: Any = None) -> None:
+        self._causal = check_flag("causal", causal)
+        self._held = {RANGES: Held(RANGES, ranges)}
+        if block_mask is not None:
+            self._held[BLOCKS] = Held(BLOCKS, block_mask)
+        self._shape = check_arrays(Arguments({name: held.view for name, held in self._held.items()}, None))[0].shape
+
+    @classmethod
+    def documents(cls, lengths: Any) -> ColumnMask:
+        """Each token sees all of its own document. `lengths` lists the documents, or is one such list a sequence."""
+        return cls(mask_patterns.documents(lengths, causal=False))
+
+    @classmethod
+    def causal_documents(cls, lengths: Any) -> ColumnMask:
+        """Each token sees its own document, up to itself. `lengths` is as for `documents`."""
+        return cls(mask_patterns.documents(lengths, causal=True), causal=True)
+
+    @classmethod
+    def prefix_lm(cls, lengths: Any, prefix_lengths: Any) -> ColumnMask:
+        """Causal documents, whose tokens also see all of their document's prefix. Two numbers give one document."""
+        return cls(mask_patterns.prefix_lm(lengths, prefix_lengths))
+
+    @classmethod
+    def shared_question(cls, lengths: Any) -> ColumnMask:
+        """Causal, with answers that see their question but not each other.
+
+        `lengths` is [question, answer, answer, ...], or one such list a sequence, or a list of such lists a sequence.
+        """
+        return cls(mask_patterns.shared_question(lengths), causal=True)
+
+    @classmethod
+    def global_window(
+        cls, length: int, global_tokens: int, window: tuple[int | None, int | None], causal: bool = False
+    ) -> ColumnMask:
+        """A window as in `attention`, while the first `global_tokens` see all and are seen by all."""
+        return cls(mask_patterns.global_window(length, global_tokens, window, check_flag("causal", causal)), causal)
+
+    @property
+    def ranges(self) -> Any:
+        return self._held[RANGES].array
+
+    @property
+    def causal(self) -> bool:
+        return self._causal
+
+    @property
+    def block_mask(self) -> Any:
+        return self._held[BLOCKS].array if BLOCKS in self._held else None
+
+    def to_dense(self, q_len: int | None = None) -> Array:
+        """NumPy bool [B, Hm, Sq, Sk], where True is visible. Sq is `q_len`, or else Sk."""
+        sequences, heads, keys, _ = self._shape
+        q_len = keys if q_len is None else check_integer("q_len", q_len, 0)
+        mask, columns = self._on_host(), np.arange(keys)
+        if mask.blocks is not None and mask.blocks.shape[2] != -(-q_len // MASK_BLOCK):
+            raise ValueError(
+                f"q_len is {q_len}; it needs to fill the {mask.blocks.shape[2]} rows of {BLOCKS}, "
+                f"which have {MASK_BLOCK} queries each"
+            )
+        dense, step = np.empty((sequences, heads, q_len, keys), bool), max(1, MAX_SCORES // max(1, heads * keys))
+        for sequence, first in itertools.product(range(sequences), range(0, q_len, step)):
+            rows = np.arange(first, min(first + step, q_len))
+            allowed = columns_allow(mask, sequence, np.arange(heads), rows, columns).swapaxes(0, 1)
+            if self._causal:
+                allowed &= columns <= rows[:, None] + keys - q_len
+            dense[sequence, :, first : first + step] = allowed
+        return dense
+
+    def __repr__(self) -> str:
+        sizes = "sequences={}, heads={}, keys={}, width={}".format(*self._shape)
+        blocks = f", block_mask={list(self._held[BLOCKS].view.shape[-2:])}" if BLOCKS in self._held else ""
+        return f"<ColumnMask {sizes}, causal={self._causal}{blocks}>"
+
+    def _repr_png_(self) -> bytes | None:
+        """For as many queries as keys, unless the block mask tells of another number."""
+        mask, keys = self._on_host(), self._shape[2]
+        is_square = mask.blocks is None or mask.blocks.shape[2] == mask.blocks.shape[3]
+        q_len = keys if is_square else self._held[BLOCKS].view.shape[-2] * MASK_BLOCK
+        return picture(mask, self._causal, q_len, keys) if all((*self._shape, q_len)) else None
+
+    def _on_host(self) -> ColumnRanges[Array]:
+        ranges, *blocks = (np.array(held.on_host(), copy=None, ndmin=4) for held in self._held.values())
+        hidden = hidden_ranges(self._causal, list(np.moveaxis(ranges, 3, 0)))
+        return ColumnRanges(self._shape[0], self._shape[1], hidden, blocks[0] if blocks else None)
+
+    def _arrays_beside(self, q: Any) -> dict[str, Any]:
+        return {name: held.beside(q) for name, held in self._held.items()}

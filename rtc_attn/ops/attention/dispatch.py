@@ -1,0 +1,113 @@
+"""Which kernels serve an attention problem, and the copies that they need first."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from rtc_attn.core.dtypes import FP8, HALVES, Dtype
+from rtc_attn.core.targets import Target
+from rtc_attn.core.views import View
+from rtc_attn.jit.program import Program
+from rtc_attn.ops.attention.decode import decode_spec, head_shape, launch_decode
+from rtc_attn.ops.attention.prefill import launch_prefill
+from rtc_attn.ops.attention.prefill_config import fits_hopper
+from rtc_attn.ops.attention.problem import Attention, Packing, Scaled
+from rtc_attn.ops.convert import copied, in_vectors
+
+# Decode reads the keys once for every 16 (token, head) pairs of a KV head. Beyond this many, prefill is quicker.
+MAX_DECODE_ROWS = 32
+MAX_SHORT_TOKENS = 4  # in a packed q; every sequence gets scratch and merge work for this many
+
+
+def launch_attention(program: Program, problem: Attention[View]) -> None:
+    if problem.block_table is not None:
+        check_cache(problem.k.values)
+        check_cache(problem.v.values)
+    if problem.out.size == 0:
+        return
+    if _is_decode(problem):
+        return launch_decode(program, _readable(program, problem, keeps_fp8=False))
+
+    q, is_fp8 = problem.q.values, _multiplies_fp8(program.chip.target, problem)
+    problem = _readable(program, problem, is_fp8)
+    shape = head_shape(problem)  # a program that was recorded on prompts will also decode
+    program.related.append(decode_spec(program.chip, replace(shape, dtype=Dtype.bf16) if is_fp8 else shape, 1))
+    short_tokens = 0
+    if problem.batch.packing is Packing.tokens and _can_decode(problem) and not is_fp8:
+        short_tokens = min(max(16 // _gqa_ratio(problem), 1), MAX_SHORT_TOKENS)
+    if short_tokens and problem.out.address == problem.q.values.address:  # decode reads q after prefill has written
+        problem = replace(problem, q=replace(problem.q, values=copied(program, q, q.dtype)))
+    launch_prefill(program, problem, short_tokens)
+    if short_tokens:  # second, since a merge of prefill's splits writes all rows
+        batch = replace(problem.batch, packing=Packing.short_sequences, q_len=short_tokens)
+        launch_decode(program, replace(problem, batch=batch, plan=None))
+
+
+def _multiplies_fp8(target: Target, problem: Attention[View]) -> bool:
+    q, k, v = problem.q.values, problem.k.values, problem.v.values
+    is_allowed = problem.fp8_weights and not (problem.column_mask or problem.variant)
+    return is_allowed and q.dtype is k.dtype is Dtype.fp8_e4m3 and fits_hopper(target, k.shape[3], v.shape[3])
+
+
+def _gqa_ratio(problem: Attention[View]) -> int:
+    return problem.q.values.shape[2] // problem.k.values.shape[2]
+
+
+def _can_decode(problem: Attention[View]) -> bool:
+    return not (problem.value_q or problem.column_mask) and (
+        problem.hints.pack_gqa is not False or _gqa_ratio(problem) == 1
+    )
+
+
+def _is_decode(problem: Attention[View]) -> bool:
+    """Whether the decode kernel takes all of it. It is right for any lengths, and only it knows trees."""
+    batch, longest = problem.batch, problem.hints.longest_q
+    if batch.packing is Packing.short_sequences or problem.tree_mask is not None:
+        return True
+    is_ragged = batch.packing is Packing.tokens or batch.seq_lens_q is not None
+    if not _can_decode(problem) or (problem.batch_invariant and is_ragged):  # the array's size would pick the kernel
+        return False
+    if batch.packing is Packing.tokens:
+        return longest == 1 if longest else batch.q_rows <= batch.sequences
+    return batch.q_len == 1 or batch.q_len * _gqa_ratio(problem) <= MAX_DECODE_ROWS
+
+
+def check_cache(values: View) -> None:
+    if not values.has_vector_rows:
+        raise ValueError(
+            f"{values.name} starts {values.misalignment} bytes past a multiple of 16 and has byte strides "
+            f"{values.strides} for (page, token, head, channel); a cache is never copied, so it needs a dense last "
+            "axis, and its start and other strides must be multiples of 16 bytes"
+        )
+
+
+def stand_in(program: Program, empty: View) -> View:
+    """In place of keys [pages, block_size, Hk, D] of which there are none: a kernel may read a row that it ignores."""
+    shape = (1, max(empty.shape[1], 1), *empty.shape[2:])
+    return program.scratch(empty.dtype, shape[3]).relaid(shape, (0, 0, 0, empty.dtype.itemsize))
+
+
+def readable_per_head(program: Program, view: View | None) -> View | None:
+    return copied(program, view, Dtype.fp32) if view is not None and view.dtype in FP8 else view
+
+
+def _readable(program: Program, problem: Attention[View], keeps_fp8: bool) -> Attention[View]:
+    """With copies of the arrays that the kernels cannot read as they lie."""
+
+    def keys(stored: Scaled[View]) -> Scaled[View]:
+        view = stored.values
+        if view.size == 0:
+            return Scaled(stand_in(program, view))
+        return replace(stored, values=in_vectors(program, view))
+
+    q, kv_dtype = problem.q.values, problem.k.values.dtype
+    dtype = q.dtype if q.dtype in HALVES or keeps_fp8 else kv_dtype if kv_dtype in HALVES else Dtype.bf16
+    return replace(
+        problem,
+        q=replace(problem.q, values=in_vectors(program, q, dtype, forwards=True)),
+        value_q=problem.value_q and in_vectors(program, problem.value_q, dtype, forwards=True),
+        k=keys(problem.k),
+        v=keys(problem.v),
+        sinks=readable_per_head(program, problem.sinks),
+        alibi_slopes=readable_per_head(program, problem.alibi_slopes),
+    )

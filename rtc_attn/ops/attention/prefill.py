@@ -1,0 +1,193 @@
+"""The launches of prefill: its plan, one of its two kernels, and the merge of any splits."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from rtc_attn.core.dtypes import HALVES, Dtype
+from rtc_attn.core.views import View
+from rtc_attn.jit.program import Program
+from rtc_attn.jit.spec import PrefillShape, PrefillSpec
+from rtc_attn.launch import operands
+from rtc_attn.ops.attention import params
+from rtc_attn.ops.attention.decode_config import ceil_div
+from rtc_attn.ops.attention.mask_summary import summarized_mask
+from rtc_attn.ops.attention.params import Rules, divisor, tensor
+from rtc_attn.ops.attention.problem import MASK_BLOCK, MAX_LENGTH, Attention, Batch, LseForm, MergeStates, Packing
+from rtc_attn.ops.convert import launch_merge_states
+
+CACHED_BYTES = 16 << 20  # of K and V in use at a time. An H100's L2 is two halves of 25 MB, and both may hold a line.
+MAX_SPLITS = 64
+ITEM_COST = 1.5  # starting and storing an item takes about as long as this many key tiles
+MERGE_COST = 3
+DEALT_ROUNDS = 4  # up to this many items a block are dealt out back and forth, which needs no counter and so no plan
+
+
+def launch_prefill(program: Program, problem: Attention[View], short_tokens: int = 0) -> None:
+    """Sequences of a packed q with at most `short_tokens` tokens are left out."""
+    q, k, v = problem.q.values, problem.k.values, problem.v.values
+    shape = PrefillShape(q.dtype, k.dtype, k.shape[3], v.shape[3], problem.variant.code if problem.variant else None)
+    spec = PrefillSpec(program.chip.target, shape, _rules(problem), bool(problem.value_q), bool(problem.column_mask))
+    if tall := spec.tall_form:
+        program.alternatives += [spec, tall]
+        if _is_large(program, problem, tall.tiles.rows) and not problem.batch_invariant:
+            spec = tall
+    column_mask = summarized_mask(program, problem, spec.tiles.keys)
+    box_keys = _box_keys(spec, problem)
+    tiling = _plan(program, spec, problem, short_tokens, box_keys if problem.block_table else 1)
+
+    out, lse, lse_form = problem.out, problem.lse, problem.lse_form
+    is_direct = out.dtype in (q.dtype if q.dtype in HALVES else Dtype.bf16, Dtype.fp32) and out.has_vector_rows
+    outs = lses = None
+    if tiling.splits.value > 1 or not is_direct:
+        rows = (tiling.splits.value, *out.shape[:-1])
+        outs, lses = program.scratch(Dtype.fp32, *rows, out.shape[-1]), program.scratch(Dtype.fp32, *rows, 2)
+        problem = replace(problem, out=outs.layer(0), lse=lses.layer(0), lse_form=LseForm.max_and_sum)
+
+    common = params.Prefill(
+        tiling=tiling,
+        batch=operands.batch_of(problem.batch),
+        cache=operands.cache_of(problem),
+        q=operands.per_query(problem.batch, q),
+        value_q=operands.per_query(problem.batch, problem.value_q),
+        q_scale=tensor(problem.q.per_sequence),
+        q_token_scale=operands.per_query(problem.batch, problem.q.per_token),
+        scoring=operands.scoring_of(problem),
+        output=operands.output_of(problem),
+        out_split_stride=outs.strides[0] if outs else 0,
+        lse_split_stride=lses.strides[0] if lses else 0,
+        column_mask=column_mask,
+        variant=operands.variant_of(problem),
+    )
+    program.launch(
+        spec, tiling.blocks * spec.warps, _with_maps(problem, common, box_keys) if spec.is_hopper else common
+    )
+    if outs and lses:
+        lse = lse or program.scratch(Dtype.fp32, *out.shape[:-1])
+        launch_merge_states(program, MergeStates((outs,), (lses,), out, lse, LseForm.max_and_sum, lse_form))
+
+
+def _rules(problem: Attention[View]) -> Rules:
+    if problem.bias or problem.mask:
+        return Rules.dense
+    return Rules.extras if operands.has_extras(problem) or problem.q.per_token or problem.value_q else Rules.plain
+
+
+def _typical_q_len(batch: Batch[View]) -> int:
+    return batch.q_len if batch.packing is Packing.batched else ceil_div(batch.q_rows, max(batch.sequences, 1))
+
+
+def _is_large(program: Program, problem: Attention[View], rows: int) -> bool:
+    """Whether tiles of so many rows lose little in the last round of items, at a sequence's end and on its diagonal."""
+    batch, heads, q_len = problem.batch, problem.out.shape[2], _typical_q_len(problem.batch)
+    tile_tokens = rows // _packed_heads(problem, heads // problem.k.values.shape[2], rows, q_len)
+    rounds = batch.sequences * q_len * heads / rows / program.chip.processors
+    keys = min(_most_keys(problem) if _knows_keys(problem) else q_len, sum(batch.window) + 1, batch.chunk or MAX_LENGTH)
+    return rounds >= 4 and q_len >= 8 * tile_tokens and keys >= max(16 * tile_tokens, 1024)
+
+
+def _most_keys(problem: Attention[View]) -> int:
+    return min(problem.batch.max_slots, problem.hints.longest_k or problem.batch.max_slots)
+
+
+def _knows_keys(problem: Attention[View]) -> bool:
+    """A table's width or a packed k's size does not show how long the sequences are."""
+    return bool(problem.hints.longest_k) or not (problem.batch.seq_lens or problem.batch.cu_seqlens_k)
+
+
+def _plan(
+    program: Program, spec: PrefillSpec, problem: Attention[View], short_tokens: int, key_alignment: int
+) -> params.Tiling:
+    batch, k, v = problem.batch, problem.k.values, problem.v.values
+    heads, kv_heads = problem.q.values.shape[2], k.shape[2]
+    is_packed = batch.packing is not Packing.batched
+    q_len = _typical_q_len(batch)
+    packed_heads = _packed_heads(problem, heads // kv_heads, spec.tiles.rows, q_len)
+    tile_tokens = spec.tiles.rows // packed_heads
+    fewest_tiles = ceil_div(batch.q_rows, tile_tokens) if is_packed else batch.sequences * ceil_div(q_len, tile_tokens)
+    most_tiles = fewest_tiles + (batch.sequences + 1) * is_packed
+
+    resident = program.processors(problem.hints) * (1 if spec.is_hopper else 2)
+    splits = _splits(problem, fewest_tiles * heads // packed_heads, resident, spec.tiles.keys, q_len)
+    columns = heads // packed_heads * splits
+    items = most_tiles * columns
+    if items >= 2**30:
+        raise ValueError(f"the call is too large: it has {items} tiles of queries, and the limit is {2**30}")
+    # The warp-level kernel leaves it to the hardware to hand out its items.
+    blocks = min(items, resident) if spec.is_hopper else items
+
+    is_ragged = is_packed or batch.seq_lens is not None
+    cached_keys = CACHED_BYTES // ((k.shape[3] + v.shape[3]) * k.dtype.itemsize)
+    # Dealing needs items of falling cost: one section, which may then fill all of L2, and no column mask.
+    is_one_section = batch.sequences * kv_heads * batch.max_slots <= 2 * cached_keys
+    is_dealt = items <= DEALT_ROUNDS * blocks and is_one_section and not problem.column_mask
+    has_plan = is_ragged or problem.block_table is not None or (items > blocks and not is_dealt)
+    tiling = params.Tiling(
+        header=program.scratch(Dtype.int32, 2).address if has_plan else None,
+        stretches=program.scratch(Dtype.int32, most_tiles, 4).address if is_ragged else None,
+        faults=program.scratch(Dtype.uint8, batch.sequences).address if problem.block_table else None,
+        uniform_tiles=ceil_div(q_len, tile_tokens),
+        uniform_items=items,
+        blocks=blocks,
+        tile_tokens=tile_tokens,
+        packed_heads=packed_heads,
+        inverse_packed_heads=ceil_div(2**16, packed_heads),
+        gqa_ratio=divisor(heads // kv_heads),
+        splits=divisor(splits),
+        columns=divisor(columns),
+        kv_head_columns=divisor(columns // kv_heads),
+        cached_keys=2**30 if is_dealt and not has_plan else cached_keys,
+        key_alignment=max(key_alignment, 1),
+    )
+    if has_plan:
+        checkers = min(batch.sequences, program.chip.processors) if problem.block_table else 0
+        table = operands.cache_of(problem).table
+        plan = params.PlanPrefillParams(operands.batch_of(batch), tiling, table, short_tokens, checkers)
+        program.launch_blocks("plan_prefill", 1 + checkers, plan)
+    return tiling
+
+
+def _packed_heads(problem: Attention[View], gqa_ratio: int, rows: int, q_len: int) -> int:
+    """How many query heads share a tile: the divisor of the ratio that needs the fewest tiles."""
+    divisors = [n for n in range(min(gqa_ratio, rows), 0, -1) if gqa_ratio % n == 0]
+    if mask := problem.column_mask:  # a tile has one head of it, and lies in one block
+        heads = problem.out.shape[2] // mask.heads
+        divisors = [n for n in divisors if heads % n == 0 and not (mask.blocks and MASK_BLOCK % (rows // n))]
+    if problem.hints.pack_gqa or problem.batch_invariant:
+        return divisors[0]
+    if problem.hints.pack_gqa is False:
+        return 1
+    return min(divisors, key=lambda n: ceil_div(q_len, rows // n) * gqa_ratio // n)
+
+
+def _splits(problem: Attention[View], items: int, resident: int, tile_keys: int, q_len: int) -> int:
+    """Into how many parts to cut the keys of each query tile, so that few tiles still fill the chip."""
+    batch, hints = problem.batch, problem.hints
+    keys = min(_most_keys(problem), sum(batch.window) + tile_keys)
+    tiles = max(ceil_div(keys, tile_keys), 1)
+    if problem.batch_invariant or hints.num_splits:
+        return 1 if problem.batch_invariant else min(hints.num_splits, tiles, MAX_SPLITS)
+
+    def cost(splits: int) -> float:
+        merge = MERGE_COST + ITEM_COST * items * splits / resident
+        return ceil_div(items * splits, resident) * (ceil_div(tiles, splits) + ITEM_COST) + merge * (splits > 1)
+
+    rounds = 4 if _knows_keys(problem) and keys >= 4 * q_len else 1  # several pay only if all items are long
+    return min(range(1, max(min(rounds * resident // items, MAX_SPLITS), 1) + 1), key=cost)
+
+
+def _box_keys(spec: PrefillSpec, problem: Attention[View]) -> int:
+    """How many keys TMA copies at a time, or 0 if it cannot. A box has whole groups of eight rows of one page."""
+    k, v = problem.k.values, problem.v.values
+    if not spec.is_hopper or k.dtype != spec.shape.dtype or k.runs_backwards or v.runs_backwards:
+        return 0
+    keys = math.gcd(spec.tiles.keys, k.shape[1], 128) if problem.block_table else spec.tiles.keys
+    return 0 if keys % 8 else keys
+
+
+def _with_maps(problem: Attention[View], common: params.Prefill, box_keys: int) -> params.HopperPrefill:
+    q = problem.q.values if problem.batch.packing is Packing.batched else problem.q.values.transposed(1, 0, 2, 3)
+    k_map, v_map = (operands.key_map(x.values, box_keys) if box_keys else None for x in (problem.k, problem.v))
+    q_map = operands.tensor_map(q, common.tiling.packed_heads, common.tiling.tile_tokens)
+    return params.HopperPrefill(q_map, k_map, v_map, box_keys, common)

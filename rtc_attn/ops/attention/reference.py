@@ -1,0 +1,190 @@
+"""Attention in float64."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rtc_attn.core.numerics import Array, decode, encode
+from rtc_attn.ops.attention.problem import (
+    MASK_BLOCK,
+    AnyAttention,
+    Attention,
+    ColumnRanges,
+    LseForm,
+    MergeStates,
+    Packing,
+    Scaled,
+)
+from rtc_attn.reference.sequences import Sequence, sequences
+
+MAX_SCORES = 1 << 24  # held at a time
+
+Index = tuple[Any, ...]
+# From a sequence's number, an index into q and (pages, offsets, KV head): the real q [tokens, heads, D], k and v.
+Operands = Callable[[int, Index, Index], tuple[Array, Array, Array]]
+
+
+def softmax(logits: Array, counts: Array | float = 1.0) -> tuple[Array, Array]:
+    """The weights along the last axis, where each logit stands for `counts` keys, and the denominator.
+
+    That is the largest logit and the sum of the weights beside it, along a last axis. A row of -inf gives zeros.
+    """
+    top = np.max(logits, axis=-1, keepdims=True, initial=-np.inf)
+    weights = counts * np.exp(logits - np.where(np.isneginf(top), 0, top))
+    total = weights.sum(axis=-1, keepdims=True)
+    return weights / np.where(total == 0, 1, total), np.concatenate([top, total], axis=-1)
+
+
+def in_form(denominators: Array, form: LseForm) -> Array:
+    if form is LseForm.max_and_sum:
+        return denominators
+    top, total = denominators[..., 0], denominators[..., 1]
+    return np.where((total == 0) & (form is LseForm.bare), np.inf, top + np.log(total))
+
+
+def of_one_key(logits: Array) -> Array:
+    """The denominators of softmaxes over one logit each."""
+    return np.stack([logits, ~np.isneginf(logits)], axis=-1)
+
+
+def merge(outs: Array, denominators: Array) -> tuple[Array, Array]:
+    """Merge states that are stacked on axis 0."""
+    tops, totals = denominators[..., 0], denominators[..., 1]
+    weights, merged = softmax(np.moveaxis(tops, 0, -1), np.moveaxis(totals, 0, -1))
+    return np.einsum("...n,n...d->...d", weights, np.where(totals[..., None] == 0, 0, outs)), merged
+
+
+def merge_states(problem: MergeStates[Array]) -> None:
+    outs, parts = (decode(np.concatenate(arrays)) for arrays in (problem.outs, problem.lses))
+    out, denominators = merge(outs, parts if problem.part_form is LseForm.max_and_sum else of_one_key(parts))
+    problem.out[...] = encode(out, problem.out.dtype)
+    problem.lse[...] = in_form(denominators, problem.lse_form)
+
+
+class Rows:
+    """The results of all query rows in float64, before sinks. They start as those of a row that sees no key."""
+
+    def __init__(self, problem: AnyAttention[Array]) -> None:
+        self.problem = problem
+        self.out: Array = np.zeros(problem.out.shape)
+        self.denominators = of_one_key(np.full(self.out.shape[:-1], -np.inf))
+        self.is_stored = np.full(len(self.out), problem.batch.packing is not Packing.short_sequences)
+
+    @property
+    def max_logits(self) -> Array:
+        return self.denominators[..., 0]
+
+    def attend(self, index: Index, logits: Array, v: Array) -> None:
+        """`index` picks the rows from [q_rows, q_len, Hq]."""
+        weights, self.denominators[index] = softmax(logits)
+        self.out[index] = weights @ v
+
+    def store(self) -> None:
+        problem, out, denominators = self.problem, self.out, self.denominators
+        if problem.sinks is not None:
+            sinks = np.minimum(decode(problem.sinks), np.finfo(np.float64).max)  # +inf takes all the weight
+            sink_states = of_one_key(np.broadcast_to(sinks, out.shape[:-1]))
+            out, denominators = merge(np.stack([out, np.zeros_like(out)]), np.stack([denominators, sink_states]))
+        problem.out[self.is_stored] = encode(out[self.is_stored] / problem.out_scale, problem.out.dtype)
+        if problem.lse is not None:
+            lse = in_form(self.denominators if problem.lse_form is LseForm.bare else denominators, problem.lse_form)
+            problem.lse[self.is_stored] = lse[self.is_stored]
+
+
+def attention(problem: Attention[Array]) -> None:
+    def operands(sequence: int, queries: Index, slots: Index) -> tuple[Array, Array, Array]:
+        q = real(problem.q, queries, sequence, slots[2])
+        k, v = (real(cache, slots, sequence, slots[2]) for cache in (problem.k, problem.v))
+        if problem.value_q is not None:
+            q, k = np.concatenate([q, decode(problem.value_q[queries])], -1), np.hstack([k, v])
+        return q, k, v
+
+    attend_batch(problem, problem.k.values.shape, operands).store()
+
+
+def real(stored: Scaled[Array], index: Index, sequence: int, kv_head: int) -> Array:
+    shared = stored.per_sequence
+    values = decode(stored.values[index]) * (shared[sequence, kv_head] if isinstance(shared, np.ndarray) else shared)
+    return np.asarray(values if stored.per_token is None else values * stored.per_token[index])
+
+
+def attend_batch(problem: AnyAttention[Array], cache_shape: tuple[int, ...], operands: Operands) -> Rows:
+    rows = Rows(problem)
+    _, block_size, kv_heads, _ = cache_shape
+    group = problem.out.shape[2] // kv_heads
+    for sequence in sequences(problem.batch):
+        rows.is_stored[sequence.q_rows] = True
+        keys = np.arange(sequence.keys.start, sequence.keys.stop)
+        pages, offsets = np.full_like(keys, sequence.cache_row), sequence.first_slot + keys
+        if problem.block_table is not None:
+            entries, offsets = np.divmod(offsets, block_size)
+            pages = problem.block_table[sequence.cache_row, entries]
+        row, column = np.divmod(np.arange(sequence.q_len), problem.out.shape[1])
+        row += sequence.q_rows.start
+        step = max(1, MAX_SCORES // (group * max(1, len(keys))))
+
+        for kv_head in range(kv_heads):
+            heads = slice(kv_head * group, (kv_head + 1) * group)
+            q, k, v = operands(sequence.index, (row, column, heads), (pages, offsets, kv_head))
+            for first in range(0, sequence.q_len, step):
+                tokens = slice(first, min(first + step, sequence.q_len))
+                logits = _logits(problem, sequence, q[tokens] @ k.T, tokens, heads, keys)
+                rows.attend((row[tokens], column[tokens], heads), logits, v)
+    return rows
+
+
+def capped(scores: Array, softcap: float) -> Array:
+    return softcap * np.tanh(scores / softcap) if softcap else scores
+
+
+def columns_allow(mask: ColumnRanges[Array], sequence: int, heads: Array, tokens: Array, keys: Array) -> Array:
+    """[tokens, heads, keys], where `heads` are those of the mask."""
+    where, rows = (sequence % mask.sequences, heads[:, None]), tokens[:, None, None]
+    allowed = np.ones((len(tokens), len(heads), len(keys)), bool)
+    for begin, end in mask.hidden:
+        is_before = begin is not None and rows < begin[(*where, keys)]
+        allowed &= is_before | (end is not None and rows >= end[(*where, keys)])
+    if mask.blocks is not None:
+        allowed &= mask.blocks[(*where, rows // MASK_BLOCK, keys // MASK_BLOCK)] != 0
+    return allowed
+
+
+def _logits(
+    problem: AnyAttention[Array], sequence: Sequence, dots: Array, tokens: slice, heads: slice, keys: Array
+) -> Array:
+    """From dot products [tokens, heads, keys] to logits, with -inf for hidden keys."""
+    first = sequence.length - sequence.q_len
+    depth, key_position = np.arange(sequence.q_len), keys
+    allowed: Any = True
+    if problem.tree_mask is not None:
+        tree, node = problem.tree_mask[sequence.index], np.maximum(keys - first, 0)
+        depth = np.maximum(tree.sum(axis=1) - 1, 0)
+        key_position = np.where(keys < first, keys, first + depth[node])
+        allowed = (keys < first) | tree[tokens][:, None, node]
+    position = first + depth[tokens, None, None]
+
+    s = problem.scale * dots
+    if problem.alibi_slopes is not None:
+        s -= decode(problem.alibi_slopes)[heads, None] * np.abs(position - key_position)
+    s = capped(s, problem.softcap)
+
+    def per_score(dense: Array) -> Array:
+        rows = dense[sequence.index, heads, tokens].swapaxes(0, 1)
+        return rows if rows.shape[-1] == 1 else rows[..., keys]
+
+    if problem.bias is not None:
+        s += decode(per_score(problem.bias))
+    if problem.mask is not None:
+        allowed = allowed & per_score(problem.mask)
+    if isinstance(problem, Attention) and (mask := problem.column_mask):
+        mask_heads = np.r_[heads] * mask.heads // problem.out.shape[2]
+        allowed = allowed & columns_allow(mask, sequence.index, mask_heads, np.r_[tokens], keys)
+
+    (left, right), chunk = problem.batch.window, problem.batch.chunk
+    visible = allowed & (key_position >= position - left) & (key_position <= position + right)
+    if chunk:
+        visible &= key_position // chunk == position // chunk
+    return np.where(visible, s, -np.inf)

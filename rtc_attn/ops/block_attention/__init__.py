@@ -1,0 +1,1 @@
+"""`block_attention`: from a fused QKV to the cache and the layer's attention output."""

@@ -1,0 +1,132 @@
+"""The checks that `block_attention` shares with Paddle's form of it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from rtc_attn.core.arguments import Arguments, as_nhd, check_broadcast, check_dtype, check_shape, check_writable
+from rtc_attn.core.dtypes import FLOATS, HALVES, Dtype
+from rtc_attn.core.views import View
+from rtc_attn.ops import paged_attention
+from rtc_attn.ops.attention.problem import MAX_LENGTH, Attention
+from rtc_attn.ops.block_attention import reference as block
+from rtc_attn.ops.block_attention.params import SLICE_CHANNELS
+from rtc_attn.ops.block_attention.problem import BlockAttention, BlockRope, Limit, Projections
+from rtc_attn.ops.varlen import with_token_axis
+from rtc_attn.reference import extension, sequences
+from rtc_attn.reference.tokens import check_tokens, count_tokens
+from rtc_attn.runtime.host import Host
+from rtc_attn.runtime.overlap import apart_sides
+
+
+def split_heads(view: View, head_dim: int) -> View:
+    """[..., H * D] as [..., H, D]."""
+    *sizes, width = view.shape
+    *strides, step = view.strides
+    return view.relaid((*sizes, width // head_dim, head_dim), (*strides, step * head_dim, step))
+
+
+def check_qkv(args: Arguments, cache: View, compute_dtype: object, *layouts: str) -> tuple[View, View]:
+    """qkv as [..., Hq + 2 Hk, D], and a stand-in for q that has its shape and the working type."""
+    floats = HALVES if args.chip else FLOATS
+    qkv, (kv_heads, head_dim) = args.array("qkv", (*floats, Dtype.int32), *layouts), cache.shape[2:]
+    heads, rest = qkv.shape[-1] // head_dim, qkv.shape[-1] % head_dim
+    if rest or heads <= 2 * kv_heads or heads % kv_heads:
+        raise ValueError(
+            f"qkv has rows of {qkv.shape[-1]}; with the {kv_heads} heads of {head_dim} that {cache.name} has, it needs "
+            f"(Hq + {2 * kv_heads}) * {head_dim}, where Hq is a multiple of {kv_heads}"
+        )
+    if qkv.dtype is Dtype.int32:
+        dtype = check_dtype("compute_dtype, which an int32 qkv requires,", compute_dtype, floats)
+    else:
+        dtype = qkv.dtype if compute_dtype is None else check_dtype("compute_dtype", compute_dtype, [qkv.dtype])
+    shape = (*qkv.shape[:-1], heads - 2 * kv_heads, head_dim)
+    return split_heads(qkv, head_dim), qkv.relaid(shape, (0,) * len(shape)).reinterpreted(dtype)
+
+
+def per_channel(args: Arguments, name: str, dtype: Dtype, like: View) -> View | None:
+    """An array with a value for each channel of each head of `like`, as [H, D]."""
+    view, (heads, head_dim) = args.optional(name, [dtype]), like.shape[-2:]
+    return view and split_heads(check_shape(view, (heads * head_dim,), f"for {heads} heads of {head_dim}"), head_dim)
+
+
+def check_projections(
+    args: Arguments, qkv: View, dtype: Dtype, scale_name: str, rope: BlockRope[View] | None
+) -> Projections[View]:
+    scale = per_channel(args, scale_name, Dtype.fp32, qkv)
+    if (scale is None) == (qkv.dtype is Dtype.int32):
+        need = "it is for an int32 qkv" if scale else f"it needs {scale_name}"
+        raise TypeError(f"{scale_name} was {'given' if scale else 'left out'} and qkv is {qkv.dtype}; {need}")
+    if rope and 2 * rope.pairs % SLICE_CHANNELS:
+        raise ValueError(f"{rope.cos.name} rotates {2 * rope.pairs} channels; it needs a multiple of {SLICE_CHANNELS}")
+    return Projections(with_token_axis(qkv), scale, per_channel(args, "qkv_bias", dtype, qkv), rope)
+
+
+def check_attention(args: Arguments, q: View, out: View, arrays: dict[str, Any], **keywords: Any) -> Attention[View]:
+    """The attention over the cache. `arrays` are those of `paged_attention` but q and `out`, under its names."""
+    given = {name: array for name, array in arrays.items() if array is not None}
+    inner = Arguments(given | {"q": q, "out": split_heads(out, q.shape[-1])}, args.chip, args.results)
+    attention = paged_attention.check(inner, **keywords)
+    k, v = check_writable(attention.k.values), check_writable(attention.v.values)
+    if v.shape[3] != k.shape[3]:
+        raise ValueError(f"{v.name} has a head size of {v.shape[3]}; it needs that of {k.name}, {k.shape[3]}")
+    args.apart.append(apart_sides(k, v))
+    return attention
+
+
+def check_prefix(
+    args: Arguments, names: tuple[str, str], attention: Attention[View], layout: object
+) -> tuple[View, View] | None:
+    """Keys and values as [1 or B, C, Hk, D]."""
+    if not any(name in args.given for name in names):
+        return None
+    form = "[B, C, Hk, D]" if layout == "NHD" else "[B, Hk, C, D]"
+    k, v = (args.array(name, [attention.q.values.dtype], form) for name in names)
+    count, length, *heads = as_nhd(k, layout).shape
+    batch, cache = attention.batch, attention.k.values
+    if count not in (1, batch.sequences) or tuple(heads) != cache.shape[2:]:
+        raise ValueError(
+            f"{k.name} has the shape {list(k.shape)}; it needs {form} with a B of 1 or {batch.sequences}, "
+            f"and the {cache.shape[2]} heads of {cache.shape[3]} that {cache.name} has"
+        )
+    if length > batch.max_slots or batch.q_rows + batch.sequences * length > MAX_LENGTH:
+        most = min(batch.max_slots, (MAX_LENGTH - batch.q_rows) // max(batch.sequences, 1))
+        raise ValueError(f"{k.name} has {length} tokens; a sequence has room for only {most}")
+    return as_nhd(k, layout), as_nhd(check_shape(v, k.shape, f"to match {k.name}"), layout)
+
+
+def check_bias(args: Arguments, name: str, attention: Attention[View]) -> tuple[View | None, list[Limit]]:
+    """An additive mask as [B, Hq, tokens, keys], and how far it reaches. An axis of 1 reaches everywhere."""
+    bias = args.optional(name, FLOATS)
+    if bias is None:
+        return None, []
+    tokens, keys = (MAX_LENGTH if size == 1 else size for size in (1, 1, *bias.shape)[-2:])
+    batch = attention.batch
+    rows = batch.q_rows if tokens == MAX_LENGTH else tokens
+    shape = (batch.sequences, attention.out.shape[2], rows if batch.cu_seqlens_q else batch.q_len)
+    return check_broadcast(bias, (*shape, 1 if keys == MAX_LENGTH else keys)), [Limit(name, tokens, keys)]
+
+
+def table_limit(attention: Attention[View]) -> Limit:
+    assert attention.block_table
+    return Limit(f"a row of {attention.block_table.name}", length=attention.batch.max_slots)
+
+
+def rope_limits(rope: BlockRope[View] | None, prefix: tuple[View, View] | None) -> list[Limit]:
+    return [Limit(rope.cos.name, length=rope.cos.shape[1] + (prefix[0].shape[1] if prefix else 0))] if rope else []
+
+
+def check_indices(problem: BlockAttention[View], host: Host) -> None:
+    batch, tokens, table = host(problem.attention.batch), host(problem.tokens), problem.attention.block_table
+    assert table
+    check_tokens(tokens, "cu_seqlens_q")
+    steps = block.find_steps(count_tokens(tokens), batch.seq_lens, host(problem.prompt_lens), problem.prefix_length)
+    for step in steps:
+        block.check_limits(step, problem.prompts if step.is_prompt else problem.continued)
+
+    after = block.lengths_after(steps, batch.sequences)
+    first_written = after.copy()
+    first_written[[step.sequence for step in steps]] = [0 if step.is_prompt else step.before for step in steps]
+    for touched in (extension.new_keys_alone(batch, first_written, after), replace(batch, seq_lens=after)):
+        sequences.check_pages(touched, host(table), table.name, *problem.attention.k.values.shape[:2])

@@ -1,0 +1,227 @@
+"""The launches of block attention: its input kernel, attention, and its output kernel if that has anything to do."""
+
+from __future__ import annotations
+
+from dataclasses import astuple, dataclass, replace
+
+from rtc_attn.core.dtypes import HALVES, QUANTIZED, Dtype
+from rtc_attn.core.views import View
+from rtc_attn.jit.program import Program
+from rtc_attn.launch.row_params import Scaling
+from rtc_attn.launch.tokens import MAX_THREADS, tokens_params
+from rtc_attn.ops.attention.decode_config import ceil_div
+from rtc_attn.ops.attention.dispatch import check_cache, launch_attention
+from rtc_attn.ops.attention.params import Tensor, divisor, page_table, tensor
+from rtc_attn.ops.attention.prefill import launch_prefill
+from rtc_attn.ops.attention.problem import MAX_LENGTH, Attention, Hints, LseForm, Packing, Scaled
+from rtc_attn.ops.block_attention import params as block_params
+from rtc_attn.ops.block_attention.params import SLICE_CHANNELS
+from rtc_attn.ops.block_attention.problem import BlockAttention, BlockRope, FoundScales, OutputStage, Phase, Rounding
+from rtc_attn.ops.convert import fill, in_vectors
+
+RESIDENT_THREADS = 640  # of the input kernel, on a processor
+_NO_STAGE: OutputStage[View] = OutputStage(None, None, 1.0, False, Rounding())
+
+
+@dataclass(frozen=True)
+class _Scratch:
+    """What the input kernel leaves for those after it."""
+
+    q: View
+    cache_lens: View
+    fresh: tuple[View, View] | None  # [rows, Hk, D]: each sequence's prefix and new keys or values, unquantised
+    prompts: tuple[View, View] | None  # their lengths in that, and where every sequence starts in it
+    hides_new_key: bool
+
+    @staticmethod
+    def of(program: Program, problem: BlockAttention[View]) -> _Scratch:
+        q, k, count = problem.attention.q.values, problem.attention.k.values, problem.tokens.sequences
+        is_apart = problem.apart is not None and count > 0
+        has_prompts, hides_new_key = is_apart and problem.has_prompts, is_apart and k.dtype in QUANTIZED
+        fresh = prompts = None
+        if has_prompts or hides_new_key:
+            shape = (q.shape[0] + count * problem.prefix_length, *k.shape[2:])
+            fresh = program.scratch(q.dtype, *shape), program.scratch(q.dtype, *shape)
+        if has_prompts:
+            prompts = program.scratch(Dtype.int32, count), program.scratch(Dtype.int32, count + 1)
+        lengths = program.scratch(Dtype.int32, count)
+        return _Scratch(program.scratch(q.dtype, *q.shape), lengths, fresh, prompts, hides_new_key)
+
+
+def launch_block_attention(program: Program, problem: BlockAttention[View]) -> None:
+    attention = problem.attention
+    check_cache(attention.k.values)
+    check_cache(attention.v.values)
+    if attention.out.size == 0:
+        return
+    scratch = _Scratch.of(program, problem)
+    _launch_input(program, problem, scratch)
+
+    q = scratch.q
+    cached = replace(attention, q=Scaled(q), batch=replace(attention.batch, seq_lens=scratch.cache_lens))
+    if not (problem.stage or scratch.fresh):
+        return launch_attention(program, cached)
+
+    cached = replace(cached, out=program.scratch(q.dtype, *q.shape))
+    from_prompts = _launch_prompts(program, problem, cached, scratch)
+    if from_prompts:
+        cached = replace(cached, batch=replace(cached.batch, packing=Packing.short_sequences))
+    if scratch.hides_new_key:
+        out, denominators = (program.scratch(Dtype.fp32, *shape) for shape in (q.shape, (*q.shape[:-1], 2)))
+        cached = replace(cached, out=out, lse=denominators, lse_form=LseForm.max_and_sum)
+    launch_attention(program, cached)
+    _launch_output(program, problem, cached, from_prompts, scratch)
+
+
+def _launch_input(program: Program, problem: BlockAttention[View], scratch: _Scratch) -> None:
+    attention, projections, count = problem.attention, problem.projections, problem.tokens.sequences
+    rows, columns, heads, width = projections.qkv.shape
+    pages, block_size, kv_heads, _ = attention.k.values.shape
+    slices = ceil_div(width, SLICE_CHANNELS)
+    token_threads = rows * columns * heads * slices
+    prefix_threads = problem.has_prompts * count * problem.prefix_length * 2 * kv_heads * slices
+    threads = token_threads + prefix_threads + count
+    if threads >= MAX_THREADS:
+        raise ValueError(f"qkv is too large: it would need {threads} threads, and the limit is {MAX_THREADS}")
+
+    def side(index: int, cache: Scaled[View]) -> block_params.BlockSide:
+        return block_params.BlockSide(
+            cache=tensor(cache.values),
+            scale=tensor(problem.quant_scales[index] if problem.quant_scales else cache.per_sequence),
+            dequant_scale=tensor(cache.per_token or cache.per_sequence),
+            prefix=_vectors(program, problem.prefix and problem.prefix[index]),
+            fresh=tensor(scratch.fresh and scratch.fresh[index]),
+        )
+
+    finds, tops = FoundScales.none, None
+    if problem.finds_scales is FoundScales.per_token:
+        fresh_rows = rows * columns + count * problem.prefix_length
+        finds, tops = FoundScales.per_token, program.scratch(Dtype.fp32, fresh_rows, 2 * kv_heads, slices)
+    elif problem.finds_scales and problem.has_prompts:
+        finds, tops = FoundScales.per_prompt, program.scratch(Dtype.fp32, count, 2 * kv_heads)
+        fill(program, tops, 0.0)
+    is_one_wave = threads <= program.chip.processors * RESIDENT_THREADS
+    params = block_params.BlockInputParams(
+        token_threads=token_threads,
+        prefix_threads=prefix_threads,
+        length_threads=count,
+        slices=divisor(slices),
+        heads=divisor(heads),
+        q_heads=heads - 2 * kv_heads,
+        kv_heads=kv_heads,
+        width=width,
+        dtype=scratch.q.dtype,
+        scaling=Scaling.multiply if problem.quant_scales else Scaling.divide,
+        largest=attention.k.values.dtype.largest,
+        rehearses=is_one_wave and tops is None,  # a rehearsal would store the scales that it finds
+        finds=finds,
+        only_measures=False,
+        updates_qkv=projections.is_updated,
+        hides_new_key=scratch.hides_new_key,
+        steps=_steps(problem),
+        table=page_table(attention.block_table, pages, block_size, attention.batch.max_slots),
+        qkv=_vectors(program, projections.qkv),
+        qkv_scale=_vectors(program, projections.scale),
+        bias=_vectors(program, projections.bias),
+        rope=_rope(program, projections.rope),
+        q=tensor(scratch.q),
+        sides=(side(0, attention.k), side(1, attention.v)),
+        tops=tensor(tops),
+        cache_lens=scratch.cache_lens.address,
+        fresh_lens=scratch.prompts and scratch.prompts[0].address,
+        fresh_starts=scratch.prompts and scratch.prompts[1].address,
+    )
+    lanes = program.chip.target.lanes
+    if tops:  # a prompt's scale fits its new tokens, and not its prefix
+        measured_prefix = prefix_threads if finds is FoundScales.per_token else 0
+        measure = replace(params, only_measures=True, prefix_threads=measured_prefix, length_threads=0)
+        program.launch("block_input", ceil_div(token_threads + measured_prefix, lanes), measure)
+    program.launch("block_input", ceil_div(threads, lanes), params)
+
+
+def _launch_prompts(
+    program: Program, problem: BlockAttention[View], cached: Attention[View], scratch: _Scratch
+) -> View | None:
+    """The prompts' attention over their unquantised keys, if they are apart. Returns its output."""
+    if not (problem.apart and scratch.fresh and scratch.prompts):
+        return None
+    (k, v), (lengths, starts), bias = scratch.fresh, scratch.prompts, problem.apart.bias
+    batch = replace(
+        cached.batch,
+        seq_lens=lengths,
+        cu_seqlens_k=starts,
+        window=(MAX_LENGTH, MAX_LENGTH if bias else 0),
+        max_slots=k.shape[0],
+        max_keys=MAX_LENGTH,
+    )
+    out = program.scratch(scratch.q.dtype, *scratch.q.shape)
+    keys, values = Scaled(k.with_axis(0)), Scaled(v.with_axis(0))
+    prompts = replace(cached, batch=batch, block_table=None, k=keys, v=values, bias=bias, out=out, hints=Hints())
+    launch_prefill(program, prompts)
+    return out
+
+
+def _launch_output(
+    program: Program,
+    problem: BlockAttention[View],
+    cached: Attention[View],
+    from_prompts: View | None,
+    scratch: _Scratch,
+) -> None:
+    stage, (rows, columns, heads, width) = problem.stage or _NO_STAGE, scratch.q.shape
+    new_key = block_params.NewKey()
+    if scratch.hides_new_key and scratch.fresh:
+        arrays = (cached.lse, scratch.q, *scratch.fresh, cached.bias)
+        denominators, q, k, v, bias = map(tensor, arrays)
+        new_key = block_params.NewKey(denominators, q, k, v, bias, cached.scale, heads // cached.k.values.shape[2])
+    params = block_params.BlockOutputParams(
+        steps=_steps(problem),
+        heads=heads,
+        width=width,
+        dtype=scratch.q.dtype,
+        from_cache=tensor(cached.out),
+        from_prompts=tensor(from_prompts),
+        new_key=new_key,
+        shift=tensor(stage.shift and stage.shift.with_axis(0).with_axis(0)),
+        smooth=tensor(stage.smooth and stage.smooth.with_axis(0).with_axis(0)),
+        scale=tensor(stage.scale),
+        scaling=Scaling.divide if stage.divides else Scaling.multiply,
+        rounding=block_params.Rounding(*astuple(stage.rounding)),
+        out=tensor(problem.attention.out),
+    )
+    program.launch("block_output", rows * columns * heads, params)
+
+
+def _steps(problem: BlockAttention[View]) -> block_params.Steps:
+    def phase(given: Phase) -> block_params.Phase:
+        tokens, length = min(limit.tokens for limit in given.limits), min(limit.length for limit in given.limits)
+        rounding = block_params.Rounding(*astuple(given.rounding))
+        return block_params.Phase(rounding, min(tokens, MAX_LENGTH), min(length, MAX_LENGTH))
+
+    return block_params.Steps(
+        tokens=tokens_params(problem.tokens),
+        seq_lens=tensor(problem.attention.batch.seq_lens),
+        prompt_lens=tensor(problem.prompt_lens),
+        prefix=problem.prefix_length,
+        prompts=phase(problem.prompts),
+        continued=phase(problem.continued),
+    )
+
+
+def _vectors(program: Program, view: View | None, dtype: Dtype | None = None) -> Tensor:
+    """An array that can be read 16 bytes at a time, and whose first axis broadcasts. It is copied if need be."""
+    if view is None:
+        return Tensor()
+    if view.dtype is Dtype.int32:
+        view = view.reinterpreted(Dtype.fp32)  # a copy within one type keeps the bits
+    view = in_vectors(program, view, dtype)
+    return tensor(view.broadcast(view.shape))
+
+
+def _rope(program: Program, rope: BlockRope[View] | None) -> block_params.BlockRope:
+    if rope is None:
+        return block_params.BlockRope()
+    dtype = rope.cos.dtype if rope.cos.dtype in HALVES and rope.sin.dtype is rope.cos.dtype else Dtype.fp32
+    cos, sin = (_vectors(program, table, dtype) for table in (rope.cos, rope.sin))
+    ratio = rope.theta and rope.theta ** (-1 / rope.pairs)
+    return block_params.BlockRope(cos, sin, rope.pairs, rope.interleaved, rope.second_column, ratio)

@@ -1,0 +1,1 @@
+"""A paged KV cache: its layouts, and the operations that write, read and address it."""

@@ -1,0 +1,1 @@
+"""Multi-head latent attention, dense and sparse, and the append to its cache."""

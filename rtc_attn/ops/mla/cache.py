@@ -1,0 +1,121 @@
+"""The forms of an MLA cache (whole, a pair, or packed rows) as one: a latent part, a rope part and group scales."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from rtc_attn.core.arguments import Arguments, check_integer, check_page_size, check_shape
+from rtc_attn.core.dtypes import KV_FORMATS, Dtype, find_dtype, listed
+from rtc_attn.core.views import Address, View
+from rtc_attn.jit.spec import check_head_dim
+from rtc_attn.ops.mla.config import MAX_LATENT_DIM, MAX_ROPE_DIM
+from rtc_attn.ops.mla.pairs import cut, members
+
+PACKED_ROW_BYTES = {"flashmla_656": 656, "flashmla_584": 584, "ascend_656": 656}
+PACKED_V_DIM = 512
+
+_LAYOUTS = ("[pages, block_size, W]", "[pages, block_size, Hk, W]")
+
+
+@dataclass(frozen=True)
+class CacheParts:
+    latent: View  # [pages, block_size, Hk, width]
+    rope: View
+    group_scales: View | None  # of packed rows: [pages, block_size, Hk, 4] fp32, or [..., 8] uint8
+    v_dim: int
+    rank: int  # of the caller's arrays
+
+    @property
+    def both(self) -> tuple[View, View]:
+        return self.latent, self.rope
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        return self.latent.shape[3], self.rope.shape[3]
+
+
+def check_cache(args: Arguments, name: str, kv_format: object, v_dim: object) -> CacheParts:
+    """`name` is an argument that went through `spread`."""
+    width = check_integer("v_dim", v_dim, 1)
+    names = members(args, name)
+    if isinstance(kv_format, str) and kv_format in PACKED_ROW_BYTES:
+        if len(names) == 2:
+            raise ValueError(f"{name} is a pair; kv_format {kv_format!r} needs one array of packed rows")
+        given = args.array(name, (Dtype.uint8, Dtype.int8, Dtype.fp8_e4m3), *_LAYOUTS)
+        return CacheParts(*_unpacked(_check_sizes(given), kv_format, width), width, given.ndim)
+
+    if kv_format is not None and find_dtype(kv_format) not in KV_FORMATS:
+        raise ValueError(f"kv_format is {kv_format!r}; it needs {listed([*KV_FORMATS, *PACKED_ROW_BYTES])}")
+    if len(names) == 2:
+        latent, rope = _pair(args, names, kv_format, width)
+    else:
+        whole = args.stored(name, kv_format, *_LAYOUTS)
+        if whole.shape[-1] < width:
+            raise ValueError(f"v_dim is {width}; it needs to be at most the width of {whole.name}, {whole.shape[-1]}")
+        latent, rope = cut(whole, width)
+    check_width(f"v_dim, the latent width of {latent.name},", latent, MAX_LATENT_DIM)
+    check_width(f"the rope width of {rope.name}", rope, MAX_ROPE_DIM)
+    return CacheParts(_check_sizes(latent), with_heads(rope), None, width, latent.ndim)
+
+
+def check_width(what: str, part: View, most: int) -> None:
+    if part.shape[-1] > 0:
+        check_head_dim(what, part.shape[-1], part.dtype, most)
+
+
+def with_heads(view: View) -> View:
+    """A cache, or a scale of its rank, as [pages, block_size, Hk, width]."""
+    return view.with_axis(2) if view.ndim == 3 else view
+
+
+def _check_sizes(given: View) -> View:
+    if 0 in given.shape[1:]:
+        raise ValueError(f"{given.name} has the shape {list(given.shape)}; only its number of pages may be 0")
+    return check_page_size(with_heads(given))
+
+
+def _pair(args: Arguments, names: tuple[str, ...], kv_format: object, v_dim: int) -> tuple[View, View]:
+    given = [args.array(name, list(Dtype)) for name in names]
+    described = [view for view in given if view.dtype in (Dtype.uint8, find_dtype(kv_format))] or given
+    latent, rope = (
+        args.stored(name, kv_format if view in described else None, *_LAYOUTS)
+        for name, view in zip(names, given, strict=True)
+    )
+    if latent.shape[-1] != v_dim:
+        raise ValueError(f"{latent.name} has a width of {latent.shape[-1]}; as the values, it needs v_dim, {v_dim}")
+    return latent, check_shape(rope, (*latent.shape[:-1], rope.shape[-1]), f"to match {latent.name}")
+
+
+def _unpacked(rows: View, kv_format: str, v_dim: int) -> tuple[View, View, View]:
+    """The latent part, the rope part and the scales of packed rows."""
+    _, block_size, kv_heads, row_bytes = rows.shape
+    needed = PACKED_ROW_BYTES[kv_format]
+    if row_bytes != needed or (rows.size and rows.strides[3] != 1):
+        raise ValueError(
+            f"{rows.name} has rows of {row_bytes} bytes with a stride of {rows.strides[3]}; "
+            f"kv_format {kv_format!r} needs {needed} adjacent bytes"
+        )
+    if v_dim != PACKED_V_DIM:
+        raise ValueError(f"v_dim is {v_dim}; kv_format {kv_format!r} needs {PACKED_V_DIM}")
+
+    def field(offset: int, count: int, dtype: Dtype, slot_stride: int = rows.strides[1]) -> View:
+        view = rows.relaid((*rows.shape[:3], count), (rows.strides[0], slot_stride, rows.strides[2], dtype.itemsize))
+        return replace(view, dtype=dtype, address=Address(rows.address.array, rows.address.offset + offset))
+
+    if kv_format == "flashmla_656":
+        return field(0, 512, Dtype.fp8_e4m3), field(528, 64, Dtype.bf16), field(512, 4, Dtype.fp32)
+    if kv_format == "ascend_656":
+        latent_dtype = Dtype.int8 if rows.dtype is Dtype.int8 else Dtype.fp8_e4m3
+        return field(0, 512, latent_dtype), field(512, 64, Dtype.bf16), field(640, 4, Dtype.fp32)
+
+    # A page holds the 576-byte records of its slots, and then their 8-byte ones.
+    if kv_heads != 1 or (rows.size and block_size > 1 and rows.strides[1] != needed):
+        raise ValueError(
+            f"{rows.name} has {kv_heads} heads and {rows.strides[1]} bytes from slot to slot; "
+            f"kv_format {kv_format!r} needs 1 head and {needed} bytes"
+        )
+    return (
+        field(0, 448, Dtype.fp8_e4m3, 576),
+        field(448, 64, Dtype.bf16, 576),
+        field(576 * block_size, 8, Dtype.uint8, 8),
+    )

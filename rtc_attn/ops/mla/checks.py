@@ -1,0 +1,117 @@
+"""The queries, cache and scales of both MLA calls, as halves: one for the latent channels and one for the rope's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rtc_attn.core.arguments import Arguments, check_flag, check_shape
+from rtc_attn.core.dtypes import EIGHT_BIT, HALVES, QUANTIZED, Dtype
+from rtc_attn.core.views import View
+from rtc_attn.ops.attention.checks import check_common, check_groups, query_dtypes, row_statistic, sort_scale
+from rtc_attn.ops.attention.problem import Batch, LatentCache, LseForm, Mla, Scaled
+from rtc_attn.ops.mla.cache import CacheParts, check_width, with_heads
+from rtc_attn.ops.mla.config import MAX_LATENT_DIM, MAX_ROPE_DIM
+from rtc_attn.ops.mla.pairs import cut, cut_scales, members
+from rtc_attn.ops.varlen import with_token_axis
+
+
+def check_queries(args: Arguments, layouts: Sequence[str], parts: CacheParts) -> tuple[View, View]:
+    """The halves of "q", which went through `spread`, in the caller's layout."""
+    given = [args.array(name, query_dtypes(args), *layouts) for name in members(args, "q")]
+    for view, width in zip(given, parts.widths if len(given) == 2 else [sum(parts.widths)], strict=True):
+        check_shape(view, (*given[0].shape[:-1], width), "to match the channels of the cache")
+    latent, rope = given if len(given) == 2 else cut(given[0], parts.widths[0])
+    check_width(f"the latent width of {latent.name}", latent, MAX_LATENT_DIM)
+    check_width(f"the rope width of {rope.name}", rope, MAX_ROPE_DIM)
+    check_groups(latent, parts.latent)
+    _check_dtypes([latent, rope], [] if parts.group_scales else [parts.latent, parts.rope])
+    return latent, rope
+
+
+def _check_dtypes(queries: list[View], keys: list[View]) -> None:
+    """All that is not quantised has one dtype."""
+    wide = [view for view in (*queries, *keys) if view.dtype not in QUANTIZED]
+    for view in wide:
+        if view.dtype != wide[0].dtype:
+            raise TypeError(
+                f"{view.name} has the dtype {view.dtype} and {wide[0].name} has {wide[0].dtype}; "
+                "it needs the same, or 8 bits"
+            )
+    if wide and wide[0] not in queries and wide[0].dtype not in HALVES:
+        raise TypeError(f"{wide[0].name} has the dtype {wide[0].dtype}; with an 8-bit q it needs 16 or 8 bits")
+
+
+def check_mla(
+    args: Arguments,
+    batch: Batch[View],
+    q: tuple[View, View],
+    parts: CacheParts,
+    table: View | None,
+    *,
+    scale: object,
+    return_max_logits: object = False,
+    bare_lse: bool = False,
+    **keywords: Any,
+) -> Mla[View]:
+    """With `return_max_logits` the call has a result "max_logits". `keywords` are those of `check_common`."""
+    shape = (*q[0].shape[:-1], parts.v_dim)
+    dtype = next((half.dtype for half in q if half.dtype not in EIGHT_BIT), Dtype.bf16)
+    q_latent, q_rope = _scaled_halves(
+        args, "q_scale", [with_token_axis(half) for half in q], shape[:-1], with_token_axis, batch, parts
+    )
+    wants_max = check_flag("return_max_logits", return_max_logits)
+    common = check_common(args, batch, table, shape, dtype, scale, **keywords)
+    return Mla(
+        **vars(replace(common, lse_form=LseForm.bare) if bare_lse else common),
+        q_latent=q_latent,
+        q_rope=q_rope,
+        cache=scaled_cache(args, batch, parts),
+        max_logits=row_statistic(args, "max_logits", shape) if wants_max else None,
+    )
+
+
+def scaled_cache(args: Arguments, batch: Batch[View], parts: CacheParts) -> LatentCache[View]:
+    """The parts of a cache under "k_scale"."""
+    if parts.group_scales:
+        _check_scale_of_packed_rows(args, parts)
+    slots = parts.latent.shape[: parts.rank - 1]
+    latent, rope = _scaled_halves(args, "k_scale", [parts.latent, parts.rope], slots, with_heads, batch, parts)
+    for scale in (latent.per_token, rope.per_token):
+        if args.chip and scale and scale.shape[3] != 1 and any(scale.strides[:2]):
+            raise ValueError(
+                f"{scale.name} varies along the channels and also along the pages or slots; "
+                "on a GPU it needs to be constant along one or the other"
+            )
+    return LatentCache(latent, rope, parts.group_scales)
+
+
+def _check_scale_of_packed_rows(args: Arguments, parts: CacheParts) -> None:
+    names = members(args, "k_scale")
+    if len(names) == 2:
+        raise ValueError(f"k_scale is a pair; the packed rows of {parts.latent.name} need one scale for both parts")
+    scale = args.scale("k_scale")
+    if isinstance(scale, View) and scale.ndim == parts.rank and {*scale.shape[:2], scale.shape[-1]} != {1}:
+        raise ValueError(
+            f"{scale.name} has the shape {list(scale.shape)}; the packed rows of {parts.latent.name} hold their own "
+            "scales, so it needs one value, [Hk] or [B, Hk]"
+        )
+
+
+def _scaled_halves(
+    args: Arguments,
+    name: str,
+    halves: list[View],
+    leading: tuple[int, ...],
+    standard: Callable[[View], View],
+    batch: Batch[View],
+    parts: CacheParts,
+) -> list[Scaled[View]]:
+    """`standard` took the halves from the caller's shape, `leading` and then a width, to the problem's."""
+    scales = cut_scales([args.scale(member) for member in members(args, name)], len(leading) + 1, parts.widths)
+    scaled = [
+        sort_scale(scale, half, (*leading, half.shape[3]), standard, batch.sequences, parts.latent.shape[2])
+        for scale, half in zip(scales, halves, strict=True)
+    ]
+    return scaled if batch.sequences else [Scaled(half) for half in halves]  # no sequence has a scale to read

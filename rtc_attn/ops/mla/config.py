@@ -1,0 +1,174 @@
+"""The specs of MLA, and how its two kernels divide a chip's shared memory. The kernels assert the byte counts."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field, replace
+
+from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.targets import Target
+from rtc_attn.ops.attention.decode_config import ceil_div, round_up
+from rtc_attn.ops.attention.problem import GroupScales
+
+MAX_LATENT_DIM = 512
+MAX_ROPE_DIM = 576
+HOPPER_ROWS = 64
+SLAB_CHANNELS, SLAB_BYTES = 64, 128
+USUAL_SLABS = 9  # of a key of 512 + 64 channels
+PIECES_BYTES = 624  # mla/pieces.cuh
+RESERVED_BYTES = 1024  # of shared memory, for each block
+
+
+@dataclass(frozen=True)
+class MlaShape:
+    """What a model and its cache fix. The page size and the number of heads are taken at run time."""
+
+    dtype: Dtype  # of the products: fp16 or bf16
+    kv_dtype: Dtype  # of the latent part
+    rope_dtype: Dtype
+    latent_dim: int
+    rope_dim: int
+    v_dim: int
+    group_scales: GroupScales = GroupScales.none
+
+    @property
+    def slabs(self) -> int:
+        return ceil_div(self.latent_dim + self.rope_dim, SLAB_CHANNELS)
+
+    @property
+    def can_keep_bytes(self) -> bool:
+        """Whether the latent part can stay 8-bit in shared memory."""
+        return (
+            self.kv_dtype.itemsize == 1 and not self.group_scales and self.latent_dim % 128 == 0 and self.rope_dim <= 64
+        )
+
+    @property
+    def is_widened(self) -> bool:
+        return not self.dtype is self.kv_dtype is self.rope_dtype
+
+
+@dataclass(frozen=True)
+class MlaTiles:
+    keys: int
+    warps: int
+    shared_bytes: int
+    resident: int  # blocks a processor
+    constants: dict[str, int] = field(hash=False)
+
+
+@dataclass(frozen=True)
+class MlaSpec:
+    target: Target
+    shape: MlaShape
+    rows: int  # (token, head) pairs of a block
+    sparse: bool
+    extras: bool  # ALiBi, softcap, bias, tree masks, and cache scales that differ by token or by part
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.rows == HOPPER_ROWS
+
+    @property
+    def keeps_bytes(self) -> bool:
+        return self.shape.can_keep_bytes and self.rows == 16 and not self.extras
+
+    @property
+    def small_form(self) -> MlaSpec | None:
+        """For a few rows and tiles. The warp-level kernel starts and ends sooner than Hopper's."""
+        is_plain = not (self.sparse or self.extras or self.shape.is_widened)
+        return replace(self, rows=16) if self.is_hopper and is_plain else None
+
+    @property
+    def kernel(self) -> str:
+        return "mla_hopper" if self.is_hopper else "mla"
+
+    @functools.cached_property
+    def tiles(self) -> MlaTiles:
+        return _hopper_tiles(self) if self.is_hopper else _warp_tiles(self)
+
+    @property
+    def warps(self) -> int:
+        return self.tiles.warps
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.tiles.shared_bytes
+
+    @property
+    def label(self) -> str:
+        s = self.shape
+        packing = f" scales={s.group_scales.name}" * bool(s.group_scales)
+        return (
+            f"{self.kernel} q={s.dtype} latent={s.latent_dim}x{s.kv_dtype} rope={s.rope_dim}x{s.rope_dtype} "
+            f"v_dim={s.v_dim}{packing} rows={self.rows}{' sparse' * self.sparse}{' extras' * self.extras}"
+        )
+
+    def constants(self) -> dict[str, int]:
+        return {
+            "kDtype": self.shape.dtype,
+            "kKvDtype": self.shape.kv_dtype,
+            "kRopeDtype": self.shape.rope_dtype,
+            "kLatentDim": self.shape.latent_dim,
+            "kRopeDim": self.shape.rope_dim,
+            "kValueDim": self.shape.v_dim,
+            "kGroupScales": self.shape.group_scales,
+            "kRows": self.rows,
+            "kSparse": self.sparse,
+            "kExtras": self.extras,
+            "kTileKeys": self.tiles.keys,
+            "kWarps": self.warps,
+            "kSharedBytes": self.shared_bytes,
+            "kKeepsBytes": self.keeps_bytes,
+            **self.tiles.constants,
+        }
+
+
+def row_choices(target: Target, shape: MlaShape) -> tuple[int, ...]:
+    """On Hopper, few rows over an 8-bit cache are quicker at warp level, where they are widened in registers."""
+    if shape.slabs > USUAL_SLABS:
+        return (16,)
+    if target.wgmma and shape.v_dim == MAX_LATENT_DIM:
+        return (16, HOPPER_ROWS) if shape.can_keep_bytes else (HOPPER_ROWS,)
+    return (16, 32)
+
+
+def mla_specs(target: Target, shape: MlaShape) -> list[MlaSpec]:
+    """Every kernel that some call with this shape may pick."""
+    flags = [(sparse, extras) for sparse in (False, True) for extras in (False, True)]
+    specs = [MlaSpec(target, shape, rows, *pair) for rows in row_choices(target, shape) for pair in flags]
+    return [small for spec in specs if (small := spec.small_form)] + specs
+
+
+def _notes_bytes(spec: MlaSpec, keys: int) -> int:
+    return 17 * keys if spec.extras or spec.shape.group_scales else keys + 16
+
+
+def _warp_tiles(spec: MlaSpec) -> MlaTiles:
+    """Two blocks a processor hide each other's barriers, and a longer tile has fewer of them."""
+    if spec.rows not in row_choices(spec.target, spec.shape):  # a small form has its processor to itself
+        return _fitted(spec, 1, 32, most_stages=3)
+    choices = [(2, 32), (2, 16), (1, 32), (1, 16)] if spec.rows == 16 else [(1, 32)]
+    fewest_stages = 1 if spec.target.is_amd else 2
+    fitted = (_fitted(spec, *choice) for choice in ([(2, 64), (1, 64)] if spec.keeps_bytes else choices))
+    return next(tiles for tiles in fitted if tiles.constants["kStages"] >= fewest_stages)
+
+
+def _fitted(spec: MlaSpec, resident: int, keys: int, most_stages: int = 4) -> MlaTiles:
+    """With as many stages as there is room and use for. AMD copies through registers, so a second hides nothing."""
+    target, latent_dim, warps = spec.target, spec.shape.latent_dim, spec.rows // 4
+    row_bytes = latent_dim + SLAB_BYTES if spec.keeps_bytes else spec.shape.slabs * SLAB_BYTES
+    slices = 16 * 2 * latent_dim + 512 if spec.keeps_bytes else warps * keys * 16 * 4
+    stage, rest = keys * row_bytes + _notes_bytes(spec, keys), slices + PIECES_BYTES + 128
+    room = (target.shared_bytes + RESERVED_BYTES) // resident - RESERVED_BYTES - rest
+    stages = min(room // stage, 1 if target.is_amd else most_stages)
+    constants = {"kStages": stages, "kBandRows": spec.rows, "kRowLanes": target.lanes // 4}
+    return MlaTiles(keys, warps, stages * stage + rest, resident, constants)
+
+
+def _hopper_tiles(spec: MlaSpec) -> MlaTiles:
+    keys = 32
+    stage = keys * USUAL_SLABS * SLAB_BYTES + _notes_bytes(spec, keys) + 4 * HOPPER_ROWS + 16
+    rest = HOPPER_ROWS * (SLAB_BYTES + 8) + PIECES_BYTES
+    stages = (spec.target.shared_bytes - rest) // stage
+    constants = {"kStages": stages, "kBandRows": keys, "kRowLanes": 8}
+    return MlaTiles(keys, 12, round_up(stages * stage + rest, 128), 1, constants)

@@ -1,0 +1,73 @@
+"""The MLA kernels' parameters. Kernels see them in "generated/params.cuh"."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from rtc_attn.jit.structs import I32, I64, U32, Map
+from rtc_attn.launch.row_params import Tokens
+from rtc_attn.ops.attention.params import Batch, Divisor, Output, Partials, Schedule, Scoring, Tensor
+from rtc_attn.ops.attention.problem import GroupScales
+
+CUT_KEYS = 32  # the tile that schedules count in, so that a plan suits whichever kernel a call picks
+
+CONSTANTS: dict[str, int | float] = {"kCutKeys": CUT_KEYS}
+
+
+@dataclass(frozen=True)
+class KeyPool:
+    """A cache, and for sparse attention the lists of its keys."""
+
+    is_scattered: I32  # or else all else of a key lies at these distances from its latent part, in bytes
+    rope_distance: I64
+    scales_distance: I64
+    latent: Tensor  # [page, slot, head, channel]
+    rope: Tensor
+    group_scales: Tensor
+    block_size: Divisor
+    pages: U32
+    index_limit: U32
+    topk: I32
+    indices: Tensor  # [row, token, entry]
+    lengths: Tensor  # [row]
+
+
+@dataclass(frozen=True)
+class QueryPart:
+    values: Tensor  # [row, token, head, channel]
+    scale: Tensor  # [sequence, KV head]
+    token_scale: Tensor  # [row, token, head]
+
+
+@dataclass(frozen=True)
+class Mla:
+    columns: U32  # blocks that have the same share of the keys
+    run_rows: U32  # (token, head) pairs that read the same keys
+    gqa_ratio: Divisor
+    keeps_tasks_whole: I32
+    scales_query_parts: I32  # each by its own scales, as it is loaded. Otherwise the first part's multiply the scores
+    scales_key_parts: I32  # likewise, by `key_part_scales`
+    schedule: Schedule
+    batch: Batch
+    table: Tensor  # [sequence, page]
+    owners: Tokens  # sparse: the sequence of each row
+    pools: Annotated[tuple[KeyPool, ...], 2]
+    q: Annotated[tuple[QueryPart, ...], 2]  # latent and rope
+    k_scale: Tensor  # [sequence, KV head]
+    key_part_scales: Annotated[tuple[Tensor, ...], 2]  # [sequence, page, slot, KV head]
+    scoring: Scoring
+    partials: Partials
+    partial_out: Tensor  # the same memory, as [slot, token, head, channel]
+    partial_lse: Tensor
+    output: Output
+    max_logits: Tensor
+
+
+@dataclass(frozen=True)
+class HopperMla:
+    latent_map: Map  # (channel, slot, head, page)
+    rope_map: Map
+    box_keys: U32  # a power of two, or 0 if TMA cannot read the cache
+    common: Mla
+
+
+DECLARED: tuple[type, ...] = (GroupScales, KeyPool, QueryPart, Mla, HopperMla)

@@ -1,0 +1,1 @@
+"""`mla_prolog`: from hidden states to MLA's query and its cache."""

@@ -1,0 +1,303 @@
+"""A paged KV cache that does its own bookkeeping."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import numbers
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rtc_attn.core.arguments import check_dtype, check_integer, check_size
+from rtc_attn.core.dtypes import EIGHT_BIT, FLOATS, HALVES, Dtype, listed
+from rtc_attn.jit.spec import check_head_dim
+from rtc_attn.ops.attention.checks import length_hint
+from rtc_attn.ops.copy_kv import copy_kv
+from rtc_attn.ops.kv_cache.append import append_kv
+from rtc_attn.ops.paged_attention import paged_attention
+from rtc_attn.paged_cache.pages import Holding, Pages, Row
+from rtc_attn.runtime.arrays import view_of
+from rtc_attn.runtime.gpu import selected
+from rtc_attn.runtime.inputs import LISTS, locate
+from rtc_attn.runtime.stream_order import StreamOrder
+
+NARROWEST_TABLE = 64
+MAX_SHOWN = 8  # sequences in a repr
+OWN_KEYWORDS = {"k_scale", "v_scale", "kv_format", "layout", "block_table", "seq_lens", "cu_seqlens_q"}
+PLAIN_NAMES = frozenset((str, int))
+
+
+class PagedKVCache:
+    """The keys and values of named sequences, in pages that forks share.
+
+    Args:
+        num_pages, block_size: the cache has room for num_pages * block_size tokens in each layer.
+        like: any array of the library and on the device to use.
+        dtype: `like`'s by default, and then keys and values that it would round are refused. An 8-bit cache finds
+            and keeps a scale for each head of each token.
+        v_dim: the head size of the values, if it is not `head_dim`.
+
+    Example:
+        cache = PagedKVCache(1024, num_kv_heads=8, head_dim=128, like=k)
+        cache.append(["a", "b"], k, v)  # [2, S, 8, 128]
+        out = cache.attend(["a", "b"], q)
+    """
+
+    def __init__(
+        self,
+        num_pages: int,
+        *,
+        num_kv_heads: int,
+        head_dim: int,
+        like: Any,
+        dtype: Any = None,
+        v_dim: int | None = None,
+        block_size: int = 16,
+        num_layers: int = 1,
+    ) -> None:
+        facts = locate("like", like.detach() if getattr(like, "requires_grad", False) else like)
+        self._library, self._device = facts[0].for_results(facts[1]), facts[1]
+        self._gpu = self._library.gpu(self._device)
+        dtypes = (*(HALVES if self._gpu else FLOATS), *EIGHT_BIT)
+        self._dtype = check_dtype("dtype", str(view_of("like", facts).dtype) if dtype is None else dtype, dtypes)
+        sizes = {"num_pages": num_pages, "block_size": block_size, "num_kv_heads": num_kv_heads}
+        sizes |= {"head_dim": head_dim, "v_dim": head_dim if v_dim is None else v_dim, "num_layers": num_layers}
+        pages, block_size, heads, head_dim, v_dim, layers = (check_integer(*item, 1) for item in sizes.items())
+        check_size("num_pages * block_size", pages * block_size)
+        check_head_dim("head_dim", head_dim, self._dtype)
+        check_head_dim("v_dim", v_dim, self._dtype)
+
+        self._tokens = {"k": (heads, head_dim), "v": (heads, v_dim)}
+        rows = {"k_cache": (head_dim, self._dtype), "v_cache": (v_dim, self._dtype)}
+        if self._dtype in EIGHT_BIT:
+            rows |= dict.fromkeys(("k_scale", "v_scale"), (1, Dtype.fp32))
+        self._layers = [
+            {name: self._empty((pages, block_size, heads, width), kind) for name, (width, kind) in rows.items()}
+            for _ in range(layers)
+        ]
+        self._bytes = layers * pages * block_size * heads * sum(width * kind.itemsize for width, kind in rows.values())
+        self._pages = Pages(pages, block_size, layers)
+        self._uploads: dict[Callable[..., ArrayLike], tuple[object, Any]] = {}
+        self._order = StreamOrder(self._library, self._device) if self._gpu else None
+        self._implied_dtype = self._layers[0]["k_cache"].dtype if dtype is None else None
+
+    @property
+    def lengths(self) -> dict[Hashable, int]:
+        """The tokens of each sequence, in the layer that has the most."""
+        return {name: holding.longest for name, holding in self._pages.holdings.items()}
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._pages.unused)
+
+    def append(
+        self, sequences: Sequence[Hashable], k: Any, v: Any, *, layer: int = 0, counts: Sequence[int] | None = None
+    ) -> None:
+        """Add tokens to one layer of some sequences. A new name starts a sequence.
+
+        Args:
+            sequences: a list of B names, such as strings or integers.
+            k, v: [B, Hk, D], one token each; [B, S, Hk, D]; or [T, Hk, D] with `counts`, a list of B integers.
+
+        Raises:
+            MemoryError: if too few pages are free. The cache is then as it was, as after any other error.
+        """
+        names, arrays = _names(sequences), self._arrays(layer)
+        if len(set(names)) < len(names):
+            raise ValueError(f"sequences lists {max(names, key=names.count)!r} more than once; names need to differ")
+        each, leading = _counts("k", k, len(names), counts), tuple(k.shape[:-2])
+        for name, array in (("k", k), ("v", v)):
+            if _shape(name, array) != (needed := (*leading, *self._tokens[name])):
+                raise ValueError(f"{name} has the shape {list(array.shape)}; it needs {list(needed)} for this cache")
+            if self._implied_dtype is not None and array.dtype is not self._implied_dtype:
+                self._check_not_rounded(name, array)
+
+        # Until the commit, all writes go to slots that no sequence counts as its own.
+        growth, size = self._pages.plan(names, each, layer), self._pages.block_size
+        if growth.copies:
+            sources, destinations = (
+                self._on_device(_all_slots, side, size) for side in zip(*growth.copies, strict=True)
+            )
+            for stored in self._layers:
+                copy_kv(**stored, sources=sources, destinations=destinations)
+        ends = [(held.pages, held.lengths[layer]) for held in growth.holdings.values()]
+        for part in _as_rows(k=k, v=v, slots=self._on_device(_newest_slots, ends, each, size, leading)):
+            append_kv(**part, **arrays, dynamic_scales="k_scale" in arrays)
+        self._pages.commit(growth)
+
+    def attend(
+        self,
+        sequences: Sequence[Hashable],
+        q: Any,
+        *,
+        layer: int = 0,
+        counts: Sequence[int] | None = None,
+        **keywords: Any,
+    ) -> Any:
+        """`paged_attention` from the newest tokens of some sequences, which have been appended to this layer.
+
+        Args:
+            q: [B, Hq, D], one token each; [B, Sq, Hq, D]; or [T, Hq, D] with `counts`.
+            keywords: those of `paged_attention` that do not describe the cache, such as `window` or `return_lse`.
+
+        Raises:
+            ValueError: if the layer lacks those tokens. With `causal=False`, only if it has none and another has some.
+        """
+        holdings, arrays = self._pages.of_all(_names(sequences)), self._arrays(layer)
+        each, lengths = _counts("q", q, len(holdings), counts), [held.lengths[layer] for held in holdings]
+        if refused := keywords.keys() & OWN_KEYWORDS:
+            raise TypeError(f"attend takes no {listed(sorted(refused))}; the cache and counts describe the tokens")
+        if lengths != [held.longest for held in holdings] or any(map(operator.lt, lengths, each)):
+            for name, held, count in zip(sequences, holdings, each, strict=True):
+                _check_appended(name, held, layer, count, keywords)
+        given = {
+            "block_table": self._on_device(_table, [held.pages for held in holdings]),
+            "seq_lens": self._on_device(np.asarray, lengths),
+            "max_seqlen_k": max(lengths, default=0),
+        }
+        if counts is not None:
+            given |= {"cu_seqlens_q": self._on_device(np.cumsum, [0, *each]), "max_seqlen_q": max(each, default=0)}
+        return paged_attention(q, **arrays, **given | keywords)
+
+    def fork(self, parent: Hashable, child: Hashable) -> None:
+        """Start `child` with the tokens of `parent`. They share their pages, and one is copied only to be written."""
+        self._pages.fork(*_names((parent, child)))
+
+    def free(self, sequence: Hashable) -> None:
+        """Forget a sequence, and take back the pages that no other shares."""
+        self._pages.free(*_names((sequence,)))
+
+    def __repr__(self) -> str:
+        pages, lengths, (heads, head_dim), (_, v_dim) = self._pages, self.lengths, *self._tokens.values()
+        dims = head_dim if head_dim == v_dim else f"{head_dim}/{v_dim}"
+        shown = [f"{name!r}: {length}" for name, length in itertools.islice(lengths.items(), MAX_SHOWN)]
+        shown += [f"and {len(lengths) - MAX_SHOWN} more"] * (len(lengths) > MAX_SHOWN)
+        return (
+            f"<PagedKVCache {self._dtype} on {f'GPU {self._device}' if self._gpu else 'the CPU'}, "
+            f"{self._bytes / 2**20:,.1f} MiB: layers={len(self._layers)}, kv_heads={heads}, head_dim={dims}\n"
+            f" {pages.count - self.free_pages} of {pages.count} pages of {pages.block_size} tokens in use, "
+            f"{sum(users > 1 for users in pages.users)} shared; lengths={{{', '.join(shown)}}}>"
+        )
+
+    def _arrays(self, layer: int) -> dict[str, Any]:
+        if check_integer("layer", layer, 0) >= len(self._layers):
+            raise ValueError(f"layer is {layer}; it needs to be below num_layers, {len(self._layers)}")
+        if self._gpu and self._order:
+            stream = self._library.stream(self._device)
+            if self._gpu.capture_id(stream) is not None:
+                raise RuntimeError("a PagedKVCache keeps its tables on the host, where a graph cannot capture them")
+            if stream != self._order.handle:  # a caller cannot order them, not knowing which pages two calls share
+                self._order.move_to(stream)
+                self._uploads.clear()
+        return self._layers[layer]
+
+    def _check_not_rounded(self, name: str, array: Any) -> None:
+        given = view_of(name, locate(name, array)).dtype
+        if given in FLOATS and given is not self._dtype and given.itemsize >= self._dtype.itemsize:
+            raise TypeError(
+                f"{name} has the dtype {given}, and the cache took {self._dtype} from like; "
+                f'give it another dtype, or dtype="{self._dtype}" to have {name} rounded'
+            )
+
+    def _empty(self, shape: tuple[int, ...], dtype: Dtype) -> Any:
+        with selected(self._gpu):
+            return self._library.allocator(shape, dtype, self._device)()[0]
+
+    def _on_device(self, make: Callable[..., ArrayLike], *arguments: object) -> Any:
+        """The indices that `make` gives. Its last are kept, since every layer of a step needs the same."""
+        if make not in self._uploads or self._uploads[make][0] != arguments:
+            self._uploads[make] = arguments, self._library.upload(np.asarray(make(*arguments), np.int32), self._device)
+        return self._uploads[make][1]
+
+
+def _names(sequences: Sequence[Hashable]) -> Sequence[Hashable]:
+    if not isinstance(sequences, LISTS):
+        raise TypeError(f"sequences is a {type(sequences).__name__}; it needs a list of names, even for one")
+    if not PLAIN_NAMES.issuperset(map(type, sequences)):
+        for name in sequences:
+            _check_name(name)
+    return sequences
+
+
+def _check_name(name: object) -> None:
+    """As keys of a dict, two equal tensors would be two sequences, and True, 1 and 1.0 would be one."""
+    is_integer = isinstance(name, numbers.Integral) and not isinstance(name, bool)
+    is_fraction = isinstance(name, float) and math.isfinite(name) and not name.is_integer()  # which equals no integer
+    if isinstance(name, tuple | frozenset):
+        for part in name:
+            _check_name(part)
+    elif isinstance(name, bool | np.bool_ | numbers.Number) and not (is_integer or is_fraction):
+        raise TypeError(
+            f"a name is or holds {name!r}; a number in a name needs to be an integer, or a float that is not whole"
+        )
+    elif not isinstance(name, Hashable) or not isinstance(name == name, bool | np.bool_):
+        raise TypeError(
+            f"a name is or holds a {type(name).__name__}, which does not hash by its value; "
+            "it needs a string or an integer, as from tolist()"
+        )
+
+
+def _check_appended(name: Hashable, held: Holding, layer: int, count: int, keywords: dict[str, Any]) -> None:
+    """Without the causal rule, as in cross-attention, the queries need not be tokens of the sequence."""
+    length, due = held.lengths[layer], held.due(layer)
+    are_newest = keywords.get("causal", True) or keywords.get("tree_mask") is not None
+    if count and (length < max(count, due) if are_newest else due and not length):
+        lack = f"another layer has {due}" if length < due else f"q has {count}"
+        raise ValueError(f"layer {layer} has {length} tokens of {name!r}, and {lack}; append to it before attending")
+
+
+def _shape(name: str, array: Any) -> tuple[int, ...]:
+    if not hasattr(array, "shape"):
+        raise TypeError(f"{name} is a {type(array).__name__}; it needs an array")
+    return tuple(array.shape)
+
+
+def _counts(name: str, array: Any, sequences: int, counts: Sequence[int] | None) -> list[int]:
+    """How many of an array's tokens belong to each sequence."""
+    shape = _shape(name, array)
+    if counts is None:
+        if len(shape) not in (3, 4) or shape[0] != sequences:
+            raise ValueError(
+                f"{name} has the shape {list(shape)}; it needs [B, H, D] or [B, S, H, D] with B = {sequences}, "
+                "the number of sequences, or [T, H, D] with counts"
+            )
+        return [shape[1] if len(shape) == 4 else 1] * sequences
+    if not isinstance(counts, (*LISTS, np.ndarray)) or len(counts) != sequences:
+        raise ValueError(f"counts is {counts!r}; it needs a list with an integer for each of the {sequences} sequences")
+    each = [check_integer("a count", count, 0) for count in counts]
+    if len(shape) != 3 or shape[0] != sum(each):
+        raise ValueError(
+            f"{name} has the shape {list(shape)}; it needs [T, H, D] with T = {sum(each)}, the sum of counts"
+        )
+    return each
+
+
+def _as_rows(**arrays: Any) -> list[dict[str, Any]]:
+    """Arrays [B, S, ...] as the fewest slices [T, ...]. Reshaping might copy them, with a kernel that is not ours."""
+    if len(shape := arrays["slots"].shape) == 1:
+        return [arrays]
+    parts = range(shape[0]) if shape[0] <= shape[1] else [np.s_[:, token] for token in range(shape[1])]
+    return [{name: array[part] for name, array in arrays.items()} for part in parts]
+
+
+def _table(rows: list[Row]) -> ArrayLike:
+    """Its width is a power of two, so that calls stay warm while sequences grow."""
+    table = np.full((len(rows), length_hint("a row", max([NARROWEST_TABLE, *map(len, rows)]))), -1, np.int32)
+    for line, row in zip(table, rows, strict=True):
+        line[: len(row)] = row
+    return table
+
+
+def _all_slots(pages: Row, size: int) -> ArrayLike:
+    return [page * size + offset for page in pages for offset in range(size)]
+
+
+def _newest_slots(ends: list[tuple[Row, int]], counts: list[int], size: int, shape: tuple[int, ...]) -> ArrayLike:
+    tokens = zip(ends, counts, strict=True)
+    return np.reshape(
+        [row[p // size] * size + p % size for (row, end), n in tokens for p in range(end - n, end)], shape
+    )

@@ -1,0 +1,104 @@
+"""Which sequence holds which pages of a cache. All of this is on the host."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from rtc_attn.ops.attention.decode_config import ceil_div
+
+Row = tuple[int, ...]  # of a block table
+
+
+class Holding(NamedTuple):
+    pages: Row
+    lengths: tuple[int, ...]  # one a layer, since a step reaches the layers in turn
+    longest: int  # of them
+    latest: int  # the layer that was last given tokens
+    forked_after: int  # the earliest layer after which this or an ancestor was forked, or else the last
+
+    def due(self, layer: int) -> int:
+        """How many tokens a layer has unless it missed a step, be that the latest or the one that a fork came in."""
+        forked = self.lengths[self.forked_after] if layer > self.forked_after else 0
+        return max(self.lengths[self.latest], forked)
+
+
+class Growth(NamedTuple):
+    """What appending would change. Nothing has changed yet."""
+
+    holdings: dict[Hashable, Holding]
+    new_pages: list[int]
+    copies: list[tuple[int, int]]  # a shared page that is to be written, and the new one that replaces it
+
+
+class Pages:
+    def __init__(self, count: int, block_size: int, layers: int) -> None:
+        self.count, self.block_size = count, block_size
+        self.holdings: dict[Hashable, Holding] = {}
+        self.unused = list(reversed(range(count)))  # taken from the end
+        self.users = [0] * count
+        self.nothing = Holding((), (0,) * layers, 0, layers - 1, layers - 1)
+
+    def of(self, name: Hashable) -> Holding:
+        if name not in self.holdings:
+            raise ValueError(f"the cache has no sequence {name!r}; append or fork starts one")
+        return self.holdings[name]
+
+    def of_all(self, names: Sequence[Hashable]) -> list[Holding]:
+        try:
+            return [*map(self.holdings.__getitem__, names)]
+        except KeyError:
+            return [*map(self.of, names)]
+
+    def plan(self, names: Sequence[Hashable], counts: Sequence[int], layer: int) -> Growth:
+        holdings, spare, new_pages, copies = {}, reversed(self.unused), [], []
+        leavers: dict[int, int] = defaultdict(int)  # so that the last user of a page keeps it
+
+        def take() -> int:
+            new_pages.append(next(spare, -1))
+            return new_pages[-1]
+
+        for name, count in zip(names, counts, strict=True):
+            row, lengths, longest, latest, forked_after = self.holdings.get(name, self.nothing)
+            start, stop = lengths[layer], lengths[layer] + count
+            for at in range(start // self.block_size, ceil_div(stop, self.block_size)) if count else ():
+                if at == len(row):
+                    row += tuple(take() for _ in range(at, ceil_div(stop, self.block_size)))
+                    break
+                if self.users[row[at]] - leavers[row[at]] > 1:
+                    leavers[row[at]] += 1
+                    copies.append((row[at], take()))
+                    row = (*row[:at], new_pages[-1], *row[at + 1 :])
+            grown = list(lengths)
+            grown[layer], longest = stop, stop if stop > longest else longest
+            holdings[name] = Holding(row, tuple(grown), longest, layer if count else latest, forked_after)
+        if len(new_pages) > len(self.unused):
+            raise MemoryError(
+                f"the cache is out of pages: these tokens need {len(new_pages)} more, and {len(self.unused)} of "
+                f"{self.count} are free. Nothing was appended; free a sequence, or make a cache with more pages"
+            )
+        return Growth(holdings, new_pages, copies)
+
+    def commit(self, growth: Growth) -> None:
+        del self.unused[len(self.unused) - len(growth.new_pages) :]
+        for page in growth.new_pages:
+            self.users[page] = 1
+        for shared, _ in growth.copies:
+            self.users[shared] -= 1
+        self.holdings |= growth.holdings
+
+    def fork(self, parent: Hashable, child: Hashable) -> None:
+        if child in self.holdings:
+            raise ValueError(f"the cache already has a sequence {child!r}; free it, or give the fork another name")
+        held = self.of(parent)
+        self.holdings[child] = held._replace(forked_after=min(held.forked_after, held.latest))
+        for page in held.pages:
+            self.users[page] += 1
+
+    def free(self, name: Hashable) -> None:
+        for page in reversed(self.of(name).pages):
+            self.users[page] -= 1
+            if not self.users[page]:
+                self.unused.append(page)
+        del self.holdings[name]

@@ -1,0 +1,57 @@
+"""A program made ready for one GPU, so that running it only fills in pointers and launches."""
+
+from __future__ import annotations
+
+from array import array
+from contextvars import ContextVar
+
+from rtc_attn.core.views import Address
+from rtc_attn.jit.program import Program
+from rtc_attn.jit.record import record_once
+from rtc_attn.jit.spec import DecodeSpec, HelperSpec, PrefillSpec, Spec
+from rtc_attn.jit.structs import TensorMap, pack
+from rtc_attn.ops.mla.config import MlaSpec
+from rtc_attn.ops.mla_prolog.project_config import ProjectionSpec
+from rtc_attn.runtime.gpu import CupyGpu, Gpu
+
+_REACH = (DecodeSpec, PrefillSpec, MlaSpec, ProjectionSpec, HelperSpec)
+_WORD = "L"  # 64 bits on Linux, and quicker to assign than "Q"
+# While someone watches, the specs that have run, in order.
+LAUNCHED: ContextVar[dict[Spec, None] | None] = ContextVar("launched", default=None)
+
+
+class Executable:
+    def __init__(self, program: Program, gpu: Gpu) -> None:
+        """Loads every kernel, so a failure to compile comes before any launch. The GPU must be selected."""
+        self._encode_map = gpu.encode_map
+        for spec in program.related:
+            record_once(spec)
+        # Decode first, and the up projection before the down one: if a kernel is missing, the command that builds
+        # this one builds the others too.
+        by_reach = sorted(program.launches[::-1], key=lambda launch: _REACH.index(type(launch.spec)))
+        if isinstance(gpu, CupyGpu):
+            gpu.load([*(launch.spec for launch in by_reach), *program.alternatives])
+        launchers = {id(launch): gpu.launcher(launch.spec, launch.blocks) for launch in by_reach}
+        self._specs = dict.fromkeys(launch.spec for launch in program.launches)
+        self._steps = []
+        for launch in program.launches:
+            data, blanks = pack(launch.params)
+            addresses = [(at // 8, *blank) for at, blank in blanks if isinstance(blank, Address)]
+            starts = [(index, name) for index, name, offset in addresses if not offset]  # most, and quicker to fill in
+            addresses = [(index, name, offset) for index, name, offset in addresses if offset]
+            maps = [(at // 8, blank, *blank.address) for at, blank in blanks if isinstance(blank, TensorMap)]
+            self._steps.append((launchers[id(launch)], array(_WORD, data), starts, addresses, maps))
+
+    def run(self, pointers: dict[str, int], stream: int) -> None:
+        if (launched := LAUNCHED.get()) is not None:
+            launched |= self._specs
+        for launch, template, starts, addresses, maps in self._steps:
+            words = template[:]
+            for index, name in starts:
+                words[index] = pointers[name]
+            for index, name, offset in addresses:
+                words[index] = pointers[name] + offset
+            for index, layout, name, offset in maps:
+                encoded = array(_WORD, self._encode_map(layout, pointers[name] + offset))
+                words[index : index + len(encoded)] = encoded
+            launch(words.buffer_info()[0], stream)
