@@ -20,7 +20,8 @@ from rtc_attn import SetupError, append_kv, attention, paged_attention
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.targets import TARGETS
 from rtc_attn.jit import build
-from rtc_attn.jit.spec import HeadShape, PrefillSpec, serving_specs
+from rtc_attn.ops.attention.decode_config import DecodeShape
+from rtc_attn.ops.attention.prefill_config import PrefillSpec
 from rtc_attn.runtime.gpu import current_gpu, import_cupy
 
 from .timing import microseconds
@@ -92,8 +93,8 @@ def _time_on_gpu(call: Callable[[], Any]) -> float:
 def _compile_for_hopper() -> None:
     data = load_activations()
     _, heads, head_dim = data["q"].shape
-    shape = HeadShape(Dtype.bf16, Dtype.bf16, head_dim, head_dim, BLOCK_SIZE, heads // data["k"].shape[1])
-    specs, began = serving_specs(TARGETS["sm_90a"], shape), time.perf_counter()
+    shape = DecodeShape(Dtype.bf16, Dtype.bf16, head_dim, head_dim, BLOCK_SIZE, heads // data["k"].shape[1])
+    specs, began = shape.specs(TARGETS["sm_90a"]), time.perf_counter()
     decode, prefill = specs[0], next(spec for spec in specs if isinstance(spec, PrefillSpec))
     try:
         entries = [build.build(spec) for spec in (decode, prefill)]

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rtc_attn.core.dtypes import HALVES, Dtype, find_dtype, listed
+from rtc_attn.core.dtypes import FLOAT16S, Dtype, find_dtype
 from rtc_attn.core.json_text import brief, errors_at, read_text, strict_decoder
+from rtc_attn.errors import listed
 
 from .model_defaults import defaults_of
 from .model_members import NAMES, Config, Members, check_size, is_about_heads, refuse_unknown, standard_members
@@ -68,7 +69,7 @@ def _model(config: Any, ranks: int) -> Model:
     if not isinstance(config, dict):
         raise ValueError("not a JSON object")
     dtype = find_dtype(config.get("dtype") or config.get("torch_dtype"))
-    dtype = dtype if dtype in HALVES else None
+    dtype = dtype if dtype in FLOAT16S else None
     if nested := [config[key] for key in TEXT_CONFIG if isinstance(config.get(key), dict) and config[key]]:
         text, encoder = _model(nested[0], ranks), config.get("encoder")
         layers = _model(encoder, ranks).layers if isinstance(encoder, dict) and "vocab_size" in encoder else []

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from rtc_attn.core.json_text import brief
-from rtc_attn.ops.attention.problem import MAX_LENGTH
+from rtc_attn.core.limits import MAX_LENGTH
 
 Config = dict[str, Any]  # as in the file
 Members = dict[str, Any]  # checked, and under their standard names

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from rtc_attn.core.dtypes import Dtype, listed
-from rtc_attn.jit.spec import MAX_HEAD_DIM, check_head_dim
-from rtc_attn.ops.attention.problem import MAX_LENGTH
+from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.limits import MAX_HEAD_DIM, MAX_LENGTH, check_head_dim
+from rtc_attn.errors import listed
 
 from .latents import PACKED_FORMAT, LatentShape
 from .prompts import CHECKED_TOKENS, PromptShape

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rtc_attn import SetupError
-from rtc_attn.core.dtypes import listed
 from rtc_attn.core.files import write_atomically
+from rtc_attn.errors import listed
 
 OURS = "rtc-attn"
 UNITS = {"gb_per_s": "GB/s", "tflop_per_s": "TFLOP/s"}

@@ -12,20 +12,15 @@ from typing import Any, TypeVar
 import click
 
 from rtc_attn import SetupError
-from rtc_attn.core.dtypes import HALVES, QUANTIZED, Dtype, find_dtype, listed
+from rtc_attn.catalog import helper_specs, read_record
+from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype, find_dtype
+from rtc_attn.core.limits import MAX_LENGTH
 from rtc_attn.core.targets import Target, find_target
+from rtc_attn.errors import listed
 from rtc_attn.jit import build, cache
-from rtc_attn.jit.record import read_record
-from rtc_attn.jit.spec import (
-    WEIGHT_FORMATS,
-    Shape,
-    Spec,
-    helper_specs,
-    packed_shapes,
-    serving_specs,
-)
-from rtc_attn.ops.attention.problem import MAX_LENGTH
-from rtc_attn.ops.mla_prolog.project_config import ProjectionShape
+from rtc_attn.jit.spec import Shape, Spec
+from rtc_attn.ops.mla.config import packed_shapes
+from rtc_attn.ops.mla_prolog.project_config import WEIGHT_FORMATS, ProjectionShape
 from rtc_attn.runtime.gpu import current_gpu
 
 from .errors import BadFile, stop_on_signals
@@ -59,8 +54,8 @@ def _list_option(flag: str, parse: Callable[[str], Any], description: str) -> Ca
 
 def _dtype(text: str) -> Dtype:
     dtype = find_dtype(text)
-    if dtype is None or dtype not in (*HALVES, *QUANTIZED):
-        raise ValueError(f"{text!r} is not one of {listed((*HALVES, *QUANTIZED))}")
+    if dtype is None or dtype not in (*FLOAT16S, *QUANTIZED):
+        raise ValueError(f"{text!r} is not one of {listed((*FLOAT16S, *QUANTIZED))}")
     return dtype
 
 
@@ -205,7 +200,7 @@ def compile_command(
         raise click.UsageError(str(error)) from None
 
     folder, began = cache.directory(), time.perf_counter()
-    specs = [spec for target, shape in wanted if shape for spec in serving_specs(target, shape)]
+    specs = [spec for target, shape in wanted if shape for spec in shape.specs(target)]
     specs = list(dict.fromkeys(specs + [spec for target, _ in wanted for spec in helper_specs(target)]))
     absent = [spec for spec in specs if build.cached(spec) is None]
     if absent:

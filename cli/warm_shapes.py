@@ -5,17 +5,13 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from rtc_attn.core.dtypes import HALVES, QUANTIZED, Dtype, listed
-from rtc_attn.jit.spec import (
-    WEIGHT_FORMATS,
-    HeadShape,
-    Shape,
-    check_head_dim,
-    check_rope_dim,
-    packed_shapes,
-)
-from rtc_attn.ops.mla.config import MlaShape
-from rtc_attn.ops.mla_prolog.project_config import NOPE_DIMS, ROPE_DIMS, ProjectionShape
+from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
+from rtc_attn.core.limits import check_head_dim
+from rtc_attn.errors import listed
+from rtc_attn.jit.spec import Shape
+from rtc_attn.ops.attention.decode_config import DecodeShape
+from rtc_attn.ops.mla.config import MlaShape, check_rope_dim, packed_shapes
+from rtc_attn.ops.mla_prolog.project_config import NOPE_DIMS, ROPE_DIMS, WEIGHT_FORMATS, ProjectionShape
 
 from .model_config import Model
 
@@ -33,7 +29,7 @@ UNPAGED = 0  # as a block size
 
 def dtype_pairs(dtypes: list[Dtype], default: Dtype | None = None) -> list[DtypePair]:
     """A listed dtype is a cache's. An 8-bit one is built for each listed 16-bit q, or else for `default` or both."""
-    q_dtypes = [dtype for dtype in dtypes if dtype in HALVES] or ([default] if default else [*HALVES])
+    q_dtypes = [dtype for dtype in dtypes if dtype in FLOAT16S] or ([default] if default else [*FLOAT16S])
     return [(q, kv) for kv in dtypes or q_dtypes for q in q_dtypes if kv == q or kv in QUANTIZED]
 
 
@@ -43,15 +39,15 @@ def _q_dtypes(pairs: list[DtypePair]) -> list[Dtype]:
 
 def head_shapes(
     dtypes: list[Dtype], head_dims: list[tuple[int, int]], block_sizes: list[int], gqa_ratios: list[int]
-) -> list[HeadShape]:
+) -> list[DecodeShape]:
     pairs = dtype_pairs(dtypes)
     block_sizes = [*(block_sizes or COMMON_BLOCK_SIZES), UNPAGED]
     sizes = (head_dims or COMMON_HEAD_DIMS, block_sizes, gqa_ratios or COMMON_GQA_RATIOS)
-    shapes = [HeadShape(*pair, *dims, block, ratio) for pair, dims, block, ratio in itertools.product(pairs, *sizes)]
+    shapes = [DecodeShape(*pair, *dims, block, ratio) for pair, dims, block, ratio in itertools.product(pairs, *sizes)]
     return _with_checked_heads(shapes, "--head-dim")
 
 
-def _with_checked_heads(shapes: list[HeadShape], origin: str) -> list[HeadShape]:
+def _with_checked_heads(shapes: list[DecodeShape], origin: str) -> list[DecodeShape]:
     for shape in shapes:
         for size in (shape.head_dim, shape.v_dim):
             check_head_dim(origin, size, shape.kv_dtype)
@@ -103,7 +99,7 @@ def model_shapes(
             raise ValueError("--mla-row and --rope-dtype are for MLA, which this model does not use")
         else:
             caches += [(*pair, block) for pair in pairs for block in block_sizes or COMMON_BLOCK_SIZES]
-        heads = [HeadShape(q, kv, layer.head_dim, layer.v_dim, block, layer.gqa_ratio) for q, kv, block in caches]
+        heads = [DecodeShape(q, kv, layer.head_dim, layer.v_dim, block, layer.gqa_ratio) for q, kv, block in caches]
         shapes += _with_checked_heads(heads, "the model's head size")
         if layer.prolog_head and layer.prolog_head in PROLOG_HEADS.values() and Dtype.bf16 in _q_dtypes(pairs):
             shapes += prolog_shapes([layer.prolog_head], weights)

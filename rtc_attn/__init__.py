@@ -41,22 +41,21 @@ __all__ = [
 if typing.TYPE_CHECKING:
     from rtc_attn import experimental
     from rtc_attn.kernels import Kernels
-    from rtc_attn.ops.attention.api import attention
+    from rtc_attn.ops.attention.api import attention, paged_attention
     from rtc_attn.ops.attention.column_mask import ColumnMask
+    from rtc_attn.ops.attention.plan import DecodePlan
     from rtc_attn.ops.block_attention.api import block_attention
-    from rtc_attn.ops.copy_kv import copy_kv
     from rtc_attn.ops.kv_cache.append import append_kv
+    from rtc_attn.ops.kv_cache.copy import copy_kv
     from rtc_attn.ops.kv_cache.gather import gather_kv
     from rtc_attn.ops.kv_cache.slots import cache_slots
     from rtc_attn.ops.merge_states import merge_states
-    from rtc_attn.ops.mla.api import mla_attention
+    from rtc_attn.ops.mla.api import mla_attention, sparse_mla_attention
     from rtc_attn.ops.mla.append import append_mla_kv
     from rtc_attn.ops.mla_prolog.api import PrologResult, mla_prolog
-    from rtc_attn.ops.paged_attention import paged_attention
-    from rtc_attn.ops.plan_decode import DecodePlan, plan_decode
+    from rtc_attn.ops.plan_decode import plan_decode
     from rtc_attn.ops.quantize import dequantize, quantize
     from rtc_attn.ops.rope import apply_rope
-    from rtc_attn.ops.sparse_mla_attention import sparse_mla_attention
     from rtc_attn.paged_cache import PagedKVCache
 else:
     # NumPy and ml_dtypes take up to a second to import, so a name is loaded when it is first used.
@@ -69,18 +68,18 @@ else:
         "attention": "ops.attention.api",
         "block_attention": "ops.block_attention.api",
         "cache_slots": "ops.kv_cache.slots",
-        "copy_kv": "ops.copy_kv",
+        "copy_kv": "ops.kv_cache.copy",
         "gather_kv": "ops.kv_cache.gather",
         "merge_states": "ops.merge_states",
         "mla_attention": "ops.mla.api",
         "PrologResult": "ops.mla_prolog.api",
         "mla_prolog": "ops.mla_prolog.api",
-        "paged_attention": "ops.paged_attention",
-        "DecodePlan": "ops.plan_decode",
+        "paged_attention": "ops.attention.api",
+        "DecodePlan": "ops.attention.plan",
         "plan_decode": "ops.plan_decode",
         "dequantize": "ops.quantize",
         "quantize": "ops.quantize",
-        "sparse_mla_attention": "ops.sparse_mla_attention",
+        "sparse_mla_attention": "ops.mla.api",
         "PagedKVCache": "paged_cache",
     }
 

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 from rtc_attn.core.arguments import check_dtype, check_size
-from rtc_attn.core.dtypes import HALVES, QUANTIZED
+from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED
+from rtc_attn.core.limits import check_head_dim
 from rtc_attn.core.targets import find_target
 from rtc_attn.jit import build
 from rtc_attn.jit.resources import Resources, resources_of
 from rtc_attn.jit.sources import source_of
-from rtc_attn.jit.spec import HeadShape, Spec, check_head_dim, serving_specs
+from rtc_attn.jit.spec import Spec
+from rtc_attn.ops.attention.decode_config import DecodeShape
 from rtc_attn.runtime.executable import LAUNCHED
 
 
@@ -95,14 +97,14 @@ class Kernels(tuple[Kernel, ...]):
         """
         if not isinstance(arch, str):
             raise TypeError(f'arch is {arch!r}; it needs a name such as "sm_90a"')
-        q = check_dtype("dtype", dtype, HALVES)
+        q = check_dtype("dtype", dtype, FLOAT16S)
         kv = q if kv_dtype is None else check_dtype("kv_dtype", kv_dtype, (q, *QUANTIZED))
         dims = check_size("head_dim", head_dim), check_size("v_dim", head_dim if v_dim is None else v_dim)
         for name, size in zip(("head_dim", "v_dim"), dims, strict=True):
             check_head_dim(name, size, kv)
         paging = 0 if block_size is None else check_size("block_size", block_size)
-        shape = HeadShape(q, kv, *dims, paging, check_size("gqa_ratio", gqa_ratio))
-        return cls(map(Kernel, serving_specs(find_target(arch), shape)))
+        shape = DecodeShape(q, kv, *dims, paging, check_size("gqa_ratio", gqa_ratio))
+        return cls(map(Kernel, shape.specs(find_target(arch))))
 
     def __repr__(self) -> str:
         if not self:

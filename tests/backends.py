@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from rtc_attn import SetupError
-from rtc_attn.core.targets import TARGETS
-from rtc_attn.jit.program import Chip
+from rtc_attn.core.targets import TARGETS, Chip
 from rtc_attn.runtime.gpu import current_gpu
 from tests import emulator
 

@@ -5,13 +5,13 @@ import sys
 import rtc_attn
 from rtc_attn.core.arguments import Arguments
 from rtc_attn.core.dtypes import Dtype
-from rtc_attn.core.targets import TARGETS
+from rtc_attn.core.targets import TARGETS, Chip
 from rtc_attn.core.views import Address, View
-from rtc_attn.jit.program import Chip, Program
+from rtc_attn.jit.program import Program
 
 
 def operation_of(name):
-    return sys.modules[getattr(rtc_attn, name).__module__]._OPERATION
+    return sys.modules[getattr(rtc_attn, name).__module__].__dict__[name.upper()]
 
 
 def program_of(target, name, options, **shapes):

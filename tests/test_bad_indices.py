@@ -13,7 +13,7 @@ import rtc_attn
 from rtc_attn.compat.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from rtc_attn.compat.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from rtc_attn.compat.torch_npu import npu_mla_prolog_v3
-from rtc_attn.ops.plan_decode import DecodePlan
+from rtc_attn.ops.attention.plan import DecodePlan
 from tests import (
     block_cases,
     emulator,

@@ -16,8 +16,7 @@ from cli.own_shapes import parse_shape
 from cli.plot import rows_of
 from cli.prompts import PROMPTS
 from cli.workloads import SHAPES
-from rtc_attn.core.targets import TARGETS
-from rtc_attn.jit.program import Chip
+from rtc_attn.core.targets import TARGETS, Chip
 
 SMALL = "decode:2x50,heads=4/2,head_dim=32"
 ATTRIBUTES = {

@@ -18,15 +18,18 @@ from rtc_attn.core.env import is_switched_on
 from rtc_attn.core.targets import TARGETS
 from rtc_attn.jit import build, cache, sources
 from rtc_attn.jit.spec import HelperSpec
+from rtc_attn.ops.kv_cache.slots import CACHE_SLOTS_KERNEL
+from rtc_attn.ops.mla_prolog.launch import PAGE_SLOTS_KERNEL
+from rtc_attn.ops.plan_decode import PLAN_DECODE_KERNEL
 from tests.test_cli import run
 from tests.test_compile import needs_compiler
 
-SPEC = HelperSpec(TARGETS["sm_90a"], "plan_decode")
+SPEC = HelperSpec(TARGETS["sm_90a"], PLAN_DECODE_KERNEL)
 OBTAIN = """
 from rtc_attn.jit.spec import HelperSpec
 from rtc_attn.core.targets import TARGETS
 from rtc_attn.runtime import build
-assert build.obtain(HelperSpec(TARGETS["sm_90a"], "plan_decode")).code.startswith(b"\\x7fELF")
+assert build.obtain(HelperSpec(TARGETS["sm_90a"], PLAN_DECODE_KERNEL)).code.startswith(b"\\x7fELF")
 """
 
 
@@ -174,7 +177,7 @@ def test_only_our_own_files_are_listed_and_cleared(empty_cache, tmp_path):
 
 
 def test_an_amd_entry_that_was_cut_is_known_as_ours():
-    spec = HelperSpec(TARGETS["gfx942"], "cache_slots")
+    spec = HelperSpec(TARGETS["gfx942"], CACHE_SLOTS_KERNEL)
     needs_compiler(spec.target)
     os.truncate(build.obtain(spec).path, 100)
     assert cache.clear() == 1
@@ -285,7 +288,7 @@ def test_no_compile_turns_a_miss_into_the_command_to_run(compiles, monkeypatch):
     assert compiles == []
 
 
-PAIR = [SPEC, HelperSpec(SPEC.target, "page_slots")]
+PAIR = [SPEC, HelperSpec(SPEC.target, PAGE_SLOTS_KERNEL)]
 
 
 def test_missing_kernels_compile_side_by_side_to_the_same_code(monkeypatch):

@@ -9,17 +9,19 @@ from click.testing import CliRunner
 
 from cli import main
 from rtc_attn import CompileError
+from rtc_attn.catalog import helper_specs, read_record
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.targets import TARGETS
 from rtc_attn.jit import build, cache
-from rtc_attn.jit.record import read_record, record
-from rtc_attn.jit.spec import HeadShape, PrefillShape, helper_specs, packed_shapes, prefill_specs, serving_specs
-from rtc_attn.ops.mla.config import MlaShape
+from rtc_attn.jit.record import record
+from rtc_attn.ops.attention.decode_config import DecodeShape
+from rtc_attn.ops.attention.prefill_config import PrefillShape, prefill_specs
+from rtc_attn.ops.mla.config import MlaShape, packed_shapes
 from rtc_attn.ops.mla_prolog.project_config import ProjectionShape
 from tests.backends import why_no_gpu
 from tests.test_compile import needs_compiler
 
-SHAPE = HeadShape(Dtype.fp16, Dtype.fp8_e4m3, 32, 16, 5, 16)
+SHAPE = DecodeShape(Dtype.fp16, Dtype.fp8_e4m3, 32, 16, 5, 16)
 # As format 1 was released. Later releases must still read it.
 RECORD = """\
 {"format": 1, "kernel": "merge_pieces", "arch": "sm_90a"}
@@ -55,9 +57,10 @@ def test_the_command_that_a_miss_prints_cures_it(arch, empty_cache, monkeypatch)
     target = TARGETS[arch]
     needs_compiler(target)
     monkeypatch.setenv("RTC_ATTN_NO_COMPILE", "1")
-    decode, *others = serving_specs(target, replace(SHAPE, kv_dtype=Dtype.fp16))
+    decode, *others = replace(SHAPE, kv_dtype=Dtype.fp16).specs(target)
     specs = [decode, *(spec for spec in others if spec.label.endswith("dense masked")), helper_specs(target)[0]]
-    monkeypatch.setattr("cli.warm.serving_specs", lambda *args: [s for s in serving_specs(*args) if s in specs])
+    all_specs = DecodeShape.specs
+    monkeypatch.setattr(DecodeShape, "specs", lambda *args: [spec for spec in all_specs(*args) if spec in specs])
     monkeypatch.setattr("cli.warm.helper_specs", lambda target: helper_specs(target)[:1])
     with pytest.raises(CompileError) as miss:
         build.obtain(specs[0])
@@ -81,11 +84,11 @@ def test_the_format_of_a_record(tmp_path, monkeypatch):
     path, hopper = tmp_path / "specs.jsonl", TARGETS["sm_90a"]
     monkeypatch.setenv("RTC_ATTN_RECORD", str(path))
     record(helper_specs(hopper)[0])
-    build.obtain(serving_specs(hopper, SHAPE)[0])
+    build.obtain(SHAPE.specs(hopper)[0])
     record(prefill_specs(hopper, PrefillShape(Dtype.fp8_e4m3, Dtype.fp8_e4m3, 32, 16))[-1])
-    record(serving_specs(TARGETS["sm_80"], MlaShape(Dtype.fp16, Dtype.int8, Dtype.fp16, 48, 24, 48))[0])
-    record(serving_specs(hopper, *packed_shapes(Dtype.fp16)["flashmla_584"])[-1])
-    record(serving_specs(hopper, ProjectionShape(Dtype.fp8_e4m3, True, 128, 64))[0])
+    record(MlaShape(Dtype.fp16, Dtype.int8, Dtype.fp16, 48, 24, 48).specs(TARGETS["sm_80"])[0])
+    record(*packed_shapes(Dtype.fp16)["flashmla_584"].specs(hopper)[-1])
+    record(ProjectionShape(Dtype.fp8_e4m3, True, 128, 64).specs(hopper)[0])
     assert path.read_text() == RECORD + PREFILL_RECORD + MLA_RECORD + PROLOG_RECORD
 
 
@@ -162,7 +165,7 @@ def test_bad_compile_options_build_nothing(args, message, empty_cache):
 
 def test_warming_an_unwritable_cache_fails(empty_cache, monkeypatch):
     needs_compiler(TARGETS["sm_80"])
-    monkeypatch.setattr("cli.warm.serving_specs", lambda *args: [])  # the small kernels fail sooner
+    monkeypatch.setattr(DecodeShape, "specs", lambda *args: [])  # the small kernels fail sooner
     empty_cache.write_text("a file in the way")
     assert "Cannot write to" in run("compile", "--warm", "--arch", "sm_80", "--head-dim", 8, "-j", 1, status=1)
 

@@ -14,42 +14,32 @@ from cli.latents import LATENT_DIM, LATENTS, ROPE_DIM
 from cli.prologs import NOPE_DIM, PROLOGS
 from cli.prompts import PROMPTS
 from rtc_attn import CompileError, SetupError
-from rtc_attn.core.dtypes import HALVES, QUANTIZED, Dtype
+from rtc_attn.catalog import helper_specs
+from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
 from rtc_attn.core.targets import TARGETS, Target, find_target
 from rtc_attn.jit import build
 from rtc_attn.jit.compilers import compiler_for
-from rtc_attn.jit.program import Chip
 from rtc_attn.jit.resources import resources_of
 from rtc_attn.jit.sources import Source, source_of
-from rtc_attn.jit.spec import (
-    WEIGHT_FORMATS,
-    HeadShape,
-    HelperSpec,
-    PrefillShape,
-    PrefillSpec,
-    decode_specs,
-    helper_specs,
-    packed_shapes,
-    prefill_specs,
-    serving_specs,
-)
-from rtc_attn.ops.attention.params import Rules
-from rtc_attn.ops.mla.config import MAX_LATENT_DIM, MAX_ROPE_DIM, MlaShape, mla_specs
-from rtc_attn.ops.mla.schedule import mla_spec
-from rtc_attn.ops.mla_prolog.project_config import NOPE_DIMS, ROPE_DIMS, ProjectionShape, projection_specs
+from rtc_attn.jit.spec import HelperSpec
+from rtc_attn.ops.attention.decode_config import DecodeShape, decode_specs
+from rtc_attn.ops.attention.prefill_config import PrefillShape, PrefillSpec, Rules, prefill_specs
+from rtc_attn.ops.convert import CONVERT_KERNEL
+from rtc_attn.ops.mla.config import MAX_LATENT_DIM, MAX_ROPE_DIM, MlaShape, mla_spec, packed_shapes
+from rtc_attn.ops.mla_prolog.project_config import NOPE_DIMS, ROPE_DIMS, WEIGHT_FORMATS, ProjectionShape
 from rtc_attn.runtime.gpu import target_of
 from tests import emulator
 from tests.backends import make_backend, missing
 
 BENCHMARKED = [
-    HeadShape(Dtype.bf16, Dtype.bf16, 128, 128, 16, 4),
-    HeadShape(Dtype.bf16, Dtype.bf16, 64, 64, 16, 8),
-    HeadShape(Dtype.bf16, Dtype.fp8_e4m3, 128, 128, 16, 4),
-    HeadShape(Dtype.bf16, Dtype.int8, 128, 128, 16, 4),
+    DecodeShape(Dtype.bf16, Dtype.bf16, 128, 128, 16, 4),
+    DecodeShape(Dtype.bf16, Dtype.bf16, 64, 64, 16, 8),
+    DecodeShape(Dtype.bf16, Dtype.fp8_e4m3, 128, 128, 16, 4),
+    DecodeShape(Dtype.bf16, Dtype.int8, 128, 128, 16, 4),
 ]
 AWKWARD = [
-    HeadShape(Dtype.fp16, Dtype.fp16, 512, 512, 53, 7),
-    HeadShape(Dtype.fp16, Dtype.fp8_e5m2fnuz, 80, 16, 1, 24),
+    DecodeShape(Dtype.fp16, Dtype.fp16, 512, 512, 53, 7),
+    DecodeShape(Dtype.fp16, Dtype.fp8_e5m2fnuz, 80, 16, 1, 24),
 ]
 AWKWARD_PREFILL = PrefillShape(Dtype.fp16, Dtype.fp8_e5m2fnuz, 80, 16)
 BENCHMARKED_PREFILL = list(dict.fromkeys(PrefillShape(p.dtype, p.dtype, p.head_dim, p.v_dim) for p in PROMPTS.values()))
@@ -138,7 +128,7 @@ def assert_fits(spec):
 @pytest.mark.parametrize("target", [name for name in TARGETS if name not in TWINS])
 def test_benchmarked_decode_does_not_spill(target):
     for shape in BENCHMARKED:
-        assert assert_fits(serving_specs(TARGETS[target], shape)[0]).spilled == 0, shape
+        assert assert_fits(shape.specs(TARGETS[target])[0]).spilled == 0, shape
 
 
 @pytest.mark.parametrize("target", [pytest.param(t, marks=exhaustive_unless(t in ONE_OF_A_KIND)) for t in MAIN_TARGETS])
@@ -166,7 +156,7 @@ def test_benchmarked_mla_does_not_spill(target, row):
     plain = MlaShape(Dtype.bf16, row.kv_dtype, row.kv_dtype, LATENT_DIM, ROPE_DIM, LATENT_DIM)
     (shape,) = packed_shapes(Dtype.bf16)[row.kv_format] if row.kv_format else [plain]
     run_rows = row.heads * (1 if row.topk else row.q_len)
-    spec = mla_spec(Chip(TARGETS[target], 1), shape, run_rows, sparse=bool(row.topk))
+    spec = mla_spec(TARGETS[target], shape, run_rows, sparse=bool(row.topk))
     for form in {spec, spec.small_form or spec}:
         assert assert_fits(form).spilled == 0, form.label
 
@@ -176,7 +166,7 @@ def test_benchmarked_projections_do_not_spill(target, row):
     """The 8-bit rows have few tokens, and so take the first tile. Most targets build only the up projection."""
     down = ProjectionShape(row, has_exponents=row is Dtype.fp8_e4m3)
     for shape in [replace(down, nope_dim=NOPE_DIM, rope_dim=ROPE_DIM), *[down] * (target in ONE_OF_A_KIND)]:
-        specs = projection_specs(TARGETS[target], shape)
+        specs = shape.specs(TARGETS[target])
         for spec in specs if row is Dtype.bf16 and target in ONE_OF_A_KIND else specs[:1]:
             assert assert_fits(spec).spilled == 0, spec.label
 
@@ -184,13 +174,13 @@ def test_benchmarked_projections_do_not_spill(target, row):
 @pytest.mark.parametrize("target", ONE_OF_A_KIND)
 def test_the_widest_projections_fit(target):
     for shape in (ProjectionShape(Dtype.bf16, False, 192, 32), ProjectionShape(Dtype.fp8_e4m3, False, 192, 64)):
-        assert_fits(projection_specs(TARGETS[target], shape)[-1])
+        assert_fits(shape.specs(TARGETS[target])[-1])
 
 
 def test_the_tiles_of_every_allowed_projection_fit_every_chip():
     heads = [(0, 0), *itertools.product(NOPE_DIMS, ROPE_DIMS)]
     for target, down, (nope_dim, rope_dim) in itertools.product(TARGETS.values(), WEIGHT_FORMATS.values(), heads):
-        for spec in projection_specs(target, replace(down, nope_dim=nope_dim, rope_dim=rope_dim)):
+        for spec in replace(down, nope_dim=nope_dim, rope_dim=rope_dim).specs(target):
             assert spec.stages >= 1, spec.label
             assert spec.shared_bytes <= target.shared_bytes, spec.label
 
@@ -198,7 +188,7 @@ def test_the_tiles_of_every_allowed_projection_fit_every_chip():
 @pytest.mark.parametrize("target", TWINS)
 def test_a_twin_of_a_main_target_builds_the_same_source(target):
     assert replace(TARGETS[target], name=TWINS[target]) == TARGETS[TWINS[target]]
-    assert assert_fits(serving_specs(TARGETS[target], BENCHMARKED[2])[0]).spilled == 0  # it needs the most registers
+    assert assert_fits(BENCHMARKED[2].specs(TARGETS[target])[0]).spilled == 0  # it needs the most registers
     assert_fits(prefill_specs(TARGETS[target], AWKWARD_PREFILL)[-1])
 
 
@@ -211,7 +201,7 @@ def test_awkward_shapes_with_every_option_fit(target):
 
 @pytest.mark.parametrize("target", ONE_OF_A_KIND)
 def test_unpaged_decode_and_extreme_prefill_fit(target):
-    assert_fits(decode_specs(TARGETS[target], HeadShape(Dtype.bf16, Dtype.bf16, 24, 40, 0, 3))[-1])
+    assert_fits(decode_specs(TARGETS[target], DecodeShape(Dtype.bf16, Dtype.bf16, 24, 40, 0, 3))[-1])
     for shape in EXTREME_PREFILL:
         assert_fits(prefill_specs(TARGETS[target], shape)[-1])
 
@@ -219,14 +209,14 @@ def test_unpaged_decode_and_extreme_prefill_fit(target):
 @pytest.mark.parametrize("shape", AWKWARD_MLA, ids=lambda s: f"{s.latent_dim}+{s.rope_dim}")
 @pytest.mark.parametrize("target", ONE_OF_A_KIND)
 def test_awkward_mla_with_every_option_fits(target, shape):
-    assert_fits(mla_specs(TARGETS[target], shape)[-1])
+    assert_fits(shape.specs(TARGETS[target])[-1])
 
 
 def test_the_tiles_of_every_allowed_shape_fit_every_chip():
-    for target, dtype in itertools.product(TARGETS.values(), (*HALVES, *QUANTIZED)):
+    for target, dtype in itertools.product(TARGETS.values(), (*FLOAT16S, *QUANTIZED)):
         sizes = range(16 // dtype.itemsize, 513, 16 // dtype.itemsize)
         for head_dim, v_dim in itertools.product(sizes, sizes[::7]):
-            for spec in serving_specs(target, HeadShape(Dtype.bf16, dtype, head_dim, v_dim, 16, 1)):
+            for spec in DecodeShape(Dtype.bf16, dtype, head_dim, v_dim, 16, 1).specs(target):
                 assert spec.warps >= 1
                 assert spec.shared_bytes <= target.shared_bytes
 
@@ -251,7 +241,7 @@ def test_the_tiles_of_every_allowed_mla_shape_fit_every_chip():
     ]
     shapes += itertools.chain(*packed_shapes(Dtype.bf16).values())
     for target, shape in itertools.product(TARGETS.values(), shapes):
-        for spec in mla_specs(target, shape):
+        for spec in shape.specs(target):
             assert spec.constants()["kStages"] >= 1, spec.label
             assert spec.shared_bytes <= target.shared_bytes, spec.label
 
@@ -269,7 +259,7 @@ def has_illegal_copy(code):
 @pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90-warp", "sm_90a", "sm_100", "sm_120"])
 def test_ptxas_encodes_the_streaming_copy_legally(target):
     for shape in BENCHMARKED:
-        assert not has_illegal_copy(compiled(serving_specs(TARGETS[target], shape)[0]).path)
+        assert not has_illegal_copy(compiled(shape.specs(TARGETS[target])[0]).path)
 
 
 ONE_STREAMING_COPY = """
@@ -282,7 +272,7 @@ extern "C" __global__ void copy(const char* source) {
 
 def test_ptxas_13_0_needs_the_workaround_for_the_streaming_copy(tmp_path):
     """Once no supported NVRTC does, `threadIdx.y` can leave AsyncCopy."""
-    spec = serving_specs(TARGETS["sm_90a"], BENCHMARKED[0])[0]
+    spec = BENCHMARKED[0].specs(TARGETS["sm_90a"])[0]
     compiler, source = needs_compiler(spec.target), replace(source_of(spec), text=ONE_STREAMING_COPY)
     if compiler.version != "NVRTC 13.0":
         pytest.skip("seen with NVRTC 13.0")
@@ -301,11 +291,11 @@ def test_a_compile_error_carries_the_compilers_message(target):
 def test_hiprtc_cannot_take_the_process_down():
     unknown = Target("gfx9999", 65536)
     with pytest.raises(CompileError, match="gfx9999"):
-        needs_compiler(unknown).compile(source_of(HelperSpec(unknown, "convert")), unknown)
+        needs_compiler(unknown).compile(source_of(HelperSpec(unknown, CONVERT_KERNEL)), unknown)
 
 
 def test_a_killed_hiprtc_is_not_blamed_on_the_architecture(monkeypatch):
-    spec, run = HelperSpec(TARGETS["gfx942"], "convert"), subprocess.run
+    spec, run = HelperSpec(TARGETS["gfx942"], CONVERT_KERNEL), subprocess.run
     compiler = needs_compiler(spec.target)
     monkeypatch.setattr(subprocess, "run", lambda _, **options: run(["sh", "-c", "kill -9 $$"], **options))
     with pytest.raises(CompileError, match=r"killed while building .*convert\.cu, perhaps for lack of memory"):

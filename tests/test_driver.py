@@ -16,6 +16,7 @@ from rtc_attn.core.views import Address
 from rtc_attn.jit import build
 from rtc_attn.jit.spec import HelperSpec
 from rtc_attn.jit.structs import TensorMap
+from rtc_attn.ops.mla_prolog.launch import PAGE_SLOTS_KERNEL
 from rtc_attn.runtime import driver
 from rtc_attn.runtime.gpu import CupyGpu, device_count, torch_gpu
 from tests.backends import missing
@@ -157,7 +158,7 @@ def test_pdl_follows_the_switch_and_the_driver_with_the_same_binary(
 ):
     def launch():
         gpu = CupyGpu(0)
-        gpu.launcher(HelperSpec(gpu.chip.target, "page_slots"), 7)(0xA0, 0x50)
+        gpu.launcher(HelperSpec(gpu.chip.target, PAGE_SLOTS_KERNEL), 7)(0xA0, 0x50)
 
     chip.properties["major"] = major
     launch()
@@ -183,7 +184,7 @@ def test_an_nvrtc_of_a_later_major_version_than_the_driver_is_refused(chip, libr
 
 def test_an_older_driver_does_not_stop_a_build_for_another_machine(chip, library, empty_cache):
     set_variable(library, "version", 11080)
-    assert build.obtain(HelperSpec(TARGETS["sm_80"], "page_slots")).about["compiler"] == chip.compiler.version
+    assert build.obtain(HelperSpec(TARGETS["sm_80"], PAGE_SLOTS_KERNEL)).about["compiler"] == chip.compiler.version
 
 
 def test_a_cupy_of_a_later_major_version_than_the_driver_is_named(library, monkeypatch):

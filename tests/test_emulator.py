@@ -10,6 +10,7 @@ import pytest
 from rtc_attn.core.targets import TARGETS
 from rtc_attn.jit.sources import source_of
 from rtc_attn.jit.spec import HelperSpec
+from rtc_attn.ops.convert import CONVERT_KERNEL
 from tests import emulator
 from tests.backends import Emulated
 from tests.oracle import BF16, FP16
@@ -25,7 +26,7 @@ RTC_KERNEL(probe, Buffers, {warps}) {{ {body} }}
 
 def run(target, body, *buffers, warps=1, blocks=1, shared_bytes=1024):
     backend = Emulated(target)
-    source = replace(source_of(HelperSpec(TARGETS[target], "convert")), text=KERNEL.format(body=body, warps=warps))
+    source = replace(source_of(HelperSpec(TARGETS[target], CONVERT_KERNEL)), text=KERNEL.format(body=body, warps=warps))
     arrays = [backend.put(x).values for x in buffers]
     params = np.frombuffer(struct.pack("3Q", *(x.ctypes.data for x in arrays)), np.uint64)
     emulator.load(source, TARGETS[target])(params.ctypes.data, blocks, warps, shared_bytes)

@@ -10,6 +10,7 @@ from rtc_attn.core.dtypes import Dtype
 from rtc_attn.jit.sources import source_of
 from rtc_attn.jit.spec import HelperSpec
 from rtc_attn.jit.structs import TensorMap
+from rtc_attn.ops.convert import CONVERT_KERNEL
 from tests import emulator
 from tests.backends import Emulated
 
@@ -42,7 +43,7 @@ def map_of(x, box):
 def run(body, a, a_box, b, b_box, c_shape, warps=4):
     backend = Emulated("sm_90a")
     target = backend.gpu.chip.target
-    source = replace(source_of(HelperSpec(target, "convert")), text=KERNEL.format(body=body, warps=warps))
+    source = replace(source_of(HelperSpec(target, CONVERT_KERNEL)), text=KERNEL.format(body=body, warps=warps))
     a, b, c = (backend.put(x).values for x in (a, b, np.zeros(c_shape, np.float32)))
     maps = (backend.gpu.encode_map(map_of(x, box), x.ctypes.data) for x, box in ((a, a_box), (b, b_box)))
     params = np.frombuffer(struct.pack("128s128sQ56x", *maps, c.ctypes.data), np.uint64)

@@ -13,7 +13,7 @@ from rtc_attn.compat.flash_attn import (
     flash_attn_varlen_func,
     get_scheduler_metadata,
 )
-from rtc_attn.compat.flash_attn import forward as flash_forward
+from rtc_attn.compat.flash_attn.forward import FORWARD
 from rtc_attn.jit.program import Program
 from tests import emulator, oracle
 from tests.backends import Emulated, Reference, Torch
@@ -159,7 +159,7 @@ def test_no_queries(backend, q_rows):
 
 
 def test_the_longest_lengths_stay_out_of_the_signature_and_may_be_arrays():
-    arrays, prepared = (*qkv((31,), (78,)), STARTS_Q, STARTS_K), flash_forward._OPERATION._prepared
+    arrays, prepared = (*qkv((31,), (78,)), STARTS_Q, STARTS_K), FORWARD._prepared
     out = flash_attn_varlen_func(*arrays, 20, 70)
     count = len(prepared)
     flash_attn_varlen_func(*arrays, 21, np.int32(71))

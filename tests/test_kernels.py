@@ -8,6 +8,7 @@ from rtc_attn.core.targets import TARGETS
 from rtc_attn.jit.sources import Source
 from rtc_attn.jit.spec import HelperSpec
 from rtc_attn.kernels import Kernel
+from rtc_attn.ops.kv_cache.slots import CACHE_SLOTS_KERNEL
 from tests.oracle import BF16
 from tests.test_compile import assert_fits, needs_compiler
 from tests.test_warm import idle_backend
@@ -62,7 +63,7 @@ def test_the_source_needs_no_compiler(empty_cache):
 
 @pytest.mark.parametrize("arch", ["sm_90a", "gfx942"])
 def test_the_source_compiles_alone(arch):
-    spec = HelperSpec(TARGETS[arch], "cache_slots")
+    spec = HelperSpec(TARGETS[arch], CACHE_SLOTS_KERNEL)
     assert needs_compiler(spec.target).compile(Source("alone.cu", Kernel(spec).source, {}), spec.target).code
 
 

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import rtc_attn
-from rtc_attn.core.targets import TARGETS
+from rtc_attn.core.targets import TARGETS, Chip
 from rtc_attn.core.views import dense_strides
-from rtc_attn.jit.program import Chip
 from rtc_attn.runtime import arrays
 from tests import emulator
 from tests.oracle import BF16, E4M3

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from rtc_attn import PagedKVCache, dequantize, quantize
-from rtc_attn.ops import paged_attention
+from rtc_attn.ops.attention.api import PAGED_ATTENTION
 from rtc_attn.paged_cache import _table
 from rtc_attn.runtime.arrays import LIBRARIES
 from rtc_attn.runtime.stream_order import StreamOrder
@@ -368,12 +368,12 @@ def test_calls_stay_warm_and_layers_share_their_uploads(monkeypatch):
     for layer in range(3):
         checked.append([0], 129, layer)
     uploads.clear()
-    paged_attention._OPERATION._prepared.clear()
+    PAGED_ATTENTION._prepared.clear()
     for _ in range(5):
         for layer in range(3):
             checked.append([0], PAGE, layer)
             checked.attend([0], layer=layer)
-    assert len(paged_attention._OPERATION._prepared) == 1
+    assert len(PAGED_ATTENTION._prepared) == 1
     assert len(uploads) == 5 * 3  # slots, a table and lengths
 
 

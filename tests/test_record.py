@@ -6,12 +6,14 @@ import resource
 
 import pytest
 
+from rtc_attn.catalog import read_record
 from rtc_attn.core.targets import TARGETS
-from rtc_attn.jit.record import read_record, record
+from rtc_attn.jit.record import record
 from rtc_attn.jit.spec import HelperSpec
+from rtc_attn.ops.attention.split_kv import MERGE_PIECES_KERNEL
 from tests.test_cli import RECORD, SHAPE
 
-SPEC = HelperSpec(TARGETS["sm_90a"], "merge_pieces")
+SPEC = HelperSpec(TARGETS["sm_90a"], MERGE_PIECES_KERNEL)
 HELPER, DECODE = RECORD.splitlines(keepends=True)
 BOTH = [("sm_90a", None), ("sm_90a", SHAPE)]
 VARIANT = {"score": '[&] { return score; }() /* {"format": 1, "kernel": \\ */', "keep": None, "scalars": {"n": "int"}}

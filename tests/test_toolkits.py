@@ -123,7 +123,7 @@ for path in sys.argv[2:]:
 from rtc_attn.jit.spec import HelperSpec
 from rtc_attn.core.targets import TARGETS
 from rtc_attn.runtime import build
-entry = build.build(HelperSpec(TARGETS[sys.argv[1]], "merge_states"))
+entry = build.build(HelperSpec(TARGETS[sys.argv[1]], MERGE_STATES_KERNEL))
 print(json.dumps([entry.about["compiler"], entry.path.name, hashlib.sha256(entry.code).hexdigest()]))
 """
 

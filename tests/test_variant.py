@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 
 from rtc_attn import ColumnMask, CompileError, attention
+from rtc_attn.catalog import read_record
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.targets import TARGETS
-from rtc_attn.experimental import Variant, add_variant
+from rtc_attn.experimental import Variant
 from rtc_attn.jit import build
-from rtc_attn.jit.record import read_record, record
-from rtc_attn.jit.spec import HeadShape, serving_specs, variant_in
-from rtc_attn.runtime.warm_command import warm_command
+from rtc_attn.jit.build import warm_command
+from rtc_attn.jit.record import record
+from rtc_attn.ops.attention.decode_config import DecodeShape
+from rtc_attn.ops.attention.variant import add_variant
 from tests.decode_cases import Case, Inputs, full_bias, slopes, trees
 from tests.oracle import BF16
 from tests.prefill_cases import UnpagedInputs, long, ragged
@@ -119,7 +121,7 @@ def run_with(variant, case=CASES[0]):
 
 
 def specs_of(variant, target):
-    return serving_specs(TARGETS[target], HeadShape(Dtype.bf16, Dtype.bf16, 128, 128, 16, 4, variant._code))
+    return DecodeShape(Dtype.bf16, Dtype.bf16, 128, 128, 16, 4, variant._code).specs(TARGETS[target])
 
 
 @pytest.mark.parametrize("target", ONE_OF_A_KIND)
@@ -153,7 +155,7 @@ def test_a_record_builds_the_variant(warmed, tmp_path, monkeypatch):  # noqa: F8
     specs = picked("sm_90a", run_with(variant), run_with(variant, long("prompt")))
     for spec in specs:
         record(spec)
-        assert ("--from" in warm_command(spec)) == bool(variant_in(spec))
+        assert ("--from" in warm_command(spec)) == bool(spec.shape and spec.shape.variant)
     assert specs <= warmed("compile", "--from", path)
 
     line = next(line for line in map(json.loads, path.read_text().splitlines()) if "variant" in line)

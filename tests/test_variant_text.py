@@ -6,9 +6,9 @@ import re
 import numpy as np
 import pytest
 
-from rtc_attn.experimental import Variant, add_variant
-from rtc_attn.jit.record import read_record
-from rtc_attn.jit.spec import variant_in
+from rtc_attn.catalog import read_record
+from rtc_attn.experimental import Variant
+from rtc_attn.ops.attention.variant import add_variant
 from tests.test_compile import compiled
 from tests.test_variant import specs_of
 from tests.test_warm import warmed  # noqa: F401
@@ -132,8 +132,8 @@ def test_a_record_with_refused_text_still_builds(warmed, tmp_path):  # noqa: F81
     variant = {"score": "score / w + (0 <= k_pos < 010) // w", "keep": "q_pos // n == k_pos // n", "arrays": {}}
     path.write_text(json.dumps(line | {"variant": variant | {"scalars": {"n": "int", "w": "float"}}}))
     ((_, shape),) = read_record(path)
-    specs = [spec for spec in warmed("compile", "--from", path) if variant_in(spec)]
-    assert {variant_in(spec) for spec in specs} == {shape.variant}
+    specs = [spec for spec in warmed("compile", "--from", path) if spec.shape and spec.shape.variant]
+    assert {spec.shape.variant for spec in specs} == {shape.variant}
     assert shape.variant.keep == variant["keep"]
     assert compiled(min(specs, key=lambda spec: (spec.kernel != "paged_decode", spec.label))).code
 

@@ -8,15 +8,17 @@ import numpy as np
 import pytest
 
 from rtc_attn import apply_rope, cache_slots, copy_kv, mla_prolog
+from rtc_attn.catalog import helper_specs
 from rtc_attn.compat.flash_attn import flash_attn_func
-from rtc_attn.core.dtypes import HALVES, Dtype, find_dtype
+from rtc_attn.core.dtypes import FLOAT16S, Dtype, find_dtype
 from rtc_attn.core.targets import TARGETS
 from rtc_attn.jit import build
+from rtc_attn.jit.build import warm_command
 from rtc_attn.jit.record import record
-from rtc_attn.jit.spec import DecodeSpec, HeadShape, PrefillSpec, helper_specs, packed_shapes, serving_specs
-from rtc_attn.ops.mla.config import MlaShape, MlaSpec
+from rtc_attn.ops.attention.decode_config import DecodeShape, DecodeSpec
+from rtc_attn.ops.attention.prefill_config import PrefillSpec
+from rtc_attn.ops.mla.config import MlaShape, MlaSpec, packed_shapes
 from rtc_attn.ops.mla_prolog.project_config import ProjectionSpec
-from rtc_attn.runtime.warm_command import warm_command
 from tests import decode_cases, emulator, flash_cases, mla_cases, plain_rope, prefill_cases, prolog_cases
 from tests.backends import Emulated
 from tests.block_cases import UINT8, Layer
@@ -176,17 +178,17 @@ def test_every_spec_is_built_by_its_command_and_from_its_record(arch, warmed, tm
     target, path = TARGETS[arch], tmp_path / "specs.jsonl"
     monkeypatch.setenv("RTC_ATTN_RECORD", str(path))
     shapes = [
-        HeadShape(dtype, kv_dtype, *dims, block_size, 3)
-        for dtype in HALVES
+        DecodeShape(dtype, kv_dtype, *dims, block_size, 3)
+        for dtype in FLOAT16S
         for kv_dtype in (dtype, Dtype.fp8_e4m3, Dtype.uint8_offset)
         for dims, block_size in (((48, 512), 0), ((96, 96), 5))
     ]
-    for dtype in HALVES:
+    for dtype in FLOAT16S:
         parts = itertools.product((dtype, Dtype.fp8_e5m2, Dtype.int8), repeat=2)
         shapes += [MlaShape(dtype, latent, rope, 96, 576, 96) for latent, rope in parts]
         shapes += [MlaShape(dtype, latent, latent, 512, 0, 512) for latent in (dtype, Dtype.uint8_offset)]
         shapes += itertools.chain(*packed_shapes(dtype).values())
-    specs = [spec for shape in shapes for spec in serving_specs(target, shape)]
+    specs = [spec for shape in shapes for spec in shape.specs(target)]
     prefill = [spec for spec in specs if isinstance(spec, PrefillSpec)]
     assert any(spec.value_query for spec in prefill)
     assert any(spec.shape.dtype is Dtype.fp8_e4m3 for spec in prefill) == target.wgmma
@@ -230,7 +232,7 @@ def test_mla_and_the_other_kernels_are_built_only_when_asked_for(warmed):
 
     assert not any(isinstance(spec, MlaSpec) for spec in built())
     mla = built("--mla") - set(helper_specs(TARGETS["sm_80"]))
-    assert {spec.shape for spec in mla} == {MlaShape(dtype, dtype, dtype, 512, 64, 512) for dtype in HALVES}
+    assert {spec.shape for spec in mla} == {MlaShape(dtype, dtype, dtype, 512, 64, 512) for dtype in FLOAT16S}
     assert built("--mla", "--head-dim", "192/128") == mla | built("--head-dim", "192/128")
     assert built("--mla-row", "512+64") == built("--mla")
 

@@ -13,8 +13,8 @@ import pytest
 
 from cli.model_config import MAX_FILE_BYTES, Layer, read_model
 from rtc_attn import PagedKVCache, attention, mla_attention
+from rtc_attn.catalog import helper_specs
 from rtc_attn.core.targets import TARGETS
-from rtc_attn.jit.spec import helper_specs
 from tests.backends import make_backend
 from tests.oracle import BF16
 from tests.test_cli import run

@@ -15,7 +15,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from rtc_attn.core.dtypes import Dtype
-from rtc_attn.runtime.arrays import CPU, LIBRARIES, Facts, Library
+from rtc_attn.runtime.arrays import CPU, LIBRARIES, ArrayInfo, Library
 from rtc_attn.runtime.gpu import selected
 
 
@@ -48,7 +48,7 @@ def wrap_tensor(name: str, array: Any) -> Any:
 class Paddle(Library):
     strides_in_bytes = False
 
-    def describe(self, name: str, array: Any) -> tuple[int, Facts]:
+    def describe(self, name: str, array: Any) -> tuple[int, ArrayInfo]:
         tensor = array.tensor
         pointer = (tensor.data_ptr() or 0) if tensor.is_dense() else 0
         shape = tuple(tensor.shape)

@@ -5,16 +5,26 @@ from __future__ import annotations
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from rtc_attn.core.dtypes import EIGHT_BIT, FLOATS, KV_FORMATS, Dtype, find_dtype, listed
+from rtc_attn.core.dtypes import FLOATS, Dtype, find_dtype
+from rtc_attn.core.limits import MAX_LENGTH
+from rtc_attn.core.targets import Chip
 from rtc_attn.core.views import Address, View
-from rtc_attn.jit.program import Chip
-from rtc_attn.ops.attention.problem import MAX_LENGTH
-from rtc_attn.runtime.overlap import Apart
+from rtc_attn.errors import listed
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
+
+class Disjoint(NamedTuple):
+    """Two arrays that must not overlap, unless the pair `unless_same` starts at one address."""
+
+    written: View
+    other: View
+    need: str = "it needs memory of its own"
+    unless_same: tuple[View, View] | None = None
 
 
 @dataclass
@@ -22,7 +32,7 @@ class Arguments:
     given: dict[str, View | float]
     chip: Chip | None  # none on the CPU
     results: list[View] = field(default_factory=list)  # to allocate at each call
-    apart: list[Apart] = field(default_factory=list)  # to check at each call
+    apart: list[Disjoint] = field(default_factory=list)  # to check at each call
 
     @property
     def floats(self) -> tuple[Dtype, ...]:
@@ -56,16 +66,6 @@ class Arguments:
         self.results.append(View.dense(name, dtype, shape, Address(name)))
         return self.results[-1]
 
-    def out(self, shape: tuple[int, ...], dtypes: Sequence[Dtype], asked: object, default: Dtype) -> View:
-        """The caller's `out`, or a new array of the type that `out_dtype` asks for."""
-        dtype = None if asked is None else check_dtype("out_dtype", asked, dtypes)
-        out = self.optional("out", dtypes)
-        if out is None:
-            return self.result("out", dtype or default, shape)
-        if dtype and dtype != out.dtype:
-            raise TypeError(f"out has the dtype {out.dtype}, but out_dtype is {dtype}; they need to agree")
-        return check_writable(check_shape(out, shape))
-
     def scale(self, name: str) -> View | float | None:
         """A number or an fp32 array."""
         value = self.given.get(name)
@@ -77,46 +77,6 @@ class Arguments:
         if isinstance(scale, float) and np.float32(scale) == 0:
             raise ValueError(f"{name} is {scale}; values are divided by it, so it needs to be nonzero in fp32")
         return scale
-
-    def stored(self, name: str, kv_format: object, *layouts: str) -> View:
-        """An array that may be quantised. The bytes of a uint8 one mean what `kv_format` says."""
-        view = self.array(name, (*self.floats, *EIGHT_BIT, Dtype.uint8), *layouts)
-        meaning = None if kv_format is None else check_dtype("kv_format", kv_format, KV_FORMATS, ValueError)
-        if view.dtype is Dtype.uint8:
-            if meaning is None:
-                raise TypeError(f"{view.name} is uint8, so kv_format needs to say what it holds: {listed(KV_FORMATS)}")
-            return view.reinterpreted(meaning)
-        if meaning and meaning != view.dtype:
-            raise ValueError(f"kv_format is {meaning}, but {view.name} is {view.dtype}; it is for uint8 arrays")
-        return view
-
-    def keys_and_values(self, k_name: str, v_name: str, kv_format: object, layout: str) -> tuple[View, View]:
-        k, v = (self.stored(name, kv_format, layout) for name in (k_name, v_name))
-        if v.dtype != k.dtype:
-            raise TypeError(f"{v.name} has the dtype {v.dtype}; it needs that of {k.name}, {k.dtype}")
-        return k, check_shape(v, (*k.shape[:-1], v.shape[-1]), f"to match {k.name}")
-
-    def caches(self, layout: object, kv_format: object) -> tuple[View, View]:
-        """Both caches as [pages, block_size, Hk, D]."""
-        if not isinstance(layout, str) or layout not in ("NHD", "HND"):
-            raise ValueError(f'layout is {layout!r}; it needs "NHD" or "HND"')
-        form = "[pages, block_size, Hk, D]" if layout == "NHD" else "[pages, Hk, block_size, D]"
-        k, v = self.keys_and_values("k_cache", "v_cache", kv_format, form)
-        if 0 in k.shape[1:]:
-            raise ValueError(f"{k.name} has the shape {list(k.shape)}; it needs {form} with only pages allowed to be 0")
-        return check_page_size(as_nhd(k, layout)), check_page_size(as_nhd(v, layout))
-
-
-def as_nhd(cache: View, layout: object) -> View:
-    """Also the way back, since the two layouts differ by one swap."""
-    return cache.transposed(0, 2, 1, 3) if layout == "HND" else cache
-
-
-def check_page_size(cache: View) -> View:
-    """Of a cache [pages, block_size, Hk, D]."""
-    for size, what in zip(cache.shape[1:], ("slots in a page", "heads", "channels"), strict=True):
-        check_limit(cache.name, size, what)
-    return cache
 
 
 def check_shape(view: View, shape: tuple[int, ...], why: str = "") -> View:
@@ -150,15 +110,6 @@ def check_writable(view: View) -> View:
     return view
 
 
-def check_integers_have_scale(name: str, scale: View | float | None, stored: View) -> None:
-    """For an array that floats are written to."""
-    if scale is None and stored.dtype in (Dtype.int8, Dtype.uint8_offset):
-        raise TypeError(
-            f"{name} was left out and {stored.name} is {stored.dtype}, so values would be rounded to whole numbers; "
-            f"it needs a scale, or {name}=1.0 if that is meant"
-        )
-
-
 def check_dtype(name: str, value: object, choices: Sequence[Dtype], error: type[Exception] = TypeError) -> Dtype:
     dtype = find_dtype(value)
     if dtype is None or dtype not in choices:
@@ -186,12 +137,6 @@ def check_size(name: str, value: object, least: int = 1) -> int:
     if (size := check_integer(name, value, least)) > MAX_LENGTH:
         raise ValueError(f"{name} is {size}; the limit is {MAX_LENGTH}")
     return size
-
-
-def check_limit(name: str, count: int, what: str, limit: int = MAX_LENGTH) -> None:
-    """For a size that the kernels count in 32 bits. docs/api.md lists them all."""
-    if count > limit:
-        raise ValueError(f"{name} has {count} {what}; the limit is {limit}")
 
 
 def check_flag(name: str, value: object) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
 from typing import Any
 
 import ml_dtypes
@@ -66,18 +65,13 @@ _NUMPY: dict[Dtype, np.dtype[Any]] = {
 }
 _BY_NAME = {dtype.name: dtype for dtype in Dtype} | {native.name: dtype for dtype, native in _NUMPY.items()}
 
-HALVES = (Dtype.fp16, Dtype.bf16)
-FLOATS = (*HALVES, Dtype.fp32, Dtype.fp64)
+FLOAT16S = (Dtype.fp16, Dtype.bf16)
+FLOATS = (*FLOAT16S, Dtype.fp32, Dtype.fp64)
 FP8 = (Dtype.fp8_e4m3, Dtype.fp8_e5m2, Dtype.fp8_e4m3fnuz, Dtype.fp8_e5m2fnuz)
 EIGHT_BIT = (*FP8, Dtype.int8)
-KV_FORMATS = (*FP8, Dtype.uint8_offset)
+BYTE_DTYPES = (*FP8, Dtype.uint8_offset)
 QUANTIZED = (*EIGHT_BIT, Dtype.uint8_offset)
 INDICES = (Dtype.int32, Dtype.int64)
-
-# The floor of a dynamic scale, so that all-zero data never divides by zero.
-SMALLEST_SCALE = 2.0**-60
-SMALLEST_POWER_SCALE = 1e-4  # FlashMLA's floor, before the scale is rounded up to a power of two
-SMALLEST_CLIPPED_TOP = 1e-8  # Ascend's floor of the magnitude that an int8 scale fits
 
 
 def find_dtype(given: object) -> Dtype | None:
@@ -87,9 +81,3 @@ def find_dtype(given: object) -> Dtype | None:
     if isinstance(given, type) and issubclass(given, np.generic):
         given = np.dtype(given)
     return _BY_NAME.get(str(given).removeprefix("torch."))
-
-
-def listed(choices: Iterable[object]) -> str:
-    """Choices as they read in a message: "a, b or c"."""
-    *others, last = (str(choice) for choice in choices)
-    return f"{', '.join(others)} or {last}" if others else last

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rtc_attn.core.dtypes import listed
-from rtc_attn.errors import SetupError
+from rtc_attn.errors import SetupError, listed
 
 KIB = 1024
 
@@ -35,6 +34,16 @@ class Target:
     @property
     def mma_columns(self) -> int:
         return 16 if self.is_amd else 8
+
+
+@dataclass(frozen=True)
+class Chip:
+    target: Target
+    processors: int  # SMs or CUs
+
+    def with_margin(self, sm_margin: int) -> Chip:
+        """What is left of it when so many SMs stay free for other work."""
+        return Chip(self.target, max(self.processors - sm_margin, 1))
 
 
 def _hopper_or_later(name: str, shared_kib: int, wgmma: bool = False) -> Target:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from rtc_attn.core.dtypes import Dtype
+
+# A problem is generic in its arrays: it holds views for `launch`, and NumPy arrays for `reference`.
+A = TypeVar("A")
 
 
 def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:

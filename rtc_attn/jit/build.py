@@ -18,7 +18,6 @@ from rtc_attn.jit.compilers import compiler_for
 from rtc_attn.jit.record import record
 from rtc_attn.jit.sources import Source, source_of
 from rtc_attn.jit.spec import Spec
-from rtc_attn.runtime.warm_command import warm_command
 
 logger = logging.getLogger("rtc_attn")
 
@@ -93,3 +92,11 @@ def _look_up(spec: Spec) -> cache.Entry | None:
             f"RTC_ATTN_NO_COMPILE is set. Run:\n    {warm_command(spec)}"
         )
     return entry
+
+
+def warm_command(spec: Spec) -> str:
+    """The command line that builds a spec ahead of time."""
+    options = spec.shape.warm_options() if spec.shape else ""
+    if options is None:
+        return f"rtc-attn compile --arch {spec.target.name} --from FILE    # after a run with RTC_ATTN_RECORD=FILE"
+    return f"rtc-attn compile --warm --arch {spec.target.name} {options}".rstrip()

@@ -5,26 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from rtc_attn.core.dtypes import Dtype
-from rtc_attn.core.targets import Target
+from rtc_attn.core.limits import ceil_div, round_up
+from rtc_attn.core.targets import Chip
 from rtc_attn.core.views import Address, View
-from rtc_attn.jit.spec import HelperSpec, Spec
-from rtc_attn.ops.attention.decode_config import ceil_div, round_up
-from rtc_attn.ops.attention.problem import Hints
+from rtc_attn.jit.spec import HelperKernel, HelperSpec, Spec
+from rtc_attn.jit.structs import Struct
 
 SCRATCH = "scratch"
-
-
-@dataclass(frozen=True)
-class Chip:
-    target: Target
-    processors: int  # SMs or CUs
 
 
 @dataclass(frozen=True)
 class Launch:
     spec: Spec
     blocks: int
-    params: object
+    params: Struct
 
 
 @dataclass
@@ -41,15 +35,15 @@ class Program:
         self.scratch_bytes += round_up(max(view.size, 1) * dtype.itemsize, 256)
         return view
 
-    def processors(self, hints: Hints) -> int:
-        return max(self.chip.processors - hints.idle_processors, 1)
+    def warps_for(self, threads: int) -> int:
+        return ceil_div(threads, self.chip.target.lanes)
 
-    def launch_blocks(self, kernel: str, blocks: int, params: object) -> None:
-        self.launch(kernel, blocks * HelperSpec(self.chip.target, kernel).warps, params)
+    def launch_blocks(self, kernel: Spec | HelperKernel, blocks: int, params: Struct) -> None:
+        self.launch(kernel, blocks * kernel.warps, params)
 
-    def launch(self, kernel: Spec | str, warps: int, params: object) -> None:
-        """Run a spec, or the helper kernel of that name, on at least `warps` warps."""
-        spec = HelperSpec(self.chip.target, kernel) if isinstance(kernel, str) else kernel
+    def launch(self, kernel: Spec | HelperKernel, warps: int, params: Struct) -> None:
+        """Run a kernel on at least `warps` warps."""
+        spec = HelperSpec(self.chip.target, kernel) if isinstance(kernel, HelperKernel) else kernel
         limit = 2**26 if spec.target.is_amd else 2**31  # an AMD grid counts its threads in 32 bits
         if warps + spec.warps >= limit:
             raise ValueError(f"the call is too large: {spec.kernel} would need {warps} warps, and the limit is {limit}")

@@ -7,40 +7,25 @@ Reading skips the cut one.
 
 from __future__ import annotations
 
-import enum
 import json
 import logging
 import os
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rtc_attn.core.dtypes import HALVES, QUANTIZED, Dtype, find_dtype, listed
+from rtc_attn.core.dtypes import Dtype, find_dtype
 from rtc_attn.core.json_text import errors_at, read_text, strict_decoder
-from rtc_attn.jit.spec import (
-    HELPER_KERNELS,
-    WEIGHT_FORMATS,
-    HeadShape,
-    HelperSpec,
-    PrefillShape,
-    Shape,
-    Spec,
-    check_head_dim,
-    check_rope_dim,
-    packed_format,
-    variant_in,
-)
-from rtc_attn.ops.attention.problem import GroupScales
-from rtc_attn.ops.attention.variant_code import VariantCode
-from rtc_attn.ops.mla.config import MlaShape
-from rtc_attn.ops.mla_prolog.project_config import NOPE_DIMS, ROPE_DIMS, ProjectionShape
+from rtc_attn.core.limits import MAX_LENGTH, check_head_dim
+from rtc_attn.errors import listed
+from rtc_attn.jit.spec import Shape, Spec
 
 logger = logging.getLogger("rtc_attn")
 
 FORMAT = 1
 MAX_FILE_BYTES = 64 << 20
 
-Line = dict[str, Any]
 
 _OPENING = f'{{"format": {FORMAT}, "kernel": '  # of every line that we write. No JSON string can hold it
 _STRING = re.compile(r'"(?:\\.|[^"\\])*"?')
@@ -54,15 +39,9 @@ def record(spec: Spec) -> None:
     path = os.environ.get("RTC_ATTN_RECORD")
     if not path:
         return
-    line: Line = {"format": FORMAT, "kernel": spec.kernel, "arch": spec.target.name}
-    if not isinstance(spec, HelperSpec):
-        line |= {
-            name: value.name if isinstance(value, enum.Enum) else value
-            for name, value in vars(spec.shape).items()
-            if name != "variant"
-        }
-    if variant := variant_in(spec):
-        line["variant"] = variant.to_json()
+    line = {"format": FORMAT, "kernel": spec.kernel, "arch": spec.target.name}
+    if spec.shape:
+        line |= spec.shape.record_fields()
     try:
         _append(path, json.dumps(line).encode() + b"\n")
     except OSError as error:
@@ -100,14 +79,45 @@ def record_once(spec: Spec) -> None:
         record(spec)
 
 
-def read_record(path: Path) -> list[tuple[str, Shape | None]]:
-    """The architecture of each line, with its shape unless it is a helper kernel."""
+class RecordLine:
+    """A line that has been read. Its methods check one member each, and name it in their errors."""
+
+    def __init__(self, members: Any) -> None:
+        if not isinstance(members, dict):
+            raise ValueError("not a JSON object")
+        if members.get("format") != FORMAT or members["format"] is True:
+            raise ValueError(f'"format" is {members.get("format")!r}; this release reads format {FORMAT}')
+        if not isinstance(members.get("arch"), str):
+            raise ValueError(f'"arch" is {members.get("arch")!r}; it needs a name such as "sm_90a"')
+        self.members: dict[str, Any] = members
+        self.arch: str = members["arch"]
+
+    def dtype(self, name: str, choices: Sequence[Dtype]) -> Dtype:
+        found = find_dtype(self.members.get(name))
+        if found is None or found not in choices:
+            raise ValueError(f'"{name}" is {self.members.get(name)!r}; it needs {listed(choices)}')
+        return found
+
+    def size(self, name: str, least: int = 1) -> int:
+        value = self.members.get(name)
+        if type(value) is not int or not least <= value <= MAX_LENGTH:
+            raise ValueError(f'"{name}" is {value!r}; it needs an integer from {least} to {MAX_LENGTH}')
+        return value
+
+    def head_dim(self, name: str, dtype: Dtype) -> int:
+        size = self.size(name)
+        check_head_dim(f'"{name}"', size, dtype)
+        return size
+
+
+def read_shapes(path: Path, shape_of: Callable[[RecordLine], Shape | None]) -> list[tuple[str, Shape | None]]:
+    """The architecture and the shape of each line, each pair once."""
     found: list[tuple[str, Shape | None]] = []
     cut = []
-    for number, line in enumerate(_lines(read_text(path, MAX_FILE_BYTES, "a record of specs")), 1):
+    for number, text in enumerate(_lines(read_text(path, MAX_FILE_BYTES, "a record of specs")), 1):
         with errors_at(f"{path}, line {number}"):
-            values, was_cut = _split(line)
-            found += map(_parse, values)
+            values, was_cut = _split(text)
+            found += [(line.arch, shape_of(line)) for line in map(RecordLine, values)]
         if was_cut:
             cut.append(number)
     for number in cut:
@@ -146,88 +156,3 @@ def _is_cut(text: str) -> bool:
         syntax = _STRING.sub("", text)
         return syntax.count("{") > syntax.count("}")
     return text.startswith("{") and all(_OPENING.startswith("{" + start) for start in text.split("{"))
-
-
-def _parse(line: Any) -> tuple[str, Shape | None]:
-    if not isinstance(line, dict):
-        raise ValueError("not a JSON object")
-    if line.get("format") != FORMAT or line["format"] is True:
-        raise ValueError(f'"format" is {line.get("format")!r}; this release reads format {FORMAT}')
-    arch, kernel = line.get("arch"), line.get("kernel")
-    if not isinstance(arch, str):
-        raise ValueError(f'"arch" is {arch!r}; it needs a name such as "sm_90a"')
-    if kernel in HELPER_KERNELS:
-        return arch, None
-    if kernel in ("mla", "mla_hopper"):
-        return arch, _mla_shape(line)
-    if kernel in ("project", "project_hopper"):
-        return arch, _projection_shape(line)
-    if kernel not in ("paged_decode", "prefill", "prefill_hopper"):
-        raise ValueError(f'"kernel" is {kernel!r}, which this release does not have')
-
-    is_decode = kernel == "paged_decode"
-    q_dtype = _dtype(line, "dtype", HALVES if is_decode else (*HALVES, Dtype.fp8_e4m3))
-    kv_dtype = _dtype(line, "kv_dtype", (q_dtype, *QUANTIZED) if q_dtype in HALVES else (q_dtype,))
-    dims = _head_dim(line, "head_dim", kv_dtype), _head_dim(line, "v_dim", kv_dtype)
-    variant = VariantCode.from_json(line["variant"]) if "variant" in line else None
-    if variant and re.search("[\ud800-\udfff]", f"{variant.score}{variant.keep}"):
-        raise ValueError('"variant" holds half of a surrogate pair, which is not text')
-    if is_decode:
-        paging = _size(line, "block_size", least=0)
-        return arch, HeadShape(q_dtype, kv_dtype, *dims, paging, _size(line, "gqa_ratio"), variant)
-    return arch, PrefillShape(q_dtype, kv_dtype, *dims, variant)
-
-
-def _mla_shape(line: Line) -> MlaShape:
-    names = list(GroupScales.__members__)
-    if line.get("group_scales") not in names:
-        raise ValueError(f'"group_scales" is {line.get("group_scales")!r}; it needs {listed(names)}')
-    scales, q_dtype = GroupScales[line["group_scales"]], _dtype(line, "dtype", HALVES)
-    kv_dtype = _dtype(line, "kv_dtype", (q_dtype, *QUANTIZED))
-    latent_dim, rope_dim = _head_dim(line, "latent_dim", kv_dtype), _size(line, "rope_dim", least=0)
-    rope_dtypes = (Dtype.bf16,) if scales else (q_dtype, *QUANTIZED) if rope_dim else (kv_dtype,)
-    rope_dtype = _dtype(line, "rope_dtype", rope_dtypes)
-    check_rope_dim('"rope_dim"', rope_dim, rope_dtype)
-    shape = MlaShape(q_dtype, kv_dtype, rope_dtype, latent_dim, rope_dim, _size(line, "v_dim"), scales)
-    if scales and not packed_format(shape):
-        raise ValueError(
-            f'"group_scales" is {scales.name!r}, but no packed row has those with {latent_dim} latent channels '
-            f"of {kv_dtype}, {rope_dim} rope channels and values of {shape.v_dim}"
-        )
-    if not scales and shape.v_dim != latent_dim:
-        raise ValueError(f'"v_dim" is {shape.v_dim}; it needs to equal "latent_dim", {latent_dim}')
-    return shape
-
-
-def _projection_shape(line: Line) -> ProjectionShape:
-    dtype = _dtype(line, "dtype", tuple(dict.fromkeys(shape.dtype for shape in WEIGHT_FORMATS.values())))
-    has_exponents = line.get("has_exponents")
-    if type(has_exponents) is not bool or ProjectionShape(dtype, has_exponents) not in WEIGHT_FORMATS.values():
-        raise ValueError(f'"has_exponents" is {has_exponents!r}; it needs false, or true with a "dtype" of fp8_e4m3')
-    nope_dim, rope_dim = (_size(line, name, least=0) for name in ("nope_dim", "rope_dim"))
-    if (nope_dim or rope_dim) and not (nope_dim in NOPE_DIMS and rope_dim in ROPE_DIMS):
-        raise ValueError(
-            f'"nope_dim" and "rope_dim" are {nope_dim} and {rope_dim}; '
-            f"they need {listed(NOPE_DIMS)} and {listed(ROPE_DIMS)}, or both 0"
-        )
-    return ProjectionShape(dtype, has_exponents, nope_dim, rope_dim)
-
-
-def _dtype(line: Line, name: str, choices: tuple[Dtype, ...]) -> Dtype:
-    found = find_dtype(line.get(name))
-    if found is None or found not in choices:
-        raise ValueError(f'"{name}" is {line.get(name)!r}; it needs {listed(choices)}')
-    return found
-
-
-def _size(line: Line, name: str, least: int = 1) -> int:
-    value = line.get(name)
-    if type(value) is not int or not least <= value < 2**30:
-        raise ValueError(f'"{name}" is {value!r}; it needs an integer from {least} to {2**30 - 1}')
-    return value
-
-
-def _head_dim(line: Line, name: str, dtype: Dtype) -> int:
-    size = _size(line, name)
-    check_head_dim(f'"{name}"', size, dtype)
-    return size

@@ -8,13 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from rtc_attn.jit.spec import Spec, variant_in
-from rtc_attn.jit.structs import declare, declare_constants
-from rtc_attn.launch import projection_params, prolog_params, row_params
-from rtc_attn.ops.attention import params
-from rtc_attn.ops.block_attention import params as block_params
-from rtc_attn.ops.mla import params as mla_params
-from rtc_attn.runtime.variant_header import variant_header
+from rtc_attn.jit.spec import Spec
+from rtc_attn.jit.structs import declare, declare_constants, declared_in, with_dependencies
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package when it is installed from a wheel, and beside it in a checkout.
@@ -35,10 +30,14 @@ def _header(*declarations: str) -> str:
 
 @functools.cache
 def _params_header() -> str:
-    modules = (params, row_params, mla_params, projection_params, prolog_params, block_params)
-    structs = (declare(struct) for module in modules for struct in module.DECLARED)
-    constants = params.CONSTANTS | row_params.CONSTANTS | mla_params.CONSTANTS | prolog_params.CONSTANTS
-    return _header(*structs, declare_constants(constants))
+    from rtc_attn.catalog import all_modules
+
+    modules = all_modules()
+    kinds = [x for module in modules for x in declared_in(module)]
+    constants = {k: v for module in modules for k, v in vars(module).get("KERNEL_CONSTANTS", {}).items()}
+    text = _header(*map(declare, with_dependencies(kinds)), declare_constants(constants))
+    # The kernels still have the structs' earlier names.
+    return re.sub(r"\b(Batch|ColumnMask|(?:Hopper)?(?:Prefill|Mla|Projection)|Tokens|Rotation|AppendSide|Grouping|Rounding|Phase|BlockRope)Params\b", r"\1", text)  # noqa: E501  # fmt: skip
 
 
 @functools.cache
@@ -59,13 +58,12 @@ def _read(name: str) -> str:
 
 
 def source_of(spec: Spec) -> Source:
-    target, variant = spec.target, variant_in(spec)
+    target, own = spec.target, spec.headers()
     features = declare_constants({"kNativeE4m3": target.native_e4m3, "kDependentLaunch": target.dependent_launch})
     generated: dict[str, Callable[[], str]] = {
         "generated/params.cuh": _params_header,
         "generated/target.cuh": lambda: _header(f"#define RTC_AMD {target.is_amd:d}", features),
         "generated/wgmma.cuh": _wgmma_header,
-        "generated/variant.cuh": lambda: variant_header(variant),
         "generated/spec.cuh": lambda: _header(declare_constants({**spec.constants()})),
     }
     main = f"kernels/{spec.kernel}.cu"
@@ -74,6 +72,6 @@ def source_of(spec: Spec) -> Source:
     while pending:
         name = pending.pop()
         if name not in files:
-            files[name] = generated[name]() if name in generated else _read(name)
+            files[name] = generated[name]() if name in generated else own.get(name) or _read(name)
             pending += _INCLUDE.findall(files[name])
     return Source(f"{spec.kernel}.cu", files.pop(main), dict(sorted(files.items())))

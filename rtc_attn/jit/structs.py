@@ -7,11 +7,13 @@ import functools
 import struct
 import sys
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
+from types import ModuleType
 from typing import Annotated, Any
 
-from rtc_attn.core.views import Address
+from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.views import Address, View
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,49 @@ I32 = Annotated[int, Scalar("i32", "i")]
 U32 = Annotated[int, Scalar("u32", "I")]
 I64 = Annotated[int, Scalar("i64", "q")]
 F32 = Annotated[float, Scalar("float", "f")]
+F64 = Annotated[float, Scalar("double", "d")]
 Pointer = Annotated[Address | None, Scalar("char*", "Q")]
 
+# An integer that changes from call to call. It is filled in at each launch, as a pointer is.
+RUNTIME_SCALAR = "runtime_scalar"
+RuntimeScalar = Annotated[Address | None, Scalar("i64", "q")]
+
 MAP_BYTES = 128
+
+
+class Struct:
+    """Marks a frozen dataclass whose fields have the types above, or are enums, structs or arrays of those."""
+
+
+@dataclass(frozen=True)
+class Tensor(Struct):
+    data: Pointer = None
+    stride: Annotated[tuple[I64, ...], 4] = (0, 0, 0, 0)  # in bytes
+    dtype: Dtype = Dtype.fp32
+    value: F32 = 1.0  # stands for every element when there is no data
+
+
+ABSENT = Tensor()
+
+
+def tensor(x: View | float | None) -> Tensor:
+    if isinstance(x, View):
+        return Tensor(x.address, x.strides + (0,) * (4 - x.ndim), x.dtype)
+    return Tensor() if x is None else Tensor(value=x)
+
+
+@dataclass(frozen=True)
+class Divisor(Struct):
+    """x // value is x * multiplier >> shift, for x below 2^31."""
+
+    value: U32
+    multiplier: U32
+    shift: U32
+
+
+def divisor(value: int) -> Divisor:
+    shift = 31 + (value - 1).bit_length()
+    return Divisor(value, -(-(1 << shift) // value), shift)
 
 
 @dataclass(frozen=True)
@@ -44,6 +86,15 @@ class TensorMap:
 
 
 Map = Annotated[TensorMap | None, Scalar("TensorMap", "M")]
+
+
+def tensor_map(view: View, *box: int) -> TensorMap:
+    """For boxes of 128 bytes of the last axis, by `box` along the two before it, innermost first."""
+    itemsize = view.dtype.itemsize
+    strides = tuple(stride if size > 1 else 16 for size, stride in zip(view.shape, view.strides, strict=True))
+    if max(strides) >= 2**40:
+        raise ValueError(f"{view.name} has a stride of {max(strides)} bytes; on Hopper the limit is {2**40 - 16}")
+    return TensorMap(view.address, itemsize, view.shape[::-1], strides[2::-1], (128 // itemsize, *box, 1))
 
 
 @dataclass(frozen=True)
@@ -119,6 +170,20 @@ def pack(params: Any) -> tuple[bytes, list[tuple[int, Address | TensorMap]]]:
         for code, value in zip(_format(cls).replace("0Q", ""), values, strict=True)
     )
     return _struct(cls).pack(*numbers), blanks
+
+
+def declared_in(module: ModuleType) -> list[type]:
+    """The structs and the enums that a module defines."""
+    classes = (x for x in vars(module).values() if isinstance(x, type) and x.__module__ == module.__name__)
+    return [cls for cls in classes if cls is not Struct and issubclass(cls, (Struct, enum.IntEnum, TensorMap))]
+
+
+def with_dependencies(classes: Iterable[type]) -> list[type]:
+    """Each after the structs that its fields hold."""
+    found = {cls: None for cls in classes if not issubclass(cls, Struct)}
+    for cls in [cls for cls in classes if cls not in found]:
+        found |= dict.fromkeys([*with_dependencies([f.kind for f in _fields(cls) if isinstance(f.kind, type)]), cls])
+    return list(found)
 
 
 def declare(cls: type) -> str:

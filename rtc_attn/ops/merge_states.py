@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+import enum
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic
 
-from rtc_attn.core.arguments import Arguments, check_limit, check_shape
+import numpy as np
+
+from rtc_attn.core.arguments import Arguments, check_shape
 from rtc_attn.core.dtypes import Dtype
-from rtc_attn.core.views import View
-from rtc_attn.ops.attention import reference as attention
-from rtc_attn.ops.attention.problem import LseForm, MergeStates
-from rtc_attn.ops.convert import launch_merge_states
+from rtc_attn.core.limits import check_limit
+from rtc_attn.core.numerics import Array, to_real, to_stored
+from rtc_attn.core.views import A, View
+from rtc_attn.jit.program import Program
+from rtc_attn.jit.spec import HelperKernel
+from rtc_attn.jit.structs import I32, I64, Struct, Tensor
+from rtc_attn.ops.convert import RowGrid, convert_into, row_grids
 from rtc_attn.runtime.operation import Operation
+
+MAX_MERGED_ARRAYS = 8
 
 
 def merge_states(outs: Any, lses: Any) -> tuple[Any, Any]:
@@ -38,8 +47,28 @@ def _merge(outs: Any, lses: Any, part_form: LseForm, lse_form: LseForm) -> tuple
         is_sequence = isinstance(given, list | tuple)
         arrays |= {f"{name}[{n}]": part for n, part in enumerate(given)} if is_sequence else {name: given}
         counts.append(len(given) if is_sequence else None)
-    results = _OPERATION(arrays, {"counts": tuple(counts), "forms": (int(part_form), int(lse_form))})
+    results = MERGE_STATES(arrays, {"counts": tuple(counts), "forms": (int(part_form), int(lse_form))})
     return results["out"], results["lse"]
+
+
+class LseForm(enum.IntEnum):
+    """What an array of softmax statistics holds for each row."""
+
+    natural = 0  # the natural log of the softmax's denominator
+    bare = 1  # as FlashMLA gives it: the same without the sink, and +inf for a row that sees no key
+    max_and_sum = 2  # the denominator itself, along one more axis: a reference logit, and the sum of weights beside it
+
+
+@dataclass(frozen=True)
+class MergeStates(Generic[A]):
+    """Each of `outs` is a stack [N, ..., D], and each of `lses` is [N, ...]."""
+
+    outs: tuple[A, ...]
+    lses: tuple[A, ...]
+    out: A
+    lse: A
+    part_form: LseForm = LseForm.natural  # of `lses`
+    lse_form: LseForm = LseForm.natural
 
 
 def _check(args: Arguments, counts: tuple[int | None, int | None], forms: tuple[int, int]) -> MergeStates[View]:
@@ -78,4 +107,97 @@ def _check(args: Arguments, counts: tuple[int | None, int | None], forms: tuple[
     return MergeStates(tuple(outs), tuple(lses), out, lse, part_form, lse_form)
 
 
-_OPERATION = Operation(_check, launch_merge_states, attention.merge_states)
+MERGE_STATES_KERNEL = HelperKernel("attention/merge_states.cu")
+
+
+@dataclass(frozen=True)
+class MergeStatesParams(Struct):
+    grid: RowGrid
+    out: Tensor
+    lse: Tensor
+    outs: Annotated[tuple[Tensor, ...], MAX_MERGED_ARRAYS]
+    lses: Annotated[tuple[Tensor, ...], MAX_MERGED_ARRAYS]
+    part_form: LseForm  # of `lses`
+    lse_form: LseForm
+    count: I32
+    stacked: I32  # all states are layers of the first array
+    out_layer_stride: I64
+    lse_layer_stride: I64
+
+
+def launch_merge_states(program: Program, problem: MergeStates[View]) -> None:
+    outs, lses = problem.outs, problem.lses
+    if len(outs) > MAX_MERGED_ARRAYS:
+        outs, lses = (_stacked(program, outs),), (_stacked(program, lses),)
+    stacked = len(outs) == 1
+    count = outs[0].shape[0] if stacked else len(outs)
+
+    def per_channel(lse: View) -> View:
+        """With a last axis of 1, in place of a denominator's two values."""
+        rank = problem.out.ndim - 1
+        return lse.relaid((*lse.shape[:rank], 1), (*lse.strides[:rank], 0))
+
+    arrays = [out.layer(0) for out in outs] + [per_channel(lse.layer(0)) for lse in lses]
+    padding = (Tensor(),) * (MAX_MERGED_ARRAYS - len(outs))
+    for warps, grid, (out, lse, *parts) in row_grids(problem.out, per_channel(problem.lse), *arrays, keep_last=True):
+        merge = MergeStatesParams(
+            grid=grid,
+            out=out,
+            lse=lse,
+            outs=(*parts[: len(outs)], *padding),
+            lses=(*parts[len(outs) :], *padding),
+            part_form=problem.part_form,
+            lse_form=problem.lse_form,
+            count=count,
+            stacked=stacked,
+            out_layer_stride=outs[0].strides[0],
+            lse_layer_stride=lses[0].strides[0],
+        )
+        program.launch(MERGE_STATES_KERNEL, warps, merge)
+
+
+def _stacked(program: Program, arrays: tuple[View, ...]) -> View:
+    stack = program.scratch(arrays[0].dtype, len(arrays), *arrays[0].shape[1:])
+    for index, array in enumerate(arrays):
+        convert_into(program, array.layer(0), stack.layer(index))
+    return stack
+
+
+def softmax(logits: Array, counts: Array | float = 1.0) -> tuple[Array, Array]:
+    """The weights along the last axis, where each logit stands for `counts` keys, and the denominator.
+
+    That is the largest logit and the sum of the weights beside it, along a last axis. A row of -inf gives zeros.
+    """
+    top = np.max(logits, axis=-1, keepdims=True, initial=-np.inf)
+    weights = counts * np.exp(logits - np.where(np.isneginf(top), 0, top))
+    total = weights.sum(axis=-1, keepdims=True)
+    return weights / np.where(total == 0, 1, total), np.concatenate([top, total], axis=-1)
+
+
+def in_form(denominators: Array, form: LseForm) -> Array:
+    if form is LseForm.max_and_sum:
+        return denominators
+    top, total = denominators[..., 0], denominators[..., 1]
+    return np.where((total == 0) & (form is LseForm.bare), np.inf, top + np.log(total))
+
+
+def of_one_key(logits: Array) -> Array:
+    """The denominators of softmaxes over one logit each."""
+    return np.stack([logits, ~np.isneginf(logits)], axis=-1)
+
+
+def merge_stacked(outs: Array, denominators: Array) -> tuple[Array, Array]:
+    """Merge states that are stacked on axis 0."""
+    tops, totals = denominators[..., 0], denominators[..., 1]
+    weights, merged = softmax(np.moveaxis(tops, 0, -1), np.moveaxis(totals, 0, -1))
+    return np.einsum("...n,n...d->...d", weights, np.where(totals[..., None] == 0, 0, outs)), merged
+
+
+def reference_merge_states(problem: MergeStates[Array]) -> None:
+    outs, parts = (to_real(np.concatenate(arrays)) for arrays in (problem.outs, problem.lses))
+    out, denominators = merge_stacked(outs, parts if problem.part_form is LseForm.max_and_sum else of_one_key(parts))
+    problem.out[...] = to_stored(out, problem.out.dtype)
+    problem.lse[...] = in_form(denominators, problem.lse_form)
+
+
+MERGE_STATES = Operation(_check, launch_merge_states, reference_merge_states)

@@ -2,52 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
 from rtc_attn.core.arguments import Arguments, check_dtype, check_flag, check_integer, check_shape
-from rtc_attn.core.dtypes import HALVES, INDICES, QUANTIZED, Dtype
-from rtc_attn.core.targets import TARGETS
-from rtc_attn.core.views import View
-from rtc_attn.jit.program import Chip
-from rtc_attn.jit.spec import HeadShape, check_head_dim, packed_shapes
-from rtc_attn.launch import decode_schedule
-from rtc_attn.ops.attention import decode
-from rtc_attn.ops.attention.batch import check_batch
-from rtc_attn.ops.attention.decode_config import ceil_div
-from rtc_attn.ops.attention.problem import PlanDecode
-from rtc_attn.ops.attention.split_kv import launch_plan
-from rtc_attn.ops.mla.config import MAX_ROPE_DIM, MlaShape
-from rtc_attn.ops.mla.schedule import mla_spec, shares_for
-from rtc_attn.reference import sequences
+from rtc_attn.core.dtypes import FLOAT16S, INDICES, QUANTIZED, Dtype
+from rtc_attn.core.limits import ceil_div, check_head_dim
+from rtc_attn.core.numerics import Array
+from rtc_attn.core.targets import TARGETS, Chip
+from rtc_attn.core.views import A, View
+from rtc_attn.jit.program import Program
+from rtc_attn.jit.spec import HelperKernel
+from rtc_attn.jit.structs import I32, Struct
+from rtc_attn.ops.attention.batch import check_batch, check_lengths, live_sequences
+from rtc_attn.ops.attention.decode import decode_partitioning
+from rtc_attn.ops.attention.decode_config import DecodeShape, decode_spec
+from rtc_attn.ops.attention.params import BatchParams, batch_params
+from rtc_attn.ops.attention.plan import DecodePlan
+from rtc_attn.ops.attention.problem import Batch
+from rtc_attn.ops.attention.split_kv import Schedule, Shares, equal_cost_schedule
+from rtc_attn.ops.mla.config import MAX_ROPE_DIM, MlaShape, mla_spec, packed_shapes
+from rtc_attn.ops.mla.schedule import mla_partitioning
 from rtc_attn.runtime.host import Host
-from rtc_attn.runtime.inputs import capture_beside, lists_last
+from rtc_attn.runtime.inputs import capture_id_of, lists_last
 from rtc_attn.runtime.operation import Operation, hashable
 
 _CPU_PLANS_FOR = Chip(TARGETS["sm_90a"], 132)  # an H100
-
-
-class DecodePlan:
-    """How a decode step divides its keys over the GPU. Only `plan_decode` makes one."""
-
-    def __init__(self, cuts: Any, capture: int | None = None) -> None:
-        self._cuts = cuts
-        self._capture = capture  # that made it. Until that graph has run, it holds junk for anyone else
-        # A plan made from CPU lengths is no use to a kernel, and as a hint it may be dropped.
-        self._device_cuts = None if isinstance(cuts, np.ndarray) or getattr(cuts, "is_cpu", False) else cuts
-
-    def __repr__(self) -> str:
-        return f"DecodePlan(parts={self._cuts.shape[0] - 1})"
-
-
-def cuts_of(plan: object) -> Any:
-    if not isinstance(plan, DecodePlan):
-        raise TypeError(f"plan is a {type(plan).__name__}; it needs what plan_decode returns")
-    if plan._capture is not None and plan._capture != capture_beside(plan._cuts):
-        return None
-    return plan._device_cuts
 
 
 def plan_decode(
@@ -86,12 +70,24 @@ def plan_decode(
         "chunk": chunk,
     }
     given = {"seq_lens": seq_lens, "kv_starts": kv_starts, "out": out and out._cuts}
-    cuts = _OPERATION(lists_last(given), options)["out"]
+    cuts = PLAN_DECODE(lists_last(given), options)["out"]
     if out is None:
-        return DecodePlan(cuts, capture_beside(cuts))
-    if out._capture is not None and capture_beside(cuts) is None:
+        return DecodePlan(cuts, capture_id_of(cuts))
+    if out._capture is not None and capture_id_of(cuts) is None:
         out._capture = None
     return out
+
+
+@dataclass(frozen=True)
+class PlanDecode(Generic[A]):
+    batch: Batch[A]
+    # By the number of sequences. A check that looked at it would tie a graph of torch.compile to one batch size.
+    shares_for: Callable[[int], Shares]
+    cuts: A  # [shares.room + 1, 2]
+
+    @property
+    def shares(self) -> Shares:
+        return self.shares_for(self.batch.sequences)
 
 
 def _check(
@@ -105,15 +101,15 @@ def _check(
     chip, gqa_ratio = args.chip or _CPU_PLANS_FOR, heads // kv_heads
 
     if check_flag("mla", is_mla):
-        latent_spec = mla_spec(chip, _mla_shape(args, kv_dtype, head_dim, v_dim), q_len * gqa_ratio)
+        latent_spec = mla_spec(chip.target, _mla_shape(args, kv_dtype, head_dim, v_dim), q_len * gqa_ratio)
         columns = kv_heads * ceil_div(q_len * gqa_ratio, latent_spec.rows)
-        shares = partial(shares_for, chip, latent_spec, columns, rows=q_len * heads)
+        shares = partial(mla_partitioning, chip, latent_spec, columns, rows=q_len * heads)
     else:
         dtype = _cache_dtype(args, kv_dtype)
         check_head_dim("head_dim", head_dim, dtype)
         check_head_dim("v_dim", v_dim, dtype)
-        spec = decode.decode_spec(chip, HeadShape(Dtype.bf16, dtype, head_dim, v_dim, 1, gqa_ratio), q_len)
-        shares = partial(decode_schedule.shares_for, chip, spec, kv_heads * decode.row_tiles(spec, q_len))
+        spec = decode_spec(chip.target, DecodeShape(Dtype.bf16, dtype, head_dim, v_dim, 1, gqa_ratio), q_len)
+        shares = partial(decode_partitioning, chip, spec, kv_heads * spec.row_tiles(q_len))
 
     shape = (shares(1).room + 1, 2)
     cuts = args.optional("out", [Dtype.int32]) or args.result("out", Dtype.int32, shape)
@@ -122,7 +118,7 @@ def _check(
 
 
 def _cache_dtype(args: Arguments, kv_dtype: object) -> Dtype:
-    return check_dtype("kv_dtype", kv_dtype, (*(HALVES if args.chip else args.floats), *QUANTIZED))
+    return check_dtype("kv_dtype", kv_dtype, (*(FLOAT16S if args.chip else args.floats), *QUANTIZED))
 
 
 def _mla_shape(args: Arguments, kv_dtype: object, head_dim: int, v_dim: int) -> MlaShape:
@@ -143,7 +139,38 @@ def _mla_shape(args: Arguments, kv_dtype: object, head_dim: int, v_dim: int) -> 
 
 
 def _check_indices(problem: PlanDecode[View], host: Host) -> None:
-    sequences.check_lengths(host(problem.batch))
+    check_lengths(host(problem.batch))
 
 
-_OPERATION = Operation(_check, launch_plan, sequences.plan_decode, _check_indices)
+PLAN_DECODE_KERNEL = HelperKernel("attention/plan_decode.cu")
+
+
+@dataclass(frozen=True)
+class PlanParams(Struct):
+    batch: BatchParams
+    schedule: Schedule
+    room: I32  # for parts; the cuts after the last part's repeat it
+    tile_keys: I32
+
+
+def _launch(program: Program, problem: PlanDecode[View]) -> None:
+    shares = problem.shares
+    schedule = equal_cost_schedule(shares, problem.cuts)
+    plan = PlanParams(batch_params(problem.batch), schedule, shares.room, shares.tile_keys)
+    program.launch(PLAN_DECODE_KERNEL, shares.room + 1, plan)
+
+
+def _reference(problem: PlanDecode[Array]) -> None:
+    """Cut the tiles of all sequences, laid end to end, into parts of equal cost."""
+    shares = problem.shares
+    tiles = [-(-len(sequence.keys) // shares.tile_keys) for sequence in live_sequences(problem.batch)]
+    costs = np.array([*tiles, 0]) + shares.task_cost
+    starts = np.cumsum([0, *costs[:-1]])
+    total, parts = int(starts[-1]), shares.useful_parts(len(tiles), sum(tiles))
+    spent = np.minimum(np.arange(len(problem.cuts)) * total // parts, total)
+    tasks = np.searchsorted(starts, spent, side="right") - 1
+    into = spent - starts[tasks]
+    problem.cuts[:, 0], problem.cuts[:, 1] = tasks, into - into * shares.task_cost // costs[tasks]
+
+
+PLAN_DECODE = Operation(_check, _launch, _reference, _check_indices)

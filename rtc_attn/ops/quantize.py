@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from rtc_attn.core import numerics as numbers
 from rtc_attn.core.arguments import Arguments, check_broadcast, check_dtype, check_integer
 from rtc_attn.core.dtypes import QUANTIZED, Dtype
 from rtc_attn.core.views import View
-from rtc_attn.ops.attention.problem import Convert
-from rtc_attn.ops.convert import launch_convert
+from rtc_attn.ops.convert import Convert, launch_convert, reference_convert
+from rtc_attn.ops.operands import check_out, check_stored
 from rtc_attn.runtime.operation import Operation, hashable
 
 
@@ -25,7 +24,7 @@ def quantize(
         axis: the axes along which values share a found scale, which keeps them with size 1. The default is all.
             For a cache [pages, block_size, Hk, D], -1 gives per-token scales and (0, 1, 3) per-head ones.
     """
-    results = _QUANTIZE({"x": x, "scale": scale}, {"dtype": dtype, "axis": hashable(axis)})
+    results = QUANTIZE({"x": x, "scale": scale}, {"dtype": dtype, "axis": hashable(axis)})
     return results["out"], results["scale"]
 
 
@@ -39,7 +38,7 @@ def dequantize(
         scale: a number, or fp32 that broadcasts to x.
         kv_format: what the bytes of a uint8 x mean.
     """
-    return _DEQUANTIZE({"x": x, "scale": scale, "out": out}, {"kv_format": kv_format, "out_dtype": out_dtype})["out"]
+    return DEQUANTIZE({"x": x, "scale": scale, "out": out}, {"kv_format": kv_format, "out_dtype": out_dtype})["out"]
 
 
 def _check_quantize(args: Arguments, dtype: object, axis: object) -> Convert[View]:
@@ -60,8 +59,8 @@ def _check_quantize(args: Arguments, dtype: object, axis: object) -> Convert[Vie
 
 
 def _check_dequantize(args: Arguments, kv_format: object, out_dtype: object) -> Convert[View]:
-    x = args.stored("x", kv_format)
-    result = args.out(x.shape, args.floats, out_dtype, Dtype.fp32)
+    x = check_stored(args, "x", kv_format)
+    result = check_out(args, x.shape, args.floats, out_dtype, Dtype.fp32)
     return Convert(x, result, _stretched(args.scale("scale"), x), divides=False)
 
 
@@ -69,5 +68,5 @@ def _stretched(scale: View | float | None, x: View) -> View | float | None:
     return check_broadcast(scale, x.shape) if isinstance(scale, View) else scale
 
 
-_QUANTIZE = Operation(_check_quantize, launch_convert, numbers.convert)
-_DEQUANTIZE = Operation(_check_dequantize, launch_convert, numbers.convert)
+QUANTIZE = Operation(_check_quantize, launch_convert, reference_convert)
+DEQUANTIZE = Operation(_check_dequantize, launch_convert, reference_convert)

@@ -2,18 +2,36 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import numpy as np
 
 from rtc_attn.core.arguments import Arguments, check_broadcast, check_flag, check_shape
-from rtc_attn.core.dtypes import FP8, INDICES
-from rtc_attn.core.views import View
-from rtc_attn.launch.tokens import launch_apply_rope
-from rtc_attn.ops.attention.problem import MAX_LENGTH, ApplyRope
-from rtc_attn.ops.varlen import check_rotation, tokens_of, with_token_axis
-from rtc_attn.reference import rope
-from rtc_attn.reference.tokens import check_tokens
+from rtc_attn.core.dtypes import FLOAT16S, FLOATS, FP8, INDICES
+from rtc_attn.core.limits import MAX_LENGTH, MAX_THREADS, ceil_div, round_up
+from rtc_attn.core.numerics import Array, to_real, to_stored
+from rtc_attn.core.views import A, View
+from rtc_attn.jit.program import Program
+from rtc_attn.jit.spec import HelperKernel
+from rtc_attn.jit.structs import I32, I64, U32, Struct, Tensor, tensor
+from rtc_attn.ops.operands import check_out
+from rtc_attn.ops.varlen import (
+    Tokens,
+    TokensParams,
+    check_tokens,
+    flattened,
+    locate_tokens,
+    tokens_of,
+    tokens_params,
+    with_token_axis,
+)
 from rtc_attn.runtime.host import Host
 from rtc_attn.runtime.operation import Operation
+
+SHARE_HEADS = 4  # that a rotating thread takes: they share its cosines and sines, and their loads overlap
+
+KERNEL_CONSTANTS = {"kShareHeads": SHARE_HEADS}
 
 
 def apply_rope(
@@ -42,7 +60,24 @@ def apply_rope(
         out: like x. It may be x itself, but must not overlap it otherwise.
     """
     arrays = {"x": x, "cos": cos, "sin": sin, "positions": positions, "starts": starts, "cu_seqlens": cu_seqlens}
-    return _OPERATION(arrays | {"out": out}, {"interleaved": interleaved})["out"]
+    return APPLY_ROPE(arrays | {"out": out}, {"interleaved": interleaved})["out"]
+
+
+@dataclass(frozen=True)
+class Rotation(Generic[A]):
+    cos: A  # [positions, pairs]
+    sin: A
+    interleaved: bool  # pair m is the channels (2m, 2m + 1), and not (m, m + pairs)
+
+
+@dataclass(frozen=True)
+class ApplyRope(Generic[A]):
+    x: A  # [rows, columns, H, D]
+    out: A
+    tokens: Tokens[A]
+    rotation: Rotation[A]
+    positions: A | None  # [rows, columns]
+    starts: A | None  # [B]: without `positions`, that of each sequence's first token, if not 0
 
 
 def _check(args: Arguments, interleaved: object) -> ApplyRope[View]:
@@ -64,15 +99,127 @@ def _check(args: Arguments, interleaved: object) -> ApplyRope[View]:
         positions = positions.with_axis(1) if x.ndim == 3 else positions
     if starts:
         check_shape(starts, (tokens.sequences,), f"to match {(tokens.cu_seqlens or x).name}")
-    out = args.out(x.shape, [x.dtype], None, x.dtype)
+    out = check_out(args, x.shape, [x.dtype], None, x.dtype)
     return ApplyRope(with_token_axis(x), with_token_axis(out), tokens, rotation, positions, starts)
+
+
+def check_rotation(args: Arguments, cos_name: str, sin_name: str, interleaved: bool, x: View) -> Rotation[View]:
+    cos, sin = (args.array(name, (*FLOATS, *FP8), "[positions, R / 2]") for name in (cos_name, sin_name))
+    if not 0 < 2 * cos.shape[1] <= x.shape[-1]:
+        raise ValueError(
+            f"{cos.name} has the shape {list(cos.shape)}; it needs [positions, R / 2] "
+            f"with R above 0 and at most the head size of {x.name}, {x.shape[-1]}"
+        )
+    return Rotation(cos, check_shape(sin, cos.shape, f"to match {cos.name}"), interleaved)
 
 
 def _check_indices(problem: ApplyRope[View], host: Host) -> None:
     tokens = host(problem.tokens)
     check_tokens(tokens, "cu_seqlens")
-    positions = rope.find_positions(tokens, host(problem.positions), host(problem.starts))
-    rope.check_positions(tokens, positions, "cos", problem.rotation.cos.shape[0])
+    positions = find_positions(tokens, host(problem.positions), host(problem.starts))
+    check_positions(tokens, positions, "cos", problem.rotation.cos.shape[0])
 
 
-_OPERATION = Operation(_check, launch_apply_rope, rope.apply_rope, _check_indices)
+def check_positions(tokens: Tokens[Array], positions: Array, table: str, rows: int) -> None:
+    for token in np.flatnonzero((positions < 0) | (positions >= np.int64(rows)))[:1]:
+        sequence, index = (where[token] for where in locate_tokens(tokens))
+        raise ValueError(
+            f"token {index} of sequence {sequence} has the position {positions[token]}; "
+            f"it needs one of the {rows} rows of {table}"
+        )
+
+
+APPLY_ROPE_KERNEL = HelperKernel("elementwise/apply_rope.cu")
+
+
+@dataclass(frozen=True)
+class RotationParams(Struct):
+    cos: Tensor  # [position, pair]
+    sin: Tensor
+    positions: I64
+    pairs: U32  # 0 makes a plain copy
+    interleaved: I32
+    half: U32  # where the second half of the rotated channels starts; no interleaved pair lies across it
+
+
+NO_ROTATION = RotationParams(Tensor(), Tensor(), 0, 0, False, 0)
+
+
+@dataclass(frozen=True)
+class RotatedCopy(Struct):
+    source: Tensor  # [row, column, head, channel]
+    result: Tensor
+    tokens: TokensParams
+    rotation: RotationParams
+    heads: U32
+    width: U32
+    octets: U32  # threads along a head
+    threads: U32
+    is_dense: I32  # both arrays are 16-bit, and every quad of channels is whole and aligned
+
+
+@dataclass(frozen=True)
+class ApplyRopeParams(Struct):
+    copy: RotatedCopy
+    positions: Tensor  # [row, column]
+    starts: Tensor
+
+
+def _launch(program: Program, problem: ApplyRope[View]) -> None:
+    copy = rotated_copy(problem.x, problem.out, problem.tokens, problem.rotation)
+    rope = ApplyRopeParams(copy, tensor(problem.positions), tensor(problem.starts))
+    program.launch(APPLY_ROPE_KERNEL, program.warps_for(copy.threads), rope)
+
+
+def rotated_copy(source: View, result: View, tokens: Tokens[View], rotation: Rotation[View] | None) -> RotatedCopy:
+    rows, columns, heads, width = source.shape
+    turn = _rotation_params(rotation) if rotation else NO_ROTATION
+    octets = ceil_div(turn.half, 4) + ceil_div(width - 2 * turn.pairs, 8)
+    threads = rows * columns * ceil_div(heads, SHARE_HEADS) * octets
+    if threads > MAX_THREADS:
+        raise ValueError(f"{source.name} is too large: it would need {threads} threads, and the limit is {MAX_THREADS}")
+    has_whole_quads = source.dtype in FLOAT16S and width % 8 == 0 and turn.pairs % 4 == 0
+    is_dense = has_whole_quads and source.has_vector_rows and result.has_vector_rows
+    return RotatedCopy(
+        tensor(source), tensor(result), tokens_params(tokens), turn, heads, width, octets, threads, is_dense
+    )
+
+
+def _rotation_params(rotation: Rotation[View]) -> RotationParams:
+    positions, pairs = rotation.cos.shape
+    half = round_up(pairs, 2) if rotation.interleaved else pairs
+    return RotationParams(tensor(rotation.cos), tensor(rotation.sin), positions, pairs, rotation.interleaved, half)
+
+
+def _reference(problem: ApplyRope[Array]) -> None:
+    positions = find_positions(problem.tokens, problem.positions, problem.starts)
+    problem.out[...] = rotated(problem.x, problem.rotation, positions)
+
+
+def count_positions(tokens: Tokens[Array], starts: Array | None, advances: bool = True) -> Array:
+    sequence, index = locate_tokens(tokens)
+    return np.asarray(index * advances + (0 if starts is None else starts[sequence]))
+
+
+def find_positions(tokens: Tokens[Array], positions: Array | None, starts: Array | None) -> Array:
+    return count_positions(tokens, starts) if positions is None else flattened(positions)
+
+
+def pair_members(x: Array, pairs: int, interleaved: bool) -> tuple[Array, Array]:
+    """Views of the first and of the second channel of each rotated pair."""
+    channels = x[..., : 2 * pairs]
+    return (channels[..., ::2], channels[..., 1::2]) if interleaved else (channels[..., :pairs], channels[..., pairs:])
+
+
+def rotated(x: Array, rotation: Rotation[Array], positions: Array) -> Array:
+    """A copy of x [rows, columns, H, D], in which as many tokens are rotated as there are positions."""
+    result = flattened(x).copy()
+    halves = pair_members(result[: len(positions)], rotation.cos.shape[1], rotation.interleaved)
+    first, second = map(to_real, halves)
+    cos, sin = (to_real(table[positions, None]) for table in (rotation.cos, rotation.sin))
+    halves[0][...] = to_stored(first * cos - second * sin, x.dtype)
+    halves[1][...] = to_stored(first * sin + second * cos, x.dtype)
+    return result.reshape(x.shape)
+
+
+APPLY_ROPE = Operation(_check, _launch, _reference, _check_indices)

@@ -1,11 +1,40 @@
-"""The checks of arrays of new tokens, and of the tables that rotate them."""
+"""Which sequence each token of a batched or a packed (varlen) array belongs to."""
 
 from __future__ import annotations
 
-from rtc_attn.core.arguments import Arguments, check_limit, check_shape
-from rtc_attn.core.dtypes import FLOATS, FP8, INDICES
-from rtc_attn.core.views import View
-from rtc_attn.ops.attention.problem import Rotation, Tokens
+from dataclasses import dataclass
+from typing import Generic
+
+import numpy as np
+
+from rtc_attn.core.arguments import Arguments
+from rtc_attn.core.dtypes import INDICES
+from rtc_attn.core.limits import check_limit
+from rtc_attn.core.numerics import Array
+from rtc_attn.core.views import A, View
+from rtc_attn.jit.structs import U32, Struct, Tensor, tensor
+
+
+@dataclass(frozen=True)
+class Tokens(Generic[A]):
+    """Whose tokens the first two axes of an array hold. Row b is sequence b, or with `cu_seqlens` a row is a token."""
+
+    sequences: int
+    rows: int
+    columns: int
+    cu_seqlens: A | None = None
+
+
+@dataclass(frozen=True)
+class TokensParams(Struct):
+    cu_seqlens: Tensor
+    sequences: U32
+    rows: U32
+    columns: U32
+
+
+def tokens_params(tokens: Tokens[View]) -> TokensParams:
+    return TokensParams(tensor(tokens.cu_seqlens), tokens.sequences, tokens.rows, tokens.columns)
 
 
 def with_token_axis(x: View) -> View:
@@ -25,11 +54,36 @@ def tokens_of(args: Arguments, x: View, cu_seqlens: str) -> Tokens[View]:
     return Tokens(sequences, rows, columns, starts)
 
 
-def check_rotation(args: Arguments, cos_name: str, sin_name: str, interleaved: bool, x: View) -> Rotation[View]:
-    cos, sin = (args.array(name, (*FLOATS, *FP8), "[positions, R / 2]") for name in (cos_name, sin_name))
-    if not 0 < 2 * cos.shape[1] <= x.shape[-1]:
+def check_starts(starts: Array | None, name: str, rows: int, may_skip: bool = False) -> None:
+    """`starts` is the caller's cu_seqlens called `name`. With `may_skip`, the first need not be 0."""
+    if starts is None:
+        return
+    is_bad = (starts[1:] < starts[:-1]) | (starts[1:] > rows)
+    is_bad[:1] |= starts[0] < 0 if may_skip else starts[0] != 0
+    for index in np.flatnonzero(is_bad)[:1]:
         raise ValueError(
-            f"{cos.name} has the shape {list(cos.shape)}; it needs [positions, R / 2] "
-            f"with R above 0 and at most the head size of {x.name}, {x.shape[-1]}"
+            f"sequence {index} has the rows {starts[index]} to {starts[index + 1]}; "
+            f"{name} needs to rise from 0 to at most the {rows} tokens"
         )
-    return Rotation(cos, check_shape(sin, cos.shape, f"to match {cos.name}"), interleaved)
+
+
+def check_tokens(tokens: Tokens[Array], name: str) -> None:
+    check_starts(tokens.cu_seqlens, name, tokens.rows)
+
+
+def count_tokens(tokens: Tokens[Array]) -> Array:
+    if tokens.cu_seqlens is None:
+        return np.full(tokens.sequences, tokens.columns, np.int64)
+    return np.diff(tokens.cu_seqlens.astype(np.int64))
+
+
+def locate_tokens(tokens: Tokens[Array]) -> tuple[Array, Array]:
+    """Each token's sequence, and its index in it. Packed rows after the last sequence are left out."""
+    counts = count_tokens(tokens)
+    sequence = np.repeat(np.arange(tokens.sequences), counts)
+    return sequence, np.arange(len(sequence)) - (np.cumsum(counts) - counts)[sequence]
+
+
+def flattened(x: Array) -> Array:
+    """From [rows, columns, ...] to [tokens, ...]."""
+    return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])

@@ -13,16 +13,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rtc_attn.core.arguments import check_dtype, check_integer, check_size
-from rtc_attn.core.dtypes import EIGHT_BIT, FLOATS, HALVES, Dtype, listed
-from rtc_attn.jit.spec import check_head_dim
-from rtc_attn.ops.attention.checks import length_hint
-from rtc_attn.ops.copy_kv import copy_kv
+from rtc_attn.core.dtypes import EIGHT_BIT, FLOAT16S, FLOATS, Dtype
+from rtc_attn.core.limits import check_head_dim
+from rtc_attn.errors import listed
+from rtc_attn.ops.attention.api import paged_attention
 from rtc_attn.ops.kv_cache.append import append_kv
-from rtc_attn.ops.paged_attention import paged_attention
+from rtc_attn.ops.kv_cache.copy import copy_kv
 from rtc_attn.paged_cache.pages import Holding, Pages, Row
 from rtc_attn.runtime.arrays import view_of
 from rtc_attn.runtime.gpu import selected
-from rtc_attn.runtime.inputs import LISTS, locate
+from rtc_attn.runtime.inputs import LISTS, array_info
+from rtc_attn.runtime.operation import length_hint
 from rtc_attn.runtime.stream_order import StreamOrder
 
 NARROWEST_TABLE = 64
@@ -59,10 +60,10 @@ class PagedKVCache:
         block_size: int = 16,
         num_layers: int = 1,
     ) -> None:
-        facts = locate("like", like.detach() if getattr(like, "requires_grad", False) else like)
+        facts = array_info("like", like.detach() if getattr(like, "requires_grad", False) else like)
         self._library, self._device = facts[0].for_results(facts[1]), facts[1]
         self._gpu = self._library.gpu(self._device)
-        dtypes = (*(HALVES if self._gpu else FLOATS), *EIGHT_BIT)
+        dtypes = (*(FLOAT16S if self._gpu else FLOATS), *EIGHT_BIT)
         self._dtype = check_dtype("dtype", str(view_of("like", facts).dtype) if dtype is None else dtype, dtypes)
         sizes = {"num_pages": num_pages, "block_size": block_size, "num_kv_heads": num_kv_heads}
         sizes |= {"head_dim": head_dim, "v_dim": head_dim if v_dim is None else v_dim, "num_layers": num_layers}
@@ -196,7 +197,7 @@ class PagedKVCache:
         return self._layers[layer]
 
     def _check_not_rounded(self, name: str, array: Any) -> None:
-        given = view_of(name, locate(name, array)).dtype
+        given = view_of(name, array_info(name, array)).dtype
         if given in FLOATS and given is not self._dtype and given.itemsize >= self._dtype.itemsize:
             raise TypeError(
                 f"{name} has the dtype {given}, and the cache took {self._dtype} from like; "

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from rtc_attn.ops.attention.decode_config import ceil_div
+from rtc_attn.core.limits import ceil_div
 
 Row = tuple[int, ...]  # of a block table
 

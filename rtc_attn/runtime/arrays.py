@@ -24,7 +24,7 @@ CPU = -1
 Allocate = Callable[[], tuple[Any, int]]  # makes new memory, and returns it with its pointer
 
 # (library, device, native dtype, shape, strides, pointer % 16, writable): hashable, and quick to read.
-Facts = tuple["Library", int, Any, tuple[int, ...], tuple[int, ...] | None, int, bool]
+ArrayInfo = tuple["Library", int, Any, tuple[int, ...], tuple[int, ...] | None, int, bool]
 
 
 class Library(abc.ABC):
@@ -32,7 +32,7 @@ class Library(abc.ABC):
     has_current_stream = True
 
     @abc.abstractmethod
-    def describe(self, name: str, array: Any) -> tuple[int, Facts]:
+    def describe(self, name: str, array: Any) -> tuple[int, ArrayInfo]:
         """The array's pointer and facts."""
 
     @abc.abstractmethod
@@ -60,7 +60,7 @@ class Library(abc.ABC):
 
 
 class Numpy(Library):
-    def describe(self, name: str, array: Any) -> tuple[int, Facts]:
+    def describe(self, name: str, array: Any) -> tuple[int, ArrayInfo]:
         pointer = array.ctypes.data
         return pointer, (self, CPU, array.dtype, array.shape, array.strides, pointer & 15, array.flags.writeable)
 
@@ -91,7 +91,7 @@ class Torch(Library):
         except AttributeError:
             self._empty_here = None
 
-    def describe(self, name: str, array: Any) -> tuple[int, Facts]:
+    def describe(self, name: str, array: Any) -> tuple[int, ArrayInfo]:
         dtype = array.dtype
         if dtype.is_floating_point and (array.requires_grad or array.is_neg()):  # which integers would only slow down
             refuse_gradient(name, array)
@@ -194,7 +194,7 @@ class Cupy(Library):
     def __init__(self) -> None:
         self._cupy = import_cupy()
 
-    def describe(self, name: str, array: Any) -> tuple[int, Facts]:
+    def describe(self, name: str, array: Any) -> tuple[int, ArrayInfo]:
         data = array.data
         pointer = data.ptr
         return pointer, (self, data.device_id, array.dtype, array.shape, array.strides, pointer & 15, True)
@@ -234,7 +234,7 @@ class Dlpack(Numpy):
     strides_in_bytes = False
     has_current_stream = False
 
-    def describe(self, name: str, array: Any) -> tuple[int, Facts]:
+    def describe(self, name: str, array: Any) -> tuple[int, ArrayInfo]:
         pointer = array.pointer
         return pointer, (self, array.device, array.dtype, array.shape, array.strides, pointer & 15, array.writable)
 
@@ -282,7 +282,7 @@ def borrow(name: str, producer: Any, consumer: Library | None) -> dlpack.Borrowe
         place.restore(previous)
 
 
-def view_of(name: str, facts: Facts) -> View:
+def view_of(name: str, facts: ArrayInfo) -> View:
     library, device, native, shape, strides, misalignment, writable = facts
     dtype = _dtype_of(name, native)
     if strides is None:

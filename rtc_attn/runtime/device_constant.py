@@ -8,11 +8,11 @@ import numpy as np
 
 from rtc_attn.runtime.arrays import CPU, Library, is_traced, traced_view, view_of
 from rtc_attn.runtime.gpu import selected
-from rtc_attn.runtime.inputs import LISTS, locate, read_on_host
+from rtc_attn.runtime.inputs import LISTS, array_info, read_on_host
 from rtc_attn.runtime.lifetime import memory_of_graph
 
 
-class Held:
+class DeviceConstant:
     """A NumPy array or a list is copied, and goes to a GPU when a call there first needs it. Others stay in place."""
 
     def __init__(self, name: str, array: Any) -> None:
@@ -22,14 +22,17 @@ class Held:
             except ValueError as error:
                 raise ValueError(f"{name} is a list that is not a rectangle of numbers ({error})") from None
             array.flags.writeable = False
-        self.array, self.view = array, traced_view(name, array) if is_traced() else view_of(name, locate(name, array))
+        self.array, self.view = (
+            array,
+            traced_view(name, array) if is_traced() else view_of(name, array_info(name, array)),
+        )
         # By library and device, then by stream: a library reuses freed memory in the order of the stream that got it.
         self._copies: dict[tuple[Library, int], dict[int, Any]] = {}
 
     def beside(self, q: Any) -> Any:
         if not isinstance(self.array, np.ndarray) or is_traced():
             return self.array
-        library, device = locate("q", q)[:2]
+        library, device = array_info("q", q)[:2]
         if device == CPU:
             return self.array
         library = library.for_results(device)
@@ -56,4 +59,4 @@ class Held:
         return self.array if isinstance(self.array, np.ndarray) else read_on_host(self.view.name, self.array)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Held, (self.view.name, self.array)
+        return DeviceConstant, (self.view.name, self.array)

@@ -8,13 +8,10 @@ from contextvars import ContextVar
 from rtc_attn.core.views import Address
 from rtc_attn.jit.program import Program
 from rtc_attn.jit.record import record_once
-from rtc_attn.jit.spec import DecodeSpec, HelperSpec, PrefillSpec, Spec
+from rtc_attn.jit.spec import Spec
 from rtc_attn.jit.structs import TensorMap, pack
-from rtc_attn.ops.mla.config import MlaSpec
-from rtc_attn.ops.mla_prolog.project_config import ProjectionSpec
 from rtc_attn.runtime.gpu import CupyGpu, Gpu
 
-_REACH = (DecodeSpec, PrefillSpec, MlaSpec, ProjectionSpec, HelperSpec)
 _WORD = "L"  # 64 bits on Linux, and quicker to assign than "Q"
 # While someone watches, the specs that have run, in order.
 LAUNCHED: ContextVar[dict[Spec, None] | None] = ContextVar("launched", default=None)
@@ -26,12 +23,11 @@ class Executable:
         self._encode_map = gpu.encode_map
         for spec in program.related:
             record_once(spec)
-        # Decode first, and the up projection before the down one: if a kernel is missing, the command that builds
-        # this one builds the others too.
-        by_reach = sorted(program.launches[::-1], key=lambda launch: _REACH.index(type(launch.spec)))
+        # Among equals the later launch comes first, since the command that builds it covers what leads up to it.
+        in_load_order = sorted(program.launches[::-1], key=lambda launch: launch.spec.load_order)
         if isinstance(gpu, CupyGpu):
-            gpu.load([*(launch.spec for launch in by_reach), *program.alternatives])
-        launchers = {id(launch): gpu.launcher(launch.spec, launch.blocks) for launch in by_reach}
+            gpu.load([*(launch.spec for launch in in_load_order), *program.alternatives])
+        launchers = {id(launch): gpu.launcher(launch.spec, launch.blocks) for launch in in_load_order}
         self._specs = dict.fromkeys(launch.spec for launch in program.launches)
         self._steps = []
         for launch in program.launches:

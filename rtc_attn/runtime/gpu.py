@@ -14,12 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rtc_attn.core.env import is_switched_on
-from rtc_attn.core.targets import Target, find_target
+from rtc_attn.core.targets import Chip, Target, find_target
 from rtc_attn.errors import INSTALL_HINT, SetupError
 from rtc_attn.jit import build
 from rtc_attn.jit.compilers import nvrtc
-from rtc_attn.jit.program import Chip
-from rtc_attn.jit.spec import Spec, leaves_room
+from rtc_attn.jit.spec import Spec
 from rtc_attn.jit.structs import TensorMap
 from rtc_attn.jit.toolkits import ROCM_MAJOR, dotted, has_cupy_for_rocm, load_rocm_from_wheels
 from rtc_attn.runtime import driver
@@ -182,7 +181,7 @@ class CupyGpu:
             kernel = self._cupy.RawModule(path=str(path)).get_function(spec.kernel)
         except self._cupy.cuda.driver.CUDADriverError:  # the file may have gone since it was checked
             kernel = self._cupy.RawModule(path=str(build.obtain(spec).path)).get_function(spec.kernel)
-        if (spec.shared_bytes or leaves_room(spec)) and not spec.target.is_amd:  # on ROCm these calls fail, unneeded
+        if (spec.shared_bytes or spec.leaves_room) and not spec.target.is_amd:  # on ROCm these calls fail, unneeded
             kernel.max_dynamic_shared_size_bytes = spec.shared_bytes
             kernel.preferred_shared_memory_carveout = 100  # or the next kernel's blocks find no room beside ours
         return kernel

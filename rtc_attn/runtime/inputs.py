@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn.runtime.arrays import CPU, LIBRARIES, Facts, Library, borrow, find_library, is_traced, view_of
+from rtc_attn.runtime.arrays import CPU, LIBRARIES, ArrayInfo, Library, borrow, find_library, is_traced, view_of
 from rtc_attn.runtime.gpu import selected
 from rtc_attn.runtime.host import Host
 
-Signature = dict[str, Facts | float]  # of the arguments that were given
+Signature = dict[str, ArrayInfo | float]  # of the arguments that were given
 LISTS = (list, tuple, range)
 
 # The arguments that may be Python lists, with the kinds of NumPy dtype that they may hold and the one they become.
@@ -32,16 +32,16 @@ _LIST_TYPES: dict[str, tuple[str, type]] = {
 }
 
 
-def locate(name: str, value: Any) -> Facts:
+def array_info(name: str, value: Any) -> ArrayInfo:
     library, array = _alone(name, value)
     return library.describe(name, array)[1]
 
 
-def capture_beside(array: Any) -> int | None:
+def capture_id_of(array: Any) -> int | None:
     """The number of the graph, if any, that is capturing the stream which a call on this array would run on."""
     if is_traced():
         return None
-    library, device = locate("array", array)[:2]
+    library, device = array_info("array", array)[:2]
     gpu = library.gpu(device)
     return gpu.capture_id(library.stream(device)) if gpu else None
 

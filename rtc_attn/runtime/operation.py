@@ -12,18 +12,19 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from rtc_attn.core.arguments import Arguments
+from rtc_attn.core.arguments import Arguments, check_integer
 from rtc_attn.core.env import is_switched_on
+from rtc_attn.core.limits import MAX_LENGTH
 from rtc_attn.core.views import Address, View
 from rtc_attn.jit.program import SCRATCH, Program
-from rtc_attn.launch.row_params import LATE
+from rtc_attn.jit.structs import RUNTIME_SCALAR
 from rtc_attn.runtime.arrays import CPU, LIBRARIES, Allocate, Library, is_traced, view_of
 from rtc_attn.runtime.executable import Executable
 from rtc_attn.runtime.gpu import Gpu, selected
 from rtc_attn.runtime.host import Host
 from rtc_attn.runtime.inputs import LISTS, Signature, adopt, home_of
 from rtc_attn.runtime.lifetime import memory_of_graph, using_foreign_arrays
-from rtc_attn.runtime.overlap import OverlapCheck, apart_from_out
+from rtc_attn.runtime.overlap import OverlapCheck, disjoint_from_output
 
 P = TypeVar("P")
 
@@ -102,7 +103,7 @@ class Operation(Generic[P]):
 
         problem, launches = prepared.problem, prepared.launches
         if late is not None and self.bind:
-            problem, pointers[LATE] = self.bind(problem, late), late
+            problem, pointers[RUNTIME_SCALAR] = self.bind(problem, late), late
         if prepared.check_overlap:
             prepared.check_overlap(pointers)
         if launches is None:
@@ -157,7 +158,7 @@ class Operation(Generic[P]):
                 )
         gpu = library.gpu(device)
         inputs = [view for view in given.values() if isinstance(view, View) and view.name != "out"]
-        apart = [*apart_from_out(written, inputs)] if isinstance(written := given.get("out"), View) else []
+        apart = [*disjoint_from_output(written, inputs)] if isinstance(written := given.get("out"), View) else []
         arguments = Arguments(given, gpu.chip if gpu else None, apart=apart)
         problem = self.check(arguments, **options)
         check_overlap = OverlapCheck(apart) if apart else None
@@ -203,6 +204,14 @@ def _capture(
         graph.arrays += [arrays[name] for name, _ in prepared.allocators]
     launches.executable.run(pointers, stream)
     return arrays
+
+
+def length_hint(name: str, value: object) -> int:
+    """Rounded up to a power of two, so that a call stays warm while its lengths grow. 0 is unknown."""
+    length = 0 if value is None else check_integer(name, value, 0)
+    if value is None or is_traced():  # a graph serves all lengths, so its op rounds them
+        return length
+    return length and 1 << (min(length, MAX_LENGTH) - 1).bit_length()
 
 
 def hashable(option: object) -> object:

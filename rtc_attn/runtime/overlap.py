@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
+from rtc_attn.core.arguments import Disjoint
 from rtc_attn.core.dtypes import INDICES
 from rtc_attn.core.views import View
 from rtc_attn.runtime.host import Host
@@ -14,32 +14,17 @@ from rtc_attn.runtime.host import Host
 _MAX_WORK = 10**6  # of NumPy's exact test, which takes exponential time for the worst strides
 
 
-class Apart(NamedTuple):
-    """Two arrays that must not overlap, unless the pair `unless_same` starts at one address."""
-
-    written: View
-    other: View
-    need: str = "it needs memory of its own"
-    unless_same: tuple[View, View] | None = None
-
-
-def apart_from_out(out: View, inputs: list[View]) -> Iterator[Apart]:
+def disjoint_from_output(out: View, inputs: list[View]) -> Iterator[Disjoint]:
     """`out` may take the place of the call's first array, row for row."""
     for view in (view for view in inputs if view.dtype not in INDICES):  # which saves warm calls some time
         axes = zip(out.shape[::-1], out.strides[::-1], view.strides[::-1], strict=False)
         has_same_steps = out.ndim <= view.ndim and all(size == 1 or step == other for size, step, other in axes)
         need = f"it needs memory of its own, or to be {inputs[0].name} itself and no other input"
-        yield Apart(out, view, need, (out, view) if view is inputs[0] and has_same_steps else None)
-
-
-def apart_sides(keys: View, values: View, sources: tuple[View, View] | None = None) -> Apart:
-    """Two caches, or their scales. They may be one array if their `sources` are one too."""
-    is_alike = sources and sources[0].strides == sources[1].strides and keys.strides == values.strides
-    return Apart(values, keys, unless_same=sources if is_alike else None)
+        yield Disjoint(out, view, need, (out, view) if view is inputs[0] and has_same_steps else None)
 
 
 class OverlapCheck:
-    def __init__(self, pairs: Iterable[Apart]) -> None:
+    def __init__(self, pairs: Iterable[Disjoint]) -> None:
         # With the distances between two arrays' pointers within which their extents meet.
         self._pairs = []
         for pair in (pair for pair in pairs if pair.written.size * pair.other.size):

@@ -17,22 +17,24 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from rtc_attn.core.arguments import Arguments
 from rtc_attn.core.dtypes import Dtype
-from rtc_attn.ops import copy_kv, merge_states, paged_attention, plan_decode, quantize, sparse_mla_attention
-from rtc_attn.ops import rope as apply_rope
-from rtc_attn.ops.attention import api as attention
-from rtc_attn.ops.attention.checks import length_hint
+from rtc_attn.ops.attention.api import ATTENTION, PAGED_ATTENTION
 from rtc_attn.ops.attention.variant_code import VariantCode
-from rtc_attn.ops.block_attention import api as block_attention
-from rtc_attn.ops.kv_cache import append as append_kv
-from rtc_attn.ops.kv_cache import gather as gather_kv
-from rtc_attn.ops.kv_cache import slots as cache_slots
-from rtc_attn.ops.mla import api as mla_attention
-from rtc_attn.ops.mla import append as append_mla_kv
-from rtc_attn.ops.mla_prolog import api as mla_prolog
+from rtc_attn.ops.block_attention.api import BLOCK_ATTENTION
+from rtc_attn.ops.kv_cache.append import APPEND_KV
+from rtc_attn.ops.kv_cache.copy import COPY_KV
+from rtc_attn.ops.kv_cache.gather import GATHER_KV
+from rtc_attn.ops.kv_cache.slots import CACHE_SLOTS
+from rtc_attn.ops.merge_states import MERGE_STATES
+from rtc_attn.ops.mla.api import MLA_ATTENTION, SPARSE_MLA_ATTENTION
+from rtc_attn.ops.mla.append import APPEND_MLA_KV
+from rtc_attn.ops.mla_prolog.api import MLA_PROLOG
+from rtc_attn.ops.plan_decode import PLAN_DECODE
+from rtc_attn.ops.quantize import DEQUANTIZE, QUANTIZE
+from rtc_attn.ops.rope import APPLY_ROPE
 from rtc_attn.runtime.arrays import refuse_gradient, traced_view
 from rtc_attn.runtime.gpu import gpu
 from rtc_attn.runtime.inputs import LISTS
-from rtc_attn.runtime.operation import Operation
+from rtc_attn.runtime.operation import Operation, length_hint
 
 __all__: list[str] = []
 
@@ -45,22 +47,22 @@ class _Op(NamedTuple):
 
 _STATE, _CACHES, _SCALES = ("out", "lse"), ("k_cache", "v_cache"), ("k_scale", "v_scale")
 _OPS = {
-    "append_kv": _Op(append_kv._OPERATION, (), _CACHES),
-    "append_mla_kv": _Op(append_mla_kv._OPERATION, (), ("kv_cache",)),
-    "apply_rope": _Op(apply_rope._OPERATION, ("out",)),
-    "attention": _Op(attention._OPERATION, _STATE),
-    "block_attention": _Op(block_attention._OPERATION, _STATE, _CACHES),
-    "cache_slots": _Op(cache_slots._OPERATION, ("slots",)),
-    "copy_kv": _Op(copy_kv._OPERATION, (), _CACHES + _SCALES),
-    "dequantize": _Op(quantize._DEQUANTIZE, ("out",)),
-    "gather_kv": _Op(gather_kv._OPERATION, ("k", "v")),
-    "merge_states": _Op(merge_states._OPERATION, _STATE),
-    "mla_attention": _Op(mla_attention._OPERATION, _STATE),
-    "mla_prolog": _Op(mla_prolog._OPERATION, ("query", "query_rope", "q_scale", "cq", "cq_scale"), ("kv_cache",)),
-    "paged_attention": _Op(paged_attention._OPERATION, _STATE),
-    "plan_decode": _Op(plan_decode._OPERATION, ("out",)),
-    "quantize": _Op(quantize._QUANTIZE, ("out", "scale")),
-    "sparse_mla_attention": _Op(sparse_mla_attention._OPERATION, _STATE),
+    "append_kv": _Op(APPEND_KV, (), _CACHES),
+    "append_mla_kv": _Op(APPEND_MLA_KV, (), ("kv_cache",)),
+    "apply_rope": _Op(APPLY_ROPE, ("out",)),
+    "attention": _Op(ATTENTION, _STATE),
+    "block_attention": _Op(BLOCK_ATTENTION, _STATE, _CACHES),
+    "cache_slots": _Op(CACHE_SLOTS, ("slots",)),
+    "copy_kv": _Op(COPY_KV, (), _CACHES + _SCALES),
+    "dequantize": _Op(DEQUANTIZE, ("out",)),
+    "gather_kv": _Op(GATHER_KV, ("k", "v")),
+    "merge_states": _Op(MERGE_STATES, _STATE),
+    "mla_attention": _Op(MLA_ATTENTION, _STATE),
+    "mla_prolog": _Op(MLA_PROLOG, ("query", "query_rope", "q_scale", "cq", "cq_scale"), ("kv_cache",)),
+    "paged_attention": _Op(PAGED_ATTENTION, _STATE),
+    "plan_decode": _Op(PLAN_DECODE, ("out",)),
+    "quantize": _Op(QUANTIZE, ("out", "scale")),
+    "sparse_mla_attention": _Op(SPARSE_MLA_ATTENTION, _STATE),
 }
 _NAMES = {op.operation.check: name for name, op in _OPS.items()}
 _HINTS = ("longest_q", "longest_k")

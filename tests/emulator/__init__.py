@@ -18,8 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rtc_attn.core.targets import TARGETS
-from rtc_attn.jit.program import Chip
+from rtc_attn.core.targets import TARGETS, Chip
 from rtc_attn.jit.sources import source_of
 from rtc_attn.runtime import arrays
 from tests.emulator import sanitizer, tensor_map

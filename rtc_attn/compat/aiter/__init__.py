@@ -9,11 +9,10 @@ from rtc_attn.compat.scalars import integer, scalar
 from rtc_attn.core.arguments import Arguments, check_integer, check_number, check_shape
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.views import View
-from rtc_attn.ops import paged_attention
-from rtc_attn.ops.attention import reference as attention
-from rtc_attn.ops.attention.checks import check_indices
+from rtc_attn.ops.attention.checks import check_attention_indices, check_paged_attention
 from rtc_attn.ops.attention.dispatch import launch_attention
 from rtc_attn.ops.attention.problem import Attention, Packing
+from rtc_attn.ops.attention.reference import reference_attention
 from rtc_attn.runtime.operation import Operation
 
 __all__ = ["paged_attention_v1"]
@@ -141,10 +140,10 @@ def _check(
         raise ValueError(f"logits_soft_cap is {cap}; it needs to be positive, or 0 for no cap")
     window = (check_integer("sliding_window", sliding_window, 0) - 1, 0)
     args.rename(_OUR_NAMES)
-    problem = paged_attention.check(
+    problem = check_paged_attention(
         args, layout=layout, kv_format=None, scale=check_number("scale", scale), softcap=cap, window=window
     )
     return replace(problem, batch=replace(problem.batch, packing=Packing.short_sequences)) if has_starts else problem
 
 
-_OPERATION = Operation(_check, launch_attention, attention.attention, check_indices)
+_OPERATION = Operation(_check, launch_attention, reference_attention, check_attention_indices)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from rtc_attn.compat.flash_attn.forward import check_forward, check_window, forward, forward_operation, longest
+from rtc_attn.compat.flash_attn.forward import check_forward, check_window_size, forward_operation, longest, run_forward
 from rtc_attn.compat.flash_attn.kvcache import WITH_KVCACHE
 from rtc_attn.compat.flash_attn.misuse import refuses_version_2
 from rtc_attn.compat.scalars import flag, integer, scalar, scalars, window_sides
@@ -13,11 +13,11 @@ from rtc_attn.core.arguments import Arguments, check_integer, check_shape
 from rtc_attn.core.dtypes import INDICES, Dtype
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
-from rtc_attn.ops.attention import reference as attention
-from rtc_attn.ops.attention.checks import length_hint
-from rtc_attn.ops.attention.problem import Attention, MergeStates
-from rtc_attn.ops.convert import fill, launch_merge_states
-from rtc_attn.runtime.operation import Operation
+from rtc_attn.ops.attention.problem import Attention
+from rtc_attn.ops.convert import fill
+from rtc_attn.ops.merge_states import MergeStates, launch_merge_states, reference_merge_states
+from rtc_attn.ops.operands import check_out
+from rtc_attn.runtime.operation import Operation, length_hint
 
 __all__ = [
     "flash_attn_combine",
@@ -59,7 +59,7 @@ def flash_attn_func(
         deterministic: has no effect, since the same call always gives the same bits.
         return_attn_probs: return (out, lse), with lse as fp32 [B, Hq, Sq].
     """
-    return forward(
+    return run_forward(
         {"q": q, "k": k, "v": v, "qv": qv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale},
         softmax_scale=softmax_scale,
         causal=causal,
@@ -90,7 +90,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` for qkv [B, S, 3, H, D], or [B, S, Hq + 2 Hk, D] with Hq as `num_heads_q`."""
-    return forward(
+    return run_forward(
         {"qkv": qkv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale},
         _QKV_PACKED,
         softmax_scale=softmax_scale,
@@ -168,7 +168,7 @@ def flash_attn_varlen_func(
         "k_descale": k_descale,
         "v_descale": v_descale,
     }
-    return forward(
+    return run_forward(
         arrays,
         softmax_scale=softmax_scale,
         causal=causal,
@@ -239,7 +239,7 @@ def flash_attn_with_kvcache(
     is_one_length = isinstance(cache_seqlens, (int, float)) or getattr(cache_seqlens, "ndim", None) == 0
     length = integer("cache_seqlens", cache_seqlens, 0) if is_one_length else None
     window_size, packed_q_len = window_sides(window_size), None
-    if cu_seqlens_q is not None and rotary_cos is not None and (right := check_window(window_size)[1]) >= 0:
+    if cu_seqlens_q is not None and rotary_cos is not None and (right := check_window_size(window_size)[1]) >= 0:
         # It matters only whether the window's right side spans the queries, so longer ones share a signature.
         packed_q_len = min(integer("max_seqlen_q", max_seqlen_q, 0), right + 2)
     arrays = {
@@ -341,9 +341,9 @@ def _check_combine(args: Arguments, out_dtype: object) -> MergeStates[View]:
     pieces, batch, tokens, heads, width = outs.shape
     if 0 in (pieces, width):
         raise ValueError(f"out_partial has the shape {list(outs.shape)}; it needs N and Dv above 0")
-    out = args.out(outs.shape[1:], args.floats, Dtype.fp32 if out_dtype is None else out_dtype, Dtype.fp32)
+    out = check_out(args, outs.shape[1:], args.floats, Dtype.fp32 if out_dtype is None else out_dtype, Dtype.fp32)
     lse = args.result("lse", Dtype.fp32, (batch, heads, tokens))
     return MergeStates((outs,), (lses,), out, lse.transposed(0, 2, 1))
 
 
-_COMBINE = Operation(_check_combine, launch_merge_states, attention.merge_states)
+_COMBINE = Operation(_check_combine, launch_merge_states, reference_merge_states)

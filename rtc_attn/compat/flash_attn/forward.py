@@ -10,18 +10,17 @@ from typing import Any
 
 from rtc_attn.compat.scalars import scalar, scalars, window_sides
 from rtc_attn.core.arguments import Arguments, check_flag, check_integer, check_number, check_shape
-from rtc_attn.core.dtypes import FLOATS, HALVES, Dtype
+from rtc_attn.core.dtypes import FLOAT16S, FLOATS, Dtype
 from rtc_attn.core.numerics import Array
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
-from rtc_attn.jit.spec import MAX_VALUE_QUERY_HEAD_DIM
-from rtc_attn.ops.attention import api as attention
-from rtc_attn.ops.attention import reference
-from rtc_attn.ops.attention.checks import check_indices, length_hint
+from rtc_attn.ops.attention.checks import check_attention, check_attention_indices
 from rtc_attn.ops.attention.dispatch import launch_attention
+from rtc_attn.ops.attention.prefill_config import MAX_VALUE_QUERY_HEAD_DIM
 from rtc_attn.ops.attention.problem import Attention
+from rtc_attn.ops.attention.reference import reference_attention
 from rtc_attn.ops.convert import fill
-from rtc_attn.runtime.operation import Operation
+from rtc_attn.runtime.operation import Operation, length_hint
 
 _DESCALES = {"q_descale": "q_scale", "k_descale": "k_scale", "v_descale": "v_scale"}
 _OUR_NAMES = _DESCALES | {
@@ -40,7 +39,7 @@ def longest(name: str, value: object) -> int:
     return 0 if hasattr(value, "shape") and not isinstance(value, numbers.Number) else length_hint(name, value)
 
 
-def check_window(window_size: object) -> tuple[int, int]:
+def check_window_size(window_size: object) -> tuple[int, int]:
     """Any negative side is open, and becomes -1."""
     if not isinstance(window_size, tuple) or len(window_size) != 2:
         raise TypeError(f"window_size is {window_size!r}; it needs a pair (left, right)")
@@ -60,7 +59,7 @@ def _at_least(name: str, value: object, least: int) -> int:
 
 def check_forward(
     args: Arguments,
-    check: Callable[..., Attention[View]] = attention.check,
+    check: Callable[..., Attention[View]] = check_attention,
     *,
     names: tuple[str, str, str] = ("q", "k", "v"),
     softmax_scale: object,
@@ -78,7 +77,7 @@ def check_forward(
     """Put upstream's arguments to one of our own checks. `names` are upstream's for q, k and v."""
     is_packed = "cu_seqlens_q" in args.given
     q_layout = "[T, Hq, D] with cu_seqlens_q" if is_packed else "[B, Sq, Hq, D]"
-    q = args.array(names[0], (*(HALVES if args.chip else FLOATS), Dtype.fp8_e4m3), q_layout)
+    q = args.array(names[0], (*(FLOAT16S if args.chip else FLOATS), Dtype.fp8_e4m3), q_layout)
     k, v = (args.array(name, [q.dtype]) for name in names[1:])
     if "qv" in args.given:
         _check_allows_qv(q)
@@ -92,7 +91,7 @@ def check_forward(
         args,
         scale=None if softmax_scale is None else check_number("softmax_scale", softmax_scale),
         causal=causal,
-        window=check_window(window_size),
+        window=check_window_size(window_size),
         chunk=_at_least("attention_chunk", attention_chunk, 0) or None,
         softcap=max(check_number("softcap", softcap), 0.0),
         num_splits=_at_least("num_splits", num_splits, 0),
@@ -135,22 +134,22 @@ def launch_forward(program: Program, problem: Attention[View]) -> None:
 
 
 def reference_forward(problem: Attention[Array]) -> None:
-    reference.attention(problem)
+    reference_attention(problem)
     if problem.lse is not None and not problem.k.values.size:
         problem.lse[...] = math.inf
 
 
 def forward_operation(check: Callable[..., Attention[View]]) -> Operation[Attention[View]]:
     """`check` prepares the arguments of `check_forward`, and ends by calling it."""
-    return Operation(check, launch_forward, reference_forward, check_indices)
+    return Operation(check, launch_forward, reference_forward, check_attention_indices)
 
 
-_OPERATION = forward_operation(check_forward)
+FORWARD = forward_operation(check_forward)
 
 
-def forward(
+def run_forward(
     arrays: dict[str, Any],
-    operation: Operation[Attention[View]] = _OPERATION,
+    operation: Operation[Attention[View]] = FORWARD,
     *,
     names: tuple[str, str, str] = ("q", "k", "v"),
     softmax_scale: object = None,

@@ -6,24 +6,30 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from rtc_attn.compat.flash_attn.extend_cache import (
+    ExtendCache,
+    NewKeys,
+    launch_extend_cache,
+    lengths_before,
+    reference_extend_cache,
+)
 from rtc_attn.compat.flash_attn.forward import check_forward, launch_forward, reference_forward
 from rtc_attn.core.arguments import Arguments, check_flag, check_shape, check_writable
 from rtc_attn.core.dtypes import INDICES, Dtype
+from rtc_attn.core.limits import MAX_LENGTH
 from rtc_attn.core.numerics import Array
 from rtc_attn.core.views import Address, View
 from rtc_attn.jit.program import Program
-from rtc_attn.launch.tokens import launch_extend_cache
-from rtc_attn.ops import paged_attention
-from rtc_attn.ops.attention import api as attention
-from rtc_attn.ops.attention.checks import holder_of
-from rtc_attn.ops.attention.dispatch import check_cache
-from rtc_attn.ops.attention.problem import MAX_LENGTH, Attention, Batch, ExtendCache, NewKeys, Rotation
-from rtc_attn.ops.varlen import check_rotation, tokens_of, with_token_axis
-from rtc_attn.reference import extension, rope, sequences
-from rtc_attn.reference.tokens import check_tokens, count_tokens
+from rtc_attn.ops.attention.batch import check_lengths, check_pages, new_keys_alone
+from rtc_attn.ops.attention.checks import check_attention, check_paged_attention, holder_of
+from rtc_attn.ops.attention.problem import Attention, Batch
+from rtc_attn.ops.kv_cache.layout import check_cache_alignment, disjoint_sides
+from rtc_attn.ops.rope import Rotation, check_positions, check_rotation, count_positions
+from rtc_attn.ops.varlen import check_tokens, count_tokens, tokens_of, with_token_axis
 from rtc_attn.runtime.host import Host
 from rtc_attn.runtime.operation import Operation
-from rtc_attn.runtime.overlap import apart_sides
 
 ROTARY_MULTIPLE = 16
 
@@ -33,7 +39,7 @@ def _check(
 ) -> ExtendCache[View]:
     """`has_one_length` tells that cache_seqlens is an integer. `packed_q_len` stands for the Sq of a packed q."""
     upstream = replace(args, given=dict(args.given))  # check_forward renames them, and takes "k" and "v" for the cache
-    check = _check_paged if "page_table" in args.given else attention.check
+    check = _check_paged if "page_table" in args.given else check_attention
     problem = check_forward(args, check, names=("q", "k_cache", "v_cache"), **keywords)
     interleaved = check_flag("rotary_interleaved", rotary_interleaved)
     tables = [name for name in ("rotary_cos", "rotary_sin") if name in upstream.given]
@@ -62,7 +68,7 @@ def _check(
 
 def _check_paged(args: Arguments, **keywords: Any) -> Attention[View]:
     """Our paged call always has an array of lengths, so one that is never read stands in for a missing one."""
-    check = partial(paged_attention.check, args, layout="NHD", kv_format=None, **keywords)
+    check = partial(check_paged_attention, args, layout="NHD", kv_format=None, **keywords)
     count = tokens_of(args, args.array("q", list(Dtype)), "cu_seqlens_q").sequences
     if "seq_lens" in args.given:
         return check()
@@ -76,7 +82,7 @@ def _check_new_keys(args: Arguments, problem: Attention[View]) -> NewKeys[View]:
     layout = "[T, Hk, D] with cu_seqlens_k_new" if "cu_seqlens_k_new" in args.given else "[B, Sn, Hk, D]"
     k, v = (args.array(name, [k_cache.dtype], layout) for name in "kv")
     if k_cache.shape == v_cache.shape:  # else the values may be channels of the keys, as in MLA
-        args.apart.append(apart_sides(k_cache, v_cache, (k, v)))
+        args.apart.append(disjoint_sides(k_cache, v_cache, (k, v)))
     check_shape(k, (*k.shape[:-2], *k_cache.shape[2:]), "to match k_cache")
     check_shape(v, (*k.shape[:-2], *v_cache.shape[2:]), "to match k and v_cache")
 
@@ -130,32 +136,40 @@ def _bind(problem: ExtendCache[View], length: int) -> ExtendCache[View]:
 def _check_indices(problem: ExtendCache[View], host: Host) -> None:
     holder, new = holder_of(problem.attention), problem.new
     batch: Batch[Array] = host(problem.attention.batch)
-    before = after = extension.lengths_before(batch, problem.length)
-    sequences.check_lengths(replace(batch, seq_lens=before), holder)
+    before = after = lengths_before(batch, problem.length)
+    check_lengths(replace(batch, seq_lens=before), holder)
     if new:
         tokens = host(new.tokens)
         check_tokens(tokens, "cu_seqlens_k_new")
-        extension.check_room(before, count_tokens(tokens), batch.max_slots, holder)
+        _check_capacity(before, count_tokens(tokens), batch.max_slots, holder)
         after = before + count_tokens(tokens)
         if new.rotation:
             starts = host(new.starts) if new.starts else before
             for rotated, advances in ((tokens, True), (host(problem.query_tokens), new.queries_advance)):
-                positions = rope.count_positions(rotated, starts, advances)
-                rope.check_positions(rotated, positions, "rotary_cos", new.rotation.cos.shape[0])
+                positions = count_positions(rotated, starts, advances)
+                check_positions(rotated, positions, "rotary_cos", new.rotation.cos.shape[0])
     if problem.attention.block_table:
         table = host(problem.attention.block_table)
-        for touched in (extension.new_keys_alone(batch, before, after), replace(batch, seq_lens=after)):
-            sequences.check_pages(touched, table, holder, *problem.attention.k.values.shape[:2])
+        for touched in (new_keys_alone(batch, before, after), replace(batch, seq_lens=after)):
+            check_pages(touched, table, holder, *problem.attention.k.values.shape[:2])
+
+
+def _check_capacity(lengths: Array, counts: Array, row_slots: int, holder: str) -> None:
+    for index in np.flatnonzero(lengths + counts > row_slots)[:1]:
+        raise ValueError(
+            f"sequence {index} has a length of {lengths[index]} and {counts[index]} new keys; "
+            f"its row of {holder} holds at most {row_slots}"
+        )
 
 
 def _launch(program: Program, problem: ExtendCache[View]) -> None:
     for cache in (problem.attention.k, problem.attention.v):  # an unpaged one would otherwise be copied at every step
-        check_cache(cache.values)
+        check_cache_alignment(cache.values)
     launch_forward(program, launch_extend_cache(program, problem))
 
 
 def _reference(problem: ExtendCache[Array]) -> None:
-    reference_forward(extension.extend_cache(problem))
+    reference_forward(reference_extend_cache(problem))
 
 
 WITH_KVCACHE = Operation(_check, _launch, _reference, _check_indices, _bind)

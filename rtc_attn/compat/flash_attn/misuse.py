@@ -15,7 +15,7 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from rtc_attn.compat.scalars import scalar
-from rtc_attn.runtime.inputs import locate
+from rtc_attn.runtime.inputs import array_info
 
 P = ParamSpec("P")
 
@@ -102,4 +102,4 @@ def _rank(value: Any) -> int | None:
     if isinstance(value, (float, int)):
         return 0
     is_opaque = not hasattr(value, "shape") and hasattr(value, "__dlpack__")  # a producer need not tell its shape
-    return len(locate("a positional argument", value)[3] if is_opaque else np.shape(value))
+    return len(array_info("a positional argument", value)[3] if is_opaque else np.shape(value))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from rtc_attn.compat.flash_mla.dense import UPSTREAM, Form, decode
+from rtc_attn.compat.flash_mla.dense import UPSTREAM, Form, dense_decode
 from rtc_attn.compat.flash_mla.fork import (
     flash_mla_with_kvcache_fp8,
     flash_mla_with_kvcache_fp8_with_cat,
@@ -108,7 +108,7 @@ def flash_mla_with_kvcache(
         if is_fp8_kvcache:
             raise ValueError("is_fp8_kvcache is True without indices; for dense FP8, call flash_mla_with_kvcache_fp8")
         arrays = {"q": q, "k_cache": k_cache, "block_table": block_table, "cache_seqlens": cache_seqlens}
-        results = decode(arrays, UPSTREAM, Form.plain, head_dim_v, softmax_scale, causal)
+        results = dense_decode(arrays, UPSTREAM, Form.plain, head_dim_v, softmax_scale, causal)
     elif is_fp8_kvcache:
         arrays = {"q": q, "k_cache": k_cache, "indices": indices, **sparse}
         results = sparse_decode(arrays, UPSTREAM, head_dim_v, softmax_scale, causal)

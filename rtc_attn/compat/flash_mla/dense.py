@@ -12,17 +12,17 @@ from rtc_attn.compat.flash_attn.forward import heads_first_lse
 from rtc_attn.compat.scalars import scalar
 from rtc_attn.core.arguments import Arguments, check_flag, check_integer, check_number, check_one_value, check_shape
 from rtc_attn.core.dtypes import EIGHT_BIT, INDICES, Dtype
+from rtc_attn.core.limits import check_head_dim
 from rtc_attn.core.numerics import Array
-from rtc_attn.core.views import View
+from rtc_attn.core.views import A, View
 from rtc_attn.jit.program import Program
-from rtc_attn.jit.spec import check_head_dim
-from rtc_attn.ops.attention.problem import A, Convert, Mla
-from rtc_attn.ops.convert import fill, launch_convert
-from rtc_attn.ops.mla import api as mla_attention
-from rtc_attn.ops.mla import reference as mla
+from rtc_attn.ops.convert import Convert, fill, launch_convert
+from rtc_attn.ops.mla.checks import check_mla_attention, check_mla_indices
 from rtc_attn.ops.mla.config import MAX_LATENT_DIM, MAX_ROPE_DIM
 from rtc_attn.ops.mla.launch import launch_mla
-from rtc_attn.ops.mla.pairs import cut, spread
+from rtc_attn.ops.mla.pairs import halves_of, spread
+from rtc_attn.ops.mla.problem import Mla
+from rtc_attn.ops.mla.reference import reference_mla
 from rtc_attn.runtime.host import Host
 from rtc_attn.runtime.operation import Operation
 
@@ -48,12 +48,12 @@ FORK = Names("kcache", "seqlens_k", "head_size_v", "is_causal")
 
 
 @dataclass(frozen=True)
-class Decode(Generic[A]):
+class DenseDecode(Generic[A]):
     attention: Mla[A]
     q_pieces: tuple[A, ...]  # if any, attention's q stands in for these, joined and then padded with zeros in front
 
 
-def decode(
+def dense_decode(
     arrays: dict[str, Any],
     names: Names,
     form: Form,
@@ -95,7 +95,7 @@ def _check(
     softmax_scale: object,
     causal: object,
     kv_cache_dtype: object,
-) -> Decode[View]:
+) -> DenseDecode[View]:
     q = _check_queries(args, q_names, form, args.array(names.cache, list(Dtype)))
     head_dim = sum(piece.shape[3] for piece in q)
     keys = _check_cache(args, names.cache, form, q[0], kv_cache_dtype)
@@ -119,8 +119,8 @@ def _check(
     args.given = given | spread("q", stand_in if must_join else q if len(q) == 2 else q[0])
 
     scale, is_causal = check_softmax_scale(softmax_scale, head_dim), check_flag(names.causal, causal)
-    problem = mla_attention.check(args, v_dim=width, scale=scale, causal=is_causal, bare_lse=True)
-    return Decode(replace(problem, lse=heads_first_lse(args, q[0])), q if must_join else ())
+    problem = check_mla_attention(args, v_dim=width, scale=scale, causal=is_causal, bare_lse=True)
+    return DenseDecode(replace(problem, lse=heads_first_lse(args, q[0])), q if must_join else ())
 
 
 def _check_queries(args: Arguments, names: tuple[str, ...], form: Form, cache: View) -> tuple[View, ...]:
@@ -162,7 +162,7 @@ def _with_queries(problem: Mla[A], latent: A, rope: A) -> Mla[A]:
     return replace(problem, q_latent=q_latent, q_rope=q_rope)
 
 
-def _launch(program: Program, problem: Decode[View]) -> None:
+def _launch(program: Program, problem: DenseDecode[View]) -> None:
     attention = problem.attention
     if problem.q_pieces:
         latent, rope = attention.q_latent.values, attention.q_rope.values
@@ -172,22 +172,22 @@ def _launch(program: Program, problem: Decode[View]) -> None:
             launch_convert(program, Convert(piece, q.channels(end - piece.shape[3], end), None, divides=False))
             end -= piece.shape[3]
         fill(program, q.channels(0, end), 0.0)
-        attention = _with_queries(attention, *cut(q, latent.shape[3]))
+        attention = _with_queries(attention, *halves_of(q, latent.shape[3]))
     launch_mla(program, attention)
 
 
-def _reference(problem: Decode[Array]) -> None:
+def _reference(problem: DenseDecode[Array]) -> None:
     attention = problem.attention
     if problem.q_pieces:
         latent, rope = attention.q_latent.values, attention.q_rope.values
         zeros = latent.shape[3] + rope.shape[3] - sum(piece.shape[3] for piece in problem.q_pieces)
         q = np.concatenate([np.zeros((*latent.shape[:3], zeros), latent.dtype), *problem.q_pieces], axis=3)
         attention = _with_queries(attention, *np.split(q, [latent.shape[3]], axis=3))
-    mla.mla(attention)
+    reference_mla(attention)
 
 
-def _check_indices(problem: Decode[View], host: Host) -> None:
-    mla_attention.check_indices(problem.attention, host)
+def _check_indices(problem: DenseDecode[View], host: Host) -> None:
+    check_mla_indices(problem.attention, host)
 
 
 _OPERATION = Operation(_check, _launch, _reference, _check_indices)

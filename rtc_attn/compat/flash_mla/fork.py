@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from rtc_attn.compat.flash_mla.dense import FORK, UPSTREAM, Form, decode
+from rtc_attn.compat.flash_mla.dense import FORK, UPSTREAM, Form, dense_decode
 from rtc_attn.compat.flash_mla.sparse import sparse_decode
 from rtc_attn.compat.scalars import flag
 
@@ -32,7 +32,7 @@ def fwd_kvcache_mla(
         raise ValueError(f"is_fp8 is {is_fp8}; it needs to be True exactly when indices is given")
     if indices is None:
         arrays = {"q": q, "kcache": kcache, "vcache": vcache, "seqlens_k": seqlens_k, "block_table": block_table}
-        results = decode(arrays, FORK, Form.plain, head_size_v, softmax_scale, is_causal)
+        results = dense_decode(arrays, FORK, Form.plain, head_size_v, softmax_scale, is_causal)
     elif vcache is None:
         arrays = {"q": q, "kcache": kcache, "indices": indices}
         results = sparse_decode(arrays, FORK, head_size_v, softmax_scale, is_causal)
@@ -63,7 +63,7 @@ def fwd_kvcache_mla_nope_pe(
         "seqlens_k": seqlens_k,
         "block_table": block_table,
     }
-    results = decode(arrays, FORK, Form.plain, head_size_v, softmax_scale, is_causal)
+    results = dense_decode(arrays, FORK, Form.plain, head_size_v, softmax_scale, is_causal)
     return [results["out"], results["lse"]]
 
 
@@ -90,7 +90,7 @@ def fwd_kvcache_quantization_mla(
         "block_table": block_table,
         "k_scale": k_scale,
     }
-    results = decode(arrays, FORK, Form.fp8_cache, head_size_v, softmax_scale, is_causal, kv_cache_dtype)
+    results = dense_decode(arrays, FORK, Form.fp8_cache, head_size_v, softmax_scale, is_causal, kv_cache_dtype)
     return [results["out"], results["lse"]]
 
 
@@ -119,7 +119,7 @@ def fwd_kvcache_quantization_q_nope_pe_mla(
         "block_table": block_table,
         "k_scale": k_scale,
     }
-    results = decode(arrays, FORK, Form.fp8_cache, head_size_v, softmax_scale, is_causal, kv_cache_dtype)
+    results = dense_decode(arrays, FORK, Form.fp8_cache, head_size_v, softmax_scale, is_causal, kv_cache_dtype)
     return [results["out"], results["lse"]]
 
 
@@ -147,7 +147,7 @@ def fwd_kvcache_mla_fp8(
         "descale_q": descale_q,
         "descale_k": descale_k,
     }
-    results = decode(arrays, FORK, Form.fp8, head_size_v, softmax_scale, is_causal)
+    results = dense_decode(arrays, FORK, Form.fp8, head_size_v, softmax_scale, is_causal)
     return [results["out"], results["lse"]]
 
 
@@ -177,7 +177,7 @@ def fwd_kvcache_mla_fp8_with_cat(
         "descale_q": descale_q,
         "descale_k": descale_k,
     }
-    results = decode(arrays, FORK, Form.fp8, head_size_v, softmax_scale, is_causal)
+    results = dense_decode(arrays, FORK, Form.fp8, head_size_v, softmax_scale, is_causal)
     return [results["out"], results["lse"]]
 
 
@@ -201,7 +201,7 @@ def flash_mla_with_kvcache_q_nope_pe(
         "block_table": block_table,
         "cache_seqlens": cache_seqlens,
     }
-    results = decode(arrays, UPSTREAM, Form.plain, head_dim_v, softmax_scale, causal)
+    results = dense_decode(arrays, UPSTREAM, Form.plain, head_dim_v, softmax_scale, causal)
     return results["out"], results["lse"]
 
 
@@ -226,7 +226,7 @@ def flash_mla_with_kvcache_quantization(
         "cache_seqlens": cache_seqlens,
         "k_scale": k_scale,
     }
-    results = decode(arrays, UPSTREAM, Form.fp8_cache, head_dim_v, softmax_scale, causal, kv_cache_dtype)
+    results = dense_decode(arrays, UPSTREAM, Form.fp8_cache, head_dim_v, softmax_scale, causal, kv_cache_dtype)
     return results["out"], results["lse"]
 
 
@@ -253,7 +253,7 @@ def flash_mla_with_kvcache_quantization_q_nope_pe(
         "cache_seqlens": cache_seqlens,
         "k_scale": k_scale,
     }
-    results = decode(arrays, UPSTREAM, Form.fp8_cache, head_dim_v, softmax_scale, causal, kv_cache_dtype)
+    results = dense_decode(arrays, UPSTREAM, Form.fp8_cache, head_dim_v, softmax_scale, causal, kv_cache_dtype)
     return results["out"], results["lse"]
 
 
@@ -279,7 +279,7 @@ def flash_mla_with_kvcache_fp8(
         "descale_q": descale_q,
         "descale_k": descale_k,
     }
-    results = decode(arrays, UPSTREAM, Form.fp8, head_dim_v, softmax_scale, causal)
+    results = dense_decode(arrays, UPSTREAM, Form.fp8, head_dim_v, softmax_scale, causal)
     return results["out"], results["lse"]
 
 
@@ -307,5 +307,5 @@ def flash_mla_with_kvcache_fp8_with_cat(
         "descale_q": descale_q,
         "descale_k": descale_k,
     }
-    results = decode(arrays, UPSTREAM, Form.fp8, head_dim_v, softmax_scale, causal)
+    results = dense_decode(arrays, UPSTREAM, Form.fp8, head_dim_v, softmax_scale, causal)
     return results["out"], results["lse"]

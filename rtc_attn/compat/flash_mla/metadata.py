@@ -5,22 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
 from rtc_attn.compat.scalars import integer, scalars
-from rtc_attn.core.arguments import Arguments, check_integer, check_limit
+from rtc_attn.core.arguments import Arguments, check_integer
 from rtc_attn.core.dtypes import INDICES, Dtype
-from rtc_attn.core.views import View
-from rtc_attn.launch.mla_metadata import launch_mla_metadata
-from rtc_attn.ops.attention.decode_config import ceil_div
-from rtc_attn.ops.attention.problem import MAX_LENGTH, MlaMetadata
-from rtc_attn.reference.mla_metadata import mla_metadata
+from rtc_attn.core.limits import MAX_LENGTH, ceil_div, check_limit
+from rtc_attn.core.numerics import Array
+from rtc_attn.core.views import A, View
+from rtc_attn.jit.program import Program
+from rtc_attn.jit.spec import HelperKernel
+from rtc_attn.jit.structs import I32, Pointer, Struct, Tensor, tensor
 from rtc_attn.runtime.operation import Operation
 
 COLUMNS = 8
 CPU_PROCESSORS = 132  # an H100's
+# FlashMLA's metadata counts in tiles of this many keys, and charges this many more for each piece of a sequence.
+METADATA_TILE_KEYS = 64
+METADATA_PIECE_COST = 5
 
 
 class FlashMLASchedMeta:
@@ -130,6 +134,17 @@ def _schedule(
     return results["tile_scheduler_metadata"], results["num_splits"]
 
 
+@dataclass(frozen=True)
+class MlaMetadata(Generic[A]):
+    """FlashMLA's division of a batch into parts of equal cost."""
+
+    sequences: int
+    seq_lens: A | None  # without it, every sequence has `topk` keys
+    topk: int
+    shares: A  # [parts, 8]
+    num_splits: A  # [B + 1]
+
+
 def _check(
     args: Arguments, name: str, rows: int, num_heads_k: object, num_heads_q: object, topk: object, is_dense_fp8: bool
 ) -> MlaMetadata[View]:
@@ -159,4 +174,52 @@ def _check(
     )
 
 
-_OPERATION = Operation(_check, launch_mla_metadata, mla_metadata)
+MLA_METADATA_KERNEL = HelperKernel("compat/mla_metadata.cu")
+
+
+@dataclass(frozen=True)
+class MlaMetadataParams(Struct):
+    seq_lens: Tensor
+    shares: Pointer
+    num_splits: Pointer
+    sequences: I32
+    parts: I32
+    topk: I32  # the length of every sequence, if seq_lens has no data
+    max_length: I32
+    tile_keys: I32
+    piece_cost: I32
+
+
+def _launch(program: Program, problem: MlaMetadata[View]) -> None:
+    params = MlaMetadataParams(
+        seq_lens=tensor(problem.seq_lens),
+        shares=problem.shares.address,
+        num_splits=problem.num_splits.address,
+        sequences=problem.sequences,
+        parts=problem.shares.shape[0],
+        topk=problem.topk,
+        max_length=MAX_LENGTH,
+        tile_keys=METADATA_TILE_KEYS,
+        piece_cost=METADATA_PIECE_COST,
+    )
+    program.launch(MLA_METADATA_KERNEL, 1, params)
+
+
+def _reference(problem: MlaMetadata[Array]) -> None:
+    lengths = np.full(problem.sequences, problem.topk) if problem.seq_lens is None else problem.seq_lens
+    tiles = (-(-np.clip(lengths, 1, MAX_LENGTH) // METADATA_TILE_KEYS)).tolist()
+    quota = -(-(sum(tiles) + METADATA_PIECE_COST * len(tiles)) // len(problem.shares))
+    pieces = [0] * (len(tiles) + 1)
+    sequence = tile = 0
+    for share in problem.shares:
+        start, first_piece, room = (sequence, tile), pieces[sequence], quota
+        while room > 0 and sequence < len(tiles):
+            taken = min(tiles[sequence] - tile, room)
+            room -= taken + METADATA_PIECE_COST
+            pieces[sequence] += 1
+            sequence, tile = (sequence, tile + taken) if tile + taken < tiles[sequence] else (sequence + 1, 0)
+        share[...] = (*start, sequence, tile, first_piece, 0, 0, 0)
+    problem.num_splits[...] = np.cumsum([0, *pieces[:-1]])
+
+
+_OPERATION = Operation(_check, _launch, _reference)

@@ -9,13 +9,12 @@ from rtc_attn.compat.flash_attn.forward import check_no_dropout, longest
 from rtc_attn.compat.scalars import scalars
 from rtc_attn.compat.slices import split
 from rtc_attn.core.arguments import Arguments, check_flag, check_integer, check_number, check_shape
-from rtc_attn.core.dtypes import FLOATS, HALVES, INDICES, Dtype
+from rtc_attn.core.dtypes import FLOAT16S, FLOATS, INDICES, Dtype
 from rtc_attn.core.views import View
-from rtc_attn.ops.attention import api as attention
-from rtc_attn.ops.attention import reference
-from rtc_attn.ops.attention.checks import check_indices
+from rtc_attn.ops.attention.checks import check_attention, check_attention_indices
 from rtc_attn.ops.attention.dispatch import launch_attention
 from rtc_attn.ops.attention.problem import Attention
+from rtc_attn.ops.attention.reference import reference_attention
 from rtc_attn.runtime.operation import Operation
 
 
@@ -130,12 +129,12 @@ def _check(
     else:
         args.given, lse = {name: _batched(view, q_starts) for name, view in tensors.items()}, _batched(lse, q_starts)
     scale = None if softmax_scale is None else check_number("softmax_scale", softmax_scale)
-    return replace(attention.check(args, scale=scale, causal=causal, longest_q=hints[0], longest_k=hints[1]), lse=lse)
+    return replace(check_attention(args, scale=scale, causal=causal, longest_q=hints[0], longest_k=hints[1]), lse=lse)
 
 
 def _check_tensors(args: Arguments, names: list[str], head_dim_qk: object) -> list[View]:
     """q, k and v from the arrays that hold them, of which the last may hold several."""
-    first = args.array(names[0], HALVES if args.chip else FLOATS)
+    first = args.array(names[0], FLOAT16S if args.chip else FLOATS)
     *tensors, last = (args.array(name, [first.dtype], "[T, H, D]") for name in names)
     if len(names) == 3:
         return [*tensors, last]
@@ -159,4 +158,4 @@ def _batched(view: View, starts: View) -> View:
     return view.relaid((count, length, *view.shape[1:]), (length * view.strides[0], *view.strides))
 
 
-_OPERATION = Operation(_check, launch_attention, reference.attention, check_indices)
+_OPERATION = Operation(_check, launch_attention, reference_attention, check_attention_indices)

@@ -11,11 +11,11 @@ from rtc_attn.compat.scalars import flag, scalar
 from rtc_attn.core.arguments import Arguments, check_integer, check_number, check_shape
 from rtc_attn.core.dtypes import INDICES, Dtype
 from rtc_attn.core.views import View
-from rtc_attn.ops import sparse_mla_attention
-from rtc_attn.ops.attention.problem import Mla
-from rtc_attn.ops.mla import reference as mla
 from rtc_attn.ops.mla.cache import PACKED_ROW_BYTES, PACKED_V_DIM
 from rtc_attn.ops.mla.launch import launch_mla
+from rtc_attn.ops.mla.problem import Mla
+from rtc_attn.ops.mla.reference import reference_mla
+from rtc_attn.ops.mla.sparse_checks import check_sparse_mla_attention
 from rtc_attn.runtime.operation import Operation
 
 _FORMAT_OF_HEAD_DIM = {576: "flashmla_656", 512: "flashmla_584"}
@@ -54,7 +54,7 @@ def _check_decode(args: Arguments, names: Names, v_dim: object, softmax_scale: o
         _check_pool(args, "extra_k_cache", "extra_indices_in_kvcache", q, PACKED_ROW_BYTES[kv_format])
     args.rename(_OUR_NAMES)
     scale = check_softmax_scale(softmax_scale, q.shape[3])
-    problem = sparse_mla_attention.check(
+    problem = check_sparse_mla_attention(
         args, v_dim=PACKED_V_DIM, kv_format=kv_format, is_batched=True, scale=scale, bare_lse=True
     )
     return replace(problem, lse=heads_first_lse(args, q))
@@ -75,10 +75,10 @@ def _check_prefill(args: Arguments, sm_scale: object, d_v: object) -> Mla[View]:
     args.given["indices"] = indices.transposed(1, 0, 2).layer(0)
     args.rename(_OUR_NAMES)
     v_dim, scale = check_v_dim("d_v", d_v, kv), check_number("sm_scale", sm_scale)
-    return sparse_mla_attention.check(
+    return check_sparse_mla_attention(
         args, v_dim=v_dim, scale=scale, return_lse=True, return_max_logits=True, bare_lse=True
     )
 
 
-_DECODE = Operation(_check_decode, launch_mla, mla.mla)
-SPARSE_PREFILL = Operation(_check_prefill, launch_mla, mla.mla)
+_DECODE = Operation(_check_decode, launch_mla, reference_mla)
+SPARSE_PREFILL = Operation(_check_prefill, launch_mla, reference_mla)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn.compat.paddle.block import BLOCK_ATTENTION
+from rtc_attn.compat.paddle.block import BLOCK_MULTIHEAD_ATTENTION
 from rtc_attn.compat.paddle.flash import (
     flash_attention,
     flash_attention_v3_varlen,
@@ -17,7 +17,7 @@ from rtc_attn.compat.paddle.flash import (
     flash_attn_v3_varlen,
     flash_attn_varlen_func,
 )
-from rtc_attn.compat.paddle.flashmask import ROWS, check_window, flashmask
+from rtc_attn.compat.paddle.flashmask import ROWS, check_band, run_flashmask
 from rtc_attn.compat.paddle_tensors import PaddleTensor, wrap_tensor, wrap_tensors
 from rtc_attn.compat.scalars import flag, integer, scalar, scalars
 from rtc_attn.runtime.arrays import CPU, LIBRARIES
@@ -76,10 +76,10 @@ def flashmask_attention(
         if given is not default and (default is None or scalar(argument, given) != default):
             raise ValueError(f"{argument} is {given!r}; FlashMask V2 needs the default, {default!r}")
     causal, returns_lse = flag("causal", causal), flag("return_softmax_lse", return_softmax_lse)
-    window = None if window_size is None else check_window(window_size, causal)
+    window = None if window_size is None else check_band(window_size, causal)
     arrays = {"query": query, "key": key, "value": value, ROWS: startend_row_indices, "block_mask": block_mask}
     options = {"softmax_scale": softmax_scale, "causal": causal, "any_form": False, "window": window}
-    out, lse = flashmask(arrays, rank, nranks, group, **options, return_lse=returns_lse)
+    out, lse = run_flashmask(arrays, rank, nranks, group, **options, return_lse=returns_lse)
     return [out, lse] if returns_lse else out
 
 
@@ -104,7 +104,9 @@ def flashmask_attention_v2(
     if isinstance(unique_id, (float, int)) or getattr(unique_id, "ndim", None) == 0:
         scale, causal = unique_id, is_causal if softmax_scale is None else softmax_scale
     arrays = {"q": q, "k": k, "v": v, ROWS: startend_row_indices, "block_mask": block_mask}
-    return flashmask(arrays, rank, nranks, None, softmax_scale=scale, causal=flag("is_causal", causal), any_form=True)
+    return run_flashmask(
+        arrays, rank, nranks, None, softmax_scale=scale, causal=flag("is_causal", causal), any_form=True
+    )
 
 
 def flashmask_get_unique_id() -> Any:
@@ -188,7 +190,7 @@ def block_multihead_attention(
         "compute_dtype": compute_dtype,
         "rope_theta": rope_theta,
     }
-    return BLOCK_ATTENTION(wrap_tensors(arrays), scalars(options))["out"], qkv, key_cache, value_cache
+    return BLOCK_MULTIHEAD_ATTENTION(wrap_tensors(arrays), scalars(options))["out"], qkv, key_cache, value_cache
 
 
 def blha_get_max_len(seq_lens_encoder: Any, seq_lens_decoder: Any, batch_size: Any) -> tuple[Any, Any]:

@@ -15,8 +15,17 @@ from rtc_attn.core.arguments import (
 )
 from rtc_attn.core.dtypes import INDICES, Dtype
 from rtc_attn.core.views import View
-from rtc_attn.ops.block_attention import checks as operands
-from rtc_attn.ops.block_attention import reference as block
+from rtc_attn.ops.block_attention.checks import (
+    check_bias,
+    check_block_indices,
+    check_cache_attention,
+    check_prefix,
+    check_projections,
+    check_qkv,
+    per_channel,
+    rope_limits,
+    table_limit,
+)
 from rtc_attn.ops.block_attention.launch import launch_block_attention
 from rtc_attn.ops.block_attention.problem import (
     BlockAttention,
@@ -28,6 +37,8 @@ from rtc_attn.ops.block_attention.problem import (
     PromptsApart,
     Rounding,
 )
+from rtc_attn.ops.block_attention.reference import reference_block_attention
+from rtc_attn.ops.kv_cache.layout import check_caches
 from rtc_attn.runtime.operation import Operation
 
 QUANT_SCALES = ("cache_k_quant_scales", "cache_v_quant_scales")
@@ -51,7 +62,7 @@ def _check(
     rope_theta: object,
 ) -> BlockAttention[View]:
     cache, kv_format = _check_caches(args, block_size)
-    qkv, q = operands.check_qkv(args, cache, None if compute_dtype == "default" else compute_dtype, "[T, W]")
+    qkv, q = check_qkv(args, cache, None if compute_dtype == "default" else compute_dtype, "[T, W]")
     decoded = _lengths(args, "seq_lens_decoder")
     prompt_lens = check_shape(_lengths(args, "seq_lens_encoder"), decoded.shape, "to match seq_lens_decoder")
     is_dynamic = check_flag("use_dynamic_cachekv_quant", use_dynamic_cachekv_quant) and kv_format is not None
@@ -64,13 +75,13 @@ def _check(
     arrays |= dict(zip(("k_scale", "v_scale"), scales[2:], strict=False))
     out = args.result("out", out_dtype, (q.shape[0], q.shape[1] * q.shape[2]))
     unscaled = {"out_scale": 1.0}  # the output stage applies Paddle's
-    attention = operands.check_attention(args, q, out, arrays | unscaled, layout="HND", kv_format=kv_format)
-    prefix = operands.check_prefix(args, ("pre_key_cache", "pre_value_cache"), attention, "HND")
+    attention = check_cache_attention(args, q, out, arrays | unscaled, layout="HND", kv_format=kv_format)
+    prefix = check_prefix(args, ("pre_key_cache", "pre_value_cache"), attention, "HND")
     rope = _check_rope(args, q, decoded.size, check_flag("use_neox_style", use_neox_style), rope_theta)
-    mask, mask_limits = operands.check_bias(args, "mask", attention)
-    tgt_mask, tgt_mask_limits = operands.check_bias(args, "tgt_mask", attention)
+    mask, mask_limits = check_bias(args, "mask", attention)
+    tgt_mask, tgt_mask_limits = check_bias(args, "tgt_mask", attention)
 
-    table, rope_limits = operands.table_limit(attention), operands.rope_limits(rope, prefix)
+    table, of_rope = table_limit(attention), rope_limits(rope, prefix)
     # The decode kernel is right for prompts too, unless they are apart: those need launches of their own.
     is_apart = bool(kv_format or mask or tgt_mask)
     no_prompts = [Limit("a max_enc_len_this_time of 0", tokens=0)] if is_apart and not may_prefill else []
@@ -78,14 +89,14 @@ def _check(
     static = Rounding(rounding.ties_away, max(rounding.low, low), min(rounding.high, high))
     prompts = Phase(
         Rounding(True, low, high) if is_dynamic else static if kv_format else Rounding(),
-        (table, *no_prompts, *rope_limits, *mask_limits),
+        (table, *no_prompts, *of_rope, *mask_limits),
     )
     decodes = Phase(
         Rounding(False, low, high),
-        (table, Limit("decoding", tokens=1), *([] if rope and rope.theta else rope_limits), *tgt_mask_limits),
+        (table, Limit("decoding", tokens=1), *([] if rope and rope.theta else of_rope), *tgt_mask_limits),
     )
 
-    projections = operands.check_projections(args, qkv, q.dtype, "qkv_out_scale", rope)
+    projections = check_projections(args, qkv, q.dtype, "qkv_out_scale", rope)
     if qkv.dtype is not Dtype.int32 and (projections.bias or rope):
         projections = replace(projections, qkv=_check_updatable(args, projections.qkv), is_updated=True)
     hints = replace(attention.hints, longest_q=int(is_apart or not may_prefill))
@@ -120,7 +131,7 @@ def _check_caches(args: Arguments, block_size: object) -> tuple[View, Dtype | No
     if check_integer("block_size", block_size, 1) != k.shape[2]:
         raise ValueError(f"block_size is {block_size}; it needs to be the third size of key_cache, {k.shape[2]}")
     kv_format = Dtype.uint8_offset if k.dtype is Dtype.uint8 else None
-    return Arguments({"k_cache": k, "v_cache": v}, args.chip).caches("HND", kv_format)[0], kv_format
+    return check_caches(Arguments({"k_cache": k, "v_cache": v}, args.chip), "HND", kv_format)[0], kv_format
 
 
 def _check_scales(args: Arguments, cache: View, sequences: int, is_dynamic: bool) -> list[View]:
@@ -153,7 +164,7 @@ def _check_stage(
     dtype = Dtype.int8 if qkv.dtype is Dtype.int32 else _OUT_DTYPES.get(rounding.high)
     if dtype is None:
         raise ValueError(f"quant_max_bound is {rounding.high}; with out_scale it needs 127 for int8 or 448 for e4m3")
-    shift, smooth = (operands.per_channel(args, name, q.dtype, q) for name in ("out_shift", "out_smooth"))
+    shift, smooth = (per_channel(args, name, q.dtype, q) for name in ("out_shift", "out_smooth"))
     if not (shift and smooth):
         shift = smooth = None
     scale = check_number("quant_max_bound * out_scale", rounding.high * out_scale)
@@ -185,4 +196,4 @@ def _check_updatable(args: Arguments, qkv: View) -> View:
     return check_writable(qkv)
 
 
-BLOCK_ATTENTION = Operation(_check, launch_block_attention, block.block_attention, operands.check_indices)
+BLOCK_MULTIHEAD_ATTENTION = Operation(_check, launch_block_attention, reference_block_attention, check_block_indices)

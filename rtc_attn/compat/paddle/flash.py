@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from rtc_attn.compat.flash_attn.forward import check_forward, check_no_dropout, forward, forward_operation, longest
+from rtc_attn.compat.flash_attn.forward import check_forward, check_no_dropout, forward_operation, longest, run_forward
 from rtc_attn.compat.flash_attn.misuse import refuses_version_2
 from rtc_attn.compat.paddle_tensors import wrap_tensors
 from rtc_attn.compat.scalars import flag, scalar
@@ -41,7 +41,7 @@ def flash_attention(
     """
     _check_inference(dropout, return_softmax, training)
     arrays = wrap_tensors({"query": query, "key": key, "value": value})
-    return forward(arrays, names=_NAMES, softmax_scale=softmax_scale, causal=causal), None
+    return run_forward(arrays, names=_NAMES, softmax_scale=softmax_scale, causal=causal), None
 
 
 def flash_attn_qkvpacked(
@@ -57,7 +57,7 @@ def flash_attn_qkvpacked(
 ) -> tuple[Any, None]:
     """`flash_attention` for qkv [B, S, Hq / Hk + 2, Hk, D], which holds all query heads in order, then k and v."""
     _check_inference(dropout, return_softmax, training)
-    return forward(wrap_tensors({"qkv": qkv}), _QKV_PACKED, causal=causal), None
+    return run_forward(wrap_tensors({"qkv": qkv}), _QKV_PACKED, causal=causal), None
 
 
 def flash_attn_unpadded(
@@ -80,7 +80,7 @@ def flash_attn_unpadded(
     """`flash_attention` over the packed tensors of `flash_attn_varlen_func`."""
     _check_inference(dropout, return_softmax, training)
     arrays = {"query": query, "key": key, "value": value, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    out = forward(
+    out = run_forward(
         wrap_tensors(arrays),
         names=_NAMES,
         softmax_scale=check_number("scale", scalar("scale", scale)),
@@ -128,7 +128,7 @@ def flash_attn_varlen_func(
         "k_descale": k_descale,
         "v_descale": v_descale,
     }
-    return forward(
+    return run_forward(
         wrap_tensors(arrays),
         names=_NAMES,
         softmax_scale=softmax_scale,
@@ -168,7 +168,7 @@ def flash_attn_v3(
 ) -> Any:
     """The operator that is `compat.flash_attn.flash_attn_func` under Paddle's names. It returns (out, lse)."""
     descales = {"q_descale_": q_descale_, "k_descale_": k_descale_, "v_descale_": v_descale_}
-    return forward(
+    return run_forward(
         wrap_tensors({"q": q, "k": k, "v": v, "q_v_": q_v_, **descales}),
         _VERSION_3,
         softmax_scale=softmax_scale,
@@ -214,7 +214,7 @@ def flash_attn_v3_varlen(
         "seqused_k": seqused_k,
     }
     descales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
-    return forward(
+    return run_forward(
         wrap_tensors({"q": q, "k": k, "v": v, **lengths, "qv": qv, **descales}),
         softmax_scale=softmax_scale,
         causal=causal,

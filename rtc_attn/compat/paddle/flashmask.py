@@ -12,17 +12,19 @@ from rtc_attn.compat.paddle_tensors import PaddleTensor, wrap_tensors
 from rtc_attn.compat.scalars import integer, scalars, window_sides
 from rtc_attn.compat.slices import sliced, split
 from rtc_attn.core.arguments import Arguments, check_number, check_shape
-from rtc_attn.core.dtypes import HALVES, INDICES, listed
+from rtc_attn.core.dtypes import FLOAT16S, INDICES
+from rtc_attn.core.limits import MAX_LENGTH
 from rtc_attn.core.numerics import Array
-from rtc_attn.core.views import View
+from rtc_attn.core.views import A, View
+from rtc_attn.errors import listed
 from rtc_attn.jit.program import Program
-from rtc_attn.ops.attention import api as attention
+from rtc_attn.ops.attention.checks import check_attention
 from rtc_attn.ops.attention.column_mask import ColumnMask
 from rtc_attn.ops.attention.column_ranges import BLOCKS, RANGES
-from rtc_attn.ops.attention.problem import MAX_LENGTH, A, Attention
+from rtc_attn.ops.attention.problem import Attention
 from rtc_attn.ops.convert import fill
 from rtc_attn.runtime.arrays import view_of
-from rtc_attn.runtime.inputs import locate
+from rtc_attn.runtime.inputs import array_info
 from rtc_attn.runtime.operation import Operation
 
 ROWS = "startend_row_indices"
@@ -37,7 +39,7 @@ class FlashMask(Generic[A]):
     fills: tuple[tuple[A, float], ...]  # the results of the last queries, whose window lies past the last key
 
 
-def flashmask(arrays: dict[str, Any], rank: object, nranks: object, group: Any, **options: Any) -> tuple[Any, Any]:
+def run_flashmask(arrays: dict[str, Any], rank: object, nranks: object, group: Any, **options: Any) -> tuple[Any, Any]:
     """(out, lse). `arrays` holds q, k and v under the caller's names for them, then the ranges and the block mask."""
     options |= {"names": tuple(arrays)[:3], "shards": _count_shards(rank, nranks, group)}
     if options["shards"] > 1:
@@ -67,7 +69,7 @@ def _across_ranks(arrays: dict[str, Any], group: Any, options: dict[str, Any]) -
     return out, lse
 
 
-def check_window(window_size: object, causal: bool) -> Window:
+def check_band(window_size: object, causal: bool) -> Window:
     """A negative side is not open: it moves the window's edge past the query."""
     window_size = window_sides(window_size)
     sides = window_size if isinstance(window_size, tuple) else (window_size, window_size)
@@ -106,9 +108,9 @@ def _count_shards(rank: object, nranks: object, group: Any) -> int:
 
 
 def _arguments(arrays: dict[str, Any]) -> Arguments:
-    library, device = locate(*next(iter(arrays.items())))[:2]
+    library, device = array_info(*next(iter(arrays.items())))[:2]
     gpu = library.gpu(device)
-    views = {name: view_of(name, locate(name, array)) for name, array in arrays.items() if array is not None}
+    views = {name: view_of(name, array_info(name, array)) for name, array in arrays.items() if array is not None}
     return Arguments({**views}, gpu.chip if gpu else None)
 
 
@@ -124,7 +126,7 @@ def _check(
     shards: int,
 ) -> FlashMask[View]:
     """With several shards, this checks the attention over all of them, before any is sent."""
-    q = args.array(names[0], HALVES if args.chip else args.floats, "[B, Sq, Hq, D]")
+    q = args.array(names[0], FLOAT16S if args.chip else args.floats, "[B, Sq, Hq, D]")
     k, v = (args.array(name, [q.dtype], "[B, Sk, Hk, D]") for name in names[1:])
     check_shape(v, (*k.shape[:3], v.shape[3]), f"to match {k.name}")
     if rows := args.optional(ROWS, INDICES, "[B, Hm, Sk, W]"):
@@ -144,7 +146,7 @@ def _check(
     out, out_rest = split(args.result("out", q.dtype, (*q.shape[:3], v.shape[3])), 1, queries)
     args.rename(_OUR_NAMES)
     args.given |= {"q": sliced(q, 1, 0, queries), "k": sliced(k, 1, 0, keys), "v": sliced(v, 1, 0, keys), "out": out}
-    problem = attention.check(
+    problem = check_attention(
         args,
         scale=None if softmax_scale is None else check_number("softmax_scale", softmax_scale),
         causal=causal,

@@ -6,15 +6,14 @@ import math
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple
 
-from rtc_attn.core import numerics as numbers
 from rtc_attn.core.arguments import Arguments, check_flag, check_integer, check_shape
-from rtc_attn.core.dtypes import INDICES, Dtype, listed
-from rtc_attn.core.views import View
+from rtc_attn.core.dtypes import INDICES, Dtype
+from rtc_attn.core.numerics import Array
+from rtc_attn.core.views import A, View
+from rtc_attn.errors import listed
 from rtc_attn.jit.program import Program
-from rtc_attn.ops.attention.problem import A, Convert
-from rtc_attn.ops.convert import launch_convert
+from rtc_attn.ops.convert import Convert, launch_convert, reference_convert
 from rtc_attn.ops.mla.cache import PACKED_ROW_BYTES
-from rtc_attn.ops.mla_prolog import reference as prolog
 from rtc_attn.ops.mla_prolog.checks import (
     EXPONENTS,
     Sizes,
@@ -26,6 +25,7 @@ from rtc_attn.ops.mla_prolog.checks import (
 )
 from rtc_attn.ops.mla_prolog.launch import launch_prolog
 from rtc_attn.ops.mla_prolog.problem import CachePart, CacheWrite, MlaProlog, PageList
+from rtc_attn.ops.mla_prolog.reference import reference_prolog
 from rtc_attn.ops.varlen import with_token_axis
 from rtc_attn.runtime.operation import Operation
 
@@ -265,10 +265,10 @@ def _launch(program: Program, problem: NpuProlog[View]) -> None:
     launch_prolog(program, problem.prolog)
 
 
-def _reference(problem: NpuProlog[numbers.Array]) -> None:
+def _reference(problem: NpuProlog[Array]) -> None:
     for copy in problem.copies:
-        numbers.convert(copy)
-    prolog.mla_prolog(problem.prolog)
+        reference_convert(copy)
+    reference_prolog(problem.prolog)
 
 
 PROLOG = Operation(_check, _launch, _reference)

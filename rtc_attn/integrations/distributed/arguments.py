@@ -12,8 +12,9 @@ from torch import Tensor
 from rtc_attn.core.arguments import Arguments
 from rtc_attn.core.dtypes import FLOATS, Dtype, find_dtype
 from rtc_attn.ops.attention.checks import DENOMINATORS
+from rtc_attn.ops.operands import check_out
 from rtc_attn.runtime.arrays import view_of
-from rtc_attn.runtime.inputs import LISTS, locate
+from rtc_attn.runtime.inputs import LISTS, array_info
 
 # For a part, so that only the whole is rounded.
 AS_STATE: dict[str, Any] = {"out_dtype": "fp32", "return_lse": DENOMINATORS}
@@ -45,7 +46,7 @@ def refuse(keywords: dict[str, Any], *names: str) -> None:
 
 def destination(shape: tuple[int, ...], q: list[Tensor], out: Any, out_dtype: object) -> Tensor:
     """The caller's `out` or a new tensor, by the rules of one device. `q` has two members for MLA's pair."""
-    given = {} if out is None else {"out": view_of("out", locate("out", check_tensor("out", out, q[0])))}
+    given = {} if out is None else {"out": view_of("out", array_info("out", check_tensor("out", out, q[0])))}
     default = next((dtype for part in q if (dtype := find_dtype(part.dtype)) in FLOATS), None) or Dtype.bf16
-    dtype = Arguments({**given}, None).out(shape, FLOATS, out_dtype, default).dtype
+    dtype = check_out(Arguments({**given}, None), shape, FLOATS, out_dtype, default).dtype
     return q[0].new_empty(shape, dtype=getattr(torch, dtype.numpy.name)) if out is None else out

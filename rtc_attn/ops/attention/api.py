@@ -1,22 +1,16 @@
-"""Attention over keys and values that lie in one piece for each sequence."""
+"""Attention over contiguous keys and values, and over a paged KV cache."""
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
-from rtc_attn.core.arguments import Arguments, check_flag, check_limit, check_shape
-from rtc_attn.core.dtypes import INDICES
-from rtc_attn.core.views import View
-from rtc_attn.experimental import Variant, add_variant
-from rtc_attn.ops.attention import reference
-from rtc_attn.ops.attention.batch import check_batch
-from rtc_attn.ops.attention.checks import check_indices, check_keywords, length_hint, query_dtypes
+from rtc_attn.ops.attention.checks import check_attention, check_attention_indices, check_paged_attention
 from rtc_attn.ops.attention.column_mask import ColumnMask
-from rtc_attn.ops.attention.column_ranges import RANGES, check_column_ranges
 from rtc_attn.ops.attention.dispatch import launch_attention
-from rtc_attn.ops.attention.problem import MAX_LENGTH, Attention
-from rtc_attn.runtime.operation import Operation, hashable
+from rtc_attn.ops.attention.plan import DecodePlan, cuts_of
+from rtc_attn.ops.attention.reference import reference_attention
+from rtc_attn.ops.attention.variant import Variant, add_variant
+from rtc_attn.runtime.operation import Operation, hashable, length_hint
 
 
 def attention(
@@ -110,50 +104,116 @@ def attention(
         options["mask_is_causal"] = mask.causal
     if variant is not None:
         add_variant(variant, arrays, options)
-    results = _OPERATION(arrays, options)
+    results = ATTENTION(arrays, options)
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
 
-def check(
-    args: Arguments,
+def paged_attention(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    block_table: Any,
+    seq_lens: Any,
     *,
-    kv_format: object = None,
-    causal: object = False,
-    window: object = None,
-    chunk: object = None,
-    mask_is_causal: bool = False,
-    **keywords: Any,
-) -> Attention[View]:
-    """Besides the arrays of `attention`, `args` may hold "cache_rows" and "value_q", and q alone may be packed."""
-    starts = args.optional("cu_seqlens_q", INDICES, "[B + 1]")
-    packs_k = "cu_seqlens_k" in args.given
-    q = args.array("q", query_dtypes(args), "[T, Hq, D] with cu_seqlens_q" if starts else "[B, Sq, Hq, D]")
-    k, v = args.keys_and_values("k", "v", kv_format, "[T, Hk, D] with cu_seqlens_k" if packs_k else "[B, Sk, Hk, D]")
-    if starts and not starts.size:
-        raise ValueError(f"{starts.name} is empty; it needs [B + 1] entries")
-    if "seq_lens_k" in args.given:
-        args.given["seq_lens"] = args.array("seq_lens_k", INDICES, "[B]")
-    if "tree_mask" in args.given and "seq_lens_q" in args.given:
-        raise ValueError("tree_mask was given with seq_lens_q; it needs every sequence to have all Sq queries")
-    count, q_len = (starts.size - 1, 1) if starts else q.shape[:2]
-    causal = check_flag("causal", causal) or mask_is_causal
-    batch = check_batch(args, count, (starts or q).name, q.shape[0], q_len, causal, window, chunk)
+    layout: str = "NHD",
+    cu_seqlens_q: Any = None,
+    causal: bool = True,
+    scale: float | None = None,
+    q_scale: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    kv_format: str | None = None,
+    alibi_slopes: Any = None,
+    softcap: float | None = None,
+    bias: Any = None,
+    window: tuple[int | None, int | None] | None = None,
+    chunk: int | None = None,
+    kv_starts: Any = None,
+    tree_mask: Any = None,
+    sinks: Any = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    out_scale: Any = None,
+    return_lse: bool = False,
+    batch_invariant: bool = False,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    num_splits: int | None = None,
+    sm_margin: int = 0,
+    plan: DecodePlan | None = None,
+    variant: Variant | None = None,
+) -> Any:
+    """Attend from the newest tokens of each sequence to its keys and values in a paged cache.
 
-    def as_pages(view: View) -> View:
-        return view.with_axis(0) if packs_k else view
+    Query i of a sequence with Lq queries and Lk keys has the position p = i + Lk - Lq. A row that sees no key
+    gives out = 0 and lse = -inf.
 
-    if not packs_k and batch.cache_rows is None:
-        check_shape(k, (count, *k.shape[1:]), f"to match {(starts or q).name}")
-    rows, slots = as_pages(k).shape[:2]
-    check_limit(k.name, slots, "tokens")
-    batch = replace(batch, max_slots=slots, cache_row_count=min(rows, MAX_LENGTH))
-    problem = check_keywords(args, batch, q, k, v, as_pages, None, **keywords)
-    for dense in (problem.bias, problem.mask):
-        if dense and dense.shape[-1] not in (1, slots) and not (batch.seq_lens or batch.kv_starts):
-            raise ValueError(f"{dense.name} covers {dense.shape[-1]} keys; it needs 1 or the {slots} of {k.name}")
-    if RANGES in args.given:
-        problem = replace(problem, column_mask=check_column_ranges(args, problem, mask_is_causal))
-    return replace(problem, fp8_weights=True)
+    Args:
+        q: [B, Hq, D], [B, Sq, Hq, D], or [T, Hq, D] with `cu_seqlens_q` [B + 1].
+        k_cache, v_cache: [pages, block_size, Hk, D] for `layout="NHD"`, [pages, Hk, block_size, D] for "HND".
+        block_table: [B, max_pages], the pages of each sequence.
+        seq_lens: [B], counting the query tokens, which are already in the cache.
+        causal: key j is visible if j <= p.
+        scale: multiplies <q, k>; D ** -0.5 by default.
+        q_scale, k_scale, v_scale: real value = stored value * scale. A number, or fp32 of one value, [Hk], [B, Hk],
+            or the array's own rank with each axis 1 or full.
+        kv_format: what the bytes of a uint8 cache mean, such as "fp8_e4m3".
+        alibi_slopes: [Hq]; the score falls by slope * abs(p - j).
+        softcap: the score then becomes softcap * tanh(score / softcap).
+        bias: is then added; it broadcasts to [B, Hq, Sq, Sk].
+        window: (left, right) keeps p - left <= j <= p + right; None or -1 leaves a side open.
+        chunk: keeps j // chunk == p // chunk.
+        kv_starts: [B], left padding; j and Lk count from it.
+        tree_mask: bool [Sq, Sq] or [B, Sq, Sq] over the last Sq keys, in place of the causal rule.
+        sinks: [Hq], one more logit a head, with a value of zero.
+        out, out_dtype, out_scale: where and how to store the result; stored = real / out_scale.
+        return_lse: return (out, lse), with the natural log of each softmax's sum in fp32.
+        batch_invariant: a sequence's bits do not depend on the rest of the batch.
+        max_seqlen_q, max_seqlen_k, num_splits, plan: hints for speed, which never change more than rounding.
+        sm_margin: a hint to leave this many SMs free for other work, such as communication.
+        variant: an `experimental.Variant`, which changes or hides scores after the softcap and before the bias.
+    """
+    arrays = {
+        "q": q,
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "block_table": block_table,
+        "seq_lens": seq_lens,
+        "cu_seqlens_q": cu_seqlens_q,
+        "kv_starts": kv_starts,
+        "q_scale": q_scale,
+        "k_scale": k_scale,
+        "v_scale": v_scale,
+        "alibi_slopes": alibi_slopes,
+        "bias": bias,
+        "tree_mask": tree_mask,
+        "sinks": sinks,
+        "out": out,
+        "out_scale": out_scale,
+    }
+    if plan is not None:
+        arrays["plan"] = cuts_of(plan)
+    options = {
+        "layout": layout,
+        "kv_format": kv_format,
+        "causal": causal,
+        "scale": scale,
+        "softcap": softcap,
+        "window": hashable(window),
+        "chunk": chunk,
+        "out_dtype": out_dtype,
+        "return_lse": return_lse,
+        "batch_invariant": batch_invariant,
+        "num_splits": num_splits,
+        "sm_margin": sm_margin,
+        "longest_q": 0 if max_seqlen_q is None else length_hint("max_seqlen_q", max_seqlen_q),
+        "longest_k": 0 if max_seqlen_k is None else length_hint("max_seqlen_k", max_seqlen_k),
+    }
+    if variant is not None:
+        add_variant(variant, arrays, options)
+    results = PAGED_ATTENTION(arrays, options)
+    return (results["out"], results["lse"]) if return_lse else results["out"]
 
 
-_OPERATION = Operation(check, launch_attention, reference.attention, check_indices)
+ATTENTION = Operation(check_attention, launch_attention, reference_attention, check_attention_indices)
+PAGED_ATTENTION = Operation(check_paged_attention, launch_attention, reference_attention, check_attention_indices)

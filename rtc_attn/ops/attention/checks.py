@@ -1,4 +1,4 @@
-"""The keywords that all attention calls share, beyond those that describe the batch."""
+"""From the arguments of an attention call to its problem. MLA and the compat modules share these checks."""
 
 from __future__ import annotations
 
@@ -11,29 +11,21 @@ from rtc_attn.core.arguments import (
     check_broadcast,
     check_flag,
     check_integer,
-    check_integers_have_scale,
-    check_limit,
     check_number,
     check_one_value,
     check_shape,
 )
-from rtc_attn.core.dtypes import EIGHT_BIT, FLOATS, FP8, HALVES, QUANTIZED, Dtype
+from rtc_attn.core.dtypes import EIGHT_BIT, FLOAT16S, FLOATS, FP8, INDICES, QUANTIZED, Dtype
+from rtc_attn.core.limits import MAX_LENGTH, check_head_dim, check_limit
 from rtc_attn.core.views import View
-from rtc_attn.jit.spec import check_head_dim
-from rtc_attn.ops.attention.problem import (
-    MAX_LENGTH,
-    AnyAttention,
-    Attention,
-    Batch,
-    BoundVariant,
-    Hints,
-    LseForm,
-    Scaled,
-)
+from rtc_attn.ops.attention.batch import check_batch, check_lengths, check_paged_batch, check_pages
+from rtc_attn.ops.attention.column_ranges import RANGES, check_column_ranges
+from rtc_attn.ops.attention.problem import AnyAttention, Attention, Batch, BoundVariant, Hints, Scaled
 from rtc_attn.ops.attention.variant_code import VariantCode
+from rtc_attn.ops.kv_cache.layout import as_nhd, check_caches
+from rtc_attn.ops.merge_states import LseForm
+from rtc_attn.ops.operands import check_integers_have_scale, check_keys_and_values, check_out
 from rtc_attn.ops.varlen import with_token_axis
-from rtc_attn.reference import sequences
-from rtc_attn.runtime.arrays import is_traced
 from rtc_attn.runtime.host import Host
 
 MAX_HEADS = 2**24  # a task of a packed q has up to 64 tokens, and counts its (token, head) pairs in an int
@@ -42,15 +34,76 @@ DENOMINATORS = "denominators"
 
 
 def query_dtypes(args: Arguments) -> tuple[Dtype, ...]:
-    return (*(HALVES if args.chip else FLOATS), *EIGHT_BIT)
+    return (*(FLOAT16S if args.chip else FLOATS), *EIGHT_BIT)
 
 
-def length_hint(name: str, value: object) -> int:
-    """Rounded up to a power of two, so that a call stays warm while its lengths grow. 0 is unknown."""
-    length = 0 if value is None else check_integer(name, value, 0)
-    if value is None or is_traced():  # a graph serves all lengths, so its op rounds them
-        return length
-    return length and 1 << (min(length, MAX_LENGTH) - 1).bit_length()
+def query_layouts(args: Arguments) -> list[str]:
+    return ["[T, Hq, D] with cu_seqlens_q"] if "cu_seqlens_q" in args.given else ["[B, Hq, D]", "[B, Sq, Hq, D]"]
+
+
+def check_paged_attention(
+    args: Arguments,
+    *,
+    layout: object,
+    kv_format: object,
+    causal: object = True,
+    window: object = None,
+    chunk: object = None,
+    **keywords: Any,
+) -> Attention[View]:
+    """Besides the arrays of `paged_attention`, `args` may hold "cache_rows" and "value_q"."""
+    q = args.array("q", query_dtypes(args), *query_layouts(args))
+    k, v = check_caches(args, layout, kv_format)
+    batch, table = check_paged_batch(args, q, k, causal, window, chunk)
+
+    def nhd(view: View) -> View:
+        return as_nhd(view, layout)
+
+    return check_keywords(args, batch, q, nhd(k), nhd(v), nhd, table, **keywords)
+
+
+def check_attention(
+    args: Arguments,
+    *,
+    kv_format: object = None,
+    causal: object = False,
+    window: object = None,
+    chunk: object = None,
+    mask_is_causal: bool = False,
+    **keywords: Any,
+) -> Attention[View]:
+    """Besides the arrays of `attention`, `args` may hold "cache_rows" and "value_q", and q alone may be packed."""
+    starts = args.optional("cu_seqlens_q", INDICES, "[B + 1]")
+    packs_k = "cu_seqlens_k" in args.given
+    q = args.array("q", query_dtypes(args), "[T, Hq, D] with cu_seqlens_q" if starts else "[B, Sq, Hq, D]")
+    k, v = check_keys_and_values(
+        args, "k", "v", kv_format, "[T, Hk, D] with cu_seqlens_k" if packs_k else "[B, Sk, Hk, D]"
+    )
+    if starts and not starts.size:
+        raise ValueError(f"{starts.name} is empty; it needs [B + 1] entries")
+    if "seq_lens_k" in args.given:
+        args.given["seq_lens"] = args.array("seq_lens_k", INDICES, "[B]")
+    if "tree_mask" in args.given and "seq_lens_q" in args.given:
+        raise ValueError("tree_mask was given with seq_lens_q; it needs every sequence to have all Sq queries")
+    count, q_len = (starts.size - 1, 1) if starts else q.shape[:2]
+    causal = check_flag("causal", causal) or mask_is_causal
+    batch = check_batch(args, count, (starts or q).name, q.shape[0], q_len, causal, window, chunk)
+
+    def as_pages(view: View) -> View:
+        return view.with_axis(0) if packs_k else view
+
+    if not packs_k and batch.cache_rows is None:
+        check_shape(k, (count, *k.shape[1:]), f"to match {(starts or q).name}")
+    rows, slots = as_pages(k).shape[:2]
+    check_limit(k.name, slots, "tokens")
+    batch = replace(batch, max_slots=slots, cache_row_count=min(rows, MAX_LENGTH))
+    problem = check_keywords(args, batch, q, k, v, as_pages, None, **keywords)
+    for dense in (problem.bias, problem.mask):
+        if dense and dense.shape[-1] not in (1, slots) and not (batch.seq_lens or batch.kv_starts):
+            raise ValueError(f"{dense.name} covers {dense.shape[-1]} keys; it needs 1 or the {slots} of {k.name}")
+    if RANGES in args.given:
+        problem = replace(problem, column_mask=check_column_ranges(args, problem, mask_is_causal))
+    return replace(problem, fp8_weights=True)
 
 
 def check_keywords(
@@ -138,7 +191,7 @@ def check_common(
         view = args.optional(name, (*FLOATS, *FP8), "[Hq]")
         return view and check_shape(view, (heads,), "with one value for each query head")
 
-    out = args.out(out_shape, (*args.floats, *EIGHT_BIT), out_dtype, default_dtype)
+    out = check_out(args, out_shape, (*args.floats, *EIGHT_BIT), out_dtype, default_dtype)
     lse, lse_form = _check_lse(args, return_lse, out_shape)
     return AnyAttention(
         batch=replace(batch, max_keys=max_keys),
@@ -184,7 +237,7 @@ def row_statistic(args: Arguments, name: str, out_shape: tuple[int, ...]) -> Vie
 
 
 def _check_heads(q: View, k: View, v: View) -> None:
-    if k.dtype not in QUANTIZED and k.dtype != q.dtype and not (q.dtype in EIGHT_BIT and k.dtype in HALVES):
+    if k.dtype not in QUANTIZED and k.dtype != q.dtype and not (q.dtype in EIGHT_BIT and k.dtype in FLOAT16S):
         raise TypeError(f"{k.name} has the dtype {k.dtype} and {q.name} has {q.dtype}; it needs the same, or 8 bits")
     if k.shape[3] != q.shape[-1]:
         raise ValueError(f"{k.name} has a head size of {k.shape[3]}; it needs that of {q.name}, {q.shape[-1]}")
@@ -238,8 +291,8 @@ def holder_of(problem: Attention[View]) -> str:
     return (problem.block_table or problem.k.values).name
 
 
-def check_indices(problem: Attention[View], host: Host) -> None:
+def check_attention_indices(problem: Attention[View], host: Host) -> None:
     batch, holder = host(problem.batch), holder_of(problem)
-    sequences.check_lengths(batch, holder)
+    check_lengths(batch, holder)
     if problem.block_table is not None:
-        sequences.check_pages(batch, host(problem.block_table), holder, *problem.k.values.shape[:2])
+        check_pages(batch, host(problem.block_table), holder, *problem.k.values.shape[:2])

@@ -14,7 +14,7 @@ from rtc_attn.ops.attention.column_ranges import BLOCKS, RANGES, check_arrays, h
 from rtc_attn.ops.attention.mask_picture import picture
 from rtc_attn.ops.attention.problem import MASK_BLOCK, ColumnRanges
 from rtc_attn.ops.attention.reference import MAX_SCORES, columns_allow
-from rtc_attn.runtime.device_constant import Held
+from rtc_attn.runtime.device_constant import DeviceConstant
 
 
 class ColumnMask:
@@ -30,9 +30,9 @@ class ColumnMask:
 
     def __init__(self, ranges: Any, causal: bool = False, block_mask: Any = None) -> None:
         self._causal = check_flag("causal", causal)
-        self._held = {RANGES: Held(RANGES, ranges)}
+        self._held = {RANGES: DeviceConstant(RANGES, ranges)}
         if block_mask is not None:
-            self._held[BLOCKS] = Held(BLOCKS, block_mask)
+            self._held[BLOCKS] = DeviceConstant(BLOCKS, block_mask)
         self._shape = check_arrays(Arguments({name: held.view for name, held in self._held.items()}, None))[0].shape
 
     @classmethod

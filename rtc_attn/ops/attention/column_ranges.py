@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from rtc_attn.core.arguments import Arguments
-from rtc_attn.core.dtypes import INDICES, Dtype, listed
-from rtc_attn.core.views import View
-from rtc_attn.ops.attention.problem import MASK_BLOCK, A, Attention, ColumnRanges
+from rtc_attn.core.dtypes import INDICES, Dtype
+from rtc_attn.core.views import A, View
+from rtc_attn.errors import listed
+from rtc_attn.ops.attention.problem import MASK_BLOCK, Attention, ColumnRanges
 
 RANGES, BLOCKS = "mask.ranges", "mask.block_mask"
 BLOCK_DTYPES = (Dtype.boolean, *INDICES)

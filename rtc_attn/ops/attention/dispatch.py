@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rtc_attn.core.dtypes import FP8, HALVES, Dtype
+from rtc_attn.core.dtypes import FLOAT16S, FP8, Dtype
 from rtc_attn.core.targets import Target
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
-from rtc_attn.ops.attention.decode import decode_spec, head_shape, launch_decode
+from rtc_attn.ops.attention.decode import decode_shape, launch_decode
+from rtc_attn.ops.attention.decode_config import decode_spec
 from rtc_attn.ops.attention.prefill import launch_prefill
 from rtc_attn.ops.attention.prefill_config import fits_hopper
 from rtc_attn.ops.attention.problem import Attention, Packing, Scaled
 from rtc_attn.ops.convert import copied, in_vectors
+from rtc_attn.ops.kv_cache.layout import check_cache_alignment
 
 # Decode reads the keys once for every 16 (token, head) pairs of a KV head. Beyond this many, prefill is quicker.
 MAX_DECODE_ROWS = 32
@@ -21,8 +23,8 @@ MAX_SHORT_TOKENS = 4  # in a packed q; every sequence gets scratch and merge wor
 
 def launch_attention(program: Program, problem: Attention[View]) -> None:
     if problem.block_table is not None:
-        check_cache(problem.k.values)
-        check_cache(problem.v.values)
+        check_cache_alignment(problem.k.values)
+        check_cache_alignment(problem.v.values)
     if problem.out.size == 0:
         return
     if _is_decode(problem):
@@ -30,8 +32,8 @@ def launch_attention(program: Program, problem: Attention[View]) -> None:
 
     q, is_fp8 = problem.q.values, _multiplies_fp8(program.chip.target, problem)
     problem = _readable(program, problem, is_fp8)
-    shape = head_shape(problem)  # a program that was recorded on prompts will also decode
-    program.related.append(decode_spec(program.chip, replace(shape, dtype=Dtype.bf16) if is_fp8 else shape, 1))
+    shape = decode_shape(problem)  # a program that was recorded on prompts will also decode
+    program.related.append(decode_spec(program.chip.target, replace(shape, dtype=Dtype.bf16) if is_fp8 else shape, 1))
     short_tokens = 0
     if problem.batch.packing is Packing.tokens and _can_decode(problem) and not is_fp8:
         short_tokens = min(max(16 // _gqa_ratio(problem), 1), MAX_SHORT_TOKENS)
@@ -72,15 +74,6 @@ def _is_decode(problem: Attention[View]) -> bool:
     return batch.q_len == 1 or batch.q_len * _gqa_ratio(problem) <= MAX_DECODE_ROWS
 
 
-def check_cache(values: View) -> None:
-    if not values.has_vector_rows:
-        raise ValueError(
-            f"{values.name} starts {values.misalignment} bytes past a multiple of 16 and has byte strides "
-            f"{values.strides} for (page, token, head, channel); a cache is never copied, so it needs a dense last "
-            "axis, and its start and other strides must be multiples of 16 bytes"
-        )
-
-
 def stand_in(program: Program, empty: View) -> View:
     """In place of keys [pages, block_size, Hk, D] of which there are none: a kernel may read a row that it ignores."""
     shape = (1, max(empty.shape[1], 1), *empty.shape[2:])
@@ -101,7 +94,7 @@ def _readable(program: Program, problem: Attention[View], keeps_fp8: bool) -> At
         return replace(stored, values=in_vectors(program, view))
 
     q, kv_dtype = problem.q.values, problem.k.values.dtype
-    dtype = q.dtype if q.dtype in HALVES or keeps_fp8 else kv_dtype if kv_dtype in HALVES else Dtype.bf16
+    dtype = q.dtype if q.dtype in FLOAT16S or keeps_fp8 else kv_dtype if kv_dtype in FLOAT16S else Dtype.bf16
     return replace(
         problem,
         q=replace(problem.q, values=in_vectors(program, q, dtype, forwards=True)),

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from rtc_attn.core.arguments import check_integer, check_size
+from rtc_attn.core.limits import MAX_LENGTH
 from rtc_attn.core.numerics import Array
 from rtc_attn.ops.attention.batch import check_window
-from rtc_attn.ops.attention.problem import MAX_LENGTH
 from rtc_attn.runtime.inputs import LISTS, read_on_host
 
 

@@ -2,19 +2,51 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import Annotated
+
 from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.limits import ceil_div
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
-from rtc_attn.ops.attention import params
-from rtc_attn.ops.attention.decode_config import ceil_div
-from rtc_attn.ops.attention.params import GROUP_TILES, Tensor, divisor, tensor
-from rtc_attn.ops.attention.problem import Attention
+from rtc_attn.jit.spec import HelperKernel
+from rtc_attn.jit.structs import ABSENT, I32, U32, Divisor, Struct, Tensor, divisor, tensor
+from rtc_attn.ops.attention.problem import MASK_BLOCK, Attention
+
+GROUP_TILES = 32  # that a column mask has a second summary for
+
+KERNEL_CONSTANTS = {"kGroupTiles": GROUP_TILES, "kMaskBlock": MASK_BLOCK}
 
 
-def summarized_mask(program: Program, problem: Attention[View], tile_keys: int) -> params.ColumnMask:
+SUMMARIZE_MASK_KERNEL = HelperKernel("attention/prefill/summarize_mask.cu", warps=16, shared_bytes=1024)
+
+
+@dataclass(frozen=True)
+class ColumnMaskParams(Struct):
+    """As attention/mask_summary.cuh lays it out."""
+
+    query_heads: Divisor  # that share a head of the mask
+    hidden: Tensor = ABSENT  # [sequence, head, range, key]
+    summaries: Annotated[tuple[Tensor, ...], 2] = (ABSENT, ABSENT)  # [sequence, head, tile or group, part]
+    blocks: Tensor = ABSENT  # [sequence, head, block of tokens, block of keys]
+
+
+@dataclass(frozen=True)
+class SummarizeMaskParams(Struct):
+    begins: Annotated[tuple[Tensor, ...], 2]  # [sequence, head, key]; with no data, that side is open
+    ends: Annotated[tuple[Tensor, ...], 2]
+    ranges: I32
+    heads: U32
+    groups: U32
+    keys: I32
+    tile_keys: I32
+    mask: ColumnMaskParams
+
+
+def summarized_mask(program: Program, problem: Attention[View], tile_keys: int) -> ColumnMaskParams:
     given = problem.column_mask
     if given is None:
-        return params.ColumnMask(divisor(1))
+        return ColumnMaskParams(divisor(1))
     keys = problem.batch.max_slots
     tiles = ceil_div(keys, tile_keys)
     groups = ceil_div(tiles, GROUP_TILES)
@@ -26,13 +58,13 @@ def summarized_mask(program: Program, problem: Attention[View], tile_keys: int) 
         """Scratch for pairs of int32."""
         return for_every_sequence(program.scratch(Dtype.int64, given.sequences, given.heads, *shape))
 
-    mask = params.ColumnMask(
+    mask = ColumnMaskParams(
         hidden=ranges(2, tiles * tile_keys),
         summaries=(ranges(tiles, 4), ranges(groups, 4)),
         blocks=for_every_sequence(given.blocks),
         query_heads=divisor(problem.out.shape[2] // given.heads),
     )
     begins, ends = (tuple(map(tensor, (*side, None)[:2])) for side in zip(*given.hidden, strict=True))
-    summarize = params.SummarizeMaskParams(begins, ends, len(given.hidden), given.heads, groups, keys, tile_keys, mask)
-    program.launch_blocks("summarize_mask", given.sequences * given.heads * groups, summarize)
+    summarize = SummarizeMaskParams(begins, ends, len(given.hidden), given.heads, groups, keys, tile_keys, mask)
+    program.launch_blocks(SUMMARIZE_MASK_KERNEL, given.sequences * given.heads * groups, summarize)
     return mask

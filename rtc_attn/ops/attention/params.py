@@ -1,67 +1,18 @@
-"""The attention kernels' parameters. Kernels see all of this as "generated/params.cuh"."""
+"""The parameter structs that the attention kernels share, and how a problem fills them."""
 
-import enum
 from dataclasses import dataclass
 from typing import Annotated
 
-from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.views import View
-from rtc_attn.jit.structs import F32, I32, I64, U32, Map, Pointer, TensorMap
-from rtc_attn.ops.attention.problem import MASK_BLOCK, MAX_LENGTH, MAX_PAGES, LseForm, Packing
+from rtc_attn.jit.structs import ABSENT, F32, I32, U32, Struct, Tensor, TensorMap, tensor, tensor_map
+from rtc_attn.ops.attention.problem import AnyAttention, Attention, Batch, Packing
 from rtc_attn.ops.attention.variant_code import MAX_ARRAYS, MAX_SCALARS
-
-SHORTEST_FIXED_PIECE = 256  # keys
-GROUP_TILES = 32  # that a column mask has a second summary for
-
-CONSTANTS: dict[str, int | float] = {
-    "kShortestFixedPiece": SHORTEST_FIXED_PIECE,
-    "kGroupTiles": GROUP_TILES,
-    "kMaskBlock": MASK_BLOCK,
-    "kMaxLength": MAX_LENGTH,
-}
-
-
-class Rules(enum.IntEnum):
-    """What a prefill kernel can do to a score, besides scaling and hiding it. Parameters may leave each rule off."""
-
-    plain = 0
-    extras = 1  # ALiBi, softcap, per-token scales and a variant
-    dense = 2  # those, bias and masks
+from rtc_attn.ops.kv_cache.layout import PageTable, page_table
+from rtc_attn.ops.merge_states import LseForm
 
 
 @dataclass(frozen=True)
-class Tensor:
-    data: Pointer = None
-    stride: Annotated[tuple[I64, ...], 4] = (0, 0, 0, 0)  # in bytes
-    dtype: Dtype = Dtype.fp32
-    value: F32 = 1.0  # stands for every element when there is no data
-
-
-ABSENT = Tensor()
-
-
-def tensor(x: View | float | None) -> Tensor:
-    if isinstance(x, View):
-        return Tensor(x.address, x.strides + (0,) * (4 - x.ndim), x.dtype)
-    return Tensor() if x is None else Tensor(value=x)
-
-
-@dataclass(frozen=True)
-class Divisor:
-    """x // value is x * multiplier >> shift, for x below 2^31."""
-
-    value: U32
-    multiplier: U32
-    shift: U32
-
-
-def divisor(value: int) -> Divisor:
-    shift = 31 + (value - 1).bit_length()
-    return Divisor(value, -(-(1 << shift) // value), shift)
-
-
-@dataclass(frozen=True)
-class Batch:
+class BatchParams(Struct):
     packing: Packing
     tasks: I32
     sequences: I32
@@ -83,28 +34,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Schedule:
-    plan: Pointer  # the cuts, if they are known
-    parts: I32
-    splits: I32  # parts a task, or 0 for shares of equal cost
-    task_cost: U32 = 0  # starting and finishing a task takes about as long as this many tiles
-    cut_cost: U32 = 0  # what each part that cuts a task adds to the whole call, in 256ths of a tile
-
-
-@dataclass(frozen=True)
-class PageTable:
-    entries: Tensor  # [row, page]; with no data, row r is page r
-    pages: U32
-    block_size: Divisor
-    row_slots: U32
-
-
-def page_table(entries: View | None, pages: int, block_size: int, row_slots: int) -> PageTable:
-    return PageTable(tensor(entries), min(pages, MAX_PAGES), divisor(max(block_size, 1)), row_slots)
-
-
-@dataclass(frozen=True)
-class PagedCache:
+class PagedCache(Struct):
     table: PageTable
     k: Tensor  # [page, slot, head, channel]
     v: Tensor
@@ -115,7 +45,7 @@ class PagedCache:
 
 
 @dataclass(frozen=True)
-class Scoring:
+class Scoring(Struct):
     scale: F32
     softcap: F32
     inverse_softcap: F32
@@ -126,41 +56,19 @@ class Scoring:
 
 
 @dataclass(frozen=True)
-class VariantArray:
+class VariantArray(Struct):
     elements: Tensor = ABSENT
     last: Annotated[tuple[I32, ...], 4] = (0, 0, 0, 0)  # index along each axis
 
 
 @dataclass(frozen=True)
-class VariantValues:
+class VariantValues(Struct):
     scalars: Annotated[tuple[U32, ...], MAX_SCALARS]  # their bits
     arrays: Annotated[tuple[VariantArray, ...], MAX_ARRAYS]
 
 
 @dataclass(frozen=True)
-class ColumnMask:
-    """As attention/mask_summary.cuh lays it out."""
-
-    query_heads: Divisor  # that share a head of the mask
-    hidden: Tensor = ABSENT  # [sequence, head, range, key]
-    summaries: Annotated[tuple[Tensor, ...], 2] = (ABSENT, ABSENT)  # [sequence, head, tile or group, part]
-    blocks: Tensor = ABSENT  # [sequence, head, block of tokens, block of keys]
-
-
-@dataclass(frozen=True)
-class SummarizeMaskParams:
-    begins: Annotated[tuple[Tensor, ...], 2]  # [sequence, head, key]; with no data, that side is open
-    ends: Annotated[tuple[Tensor, ...], 2]
-    ranges: I32
-    heads: U32
-    groups: U32
-    keys: I32
-    tile_keys: I32
-    mask: ColumnMask
-
-
-@dataclass(frozen=True)
-class Output:
+class Output(Struct):
     out: Tensor  # [row, token, head, channel]
     lse: Tensor
     sinks: Tensor
@@ -170,115 +78,84 @@ class Output:
     lse_form: LseForm
 
 
-@dataclass(frozen=True)
-class Partials:
-    spans: Pointer = None  # none if no task can be cut
-    open_tasks: Pointer = None  # with more tasks than parts: the one that each part opens and cannot finish, or -1
-    out: Pointer = None
-    denominators: Pointer = None
-    rows: U32 = 0  # (token, head) pairs of a task
-    width: U32 = 0
+def changes_scores(problem: AnyAttention[View]) -> bool:
+    return problem.softcap > 0 or any((problem.alibi_slopes, problem.bias, problem.mask, problem.tree_mask))
 
 
-@dataclass(frozen=True)
-class DecodeParams:
-    columns: U32  # crews that have the same share of the keys
-    crew_size: Divisor  # in warps
-    row_tiles: U32  # columns of one KV head
-    schedule: Schedule
-    batch: Batch
-    cache: PagedCache
-    q: Tensor  # [row, token, head, channel]
-    q_scale: Tensor  # [sequence, KV head]
-    q_token_scale: Tensor  # [row, token, head]
-    scoring: Scoring
-    partials: Partials
-    output: Output
-    variant: VariantValues
+def has_extras(problem: Attention[View]) -> bool:
+    """Whether the problem needs more than the plain kernels do."""
+    return changes_scores(problem) or any((problem.k.per_token, problem.v.per_token, problem.variant))
 
 
-@dataclass(frozen=True)
-class MergePiecesParams:
-    candidates: I32  # tasks that may have been cut
-    parts: I32
-    slices: U32  # warps a row
-    channel_lanes: U32
-    row_step: U32  # between the rows of a warp
-    q_rows: U32
-    q_len: U32
-    is_packed: I32
-    heads: Divisor
-    partials: Partials
-    output: Output
+def per_query(batch: Batch[View], view: View | None) -> Tensor:
+    """An array [row, token, ...]. In a packed one, a sequence's later tokens are the rows after its first."""
+    if view is not None and batch.packing is not Packing.batched:
+        view = view.relaid(view.shape, (view.strides[0], view.strides[0], *view.strides[2:]))
+    return tensor(view)
 
 
-@dataclass(frozen=True)
-class PlanParams:
-    batch: Batch
-    schedule: Schedule
-    room: I32  # for parts; the cuts after the last part's repeat it
-    tile_keys: I32
+def key_map(keys: View, box_keys: int) -> TensorMap:
+    return tensor_map(keys.transposed(0, 2, 1, 3), box_keys, 1)
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """How prefill is cut into work items. attention/work.cuh explains the terms."""
-
-    header: Pointer  # of the plan; none if items need neither a counter nor a list
-    stretches: Pointer  # none for a uniform batch
-    faults: Pointer  # a byte a sequence, if there are pages
-    uniform_tiles: U32  # of a sequence
-    uniform_items: U32
-    blocks: U32
-    tile_tokens: I32
-    packed_heads: I32
-    inverse_packed_heads: U32  # in units of 2^-16, rounded up
-    gqa_ratio: Divisor
-    splits: Divisor
-    columns: Divisor  # of a sequence
-    kv_head_columns: Divisor
-    cached_keys: U32  # of one head, that L2 can keep
-    key_alignment: U32  # of a tile's first slot: a power of two
-
-
-@dataclass(frozen=True)
-class PlanPrefillParams:
-    batch: Batch
-    tiling: Tiling
-    table: PageTable
-    short_tokens: I32  # sequences with no more are left to the decode kernel
-    checkers: I32  # blocks that check pages
+def batch_params(batch: Batch[View]) -> BatchParams:
+    return BatchParams(
+        seq_lens=tensor(batch.seq_lens),
+        kv_starts=tensor(batch.kv_starts),
+        cu_seqlens_q=tensor(batch.cu_seqlens_q),
+        seq_lens_q=tensor(batch.seq_lens_q),
+        cu_seqlens_k=tensor(batch.cu_seqlens_k),
+        cache_rows=tensor(batch.cache_rows),
+        packing=batch.packing,
+        tasks=batch.q_rows if batch.packing is Packing.tokens else batch.sequences,
+        sequences=batch.sequences,
+        q_rows=batch.q_rows,
+        q_len=batch.q_len,
+        window_left=batch.window[0],
+        window_right=batch.window[1],
+        chunk=batch.chunk,
+        max_slots=batch.max_slots,
+        max_keys=batch.max_keys,
+        cache_row_count=batch.cache_row_count,
+        has_rare_arrays=any((batch.kv_starts, batch.seq_lens_q, batch.cu_seqlens_k, batch.cache_rows)),
+    )
 
 
-@dataclass(frozen=True)
-class Prefill:
-    tiling: Tiling
-    batch: Batch
-    cache: PagedCache
-    q: Tensor  # [row, token, head, channel]
-    value_q: Tensor
-    q_scale: Tensor  # [sequence, KV head]
-    q_token_scale: Tensor  # [row, token, head]
-    scoring: Scoring
-    output: Output  # of split 0
-    out_split_stride: I64
-    lse_split_stride: I64
-    column_mask: ColumnMask
-    variant: VariantValues
+def cache_params(problem: Attention[View]) -> PagedCache:
+    k, v = problem.k, problem.v
+    return PagedCache(
+        table=page_table(problem.block_table, k.values.shape[0], k.values.shape[1], problem.batch.max_slots),
+        k=tensor(k.values),
+        v=tensor(v.values),
+        k_scale=tensor(k.per_sequence),
+        v_scale=tensor(v.per_sequence),
+        k_token_scale=tensor(k.per_token),
+        v_token_scale=tensor(v.per_token),
+    )
 
 
-@dataclass(frozen=True)
-class HopperPrefill:
-    q_map: Map  # (channel, head, token, row)
-    k_map: Map  # (channel, slot, head, page)
-    v_map: Map
-    box_keys: U32  # 0 if TMA cannot read K and V
-    common: Prefill
+def scoring_params(problem: AnyAttention[View]) -> Scoring:
+    return Scoring(
+        scale=problem.scale,
+        softcap=problem.softcap,
+        inverse_softcap=problem.softcap and 1 / problem.softcap,
+        slopes=tensor(problem.alibi_slopes),
+        bias=tensor(problem.bias),
+        mask=tensor(problem.mask),
+        tree_mask=tensor(problem.tree_mask),
+    )
 
 
-DECLARED: tuple[type, ...] = (
-    *(Dtype, LseForm, Packing, Rules, Tensor, TensorMap, Divisor),
-    *(VariantArray, VariantValues, ColumnMask, SummarizeMaskParams),
-    *(Batch, Schedule, PageTable, PagedCache, Scoring, Output, Partials, DecodeParams, MergePiecesParams, PlanParams),
-    *(Tiling, PlanPrefillParams, Prefill, HopperPrefill),
-)
+def variant_params(problem: Attention[View]) -> VariantValues:
+    scalars, arrays = [0] * MAX_SCALARS, [VariantArray()] * MAX_ARRAYS
+    for n, bits in enumerate(problem.variant.scalars if problem.variant else ()):
+        scalars[n] = bits
+    for n, view in enumerate(problem.variant.arrays if problem.variant else ()):
+        arrays[n] = VariantArray(tensor(view), tuple(size - 1 for size in (*view.shape, 1, 1, 1, 1)[:4]))
+    return VariantValues(tuple(scalars), tuple(arrays))
+
+
+def output_params(problem: AnyAttention[View]) -> Output:
+    out, lse = (per_query(problem.batch, view) for view in (problem.out, problem.lse))
+    heads, width = problem.out.shape[2:]
+    return Output(out, lse, tensor(problem.sinks), tensor(problem.out_scale), heads, width, problem.lse_form)

@@ -3,25 +3,99 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from rtc_attn.core.dtypes import HALVES, Dtype
+from rtc_attn.core.dtypes import FLOAT16S, Dtype
+from rtc_attn.core.limits import MAX_LENGTH, ceil_div
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
-from rtc_attn.jit.spec import PrefillShape, PrefillSpec
-from rtc_attn.launch import operands
-from rtc_attn.ops.attention import params
-from rtc_attn.ops.attention.decode_config import ceil_div
-from rtc_attn.ops.attention.mask_summary import summarized_mask
-from rtc_attn.ops.attention.params import Rules, divisor, tensor
-from rtc_attn.ops.attention.problem import MASK_BLOCK, MAX_LENGTH, Attention, Batch, LseForm, MergeStates, Packing
-from rtc_attn.ops.convert import launch_merge_states
+from rtc_attn.jit.spec import HelperKernel
+from rtc_attn.jit.structs import I32, I64, U32, Divisor, Map, Pointer, Struct, Tensor, divisor, tensor, tensor_map
+from rtc_attn.ops.attention.mask_summary import ColumnMaskParams, summarized_mask
+from rtc_attn.ops.attention.params import (
+    BatchParams,
+    Output,
+    PagedCache,
+    Scoring,
+    VariantValues,
+    batch_params,
+    cache_params,
+    has_extras,
+    key_map,
+    output_params,
+    per_query,
+    scoring_params,
+    variant_params,
+)
+from rtc_attn.ops.attention.prefill_config import PrefillShape, PrefillSpec, Rules
+from rtc_attn.ops.attention.problem import MASK_BLOCK, Attention, Batch, Packing
+from rtc_attn.ops.kv_cache.layout import PageTable
+from rtc_attn.ops.merge_states import LseForm, MergeStates, launch_merge_states
 
 CACHED_BYTES = 16 << 20  # of K and V in use at a time. An H100's L2 is two halves of 25 MB, and both may hold a line.
 MAX_SPLITS = 64
 ITEM_COST = 1.5  # starting and storing an item takes about as long as this many key tiles
 MERGE_COST = 3
 DEALT_ROUNDS = 4  # up to this many items a block are dealt out back and forth, which needs no counter and so no plan
+
+
+PLAN_PREFILL_KERNEL = HelperKernel("attention/prefill/plan_prefill.cu", warps=16, shared_bytes=256)
+
+
+@dataclass(frozen=True)
+class Tiling(Struct):
+    """How prefill is cut into work items. attention/work.cuh explains the terms."""
+
+    header: Pointer  # of the plan; none if items need neither a counter nor a list
+    stretches: Pointer  # none for a uniform batch
+    faults: Pointer  # a byte a sequence, if there are pages
+    uniform_tiles: U32  # of a sequence
+    uniform_items: U32
+    blocks: U32
+    tile_tokens: I32
+    packed_heads: I32
+    inverse_packed_heads: U32  # in units of 2^-16, rounded up
+    gqa_ratio: Divisor
+    splits: Divisor
+    columns: Divisor  # of a sequence
+    kv_head_columns: Divisor
+    cached_keys: U32  # of one head, that L2 can keep
+    key_alignment: U32  # of a tile's first slot: a power of two
+
+
+@dataclass(frozen=True)
+class PlanPrefillParams(Struct):
+    batch: BatchParams
+    tiling: Tiling
+    table: PageTable
+    short_tokens: I32  # sequences with no more are left to the decode kernel
+    checkers: I32  # blocks that check pages
+
+
+@dataclass(frozen=True)
+class PrefillParams(Struct):
+    tiling: Tiling
+    batch: BatchParams
+    cache: PagedCache
+    q: Tensor  # [row, token, head, channel]
+    value_q: Tensor
+    q_scale: Tensor  # [sequence, KV head]
+    q_token_scale: Tensor  # [row, token, head]
+    scoring: Scoring
+    output: Output  # of split 0
+    out_split_stride: I64
+    lse_split_stride: I64
+    column_mask: ColumnMaskParams
+    variant: VariantValues
+
+
+@dataclass(frozen=True)
+class HopperPrefillParams(Struct):
+    q_map: Map  # (channel, head, token, row)
+    k_map: Map  # (channel, slot, head, page)
+    v_map: Map
+    box_keys: U32  # 0 if TMA cannot read K and V
+    common: PrefillParams
 
 
 def launch_prefill(program: Program, problem: Attention[View], short_tokens: int = 0) -> None:
@@ -38,31 +112,29 @@ def launch_prefill(program: Program, problem: Attention[View], short_tokens: int
     tiling = _plan(program, spec, problem, short_tokens, box_keys if problem.block_table else 1)
 
     out, lse, lse_form = problem.out, problem.lse, problem.lse_form
-    is_direct = out.dtype in (q.dtype if q.dtype in HALVES else Dtype.bf16, Dtype.fp32) and out.has_vector_rows
+    is_direct = out.dtype in (q.dtype if q.dtype in FLOAT16S else Dtype.bf16, Dtype.fp32) and out.has_vector_rows
     outs = lses = None
     if tiling.splits.value > 1 or not is_direct:
         rows = (tiling.splits.value, *out.shape[:-1])
         outs, lses = program.scratch(Dtype.fp32, *rows, out.shape[-1]), program.scratch(Dtype.fp32, *rows, 2)
         problem = replace(problem, out=outs.layer(0), lse=lses.layer(0), lse_form=LseForm.max_and_sum)
 
-    common = params.Prefill(
+    common = PrefillParams(
         tiling=tiling,
-        batch=operands.batch_of(problem.batch),
-        cache=operands.cache_of(problem),
-        q=operands.per_query(problem.batch, q),
-        value_q=operands.per_query(problem.batch, problem.value_q),
+        batch=batch_params(problem.batch),
+        cache=cache_params(problem),
+        q=per_query(problem.batch, q),
+        value_q=per_query(problem.batch, problem.value_q),
         q_scale=tensor(problem.q.per_sequence),
-        q_token_scale=operands.per_query(problem.batch, problem.q.per_token),
-        scoring=operands.scoring_of(problem),
-        output=operands.output_of(problem),
+        q_token_scale=per_query(problem.batch, problem.q.per_token),
+        scoring=scoring_params(problem),
+        output=output_params(problem),
         out_split_stride=outs.strides[0] if outs else 0,
         lse_split_stride=lses.strides[0] if lses else 0,
         column_mask=column_mask,
-        variant=operands.variant_of(problem),
+        variant=variant_params(problem),
     )
-    program.launch(
-        spec, tiling.blocks * spec.warps, _with_maps(problem, common, box_keys) if spec.is_hopper else common
-    )
+    program.launch_blocks(spec, tiling.blocks, _with_maps(problem, common, box_keys) if spec.is_hopper else common)
     if outs and lses:
         lse = lse or program.scratch(Dtype.fp32, *out.shape[:-1])
         launch_merge_states(program, MergeStates((outs,), (lses,), out, lse, LseForm.max_and_sum, lse_form))
@@ -71,7 +143,7 @@ def launch_prefill(program: Program, problem: Attention[View], short_tokens: int
 def _rules(problem: Attention[View]) -> Rules:
     if problem.bias or problem.mask:
         return Rules.dense
-    return Rules.extras if operands.has_extras(problem) or problem.q.per_token or problem.value_q else Rules.plain
+    return Rules.extras if has_extras(problem) or problem.q.per_token or problem.value_q else Rules.plain
 
 
 def _typical_q_len(batch: Batch[View]) -> int:
@@ -98,7 +170,7 @@ def _knows_keys(problem: Attention[View]) -> bool:
 
 def _plan(
     program: Program, spec: PrefillSpec, problem: Attention[View], short_tokens: int, key_alignment: int
-) -> params.Tiling:
+) -> Tiling:
     batch, k, v = problem.batch, problem.k.values, problem.v.values
     heads, kv_heads = problem.q.values.shape[2], k.shape[2]
     is_packed = batch.packing is not Packing.batched
@@ -108,7 +180,7 @@ def _plan(
     fewest_tiles = ceil_div(batch.q_rows, tile_tokens) if is_packed else batch.sequences * ceil_div(q_len, tile_tokens)
     most_tiles = fewest_tiles + (batch.sequences + 1) * is_packed
 
-    resident = program.processors(problem.hints) * (1 if spec.is_hopper else 2)
+    resident = program.chip.with_margin(problem.hints.idle_processors).processors * (1 if spec.is_hopper else 2)
     splits = _splits(problem, fewest_tiles * heads // packed_heads, resident, spec.tiles.keys, q_len)
     columns = heads // packed_heads * splits
     items = most_tiles * columns
@@ -123,7 +195,7 @@ def _plan(
     is_one_section = batch.sequences * kv_heads * batch.max_slots <= 2 * cached_keys
     is_dealt = items <= DEALT_ROUNDS * blocks and is_one_section and not problem.column_mask
     has_plan = is_ragged or problem.block_table is not None or (items > blocks and not is_dealt)
-    tiling = params.Tiling(
+    tiling = Tiling(
         header=program.scratch(Dtype.int32, 2).address if has_plan else None,
         stretches=program.scratch(Dtype.int32, most_tiles, 4).address if is_ragged else None,
         faults=program.scratch(Dtype.uint8, batch.sequences).address if problem.block_table else None,
@@ -142,9 +214,9 @@ def _plan(
     )
     if has_plan:
         checkers = min(batch.sequences, program.chip.processors) if problem.block_table else 0
-        table = operands.cache_of(problem).table
-        plan = params.PlanPrefillParams(operands.batch_of(batch), tiling, table, short_tokens, checkers)
-        program.launch_blocks("plan_prefill", 1 + checkers, plan)
+        table = cache_params(problem).table
+        plan = PlanPrefillParams(batch_params(batch), tiling, table, short_tokens, checkers)
+        program.launch_blocks(PLAN_PREFILL_KERNEL, 1 + checkers, plan)
     return tiling
 
 
@@ -186,8 +258,8 @@ def _box_keys(spec: PrefillSpec, problem: Attention[View]) -> int:
     return 0 if keys % 8 else keys
 
 
-def _with_maps(problem: Attention[View], common: params.Prefill, box_keys: int) -> params.HopperPrefill:
+def _with_maps(problem: Attention[View], common: PrefillParams, box_keys: int) -> HopperPrefillParams:
     q = problem.q.values if problem.batch.packing is Packing.batched else problem.q.values.transposed(1, 0, 2, 3)
-    k_map, v_map = (operands.key_map(x.values, box_keys) if box_keys else None for x in (problem.k, problem.v))
-    q_map = operands.tensor_map(q, common.tiling.packed_heads, common.tiling.tile_tokens)
-    return params.HopperPrefill(q_map, k_map, v_map, box_keys, common)
+    k_map, v_map = (key_map(x.values, box_keys) if box_keys else None for x in (problem.k, problem.v))
+    q_map = tensor_map(q, common.tiling.packed_heads, common.tiling.tile_tokens)
+    return HopperPrefillParams(q_map, k_map, v_map, box_keys, common)

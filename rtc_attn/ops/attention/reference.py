@@ -7,18 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn.core.numerics import Array, decode, encode
-from rtc_attn.ops.attention.problem import (
-    MASK_BLOCK,
-    AnyAttention,
-    Attention,
-    ColumnRanges,
-    LseForm,
-    MergeStates,
-    Packing,
-    Scaled,
-)
-from rtc_attn.reference.sequences import Sequence, sequences
+from rtc_attn.core.numerics import Array, to_real, to_stored
+from rtc_attn.ops.attention.batch import SequenceKeys, live_sequences
+from rtc_attn.ops.attention.problem import MASK_BLOCK, AnyAttention, Attention, ColumnRanges, Packing, Scaled
+from rtc_attn.ops.merge_states import LseForm, in_form, merge_stacked, of_one_key, softmax
 
 MAX_SCORES = 1 << 24  # held at a time
 
@@ -27,44 +19,7 @@ Index = tuple[Any, ...]
 Operands = Callable[[int, Index, Index], tuple[Array, Array, Array]]
 
 
-def softmax(logits: Array, counts: Array | float = 1.0) -> tuple[Array, Array]:
-    """The weights along the last axis, where each logit stands for `counts` keys, and the denominator.
-
-    That is the largest logit and the sum of the weights beside it, along a last axis. A row of -inf gives zeros.
-    """
-    top = np.max(logits, axis=-1, keepdims=True, initial=-np.inf)
-    weights = counts * np.exp(logits - np.where(np.isneginf(top), 0, top))
-    total = weights.sum(axis=-1, keepdims=True)
-    return weights / np.where(total == 0, 1, total), np.concatenate([top, total], axis=-1)
-
-
-def in_form(denominators: Array, form: LseForm) -> Array:
-    if form is LseForm.max_and_sum:
-        return denominators
-    top, total = denominators[..., 0], denominators[..., 1]
-    return np.where((total == 0) & (form is LseForm.bare), np.inf, top + np.log(total))
-
-
-def of_one_key(logits: Array) -> Array:
-    """The denominators of softmaxes over one logit each."""
-    return np.stack([logits, ~np.isneginf(logits)], axis=-1)
-
-
-def merge(outs: Array, denominators: Array) -> tuple[Array, Array]:
-    """Merge states that are stacked on axis 0."""
-    tops, totals = denominators[..., 0], denominators[..., 1]
-    weights, merged = softmax(np.moveaxis(tops, 0, -1), np.moveaxis(totals, 0, -1))
-    return np.einsum("...n,n...d->...d", weights, np.where(totals[..., None] == 0, 0, outs)), merged
-
-
-def merge_states(problem: MergeStates[Array]) -> None:
-    outs, parts = (decode(np.concatenate(arrays)) for arrays in (problem.outs, problem.lses))
-    out, denominators = merge(outs, parts if problem.part_form is LseForm.max_and_sum else of_one_key(parts))
-    problem.out[...] = encode(out, problem.out.dtype)
-    problem.lse[...] = in_form(denominators, problem.lse_form)
-
-
-class Rows:
+class RowResults:
     """The results of all query rows in float64, before sinks. They start as those of a row that sees no key."""
 
     def __init__(self, problem: AnyAttention[Array]) -> None:
@@ -85,37 +40,39 @@ class Rows:
     def store(self) -> None:
         problem, out, denominators = self.problem, self.out, self.denominators
         if problem.sinks is not None:
-            sinks = np.minimum(decode(problem.sinks), np.finfo(np.float64).max)  # +inf takes all the weight
+            sinks = np.minimum(to_real(problem.sinks), np.finfo(np.float64).max)  # +inf takes all the weight
             sink_states = of_one_key(np.broadcast_to(sinks, out.shape[:-1]))
-            out, denominators = merge(np.stack([out, np.zeros_like(out)]), np.stack([denominators, sink_states]))
-        problem.out[self.is_stored] = encode(out[self.is_stored] / problem.out_scale, problem.out.dtype)
+            out, denominators = merge_stacked(
+                np.stack([out, np.zeros_like(out)]), np.stack([denominators, sink_states])
+            )
+        problem.out[self.is_stored] = to_stored(out[self.is_stored] / problem.out_scale, problem.out.dtype)
         if problem.lse is not None:
             lse = in_form(self.denominators if problem.lse_form is LseForm.bare else denominators, problem.lse_form)
             problem.lse[self.is_stored] = lse[self.is_stored]
 
 
-def attention(problem: Attention[Array]) -> None:
+def reference_attention(problem: Attention[Array]) -> None:
     def operands(sequence: int, queries: Index, slots: Index) -> tuple[Array, Array, Array]:
-        q = real(problem.q, queries, sequence, slots[2])
-        k, v = (real(cache, slots, sequence, slots[2]) for cache in (problem.k, problem.v))
+        q = dequantized(problem.q, queries, sequence, slots[2])
+        k, v = (dequantized(cache, slots, sequence, slots[2]) for cache in (problem.k, problem.v))
         if problem.value_q is not None:
-            q, k = np.concatenate([q, decode(problem.value_q[queries])], -1), np.hstack([k, v])
+            q, k = np.concatenate([q, to_real(problem.value_q[queries])], -1), np.hstack([k, v])
         return q, k, v
 
     attend_batch(problem, problem.k.values.shape, operands).store()
 
 
-def real(stored: Scaled[Array], index: Index, sequence: int, kv_head: int) -> Array:
+def dequantized(stored: Scaled[Array], index: Index, sequence: int, kv_head: int) -> Array:
     shared = stored.per_sequence
-    values = decode(stored.values[index]) * (shared[sequence, kv_head] if isinstance(shared, np.ndarray) else shared)
+    values = to_real(stored.values[index]) * (shared[sequence, kv_head] if isinstance(shared, np.ndarray) else shared)
     return np.asarray(values if stored.per_token is None else values * stored.per_token[index])
 
 
-def attend_batch(problem: AnyAttention[Array], cache_shape: tuple[int, ...], operands: Operands) -> Rows:
-    rows = Rows(problem)
+def attend_batch(problem: AnyAttention[Array], cache_shape: tuple[int, ...], operands: Operands) -> RowResults:
+    rows = RowResults(problem)
     _, block_size, kv_heads, _ = cache_shape
     group = problem.out.shape[2] // kv_heads
-    for sequence in sequences(problem.batch):
+    for sequence in live_sequences(problem.batch):
         rows.is_stored[sequence.q_rows] = True
         keys = np.arange(sequence.keys.start, sequence.keys.stop)
         pages, offsets = np.full_like(keys, sequence.cache_row), sequence.first_slot + keys
@@ -153,7 +110,7 @@ def columns_allow(mask: ColumnRanges[Array], sequence: int, heads: Array, tokens
 
 
 def _logits(
-    problem: AnyAttention[Array], sequence: Sequence, dots: Array, tokens: slice, heads: slice, keys: Array
+    problem: AnyAttention[Array], sequence: SequenceKeys, dots: Array, tokens: slice, heads: slice, keys: Array
 ) -> Array:
     """From dot products [tokens, heads, keys] to logits, with -inf for hidden keys."""
     first = sequence.length - sequence.q_len
@@ -168,7 +125,7 @@ def _logits(
 
     s = problem.scale * dots
     if problem.alibi_slopes is not None:
-        s -= decode(problem.alibi_slopes)[heads, None] * np.abs(position - key_position)
+        s -= to_real(problem.alibi_slopes)[heads, None] * np.abs(position - key_position)
     s = capped(s, problem.softcap)
 
     def per_score(dense: Array) -> Array:
@@ -176,7 +133,7 @@ def _logits(
         return rows if rows.shape[-1] == 1 else rows[..., keys]
 
     if problem.bias is not None:
-        s += decode(per_score(problem.bias))
+        s += to_real(per_score(problem.bias))
     if problem.mask is not None:
         allowed = allowed & per_score(problem.mask)
     if isinstance(problem, Attention) and (mask := problem.column_mask):

@@ -5,20 +5,29 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from rtc_attn.core.arguments import Arguments, as_nhd, check_flag
+from rtc_attn.core.arguments import Arguments, check_flag
 from rtc_attn.core.dtypes import EIGHT_BIT, QUANTIZED, Dtype
 from rtc_attn.core.views import View
-from rtc_attn.ops.attention.checks import length_hint
+from rtc_attn.ops.attention.plan import DecodePlan, cuts_of
 from rtc_attn.ops.attention.problem import Attention, Scaled
-from rtc_attn.ops.block_attention import checks as operands
-from rtc_attn.ops.block_attention import reference as block
+from rtc_attn.ops.block_attention.checks import (
+    check_bias,
+    check_block_indices,
+    check_cache_attention,
+    check_prefix,
+    check_projections,
+    check_qkv,
+    per_channel,
+    rope_limits,
+    table_limit,
+)
 from rtc_attn.ops.block_attention.launch import launch_block_attention
 from rtc_attn.ops.block_attention.problem import BlockAttention, BlockRope, FoundScales, OutputStage, Phase, Rounding
-from rtc_attn.ops.kv_cache.append import check_scales_to_find
-from rtc_attn.ops.plan_decode import DecodePlan, cuts_of
-from rtc_attn.ops.varlen import check_rotation
-from rtc_attn.runtime.operation import Operation, hashable
-from rtc_attn.runtime.overlap import apart_sides
+from rtc_attn.ops.block_attention.reference import reference_block_attention
+from rtc_attn.ops.kv_cache.layout import as_nhd, check_caches, check_scales_to_find, disjoint_sides
+from rtc_attn.ops.operands import check_out
+from rtc_attn.ops.rope import check_rotation
+from rtc_attn.runtime.operation import Operation, hashable, length_hint
 
 _PASSED_ON = (
     *("k_cache", "v_cache", "block_table", "seq_lens", "cu_seqlens_q"),
@@ -134,7 +143,7 @@ def block_attention(
         "longest_q": 0 if max_seqlen_q is None else length_hint("max_seqlen_q", max_seqlen_q),
         "longest_k": 0 if max_seqlen_k is None else length_hint("max_seqlen_k", max_seqlen_k),
     }
-    results = _OPERATION(arrays, options)
+    results = BLOCK_ATTENTION(arrays, options)
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
 
@@ -150,27 +159,27 @@ def _check(
     out_dtype: object,
     **keywords: Any,
 ) -> BlockAttention[View]:
-    cache, _ = args.caches(layout, kv_format)
+    cache, _ = check_caches(args, layout, kv_format)
     layouts = ["[T, W] with cu_seqlens_q"] if "cu_seqlens_q" in args.given else ["[B, W]", "[B, Sq, W]"]
-    qkv, q = operands.check_qkv(args, cache, compute_dtype, *layouts)
-    out = args.out((*q.shape[:-2], q.shape[-2] * q.shape[-1]), (*args.floats, *EIGHT_BIT), out_dtype, q.dtype)
+    qkv, q = check_qkv(args, cache, compute_dtype, *layouts)
+    out = check_out(args, (*q.shape[:-2], q.shape[-2] * q.shape[-1]), (*args.floats, *EIGHT_BIT), out_dtype, q.dtype)
     if out.dtype in EIGHT_BIT and "out_scale" not in args.given:
         raise TypeError(f"out_scale was left out and the output is {out.dtype}; an 8-bit output needs it")
     arrays = {name: args.given.get(name) for name in _PASSED_ON}
-    attention = operands.check_attention(args, q, out, arrays, layout=layout, kv_format=kv_format, **keywords)
+    attention = check_cache_attention(args, q, out, arrays, layout=layout, kv_format=kv_format, **keywords)
     attention, finds_scales = _check_scales(args, attention, check_flag("dynamic_scales", dynamic_scales), layout)
 
     rope = _check_rope(args, check_flag("interleaved", interleaved), q)
-    prefix = operands.check_prefix(args, ("k_prefix", "v_prefix"), attention, layout)
-    bias, bias_limits = operands.check_bias(args, "bias", attention)
+    prefix = check_prefix(args, ("k_prefix", "v_prefix"), attention, layout)
+    bias, bias_limits = check_bias(args, "bias", attention)
     if bias and bias.strides[2] and attention.batch.cu_seqlens_q:
         # Taken for decodes alone, every token would read the first row of the bias.
         attention = replace(attention, hints=replace(attention.hints, longest_q=max(attention.hints.longest_q, 2)))
-    limits = (operands.table_limit(attention), *operands.rope_limits(rope, prefix), *bias_limits)
+    limits = (table_limit(attention), *rope_limits(rope, prefix), *bias_limits)
     phase = Phase(_check_rounding(rounding, cache.dtype), limits)
     stage = _check_stage(args, attention, _check_rounding(rounding, out.dtype))
     return BlockAttention(
-        projections=operands.check_projections(args, qkv, q.dtype, "qkv_scale", rope),
+        projections=check_projections(args, qkv, q.dtype, "qkv_scale", rope),
         attention=replace(attention, bias=bias, out_scale=1.0 if stage else attention.out_scale),
         prefix=prefix,
         prompts=phase,
@@ -204,7 +213,7 @@ def _check_scales(
     if not is_dynamic:
         return attention, FoundScales.none
     k_scales, v_scales = (args.array(name, [Dtype.fp32]) for name in ("k_scale", "v_scale"))
-    args.apart.append(apart_sides(k_scales, v_scales))
+    args.apart.append(disjoint_sides(k_scales, v_scales))
     if is_per_sequence:
         return attention, FoundScales.per_prompt
     k = Scaled(attention.k.values, per_token=as_nhd(k_scales, layout))
@@ -229,10 +238,10 @@ def _check_rounding(rounding: object, stored: Dtype) -> Rounding:
 
 def _check_stage(args: Arguments, attention: Attention[View], rounding: Rounding) -> OutputStage[View] | None:
     q, dtype = attention.q.values, attention.out.dtype
-    shift, smooth = (operands.per_channel(args, name, q.dtype, q) for name in ("out_shift", "out_smooth"))
+    shift, smooth = (per_channel(args, name, q.dtype, q) for name in ("out_shift", "out_smooth"))
     if not (shift or smooth or dtype in EIGHT_BIT):
         return None
     return OutputStage(shift, smooth, attention.out_scale, True, rounding)
 
 
-_OPERATION = Operation(_check, launch_block_attention, block.block_attention, operands.check_indices)
+BLOCK_ATTENTION = Operation(_check, launch_block_attention, reference_block_attention, check_block_indices)

@@ -5,19 +5,19 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from rtc_attn.core.arguments import Arguments, as_nhd, check_broadcast, check_dtype, check_shape, check_writable
-from rtc_attn.core.dtypes import FLOATS, HALVES, Dtype
+from rtc_attn.core.arguments import Arguments, check_broadcast, check_dtype, check_shape, check_writable
+from rtc_attn.core.dtypes import FLOAT16S, FLOATS, Dtype
+from rtc_attn.core.limits import MAX_LENGTH
 from rtc_attn.core.views import View
-from rtc_attn.ops import paged_attention
-from rtc_attn.ops.attention.problem import MAX_LENGTH, Attention
-from rtc_attn.ops.block_attention import reference as block
+from rtc_attn.ops.attention.batch import check_pages, new_keys_alone
+from rtc_attn.ops.attention.checks import check_paged_attention
+from rtc_attn.ops.attention.problem import Attention
 from rtc_attn.ops.block_attention.params import SLICE_CHANNELS
 from rtc_attn.ops.block_attention.problem import BlockAttention, BlockRope, Limit, Projections
-from rtc_attn.ops.varlen import with_token_axis
-from rtc_attn.reference import extension, sequences
-from rtc_attn.reference.tokens import check_tokens, count_tokens
+from rtc_attn.ops.block_attention.reference import check_limits, find_steps, lengths_after
+from rtc_attn.ops.kv_cache.layout import as_nhd, disjoint_sides
+from rtc_attn.ops.varlen import check_tokens, count_tokens, with_token_axis
 from rtc_attn.runtime.host import Host
-from rtc_attn.runtime.overlap import apart_sides
 
 
 def split_heads(view: View, head_dim: int) -> View:
@@ -29,7 +29,7 @@ def split_heads(view: View, head_dim: int) -> View:
 
 def check_qkv(args: Arguments, cache: View, compute_dtype: object, *layouts: str) -> tuple[View, View]:
     """qkv as [..., Hq + 2 Hk, D], and a stand-in for q that has its shape and the working type."""
-    floats = HALVES if args.chip else FLOATS
+    floats = FLOAT16S if args.chip else FLOATS
     qkv, (kv_heads, head_dim) = args.array("qkv", (*floats, Dtype.int32), *layouts), cache.shape[2:]
     heads, rest = qkv.shape[-1] // head_dim, qkv.shape[-1] % head_dim
     if rest or heads <= 2 * kv_heads or heads % kv_heads:
@@ -63,15 +63,17 @@ def check_projections(
     return Projections(with_token_axis(qkv), scale, per_channel(args, "qkv_bias", dtype, qkv), rope)
 
 
-def check_attention(args: Arguments, q: View, out: View, arrays: dict[str, Any], **keywords: Any) -> Attention[View]:
+def check_cache_attention(
+    args: Arguments, q: View, out: View, arrays: dict[str, Any], **keywords: Any
+) -> Attention[View]:
     """The attention over the cache. `arrays` are those of `paged_attention` but q and `out`, under its names."""
     given = {name: array for name, array in arrays.items() if array is not None}
     inner = Arguments(given | {"q": q, "out": split_heads(out, q.shape[-1])}, args.chip, args.results)
-    attention = paged_attention.check(inner, **keywords)
+    attention = check_paged_attention(inner, **keywords)
     k, v = check_writable(attention.k.values), check_writable(attention.v.values)
     if v.shape[3] != k.shape[3]:
         raise ValueError(f"{v.name} has a head size of {v.shape[3]}; it needs that of {k.name}, {k.shape[3]}")
-    args.apart.append(apart_sides(k, v))
+    args.apart.append(disjoint_sides(k, v))
     return attention
 
 
@@ -117,16 +119,16 @@ def rope_limits(rope: BlockRope[View] | None, prefix: tuple[View, View] | None) 
     return [Limit(rope.cos.name, length=rope.cos.shape[1] + (prefix[0].shape[1] if prefix else 0))] if rope else []
 
 
-def check_indices(problem: BlockAttention[View], host: Host) -> None:
+def check_block_indices(problem: BlockAttention[View], host: Host) -> None:
     batch, tokens, table = host(problem.attention.batch), host(problem.tokens), problem.attention.block_table
     assert table
     check_tokens(tokens, "cu_seqlens_q")
-    steps = block.find_steps(count_tokens(tokens), batch.seq_lens, host(problem.prompt_lens), problem.prefix_length)
+    steps = find_steps(count_tokens(tokens), batch.seq_lens, host(problem.prompt_lens), problem.prefix_length)
     for step in steps:
-        block.check_limits(step, problem.prompts if step.is_prompt else problem.continued)
+        check_limits(step, problem.prompts if step.is_prompt else problem.continued)
 
-    after = block.lengths_after(steps, batch.sequences)
+    after = lengths_after(steps, batch.sequences)
     first_written = after.copy()
     first_written[[step.sequence for step in steps]] = [0 if step.is_prompt else step.before for step in steps]
-    for touched in (extension.new_keys_alone(batch, first_written, after), replace(batch, seq_lens=after)):
-        sequences.check_pages(touched, host(table), table.name, *problem.attention.k.values.shape[:2])
+    for touched in (new_keys_alone(batch, first_written, after), replace(batch, seq_lens=after)):
+        check_pages(touched, host(table), table.name, *problem.attention.k.values.shape[:2])

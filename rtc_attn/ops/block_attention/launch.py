@@ -4,23 +4,38 @@ from __future__ import annotations
 
 from dataclasses import astuple, dataclass, replace
 
-from rtc_attn.core.dtypes import HALVES, QUANTIZED, Dtype
+from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
+from rtc_attn.core.limits import MAX_LENGTH, MAX_THREADS, ceil_div
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
-from rtc_attn.launch.row_params import Scaling
-from rtc_attn.launch.tokens import MAX_THREADS, tokens_params
-from rtc_attn.ops.attention.decode_config import ceil_div
-from rtc_attn.ops.attention.dispatch import check_cache, launch_attention
-from rtc_attn.ops.attention.params import Tensor, divisor, page_table, tensor
+from rtc_attn.jit.spec import HelperKernel
+from rtc_attn.jit.structs import Tensor, divisor, tensor
+from rtc_attn.ops.attention.dispatch import launch_attention
 from rtc_attn.ops.attention.prefill import launch_prefill
-from rtc_attn.ops.attention.problem import MAX_LENGTH, Attention, Hints, LseForm, Packing, Scaled
-from rtc_attn.ops.block_attention import params as block_params
-from rtc_attn.ops.block_attention.params import SLICE_CHANNELS
+from rtc_attn.ops.attention.problem import Attention, Hints, Packing, Scaled
+from rtc_attn.ops.block_attention.params import (
+    SLICE_CHANNELS,
+    BlockInputParams,
+    BlockOutputParams,
+    BlockRopeParams,
+    BlockSide,
+    NewKey,
+    PhaseParams,
+    RoundingParams,
+    Steps,
+)
 from rtc_attn.ops.block_attention.problem import BlockAttention, BlockRope, FoundScales, OutputStage, Phase, Rounding
-from rtc_attn.ops.convert import fill, in_vectors
+from rtc_attn.ops.convert import Scaling, fill, in_vectors
+from rtc_attn.ops.kv_cache.layout import check_cache_alignment, page_table
+from rtc_attn.ops.merge_states import LseForm
+from rtc_attn.ops.varlen import tokens_params
 
 RESIDENT_THREADS = 640  # of the input kernel, on a processor
 _NO_STAGE: OutputStage[View] = OutputStage(None, None, 1.0, False, Rounding())
+
+
+BLOCK_INPUT_KERNEL = HelperKernel("block_attention/block_input.cu", warps=2, leaves_room=True)
+BLOCK_OUTPUT_KERNEL = HelperKernel("block_attention/block_output.cu")
 
 
 @dataclass(frozen=True)
@@ -50,8 +65,8 @@ class _Scratch:
 
 def launch_block_attention(program: Program, problem: BlockAttention[View]) -> None:
     attention = problem.attention
-    check_cache(attention.k.values)
-    check_cache(attention.v.values)
+    check_cache_alignment(attention.k.values)
+    check_cache_alignment(attention.v.values)
     if attention.out.size == 0:
         return
     scratch = _Scratch.of(program, problem)
@@ -84,8 +99,8 @@ def _launch_input(program: Program, problem: BlockAttention[View], scratch: _Scr
     if threads >= MAX_THREADS:
         raise ValueError(f"qkv is too large: it would need {threads} threads, and the limit is {MAX_THREADS}")
 
-    def side(index: int, cache: Scaled[View]) -> block_params.BlockSide:
-        return block_params.BlockSide(
+    def side(index: int, cache: Scaled[View]) -> BlockSide:
+        return BlockSide(
             cache=tensor(cache.values),
             scale=tensor(problem.quant_scales[index] if problem.quant_scales else cache.per_sequence),
             dequant_scale=tensor(cache.per_token or cache.per_sequence),
@@ -101,7 +116,7 @@ def _launch_input(program: Program, problem: BlockAttention[View], scratch: _Scr
         finds, tops = FoundScales.per_prompt, program.scratch(Dtype.fp32, count, 2 * kv_heads)
         fill(program, tops, 0.0)
     is_one_wave = threads <= program.chip.processors * RESIDENT_THREADS
-    params = block_params.BlockInputParams(
+    params = BlockInputParams(
         token_threads=token_threads,
         prefix_threads=prefix_threads,
         length_threads=count,
@@ -131,12 +146,11 @@ def _launch_input(program: Program, problem: BlockAttention[View], scratch: _Scr
         fresh_lens=scratch.prompts and scratch.prompts[0].address,
         fresh_starts=scratch.prompts and scratch.prompts[1].address,
     )
-    lanes = program.chip.target.lanes
     if tops:  # a prompt's scale fits its new tokens, and not its prefix
         measured_prefix = prefix_threads if finds is FoundScales.per_token else 0
         measure = replace(params, only_measures=True, prefix_threads=measured_prefix, length_threads=0)
-        program.launch("block_input", ceil_div(token_threads + measured_prefix, lanes), measure)
-    program.launch("block_input", ceil_div(threads, lanes), params)
+        program.launch(BLOCK_INPUT_KERNEL, program.warps_for(token_threads + measured_prefix), measure)
+    program.launch(BLOCK_INPUT_KERNEL, program.warps_for(threads), params)
 
 
 def _launch_prompts(
@@ -169,12 +183,12 @@ def _launch_output(
     scratch: _Scratch,
 ) -> None:
     stage, (rows, columns, heads, width) = problem.stage or _NO_STAGE, scratch.q.shape
-    new_key = block_params.NewKey()
+    new_key = NewKey()
     if scratch.hides_new_key and scratch.fresh:
         arrays = (cached.lse, scratch.q, *scratch.fresh, cached.bias)
         denominators, q, k, v, bias = map(tensor, arrays)
-        new_key = block_params.NewKey(denominators, q, k, v, bias, cached.scale, heads // cached.k.values.shape[2])
-    params = block_params.BlockOutputParams(
+        new_key = NewKey(denominators, q, k, v, bias, cached.scale, heads // cached.k.values.shape[2])
+    params = BlockOutputParams(
         steps=_steps(problem),
         heads=heads,
         width=width,
@@ -186,19 +200,19 @@ def _launch_output(
         smooth=tensor(stage.smooth and stage.smooth.with_axis(0).with_axis(0)),
         scale=tensor(stage.scale),
         scaling=Scaling.divide if stage.divides else Scaling.multiply,
-        rounding=block_params.Rounding(*astuple(stage.rounding)),
+        rounding=RoundingParams(*astuple(stage.rounding)),
         out=tensor(problem.attention.out),
     )
-    program.launch("block_output", rows * columns * heads, params)
+    program.launch(BLOCK_OUTPUT_KERNEL, rows * columns * heads, params)
 
 
-def _steps(problem: BlockAttention[View]) -> block_params.Steps:
-    def phase(given: Phase) -> block_params.Phase:
+def _steps(problem: BlockAttention[View]) -> Steps:
+    def phase(given: Phase) -> PhaseParams:
         tokens, length = min(limit.tokens for limit in given.limits), min(limit.length for limit in given.limits)
-        rounding = block_params.Rounding(*astuple(given.rounding))
-        return block_params.Phase(rounding, min(tokens, MAX_LENGTH), min(length, MAX_LENGTH))
+        rounding = RoundingParams(*astuple(given.rounding))
+        return PhaseParams(rounding, min(tokens, MAX_LENGTH), min(length, MAX_LENGTH))
 
-    return block_params.Steps(
+    return Steps(
         tokens=tokens_params(problem.tokens),
         seq_lens=tensor(problem.attention.batch.seq_lens),
         prompt_lens=tensor(problem.prompt_lens),
@@ -218,10 +232,10 @@ def _vectors(program: Program, view: View | None, dtype: Dtype | None = None) ->
     return tensor(view.broadcast(view.shape))
 
 
-def _rope(program: Program, rope: BlockRope[View] | None) -> block_params.BlockRope:
+def _rope(program: Program, rope: BlockRope[View] | None) -> BlockRopeParams:
     if rope is None:
-        return block_params.BlockRope()
-    dtype = rope.cos.dtype if rope.cos.dtype in HALVES and rope.sin.dtype is rope.cos.dtype else Dtype.fp32
+        return BlockRopeParams()
+    dtype = rope.cos.dtype if rope.cos.dtype in FLOAT16S and rope.sin.dtype is rope.cos.dtype else Dtype.fp32
     cos, sin = (_vectors(program, table, dtype) for table in (rope.cos, rope.sin))
     ratio = rope.theta and rope.theta ** (-1 / rope.pairs)
-    return block_params.BlockRope(cos, sin, rope.pairs, rope.interleaved, rope.second_column, ratio)
+    return BlockRopeParams(cos, sin, rope.pairs, rope.interleaved, rope.second_column, ratio)

@@ -4,44 +4,41 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from rtc_attn.core.dtypes import Dtype
-from rtc_attn.jit.structs import F32, I32, U32, Pointer, Scalar
-from rtc_attn.launch.row_params import Scaling, Tokens
-from rtc_attn.ops.attention.params import ABSENT, Divisor, PageTable, Tensor
+from rtc_attn.jit.structs import ABSENT, F32, F64, I32, U32, Divisor, Pointer, Struct, Tensor
 from rtc_attn.ops.block_attention.problem import FoundScales
-
-KERNELS = ("block_input", "block_output")
+from rtc_attn.ops.convert import Scaling
+from rtc_attn.ops.kv_cache.layout import PageTable
+from rtc_attn.ops.varlen import TokensParams
 
 SLICE_CHANNELS = 16  # of a head, that a thread of block_input takes
 
-F64 = Annotated[float, Scalar("double", "d")]
-
 
 @dataclass(frozen=True)
-class Rounding:
+class RoundingParams(Struct):
     ties_away: I32
     low: F32
     high: F32
 
 
 @dataclass(frozen=True)
-class Phase:
-    rounding: Rounding
+class PhaseParams(Struct):
+    rounding: RoundingParams
     max_tokens: U32
     max_length: U32
 
 
 @dataclass(frozen=True)
-class Steps:
-    tokens: Tokens
+class Steps(Struct):
+    tokens: TokensParams
     seq_lens: Tensor
     prompt_lens: Tensor
     prefix: U32  # tokens
-    prompts: Phase
-    continued: Phase
+    prompts: PhaseParams
+    continued: PhaseParams
 
 
 @dataclass(frozen=True)
-class BlockRope:
+class BlockRopeParams(Struct):
     cos: Tensor = ABSENT  # [sequence, position, column]
     sin: Tensor = ABSENT
     pairs: U32 = 0
@@ -51,7 +48,7 @@ class BlockRope:
 
 
 @dataclass(frozen=True)
-class BlockSide:
+class BlockSide(Struct):
     cache: Tensor  # [page, slot, head, channel]
     scale: Tensor  # [sequence, head]: the one that a write applies
     dequant_scale: Tensor  # the one that attention applies; [page, slot, head] if it is found per token
@@ -60,7 +57,7 @@ class BlockSide:
 
 
 @dataclass(frozen=True)
-class BlockInputParams:
+class BlockInputParams(Struct):
     token_threads: U32
     prefix_threads: U32
     length_threads: U32
@@ -82,7 +79,7 @@ class BlockInputParams:
     qkv: Tensor  # [row, column, head, channel]
     qkv_scale: Tensor  # [head, channel]
     bias: Tensor
-    rope: BlockRope
+    rope: BlockRopeParams
     q: Tensor
     sides: Annotated[tuple[BlockSide, ...], 2]
     tops: Tensor  # largest magnitudes: [sequence, head of K or V] of prompts, or [fresh row, head, slice] of tokens
@@ -92,7 +89,7 @@ class BlockInputParams:
 
 
 @dataclass(frozen=True)
-class NewKey:
+class NewKey(Struct):
     """What it takes to add a decoding token's own key to its attention over the cache."""
 
     denominators: Tensor = ABSENT  # [row, column, head], of that attention
@@ -105,7 +102,7 @@ class NewKey:
 
 
 @dataclass(frozen=True)
-class BlockOutputParams:
+class BlockOutputParams(Struct):
     steps: Steps
     heads: U32
     width: U32
@@ -117,11 +114,5 @@ class BlockOutputParams:
     smooth: Tensor
     scale: Tensor
     scaling: Scaling
-    rounding: Rounding
+    rounding: RoundingParams
     out: Tensor
-
-
-DECLARED: tuple[type, ...] = (
-    *(FoundScales, Rounding, Phase, Steps, BlockRope, BlockSide, BlockInputParams),
-    *(NewKey, BlockOutputParams),
-)

@@ -1,4 +1,4 @@
-"""The problems of block attention, and of moving tokens out of a cache or within it. See problems.py."""
+"""What block attention has to compute, once its arguments are checked and in one standard form."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, Generic
 
-from rtc_attn.ops.attention.problem import MAX_LENGTH, A, AppendKv, Attention, Tokens
+from rtc_attn.core.limits import MAX_LENGTH
+from rtc_attn.core.views import A
+from rtc_attn.ops.attention.problem import Attention
+from rtc_attn.ops.varlen import Tokens
 
 
 class FoundScales(enum.IntEnum):
@@ -108,13 +111,3 @@ class BlockAttention(Generic[A]):
     @property
     def has_prompts(self) -> bool:
         return all(limit.tokens for limit in self.prompts.limits)
-
-
-@dataclass(frozen=True)
-class CopyKv(Generic[A]):
-    pairs: tuple[tuple[A, A], ...]  # the caches, and perhaps their scales: [pages, block_size, Hk, width]
-    sources: A  # [T]
-    destinations: A
-
-
-GatherKv = AppendKv  # the other way: each side's source is the result, and its scale multiplies

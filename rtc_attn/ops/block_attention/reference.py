@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn.core.numerics import Array, decode, encode, find_scale, largest
-from rtc_attn.ops.attention import reference as attention
-from rtc_attn.ops.attention.problem import MAX_LENGTH, Attention, Packing, Scaled
+from rtc_attn.core.limits import MAX_LENGTH
+from rtc_attn.core.numerics import Array, find_scale, largest_of, to_real, to_stored
+from rtc_attn.ops.attention.problem import Attention, Packing, Scaled
+from rtc_attn.ops.attention.reference import reference_attention
 from rtc_attn.ops.block_attention.problem import BlockAttention, BlockRope, FoundScales, OutputStage, Phase, Rounding
-from rtc_attn.reference.rope import pair_members
-from rtc_attn.reference.tokens import count_tokens, flattened
+from rtc_attn.ops.rope import pair_members
+from rtc_attn.ops.varlen import count_tokens, flattened
 
 
 @dataclass(frozen=True)
-class Step:
+class SequenceStep:
     """What the call does with a sequence that is not idle."""
 
     sequence: int
@@ -26,7 +27,7 @@ class Step:
     is_prompt: bool
 
 
-def find_steps(counts: Array, seq_lens: Array, prompt_lens: Array | None, prefix: int) -> list[Step]:
+def find_steps(counts: Array, seq_lens: Array, prompt_lens: Array | None, prefix: int) -> list[SequenceStep]:
     steps, ends = [], np.cumsum(counts).tolist()
     for sequence, (count, given) in enumerate(zip(counts.tolist(), seq_lens.tolist(), strict=True)):
         prompt = 0 if prompt_lens is None else int(prompt_lens[sequence])
@@ -44,11 +45,11 @@ def find_steps(counts: Array, seq_lens: Array, prompt_lens: Array | None, prefix
                 f"and {prefix} of a prefix"
             )
         rows = slice(ends[sequence] - count, ends[sequence])
-        steps.append(Step(sequence, rows, before, before + count, before == prefix))
+        steps.append(SequenceStep(sequence, rows, before, before + count, before == prefix))
     return steps
 
 
-def check_limits(step: Step, phase: Phase) -> None:
+def check_limits(step: SequenceStep, phase: Phase) -> None:
     for limit in phase.limits:
         sizes = (("new tokens", step.length - step.before, limit.tokens), ("keys", step.length, limit.length))
         for what, size, most in sizes:
@@ -56,13 +57,13 @@ def check_limits(step: Step, phase: Phase) -> None:
                 raise ValueError(f"sequence {step.sequence} has {size} {what}; {limit.argument} allows at most {most}")
 
 
-def lengths_after(steps: list[Step], sequences: int) -> Array:
+def lengths_after(steps: list[SequenceStep], sequences: int) -> Array:
     lengths = np.zeros(sequences, np.int64)
     lengths[[step.sequence for step in steps]] = [step.length for step in steps]
     return lengths
 
 
-def block_attention(problem: BlockAttention[Array]) -> None:
+def reference_block_attention(problem: BlockAttention[Array]) -> None:
     whole, stage = problem.attention, problem.stage
     assert whole.batch.seq_lens is not None
     steps = find_steps(count_tokens(problem.tokens), whole.batch.seq_lens, problem.prompt_lens, problem.prefix_length)
@@ -78,24 +79,24 @@ def block_attention(problem: BlockAttention[Array]) -> None:
     if not problem.apart:
         lengths = lengths_after(steps, whole.batch.sequences)
         batch = replace(whole.batch, seq_lens=lengths, seq_lens_q=count_tokens(problem.tokens) * (lengths > 0))
-        attention.attention(replace(whole, batch=batch, q=Scaled(q), out=out))
+        reference_attention(replace(whole, batch=batch, q=Scaled(q), out=out))
     whole.out[...] = _finish(stage, out, whole.out.dtype) if stage else out
 
 
 def _saturated(real: Array, dtype: np.dtype[Any]) -> Array:
-    return encode(np.clip(real, -largest(dtype), largest(dtype)), dtype)
+    return to_stored(np.clip(real, -largest_of(dtype), largest_of(dtype)), dtype)
 
 
 def _quantized(x: Array, dtype: np.dtype[Any], scale: Any, divides: bool, rounding: Rounding) -> Array:
     """In fp32 unless x is fp64, so that the bytes are those that a GPU gives."""
-    real = decode(x, np.promote_types(x.dtype, np.float32))
+    real = to_real(x, np.promote_types(x.dtype, np.float32))
     real = real / np.asarray(scale, real.dtype) if divides else real * np.asarray(scale, real.dtype)
     if rounding.ties_away:
         real = np.where(np.abs(real - np.rint(real)) == 0.5, real + np.copysign(0.5, real), real)
-    return encode(np.clip(real, rounding.low, rounding.high), dtype)
+    return to_stored(np.clip(real, rounding.low, rounding.high), dtype)
 
 
-def _project(problem: BlockAttention[Array], step: Step) -> Array:
+def _project(problem: BlockAttention[Array], step: SequenceStep) -> Array:
     """A sequence's rows of qkv after their scale, bias and rotation."""
     projections, dtype = problem.projections, problem.attention.q.values.dtype
     rows = np.divmod(np.arange(step.rows.start, step.rows.stop), projections.qkv.shape[1])
@@ -103,7 +104,7 @@ def _project(problem: BlockAttention[Array], step: Step) -> Array:
     if projections.scale is not None:
         x = _saturated(x.astype(np.float32) * projections.scale, dtype)
     if projections.bias is not None:
-        x = _saturated(decode(x) + decode(projections.bias), dtype)
+        x = _saturated(to_real(x) + to_real(projections.bias), dtype)
     turned = x.copy()
     if projections.rope:
         positions = np.arange(step.before, step.length) - problem.prefix_length
@@ -113,16 +114,16 @@ def _project(problem: BlockAttention[Array], step: Step) -> Array:
     return turned
 
 
-def _rotate(x: Array, rope: BlockRope[Array], step: Step, positions: Array) -> None:
+def _rotate(x: Array, rope: BlockRope[Array], step: SequenceStep, positions: Array) -> None:
     def angles(column: int) -> list[Array]:
         if rope.theta and not step.is_prompt:
             angle = positions[:, None, None] * rope.theta ** (-np.arange(rope.pairs) / rope.pairs)
             return [np.cos(angle), np.sin(angle)]
         index = (step.sequence % len(rope.cos), positions, None, slice(column, column + rope.pairs))
-        return [decode(table[index]) for table in (rope.cos, rope.sin)]
+        return [to_real(table[index]) for table in (rope.cos, rope.sin)]
 
     halves = pair_members(x, rope.pairs, rope.interleaved)
-    first, second = map(decode, halves)
+    first, second = map(to_real, halves)
     cos, sin = angles(0)
     halves[0][...] = _saturated(first * cos - second * sin, x.dtype)
     cos, sin = angles(0 if step.is_prompt else rope.second_column)
@@ -135,7 +136,7 @@ def _places(whole: Attention[Array], sequence: int, slots: Array) -> tuple[Array
     return whole.block_table[sequence, entries], offsets
 
 
-def _append(problem: BlockAttention[Array], step: Step, side: int, tokens: Array) -> Array:
+def _append(problem: BlockAttention[Array], step: SequenceStep, side: int, tokens: Array) -> Array:
     """Write new keys or values, after the prefix if they are a prompt's. Returns all of that, unquantised."""
     cache = (problem.attention.k, problem.attention.v)[side]
     dtype, dequant_scales = cache.values.dtype, cache.per_sequence
@@ -155,7 +156,7 @@ def _append(problem: BlockAttention[Array], step: Step, side: int, tokens: Array
     return tokens
 
 
-def _attend_apart(problem: BlockAttention[Array], step: Step, q: Array, fresh: list[Array]) -> Array:
+def _attend_apart(problem: BlockAttention[Array], step: SequenceStep, q: Array, fresh: list[Array]) -> Array:
     """One sequence's attention over its older keys from the cache, and then the `fresh` ones."""
     whole = problem.attention
     older = _places(whole, step.sequence, np.arange(step.length - len(fresh[0])))
@@ -163,7 +164,7 @@ def _attend_apart(problem: BlockAttention[Array], step: Step, q: Array, fresh: l
     def keys(cache: Scaled[Array], tokens: Array) -> Scaled[Array]:
         scales = cache.per_sequence
         scale = scales[step.sequence, :, None] if isinstance(scales, np.ndarray) else scales
-        return Scaled(np.concatenate([decode(cache.values[older]) * scale, decode(tokens)])[None])
+        return Scaled(np.concatenate([to_real(cache.values[older]) * scale, to_real(tokens)])[None])
 
     bias = problem.apart.bias if problem.apart and step.is_prompt else whole.bias
     batch = replace(whole.batch, sequences=1, seq_lens=None, cu_seqlens_q=None, packing=Packing.batched)
@@ -178,13 +179,13 @@ def _attend_apart(problem: BlockAttention[Array], step: Step, q: Array, fresh: l
         bias=None if bias is None else bias[step.sequence, None],
         out=np.empty_like(q[None]),
     )
-    attention.attention(alone)
+    reference_attention(alone)
     return flattened(alone.out)
 
 
 def _finish(stage: OutputStage[Array], x: Array, dtype: np.dtype[Any]) -> Array:
     if stage.shift is not None:
-        x = _saturated(decode(x) + decode(stage.shift), x.dtype)
+        x = _saturated(to_real(x) + to_real(stage.shift), x.dtype)
     if stage.smooth is not None:
-        x = _saturated(decode(x) * decode(stage.smooth), x.dtype)
+        x = _saturated(to_real(x) * to_real(stage.smooth), x.dtype)
     return _quantized(x, dtype, stage.scale, stage.divides, stage.rounding)

@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Any
+import enum
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic
 
-from rtc_attn.core.arguments import (
-    Arguments,
-    as_nhd,
-    check_broadcast,
-    check_flag,
-    check_integers_have_scale,
-    check_shape,
-    check_writable,
-)
+import numpy as np
+
+from rtc_attn.core.arguments import Arguments, check_flag, check_shape, check_writable
 from rtc_attn.core.dtypes import INDICES, QUANTIZED, Dtype
-from rtc_attn.core.views import View
-from rtc_attn.ops.attention.problem import AppendKv, AppendSide, Dynamic
-from rtc_attn.ops.convert import launch_append
-from rtc_attn.reference import cache
+from rtc_attn.core.numerics import Array, find_scale, rescale
+from rtc_attn.core.views import A, View
+from rtc_attn.jit.program import Program
+from rtc_attn.jit.spec import HelperKernel
+from rtc_attn.jit.structs import F32, I32, I64, U32, Struct, Tensor, tensor
+from rtc_attn.ops.convert import Scaling
+from rtc_attn.ops.kv_cache.groups import Grouping, GroupingParams, grouping_params, quantize_groups, store_group_scales
+from rtc_attn.ops.kv_cache.layout import (
+    as_nhd,
+    cache_scale,
+    check_caches,
+    check_destinations,
+    check_scales_to_find,
+    disjoint_sides,
+)
+from rtc_attn.ops.operands import check_integers_have_scale
 from rtc_attn.runtime.host import Host
 from rtc_attn.runtime.operation import Operation
-from rtc_attn.runtime.overlap import apart_sides
 
 
 def append_kv(
@@ -49,11 +56,36 @@ def append_kv(
     """
     arrays = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
     options = {"layout": layout, "kv_format": kv_format, "dynamic_scales": dynamic_scales}
-    _OPERATION(arrays | {"k_scale": k_scale, "v_scale": v_scale}, options)
+    APPEND_KV(arrays | {"k_scale": k_scale, "v_scale": v_scale}, options)
+
+
+@dataclass(frozen=True)
+class AppendSide(Generic[A]):
+    source: A  # [T, Hk, D]
+    cache: A  # [pages, block_size, Hk, D]
+    scale: A | float | None  # broadcast to the cache
+
+
+class Dynamic(enum.IntEnum):
+    """Whether an append finds each row's scale, and writes it to the sides that have an array for one."""
+
+    off = 0
+    separate = 1
+    shared = 2  # both sides have the same array, and get the scale that fits both
+
+
+@dataclass(frozen=True)
+class AppendKv(Generic[A]):
+    """The sides are keys and values, or the latent and rope parts of MLA."""
+
+    sides: tuple[AppendSide[A], AppendSide[A]]
+    slots: A
+    dynamic: Dynamic = Dynamic.off
+    grouping: Grouping[A] | None = None  # for packed rows, whose group scales are then the first side's scale
 
 
 def _check(args: Arguments, layout: object, kv_format: object, dynamic_scales: object) -> AppendKv[View]:
-    k_cache, v_cache = args.caches(layout, kv_format)
+    k_cache, v_cache = check_caches(args, layout, kv_format)
     as_stored = [args.array("k_cache", list(Dtype)).dtype] if k_cache.dtype in QUANTIZED else []
     k, v = (args.array(name, (*args.floats, *as_stored), "[T, Hk, D]") for name in "kv")
     slots = check_shape(args.array("slots", INDICES, "[T]"), k.shape[:1], "with one slot for each token of k")
@@ -72,9 +104,11 @@ def _check(args: Arguments, layout: object, kv_format: object, dynamic_scales: o
         return check_side(source, stored, scale, name)
 
     sides = side(k, k_cache), side(v, v_cache)
-    args.apart.append(apart_sides(k_cache, v_cache, (k, v)))
+    args.apart.append(disjoint_sides(k_cache, v_cache, (k, v)))
     if dynamic:
-        args.apart.append(apart_sides(args.array("k_scale", [Dtype.fp32]), args.array("v_scale", [Dtype.fp32]), (k, v)))
+        args.apart.append(
+            disjoint_sides(args.array("k_scale", [Dtype.fp32]), args.array("v_scale", [Dtype.fp32]), (k, v))
+        )
     return AppendKv(sides, slots, Dynamic.separate if dynamic else Dynamic.off)
 
 
@@ -88,26 +122,85 @@ def check_side(source: View, stored: View, scale: View | float | None, scale_nam
     return AppendSide(source, check_writable(stored), scale)
 
 
-def check_scales_to_find(name: str, scale: View | float | None, shape: tuple[int, ...]) -> None:
-    if not isinstance(scale, View):
-        raise TypeError(f"{name} is {scale}; dynamic_scales needs an fp32 array {list(shape)} to write to")
-    check_writable(check_shape(scale, shape, "for dynamic_scales"))
-
-
-def cache_scale(scale: View, stored: View, layout: object) -> View:
-    if scale.ndim == 4:
-        return as_nhd(check_broadcast(scale, as_nhd(stored, layout).shape), layout)
-    if scale.ndim > 1 and scale.size != 1:
-        raise ValueError(
-            f"{scale.name} has the shape {list(scale.shape)}; it needs one value, [Hk], or the 4 axes of {stored.name}"
-        )
-    per_head = scale.relaid((), ()) if scale.size == 1 else scale
-    return check_broadcast(check_broadcast(per_head, stored.shape[2:3]).with_axis(1), stored.shape)
-
-
-def check_indices(problem: AppendKv[View], host: Host) -> None:
+def check_append_indices(problem: AppendKv[View], host: Host) -> None:
     pages, block_size = problem.sides[0].cache.shape[:2]
-    cache.check_destinations(host(problem.slots), pages * block_size)
+    check_destinations(host(problem.slots), pages * block_size)
 
 
-_OPERATION = Operation(_check, launch_append, cache.append_kv, check_indices)
+APPEND_KV_KERNEL = HelperKernel("kv_cache/append_kv.cu")
+APPEND_PACKED_KERNEL = HelperKernel("kv_cache/append_packed.cu")
+
+
+@dataclass(frozen=True)
+class AppendSideParams(Struct):
+    source: Tensor  # [0, token, head, channel]
+    cache: Tensor  # [page, slot, head, channel]
+    scale: Tensor
+    scaling: Scaling
+    width: I32
+    largest: F32  # of the cache's type
+
+
+@dataclass(frozen=True)
+class AppendParams(Struct):
+    sides: Annotated[tuple[AppendSideParams, ...], 2]
+    slots: Tensor
+    capacity: I64
+    tokens: U32
+    heads: U32
+    block_size: U32
+    dynamic: Dynamic
+
+
+@dataclass(frozen=True)
+class AppendPackedParams(Struct):
+    append: AppendParams
+    grouping: GroupingParams
+
+
+def append_params(problem: AppendKv[View], scaling: Scaling) -> AppendParams:
+    keys = problem.sides[0]
+    tokens, heads, _ = keys.source.shape
+    pages, block_size, _, _ = keys.cache.shape
+    sides = tuple(
+        AppendSideParams(
+            source=tensor(side.source.with_axis(0)),
+            cache=tensor(side.cache),
+            scale=tensor(side.scale),
+            scaling=Scaling.none if side.scale is None else scaling,
+            width=side.source.shape[2],
+            largest=side.cache.dtype.largest,
+        )
+        for side in problem.sides
+    )
+    return AppendParams(sides, tensor(problem.slots), pages * block_size, tokens, heads, block_size, problem.dynamic)
+
+
+def launch_append(program: Program, problem: AppendKv[View]) -> None:
+    keys, append = problem.sides[0], append_params(problem, Scaling.divide)
+    tokens, heads, _ = keys.source.shape
+    if problem.grouping:
+        packed = AppendPackedParams(append, grouping_params(problem.grouping, keys.cache.dtype))
+        program.launch(APPEND_PACKED_KERNEL, 2 * tokens * heads, packed)
+    else:
+        program.launch(APPEND_KV_KERNEL, 2 * tokens * heads, append)
+
+
+def reference_append(problem: AppendKv[Array]) -> None:
+    kept = problem.slots >= 0
+    place = np.divmod(problem.slots[kept], problem.sides[0].cache.shape[1])
+    fits = [find_scale(side.source[kept], side.cache.dtype, (2,)) for side in problem.sides if problem.dynamic]
+    for index, side in enumerate(problem.sides):
+        source, scale = side.source[kept], side.scale
+        if not isinstance(scale, np.ndarray):
+            side.cache[place] = rescale(source, side.cache.dtype, scale, divides=True)
+        elif problem.grouping:
+            side.cache[place], found = quantize_groups(source, side.cache.dtype, problem.grouping)
+            store_group_scales(scale, place, found)
+        else:
+            if problem.dynamic:
+                scale[..., :1][place] = np.maximum(*fits) if problem.dynamic is Dynamic.shared else fits[index]
+            side.cache[place] = rescale(source, side.cache.dtype, scale[place], divides=True)
+
+
+APPEND_KV = Operation(_check, launch_append, reference_append, check_append_indices)

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import numpy as np
 
 from rtc_attn.core.arguments import Arguments, check_integer, check_shape
 from rtc_attn.core.dtypes import INDICES, Dtype
-from rtc_attn.core.views import View
-from rtc_attn.launch.tokens import launch_cache_slots
-from rtc_attn.ops.attention.problem import MAX_LENGTH, CacheSlots, Tokens
-from rtc_attn.reference import cache
-from rtc_attn.reference.tokens import check_tokens
+from rtc_attn.core.limits import MAX_LENGTH, MAX_PAGES
+from rtc_attn.core.numerics import Array
+from rtc_attn.core.views import A, View
+from rtc_attn.jit.program import Program
+from rtc_attn.jit.spec import HelperKernel
+from rtc_attn.jit.structs import Pointer, Struct, Tensor, tensor
+from rtc_attn.ops.kv_cache.layout import PageTable, page_table
+from rtc_attn.ops.varlen import Tokens, TokensParams, check_tokens, count_tokens, locate_tokens, tokens_params
 from rtc_attn.runtime.host import Host
 from rtc_attn.runtime.inputs import lists_last
 from rtc_attn.runtime.operation import Operation
@@ -31,7 +37,17 @@ def cache_slots(
             sequence has the same number.
     """
     arrays = {"block_table": block_table, "seq_lens": seq_lens, "cu_seqlens_q": cu_seqlens_q}
-    return _OPERATION(lists_last(arrays), {"block_size": block_size, "num_tokens": num_tokens})["slots"]
+    return CACHE_SLOTS(lists_last(arrays), {"block_size": block_size, "num_tokens": num_tokens})["slots"]
+
+
+@dataclass(frozen=True)
+class CacheSlots(Generic[A]):
+    tokens: Tokens[A]
+    block_table: A
+    block_size: int
+    row_slots: int  # what a table row holds
+    seq_lens: A
+    slots: A  # [rows * columns]
 
 
 def _check(args: Arguments, block_size: object, num_tokens: object) -> CacheSlots[View]:
@@ -63,4 +79,31 @@ def _check_indices(problem: CacheSlots[View], host: Host) -> None:
     check_tokens(host(problem.tokens), "cu_seqlens_q")
 
 
-_OPERATION = Operation(_check, launch_cache_slots, cache.cache_slots, _check_indices)
+CACHE_SLOTS_KERNEL = HelperKernel("kv_cache/cache_slots.cu")
+
+
+@dataclass(frozen=True)
+class CacheSlotsParams(Struct):
+    tokens: TokensParams
+    table: PageTable
+    seq_lens: Tensor
+    slots: Pointer
+
+
+def _launch(program: Program, problem: CacheSlots[View]) -> None:
+    table = page_table(problem.block_table, MAX_PAGES, problem.block_size, problem.row_slots)
+    find = CacheSlotsParams(tokens_params(problem.tokens), table, tensor(problem.seq_lens), problem.slots.address)
+    program.launch(CACHE_SLOTS_KERNEL, program.warps_for(problem.slots.size), find)
+
+
+def _reference(problem: CacheSlots[Array]) -> None:
+    sequence, index = locate_tokens(problem.tokens)
+    position = (problem.seq_lens - count_tokens(problem.tokens))[sequence] + index
+    tokens = np.flatnonzero((position >= 0) & (position < problem.row_slots))
+    entry, offset = np.divmod(position[tokens], problem.block_size)
+    page = problem.block_table[sequence[tokens], entry].astype(np.int64)
+    problem.slots[...] = -1
+    problem.slots[tokens] = np.where((page >= 0) & (page < MAX_PAGES), page * problem.block_size + offset, -1)
+
+
+CACHE_SLOTS = Operation(_check, _launch, _reference, _check_indices)

@@ -1,24 +1,16 @@
-"""Multi-head latent attention over a paged cache."""
+"""Multi-head latent attention over a paged cache, and over the keys that each query token lists."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from rtc_attn.core.arguments import Arguments
-from rtc_attn.core.views import View
-from rtc_attn.ops.attention.batch import check_paged_batch
-from rtc_attn.ops.attention.checks import length_hint
-from rtc_attn.ops.attention.problem import Mla
-from rtc_attn.ops.mla import reference as mla
-from rtc_attn.ops.mla.cache import check_cache
-from rtc_attn.ops.mla.checks import check_mla, check_queries
+from rtc_attn.ops.attention.plan import DecodePlan, cuts_of
+from rtc_attn.ops.mla.checks import check_mla_attention, check_mla_indices
 from rtc_attn.ops.mla.launch import launch_mla
 from rtc_attn.ops.mla.pairs import spread
-from rtc_attn.ops.paged_attention import query_layouts
-from rtc_attn.ops.plan_decode import DecodePlan, cuts_of
-from rtc_attn.reference import sequences
-from rtc_attn.runtime.host import Host
-from rtc_attn.runtime.operation import Operation, hashable
+from rtc_attn.ops.mla.reference import reference_mla
+from rtc_attn.ops.mla.sparse_checks import check_sparse_indices, check_sparse_mla_attention
+from rtc_attn.runtime.operation import Operation, hashable, length_hint
 
 
 def mla_attention(
@@ -112,32 +104,75 @@ def mla_attention(
         "longest_q": 0 if max_seqlen_q is None else length_hint("max_seqlen_q", max_seqlen_q),
         "longest_k": 0 if max_seqlen_k is None else length_hint("max_seqlen_k", max_seqlen_k),
     }
-    results = _OPERATION(arrays, options)
+    results = MLA_ATTENTION(arrays, options)
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
 
-def check(
-    args: Arguments,
+def sparse_mla_attention(
+    q: Any,
+    kv_cache: Any,
+    indices: Any,
     *,
-    v_dim: object,
-    kv_format: object = None,
-    causal: object = True,
-    window: object = None,
-    chunk: object = None,
-    **keywords: Any,
-) -> Mla[View]:
-    """`keywords` are those of `check_mla`."""
-    parts = check_cache(args, "kv_cache", kv_format, v_dim)
-    q = check_queries(args, query_layouts(args), parts)
-    batch, table = check_paged_batch(args, q[0], parts.latent, causal, window, chunk)
-    return check_mla(args, batch, q, parts, table, **keywords)
+    scale: float,
+    v_dim: int = 512,
+    topk_lens: Any = None,
+    block_table: Any = None,
+    cu_seqlens_q: Any = None,
+    q_scale: Any = None,
+    k_scale: Any = None,
+    kv_format: str | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    out_scale: Any = None,
+    return_lse: bool = False,
+    batch_invariant: bool = False,
+    num_splits: int | None = None,
+) -> Any:
+    """MLA in which each query token, of a decode step or a prompt, sees only the keys that it lists.
+
+    There is no causal rule. An index out of range is unused, wherever it stands, and a repeated one counts each time.
+    The result is [T, Hq, v_dim]. A token with no key gives out = 0 and lse = -inf.
+
+    Args:
+        q: [T, Hq, W], or the pair (q_nope, q_rope), as for `mla_attention`.
+        kv_cache, scale, v_dim, kv_format: as for `mla_attention`, with one cache head.
+        indices: [T, topk], shared by all heads. Each is a slot, page * block_size + offset; or with `block_table`, a
+            position in the token's sequence.
+        topk_lens: [T], how many leading indices count, clamped to 0 and topk.
+        block_table: [B, max_pages], the pages of each sequence.
+        cu_seqlens_q: [B + 1], with `block_table`: the tokens of each sequence. Without it each token is a sequence.
+        q_scale, k_scale, softcap, sinks, out, out_dtype, out_scale, return_lse: as for `mla_attention`.
+        batch_invariant: a token's bits do not depend on the other tokens.
+        num_splits: a hint for speed, which never changes more than rounding.
+    """
+    arrays = {
+        **spread("q", q),
+        **spread("kv_cache", kv_cache),
+        "indices": indices,
+        "topk_lens": topk_lens,
+        "block_table": block_table,
+        "cu_seqlens_q": cu_seqlens_q,
+        **spread("q_scale", q_scale),
+        **spread("k_scale", k_scale),
+        "sinks": sinks,
+        "out": out,
+        "out_scale": out_scale,
+    }
+    options = {
+        "scale": scale,
+        "v_dim": v_dim,
+        "kv_format": kv_format,
+        "softcap": softcap,
+        "out_dtype": out_dtype,
+        "return_lse": return_lse,
+        "batch_invariant": batch_invariant,
+        "num_splits": num_splits,
+    }
+    results = SPARSE_MLA_ATTENTION(arrays, options)
+    return (results["out"], results["lse"]) if return_lse else results["out"]
 
 
-def check_indices(problem: Mla[View], host: Host) -> None:
-    if table := problem.block_table:
-        batch = host(problem.batch)
-        sequences.check_lengths(batch, table.name)
-        sequences.check_pages(batch, host(table), table.name, *problem.cache.latent.values.shape[:2])
-
-
-_OPERATION = Operation(check, launch_mla, mla.mla, check_indices)
+MLA_ATTENTION = Operation(check_mla_attention, launch_mla, reference_mla, check_mla_indices)
+SPARSE_MLA_ATTENTION = Operation(check_sparse_mla_attention, launch_mla, reference_mla, check_sparse_indices)

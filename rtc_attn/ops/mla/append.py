@@ -5,16 +5,24 @@ from __future__ import annotations
 from typing import Any
 
 from rtc_attn.core.arguments import Arguments, check_flag, check_one_value, check_shape, check_writable
-from rtc_attn.core.dtypes import INDICES, QUANTIZED, Dtype, listed
+from rtc_attn.core.dtypes import INDICES, QUANTIZED, Dtype
+from rtc_attn.core.formats import GroupRule
 from rtc_attn.core.views import View
-from rtc_attn.ops.attention.problem import AppendKv, AppendSide, Dynamic, Grouping, GroupRule
-from rtc_attn.ops.convert import launch_append
-from rtc_attn.ops.kv_cache.append import cache_scale, check_indices, check_scales_to_find, check_side
-from rtc_attn.ops.mla.cache import CacheParts, check_cache, with_heads
-from rtc_attn.ops.mla.pairs import Scale, cut, cut_scales, members, spread
-from rtc_attn.reference import cache
+from rtc_attn.errors import listed
+from rtc_attn.ops.kv_cache.append import (
+    AppendKv,
+    AppendSide,
+    Dynamic,
+    check_append_indices,
+    check_side,
+    launch_append,
+    reference_append,
+)
+from rtc_attn.ops.kv_cache.groups import Grouping
+from rtc_attn.ops.kv_cache.layout import cache_scale, check_scales_to_find, disjoint_sides
+from rtc_attn.ops.mla.cache import CacheParts, check_latent_cache, with_heads
+from rtc_attn.ops.mla.pairs import Scale, halves_of, halves_of_scales, members, spread
 from rtc_attn.runtime.operation import Operation
-from rtc_attn.runtime.overlap import apart_sides
 
 
 def append_mla_kv(
@@ -44,11 +52,11 @@ def append_mla_kv(
     """
     arrays = {**spread("kv", kv), **spread("kv_cache", kv_cache), "slots": slots, **spread("k_scale", k_scale)}
     options = {"v_dim": v_dim, "kv_format": kv_format, "dynamic_scales": dynamic_scales}
-    _OPERATION(arrays | {"clip_ratio": clip_ratio}, options)
+    APPEND_MLA_KV(arrays | {"clip_ratio": clip_ratio}, options)
 
 
 def _check(args: Arguments, v_dim: object, kv_format: object, dynamic_scales: object) -> AppendKv[View]:
-    parts = check_cache(args, "kv_cache", kv_format, v_dim)
+    parts = check_latent_cache(args, "kv_cache", kv_format, v_dim)
     sources = _check_tokens(args, parts)
     slots = args.array("slots", INDICES, "[T]")
     check_shape(slots, sources[0].shape[:1], "with one slot for each token of kv")
@@ -63,7 +71,7 @@ def _check(args: Arguments, v_dim: object, kv_format: object, dynamic_scales: ob
     latent, rope = map(check_side, sources, parts.both, check_part_scales(args, parts), (names[0], names[-1]))
     finds = Dynamic.off if not dynamic else Dynamic.separate if len(names) == 2 else Dynamic.shared
     if finds is Dynamic.separate and isinstance(latent.scale, View) and isinstance(rope.scale, View):
-        args.apart.append(apart_sides(latent.scale, rope.scale))
+        args.apart.append(disjoint_sides(latent.scale, rope.scale))
     return AppendKv((latent, rope), slots, finds)
 
 
@@ -77,7 +85,7 @@ def _check_tokens(args: Arguments, parts: CacheParts) -> tuple[View, View]:
         check_shape(view, shape, f"for a kv_cache of {parts.widths[0]} latent and {parts.widths[1]} rope channels")
 
     first, *second = (view.with_axis(1) if view.ndim == 2 else view for view in given)
-    sources = (first, second[0]) if second else cut(first, parts.widths[0])
+    sources = (first, second[0]) if second else halves_of(first, parts.widths[0])
     for source, part in zip(sources, parts.both, strict=True):
         takes_bytes = part.dtype in QUANTIZED and not parts.group_scales
         args.array(source.name, (*args.floats, *[args.array(part.name, list(Dtype)).dtype] * takes_bytes))
@@ -100,7 +108,7 @@ def _check_dynamic(args: Arguments, names: tuple[str, ...], parts: CacheParts) -
 
 def check_part_scales(args: Arguments, parts: CacheParts) -> list[Scale]:
     """What "k_scale" divides the latent and the rope part by. An array is broadcast to its part."""
-    scales = cut_scales([args.divisor(name) for name in members(args, "k_scale")], parts.rank, parts.widths)
+    scales = halves_of_scales([args.divisor(name) for name in members(args, "k_scale")], parts.rank, parts.widths)
     return [_part_scale(scale, part, parts.rank) for scale, part in zip(scales, parts.both, strict=True)]
 
 
@@ -144,4 +152,4 @@ def _check_clip_ratio(ratio: Scale) -> View | float:
     return ratio or 1.0
 
 
-_OPERATION = Operation(_check, launch_append, cache.append_kv, check_indices)
+APPEND_MLA_KV = Operation(_check, launch_append, reference_append, check_append_indices)

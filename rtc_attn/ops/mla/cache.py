@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from rtc_attn.core.arguments import Arguments, check_integer, check_page_size, check_shape
-from rtc_attn.core.dtypes import KV_FORMATS, Dtype, find_dtype, listed
+from rtc_attn.core.arguments import Arguments, check_integer, check_shape
+from rtc_attn.core.dtypes import BYTE_DTYPES, Dtype, find_dtype
+from rtc_attn.core.limits import check_head_dim
 from rtc_attn.core.views import Address, View
-from rtc_attn.jit.spec import check_head_dim
+from rtc_attn.errors import listed
+from rtc_attn.ops.kv_cache.layout import check_page_size
 from rtc_attn.ops.mla.config import MAX_LATENT_DIM, MAX_ROPE_DIM
-from rtc_attn.ops.mla.pairs import cut, members
+from rtc_attn.ops.mla.pairs import halves_of, members
+from rtc_attn.ops.operands import check_stored
 
 PACKED_ROW_BYTES = {"flashmla_656": 656, "flashmla_584": 584, "ascend_656": 656}
 PACKED_V_DIM = 512
@@ -34,7 +37,7 @@ class CacheParts:
         return self.latent.shape[3], self.rope.shape[3]
 
 
-def check_cache(args: Arguments, name: str, kv_format: object, v_dim: object) -> CacheParts:
+def check_latent_cache(args: Arguments, name: str, kv_format: object, v_dim: object) -> CacheParts:
     """`name` is an argument that went through `spread`."""
     width = check_integer("v_dim", v_dim, 1)
     names = members(args, name)
@@ -44,15 +47,15 @@ def check_cache(args: Arguments, name: str, kv_format: object, v_dim: object) ->
         given = args.array(name, (Dtype.uint8, Dtype.int8, Dtype.fp8_e4m3), *_LAYOUTS)
         return CacheParts(*_unpacked(_check_sizes(given), kv_format, width), width, given.ndim)
 
-    if kv_format is not None and find_dtype(kv_format) not in KV_FORMATS:
-        raise ValueError(f"kv_format is {kv_format!r}; it needs {listed([*KV_FORMATS, *PACKED_ROW_BYTES])}")
+    if kv_format is not None and find_dtype(kv_format) not in BYTE_DTYPES:
+        raise ValueError(f"kv_format is {kv_format!r}; it needs {listed([*BYTE_DTYPES, *PACKED_ROW_BYTES])}")
     if len(names) == 2:
         latent, rope = _pair(args, names, kv_format, width)
     else:
-        whole = args.stored(name, kv_format, *_LAYOUTS)
+        whole = check_stored(args, name, kv_format, *_LAYOUTS)
         if whole.shape[-1] < width:
             raise ValueError(f"v_dim is {width}; it needs to be at most the width of {whole.name}, {whole.shape[-1]}")
-        latent, rope = cut(whole, width)
+        latent, rope = halves_of(whole, width)
     check_width(f"v_dim, the latent width of {latent.name},", latent, MAX_LATENT_DIM)
     check_width(f"the rope width of {rope.name}", rope, MAX_ROPE_DIM)
     return CacheParts(_check_sizes(latent), with_heads(rope), None, width, latent.ndim)
@@ -78,7 +81,7 @@ def _pair(args: Arguments, names: tuple[str, ...], kv_format: object, v_dim: int
     given = [args.array(name, list(Dtype)) for name in names]
     described = [view for view in given if view.dtype in (Dtype.uint8, find_dtype(kv_format))] or given
     latent, rope = (
-        args.stored(name, kv_format if view in described else None, *_LAYOUTS)
+        check_stored(args, name, kv_format if view in described else None, *_LAYOUTS)
         for name, view in zip(names, given, strict=True)
     )
     if latent.shape[-1] != v_dim:

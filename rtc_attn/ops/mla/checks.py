@@ -7,14 +7,42 @@ from dataclasses import replace
 from typing import Any
 
 from rtc_attn.core.arguments import Arguments, check_flag, check_shape
-from rtc_attn.core.dtypes import EIGHT_BIT, HALVES, QUANTIZED, Dtype
+from rtc_attn.core.dtypes import EIGHT_BIT, FLOAT16S, QUANTIZED, Dtype
 from rtc_attn.core.views import View
-from rtc_attn.ops.attention.checks import check_common, check_groups, query_dtypes, row_statistic, sort_scale
-from rtc_attn.ops.attention.problem import Batch, LatentCache, LseForm, Mla, Scaled
-from rtc_attn.ops.mla.cache import CacheParts, check_width, with_heads
+from rtc_attn.ops.attention.batch import check_lengths, check_paged_batch, check_pages
+from rtc_attn.ops.attention.checks import (
+    check_common,
+    check_groups,
+    query_dtypes,
+    query_layouts,
+    row_statistic,
+    sort_scale,
+)
+from rtc_attn.ops.attention.problem import Batch, Scaled
+from rtc_attn.ops.merge_states import LseForm
+from rtc_attn.ops.mla.cache import CacheParts, check_latent_cache, check_width, with_heads
 from rtc_attn.ops.mla.config import MAX_LATENT_DIM, MAX_ROPE_DIM
-from rtc_attn.ops.mla.pairs import cut, cut_scales, members
+from rtc_attn.ops.mla.pairs import halves_of, halves_of_scales, members
+from rtc_attn.ops.mla.problem import LatentCache, Mla
 from rtc_attn.ops.varlen import with_token_axis
+from rtc_attn.runtime.host import Host
+
+
+def check_mla_attention(
+    args: Arguments,
+    *,
+    v_dim: object,
+    kv_format: object = None,
+    causal: object = True,
+    window: object = None,
+    chunk: object = None,
+    **keywords: Any,
+) -> Mla[View]:
+    """`keywords` are those of `check_mla`."""
+    parts = check_latent_cache(args, "kv_cache", kv_format, v_dim)
+    q = check_queries(args, query_layouts(args), parts)
+    batch, table = check_paged_batch(args, q[0], parts.latent, causal, window, chunk)
+    return check_mla(args, batch, q, parts, table, **keywords)
 
 
 def check_queries(args: Arguments, layouts: Sequence[str], parts: CacheParts) -> tuple[View, View]:
@@ -22,7 +50,7 @@ def check_queries(args: Arguments, layouts: Sequence[str], parts: CacheParts) ->
     given = [args.array(name, query_dtypes(args), *layouts) for name in members(args, "q")]
     for view, width in zip(given, parts.widths if len(given) == 2 else [sum(parts.widths)], strict=True):
         check_shape(view, (*given[0].shape[:-1], width), "to match the channels of the cache")
-    latent, rope = given if len(given) == 2 else cut(given[0], parts.widths[0])
+    latent, rope = given if len(given) == 2 else halves_of(given[0], parts.widths[0])
     check_width(f"the latent width of {latent.name}", latent, MAX_LATENT_DIM)
     check_width(f"the rope width of {rope.name}", rope, MAX_ROPE_DIM)
     check_groups(latent, parts.latent)
@@ -39,7 +67,7 @@ def _check_dtypes(queries: list[View], keys: list[View]) -> None:
                 f"{view.name} has the dtype {view.dtype} and {wide[0].name} has {wide[0].dtype}; "
                 "it needs the same, or 8 bits"
             )
-    if wide and wide[0] not in queries and wide[0].dtype not in HALVES:
+    if wide and wide[0] not in queries and wide[0].dtype not in FLOAT16S:
         raise TypeError(f"{wide[0].name} has the dtype {wide[0].dtype}; with an 8-bit q it needs 16 or 8 bits")
 
 
@@ -109,9 +137,16 @@ def _scaled_halves(
     parts: CacheParts,
 ) -> list[Scaled[View]]:
     """`standard` took the halves from the caller's shape, `leading` and then a width, to the problem's."""
-    scales = cut_scales([args.scale(member) for member in members(args, name)], len(leading) + 1, parts.widths)
+    scales = halves_of_scales([args.scale(member) for member in members(args, name)], len(leading) + 1, parts.widths)
     scaled = [
         sort_scale(scale, half, (*leading, half.shape[3]), standard, batch.sequences, parts.latent.shape[2])
         for scale, half in zip(scales, halves, strict=True)
     ]
     return scaled if batch.sequences else [Scaled(half) for half in halves]  # no sequence has a scale to read
+
+
+def check_mla_indices(problem: Mla[View], host: Host) -> None:
+    if table := problem.block_table:
+        batch = host(problem.batch)
+        check_lengths(batch, table.name)
+        check_pages(batch, host(table), table.name, *problem.cache.latent.values.shape[:2])

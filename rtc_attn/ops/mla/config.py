@@ -5,10 +5,15 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass, field, replace
 
-from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
+from rtc_attn.core.formats import GroupScales
+from rtc_attn.core.limits import ceil_div, check_head_dim, round_up
 from rtc_attn.core.targets import Target
-from rtc_attn.ops.attention.decode_config import ceil_div, round_up
-from rtc_attn.ops.attention.problem import GroupScales
+from rtc_attn.errors import listed
+from rtc_attn.jit.record import RecordLine
+from rtc_attn.jit.spec import Spec, label_flags
+from rtc_attn.ops.attention.prefill_config import dtype_option
+from rtc_attn.ops.attention.variant_code import variant_headers
 
 MAX_LATENT_DIM = 512
 MAX_ROPE_DIM = 576
@@ -46,6 +51,62 @@ class MlaShape:
     def is_widened(self) -> bool:
         return not self.dtype is self.kv_dtype is self.rope_dtype
 
+    def specs(self, target: Target) -> list[MlaSpec]:
+        flags = [(sparse, extras) for sparse in (False, True) for extras in (False, True)]
+        specs = [MlaSpec(target, self, rows, *pair) for rows in row_choices(target, self) for pair in flags]
+        return [small for spec in specs if (small := spec.small_form)] + specs
+
+    def warm_options(self) -> str:
+        if self.group_scales:
+            return f"--mla --dtype {self.dtype} --mla-row {packed_format(self)}"
+        rope = "" if self.rope_dtype is self.kv_dtype else f" --rope-dtype {self.rope_dtype}"
+        return f"--mla {dtype_option(self.dtype, self.kv_dtype)}{rope} --mla-row {self.latent_dim}+{self.rope_dim}"
+
+    def record_fields(self) -> dict[str, object]:
+        dtypes = {"dtype": self.dtype.name, "kv_dtype": self.kv_dtype.name, "rope_dtype": self.rope_dtype.name}
+        dims = {"latent_dim": self.latent_dim, "rope_dim": self.rope_dim, "v_dim": self.v_dim}
+        return {**dtypes, **dims, "group_scales": self.group_scales.name}
+
+    @staticmethod
+    def from_record(line: RecordLine) -> MlaShape:
+        name, names = line.members.get("group_scales"), list(GroupScales.__members__)
+        if name not in names:
+            raise ValueError(f'"group_scales" is {name!r}; it needs {listed(names)}')
+        scales, dtype = GroupScales[name], line.dtype("dtype", FLOAT16S)
+        kv_dtype = line.dtype("kv_dtype", (dtype, *QUANTIZED))
+        latent_dim, rope_dim = line.head_dim("latent_dim", kv_dtype), line.size("rope_dim", least=0)
+        rope_dtypes = (Dtype.bf16,) if scales else (dtype, *QUANTIZED) if rope_dim else (kv_dtype,)
+        rope_dtype = line.dtype("rope_dtype", rope_dtypes)
+        check_rope_dim('"rope_dim"', rope_dim, rope_dtype)
+        shape = MlaShape(dtype, kv_dtype, rope_dtype, latent_dim, rope_dim, line.size("v_dim"), scales)
+        if scales and not packed_format(shape):
+            raise ValueError(
+                f'"group_scales" is {scales.name!r}, but no packed row has those with {latent_dim} latent channels '
+                f"of {kv_dtype}, {rope_dim} rope channels and values of {shape.v_dim}"
+            )
+        if not scales and shape.v_dim != latent_dim:
+            raise ValueError(f'"v_dim" is {shape.v_dim}; it needs to equal "latent_dim", {latent_dim}')
+        return shape
+
+
+def check_rope_dim(name: str, size: int, dtype: Dtype) -> None:
+    if size:
+        check_head_dim(name, size, dtype, MAX_ROPE_DIM)
+
+
+def packed_shapes(dtype: Dtype) -> dict[str, list[MlaShape]]:
+    """What each `kv_format` of packed rows may come to, under a q of `dtype`."""
+    e4m3 = MlaShape(dtype, Dtype.fp8_e4m3, Dtype.bf16, 512, 64, 512, GroupScales.floats)
+    return {
+        "flashmla_656": [e4m3],
+        "flashmla_584": [replace(e4m3, latent_dim=448, group_scales=GroupScales.exponents)],
+        "ascend_656": [e4m3, replace(e4m3, kv_dtype=Dtype.int8)],
+    }
+
+
+def packed_format(shape: MlaShape) -> str | None:
+    return next((name for name, shapes in packed_shapes(shape.dtype).items() if shape in shapes), None)
+
 
 @dataclass(frozen=True)
 class MlaTiles:
@@ -57,7 +118,7 @@ class MlaTiles:
 
 
 @dataclass(frozen=True)
-class MlaSpec:
+class MlaSpec(Spec):
     target: Target
     shape: MlaShape
     rows: int  # (token, head) pairs of a block
@@ -79,8 +140,8 @@ class MlaSpec:
         return replace(self, rows=16) if self.is_hopper and is_plain else None
 
     @property
-    def kernel(self) -> str:
-        return "mla_hopper" if self.is_hopper else "mla"
+    def source(self) -> str:
+        return "mla/mla_hopper.cu" if self.is_hopper else "mla/mla.cu"
 
     @functools.cached_property
     def tiles(self) -> MlaTiles:
@@ -97,10 +158,10 @@ class MlaSpec:
     @property
     def label(self) -> str:
         s = self.shape
-        packing = f" scales={s.group_scales.name}" * bool(s.group_scales)
+        packing = f" scales={s.group_scales.name}" if s.group_scales else ""
         return (
             f"{self.kernel} q={s.dtype} latent={s.latent_dim}x{s.kv_dtype} rope={s.rope_dim}x{s.rope_dtype} "
-            f"v_dim={s.v_dim}{packing} rows={self.rows}{' sparse' * self.sparse}{' extras' * self.extras}"
+            f"v_dim={s.v_dim}{packing} rows={self.rows}{label_flags(sparse=self.sparse, extras=self.extras)}"
         )
 
     def constants(self) -> dict[str, int]:
@@ -122,6 +183,15 @@ class MlaSpec:
             **self.tiles.constants,
         }
 
+    def headers(self) -> dict[str, str]:
+        return variant_headers(None)
+
+
+def mla_spec(target: Target, shape: MlaShape, run_rows: int, sparse: bool = False, extras: bool = False) -> MlaSpec:
+    """`run_rows` (token, head) pairs read the same keys."""
+    choices = row_choices(target, shape)
+    return MlaSpec(target, shape, next((n for n in choices if n >= run_rows), choices[-1]), sparse, extras)
+
 
 def row_choices(target: Target, shape: MlaShape) -> tuple[int, ...]:
     """On Hopper, few rows over an 8-bit cache are quicker at warp level, where they are widened in registers."""
@@ -130,13 +200,6 @@ def row_choices(target: Target, shape: MlaShape) -> tuple[int, ...]:
     if target.wgmma and shape.v_dim == MAX_LATENT_DIM:
         return (16, HOPPER_ROWS) if shape.can_keep_bytes else (HOPPER_ROWS,)
     return (16, 32)
-
-
-def mla_specs(target: Target, shape: MlaShape) -> list[MlaSpec]:
-    """Every kernel that some call with this shape may pick."""
-    flags = [(sparse, extras) for sparse in (False, True) for extras in (False, True)]
-    specs = [MlaSpec(target, shape, rows, *pair) for rows in row_choices(target, shape) for pair in flags]
-    return [small for spec in specs if (small := spec.small_form)] + specs
 
 
 def _notes_bytes(spec: MlaSpec, keys: int) -> int:

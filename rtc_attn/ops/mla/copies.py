@@ -6,17 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from rtc_attn.core.dtypes import HALVES, Dtype
+from rtc_attn.core.dtypes import FLOAT16S, Dtype
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
 from rtc_attn.ops.attention.dispatch import readable_per_head, stand_in
-from rtc_attn.ops.attention.problem import Convert, LatentCache, Mla, Scaled
-from rtc_attn.ops.convert import in_vectors, launch_convert
+from rtc_attn.ops.attention.problem import Scaled
+from rtc_attn.ops.convert import Convert, in_vectors, launch_convert
+from rtc_attn.ops.mla.problem import LatentCache, Mla
 
 
 def product_dtype(problem: Mla[View]) -> Dtype:
     parts = (problem.q_latent, problem.q_rope, problem.cache.latent, problem.cache.rope)
-    return next((part.values.dtype for part in parts if part.values.dtype in HALVES), Dtype.bf16)
+    return next((part.values.dtype for part in parts if part.values.dtype in FLOAT16S), Dtype.bf16)
 
 
 @contextmanager

@@ -6,19 +6,28 @@ import math
 from dataclasses import replace
 
 from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.formats import GroupScales
+from rtc_attn.core.limits import ceil_div
 from rtc_attn.core.views import Address, View, dense_strides
 from rtc_attn.jit.program import Program
-from rtc_attn.launch import operands, row_params
-from rtc_attn.ops.attention import params
-from rtc_attn.ops.attention.decode_config import ceil_div
-from rtc_attn.ops.attention.dispatch import check_cache
-from rtc_attn.ops.attention.params import Tensor, divisor, tensor
-from rtc_attn.ops.attention.problem import Batch, GroupScales, KeyList, LatentCache, Mla, Scaled
-from rtc_attn.ops.attention.split_kv import launch_merge, partials_for
-from rtc_attn.ops.mla import params as mla_params
-from rtc_attn.ops.mla.config import MlaShape, MlaSpec
+from rtc_attn.jit.structs import Tensor, divisor, tensor
+from rtc_attn.ops.attention.params import (
+    batch_params,
+    changes_scores,
+    key_map,
+    output_params,
+    per_query,
+    scoring_params,
+)
+from rtc_attn.ops.attention.problem import Batch, Scaled
+from rtc_attn.ops.attention.split_kv import Partials, launch_merge, partials_for
+from rtc_attn.ops.kv_cache.layout import check_cache_alignment
+from rtc_attn.ops.mla.config import MlaShape, MlaSpec, mla_spec
 from rtc_attn.ops.mla.copies import readable
-from rtc_attn.ops.mla.schedule import dense_tasks, is_small, list_tasks, mla_spec, schedule_of
+from rtc_attn.ops.mla.params import HopperMlaParams, KeyPool, MlaParams, QueryPart
+from rtc_attn.ops.mla.problem import KeyList, LatentCache, Mla
+from rtc_attn.ops.mla.schedule import dense_tasks, is_small, list_tasks, schedule_of
+from rtc_attn.ops.varlen import TokensParams
 
 MAX_SLOTS = 2**31  # of a cache that sparse attention reads by slot
 GROUP_SCALES = {Dtype.fp32: GroupScales.floats, Dtype.uint8: GroupScales.exponents}
@@ -31,8 +40,8 @@ def launch_mla(program: Program, problem: Mla[View]) -> None:
             raise ValueError(
                 f"{scales.name} has {page_stride} bytes from page to page; pad its pages to a multiple of 16"
             )
-        check_cache(cache.latent.values)
-        check_cache(cache.rope.values)
+        check_cache_alignment(cache.latent.values)
+        check_cache_alignment(cache.rope.values)
     if problem.out.size:
         with readable(program, problem) as taken:
             _launch(program, taken)
@@ -56,12 +65,12 @@ def _launch(program: Program, problem: Mla[View]) -> None:
     gqa_ratio = heads // kv_heads
     scales_queries = _differ(problem.q_latent, problem.q_rope)
     scales_keys = _differ(cache.latent, cache.rope) or cache.latent.per_token is not None
-    extras = operands.changes_scores(problem) or scales_queries or scales_keys
+    extras = changes_scores(problem) or scales_queries or scales_keys
 
     tasks = list_tasks(problem) if is_sparse else dense_tasks(program.chip, shape, problem, gqa_ratio)
-    batch = operands.batch_of(tasks)
+    batch = batch_params(tasks)
     runs, run_rows = (batch.q_len, heads) if is_sparse else (kv_heads, batch.q_len * gqa_ratio)
-    spec = mla_spec(program.chip, shape, run_rows, is_sparse, extras)
+    spec = mla_spec(program.chip.target, shape, run_rows, is_sparse, extras)
     columns = runs * ceil_div(run_rows, spec.rows)
     schedule = schedule_of(program.chip, spec, problem, batch, columns)
     if (small := spec.small_form) and gqa_ratio <= small.rows:
@@ -71,10 +80,10 @@ def _launch(program: Program, problem: Mla[View]) -> None:
 
     piece = (batch.q_len, heads, shape.v_dim)
     keeps_tasks_whole = problem.max_logits is not None  # which the merge does not know
-    partials = params.Partials()
+    partials = Partials()
     if not keeps_tasks_whole:
         partials = partials_for(program, schedule, batch.tasks, batch.q_len * heads, shape.v_dim)
-    mla = mla_params.Mla(
+    mla = MlaParams(
         columns=columns,
         run_rows=run_rows,
         gqa_ratio=divisor(gqa_ratio),
@@ -84,19 +93,19 @@ def _launch(program: Program, problem: Mla[View]) -> None:
         schedule=schedule,
         batch=batch,
         table=tensor(problem.block_table if problem.batch.max_slots else None),  # an empty one has no entry to read
-        owners=row_params.Tokens(tensor(problem.batch.cu_seqlens_q), problem.batch.sequences, batch.q_rows, 1),
+        owners=TokensParams(tensor(problem.batch.cu_seqlens_q), problem.batch.sequences, batch.q_rows, 1),
         pools=_pools(problem, scales_keys),
         q=tuple(_query_part(tasks, part) for part in (problem.q_latent, problem.q_rope)),
         k_scale=Tensor() if scales_keys else tensor(cache.latent.per_sequence),
         key_part_scales=(_key_scale(cache.latent), _key_scale(cache.rope)),
-        scoring=operands.scoring_of(problem),
+        scoring=scoring_params(problem),
         partials=partials,
         partial_out=_slots(partials.out, piece),
         partial_lse=_slots(partials.denominators, (*piece[:2], 2)),
-        output=operands.output_of(problem),
+        output=output_params(problem),
         max_logits=tensor(problem.max_logits),
     )
-    program.launch(spec, schedule.parts * columns * spec.warps, _with_maps(spec, cache, mla) if spec.is_hopper else mla)
+    program.launch_blocks(spec, schedule.parts * columns, _with_maps(spec, cache, mla) if spec.is_hopper else mla)
     launch_merge(program, batch, schedule.parts, partials, mla.output, problem.batch_invariant)
 
 
@@ -108,15 +117,15 @@ def _distance(latent: View, part: View | None) -> int | None:
     return part.address.offset - latent.address.offset if is_alike else None
 
 
-def _pools(problem: Mla[View], scales_keys: bool) -> tuple[mla_params.KeyPool, ...]:
-    def pool(cache: LatentCache[View], keys: KeyList[View] | None) -> mla_params.KeyPool:
+def _pools(problem: Mla[View], scales_keys: bool) -> tuple[KeyPool, ...]:
+    def pool(cache: LatentCache[View], keys: KeyList[View] | None) -> KeyPool:
         latent = cache.latent.values
         pages, block_size = latent.shape[:2]
         slots = pages * block_size if problem.block_table is None else problem.batch.max_slots
         if slots > MAX_SLOTS:
             raise ValueError(f"{latent.name} has {slots} slots; without a block_table the limit is {MAX_SLOTS}")
         distances = [_distance(latent, part) for part in (cache.rope.values, cache.group_scales)]
-        return mla_params.KeyPool(
+        return KeyPool(
             is_scattered=scales_keys or None in distances,
             rope_distance=distances[0] or 0,
             scales_distance=distances[1] or 0,
@@ -135,9 +144,9 @@ def _pools(problem: Mla[View], scales_keys: bool) -> tuple[mla_params.KeyPool, .
     return (*pools, *[pool(problem.cache, None)] * (2 - len(pools)))
 
 
-def _query_part(batch: Batch[View], q: Scaled[View]) -> mla_params.QueryPart:
-    values, token_scale = (operands.per_query(batch, view) for view in (q.values, q.per_token))
-    return mla_params.QueryPart(values, tensor(q.per_sequence), token_scale)
+def _query_part(batch: Batch[View], q: Scaled[View]) -> QueryPart:
+    values, token_scale = (per_query(batch, view) for view in (q.values, q.per_token))
+    return QueryPart(values, tensor(q.per_sequence), token_scale)
 
 
 def _key_scale(part: Scaled[View]) -> Tensor:
@@ -151,12 +160,12 @@ def _slots(address: Address | None, slot_shape: tuple[int, ...]) -> Tensor:
     return Tensor(address, dense_strides((1, *slot_shape), 4))
 
 
-def _with_maps(spec: MlaSpec, cache: LatentCache[View], mla: mla_params.Mla) -> mla_params.HopperMla:
+def _with_maps(spec: MlaSpec, cache: LatentCache[View], mla: MlaParams) -> HopperMlaParams:
     """A box has whole groups of eight rows of one page."""
     latent, rope = cache.latent.values, cache.rope.values
     box_keys = math.gcd(spec.tiles.keys, latent.shape[1])
     is_converted = spec.shape.is_widened or mla.scales_key_parts
     if spec.sparse or is_converted or box_keys % 8 or latent.size == 0 or latent.runs_backwards or rope.runs_backwards:
-        return mla_params.HopperMla(None, None, 0, mla)
-    latent_map, rope_map = (operands.key_map(part if part.size else latent, box_keys) for part in (latent, rope))
-    return mla_params.HopperMla(latent_map, rope_map, box_keys, mla)
+        return HopperMlaParams(None, None, 0, mla)
+    latent_map, rope_map = (key_map(part if part.size else latent, box_keys) for part in (latent, rope))
+    return HopperMlaParams(latent_map, rope_map, box_keys, mla)

@@ -31,11 +31,11 @@ def members(args: Arguments, name: str) -> tuple[str, ...]:
     return pair if any(member in args.given for member in pair) else (name,)
 
 
-def cut(whole: View, first_width: int) -> tuple[View, View]:
+def halves_of(whole: View, first_width: int) -> tuple[View, View]:
     return whole.channels(0, first_width), whole.channels(first_width, whole.shape[-1])
 
 
-def cut_scales(scales: list[Scale], rank: int, widths: tuple[int, int]) -> tuple[Scale, Scale]:
+def halves_of_scales(scales: list[Scale], rank: int, widths: tuple[int, int]) -> tuple[Scale, Scale]:
     """A scale for each half of an array with `rank` axes, from one for both or from a pair."""
     if len(scales) == 2:
         return scales[0], scales[1]
@@ -46,4 +46,4 @@ def cut_scales(scales: list[Scale], rank: int, widths: tuple[int, int]) -> tuple
         raise ValueError(
             f"{scale.name} has the shape {list(scale.shape)}; its last size needs to be 1 or {sum(widths)}"
         )
-    return cut(scale, widths[0])
+    return halves_of(scale, widths[0])

@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from rtc_attn.jit.structs import I32, I64, U32, Map
-from rtc_attn.launch.row_params import Tokens
-from rtc_attn.ops.attention.params import Batch, Divisor, Output, Partials, Schedule, Scoring, Tensor
-from rtc_attn.ops.attention.problem import GroupScales
+from rtc_attn.jit.structs import I32, I64, U32, Divisor, Map, Struct, Tensor
+from rtc_attn.ops.attention.params import BatchParams, Output, Scoring
+from rtc_attn.ops.attention.split_kv import Partials, Schedule
+from rtc_attn.ops.varlen import TokensParams
 
 CUT_KEYS = 32  # the tile that schedules count in, so that a plan suits whichever kernel a call picks
 
-CONSTANTS: dict[str, int | float] = {"kCutKeys": CUT_KEYS}
+KERNEL_CONSTANTS = {"kCutKeys": CUT_KEYS}
 
 
 @dataclass(frozen=True)
-class KeyPool:
+class KeyPool(Struct):
     """A cache, and for sparse attention the lists of its keys."""
 
     is_scattered: I32  # or else all else of a key lies at these distances from its latent part, in bytes
@@ -32,14 +32,14 @@ class KeyPool:
 
 
 @dataclass(frozen=True)
-class QueryPart:
+class QueryPart(Struct):
     values: Tensor  # [row, token, head, channel]
     scale: Tensor  # [sequence, KV head]
     token_scale: Tensor  # [row, token, head]
 
 
 @dataclass(frozen=True)
-class Mla:
+class MlaParams(Struct):
     columns: U32  # blocks that have the same share of the keys
     run_rows: U32  # (token, head) pairs that read the same keys
     gqa_ratio: Divisor
@@ -47,9 +47,9 @@ class Mla:
     scales_query_parts: I32  # each by its own scales, as it is loaded. Otherwise the first part's multiply the scores
     scales_key_parts: I32  # likewise, by `key_part_scales`
     schedule: Schedule
-    batch: Batch
+    batch: BatchParams
     table: Tensor  # [sequence, page]
-    owners: Tokens  # sparse: the sequence of each row
+    owners: TokensParams  # sparse: the sequence of each row
     pools: Annotated[tuple[KeyPool, ...], 2]
     q: Annotated[tuple[QueryPart, ...], 2]  # latent and rope
     k_scale: Tensor  # [sequence, KV head]
@@ -63,11 +63,8 @@ class Mla:
 
 
 @dataclass(frozen=True)
-class HopperMla:
+class HopperMlaParams(Struct):
     latent_map: Map  # (channel, slot, head, page)
     rope_map: Map
     box_keys: U32  # a power of two, or 0 if TMA cannot read the cache
-    common: Mla
-
-
-DECLARED: tuple[type, ...] = (GroupScales, KeyPool, QueryPart, Mla, HopperMla)
+    common: MlaParams

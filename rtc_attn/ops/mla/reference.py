@@ -7,14 +7,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from rtc_attn.core.numerics import Array
-from rtc_attn.ops.attention.problem import Batch, KeyList, LatentCache, Mla, Tokens
-from rtc_attn.ops.attention.reference import Index, Rows, attend_batch, capped, real
-from rtc_attn.reference.tokens import locate
+from rtc_attn.ops.attention.problem import Batch
+from rtc_attn.ops.attention.reference import Index, RowResults, attend_batch, capped, dequantized
+from rtc_attn.ops.mla.problem import KeyList, LatentCache, Mla
+from rtc_attn.ops.varlen import Tokens, locate_tokens
 
 Token = tuple[int, int]  # an index into [q_rows, q_len]
 
 
-def mla(problem: Mla[Array]) -> None:
+def reference_mla(problem: Mla[Array]) -> None:
     def operands(sequence: int, queries: Index, slots: Index) -> tuple[Array, Array, Array]:
         k = _keys(problem.cache, slots, sequence)
         return _queries(problem, queries, sequence, slots[2]), k, k[:, : problem.out.shape[3]]
@@ -29,11 +30,13 @@ def mla(problem: Mla[Array]) -> None:
 
 
 def _queries(problem: Mla[Array], index: Index, sequence: int, kv_head: int) -> Array:
-    return np.concatenate([real(half, index, sequence, kv_head) for half in (problem.q_latent, problem.q_rope)], -1)
+    return np.concatenate(
+        [dequantized(half, index, sequence, kv_head) for half in (problem.q_latent, problem.q_rope)], -1
+    )
 
 
 def _keys(cache: LatentCache[Array], slots: Index, sequence: int) -> Array:
-    latent, rope = (real(part, slots, sequence, slots[2]) for part in (cache.latent, cache.rope))
+    latent, rope = (dequantized(part, slots, sequence, slots[2]) for part in (cache.latent, cache.rope))
     if cache.group_scales is not None:
         scales = cache.group_scales[slots]
         if scales.dtype == np.uint8:
@@ -42,8 +45,8 @@ def _keys(cache: LatentCache[Array], slots: Index, sequence: int) -> Array:
     return np.hstack([latent, rope])
 
 
-def _attend_to_lists(problem: Mla[Array]) -> Rows:
-    rows = Rows(problem)
+def _attend_to_lists(problem: Mla[Array]) -> RowResults:
+    rows = RowResults(problem)
     for sequence, token in _tokens(problem.batch):
         k = np.vstack([_keys(keys.cache, _slots(problem, keys, sequence, token), sequence) for keys in problem.lists])
         logits = capped(problem.scale * (_queries(problem, token, sequence, 0) @ k.T), problem.softcap)
@@ -53,7 +56,7 @@ def _attend_to_lists(problem: Mla[Array]) -> Rows:
 
 def _tokens(batch: Batch[Array]) -> Iterator[tuple[int, Token]]:
     """Each query token's sequence, and its place in q."""
-    owners, _ = locate(Tokens(batch.sequences, batch.q_rows, batch.q_len, batch.cu_seqlens_q))
+    owners, _ = locate_tokens(Tokens(batch.sequences, batch.q_rows, batch.q_len, batch.cu_seqlens_q))
     return ((sequence, divmod(number, batch.q_len)) for number, sequence in enumerate(owners.tolist()))
 
 

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from rtc_attn.core.limits import MAX_LENGTH
+from rtc_attn.core.targets import Chip
 from rtc_attn.core.views import View
-from rtc_attn.jit.program import Chip
-from rtc_attn.ops.attention import params
-from rtc_attn.ops.attention.problem import MAX_LENGTH, Batch, Mla, Packing, Shares
-from rtc_attn.ops.attention.split_kv import TOLERATED_IDLE, balanced_schedule, even_parts, fixed_schedule, longest_task
+from rtc_attn.ops.attention.params import BatchParams
+from rtc_attn.ops.attention.problem import Batch, Packing
+from rtc_attn.ops.attention.split_kv import (
+    TOLERATED_IDLE,
+    Schedule,
+    Shares,
+    balanced_schedule,
+    even_parts,
+    fixed_schedule,
+    longest_task,
+)
 from rtc_attn.ops.mla.config import MlaShape, MlaSpec, row_choices
 from rtc_attn.ops.mla.params import CUT_KEYS
+from rtc_attn.ops.mla.problem import Mla
 
 MAX_WAVES = 4
 TASK_COST = 10  # in tiles
@@ -21,13 +31,7 @@ SHORT_SHARE_KEYS = 1024
 INVARIANT_PARTIAL_ROWS = 512  # of a sequence; each takes 2 KB of scratch
 
 
-def mla_spec(chip: Chip, shape: MlaShape, run_rows: int, sparse: bool = False, extras: bool = False) -> MlaSpec:
-    """`run_rows` (token, head) pairs read the same keys."""
-    choices = row_choices(chip.target, shape)
-    return MlaSpec(chip.target, shape, next((n for n in choices if n >= run_rows), choices[-1]), sparse, extras)
-
-
-def shares_for(chip: Chip, spec: MlaSpec, columns: int, tasks: int, rows: int) -> Shares:
+def mla_partitioning(chip: Chip, spec: MlaSpec, columns: int, tasks: int, rows: int) -> Shares:
     """As many as fill the chip, in as few waves as leave little of it idle. A task has `rows` (token, head) pairs."""
     places = [waves * chip.processors * spec.tiles.resident for waves in range(1, MAX_WAVES + 1)]
     room = max(min(places, key=lambda n: max(n % columns / n, TOLERATED_IDLE)) // columns, 1)
@@ -58,9 +62,9 @@ def list_tasks(problem: Mla[View]) -> Batch[View]:
     return Batch(rows, lengths, None, None, Packing.batched, rows, q_len, (MAX_LENGTH, MAX_LENGTH), 0, entries)
 
 
-def schedule_of(chip: Chip, spec: MlaSpec, problem: Mla[View], batch: params.Batch, columns: int) -> params.Schedule:
+def schedule_of(chip: Chip, spec: MlaSpec, problem: Mla[View], batch: BatchParams, columns: int) -> Schedule:
     rows = batch.q_len * problem.out.shape[2]
-    shares = shares_for(chip, spec, columns, batch.tasks, rows)
+    shares = mla_partitioning(chip, spec, columns, batch.tasks, rows)
     is_slow = rows <= FEW_ROWS and (spec.small_form is not None or not spec.is_hopper)
     uncut_keys = UNCUT_KEYS // (2 if is_slow else 1) + batch.tasks * rows // 4
     if problem.batch_invariant:
@@ -75,6 +79,6 @@ def schedule_of(chip: Chip, spec: MlaSpec, problem: Mla[View], batch: params.Bat
     return fixed_schedule(batch, splits)
 
 
-def is_small(batch: params.Batch, parts: int) -> bool:
+def is_small(batch: BatchParams, parts: int) -> bool:
     """Whether the arrays' sizes show that a share is a short run of one task."""
     return batch.tasks <= parts and batch.tasks * longest_task(batch) <= parts * SHORT_SHARE_KEYS

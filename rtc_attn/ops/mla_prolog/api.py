@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from rtc_attn.core.arguments import Arguments, check_dtype, check_flag, check_shape
 from rtc_attn.core.dtypes import INDICES, QUANTIZED
 from rtc_attn.core.views import View
+from rtc_attn.ops.kv_cache.layout import check_destinations
 from rtc_attn.ops.mla.pairs import members, spread
-from rtc_attn.ops.mla_prolog import reference as prolog
 from rtc_attn.ops.mla_prolog.checks import NARROW, check_norm, check_prolog, check_sizes, check_write
 from rtc_attn.ops.mla_prolog.launch import launch_prolog
 from rtc_attn.ops.mla_prolog.problem import MlaProlog
-from rtc_attn.reference import cache
+from rtc_attn.ops.mla_prolog.reference import reference_prolog
 from rtc_attn.runtime.host import Host
 from rtc_attn.runtime.operation import Operation
 
@@ -108,7 +108,7 @@ def mla_prolog(
         "q_dtype": q_dtype,
         "return_cq": return_cq,
     }
-    results = _OPERATION(arrays, options)
+    results = MLA_PROLOG(arrays, options)
     return PrologResult((results["query"], results["query_rope"]), *map(results.get, ("q_scale", "cq", "cq_scale")))
 
 
@@ -140,7 +140,7 @@ def _check(
 
 def _check_indices(problem: MlaProlog[View], host: Host) -> None:
     pages, block_size = problem.write.latent.values.shape[:2]
-    cache.check_destinations(host(problem.write.slots).ravel(), pages * block_size)
+    check_destinations(host(problem.write.slots).ravel(), pages * block_size)
 
 
-_OPERATION = Operation(_check, launch_prolog, prolog.mla_prolog, _check_indices)
+MLA_PROLOG = Operation(_check, launch_prolog, reference_prolog, _check_indices)

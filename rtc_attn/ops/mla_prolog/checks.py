@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from rtc_attn.core.arguments import Arguments, check_limit, check_number, check_shape, check_writable
-from rtc_attn.core.dtypes import QUANTIZED, Dtype, listed
+from rtc_attn.core.arguments import Arguments, check_number, check_shape, check_writable
+from rtc_attn.core.dtypes import QUANTIZED, Dtype
+from rtc_attn.core.limits import MAX_LENGTH, check_limit
 from rtc_attn.core.views import View, dense_strides
-from rtc_attn.ops.attention.problem import MAX_LENGTH
+from rtc_attn.errors import listed
 from rtc_attn.ops.mla.append import check_grouping, check_part_scales
-from rtc_attn.ops.mla.cache import PACKED_ROW_BYTES, PACKED_V_DIM, check_cache
+from rtc_attn.ops.mla.cache import PACKED_ROW_BYTES, PACKED_V_DIM, check_latent_cache
 from rtc_attn.ops.mla.config import MAX_LATENT_DIM
 from rtc_attn.ops.mla.pairs import members
 from rtc_attn.ops.mla_prolog.problem import (
@@ -27,8 +28,8 @@ from rtc_attn.ops.mla_prolog.project_config import NOPE_DIMS, ROPE_DIMS
 
 NARROW = (Dtype.int8, Dtype.fp8_e4m3)
 EXPONENTS = (Dtype.fp8_e8m0, Dtype.uint8, Dtype.int8)
-MAX_HEADS = 2**22  # so that an int counts the columns of w_uq
-MAX_SLOTS = 2**31 - 1
+MAX_PROLOG_HEADS = 2**22  # so that an int counts the columns of w_uq
+MAX_PROLOG_SLOTS = 2**31 - 1
 _SMALLEST_EPS = 2.0**-126  # so that an all-zero token never divides by zero
 
 
@@ -66,7 +67,7 @@ def check_sizes(args: Arguments) -> Sizes:
         raise ValueError(f"{cos.name} has a last size of {cos.shape[-1]}; it needs {listed(ROPE_DIMS)}")
     sizes = Sizes(x.shape[:-1], x.shape[-1], w_dq.shape[1], heads, nope_dim, latent_dim, cos.shape[-1], w_uk.dtype)
     check_limit(x.name, sizes.tokens, "tokens")
-    check_limit(w_uk.name, heads, "heads", MAX_HEADS)
+    check_limit(w_uk.name, heads, "heads", MAX_PROLOG_HEADS)
     check_limit("the query", sizes.tokens * heads, "(token, head) pairs")
     return sizes
 
@@ -80,13 +81,13 @@ def check_write(args: Arguments, sizes: Sizes, kv_format: object, slots: View | 
         given = [args.array(name, list(Dtype)) for name in members(args, "kv_cache")]
         for view, width in zip(given, widths if len(given) == 2 else [sum(widths)], strict=True):
             check_shape(view, (*view.shape[:-1], width), why)
-    parts = check_cache(args, "kv_cache", kv_format, PACKED_V_DIM if is_packed else sizes.latent_dim)
+    parts = check_latent_cache(args, "kv_cache", kv_format, PACKED_V_DIM if is_packed else sizes.latent_dim)
     name, (pages, block_size, heads, _) = parts.latent.name, parts.latent.shape
     if parts.widths != widths:
         raise ValueError(f"{name} packs {parts.widths[0]} + {parts.widths[1]} channels; it needs a format {why}")
     if heads != 1:
         raise ValueError(f"{name} has {heads} heads; the prolog needs 1")
-    check_limit(name, pages * block_size, "slots", MAX_SLOTS)
+    check_limit(name, pages * block_size, "slots", MAX_PROLOG_SLOTS)
     for part in () if is_packed else parts.both:
         if part.dtype not in (sizes.wide, *QUANTIZED):
             raise TypeError(f"{part.name} has the dtype {part.dtype}; it needs {sizes.wide} or 8 bits")

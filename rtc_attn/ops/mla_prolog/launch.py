@@ -6,19 +6,32 @@ import math
 from dataclasses import replace
 
 from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.formats import GroupRule
+from rtc_attn.core.limits import ceil_div
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
-from rtc_attn.launch import prolog_params, row_params
-from rtc_attn.launch.row_params import Scaling
-from rtc_attn.ops.attention.decode_config import ceil_div
-from rtc_attn.ops.attention.params import Tensor, divisor, tensor
-from rtc_attn.ops.attention.problem import GroupRule
-from rtc_attn.ops.convert import copied, grouping_params, in_vectors
+from rtc_attn.jit.spec import HelperKernel
+from rtc_attn.jit.structs import Tensor, divisor, tensor
+from rtc_attn.ops.convert import Scaling, copied, in_vectors
+from rtc_attn.ops.kv_cache.groups import GroupingParams, grouping_params
+from rtc_attn.ops.mla_prolog.params import (
+    CqResult,
+    KeyPart,
+    PageSlotsParams,
+    PrologNormParams,
+    QuantizeQueryParams,
+    RmsNorm,
+)
 from rtc_attn.ops.mla_prolog.problem import RUN, CachePart, CacheWrite, Factor, MlaProlog, Norm, PageList, UpProjection
 from rtc_attn.ops.mla_prolog.project import launch_down, launch_up
 
 MAX_BLOCK_TOKENS = 8  # that a block of the norm kernel takes in turn
-_NO_GROUPS = row_params.Grouping(GroupRule.fitted, 0, 0.0, Tensor())
+_NO_GROUPS = GroupingParams(GroupRule.fitted, 0, 0.0, Tensor())
+
+
+PROLOG_NORM_KERNEL = HelperKernel("mla_prolog/prolog_norm.cu", warps=16, shared_bytes=256)
+QUANTIZE_QUERY_KERNEL = HelperKernel("mla_prolog/quantize_query.cu")
+PAGE_SLOTS_KERNEL = HelperKernel("mla_prolog/page_slots.cu")
 
 
 def launch_prolog(program: Program, problem: MlaProlog[View]) -> None:
@@ -40,7 +53,7 @@ def launch_prolog(program: Program, problem: MlaProlog[View]) -> None:
     exact = program.scratch(Dtype.fp32, tokens, heads, latent_dim + rope_dim)
     latent, rope = exact.channels(0, latent_dim), exact.channels(latent_dim, latent_dim + rope_dim)
     launch_up(program, replace(up, query=latent, query_rope=rope))
-    quantize = prolog_params.QuantizeQueryParams(
+    quantize = QuantizeQueryParams(
         source=exact.address,
         latent=problem.query.address,
         rope=problem.query_rope.address,
@@ -52,7 +65,7 @@ def launch_prolog(program: Program, problem: MlaProlog[View]) -> None:
         dtype=problem.query.dtype,
         largest=problem.query.dtype.largest,
     )
-    program.launch("quantize_query", tokens * heads, quantize)
+    program.launch(QUANTIZE_QUERY_KERNEL, tokens * heads, quantize)
 
 
 def _by_token(program: Program, view: View, rank: int) -> View:
@@ -90,7 +103,7 @@ def _slots(program: Program, write: CacheWrite[View], tokens: int) -> View | Non
         return _flat_indices(program, given) if given and given.ndim == 2 else given
     slots, sequences = program.scratch(Dtype.int32, tokens), (given.ends or given.pages).shape[0]
     page_count, block_size = write.latent.values.shape[:2]
-    find = prolog_params.PageSlotsParams(
+    find = PageSlotsParams(
         pages=tensor(given.pages),
         ends=tensor(given.ends),
         slots=slots.address,
@@ -100,7 +113,7 @@ def _slots(program: Program, write: CacheWrite[View], tokens: int) -> View | Non
         page_count=page_count,
         block_size=block_size,
     )
-    program.launch("page_slots", sequences + 1, find)
+    program.launch(PAGE_SLOTS_KERNEL, sequences + 1, find)
     return slots
 
 
@@ -125,7 +138,7 @@ def _launch_norm(program: Program, problem: MlaProlog[View], down: View, slots: 
     (splits, tokens, _), write = down.shape, problem.write
     block_tokens = min(ceil_div(tokens, program.chip.processors), MAX_BLOCK_TOKENS)
     pages, block_size = write.latent.values.shape[:2]
-    norm = prolog_params.PrologNormParams(
+    norm = PrologNormParams(
         down=down.address,
         split_stride=down.strides[0] if splits > 1 else 0,
         token_stride=down.strides[1],
@@ -135,7 +148,7 @@ def _launch_norm(program: Program, problem: MlaProlog[View], down: View, slots: 
         capacity=pages * block_size,
         norms=(_norm(problem.q_norm), _norm(problem.kv_norm)),
         smooth=problem.smooth.address if problem.smooth else None,
-        cq=prolog_params.CqResult(
+        cq=CqResult(
             values=cq.values.address,
             scales=cq.scales.address if cq.scales else None,
             exponents=cq.exponents.address if cq.exponents else None,
@@ -149,15 +162,15 @@ def _launch_norm(program: Program, problem: MlaProlog[View], down: View, slots: 
         parts=(_key_part(write, write.latent), _key_part(write, write.rope)),
         grouping=grouping_params(write.grouping, write.latent.values.dtype) if write.grouping else _NO_GROUPS,
     )
-    program.launch_blocks("prolog_norm", 2 * ceil_div(tokens, block_tokens), norm)
+    program.launch_blocks(PROLOG_NORM_KERNEL, 2 * ceil_div(tokens, block_tokens), norm)
 
 
-def _norm(norm: Norm[View]) -> prolog_params.RmsNorm:
-    return prolog_params.RmsNorm(norm.gamma.address, norm.gamma.size, 1 / norm.gamma.size, norm.eps, norm.factor)
+def _norm(norm: Norm[View]) -> RmsNorm:
+    return RmsNorm(norm.gamma.address, norm.gamma.size, 1 / norm.gamma.size, norm.eps, norm.factor)
 
 
-def _key_part(write: CacheWrite[View], part: CachePart[View]) -> prolog_params.KeyPart:
-    return prolog_params.KeyPart(
+def _key_part(write: CacheWrite[View], part: CachePart[View]) -> KeyPart:
+    return KeyPart(
         cache=tensor(part.values),
         scale=tensor(part.scale),
         scaling=Scaling.multiply if write.multiplies or part.scale is None else Scaling.divide,

@@ -1,14 +1,17 @@
-"""What the MLA prolog has to compute, in the manner of problems.py."""
+"""What the MLA prolog has to compute, once its arguments are checked and in one standard form."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Generic
 
-from rtc_attn.ops.attention.problem import A, Grouping
+from rtc_attn.core.views import A
+from rtc_attn.ops.kv_cache.groups import Grouping
 
 RUN = 32  # values along the summed axis that share an exponent
 MAX_QUERY_RANK = 2048  # Hcq: a block of the norm kernel holds a token's in its registers
+
+KERNEL_CONSTANTS = {"kExponentRun": RUN}
 
 
 @dataclass(frozen=True)

@@ -3,23 +3,56 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Annotated
 
 from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.limits import ceil_div, round_up
+from rtc_attn.core.targets import Chip
 from rtc_attn.core.views import View
-from rtc_attn.jit.program import Chip, Program
-from rtc_attn.jit.structs import TensorMap
-from rtc_attn.launch.operands import tensor_map
-from rtc_attn.launch.projection_params import HopperProjection, Operand, Projection
-from rtc_attn.ops.attention.decode_config import ceil_div, round_up
-from rtc_attn.ops.attention.params import Tensor, tensor
-from rtc_attn.ops.attention.problem import Convert
-from rtc_attn.ops.convert import in_vectors, launch_convert
+from rtc_attn.jit.program import Program
+from rtc_attn.jit.structs import U32, Map, Struct, Tensor, TensorMap, tensor, tensor_map
+from rtc_attn.ops.convert import Convert, in_vectors, launch_convert
 from rtc_attn.ops.mla_prolog.problem import Factor, UpProjection
-from rtc_attn.ops.mla_prolog.project_config import ProjectionShape, ProjectionSpec, projection_specs
+from rtc_attn.ops.mla_prolog.project_config import ProjectionShape, ProjectionSpec
 
 MAX_SPLITS = 16
 TILE_COST = 32  # a tile takes about as long as this many more tokens would, for the weights that it reads
+
+
+@dataclass(frozen=True)
+class Operand(Struct):
+    values: Tensor  # [token, in], [in, out], or for w_uk [head, in, out]
+    scales: Tensor  # [token] or [out]
+    exponents: Tensor  # [token or out, run]
+    width: U32  # of the last axis
+
+
+@dataclass(frozen=True)
+class ProjectionParams(Struct):
+    """prolog/item.cuh explains the terms."""
+
+    tokens: U32
+    depth: U32  # of the summed axis
+    token_tiles: U32
+    column_tiles: U32
+    first_weight_tiles: U32
+    splits: U32
+    items: U32
+    blocks: U32
+    x: Operand
+    weights: Annotated[tuple[Operand, ...], 2]  # the two down weights, or w_up and w_uk
+    out: Tensor  # [split, token, column] going down, and [token, head, channel] going up
+    rope_out: Tensor
+    cos: Tensor  # [token, channel]
+    sin: Tensor
+
+
+@dataclass(frozen=True)
+class HopperProjectionParams(Struct):
+    x_map: Map
+    weight_maps: Annotated[tuple[Map, ...], 2]
+    common: ProjectionParams
 
 
 def launch_down(program: Program, x: Factor[View], weights: tuple[Factor[View], Factor[View]]) -> View:
@@ -57,7 +90,7 @@ def _spec(chip: Chip, shape: ProjectionShape, tokens: int, column_tiles: int, ca
             return (spec.tokens + TILE_COST) / int(1 / waves)
         return (spec.tokens + TILE_COST) * math.ceil(waves)
 
-    smallest, *others = projection_specs(chip.target, shape)
+    smallest, *others = shape.specs(chip.target)
     return smallest if tokens <= smallest.tokens else min(others, key=cost)
 
 
@@ -97,7 +130,7 @@ def _launch(
     items = token_tiles * column_tiles * splits
     blocks = min(items, program.chip.processors) if spec.is_hopper else items
     sizes = (tokens, depth, token_tiles, column_tiles, first_weight_tiles, splits, items, blocks)
-    common = Projection(*sizes, _operand(program, x), tuple(_operand(program, one) for one in weights), *rest)
+    common = ProjectionParams(*sizes, _operand(program, x), tuple(_operand(program, one) for one in weights), *rest)
     maps = tuple(_map(weight.values, 64) for weight in weights)
-    params = HopperProjection(_map(x.values, spec.tokens), maps, common) if spec.is_hopper else common
-    program.launch(spec, blocks * spec.warps, params)
+    params = HopperProjectionParams(_map(x.values, spec.tokens), maps, common) if spec.is_hopper else common
+    program.launch_blocks(spec, blocks, params)

@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.limits import round_up
 from rtc_attn.core.targets import Target
-from rtc_attn.ops.attention.decode_config import round_up
+from rtc_attn.errors import listed
+from rtc_attn.jit.record import RecordLine
+from rtc_attn.jit.spec import Spec, label_flags
 
 NOPE_DIMS = (64, 128, 192)
 ROPE_DIMS = (32, 64)
@@ -33,9 +36,50 @@ class ProjectionShape:
     def step_depth(self) -> int:
         return 128 // self.dtype.itemsize
 
+    def specs(self, target: Target) -> list[ProjectionSpec]:
+        """By rising tile."""
+        tiles = [32 if self.has_exponents or (target.is_amd and self.columns > 192) else 64]
+        if _suits_hopper(target, self):
+            tiles += [128, 256] if self.columns <= 192 else [128]
+        return [ProjectionSpec(target, self, tokens) for tokens in (FEW_TOKENS, *tiles)]
+
+    def warm_options(self) -> str:
+        weights = "mxfp8" if self.has_exponents else self.dtype
+        if not self.nope_dim:
+            return f"--weight-dtype {weights}"
+        down = "" if self.dtype is Dtype.bf16 else "bf16,"  # an 8-bit up projection may follow a 16-bit down one
+        return f"--prolog {self.nope_dim}+{self.rope_dim} --weight-dtype {down}{weights}"
+
+    def record_fields(self) -> dict[str, object]:
+        dims = {"nope_dim": self.nope_dim, "rope_dim": self.rope_dim}
+        return {"dtype": self.dtype.name, "has_exponents": self.has_exponents, **dims}
+
+    @staticmethod
+    def from_record(line: RecordLine) -> ProjectionShape:
+        dtype = line.dtype("dtype", tuple(dict.fromkeys(shape.dtype for shape in WEIGHT_FORMATS.values())))
+        has_exponents = line.members.get("has_exponents")
+        if type(has_exponents) is not bool or ProjectionShape(dtype, has_exponents) not in WEIGHT_FORMATS.values():
+            raise ValueError(
+                f'"has_exponents" is {has_exponents!r}; it needs false, or true with a "dtype" of fp8_e4m3'
+            )
+        nope_dim, rope_dim = line.size("nope_dim", least=0), line.size("rope_dim", least=0)
+        if (nope_dim or rope_dim) and not (nope_dim in NOPE_DIMS and rope_dim in ROPE_DIMS):
+            raise ValueError(
+                f'"nope_dim" and "rope_dim" are {nope_dim} and {rope_dim}; '
+                f"they need {listed(NOPE_DIMS)} and {listed(ROPE_DIMS)}, or both 0"
+            )
+        return ProjectionShape(dtype, has_exponents, nope_dim, rope_dim)
+
+
+# The ways to store the prolog's weights, by their names on the command line, as shapes of the down projection.
+WEIGHT_FORMATS = {
+    **{dtype.name: ProjectionShape(dtype) for dtype in (Dtype.bf16, Dtype.int8, Dtype.fp8_e4m3)},
+    "mxfp8": ProjectionShape(Dtype.fp8_e4m3, has_exponents=True),
+}
+
 
 @dataclass(frozen=True)
-class ProjectionSpec:
+class ProjectionSpec(Spec):
     target: Target
     shape: ProjectionShape
     tokens: int  # of a tile
@@ -45,8 +89,8 @@ class ProjectionSpec:
         return _suits_hopper(self.target, self.shape) and self.tokens > FEW_TOKENS
 
     @property
-    def kernel(self) -> str:
-        return "project_hopper" if self.is_hopper else "project"
+    def source(self) -> str:
+        return "mla_prolog/project_hopper.cu" if self.is_hopper else "mla_prolog/project.cu"
 
     @property
     def consumers(self) -> int:
@@ -92,7 +136,7 @@ class ProjectionSpec:
     def label(self) -> str:
         s = self.shape
         way = f"up head={s.nope_dim}+{s.rope_dim}" if s.nope_dim else "down"
-        return f"{self.kernel} {way} dtype={s.dtype}{' exponents' * s.has_exponents} tokens={self.tokens}"
+        return f"{self.kernel} {way} dtype={s.dtype}{label_flags(exponents=s.has_exponents)} tokens={self.tokens}"
 
     def constants(self) -> dict[str, int]:
         return {
@@ -112,11 +156,3 @@ class ProjectionSpec:
 
 def _suits_hopper(target: Target, shape: ProjectionShape) -> bool:
     return target.wgmma and shape.dtype is Dtype.bf16
-
-
-def projection_specs(target: Target, shape: ProjectionShape) -> list[ProjectionSpec]:
-    """Every kernel that some call with this shape may pick, by rising tile."""
-    tiles = [32 if shape.has_exponents or (target.is_amd and shape.columns > 192) else 64]
-    if _suits_hopper(target, shape):
-        tiles += [128, 256] if shape.columns <= 192 else [128]
-    return [ProjectionSpec(target, shape, tokens) for tokens in (FEW_TOKENS, *tiles)]

@@ -7,13 +7,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from rtc_attn.core.numerics import Array, encode, finite_top, quantize_groups, rescale
-from rtc_attn.ops.attention.problem import Grouping, GroupRule
+from rtc_attn.core.formats import GroupRule
+from rtc_attn.core.numerics import Array, finite_top, rescale, to_stored
+from rtc_attn.ops.kv_cache.groups import Grouping, quantize_groups, store_group_scales
 from rtc_attn.ops.mla_prolog.problem import RUN, CacheWrite, Factor, MlaProlog, Norm, PageList
-from rtc_attn.reference.cache import store_group_scales
 
 
-def mla_prolog(problem: MlaProlog[Array]) -> None:
+def reference_prolog(problem: MlaProlog[Array]) -> None:
     wide, (tokens, heads, latent_dim) = problem.w_uk.dtype, problem.query.shape
     working = np.promote_types(wide, np.float32)
     x = _real_rows(problem.x, working).reshape(tokens, len(problem.w_dq.values))
@@ -80,7 +80,7 @@ def _stored_like(weight: Factor[Array], cq: Array, wide: np.dtype[Any]) -> Facto
         return Factor(cq.astype(wide))
     runs = cq.astype(wide).astype(np.float32).reshape(len(cq), cq.shape[1] // RUN, RUN)
     biased = np.maximum((finite_top(runs, (2,)).view(np.int32) >> 23) - 8, 0)  # e4m3 ends below 2^9
-    values = encode(np.ldexp(runs, 127 - biased), weight.values.dtype)
+    values = to_stored(np.ldexp(runs, 127 - biased), weight.values.dtype)
     return Factor(values.reshape(cq.shape), exponents=biased[..., 0].astype(np.uint8))
 
 

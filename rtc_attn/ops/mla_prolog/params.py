@@ -1,26 +1,22 @@
-"""The MLA prolog's helper kernels and their parameters, which kernels also see in "generated/params.cuh"."""
+"""The parameters of the MLA prolog's helper kernels."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Annotated
 
 from rtc_attn.core.dtypes import Dtype
-from rtc_attn.jit.structs import F32, I32, I64, U32, Pointer
-from rtc_attn.launch.row_params import Grouping, Scaling
-from rtc_attn.ops.attention.params import Divisor, Tensor
+from rtc_attn.jit.structs import F32, I32, I64, U32, Divisor, Pointer, Struct, Tensor
+from rtc_attn.ops.convert import Scaling
+from rtc_attn.ops.kv_cache.groups import GroupingParams
 from rtc_attn.ops.mla.config import MAX_LATENT_DIM
-from rtc_attn.ops.mla_prolog.problem import MAX_QUERY_RANK, RUN
+from rtc_attn.ops.mla_prolog.problem import MAX_QUERY_RANK
 
-KERNELS = ("prolog_norm", "quantize_query", "page_slots")
-
-CONSTANTS: dict[str, int | float] = {
-    "kMaxQueryRank": MAX_QUERY_RANK,
-    "kMaxKeyRank": MAX_LATENT_DIM,
-    "kExponentRun": RUN,
-}
+KERNEL_CONSTANTS = {"kMaxQueryRank": MAX_QUERY_RANK, "kMaxKeyRank": MAX_LATENT_DIM}
 
 
 @dataclass(frozen=True)
-class RmsNorm:
+class RmsNorm(Struct):
     gamma: Pointer  # bf16
     width: I32
     inverse_width: F32
@@ -29,7 +25,7 @@ class RmsNorm:
 
 
 @dataclass(frozen=True)
-class CqResult:
+class CqResult(Struct):
     """All arrays are dense. 8-bit values have scales or exponents."""
 
     values: Pointer
@@ -40,7 +36,7 @@ class CqResult:
 
 
 @dataclass(frozen=True)
-class KeyPart:
+class KeyPart(Struct):
     cache: Tensor  # [page, slot, run, channel]
     scale: Tensor  # [page, slot, 0, channel of the row]
     scaling: Scaling
@@ -50,7 +46,7 @@ class KeyPart:
 
 
 @dataclass(frozen=True)
-class PrologNormParams:
+class PrologNormParams(Struct):
     down: Pointer  # fp32 [split, token, cq and latent and rope]
     split_stride: U32
     token_stride: U32
@@ -66,11 +62,11 @@ class PrologNormParams:
     slots: Tensor  # with no data, token t goes to slot t
     block_size: Divisor
     parts: Annotated[tuple[KeyPart, ...], 2]  # the latent and the rope
-    grouping: Grouping  # of 0 channels unless the rows are packed
+    grouping: GroupingParams  # of 0 channels unless the rows are packed
 
 
 @dataclass(frozen=True)
-class QuantizeQueryParams:
+class QuantizeQueryParams(Struct):
     """All arrays are dense."""
 
     source: Pointer  # fp32 [row, latent and rope]
@@ -86,7 +82,7 @@ class QuantizeQueryParams:
 
 
 @dataclass(frozen=True)
-class PageSlotsParams:
+class PageSlotsParams(Struct):
     pages: Tensor  # [sequence, entry]; or with ends, [0, entry]
     ends: Tensor
     slots: Pointer  # i32
@@ -95,6 +91,3 @@ class PageSlotsParams:
     tokens: I32
     page_count: U32
     block_size: I32
-
-
-DECLARED: tuple[type, ...] = (RmsNorm, CqResult, KeyPart, PrologNormParams, QuantizeQueryParams, PageSlotsParams)

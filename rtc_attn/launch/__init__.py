@@ -1,1 +1,0 @@
-"""Pure decisions that need no GPU: specs, tiles, grids, scratch and parameter structs."""

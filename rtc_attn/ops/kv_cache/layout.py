@@ -1,0 +1,94 @@
+"""The layouts of a paged cache, its scales and its block table, for all operations that touch one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rtc_attn.core.arguments import Arguments, Disjoint, check_broadcast, check_shape, check_writable
+from rtc_attn.core.limits import MAX_PAGES, check_limit
+from rtc_attn.core.numerics import Array
+from rtc_attn.core.views import View
+from rtc_attn.jit.structs import U32, Divisor, Struct, Tensor, divisor, tensor
+from rtc_attn.ops.operands import check_keys_and_values
+
+
+@dataclass(frozen=True)
+class PageTable(Struct):
+    entries: Tensor  # [row, page]; with no data, row r is page r
+    pages: U32
+    block_size: Divisor
+    row_slots: U32
+
+
+def page_table(entries: View | None, pages: int, block_size: int, row_slots: int) -> PageTable:
+    return PageTable(tensor(entries), min(pages, MAX_PAGES), divisor(max(block_size, 1)), row_slots)
+
+
+def check_caches(args: Arguments, layout: object, kv_format: object) -> tuple[View, View]:
+    """Both caches as [pages, block_size, Hk, D]."""
+    if not isinstance(layout, str) or layout not in ("NHD", "HND"):
+        raise ValueError(f'layout is {layout!r}; it needs "NHD" or "HND"')
+    form = "[pages, block_size, Hk, D]" if layout == "NHD" else "[pages, Hk, block_size, D]"
+    k, v = check_keys_and_values(args, "k_cache", "v_cache", kv_format, form)
+    if 0 in k.shape[1:]:
+        raise ValueError(f"{k.name} has the shape {list(k.shape)}; it needs {form} with only pages allowed to be 0")
+    return check_page_size(as_nhd(k, layout)), check_page_size(as_nhd(v, layout))
+
+
+def as_nhd(cache: View, layout: object) -> View:
+    """Also the way back, since the two layouts differ by one swap."""
+    return cache.transposed(0, 2, 1, 3) if layout == "HND" else cache
+
+
+def check_page_size(cache: View) -> View:
+    """Of a cache [pages, block_size, Hk, D]."""
+    for size, what in zip(cache.shape[1:], ("slots in a page", "heads", "channels"), strict=True):
+        check_limit(cache.name, size, what)
+    return cache
+
+
+def check_cache_alignment(values: View) -> None:
+    if not values.has_vector_rows:
+        raise ValueError(
+            f"{values.name} starts {values.misalignment} bytes past a multiple of 16 and has byte strides "
+            f"{values.strides} for (page, token, head, channel); a cache is never copied, so it needs a dense last "
+            "axis, and its start and other strides must be multiples of 16 bytes"
+        )
+
+
+def cache_scale(scale: View, stored: View, layout: object) -> View:
+    if scale.ndim == 4:
+        return as_nhd(check_broadcast(scale, as_nhd(stored, layout).shape), layout)
+    if scale.ndim > 1 and scale.size != 1:
+        raise ValueError(
+            f"{scale.name} has the shape {list(scale.shape)}; it needs one value, [Hk], or the 4 axes of {stored.name}"
+        )
+    per_head = scale.relaid((), ()) if scale.size == 1 else scale
+    return check_broadcast(check_broadcast(per_head, stored.shape[2:3]).with_axis(1), stored.shape)
+
+
+def check_scales_to_find(name: str, scale: View | float | None, shape: tuple[int, ...]) -> None:
+    if not isinstance(scale, View):
+        raise TypeError(f"{name} is {scale}; dynamic_scales needs an fp32 array {list(shape)} to write to")
+    check_writable(check_shape(scale, shape, "for dynamic_scales"))
+
+
+def disjoint_sides(keys: View, values: View, sources: tuple[View, View] | None = None) -> Disjoint:
+    """Two caches, or their scales. They may be one array if their `sources` are one too."""
+    is_alike = sources and sources[0].strides == sources[1].strides and keys.strides == values.strides
+    return Disjoint(values, keys, unless_same=sources if is_alike else None)
+
+
+def check_slots(slots: Array, capacity: int, name: str = "slots") -> None:
+    for token in np.flatnonzero(slots >= np.int64(capacity))[:1]:
+        raise ValueError(f"{name}[{token}] is {slots[token]}; token {token} needs one of the cache's {capacity} slots")
+
+
+def check_destinations(slots: Array, capacity: int, name: str = "slots") -> None:
+    check_slots(slots, capacity, name)
+    used, counts = np.unique(slots[slots >= 0], return_counts=True)
+    for slot in used[counts > 1][:1]:
+        first, second = np.flatnonzero(slots == slot)[:2]
+        raise ValueError(f"{name}[{first}] and {name}[{second}] are both {slot}; each token needs its own, or -1")

@@ -1,1 +1,0 @@
-"""Every operation in plain NumPy: the path that CPU arrays take."""
