@@ -1,17 +1,17 @@
 """What a call would launch and allocate, from the shapes of its arrays alone."""
 
-import sys
-
 import rtc_attn
 from rtc_attn.core.arguments import Arguments
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.targets import TARGETS, Chip
 from rtc_attn.core.views import Address, View
 from rtc_attn.jit.program import Program
+from rtc_attn.runtime.operation import OPERATIONS
 
 
 def operation_of(name):
-    return sys.modules[getattr(rtc_attn, name).__module__].__dict__[name.upper()]
+    getattr(rtc_attn, name)  # which imports its module
+    return OPERATIONS[name]
 
 
 def program_of(target, name, options, **shapes):

@@ -10,6 +10,7 @@ import rtc_attn
 from rtc_attn import ColumnMask
 from rtc_attn.compat.flash_attn import flash_attn_func
 from rtc_attn.experimental import Variant
+from rtc_attn.runtime.operation import OPERATIONS
 from tests.backends import make_backend, missing
 
 try:
@@ -171,6 +172,21 @@ print(traced.graph_count, traced.graph_break_count, walked)"""
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1 0 []\n"
 
 
+@pytest.mark.parametrize("inside", ["import rtc_attn", "from rtc_attn import quantize; import rtc_attn", "pass"])
+def test_the_first_use_may_be_inside_a_trace(inside):
+    """Each op is defined when a trace first meets it, also after another has been."""
+    program = f"""import torch
+{"import rtc_attn" if inside == "pass" else ""}
+def step(x):
+    {inside}
+    return rtc_attn.dequantize(*rtc_attn.quantize(x, "int8"))
+def later(x):
+    import rtc_attn
+    return rtc_attn.merge_states(x, x[..., 0])[0]
+print([torch.compile(f, fullgraph=True, backend="aot_eager")(torch.ones(2, 8)).sum().item() for f in (step, later)])"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[16.0, 8.0]\n"
+
+
 @pytest.mark.parametrize("make", STEPS)
 def test_opcheck(make):
     """It finds an argument that an op writes without saying so, and a fake result that differs from the real one."""
@@ -206,10 +222,8 @@ def test_caches_that_are_views_of_one_tensor(place):
 
 
 def test_every_public_call_has_an_op():
-    from rtc_attn.runtime import torch_ops as custom_ops
-
     calls = {name for name in rtc_attn.__all__ if name.islower() and callable(getattr(rtc_attn, name))}
-    assert set(custom_ops._OPS) == calls
+    assert set(OPERATIONS) == calls
 
 
 def test_mistakes_keep_their_messages():

@@ -24,7 +24,7 @@ def plan_for(backend, lengths, **keywords):
 @pytest.mark.parametrize("keywords", [{}, {"window": (900, 0)}, {"chunk": 512}, {"kv_starts": None}], ids=str)
 def test_the_kernel_cuts_where_the_reference_does(device, count, keywords, monkeypatch):
     monkeypatch.setattr(planning, "_CPU_PLANS_FOR", device.gpu.chip)
-    monkeypatch.setattr(planning, "PLAN_DECODE", replace(planning.PLAN_DECODE, _prepared={}))
+    monkeypatch.setattr(planning, "PLAN_DECODE", replace(planning.PLAN_DECODE))
     rng = np.random.default_rng(count)
     lengths, padding = rng.integers(0, 3000, count) * rng.integers(0, 2, count), rng.integers(0, 40, count)
     cuts = []

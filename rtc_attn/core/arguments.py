@@ -32,7 +32,7 @@ class Arguments:
     given: dict[str, View | float]
     chip: Chip | None  # none on the CPU
     results: list[View] = field(default_factory=list)  # to allocate at each call
-    apart: list[Disjoint] = field(default_factory=list)  # to check at each call
+    disjoint: list[Disjoint] = field(default_factory=list)  # to check at each call
 
     @property
     def floats(self) -> tuple[Dtype, ...]:

@@ -200,4 +200,10 @@ def reference_merge_states(problem: MergeStates[Array]) -> None:
     problem.lse[...] = in_form(denominators, problem.lse_form)
 
 
-MERGE_STATES = Operation(_check, launch_merge_states, reference_merge_states)
+MERGE_STATES = Operation(
+    name="merge_states",
+    check=_check,
+    launch=launch_merge_states,
+    reference=reference_merge_states,
+    results=("out", "lse"),
+)

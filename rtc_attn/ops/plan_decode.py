@@ -28,8 +28,8 @@ from rtc_attn.ops.attention.split_kv import Schedule, Shares, equal_cost_schedul
 from rtc_attn.ops.mla.config import MAX_ROPE_DIM, MlaShape, mla_spec, packed_shapes
 from rtc_attn.ops.mla.schedule import mla_partitioning
 from rtc_attn.runtime.host import Host
-from rtc_attn.runtime.inputs import capture_id_of, lists_last
-from rtc_attn.runtime.operation import Operation, hashable
+from rtc_attn.runtime.inputs import capture_id_of, hashable, lists_last
+from rtc_attn.runtime.operation import Operation
 
 _CPU_PLANS_FOR = Chip(TARGETS["sm_90a"], 132)  # an H100
 
@@ -173,4 +173,13 @@ def _reference(problem: PlanDecode[Array]) -> None:
     problem.cuts[:, 0], problem.cuts[:, 1] = tasks, into - into * shares.task_cost // costs[tasks]
 
 
-PLAN_DECODE = Operation(_check, _launch, _reference, _check_indices)
+PLAN_DECODE = Operation(
+    name="plan_decode",
+    check=_check,
+    launch=_launch,
+    reference=_reference,
+    check_indices=_check_indices,
+    output="out",
+    index_lists=("seq_lens", "kv_starts"),
+    results=("out",),
+)

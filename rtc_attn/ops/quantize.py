@@ -9,7 +9,8 @@ from rtc_attn.core.dtypes import QUANTIZED, Dtype
 from rtc_attn.core.views import View
 from rtc_attn.ops.convert import Convert, launch_convert, reference_convert
 from rtc_attn.ops.operands import check_out, check_stored
-from rtc_attn.runtime.operation import Operation, hashable
+from rtc_attn.runtime.inputs import hashable
+from rtc_attn.runtime.operation import Operation
 
 
 def quantize(
@@ -68,5 +69,20 @@ def _stretched(scale: View | float | None, x: View) -> View | float | None:
     return check_broadcast(scale, x.shape) if isinstance(scale, View) else scale
 
 
-QUANTIZE = Operation(_check_quantize, launch_convert, reference_convert)
-DEQUANTIZE = Operation(_check_dequantize, launch_convert, reference_convert)
+QUANTIZE = Operation(
+    name="quantize",
+    check=_check_quantize,
+    launch=launch_convert,
+    reference=reference_convert,
+    float_lists=("scale",),
+    results=("out", "scale"),
+)
+DEQUANTIZE = Operation(
+    name="dequantize",
+    check=_check_dequantize,
+    launch=launch_convert,
+    reference=reference_convert,
+    output="out",
+    float_lists=("scale",),
+    results=("out",),
+)

@@ -222,4 +222,13 @@ def rotated(x: Array, rotation: Rotation[Array], positions: Array) -> Array:
     return result.reshape(x.shape)
 
 
-APPLY_ROPE = Operation(_check, _launch, _reference, _check_indices)
+APPLY_ROPE = Operation(
+    name="apply_rope",
+    check=_check,
+    launch=_launch,
+    reference=_reference,
+    check_indices=_check_indices,
+    output="out",
+    index_lists=("positions", "starts", "cu_seqlens"),
+    results=("out",),
+)

@@ -22,8 +22,7 @@ from rtc_attn.ops.kv_cache.copy import copy_kv
 from rtc_attn.paged_cache.pages import Holding, Pages, Row
 from rtc_attn.runtime.arrays import view_of
 from rtc_attn.runtime.gpu import selected
-from rtc_attn.runtime.inputs import LISTS, array_info
-from rtc_attn.runtime.operation import length_hint
+from rtc_attn.runtime.inputs import LISTS, array_info, length_hint
 from rtc_attn.runtime.stream_order import StreamOrder
 
 NARROWEST_TABLE = 64

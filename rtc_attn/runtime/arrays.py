@@ -9,7 +9,7 @@ import abc
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ from rtc_attn.runtime.gpu import Gpu, gpu, import_cupy, torch_gpu
 from rtc_attn.runtime.graph_pools import CupyGraphPool, GraphPool
 
 CPU = -1
+Function = TypeVar("Function", bound=Callable[..., Any])
 Allocate = Callable[[], tuple[Any, int]]  # makes new memory, and returns it with its pointer
 
 # (library, device, native dtype, shape, strides, pointer % 16, writable): hashable, and quick to read.
@@ -168,12 +169,15 @@ def _refuse_negative_bit(name: str, tensor: Any) -> None:
         )
 
 
+def run_while_tracing(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without importing PyTorch: Dynamo calls it and does not trace into it."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@run_while_tracing  # a trace would walk sys.modules, and fail if an import changed that
 def _is_torch_imported() -> bool:
     return "torch.compiler" in sys.modules
-
-
-# As torch.compiler.assume_constant_result does. A trace would walk sys.modules, and fail if an import changed that.
-_is_torch_imported._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _is_traced() -> bool:

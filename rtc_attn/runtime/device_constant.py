@@ -29,18 +29,16 @@ class DeviceConstant:
         # By library and device, then by stream: a library reuses freed memory in the order of the stream that got it.
         self._copies: dict[tuple[Library, int], dict[int, Any]] = {}
 
-    def beside(self, q: Any) -> Any:
+    def beside(self, name: str, other: Any) -> Any:
+        """The array, on the device of a call's `other` array, which errors call `name`."""
         if not isinstance(self.array, np.ndarray) or is_traced():
             return self.array
-        library, device = array_info("q", q)[:2]
+        library, device = array_info(name, other)[:2]
         if device == CPU:
             return self.array
         library = library.for_results(device)
-        gpu, stream, copies = (
-            library.gpu(device),
-            library.stream(device),
-            self._copies.setdefault((library, device), {}),
-        )
+        gpu, stream = library.gpu(device), library.stream(device)
+        copies = self._copies.setdefault((library, device), {})
         if gpu and gpu.capture_id(stream) is not None:
             if not copies:
                 raise RuntimeError(f"{self.view.name} is not on the GPU yet; call once before capturing a graph")

@@ -1,11 +1,13 @@
-"""From what a caller passes to an array of a known library: DLPack producers, Python lists, and where each lies."""
+"""From what a caller passes to what an operation takes: DLPack producers and lists as arrays, and options."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rtc_attn.core.arguments import check_integer
+from rtc_attn.core.limits import MAX_LENGTH
 from rtc_attn.runtime.arrays import CPU, LIBRARIES, ArrayInfo, Library, borrow, find_library, is_traced, view_of
 from rtc_attn.runtime.gpu import selected
 from rtc_attn.runtime.host import Host
@@ -13,23 +15,15 @@ from rtc_attn.runtime.host import Host
 Signature = dict[str, ArrayInfo | float]  # of the arguments that were given
 LISTS = (list, tuple, range)
 
-# The arguments that may be Python lists, with the kinds of NumPy dtype that they may hold and the one they become.
-_LENGTH_LISTS = ("seq_lens", "seq_lens_q", "seq_lens_k", "cu_seqlens_q", "cu_seqlens_k", "kv_starts")
-_INDEX_LISTS = (
-    *(*_LENGTH_LISTS, "block_table", "slots", "positions", "starts", "cu_seqlens", "indices", "topk_lens"),
-    *("seqused_q", "seqused_k", "cu_seqlens_k_new", "page_table", "rotary_seqlens"),  # FlashAttention's names
-    *("cache_seqlens", "cache_batch_idx", "cache_leftpad"),
-    *("seqlens_k", "topk_length", "extra_indices_in_kvcache", "extra_topk_length"),  # FlashMLA's
-    *("cu_seqlens_qo", "cu_seqlens_kv"),
-    *("cache_index", "actual_seq_len"),  # torch_npu's
-    *("sources", "destinations", "seq_lens_encoder", "seq_lens_decoder", "block_tables"),  # copy_kv's, and Paddle's
-)
-_FLOAT_LISTS = ("q_scale", "k_scale", "v_scale", "out_scale", "scale", "alibi_slopes", "sinks", "attn_sink", "bias")
-_LIST_TYPES: dict[str, tuple[str, type]] = {
-    **dict.fromkeys(_INDEX_LISTS, ("iu", np.int64)),
-    **dict.fromkeys(_FLOAT_LISTS, ("iuf", np.float32)),
-    **dict.fromkeys(("mask", "tree_mask"), ("b", np.bool_)),
-}
+
+class ListType(NamedTuple):
+    """What a Python list may hold in place of an array, and what it becomes."""
+
+    kinds: str  # of NumPy's dtypes
+    dtype: type
+
+
+INDEX_LIST, FLOAT_LIST, BOOL_LIST = ListType("iu", np.int64), ListType("iuf", np.float32), ListType("b", np.bool_)
 
 
 def array_info(name: str, value: Any) -> ArrayInfo:
@@ -46,9 +40,9 @@ def capture_id_of(array: Any) -> int | None:
     return gpu.capture_id(library.stream(device)) if gpu else None
 
 
-def read_on_host(name: str, value: Any, waits: bool = True) -> Any:
+def read_on_host(name: str, value: Any, waits: bool = True, list_type: ListType | None = None) -> Any:
     """A NumPy copy of an argument. For one on a GPU that takes a wait, or without `waits` gives None."""
-    library, array = _alone(name, value)
+    library, array = _alone(name, value, list_type)
     pointer, facts = library.describe(name, array)
     home, device, view = library.for_results(facts[1]), facts[1], view_of(name, facts)
     gpu = home.gpu(device)
@@ -63,8 +57,8 @@ def read_on_host(name: str, value: Any, waits: bool = True) -> Any:
         return Host({name: pointer}, lambda at, size: gpu.download(at, size, stream)).array(view)
 
 
-def _alone(name: str, value: Any) -> tuple[Library, Any]:
-    return (LIBRARIES[type(value)], value) if type(value) in LIBRARIES else adopt(name, value, {})
+def _alone(name: str, value: Any, list_type: ListType | None = None) -> tuple[Library, Any]:
+    return (LIBRARIES[type(value)], value) if type(value) in LIBRARIES else adopt(name, value, {}, list_type)
 
 
 def home_of(signature: Signature) -> tuple[Library, int]:
@@ -75,7 +69,7 @@ def home_of(signature: Signature) -> tuple[Library, int]:
     return LIBRARIES[np.ndarray], CPU
 
 
-def adopt(name: str, value: Any, signature: Signature) -> tuple[Library, Any]:
+def adopt(name: str, value: Any, signature: Signature, list_type: ListType | None) -> tuple[Library, Any]:
     """An argument of a type not met before, a DLPack producer or a list, as an array of a known library."""
     if library := find_library(name, value):
         return library, value
@@ -83,11 +77,10 @@ def adopt(name: str, value: Any, signature: Signature) -> tuple[Library, Any]:
     if hasattr(value, "__dlpack__"):
         borrowed = borrow(name, value, None if device == CPU else library)
         return LIBRARIES[type(borrowed)], borrowed
-    argument = name.partition("[")[0]  # a member of a pair is named like "k_scale[0]"
-    if argument not in _LIST_TYPES or not isinstance(value, LISTS):
+    if list_type is None or not isinstance(value, LISTS):
         raise TypeError(f"{name} is a {type(value).__name__}; it needs a NumPy, CuPy, PyTorch or DLPack array")
 
-    kinds, dtype = _LIST_TYPES[argument]
+    kinds, dtype = list_type
     try:
         values = np.asarray(value)
     except (ValueError, TypeError) as error:
@@ -97,8 +90,7 @@ def adopt(name: str, value: Any, signature: Signature) -> tuple[Library, Any]:
     gpu = library.gpu(device)
     if gpu and gpu.capture_id(library.stream(device)) is not None:
         raise TypeError(f"{name} is a Python list, which a graph cannot capture; it needs a device array")
-    array = library.upload(values.astype(dtype), device)
-    return library, array
+    return library, library.upload(values.astype(dtype), device)
 
 
 def lists_last(arrays: dict[str, Any]) -> dict[str, Any]:
@@ -107,3 +99,15 @@ def lists_last(arrays: dict[str, Any]) -> dict[str, Any]:
         if isinstance(arrays[name], LISTS):
             arrays[name] = arrays.pop(name)
     return arrays
+
+
+def length_hint(name: str, value: object) -> int:
+    """Rounded up to a power of two, so that a call stays warm while its lengths grow. 0 is unknown."""
+    length = 0 if value is None else check_integer(name, value, 0)
+    if value is None or is_traced():  # a graph serves all lengths, so its op rounds them
+        return length
+    return length and 1 << (min(length, MAX_LENGTH) - 1).bit_length()
+
+
+def hashable(option: object) -> object:
+    return tuple(option) if isinstance(option, list) else option

@@ -12,23 +12,23 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from rtc_attn.core.arguments import Arguments, check_integer
+from rtc_attn.core.arguments import Arguments
 from rtc_attn.core.env import is_switched_on
-from rtc_attn.core.limits import MAX_LENGTH
 from rtc_attn.core.views import Address, View
 from rtc_attn.jit.program import SCRATCH, Program
 from rtc_attn.jit.structs import RUNTIME_SCALAR
-from rtc_attn.runtime.arrays import CPU, LIBRARIES, Allocate, Library, is_traced, view_of
+from rtc_attn.runtime.arrays import CPU, LIBRARIES, Allocate, ArrayInfo, Library, is_traced, run_while_tracing, view_of
 from rtc_attn.runtime.executable import Executable
 from rtc_attn.runtime.gpu import Gpu, selected
 from rtc_attn.runtime.host import Host
-from rtc_attn.runtime.inputs import LISTS, Signature, adopt, home_of
+from rtc_attn.runtime.inputs import BOOL_LIST, FLOAT_LIST, INDEX_LIST, LISTS, ListType, Signature, adopt, home_of
 from rtc_attn.runtime.lifetime import memory_of_graph, using_foreign_arrays
 from rtc_attn.runtime.overlap import OverlapCheck, disjoint_from_output
 
 P = TypeVar("P")
 
 MAX_SIGNATURES = 4096
+OPERATIONS: dict[str, Operation[Any]] = {}  # those that have a name, and whose modules have been imported
 
 
 @dataclass(frozen=True)
@@ -51,24 +51,51 @@ class _Prepared(Generic[P]):
     launches: _Launches | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Operation(Generic[P]):
+    """All that the runtime knows of an operation. P is the type of its problem."""
+
+    name: str | None = None  # of its PyTorch custom op. With none, torch.compile breaks the graph around its calls
     check: Callable[..., P]  # takes Arguments, then the options
     launch: Callable[[Program, P], None]
-    reference: Callable[[Any], None]
+    reference: Callable[[Any], None]  # takes the problem with NumPy arrays in place of its views
     check_indices: Callable[[P, Host], None] | None = None  # what only the arrays' contents can show
-    bind: Callable[[P, int], P] | None = None  # checks a call's late integer, and puts it into the problem
-    _prepared: dict[Any, _Prepared[P]] = field(default_factory=dict)
+    bind: Callable[[P, int], P] | None = None  # checks a call's runtime scalar, and puts it into the problem
 
-    def __call__(self, arrays: dict[str, Any], options: dict[str, Any], late: int | None = None) -> dict[str, Any]:
+    # The array in which a caller may supply a result's memory. It may be the first array itself, and no other input.
+    output: str | None = None
+    # The arrays that may come as Python lists. A name covers the members of a pair, which are named like "x[0]".
+    index_lists: tuple[str, ...] = ()
+    float_lists: tuple[str, ...] = ()
+    bool_lists: tuple[str, ...] = ()
+
+    # Only the custom op needs the rest.
+    results: tuple[str, ...] = ()  # all that the check may allocate
+    writes: tuple[str, ...] = ()  # the arrays that are written in place, besides `output`
+    writes_if: dict[str, tuple[str, ...]] = field(default_factory=dict)  # more of them, by the option that asks for it
+    sizes: tuple[str, ...] = ()  # the options that change with the batch, and must not cause a recompilation
+    length_hints: tuple[str, ...] = ()  # more of them, which went through `length_hint`
+    json_option: Any = None  # a class with `to_json` and `from_json`, if some option holds an instance of it
+
+    _prepared: dict[Any, _Prepared[P]] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        if self.name:
+            OPERATIONS.setdefault(self.name, self)
+
+    def __call__(
+        self, arrays: dict[str, Any], options: dict[str, Any], runtime_scalar: int | None = None
+    ) -> dict[str, Any]:
         """Run on `arrays`, whose first decides the library and device. Adds the results to them and returns them.
 
-        `late` is an integer that changes from call to call, and so stays out of the signature as a pointer does.
+        `runtime_scalar` changes from call to call, and so stays out of the signature as a pointer does.
         """
         if is_traced():
-            from rtc_attn.runtime.torch_ops import trace
+            from rtc_attn.runtime.torch_ops import between_graphs, trace
 
-            return trace(self, arrays, options, late)
+            if self.name is None:
+                return between_graphs(self, arrays, options, runtime_scalar)
+            return trace(self, _define_custom_op(self.name), arrays, options)
         signature: Signature = {}
         pointers: dict[str, int] = {}
         adopted = {}  # what stands for an argument that is not an array of a known library
@@ -81,14 +108,14 @@ class Operation(Generic[P]):
                 signature[name] = float(array)
             else:
                 is_list = isinstance(array, LISTS)
-                library, array = adopt(name, array, signature)
+                library, array = adopt(name, array, signature, self._list_type(name))
                 adopted[name] = array
                 pointers[name], facts = library.describe(name, array)
                 signature[name] = (*facts[:-1], facts[-1] and not is_list)  # a write to a list's copy would be lost
 
-        out_is_q = "out" in pointers and pointers["out"] == pointers.get("q", pointers.get("q[0]"))
+        is_in_place = self.output in pointers and pointers[self.output] == next(iter(pointers.values()))
         try:
-            key = (*signature, *signature.values(), _options_token(*options.values()), out_is_q)
+            key = (*signature, *signature.values(), _options_token(*options.values()), is_in_place)
             prepared = self._prepared[key]
             for name, types in prepared.item_types:
                 if [*map(type, options[name])] != types:
@@ -96,14 +123,14 @@ class Operation(Generic[P]):
         except (KeyError, TypeError):
             prepared = None
         if prepared is None:
-            prepared = self._prepare(signature, options, out_is_q)  # which refuses unhashable options by name
+            prepared = self._prepare(signature, options, is_in_place)  # which refuses unhashable options by name
             if len(self._prepared) >= MAX_SIGNATURES:
                 self._prepared.clear()
             self._prepared[key] = prepared
 
         problem, launches = prepared.problem, prepared.launches
-        if late is not None and self.bind:
-            problem, pointers[RUNTIME_SCALAR] = self.bind(problem, late), late
+        if runtime_scalar is not None and self.bind:
+            problem, pointers[RUNTIME_SCALAR] = self.bind(problem, runtime_scalar), runtime_scalar
         if prepared.check_overlap:
             prepared.check_overlap(pointers)
         if launches is None:
@@ -127,6 +154,12 @@ class Operation(Generic[P]):
             gpu.restore(previous)
         return arrays
 
+    def _list_type(self, name: str) -> ListType | None:
+        argument = name.partition("[")[0]
+        if argument in self.index_lists:
+            return INDEX_LIST
+        return FLOAT_LIST if argument in self.float_lists else BOOL_LIST if argument in self.bool_lists else None
+
     def _launch(self, launches: _Launches, problem: P, pointers: dict[str, int], stream: int) -> None:
         if self.check_indices and is_switched_on("RTC_ATTN_CHECK"):
             self.check_indices(problem, Host(pointers, partial(launches.gpu.download, stream=stream)))
@@ -144,24 +177,20 @@ class Operation(Generic[P]):
             self.reference(host(problem))
         return arrays
 
-    def _prepare(self, signature: Signature, options: dict[str, Any], out_is_q: bool) -> _Prepared[P]:
+    def _prepare(self, signature: Signature, options: dict[str, Any], is_in_place: bool) -> _Prepared[P]:
         library, device = home_of(signature)
         given = {name: facts if isinstance(facts, float) else view_of(name, facts) for name, facts in signature.items()}
-        if out_is_q and isinstance(out := given["out"], View):
-            given["out"] = replace(out, address=Address("q" if "q" in given else "q[0]"))  # so that launches can tell
-        places = {name: facts[1] for name, facts in signature.items() if not isinstance(facts, float)}
-        for name, place in places.items():
-            if place != device:
-                raise ValueError(
-                    f"{name} is on {_place(place)} and {next(iter(places))} is on {_place(device)}; "
-                    "all arrays need to be on one device"
-                )
+        infos = {name: info for name, info in signature.items() if not isinstance(info, float)}
+        _check_one_device(infos, device)
         gpu = library.gpu(device)
-        inputs = [view for view in given.values() if isinstance(view, View) and view.name != "out"]
-        apart = [*disjoint_from_output(written, inputs)] if isinstance(written := given.get("out"), View) else []
-        arguments = Arguments(given, gpu.chip if gpu else None, apart=apart)
+        arguments = Arguments(given, gpu.chip if gpu else None)
+        if self.output and isinstance(output := given.get(self.output), View):
+            if is_in_place:  # under the first array's name, so that launches can tell
+                given[self.output] = output = replace(output, address=Address(next(iter(infos))))
+            inputs = [view for view in given.values() if isinstance(view, View) and view is not output]
+            arguments.disjoint += disjoint_from_output(output, inputs)
         problem = self.check(arguments, **options)
-        check_overlap = OverlapCheck(apart) if apart else None
+        check_overlap = OverlapCheck(arguments.disjoint) if arguments.disjoint else None
         allocators = [(v.name, library.allocator(v.shape, v.dtype, device)) for v in arguments.results]
         item_types = [(name, [*map(type, value)]) for name, value in options.items() if isinstance(value, tuple)]
         prepared = _Prepared(problem, library, device, allocators, item_types, check_overlap)
@@ -172,11 +201,19 @@ class Operation(Generic[P]):
         self.launch(program, problem)
         with selected(gpu):
             executable = Executable(program, gpu)
-        owners = {name: facts[0] for name, facts in signature.items() if not isinstance(facts, float)}
-        foreign = {name: owner for name, owner in owners.items() if owner is not library}
+        foreign = {name: info[0] for name, info in infos.items() if info[0] is not library}
         if program.scratch_bytes:
             allocators.append((SCRATCH, library.scratch_allocator(program.scratch_bytes, device)))
         return replace(prepared, launches=_Launches(gpu, executable, foreign))
+
+
+@run_while_tracing
+def _define_custom_op(name: str) -> str:
+    """It takes a name because Dynamo in PyTorch 2.11 hands such a function nothing but constants."""
+    from rtc_attn.runtime.torch_ops import define
+
+    define(name, OPERATIONS[name])
+    return name
 
 
 @lru_cache(MAX_SIGNATURES, typed=True)
@@ -206,17 +243,13 @@ def _capture(
     return arrays
 
 
-def length_hint(name: str, value: object) -> int:
-    """Rounded up to a power of two, so that a call stays warm while its lengths grow. 0 is unknown."""
-    length = 0 if value is None else check_integer(name, value, 0)
-    if value is None or is_traced():  # a graph serves all lengths, so its op rounds them
-        return length
-    return length and 1 << (min(length, MAX_LENGTH) - 1).bit_length()
+def _check_one_device(infos: dict[str, ArrayInfo], device: int) -> None:
+    def place(index: int) -> str:
+        return "the CPU" if index == CPU else f"GPU {index}"
 
-
-def hashable(option: object) -> object:
-    return tuple(option) if isinstance(option, list) else option
-
-
-def _place(device: int) -> str:
-    return "the CPU" if device == CPU else f"GPU {device}"
+    for name, info in infos.items():
+        if info[1] != device:
+            raise ValueError(
+                f"{name} is on {place(info[1])} and {next(iter(infos))} is on {place(device)}; "
+                "all arrays need to be on one device"
+            )

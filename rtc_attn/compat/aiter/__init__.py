@@ -146,4 +146,12 @@ def _check(
     return replace(problem, batch=replace(problem.batch, packing=Packing.short_sequences)) if has_starts else problem
 
 
-_OPERATION = Operation(_check, launch_attention, reference_attention, check_attention_indices)
+_OPERATION = Operation(
+    check=_check,
+    launch=launch_attention,
+    reference=reference_attention,
+    check_indices=check_attention_indices,
+    output="out",
+    index_lists=("block_tables",),
+    float_lists=("alibi_slopes", "k_scale", "v_scale"),
+)

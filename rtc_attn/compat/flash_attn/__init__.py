@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
-from rtc_attn.compat.flash_attn.forward import check_forward, check_window_size, forward_operation, longest, run_forward
+from rtc_attn.compat.flash_attn.forward import FORWARD, check_forward, check_window_size, longest, run_forward
 from rtc_attn.compat.flash_attn.kvcache import WITH_KVCACHE
 from rtc_attn.compat.flash_attn.misuse import refuses_version_2
 from rtc_attn.compat.scalars import flag, integer, scalar, scalars, window_sides
@@ -17,7 +18,8 @@ from rtc_attn.ops.attention.problem import Attention
 from rtc_attn.ops.convert import fill
 from rtc_attn.ops.merge_states import MergeStates, launch_merge_states, reference_merge_states
 from rtc_attn.ops.operands import check_out
-from rtc_attn.runtime.operation import Operation, length_hint
+from rtc_attn.runtime.inputs import length_hint
+from rtc_attn.runtime.operation import Operation
 
 __all__ = [
     "flash_attn_combine",
@@ -119,7 +121,7 @@ def _check_packed(args: Arguments, num_heads_q: object, **keywords: Any) -> Atte
     return check_forward(args, **keywords)
 
 
-_QKV_PACKED = forward_operation(_check_packed)
+_QKV_PACKED = replace(FORWARD, check=_check_packed)
 
 
 @refuses_version_2("max_seqlen_k")
@@ -319,7 +321,12 @@ def _launch_metadata(program: Program, metadata: View) -> None:
     fill(program, metadata.reinterpreted(Dtype.fp32), 0.0)
 
 
-_METADATA = Operation(_check_metadata, _launch_metadata, lambda metadata: metadata.fill(0))
+_METADATA = Operation(
+    check=_check_metadata,
+    launch=_launch_metadata,
+    reference=lambda metadata: metadata.fill(0),
+    index_lists=("cache_seqlens",),
+)
 
 
 def flash_attn_combine(out_partial: Any, lse_partial: Any, out: Any = None, out_dtype: Any = None) -> tuple[Any, Any]:
@@ -346,4 +353,4 @@ def _check_combine(args: Arguments, out_dtype: object) -> MergeStates[View]:
     return MergeStates((outs,), (lses,), out, lse.transposed(0, 2, 1))
 
 
-_COMBINE = Operation(_check_combine, launch_merge_states, reference_merge_states)
+_COMBINE = Operation(check=_check_combine, launch=launch_merge_states, reference=reference_merge_states, output="out")

@@ -20,7 +20,8 @@ from rtc_attn.ops.attention.prefill_config import MAX_VALUE_QUERY_HEAD_DIM
 from rtc_attn.ops.attention.problem import Attention
 from rtc_attn.ops.attention.reference import reference_attention
 from rtc_attn.ops.convert import fill
-from rtc_attn.runtime.operation import Operation, length_hint
+from rtc_attn.runtime.inputs import length_hint
+from rtc_attn.runtime.operation import Operation
 
 _DESCALES = {"q_descale": "q_scale", "k_descale": "k_scale", "v_descale": "v_scale"}
 _OUR_NAMES = _DESCALES | {
@@ -139,12 +140,14 @@ def reference_forward(problem: Attention[Array]) -> None:
         problem.lse[...] = math.inf
 
 
-def forward_operation(check: Callable[..., Attention[View]]) -> Operation[Attention[View]]:
-    """`check` prepares the arguments of `check_forward`, and ends by calling it."""
-    return Operation(check, launch_forward, reference_forward, check_attention_indices)
-
-
-FORWARD = forward_operation(check_forward)
+# Its variants replace `check` by one that prepares the arguments and then calls `check_forward`.
+FORWARD = Operation(
+    check=check_forward,
+    launch=launch_forward,
+    reference=reference_forward,
+    check_indices=check_attention_indices,
+    index_lists=("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k"),
+)
 
 
 def run_forward(

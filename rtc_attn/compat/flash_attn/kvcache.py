@@ -82,7 +82,7 @@ def _check_new_keys(args: Arguments, problem: Attention[View]) -> NewKeys[View]:
     layout = "[T, Hk, D] with cu_seqlens_k_new" if "cu_seqlens_k_new" in args.given else "[B, Sn, Hk, D]"
     k, v = (args.array(name, [k_cache.dtype], layout) for name in "kv")
     if k_cache.shape == v_cache.shape:  # else the values may be channels of the keys, as in MLA
-        args.apart.append(disjoint_sides(k_cache, v_cache, (k, v)))
+        args.disjoint.append(disjoint_sides(k_cache, v_cache, (k, v)))
     check_shape(k, (*k.shape[:-2], *k_cache.shape[2:]), "to match k_cache")
     check_shape(v, (*k.shape[:-2], *v_cache.shape[2:]), "to match k and v_cache")
 
@@ -172,4 +172,14 @@ def _reference(problem: ExtendCache[Array]) -> None:
     reference_forward(reference_extend_cache(problem))
 
 
-WITH_KVCACHE = Operation(_check, _launch, _reference, _check_indices, _bind)
+WITH_KVCACHE = Operation(
+    check=_check,
+    launch=_launch,
+    reference=_reference,
+    check_indices=_check_indices,
+    bind=_bind,
+    index_lists=(
+        *("cache_seqlens", "cache_batch_idx", "cache_leftpad", "page_table"),
+        *("cu_seqlens_q", "cu_seqlens_k_new", "rotary_seqlens"),
+    ),
+)

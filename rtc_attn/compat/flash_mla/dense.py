@@ -190,4 +190,11 @@ def _check_indices(problem: DenseDecode[View], host: Host) -> None:
     check_mla_indices(problem.attention, host)
 
 
-_OPERATION = Operation(_check, _launch, _reference, _check_indices)
+_OPERATION = Operation(
+    check=_check,
+    launch=_launch,
+    reference=_reference,
+    check_indices=_check_indices,
+    index_lists=("block_table", "cache_seqlens", "seqlens_k"),
+    float_lists=("k_scale",),
+)

@@ -222,4 +222,6 @@ def _reference(problem: MlaMetadata[Array]) -> None:
     problem.num_splits[...] = np.cumsum([0, *pieces[:-1]])
 
 
-_OPERATION = Operation(_check, _launch, _reference)
+_OPERATION = Operation(
+    check=_check, launch=_launch, reference=_reference, index_lists=("cache_seqlens", "seqlens_k", "indices")
+)

@@ -158,4 +158,10 @@ def _batched(view: View, starts: View) -> View:
     return view.relaid((count, length, *view.shape[1:]), (length * view.strides[0], *view.strides))
 
 
-_OPERATION = Operation(_check, launch_attention, reference_attention, check_attention_indices)
+_OPERATION = Operation(
+    check=_check,
+    launch=launch_attention,
+    reference=reference_attention,
+    check_indices=check_attention_indices,
+    index_lists=("cu_seqlens", "cu_seqlens_qo", "cu_seqlens_kv"),
+)

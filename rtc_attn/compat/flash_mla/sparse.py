@@ -80,5 +80,11 @@ def _check_prefill(args: Arguments, sm_scale: object, d_v: object) -> Mla[View]:
     )
 
 
-_DECODE = Operation(_check_decode, launch_mla, reference_mla)
-SPARSE_PREFILL = Operation(_check_prefill, launch_mla, reference_mla)
+_DECODE = Operation(
+    check=_check_decode,
+    launch=launch_mla,
+    reference=reference_mla,
+    index_lists=("indices", "topk_length", "extra_indices_in_kvcache", "extra_topk_length"),
+    float_lists=("attn_sink",),
+)
+SPARSE_PREFILL = replace(_DECODE, check=_check_prefill)

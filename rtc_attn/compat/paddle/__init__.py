@@ -21,7 +21,7 @@ from rtc_attn.compat.paddle.flashmask import ROWS, check_band, run_flashmask
 from rtc_attn.compat.paddle_tensors import PaddleTensor, wrap_tensor, wrap_tensors
 from rtc_attn.compat.scalars import flag, integer, scalar, scalars
 from rtc_attn.runtime.arrays import CPU, LIBRARIES
-from rtc_attn.runtime.inputs import read_on_host
+from rtc_attn.runtime.inputs import INDEX_LIST, read_on_host
 
 __all__ = [
     "blha_get_max_len",
@@ -203,7 +203,7 @@ def blha_get_max_len(seq_lens_encoder: Any, seq_lens_decoder: Any, batch_size: A
     is_paddle = isinstance(wrap_tensor("seq_lens_encoder", seq_lens_encoder), PaddleTensor)
 
     def largest(name: str, array: Any) -> Any:
-        lengths = _integers(name, read_on_host(name, wrap_tensor(name, array)))
+        lengths = _integers(name, read_on_host(name, wrap_tensor(name, array), list_type=INDEX_LIST))
         if lengths.size < count:
             raise ValueError(f"{name} has {lengths.size} lengths; it needs the {count} of batch_size")
         top = np.array([lengths[:count].max(initial=0)], np.int32)

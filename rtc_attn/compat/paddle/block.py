@@ -196,4 +196,11 @@ def _check_updatable(args: Arguments, qkv: View) -> View:
     return check_writable(qkv)
 
 
-BLOCK_MULTIHEAD_ATTENTION = Operation(_check, launch_block_attention, reference_block_attention, check_block_indices)
+BLOCK_MULTIHEAD_ATTENTION = Operation(
+    check=_check,
+    launch=launch_block_attention,
+    reference=reference_block_attention,
+    check_indices=check_block_indices,
+    index_lists=("seq_lens_encoder", "seq_lens_decoder", "cu_seqlens_q", "block_tables"),
+    bool_lists=("mask",),
+)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
-from rtc_attn.compat.flash_attn.forward import check_forward, check_no_dropout, forward_operation, longest, run_forward
+from rtc_attn.compat.flash_attn.forward import FORWARD, check_forward, check_no_dropout, longest, run_forward
 from rtc_attn.compat.flash_attn.misuse import refuses_version_2
 from rtc_attn.compat.paddle_tensors import wrap_tensors
 from rtc_attn.compat.scalars import flag, scalar
@@ -257,4 +258,4 @@ def _check_version_3(args: Arguments, **keywords: Any) -> Attention[View]:
     return check_forward(args, **keywords)
 
 
-_QKV_PACKED, _VERSION_3 = forward_operation(_check_packed), forward_operation(_check_version_3)
+_QKV_PACKED, _VERSION_3 = replace(FORWARD, check=_check_packed), replace(FORWARD, check=_check_version_3)

@@ -182,4 +182,4 @@ def _reference(problem: FlashMask[Array]) -> None:
         result[...] = value
 
 
-_OPERATION = Operation(_check, _launch, _reference)
+_OPERATION = Operation(check=_check, launch=_launch, reference=_reference)

@@ -271,4 +271,4 @@ def _reference(problem: NpuProlog[Array]) -> None:
     reference_prolog(problem.prolog)
 
 
-PROLOG = Operation(_check, _launch, _reference)
+PROLOG = Operation(check=_check, launch=_launch, reference=_reference, index_lists=("cache_index", "actual_seq_len"))

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from rtc_attn.ops.attention.checks import check_attention, check_attention_indices, check_paged_attention
+from rtc_attn.ops.attention.checks import (
+    ATTENTION_DECLARATIONS,
+    check_attention,
+    check_attention_indices,
+    check_paged_attention,
+)
 from rtc_attn.ops.attention.column_mask import ColumnMask
 from rtc_attn.ops.attention.dispatch import launch_attention
 from rtc_attn.ops.attention.plan import DecodePlan, cuts_of
 from rtc_attn.ops.attention.reference import reference_attention
 from rtc_attn.ops.attention.variant import Variant, add_variant
-from rtc_attn.runtime.operation import Operation, hashable, length_hint
+from rtc_attn.runtime.inputs import hashable, length_hint
+from rtc_attn.runtime.operation import Operation
 
 
 def attention(
@@ -215,5 +221,19 @@ def paged_attention(
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
 
-ATTENTION = Operation(check_attention, launch_attention, reference_attention, check_attention_indices)
-PAGED_ATTENTION = Operation(check_paged_attention, launch_attention, reference_attention, check_attention_indices)
+ATTENTION = Operation(
+    name="attention",
+    check=check_attention,
+    launch=launch_attention,
+    reference=reference_attention,
+    check_indices=check_attention_indices,
+    **ATTENTION_DECLARATIONS,
+)
+PAGED_ATTENTION = Operation(
+    name="paged_attention",
+    check=check_paged_attention,
+    launch=launch_attention,
+    reference=reference_attention,
+    check_indices=check_attention_indices,
+    **ATTENTION_DECLARATIONS,
+)

@@ -32,6 +32,20 @@ MAX_HEADS = 2**24  # a task of a packed q has up to 64 tokens, and counts its (t
 # As `return_lse`, this asks for denominators in place of the LSE. Only `merge_partial_states` can read them.
 DENOMINATORS = "denominators"
 
+# What the operations that take these keywords declare alike.
+ATTENTION_DECLARATIONS: dict[str, Any] = {
+    "output": "out",
+    "index_lists": (
+        *("seq_lens", "seq_lens_q", "seq_lens_k", "cu_seqlens_q", "cu_seqlens_k", "kv_starts"),
+        *("block_table", "indices", "topk_lens"),
+    ),
+    "float_lists": ("q_scale", "k_scale", "v_scale", "out_scale", "alibi_slopes", "sinks", "bias"),
+    "bool_lists": ("mask", "tree_mask"),
+    "results": ("out", "lse"),
+    "length_hints": ("longest_q", "longest_k"),
+    "json_option": VariantCode,
+}
+
 
 def query_dtypes(args: Arguments) -> tuple[Dtype, ...]:
     return (*(FLOAT16S if args.chip else FLOATS), *EIGHT_BIT)

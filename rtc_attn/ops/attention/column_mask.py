@@ -114,4 +114,4 @@ class ColumnMask:
         return ColumnRanges(self._shape[0], self._shape[1], hidden, blocks[0] if blocks else None)
 
     def _arrays_beside(self, q: Any) -> dict[str, Any]:
-        return {name: held.beside(q) for name, held in self._held.items()}
+        return {name: held.beside("q", q) for name, held in self._held.items()}

@@ -109,5 +109,5 @@ def add_variant(variant: object, arrays: dict[str, Any], options: dict[str, Any]
     """Put a variant among the arguments of an operation."""
     if not isinstance(variant, Variant):
         raise TypeError(f"variant is a {type(variant).__name__}; it needs an rtc_attn.experimental.Variant")
-    arrays |= {f"variant.{name}": held.beside(arrays["q"]) for name, held in variant._arrays.items()}
+    arrays |= {f"variant.{name}": held.beside("q", arrays["q"]) for name, held in variant._arrays.items()}
     options["variant"] = variant._code, variant._scalars

@@ -8,6 +8,7 @@ from typing import Any
 from rtc_attn.core.arguments import Arguments, check_flag
 from rtc_attn.core.dtypes import EIGHT_BIT, QUANTIZED, Dtype
 from rtc_attn.core.views import View
+from rtc_attn.ops.attention.checks import ATTENTION_DECLARATIONS
 from rtc_attn.ops.attention.plan import DecodePlan, cuts_of
 from rtc_attn.ops.attention.problem import Attention, Scaled
 from rtc_attn.ops.block_attention.checks import (
@@ -27,7 +28,8 @@ from rtc_attn.ops.block_attention.reference import reference_block_attention
 from rtc_attn.ops.kv_cache.layout import as_nhd, check_caches, check_scales_to_find, disjoint_sides
 from rtc_attn.ops.operands import check_out
 from rtc_attn.ops.rope import check_rotation
-from rtc_attn.runtime.operation import Operation, hashable, length_hint
+from rtc_attn.runtime.inputs import hashable, length_hint
+from rtc_attn.runtime.operation import Operation
 
 _PASSED_ON = (
     *("k_cache", "v_cache", "block_table", "seq_lens", "cu_seqlens_q"),
@@ -213,7 +215,7 @@ def _check_scales(
     if not is_dynamic:
         return attention, FoundScales.none
     k_scales, v_scales = (args.array(name, [Dtype.fp32]) for name in ("k_scale", "v_scale"))
-    args.apart.append(disjoint_sides(k_scales, v_scales))
+    args.disjoint.append(disjoint_sides(k_scales, v_scales))
     if is_per_sequence:
         return attention, FoundScales.per_prompt
     k = Scaled(attention.k.values, per_token=as_nhd(k_scales, layout))
@@ -244,4 +246,13 @@ def _check_stage(args: Arguments, attention: Attention[View], rounding: Rounding
     return OutputStage(shift, smooth, attention.out_scale, True, rounding)
 
 
-BLOCK_ATTENTION = Operation(_check, launch_block_attention, reference_block_attention, check_block_indices)
+BLOCK_ATTENTION = Operation(
+    name="block_attention",
+    check=_check,
+    launch=launch_block_attention,
+    reference=reference_block_attention,
+    check_indices=check_block_indices,
+    writes=("k_cache", "v_cache"),
+    writes_if={"dynamic_scales": ("k_scale", "v_scale")},
+    **ATTENTION_DECLARATIONS,
+)

@@ -73,7 +73,7 @@ def check_cache_attention(
     k, v = check_writable(attention.k.values), check_writable(attention.v.values)
     if v.shape[3] != k.shape[3]:
         raise ValueError(f"{v.name} has a head size of {v.shape[3]}; it needs that of {k.name}, {k.shape[3]}")
-    args.apart.append(disjoint_sides(k, v))
+    args.disjoint.append(disjoint_sides(k, v))
     return attention
 
 

@@ -104,9 +104,9 @@ def _check(args: Arguments, layout: object, kv_format: object, dynamic_scales: o
         return check_side(source, stored, scale, name)
 
     sides = side(k, k_cache), side(v, v_cache)
-    args.apart.append(disjoint_sides(k_cache, v_cache, (k, v)))
+    args.disjoint.append(disjoint_sides(k_cache, v_cache, (k, v)))
     if dynamic:
-        args.apart.append(
+        args.disjoint.append(
             disjoint_sides(args.array("k_scale", [Dtype.fp32]), args.array("v_scale", [Dtype.fp32]), (k, v))
         )
     return AppendKv(sides, slots, Dynamic.separate if dynamic else Dynamic.off)
@@ -203,4 +203,14 @@ def reference_append(problem: AppendKv[Array]) -> None:
             side.cache[place] = rescale(source, side.cache.dtype, scale[place], divides=True)
 
 
-APPEND_KV = Operation(_check, launch_append, reference_append, check_append_indices)
+APPEND_KV = Operation(
+    name="append_kv",
+    check=_check,
+    launch=launch_append,
+    reference=reference_append,
+    check_indices=check_append_indices,
+    index_lists=("slots",),
+    float_lists=("k_scale", "v_scale"),
+    writes=("k_cache", "v_cache"),
+    writes_if={"dynamic_scales": ("k_scale", "v_scale")},
+)

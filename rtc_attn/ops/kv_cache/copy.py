@@ -91,4 +91,13 @@ def _reference(problem: CopyKv[Array]) -> None:
             cache[destination] = tokens
 
 
-COPY_KV = Operation(_check, _launch, _reference, _check_indices)
+COPY_KV = Operation(
+    name="copy_kv",
+    check=_check,
+    launch=_launch,
+    reference=_reference,
+    check_indices=_check_indices,
+    index_lists=("sources", "destinations"),
+    float_lists=("k_scale", "v_scale"),
+    writes=("k_cache", "v_cache", "k_scale", "v_scale"),
+)

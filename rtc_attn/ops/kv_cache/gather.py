@@ -95,4 +95,13 @@ def _reference(problem: GatherKv[Array]) -> None:
         side.source[kept] = rescale(side.cache[place], side.source.dtype, scale, divides=False)
 
 
-GATHER_KV = Operation(_check, launch_gather, _reference, _check_indices)
+GATHER_KV = Operation(
+    name="gather_kv",
+    check=_check,
+    launch=launch_gather,
+    reference=_reference,
+    check_indices=_check_indices,
+    index_lists=("slots",),
+    float_lists=("k_scale", "v_scale"),
+    results=("k", "v"),
+)

@@ -106,4 +106,13 @@ def _reference(problem: CacheSlots[Array]) -> None:
     problem.slots[tokens] = np.where((page >= 0) & (page < MAX_PAGES), page * problem.block_size + offset, -1)
 
 
-CACHE_SLOTS = Operation(_check, _launch, _reference, _check_indices)
+CACHE_SLOTS = Operation(
+    name="cache_slots",
+    check=_check,
+    launch=_launch,
+    reference=_reference,
+    check_indices=_check_indices,
+    index_lists=("block_table", "seq_lens", "cu_seqlens_q"),
+    results=("slots",),
+    sizes=("num_tokens",),
+)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+from rtc_attn.ops.attention.checks import ATTENTION_DECLARATIONS
 from rtc_attn.ops.attention.plan import DecodePlan, cuts_of
 from rtc_attn.ops.mla.checks import check_mla_attention, check_mla_indices
 from rtc_attn.ops.mla.launch import launch_mla
 from rtc_attn.ops.mla.pairs import spread
 from rtc_attn.ops.mla.reference import reference_mla
 from rtc_attn.ops.mla.sparse_checks import check_sparse_indices, check_sparse_mla_attention
-from rtc_attn.runtime.operation import Operation, hashable, length_hint
+from rtc_attn.runtime.inputs import hashable, length_hint
+from rtc_attn.runtime.operation import Operation
 
 
 def mla_attention(
@@ -174,5 +176,19 @@ def sparse_mla_attention(
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
 
-MLA_ATTENTION = Operation(check_mla_attention, launch_mla, reference_mla, check_mla_indices)
-SPARSE_MLA_ATTENTION = Operation(check_sparse_mla_attention, launch_mla, reference_mla, check_sparse_indices)
+MLA_ATTENTION = Operation(
+    name="mla_attention",
+    check=check_mla_attention,
+    launch=launch_mla,
+    reference=reference_mla,
+    check_indices=check_mla_indices,
+    **ATTENTION_DECLARATIONS,
+)
+SPARSE_MLA_ATTENTION = Operation(
+    name="sparse_mla_attention",
+    check=check_sparse_mla_attention,
+    launch=launch_mla,
+    reference=reference_mla,
+    check_indices=check_sparse_indices,
+    **ATTENTION_DECLARATIONS,
+)

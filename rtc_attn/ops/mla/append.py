@@ -71,7 +71,7 @@ def _check(args: Arguments, v_dim: object, kv_format: object, dynamic_scales: ob
     latent, rope = map(check_side, sources, parts.both, check_part_scales(args, parts), (names[0], names[-1]))
     finds = Dynamic.off if not dynamic else Dynamic.separate if len(names) == 2 else Dynamic.shared
     if finds is Dynamic.separate and isinstance(latent.scale, View) and isinstance(rope.scale, View):
-        args.apart.append(disjoint_sides(latent.scale, rope.scale))
+        args.disjoint.append(disjoint_sides(latent.scale, rope.scale))
     return AppendKv((latent, rope), slots, finds)
 
 
@@ -152,4 +152,14 @@ def _check_clip_ratio(ratio: Scale) -> View | float:
     return ratio or 1.0
 
 
-APPEND_MLA_KV = Operation(_check, launch_append, reference_append, check_append_indices)
+APPEND_MLA_KV = Operation(
+    name="append_mla_kv",
+    check=_check,
+    launch=launch_append,
+    reference=reference_append,
+    check_indices=check_append_indices,
+    index_lists=("slots",),
+    float_lists=("k_scale",),
+    writes=("kv_cache",),
+    writes_if={"dynamic_scales": ("k_scale",)},
+)

@@ -143,4 +143,14 @@ def _check_indices(problem: MlaProlog[View], host: Host) -> None:
     check_destinations(host(problem.write.slots).ravel(), pages * block_size)
 
 
-MLA_PROLOG = Operation(_check, launch_prolog, reference_prolog, _check_indices)
+MLA_PROLOG = Operation(
+    name="mla_prolog",
+    check=_check,
+    launch=launch_prolog,
+    reference=reference_prolog,
+    check_indices=_check_indices,
+    index_lists=("slots",),
+    float_lists=("k_scale",),
+    results=("query", "query_rope", "q_scale", "cq", "cq_scale"),
+    writes=("kv_cache",),
+)
