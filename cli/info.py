@@ -19,7 +19,7 @@ from rtc_attn.runtime.gpu import device_count, gpu, import_cupy
 
 def _describe_gpu(index: int) -> str:
     found = gpu(index)
-    sizes = f"{found.chip.processors} processors, {found.memory_bytes >> 30} GiB"
+    sizes = f"{found.chip.num_sms} processors, {found.memory_bytes >> 30} GiB"
     return f"{found.name}, {found.chip.target.name}, {sizes}, PDL {'on' if found.uses_pdl else 'off'}"
 
 

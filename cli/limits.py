@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rtc_attn.core.targets import Vendor
 from rtc_attn.runtime.gpu import current_gpu, import_cupy
 
 # Dense FLOP a clock of one SM, on 16-bit and on FP8 operands with fp32 sums. On other chips it depends on the product.
@@ -15,7 +16,7 @@ def free_bytes() -> int:
 def peak_rates(is_fp8: bool) -> dict[str, float]:
     """Those that are known of the memory bus and the tensor cores, each at its highest clock."""
     target, attributes = current_gpu().chip.target, import_cupy().cuda.Device().attributes
-    if target.is_amd:  # how many transfers its memory makes a clock is not reported
+    if target.vendor is Vendor.amd:  # how many transfers its memory makes a clock is not reported
         return {}
     flop = TENSOR_FLOP.get(target.arch.removesuffix("a"), (0, 0))[is_fp8] * attributes["MultiProcessorCount"]
     bus_bytes = 2 * attributes.get("GlobalMemoryBusWidth", 0) / 8  # on both edges of a clock

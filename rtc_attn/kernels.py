@@ -10,7 +10,7 @@ from typing import Any
 from rtc_attn.core.arguments import check_dtype, check_size
 from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED
 from rtc_attn.core.limits import check_head_dim
-from rtc_attn.core.targets import find_target
+from rtc_attn.core.targets import Vendor, find_target
 from rtc_attn.jit import build
 from rtc_attn.jit.resources import Resources, resources_of
 from rtc_attn.jit.sources import source_of
@@ -33,7 +33,7 @@ class Kernel:
     def source(self) -> str:
         """The C++ text with all its headers in place, so that it compiles alone."""
         source = source_of(self._spec)
-        hidden = "target/nvidia/" if self._spec.target.is_amd else "target/amd/"  # by an #if
+        hidden = "target/nvidia/" if self._spec.target.vendor is Vendor.amd else "target/amd/"  # by an #if
         return _expanded(source.text, {name: text for name, text in source.headers.items() if hidden not in name})
 
     @property

@@ -16,7 +16,7 @@ from cli.prompts import PROMPTS
 from rtc_attn import CompileError, SetupError
 from rtc_attn.catalog import helper_specs
 from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
-from rtc_attn.core.targets import TARGETS, Target, find_target
+from rtc_attn.core.targets import TARGETS, Vendor, find_target
 from rtc_attn.jit import build
 from rtc_attn.jit.compilers import compiler_for
 from rtc_attn.jit.resources import resources_of
@@ -107,7 +107,7 @@ def amd_metadata(entry):
 def assert_fits(spec):
     entry = compiled(spec)
     used, log = resources_of(entry, spec.target), entry.about["log"]
-    if spec.target.is_amd:
+    if spec.target.vendor is Vendor.amd:
         kernel = amd_metadata(entry)
         assert (kernel[".name"], kernel[".wavefront_size"], log) == (spec.kernel, 64, "")
         assert [arg[".value_kind"] for arg in kernel[".args"] if "hidden" not in arg[".value_kind"]] == ["by_value"]
@@ -119,8 +119,8 @@ def assert_fits(spec):
     else:
         assert not re.search(r"warning|C75\d\d", log), log
         assert f" {used.spilled} bytes stack frame" in log
-    registers_of_a_processor = 4 * 512 * 64 if spec.target.is_amd else 65536
-    assert 0 < used.registers * spec.warps * spec.target.lanes <= registers_of_a_processor
+    registers_of_a_processor = 4 * 512 * 64 if spec.target.vendor is Vendor.amd else 65536
+    assert 0 < used.registers * spec.warps * spec.target.warp_size <= registers_of_a_processor
     assert used.static_shared_bytes + spec.shared_bytes <= spec.target.shared_bytes
     return used
 
@@ -289,7 +289,7 @@ def test_a_compile_error_carries_the_compilers_message(target):
 
 
 def test_hiprtc_cannot_take_the_process_down():
-    unknown = Target("gfx9999", 65536)
+    unknown = replace(TARGETS["gfx942"], name="gfx9999")
     with pytest.raises(CompileError, match="gfx9999"):
         needs_compiler(unknown).compile(source_of(HelperSpec(unknown, CONVERT_KERNEL)), unknown)
 
@@ -305,11 +305,11 @@ def test_a_killed_hiprtc_is_not_blamed_on_the_architecture(monkeypatch):
 def test_a_device_is_known_by_its_properties(monkeypatch):
     monkeypatch.delenv("RTC_ATTN_WARP_LEVEL", raising=False)
     mi250 = {"major": 9, "minor": 0, "gcnArchName": b"gfx90a:sramecc+:xnack-"}
-    assert target_of(mi250, is_amd=True).name == "gfx90a"
-    assert target_of({"major": 9, "minor": 0}, is_amd=False).name == "sm_90a"
-    assert target_of({"major": 12, "minor": 0}, is_amd=False).name == "sm_120"
+    assert target_of(mi250, is_hip=True).name == "gfx90a"
+    assert target_of({"major": 9, "minor": 0}, is_hip=False).name == "sm_90a"
+    assert target_of({"major": 12, "minor": 0}, is_hip=False).name == "sm_120"
     monkeypatch.setenv("RTC_ATTN_WARP_LEVEL", "1")
-    assert target_of({"major": 9, "minor": 0}, is_amd=False) == replace(TARGETS["sm_80"], name="sm_90-warp")
+    assert target_of({"major": 9, "minor": 0}, is_hip=False) == replace(TARGETS["sm_80"], name="sm_90-warp")
 
 
 def test_a_chip_has_one_target_however_it_is_spelled():

@@ -280,7 +280,7 @@ def scheduled(request, large_chip, launches):
     """A case, which must then be run with the schedule that it is named for."""
     case, crew_size, is_cut = SCHEDULES[request.param]
     yield replace(case, name=request.param)
-    if large_chip.gpu.chip.target.is_amd:  # a block has seven warps, and no part of one can meet
+    if not large_chip.gpu.chip.target.named_barriers:  # a block has seven warps, and no part of one can meet
         crew_size = 7 if crew_size == 8 or (crew_size == 4 and not is_cut) else 1
     assert (launches["paged_decode"].crew_size.value, "merge_pieces" in launches) == (crew_size, is_cut)
 

@@ -115,14 +115,14 @@ def chip(library, monkeypatch):
 
 
 def test_a_dependent_launch_keeps_all_64_bits_of_its_pointers(library):
-    driver.dependent_launcher(0x7F00000000F0, 132, 256, 200_000)(0x7F00000000A0, 0x7F0000000050)
+    driver.pdl_launcher(0x7F00000000F0, 132, 256, 200_000)(0x7F00000000A0, 0x7F0000000050)
     seen = ctypes.string_at(library.seen).decode()
     assert seen == "132,1,1 256,1,1 200000 0x7f0000000050 0x7f00000000f0 0x7f00000000a0 1"
 
 
 def test_a_launch_that_fails_raises():
     with pytest.raises(LookupError, match="1"):
-        driver.dependent_launcher(0xF0, 0, 256, 0)(0xA0, 0)
+        driver.pdl_launcher(0xF0, 0, 256, 0)(0xA0, 0)
 
 
 @pytest.mark.parametrize("itemsize", [1, 2])

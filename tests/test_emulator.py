@@ -86,7 +86,7 @@ def test_a_write_between_shared_memory_and_its_guard_page_is_reported():
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])
 @pytest.mark.parametrize("sync", [True, False])
 def test_warps_see_each_others_copies_only_after_a_block_barrier(target, sync):
-    threads = 15 * TARGETS[target].lanes
+    threads = 15 * TARGETS[target].warp_size
     body = f"""
       if (warp_in_block() == 15) return;
       for (int i = thread_index(); i < 300 * {threads}; i += {threads}) {{

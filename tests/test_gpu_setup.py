@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from rtc_attn.core.targets import Vendor
 from rtc_attn.runtime import driver
 from rtc_attn.runtime.gpu import current_gpu
 from tests.backends import make_backend
@@ -51,7 +52,7 @@ def test_a_new_thread_can_ask_about_any_stream():
 
 
 def test_the_drivers_release_is_the_one_that_cupy_reports():
-    if make_backend("cupy").gpu.chip.target.is_amd:
+    if make_backend("cupy").gpu.chip.target.vendor is Vendor.amd:
         pytest.skip("needs an NVIDIA GPU")
     import cupy
 

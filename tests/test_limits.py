@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rtc_attn
-from rtc_attn.core.targets import TARGETS, Chip
+from rtc_attn.core.targets import TARGETS, Chip, Vendor
 from rtc_attn.core.views import dense_strides
 from rtc_attn.runtime import arrays
 from tests import emulator
@@ -22,7 +22,7 @@ class IdleGpu(emulator.EmulatedGpu):
 
     def launcher(self, spec, blocks):
         assert 0 < blocks < 2**31
-        assert blocks * spec.warps * spec.target.lanes < 2**32 or not spec.target.is_amd
+        assert blocks * spec.warps * spec.target.warp_size < 2**32 or spec.target.vendor is Vendor.nvidia
         return lambda params, stream: self.work.append(spec)
 
 
@@ -215,7 +215,7 @@ def test_sizes_that_share_a_limit(idle_gpu, name):
 
 @pytest.mark.parametrize("name", BY_WARPS)
 def test_the_warps_of_a_launch(idle_gpu, name):
-    call, limit = BY_WARPS[name], 2**26 if idle_gpu.chip.target.is_amd else 2**31
+    call, limit = BY_WARPS[name], 2**26 if idle_gpu.chip.target.vendor is Vendor.amd else 2**31
     message = rf"{name.split(',')[0]} would need \d+ warps, and the limit is {limit}$"
     assert_limit(idle_gpu, lambda: call(limit - 64), lambda: call(limit), message)
 

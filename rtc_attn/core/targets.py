@@ -1,21 +1,46 @@
-"""The chips that kernels are built for."""
+"""The chips that kernels are built for, each as a row of what it can do."""
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
+from functools import partial
 
 from rtc_attn.errors import SetupError, listed
 
 KIB = 1024
 
 
+class Vendor(enum.Enum):
+    """It decides the compiler and the driver. What a chip can do is in the other fields of its `Target`."""
+
+    nvidia = enum.auto()
+    amd = enum.auto()
+
+
 @dataclass(frozen=True)
+class Mma:
+    """A warp-level matrix instruction, C[16][columns] += A[16][16] B[16][columns]."""
+
+    header: str  # in kernel_src, which describes its layout
+    columns: int
+    scratch_bytes: int  # of shared memory, which a warp needs to turn a result into rows
+
+
+@dataclass(frozen=True, kw_only=True)
 class Target:
     name: str
+    vendor: Vendor
     shared_bytes: int  # the most that one block may have
+    warp_size: int
+    mma: Mma
+    max_grid_warps: int
+    async_copy: bool  # to shared memory. Without it copies go through registers, so a second stage hides nothing
+    named_barriers: bool  # some of a block's warps can synchronise without the others
     native_e4m3: bool = False  # an instruction converts OCP e4m3 to fp16
-    dependent_launch: bool = False  # a kernel can be placed while the one before it runs
+    pdl: bool = False  # programmatic dependent launch: a kernel can start while the one before it runs
     wgmma: bool = False  # and TMA
+    spills_early: bool = False  # its compiler takes a few more registers for the same code
     prefers_fnuz: bool = False  # what "FP8" means to other software on this chip
 
     @property
@@ -23,50 +48,54 @@ class Target:
         """As the compiler knows it."""
         return self.name.removesuffix("-warp")
 
-    @property
-    def is_amd(self) -> bool:
-        return self.name.startswith("gfx")
-
-    @property
-    def lanes(self) -> int:
-        return 64 if self.is_amd else 32
-
-    @property
-    def mma_columns(self) -> int:
-        return 16 if self.is_amd else 8
-
 
 @dataclass(frozen=True)
 class Chip:
     target: Target
-    processors: int  # SMs or CUs
+    num_sms: int  # or CUs
 
     def with_margin(self, sm_margin: int) -> Chip:
         """What is left of it when so many SMs stay free for other work."""
-        return Chip(self.target, max(self.processors - sm_margin, 1))
+        return Chip(self.target, max(self.num_sms - sm_margin, 1))
 
 
-def _hopper_or_later(name: str, shared_kib: int, wgmma: bool = False) -> Target:
-    return Target(name, shared_kib * KIB, native_e4m3=True, dependent_launch=True, wgmma=wgmma)
-
+_ampere = partial(
+    Target,
+    vendor=Vendor.nvidia,
+    warp_size=32,
+    mma=Mma("target/nvidia/mma.cuh", columns=8, scratch_bytes=256),
+    max_grid_warps=2**31,
+    async_copy=True,
+    named_barriers=True,
+)
+_blackwell = partial(_ampere, native_e4m3=True, pdl=True, spills_early=True)
+_cdna = partial(
+    Target,
+    vendor=Vendor.amd,
+    warp_size=64,
+    mma=Mma("target/amd/mma.cuh", columns=16, scratch_bytes=1024),
+    max_grid_warps=2**26,  # a grid counts its threads in 32 bits
+    async_copy=False,
+    named_barriers=False,
+)
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_80", 163 * KIB),
-        Target("sm_86", 99 * KIB),
-        Target("sm_87", 163 * KIB),
-        Target("sm_89", 99 * KIB, native_e4m3=True),
-        _hopper_or_later("sm_90a", 227, wgmma=True),
-        Target("sm_90-warp", 163 * KIB),  # Hopper held to what sm_80 has: RTC_ATTN_WARP_LEVEL=1
-        _hopper_or_later("sm_100", 227),
-        _hopper_or_later("sm_103", 227),
-        _hopper_or_later("sm_110", 227),
-        _hopper_or_later("sm_120", 99),
-        _hopper_or_later("sm_121", 99),
-        Target("gfx90a", 64 * KIB, prefers_fnuz=True),
-        Target("gfx942", 64 * KIB, prefers_fnuz=True),
-        Target("gfx950", 160 * KIB),
+        _ampere(name="sm_80", shared_bytes=163 * KIB),
+        _ampere(name="sm_86", shared_bytes=99 * KIB),
+        _ampere(name="sm_87", shared_bytes=163 * KIB),
+        _ampere(name="sm_89", shared_bytes=99 * KIB, native_e4m3=True),
+        _ampere(name="sm_90a", shared_bytes=227 * KIB, native_e4m3=True, pdl=True, wgmma=True),
+        _ampere(name="sm_90-warp", shared_bytes=163 * KIB),  # Hopper held to what sm_80 has: RTC_ATTN_WARP_LEVEL=1
+        _blackwell(name="sm_100", shared_bytes=227 * KIB),
+        _blackwell(name="sm_103", shared_bytes=227 * KIB),
+        _blackwell(name="sm_110", shared_bytes=227 * KIB),
+        _blackwell(name="sm_120", shared_bytes=99 * KIB),
+        _blackwell(name="sm_121", shared_bytes=99 * KIB),
+        _cdna(name="gfx90a", shared_bytes=64 * KIB, prefers_fnuz=True),
+        _cdna(name="gfx942", shared_bytes=64 * KIB, prefers_fnuz=True),
+        _cdna(name="gfx950", shared_bytes=160 * KIB),
     )
 }
 

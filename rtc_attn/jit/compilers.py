@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from rtc_attn.core.targets import Target
+from rtc_attn.core.targets import Target, Vendor
 from rtc_attn.errors import INSTALL_HINT, CompileError, SetupError
 from rtc_attn.jit.compiler_api import call, compile_text
 from rtc_attn.jit.sources import Source
@@ -114,4 +114,4 @@ def hiprtc() -> Hiprtc:
 
 
 def compiler_for(target: Target) -> Compiler:
-    return hiprtc() if target.is_amd else nvrtc()
+    return hiprtc() if target.vendor is Vendor.amd else nvrtc()

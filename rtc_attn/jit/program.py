@@ -36,7 +36,7 @@ class Program:
         return view
 
     def warps_for(self, threads: int) -> int:
-        return ceil_div(threads, self.chip.target.lanes)
+        return ceil_div(threads, self.chip.target.warp_size)
 
     def launch_blocks(self, kernel: Spec | HelperKernel, blocks: int, params: Struct) -> None:
         self.launch(kernel, blocks * kernel.warps, params)
@@ -44,7 +44,7 @@ class Program:
     def launch(self, kernel: Spec | HelperKernel, warps: int, params: Struct) -> None:
         """Run a kernel on at least `warps` warps."""
         spec = HelperSpec(self.chip.target, kernel) if isinstance(kernel, HelperKernel) else kernel
-        limit = 2**26 if spec.target.is_amd else 2**31  # an AMD grid counts its threads in 32 bits
+        limit = spec.target.max_grid_warps
         if warps + spec.warps >= limit:
             raise ValueError(f"the call is too large: {spec.kernel} would need {warps} warps, and the limit is {limit}")
         if warps:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from rtc_attn.core.targets import Target
+from rtc_attn.core.targets import Target, Vendor
 from rtc_attn.jit.cache import Entry
 
 _PTXAS_REPORT = (r"Used (\d+) registers", r"(\d+) bytes stack frame", r"(\d+) bytes smem")
@@ -19,7 +19,7 @@ class Resources(NamedTuple):
 
 
 def resources_of(entry: Entry, target: Target) -> Resources:
-    if target.is_amd:
+    if target.vendor is Vendor.amd:
         return Resources(*(_packed_integer(entry.code, key) for key in _AMD_METADATA))
     matches = (re.search(pattern, entry.about["log"]) for pattern in _PTXAS_REPORT)
     return Resources(*(int(match[1]) if match else 0 for match in matches))  # ptxas leaves out a zero

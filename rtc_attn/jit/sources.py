@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from rtc_attn.core.targets import Vendor
 from rtc_attn.jit.spec import Spec
 from rtc_attn.jit.structs import declare, declare_constants, declared_in, with_dependencies
 
@@ -59,10 +60,10 @@ def _read(name: str) -> str:
 
 def source_of(spec: Spec) -> Source:
     target, own = spec.target, spec.headers()
-    features = declare_constants({"kNativeE4m3": target.native_e4m3, "kDependentLaunch": target.dependent_launch})
+    features = declare_constants({"kNativeE4m3": target.native_e4m3, "kDependentLaunch": target.pdl})
     generated: dict[str, Callable[[], str]] = {
         "generated/params.cuh": _params_header,
-        "generated/target.cuh": lambda: _header(f"#define RTC_AMD {target.is_amd:d}", features),
+        "generated/target.cuh": lambda: _header(f"#define RTC_AMD {int(target.vendor is Vendor.amd)}", features),
         "generated/wgmma.cuh": _wgmma_header,
         "generated/spec.cuh": lambda: _header(declare_constants({**spec.constants()})),
     }

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rtc_attn.core.dtypes import FP8, Dtype, find_dtype
+from rtc_attn.core.targets import Vendor
 from rtc_attn.core.views import Address, View, dense_strides
 from rtc_attn.runtime import dlpack
 from rtc_attn.runtime.gpu import Gpu, gpu, import_cupy, torch_gpu
@@ -280,7 +281,7 @@ def borrow(name: str, producer: Any, consumer: Library | None) -> dlpack.Borrowe
     assert place
     previous = place.select()  # a producer orders its work on the current device, and PyTorch refuses any other
     try:
-        stream = dlpack.consumer_stream(library.stream(device), place.chip.target.is_amd)
+        stream = dlpack.consumer_stream(library.stream(device), place.chip.target.vendor is Vendor.amd)
         return dlpack.Borrowed(name, producer, device, stream)
     finally:
         place.restore(previous)

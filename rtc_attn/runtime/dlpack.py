@@ -60,12 +60,12 @@ _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p
 )
 
 
-def consumer_stream(stream: int, is_amd: bool) -> int:
+def consumer_stream(stream: int, is_hip: bool) -> int:
     """How `__dlpack__` spells a stream: CUDA's default stream is 1, and ROCm's is 0.
 
     The GPU decides, and not the array's device type, which Paddle's ROCm build reports as CUDA.
     """
-    return stream if stream or is_amd else 1
+    return stream if stream or is_hip else 1
 
 
 class Borrowed:

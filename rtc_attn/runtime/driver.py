@@ -19,7 +19,7 @@ from rtc_attn.jit.structs import MAP_BYTES, TensorMap
 Launcher = Callable[[int, int], None]
 
 # A CUlaunchAttribute: CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 1.
-_DEPENDENT = ctypes.create_string_buffer(struct.pack("i4xi60x", 6, 1))
+_PDL = ctypes.create_string_buffer(struct.pack("i4xi60x", 6, 1))
 _LAUNCH_CONFIG = struct.Struct("7IPPI0P")  # CUlaunchConfig
 _POINTER = struct.Struct("P")
 
@@ -64,13 +64,13 @@ def hip_runtime_of(module: Any) -> str:
     return os.path.realpath(os.fsdecode(found[0] or b""))
 
 
-def dependent_launcher(function: int, blocks: int, threads: int, shared_bytes: int) -> Launcher:
+def pdl_launcher(function: int, blocks: int, threads: int, shared_bytes: int) -> Launcher:
     # Every warm call comes here, so it spells out `call`. With no argtypes to apply, a launch takes a third less.
     launch_kernel, handle, as_array = _function("cuLaunchKernelEx"), c_void_p(function), _POINTER.pack
 
     @functools.lru_cache(8)
     def config_for(stream: int) -> bytes:
-        return _LAUNCH_CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(_DEPENDENT), 1)
+        return _LAUNCH_CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(_PDL), 1)
 
     def launch(params: int, stream: int) -> None:
         status = launch_kernel(config_for(stream), handle, as_array(params), None)
@@ -104,12 +104,12 @@ def encode_map(layout: TensorMap, pointer: int) -> bytes:
     return ctypes.string_at(aligned, MAP_BYTES)
 
 
-def capture_id(stream: int, is_amd: bool) -> int | None:
+def capture_id(stream: int, is_hip: bool) -> int | None:
     """A number unique to the graph that the stream is capturing, if it is capturing one."""
     if stream == 0:
         return None
     status, number = c_int(), c_uint64()
-    if is_amd:
+    if is_hip:
         call("hipStreamGetCaptureInfo", c_void_p(stream), byref(status), byref(number))
     else:
         call("cuStreamGetCaptureInfo_v2", c_void_p(stream), byref(status), byref(number), None, None, None)

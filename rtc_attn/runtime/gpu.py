@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rtc_attn.core.env import is_switched_on
-from rtc_attn.core.targets import Chip, Target, find_target
+from rtc_attn.core.targets import Chip, Target, Vendor, find_target
 from rtc_attn.errors import INSTALL_HINT, SetupError
 from rtc_attn.jit import build
 from rtc_attn.jit.compilers import nvrtc
@@ -118,8 +118,8 @@ def _allows_pdl() -> bool:
     return not is_switched_on("RTC_ATTN_NO_PDL") and (driver.cuda_release() or (0, 0)) >= _OLDEST_PDL_DRIVER
 
 
-def target_of(properties: dict[str, Any], is_amd: bool) -> Target:
-    if is_amd:  # the compute capability would not do: gfx90a reports 9.0, like an H100
+def target_of(properties: dict[str, Any], is_hip: bool) -> Target:
+    if is_hip:  # the compute capability would not do: gfx90a reports 9.0, like an H100
         return find_target(_text(properties["gcnArchName"]))
     name = f"sm_{properties['major']}{properties['minor']}"
     return find_target("sm_90-warp" if name == "sm_90" and is_switched_on("RTC_ATTN_WARP_LEVEL") else name)
@@ -139,13 +139,13 @@ class CupyGpu:
         self.name = _text(properties["name"])
         self.memory_bytes: int = properties["totalGlobalMem"]
         self.chip = Chip(target_of(properties, self._runtime.is_hip), properties["multiProcessorCount"])
-        self._is_amd = self.chip.target.is_amd
-        if not self._is_amd:
+        self._is_hip = self.chip.target.vendor is Vendor.amd
+        if not self._is_hip:
             _check_driver(f"{nvrtc().version} ({nvrtc().path})", nvrtc().release[0])
-        self.uses_pdl = self.chip.target.dependent_launch and _allows_pdl()
+        self.uses_pdl = self.chip.target.pdl and _allows_pdl()
         # Warm calls ask, and CuPy's binding is the quickest. Its ROCm build has none.
         self.is_capturing: Callable[[int], bool] = (
-            (lambda stream: self.capture_id(stream) is not None) if self._is_amd else self._runtime.streamIsCapturing
+            (lambda stream: self.capture_id(stream) is not None) if self._is_hip else self._runtime.streamIsCapturing
         )
         self._kernels: dict[Spec, Any] = {}
         self._loading = threading.Lock()
@@ -173,15 +173,15 @@ class CupyGpu:
     def launcher(self, spec: Spec, blocks: int) -> Launcher:
         self.load([spec])
         function = self._kernels[spec].kernel.ptr  # undocumented, but CuPy has no other way to the driver's handle
-        make = driver.dependent_launcher if self.uses_pdl and spec.target.dependent_launch else driver.plain_launcher
-        return make(function, blocks, spec.warps * spec.target.lanes, spec.shared_bytes)
+        make = driver.pdl_launcher if self.uses_pdl and spec.target.pdl else driver.plain_launcher
+        return make(function, blocks, spec.warps * spec.target.warp_size, spec.shared_bytes)
 
     def _load(self, spec: Spec, path: Path) -> Any:
         try:
             kernel = self._cupy.RawModule(path=str(path)).get_function(spec.kernel)
         except self._cupy.cuda.driver.CUDADriverError:  # the file may have gone since it was checked
             kernel = self._cupy.RawModule(path=str(build.obtain(spec).path)).get_function(spec.kernel)
-        if (spec.shared_bytes or spec.leaves_room) and not spec.target.is_amd:  # on ROCm these calls fail, unneeded
+        if (spec.shared_bytes or spec.leaves_room) and not self._is_hip:  # on ROCm these calls fail, unneeded
             kernel.max_dynamic_shared_size_bytes = spec.shared_bytes
             kernel.preferred_shared_memory_carveout = 100  # or the next kernel's blocks find no room beside ours
         return kernel
@@ -191,10 +191,10 @@ class CupyGpu:
 
     def capture_id(self, stream: int) -> int | None:
         try:
-            return driver.capture_id(stream, self._is_amd)
+            return driver.capture_id(stream, self._is_hip)
         except self._cupy.cuda.driver.CUDADriverError:  # a new thread has no context until it selects a device
             with selected(self):
-                return driver.capture_id(stream, self._is_amd)
+                return driver.capture_id(stream, self._is_hip)
 
     def download(self, pointer: int, size: int, stream: int) -> NDArray[np.uint8]:
         data = np.empty(size, np.uint8)
@@ -203,10 +203,10 @@ class CupyGpu:
         return data
 
     def signal_when_graph_is_destroyed(self, stream: int) -> Signal:
-        return GraphSignal(stream, self._is_amd)
+        return GraphSignal(stream, self._is_hip)
 
     def signal_when_stream_passes(self, stream: int) -> Signal:
-        return StreamSignal(stream, self._is_amd)
+        return StreamSignal(stream, self._is_hip)
 
     def make_wait(self, stream: int, other: int) -> None:
         event = self._cupy.cuda.Event(disable_timing=True)

@@ -30,7 +30,7 @@ class Signal(Protocol):
 class StreamSignal:
     """A word of pinned memory that the stream writes."""
 
-    def __init__(self, stream: int, is_amd: bool) -> None:
+    def __init__(self, stream: int, is_hip: bool) -> None:
         try:
             self._word = _free_words.pop()
         except IndexError:
@@ -40,7 +40,7 @@ class StreamSignal:
             self._word, *others = (c_uint32.from_address(start + at) for at in range(0, _PINNED_BYTES, 4))
             _free_words.extend(others)
         self._word.value = 0
-        write = "hipStreamWriteValue32" if is_amd else "cuStreamWriteValue32_v2"
+        write = "hipStreamWriteValue32" if is_hip else "cuStreamWriteValue32_v2"
         driver.call(write, c_void_p(stream), byref(self._word), 1, 0)
 
     def is_set(self) -> bool:
@@ -57,10 +57,10 @@ class GraphSignal:
     GIL, whose holder may be waiting for the driver.
     """
 
-    def __init__(self, stream: int, is_amd: bool) -> None:
+    def __init__(self, stream: int, is_hip: bool) -> None:
         self._semaphore = c_void_p(_libc.malloc(_SEMAPHORE_BYTES))  # not Python's, which ends before the driver does
         _libc.sem_init(self._semaphore, 0, 0)
-        api, graph, user_object = "hip" if is_amd else "cu", c_void_p(), c_void_p()
+        api, graph, user_object = "hip" if is_hip else "cu", c_void_p(), c_void_p()
         status, capture_id = c_int(), c_uint64()
         outputs = byref(status), byref(capture_id), byref(graph), None, None
         driver.call(f"{api}StreamGetCaptureInfo_v2", c_void_p(stream), *outputs)

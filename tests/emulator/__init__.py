@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rtc_attn.core.targets import TARGETS, Chip
+from rtc_attn.core.targets import TARGETS, Chip, Vendor
 from rtc_attn.jit.sources import source_of
 from rtc_attn.runtime import arrays
 from tests.emulator import sanitizer, tensor_map
@@ -110,9 +110,11 @@ def load(source, target):
     entry, params_bytes = library.entry, ctypes.c_int.in_dll(library, "params_bytes").value
 
     def run(params, blocks, warps, shared_bytes):
-        shared = guarded_bytes(shared_bytes, 128 if target.is_amd else 1024)
+        shared = guarded_bytes(shared_bytes, 128 if target.vendor is Vendor.amd else 1024)
         with _LAUNCHING:
-            fault = launch(entry, params, params_bytes, blocks, warps, target.lanes, shared.ctypes.data, shared_bytes)
+            fault = launch(
+                entry, params, params_bytes, blocks, warps, target.warp_size, shared.ctypes.data, shared_bytes
+            )
         if fault:
             raise KernelFault(f"{source.name}: {fault.decode()}")
 

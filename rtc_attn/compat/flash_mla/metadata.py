@@ -14,6 +14,7 @@ from rtc_attn.core.arguments import Arguments, check_integer
 from rtc_attn.core.dtypes import INDICES, Dtype
 from rtc_attn.core.limits import MAX_LENGTH, ceil_div, check_limit
 from rtc_attn.core.numerics import Array
+from rtc_attn.core.targets import Vendor
 from rtc_attn.core.views import A, View
 from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
@@ -21,7 +22,7 @@ from rtc_attn.jit.structs import I32, Pointer, Struct, Tensor, tensor
 from rtc_attn.runtime.operation import Operation
 
 COLUMNS = 8
-CPU_PROCESSORS = 132  # an H100's
+CPU_NUM_SMS = 132  # an H100's
 # FlashMLA's metadata counts in tiles of this many keys, and charges this many more for each piece of a sequence.
 METADATA_TILE_KEYS = 64
 METADATA_PIECE_COST = 5
@@ -163,8 +164,11 @@ def _check(
     elif is_dense_fp8:
         blocks, resident = ceil_div(rows, 64), 2 if rows <= 16 else 1
     else:  # the fork, which is for AMD's architecture, has smaller tiles for few heads
-        blocks, resident = ceil_div(rows, 16 if args.chip and args.chip.target.is_amd and heads < 64 else 64), 1
-    parts = max(resident * (args.chip.processors if args.chip else CPU_PROCESSORS) // kv_heads // blocks, 1)
+        blocks, resident = (
+            ceil_div(rows, 16 if args.chip and args.chip.target.vendor is Vendor.amd and heads < 64 else 64),
+            1,
+        )
+    parts = max(resident * (args.chip.num_sms if args.chip else CPU_NUM_SMS) // kv_heads // blocks, 1)
     return MlaMetadata(
         sequences=count,
         seq_lens=batch if topk is None else None,

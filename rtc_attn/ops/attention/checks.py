@@ -226,7 +226,7 @@ def check_common(
             longest_q,
             longest_k,
             num_splits=0 if num_splits is None else check_integer("num_splits", num_splits, 0),
-            idle_processors=check_integer("sm_margin", sm_margin, 0),
+            sm_margin=check_integer("sm_margin", sm_margin, 0),
         ),
         plan=args.optional("plan", [Dtype.int32]),
     )

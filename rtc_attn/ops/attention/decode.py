@@ -76,7 +76,7 @@ def launch_decode(program: Program, problem: Attention[View]) -> None:
     heads, (kv_heads, v_dim) = q.shape[2], v.shape[2:]
     spec = decode_spec(program.chip.target, decode_shape(problem), batch.q_len, has_extras(problem))
 
-    chip = program.chip.with_margin(problem.hints.idle_processors)
+    chip = program.chip.with_margin(problem.hints.sm_margin)
     columns = kv_heads * spec.row_tiles(batch.q_len)
     schedule, crew_size = choose_schedule(chip, spec, problem, batch, columns)
     decode = DecodeParams(
@@ -113,8 +113,8 @@ class Division(NamedTuple):
 
 def _crew_sizes(chip: Chip, spec: DecodeSpec, pieces: int) -> list[int]:
     """Those that leave the chip a crew for each piece, largest first. On AMD only a whole block can meet."""
-    parts_of_block = [n for n in (4, 2) if n < spec.warps and spec.warps % n == 0 and not chip.target.is_amd]
-    return [n for n in (spec.warps, *parts_of_block, 1) if pieces * n <= chip.processors * spec.warps]
+    parts_of_block = [n for n in (4, 2) if n < spec.warps and spec.warps % n == 0 and chip.target.named_barriers]
+    return [n for n in (spec.warps, *parts_of_block, 1) if pieces * n <= chip.num_sms * spec.warps]
 
 
 def _uncut_crew_size(chip: Chip, spec: DecodeSpec, columns: int, batch: BatchParams) -> int | None:
@@ -123,9 +123,9 @@ def _uncut_crew_size(chip: Chip, spec: DecodeSpec, columns: int, batch: BatchPar
     if not (sizes := _crew_sizes(chip, spec, pieces)):
         return None
     task_bytes = longest_task(batch) * (shape.head_dim + shape.v_dim) * shape.kv_dtype.itemsize
-    limit = UNCUT_BYTES // (2 if pieces < int(chip.processors * FEW_BLOCKS) else 1)
+    limit = UNCUT_BYTES // (2 if pieces < int(chip.num_sms * FEW_BLOCKS) else 1)
     size, processor_tasks = sizes[0], spec.warps // sizes[0]
-    if size == 1 and ceil_div(pieces, chip.processors) == 2:  # where half a block cannot meet, whole ones take turns
+    if size == 1 and ceil_div(pieces, chip.num_sms) == 2:  # where half a block cannot meet, whole ones take turns
         size, processor_tasks = spec.warps, 2
     return size if processor_tasks * task_bytes <= limit else None
 
@@ -133,12 +133,12 @@ def _uncut_crew_size(chip: Chip, spec: DecodeSpec, columns: int, batch: BatchPar
 def _balanced_crew_size(chip: Chip, spec: DecodeSpec, columns: int, tasks: int) -> int:
     """Joining saves partial results, and pays for few tasks or many rows. But short rows of a cache stream slower
     unless one block reads those of neighbouring heads."""
-    if tasks * columns > chip.processors * spec.query_rows / ROWS_A_JOINED_PIECE:
+    if tasks * columns > chip.num_sms * spec.query_rows / ROWS_A_JOINED_PIECE:
         return 1
     has_short_rows = spec.shape.head_dim * spec.shape.kv_dtype.itemsize <= SHORT_ROW_BYTES and columns > 1
 
     def suits(size: int) -> bool:
-        crews = chip.processors * spec.warps // size
+        crews = chip.num_sms * spec.warps // size
         return crews % columns <= crews * TOLERATED_IDLE and not (has_short_rows and size == spec.warps)
 
     return next(filter(suits, _crew_sizes(chip, spec, tasks * columns)), 1)
@@ -146,7 +146,7 @@ def _balanced_crew_size(chip: Chip, spec: DecodeSpec, columns: int, tasks: int) 
 
 def decode_partitioning(chip: Chip, spec: DecodeSpec, columns: int, tasks: int) -> Shares:
     """As many as fill the chip once, with one block a processor."""
-    room = max(1, chip.processors * spec.warps // columns)
+    room = max(1, chip.num_sms * spec.warps // columns)
     size = _balanced_crew_size(chip, spec, columns, tasks)
     if size == 1:
         return Shares(even_parts(room, tasks, cuts_evenly=False), room, spec.tiles.keys, TASK_COST)

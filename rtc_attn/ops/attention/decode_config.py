@@ -134,7 +134,7 @@ class DecodeTiles:
 def query_row_choices(target: Target, head_dim: int, v_dim: int) -> tuple[int, ...]:
     """How many query rows a warp may hold. Sixteen wide ones do not fit the registers of 32 lanes."""
     wide = head_dim + 2 * v_dim > 512
-    return (target.mma_columns,) if wide or target.mma_columns == 16 else (8, 16)
+    return (target.mma.columns,) if wide or target.mma.columns == 16 else (8, 16)
 
 
 def decode_tiles(target: Target, kv_dtype: Dtype, head_dim: int, v_dim: int, query_rows: int) -> DecodeTiles:
@@ -144,8 +144,8 @@ def decode_tiles(target: Target, kv_dtype: Dtype, head_dim: int, v_dim: int, que
     stage = keys * (key_bytes + 8)  # with two per-token scales
     result = round_up(query_rows * (round_up(v_dim, 32 // kv_dtype.itemsize) + 6) * 4, 128)
 
-    # A third stage is no faster on an H100. AMD copies through registers, so only more warps hide latency there.
-    stages = 1 if target.is_amd else 2
+    # A third stage is no faster on an H100. Without asynchronous copies, only more warps hide latency.
+    stages = 2 if target.async_copy else 1
     per_warp = max(stages * stage, result)
     warps = min(MAX_WARPS, target.shared_bytes // per_warp)
     return DecodeTiles(keys, stages, warps, warps * per_warp)

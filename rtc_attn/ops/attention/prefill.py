@@ -154,7 +154,7 @@ def _is_large(program: Program, problem: Attention[View], rows: int) -> bool:
     """Whether tiles of so many rows lose little in the last round of items, at a sequence's end and on its diagonal."""
     batch, heads, q_len = problem.batch, problem.out.shape[2], _typical_q_len(problem.batch)
     tile_tokens = rows // _packed_heads(problem, heads // problem.k.values.shape[2], rows, q_len)
-    rounds = batch.sequences * q_len * heads / rows / program.chip.processors
+    rounds = batch.sequences * q_len * heads / rows / program.chip.num_sms
     keys = min(_most_keys(problem) if _knows_keys(problem) else q_len, sum(batch.window) + 1, batch.chunk or MAX_LENGTH)
     return rounds >= 4 and q_len >= 8 * tile_tokens and keys >= max(16 * tile_tokens, 1024)
 
@@ -180,7 +180,7 @@ def _plan(
     fewest_tiles = ceil_div(batch.q_rows, tile_tokens) if is_packed else batch.sequences * ceil_div(q_len, tile_tokens)
     most_tiles = fewest_tiles + (batch.sequences + 1) * is_packed
 
-    resident = program.chip.with_margin(problem.hints.idle_processors).processors * (1 if spec.is_hopper else 2)
+    resident = program.chip.with_margin(problem.hints.sm_margin).num_sms * (1 if spec.is_hopper else 2)
     splits = _splits(problem, fewest_tiles * heads // packed_heads, resident, spec.tiles.keys, q_len)
     columns = heads // packed_heads * splits
     items = most_tiles * columns
@@ -213,7 +213,7 @@ def _plan(
         key_alignment=max(key_alignment, 1),
     )
     if has_plan:
-        checkers = min(batch.sequences, program.chip.processors) if problem.block_table else 0
+        checkers = min(batch.sequences, program.chip.num_sms) if problem.block_table else 0
         table = cache_params(problem).table
         plan = PlanPrefillParams(batch_params(batch), tiling, table, short_tokens, checkers)
         program.launch_blocks(PLAN_PREFILL_KERNEL, 1 + checkers, plan)

@@ -175,8 +175,8 @@ def warp_tiles(
     slices = 1 if v_dim <= 256 else 2
     shapes = [(4, 2)] * (v_dim <= 128 and rules is Rules.plain) + [(4, 1), (2, 1)]
     for (warps, groups), keys in ((shape, keys) for shape in shapes for keys in (64, 32, 16)):
-        if masked and (groups, keys) == (2, 64) and target.arch.startswith("sm_1"):
-            continue  # it would spill on Blackwell
+        if masked and (groups, keys) == (2, 64) and target.spills_early:
+            continue
         rows = warps // slices * groups * 16
         size = (
             rows * (k_row + v_row * value_query)

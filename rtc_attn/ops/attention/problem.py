@@ -58,7 +58,7 @@ class Hints:
     longest_k: int = 0
     num_splits: int = 0  # 0 lets the launcher choose
     pack_gqa: bool | None = None  # whether query heads that share a KV head share a tile
-    idle_processors: int = 0  # left free for other work
+    sm_margin: int = 0  # left free for other work
 
 
 @dataclass(frozen=True, kw_only=True)

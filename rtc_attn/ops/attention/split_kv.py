@@ -19,7 +19,7 @@ MAX_FIXED_SPLITS = 32  # bounds the scratch of batch_invariant and num_splits
 TOLERATED_IDLE = 1 / 8  # of the chip
 IDLE_FOR_EVEN_CUTS = 1 / 20
 INVARIANT_CHANNEL_LANES = 8
-MERGE_WARPS_PER_PROCESSOR = 8  # a row's channels are sliced until there are this many
+MERGE_WARPS_PER_SM = 8  # a row's channels are sliced until there are this many
 RESIDENT_MERGE_WARPS = 24  # a processor; with more rows than that, a warp takes several
 
 KERNEL_CONSTANTS = {"kShortestFixedPiece": SHORTEST_FIXED_PIECE}
@@ -86,7 +86,7 @@ def longest_task(batch: BatchParams) -> int:
 
 
 def even_parts(most: int, tasks: int, *, cuts_evenly: bool) -> int:
-    """A piece costs more than a few idle processors do. So a slightly lower count is better if it leaves tasks of equal
+    """A piece costs more than a few idle num_sms do. So a slightly lower count is better if it leaves tasks of equal
     length whole, or with `cuts_evenly` gives each part a piece of only one."""
     counts = range(most, most - int(most * IDLE_FOR_EVEN_CUTS) - 1, -1)
     return next((n for n in counts if tasks % n == 0 or (cuts_evenly and n % tasks == 0)), most)
@@ -135,13 +135,13 @@ def launch_merge(
     if partials.spans is None:
         program.alternatives.append(HelperSpec(program.chip.target, MERGE_PIECES_KERNEL))
         return
-    candidates, quads, processors = min(batch.tasks, parts), partials.width // 4, program.chip.processors
+    candidates, quads, num_sms = min(batch.tasks, parts), partials.width // 4, program.chip.num_sms
     lanes = INVARIANT_CHANNEL_LANES  # the slice fixes the order of the sum
     if not batch_invariant:
-        wanted = candidates * partials.rows * quads / (processors * MERGE_WARPS_PER_PROCESSOR)
-        lanes = min(2 ** max(2, math.ceil(math.log2(min(wanted, quads)))), program.chip.target.lanes)
+        wanted = candidates * partials.rows * quads / (num_sms * MERGE_WARPS_PER_SM)
+        lanes = min(2 ** max(2, math.ceil(math.log2(min(wanted, quads)))), program.chip.target.warp_size)
     slices = ceil_div(quads, lanes)
-    rows_a_warp = ceil_div(candidates * partials.rows * slices, processors * RESIDENT_MERGE_WARPS)
+    rows_a_warp = ceil_div(candidates * partials.rows * slices, num_sms * RESIDENT_MERGE_WARPS)
     row_step = ceil_div(partials.rows, rows_a_warp)
     merge = MergePiecesParams(
         candidates=candidates,

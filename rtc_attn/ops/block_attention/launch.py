@@ -115,7 +115,7 @@ def _launch_input(program: Program, problem: BlockAttention[View], scratch: _Scr
     elif problem.finds_scales and problem.has_prompts:
         finds, tops = FoundScales.per_prompt, program.scratch(Dtype.fp32, count, 2 * kv_heads)
         fill(program, tops, 0.0)
-    is_one_wave = threads <= program.chip.processors * RESIDENT_THREADS
+    is_one_wave = threads <= program.chip.num_sms * RESIDENT_THREADS
     params = BlockInputParams(
         token_threads=token_threads,
         prefix_threads=prefix_threads,

@@ -211,20 +211,20 @@ def _warp_tiles(spec: MlaSpec) -> MlaTiles:
     if spec.rows not in row_choices(spec.target, spec.shape):  # a small form has its processor to itself
         return _fitted(spec, 1, 32, most_stages=3)
     choices = [(2, 32), (2, 16), (1, 32), (1, 16)] if spec.rows == 16 else [(1, 32)]
-    fewest_stages = 1 if spec.target.is_amd else 2
+    fewest_stages = 2 if spec.target.async_copy else 1
     fitted = (_fitted(spec, *choice) for choice in ([(2, 64), (1, 64)] if spec.keeps_bytes else choices))
     return next(tiles for tiles in fitted if tiles.constants["kStages"] >= fewest_stages)
 
 
 def _fitted(spec: MlaSpec, resident: int, keys: int, most_stages: int = 4) -> MlaTiles:
-    """With as many stages as there is room and use for. AMD copies through registers, so a second hides nothing."""
+    """With as many stages as there is room and use for."""
     target, latent_dim, warps = spec.target, spec.shape.latent_dim, spec.rows // 4
     row_bytes = latent_dim + SLAB_BYTES if spec.keeps_bytes else spec.shape.slabs * SLAB_BYTES
     slices = 16 * 2 * latent_dim + 512 if spec.keeps_bytes else warps * keys * 16 * 4
     stage, rest = keys * row_bytes + _notes_bytes(spec, keys), slices + PIECES_BYTES + 128
     room = (target.shared_bytes + RESERVED_BYTES) // resident - RESERVED_BYTES - rest
-    stages = min(room // stage, 1 if target.is_amd else most_stages)
-    constants = {"kStages": stages, "kBandRows": spec.rows, "kRowLanes": target.lanes // 4}
+    stages = min(room // stage, most_stages if target.async_copy else 1)
+    constants = {"kStages": stages, "kBandRows": spec.rows, "kRowLanes": target.warp_size // 4}
     return MlaTiles(keys, warps, stages * stage + rest, resident, constants)
 
 

@@ -33,7 +33,7 @@ INVARIANT_PARTIAL_ROWS = 512  # of a sequence; each takes 2 KB of scratch
 
 def mla_partitioning(chip: Chip, spec: MlaSpec, columns: int, tasks: int, rows: int) -> Shares:
     """As many as fill the chip, in as few waves as leave little of it idle. A task has `rows` (token, head) pairs."""
-    places = [waves * chip.processors * spec.tiles.resident for waves in range(1, MAX_WAVES + 1)]
+    places = [waves * chip.num_sms * spec.tiles.resident for waves in range(1, MAX_WAVES + 1)]
     room = max(min(places, key=lambda n: max(n % columns / n, TOLERATED_IDLE)) // columns, 1)
     return Shares(
         even_parts(room, tasks, cuts_evenly=True), room, CUT_KEYS, TASK_COST, cut_cost=min(rows, MAX_CUT_COST)
@@ -71,7 +71,7 @@ def schedule_of(chip: Chip, spec: MlaSpec, problem: Mla[View], batch: BatchParam
         has_many_tasks = spec.sparse or batch.packing is not Packing.batched
         splits = 1 if has_many_tasks else INVARIANT_PARTIAL_ROWS // rows
     elif problem.hints.num_splits:
-        splits = min(problem.hints.num_splits, 2 * MAX_WAVES * chip.processors // (batch.tasks * columns))
+        splits = min(problem.hints.num_splits, 2 * MAX_WAVES * chip.num_sms // (batch.tasks * columns))
     elif batch.tasks <= shares.parts and longest_task(batch) <= uncut_keys:
         splits = 1
     else:

@@ -136,7 +136,7 @@ def _scratch_like(program: Program, weight: Factor[View], tokens: int) -> Factor
 
 def _launch_norm(program: Program, problem: MlaProlog[View], down: View, slots: View | None, cq: Factor[View]) -> None:
     (splits, tokens, _), write = down.shape, problem.write
-    block_tokens = min(ceil_div(tokens, program.chip.processors), MAX_BLOCK_TOKENS)
+    block_tokens = min(ceil_div(tokens, program.chip.num_sms), MAX_BLOCK_TOKENS)
     pages, block_size = write.latent.values.shape[:2]
     norm = PrologNormParams(
         down=down.address,

@@ -63,7 +63,7 @@ def launch_down(program: Program, x: Factor[View], weights: tuple[Factor[View], 
     column_tiles = first_tiles + second_tiles
     spec = _spec(program.chip, shape, tokens, column_tiles, can_split=True)
     tiles = max(ceil_div(tokens, spec.tokens) * column_tiles, 1)
-    splits = max(min(program.chip.processors // tiles, ceil_div(depth, shape.step_depth), MAX_SPLITS), 1)
+    splits = max(min(program.chip.num_sms // tiles, ceil_div(depth, shape.step_depth), MAX_SPLITS), 1)
     out = program.scratch(Dtype.fp32, splits, tokens, sum(widths))
     _launch(program, spec, x, weights, (first_tiles, column_tiles, splits), [tensor(out), Tensor(), Tensor(), Tensor()])
     return out
@@ -85,7 +85,7 @@ def launch_up(program: Program, problem: UpProjection[View]) -> None:
 
 def _spec(chip: Chip, shape: ProjectionShape, tokens: int, column_tiles: int, can_split: bool) -> ProjectionSpec:
     def cost(spec: ProjectionSpec) -> float:
-        waves = ceil_div(tokens, spec.tokens) * column_tiles / chip.processors
+        waves = ceil_div(tokens, spec.tokens) * column_tiles / chip.num_sms
         if can_split and 0 < waves < 1:
             return (spec.tokens + TILE_COST) / int(1 / waves)
         return (spec.tokens + TILE_COST) * math.ceil(waves)
@@ -128,7 +128,7 @@ def _launch(
     (tokens, depth), (first_weight_tiles, column_tiles, splits) = x.values.shape, counts
     token_tiles = ceil_div(tokens, spec.tokens)
     items = token_tiles * column_tiles * splits
-    blocks = min(items, program.chip.processors) if spec.is_hopper else items
+    blocks = min(items, program.chip.num_sms) if spec.is_hopper else items
     sizes = (tokens, depth, token_tiles, column_tiles, first_weight_tiles, splits, items, blocks)
     common = ProjectionParams(*sizes, _operand(program, x), tuple(_operand(program, one) for one in weights), *rest)
     maps = tuple(_map(weight.values, 64) for weight in weights)

@@ -38,7 +38,8 @@ class ProjectionShape:
 
     def specs(self, target: Target) -> list[ProjectionSpec]:
         """By rising tile."""
-        tiles = [32 if self.has_exponents or (target.is_amd and self.columns > 192) else 64]
+        is_tight = target.warp_size == 64 and self.columns > 192  # the warps' scratch then leaves too little of 64 KB
+        tiles = [32 if self.has_exponents or is_tight else 64]
         if _suits_hopper(target, self):
             tiles += [128, 256] if self.columns <= 192 else [128]
         return [ProjectionSpec(target, self, tokens) for tokens in (FEW_TOKENS, *tiles)]
@@ -102,8 +103,8 @@ class ProjectionSpec(Spec):
 
     @property
     def _teams(self) -> int:
-        """With few tokens, one block a processor needs more warps than it has columns for."""
-        return 2 if self.tokens == FEW_TOKENS and not self.target.is_amd else 1
+        """With few tokens, an SM's one block needs more 32-lane warps than it has columns for."""
+        return 2 if self.tokens == FEW_TOKENS and self.target.warp_size == 32 else 1
 
     @property
     def _stage_bytes(self) -> int:
@@ -115,18 +116,18 @@ class ProjectionSpec(Spec):
     def _other_bytes(self) -> int:
         if self.is_hopper:
             return self.warps * 256
-        scratch, second_team = 1024 if self.target.is_amd else 256, 2048 if self._teams == 2 else 64
+        scratch, second_team = self.target.mma.scratch_bytes, 2048 if self._teams == 2 else 64
         nope = max(self.tokens * self.shape.nope_dim * 2, 2048)
         return round_up(self.shape.columns // 32 * (scratch + second_team) + nope, 128)
 
     @property
     def stages(self) -> int:
-        """AMD copies through registers, so a second hides nothing. With few tokens the up projection fills its ring
-        while the norms run, and holds them up; for 8-bit weights a fourth stage costs more than it gains."""
+        """With few tokens the up projection fills its pipeline while the norms run, and holds them up. For 8-bit
+        weights a fourth stage then costs more than it gains."""
         room = self.target.shared_bytes - self._other_bytes - ROOM_FOR_NORMS * (self.tokens <= 64)
         is_short = self.tokens == FEW_TOKENS and self.shape.dtype.itemsize == 1
         most = 6 if self.is_hopper else 3 if is_short else 4
-        return 1 if self.target.is_amd else min(room // self._stage_bytes, most)
+        return min(room // self._stage_bytes, most) if self.target.async_copy else 1
 
     @property
     def shared_bytes(self) -> int:
