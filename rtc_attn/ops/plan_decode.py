@@ -11,6 +11,7 @@ import numpy as np
 
 from rtc_attn.core.arguments import Arguments, check_dtype, check_flag, check_integer, check_shape
 from rtc_attn.core.dtypes import FLOAT16S, INDICES, QUANTIZED, Dtype
+from rtc_attn.core.formats import PACKED_V_DIM, find_format
 from rtc_attn.core.limits import ceil_div, check_head_dim
 from rtc_attn.core.numerics import Array
 from rtc_attn.core.targets import TARGETS, Chip
@@ -25,7 +26,7 @@ from rtc_attn.ops.attention.params import BatchParams, batch_params
 from rtc_attn.ops.attention.plan import DecodePlan
 from rtc_attn.ops.attention.problem import Batch
 from rtc_attn.ops.attention.split_kv import Schedule, Shares, equal_cost_schedule
-from rtc_attn.ops.mla.config import MAX_ROPE_DIM, MlaShape, mla_spec, packed_shapes
+from rtc_attn.ops.mla.config import MAX_ROPE_DIM, MlaShape, mla_spec, packed_shape
 from rtc_attn.ops.mla.schedule import mla_partitioning
 from rtc_attn.runtime.host import Host
 from rtc_attn.runtime.inputs import capture_id_of, hashable, lists_last
@@ -122,13 +123,12 @@ def _cache_dtype(args: Arguments, kv_dtype: object) -> Dtype:
 
 
 def _mla_shape(args: Arguments, kv_dtype: object, head_dim: int, v_dim: int) -> MlaShape:
-    if isinstance(kv_dtype, str) and (packed := packed_shapes(Dtype.bf16).get(kv_dtype)):
-        sizes = (packed[0].latent_dim + packed[0].rope_dim, packed[0].v_dim)
-        if (head_dim, v_dim) != sizes:
+    if packed := find_format(kv_dtype):
+        if (head_dim, v_dim) != (packed.head_dim, PACKED_V_DIM):
             raise ValueError(
-                f"head_dim and v_dim are {head_dim} and {v_dim}; {kv_dtype} needs {sizes[0]} and {sizes[1]}"
+                f"head_dim and v_dim are {head_dim} and {v_dim}; {kv_dtype} needs {packed.head_dim} and {PACKED_V_DIM}"
             )
-        return packed[0]
+        return packed_shape(Dtype.bf16, packed)
     dtype = _cache_dtype(args, kv_dtype)
     check_head_dim("v_dim", v_dim, dtype)
     if head_dim - v_dim not in range(0, MAX_ROPE_DIM + 1, 8):

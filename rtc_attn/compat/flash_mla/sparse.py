@@ -10,8 +10,8 @@ from rtc_attn.compat.flash_mla.dense import Names, check_softmax_scale, check_v_
 from rtc_attn.compat.scalars import flag, scalar
 from rtc_attn.core.arguments import Arguments, check_integer, check_number, check_shape
 from rtc_attn.core.dtypes import INDICES, Dtype
+from rtc_attn.core.formats import PACKED_ROW_BYTES, PACKED_V_DIM
 from rtc_attn.core.views import View
-from rtc_attn.ops.mla.cache import PACKED_ROW_BYTES, PACKED_V_DIM
 from rtc_attn.ops.mla.launch import launch_mla
 from rtc_attn.ops.mla.problem import Mla
 from rtc_attn.ops.mla.reference import reference_mla

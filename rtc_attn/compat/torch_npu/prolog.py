@@ -8,12 +8,12 @@ from typing import Generic, NamedTuple
 
 from rtc_attn.core.arguments import Arguments, check_flag, check_integer, check_shape
 from rtc_attn.core.dtypes import INDICES, Dtype
+from rtc_attn.core.formats import PACKED_ROW_BYTES
 from rtc_attn.core.numerics import Array
 from rtc_attn.core.views import A, View
 from rtc_attn.errors import listed
 from rtc_attn.jit.program import Program
 from rtc_attn.ops.convert import Convert, launch_convert, reference_convert
-from rtc_attn.ops.mla.cache import PACKED_ROW_BYTES
 from rtc_attn.ops.mla_prolog.checks import (
     EXPONENTS,
     Sizes,

@@ -61,7 +61,7 @@ def _check(args: Arguments, v_dim: object, kv_format: object, dynamic_scales: ob
     slots = args.array("slots", INDICES, "[T]")
     check_shape(slots, sources[0].shape[:1], "with one slot for each token of kv")
     dynamic = check_flag("dynamic_scales", dynamic_scales)
-    if grouping := check_grouping(args, parts, kv_format, dynamic):
+    if grouping := check_grouping(args, parts, dynamic):
         latent = AppendSide(sources[0], check_writable(parts.latent), parts.group_scales)
         return AppendKv((latent, AppendSide(sources[1], parts.rope, None)), slots, grouping=grouping)
 
@@ -122,26 +122,22 @@ def _part_scale(scale: Scale, part: View, rank: int) -> Scale:
     return cache_scale(with_heads(scale), part, "NHD")
 
 
-def check_grouping(
-    args: Arguments, parts: CacheParts, kv_format: object, dynamic: bool = False
-) -> Grouping[View] | None:
+def check_grouping(args: Arguments, parts: CacheParts, dynamic: bool = False) -> Grouping[View] | None:
     """How packed rows get their scales, or None for any other cache."""
-    clips = kv_format == "ascend_656" and parts.latent.dtype is Dtype.int8
-    if "clip_ratio" in args.given and not clips:
+    packed = parts.format
+    if "clip_ratio" in args.given and not (packed and packed.rule is GroupRule.clipped):
         raise ValueError("clip_ratio was given; it needs kv_format 'ascend_656' and an int8 kv_cache")
-    if not parts.group_scales:
+    if packed is None:
         return None
     if dynamic or any(name in args.given for name in members(args, "k_scale")):
         given = "dynamic_scales" if dynamic else "k_scale"
-        raise ValueError(f"{given} was given; rows of kv_format {kv_format!r} hold scales of their own")
+        raise ValueError(f"{given} was given; rows of kv_format {packed.name!r} hold scales of their own")
     if args.chip and not parts.rope.is_aligned(4, slice(-1)):
         raise ValueError(
             f"kv_cache starts at byte {parts.latent.misalignment} of 16 and has the byte strides "
             f"{parts.latent.strides}; packed rows need a start and strides that are multiples of 4"
         )
-    rule = GroupRule.clipped if clips else GroupRule.fitted if kv_format == "ascend_656" else GroupRule.power_of_two
-    channels = 128 if parts.group_scales.dtype is Dtype.fp32 else 64
-    return Grouping(rule, channels, _check_clip_ratio(args.scale("clip_ratio")))
+    return Grouping(packed.rule, packed.group_size, _check_clip_ratio(args.scale("clip_ratio")))
 
 
 def _check_clip_ratio(ratio: Scale) -> View | float:

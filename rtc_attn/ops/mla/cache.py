@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from rtc_attn.core.arguments import Arguments, check_integer, check_shape
 from rtc_attn.core.dtypes import BYTE_DTYPES, Dtype, find_dtype
+from rtc_attn.core.formats import PACKED_ROW_BYTES, PACKED_V_DIM, Field, KvFormat, find_format
 from rtc_attn.core.limits import check_head_dim
 from rtc_attn.core.views import Address, View
 from rtc_attn.errors import listed
@@ -13,9 +14,6 @@ from rtc_attn.ops.kv_cache.layout import check_page_size
 from rtc_attn.ops.mla.config import MAX_LATENT_DIM, MAX_ROPE_DIM
 from rtc_attn.ops.mla.pairs import halves_of, members
 from rtc_attn.ops.operands import check_stored
-
-PACKED_ROW_BYTES = {"flashmla_656": 656, "flashmla_584": 584, "ascend_656": 656}
-PACKED_V_DIM = 512
 
 _LAYOUTS = ("[pages, block_size, W]", "[pages, block_size, Hk, W]")
 
@@ -27,6 +25,7 @@ class CacheParts:
     group_scales: View | None  # of packed rows: [pages, block_size, Hk, 4] fp32, or [..., 8] uint8
     v_dim: int
     rank: int  # of the caller's arrays
+    format: KvFormat | None = None  # of packed rows
 
     @property
     def both(self) -> tuple[View, View]:
@@ -41,11 +40,12 @@ def check_latent_cache(args: Arguments, name: str, kv_format: object, v_dim: obj
     """`name` is an argument that went through `spread`."""
     width = check_integer("v_dim", v_dim, 1)
     names = members(args, name)
-    if isinstance(kv_format, str) and kv_format in PACKED_ROW_BYTES:
+    if packed := find_format(kv_format):
         if len(names) == 2:
             raise ValueError(f"{name} is a pair; kv_format {kv_format!r} needs one array of packed rows")
         given = args.array(name, (Dtype.uint8, Dtype.int8, Dtype.fp8_e4m3), *_LAYOUTS)
-        return CacheParts(*_unpacked(_check_sizes(given), kv_format, width), width, given.ndim)
+        packed = find_format(kv_format, given.dtype) or packed
+        return CacheParts(*_unpacked(_check_sizes(given), packed, width), width, given.ndim, packed)
 
     if kv_format is not None and find_dtype(kv_format) not in BYTE_DTYPES:
         raise ValueError(f"kv_format is {kv_format!r}; it needs {listed([*BYTE_DTYPES, *PACKED_ROW_BYTES])}")
@@ -89,36 +89,28 @@ def _pair(args: Arguments, names: tuple[str, ...], kv_format: object, v_dim: int
     return latent, check_shape(rope, (*latent.shape[:-1], rope.shape[-1]), f"to match {latent.name}")
 
 
-def _unpacked(rows: View, kv_format: str, v_dim: int) -> tuple[View, View, View]:
+def _unpacked(rows: View, packed: KvFormat, v_dim: int) -> tuple[View, View, View]:
     """The latent part, the rope part and the scales of packed rows."""
-    _, block_size, kv_heads, row_bytes = rows.shape
-    needed = PACKED_ROW_BYTES[kv_format]
-    if row_bytes != needed or (rows.size and rows.strides[3] != 1):
+    (_, block_size, kv_heads, row_bytes), (page_stride, slot_stride, head_stride, step) = rows.shape, rows.strides
+    if row_bytes != packed.row_bytes or (rows.size and step != 1):
         raise ValueError(
-            f"{rows.name} has rows of {row_bytes} bytes with a stride of {rows.strides[3]}; "
-            f"kv_format {kv_format!r} needs {needed} adjacent bytes"
+            f"{rows.name} has rows of {row_bytes} bytes with a stride of {step}; "
+            f"kv_format {packed.name!r} needs {packed.row_bytes} adjacent bytes"
         )
     if v_dim != PACKED_V_DIM:
-        raise ValueError(f"v_dim is {v_dim}; kv_format {kv_format!r} needs {PACKED_V_DIM}")
+        raise ValueError(f"v_dim is {v_dim}; kv_format {packed.name!r} needs {PACKED_V_DIM}")
 
-    def field(offset: int, count: int, dtype: Dtype, slot_stride: int = rows.strides[1]) -> View:
-        view = rows.relaid((*rows.shape[:3], count), (rows.strides[0], slot_stride, rows.strides[2], dtype.itemsize))
-        return replace(view, dtype=dtype, address=Address(rows.address.array, rows.address.offset + offset))
+    def part(field: Field, stride: int) -> View:
+        view = rows.relaid((*rows.shape[:3], field.length), (page_stride, stride, head_stride, field.dtype.itemsize))
+        return replace(view, dtype=field.dtype, address=Address(rows.address.array, rows.address.offset + field.offset))
 
-    if kv_format == "flashmla_656":
-        return field(0, 512, Dtype.fp8_e4m3), field(528, 64, Dtype.bf16), field(512, 4, Dtype.fp32)
-    if kv_format == "ascend_656":
-        latent_dtype = Dtype.int8 if rows.dtype is Dtype.int8 else Dtype.fp8_e4m3
-        return field(0, 512, latent_dtype), field(512, 64, Dtype.bf16), field(640, 4, Dtype.fp32)
-
-    # A page holds the 576-byte records of its slots, and then their 8-byte ones.
-    if kv_heads != 1 or (rows.size and block_size > 1 and rows.strides[1] != needed):
-        raise ValueError(
-            f"{rows.name} has {kv_heads} heads and {rows.strides[1]} bytes from slot to slot; "
-            f"kv_format {kv_format!r} needs 1 head and {needed} bytes"
-        )
-    return (
-        field(0, 448, Dtype.fp8_e4m3, 576),
-        field(448, 64, Dtype.bf16, 576),
-        field(576 * block_size, 8, Dtype.uint8, 8),
-    )
+    scales, scales_stride = packed.scales, slot_stride
+    if packed.scales_at_page_end:
+        if kv_heads != 1 or (rows.size and block_size > 1 and slot_stride != row_bytes):
+            raise ValueError(
+                f"{rows.name} has {kv_heads} heads and {slot_stride} bytes from slot to slot; "
+                f"kv_format {packed.name!r} needs 1 head and {row_bytes} bytes"
+            )
+        slot_stride, scales_stride = scales.offset, row_bytes - scales.offset
+        scales = scales._replace(offset=block_size * slot_stride)
+    return part(packed.latent, slot_stride), part(packed.rope, slot_stride), part(scales, scales_stride)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from dataclasses import dataclass, field, replace
 
 from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
-from rtc_attn.core.formats import GroupScales
+from rtc_attn.core.formats import KV_FORMATS, PACKED_ROW_BYTES, PACKED_V_DIM, KvFormat
 from rtc_attn.core.limits import ceil_div, check_head_dim, round_up
 from rtc_attn.core.targets import Target
 from rtc_attn.errors import listed
@@ -22,6 +23,17 @@ SLAB_CHANNELS, SLAB_BYTES = 64, 128
 USUAL_SLABS = 9  # of a key of 512 + 64 channels
 PIECES_BYTES = 624  # mla/pieces.cuh
 RESERVED_BYTES = 1024  # of shared memory, for each block
+
+
+class GroupScales(enum.IntEnum):
+    """The scales that a packed MLA row holds for its latent part."""
+
+    none = 0
+    floats = 1  # four fp32, one for every 128 channels
+    exponents = 2  # eight uint8, of which the first seven stand for 2^(byte - 127), one for every 64 channels
+
+
+GROUP_SCALES = {Dtype.fp32: GroupScales.floats, Dtype.uint8: GroupScales.exponents}  # by their dtype
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,11 @@ class MlaShape:
     def is_widened(self) -> bool:
         return not self.dtype is self.kv_dtype is self.rope_dtype
 
+    @property
+    def kv_format(self) -> str | None:
+        """The name of the first packed format that comes to this shape."""
+        return next((row.name for row in KV_FORMATS if packed_shape(self.dtype, row) == self), None)
+
     def specs(self, target: Target) -> list[MlaSpec]:
         flags = [(sparse, extras) for sparse in (False, True) for extras in (False, True)]
         specs = [MlaSpec(target, self, rows, *pair) for rows in row_choices(target, self) for pair in flags]
@@ -58,7 +75,7 @@ class MlaShape:
 
     def warm_options(self) -> str:
         if self.group_scales:
-            return f"--mla --dtype {self.dtype} --mla-row {packed_format(self)}"
+            return f"--mla --dtype {self.dtype} --mla-row {self.kv_format}"
         rope = "" if self.rope_dtype is self.kv_dtype else f" --rope-dtype {self.rope_dtype}"
         return f"--mla {dtype_option(self.dtype, self.kv_dtype)}{rope} --mla-row {self.latent_dim}+{self.rope_dim}"
 
@@ -79,7 +96,7 @@ class MlaShape:
         rope_dtype = line.dtype("rope_dtype", rope_dtypes)
         check_rope_dim('"rope_dim"', rope_dim, rope_dtype)
         shape = MlaShape(dtype, kv_dtype, rope_dtype, latent_dim, rope_dim, line.size("v_dim"), scales)
-        if scales and not packed_format(shape):
+        if scales and not shape.kv_format:
             raise ValueError(
                 f'"group_scales" is {scales.name!r}, but no packed row has those with {latent_dim} latent channels '
                 f"of {kv_dtype}, {rope_dim} rope channels and values of {shape.v_dim}"
@@ -94,18 +111,15 @@ def check_rope_dim(name: str, size: int, dtype: Dtype) -> None:
         check_head_dim(name, size, dtype, MAX_ROPE_DIM)
 
 
+def packed_shape(dtype: Dtype, packed: KvFormat) -> MlaShape:
+    """That of packed rows under a q of `dtype`."""
+    latent, rope, scales = packed.latent, packed.rope, GROUP_SCALES[packed.scales.dtype]
+    return MlaShape(dtype, latent.dtype, rope.dtype, latent.length, rope.length, PACKED_V_DIM, scales)
+
+
 def packed_shapes(dtype: Dtype) -> dict[str, list[MlaShape]]:
-    """What each `kv_format` of packed rows may come to, under a q of `dtype`."""
-    e4m3 = MlaShape(dtype, Dtype.fp8_e4m3, Dtype.bf16, 512, 64, 512, GroupScales.floats)
-    return {
-        "flashmla_656": [e4m3],
-        "flashmla_584": [replace(e4m3, latent_dim=448, group_scales=GroupScales.exponents)],
-        "ascend_656": [e4m3, replace(e4m3, kv_dtype=Dtype.int8)],
-    }
-
-
-def packed_format(shape: MlaShape) -> str | None:
-    return next((name for name, shapes in packed_shapes(shape.dtype).items() if shape in shapes), None)
+    """The same for all rows of the table of formats, by their names."""
+    return {name: [packed_shape(dtype, row) for row in KV_FORMATS if row.name == name] for name in PACKED_ROW_BYTES}
 
 
 @dataclass(frozen=True)

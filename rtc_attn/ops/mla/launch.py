@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from rtc_attn.core.dtypes import Dtype
-from rtc_attn.core.formats import GroupScales
 from rtc_attn.core.limits import ceil_div
 from rtc_attn.core.views import Address, View, dense_strides
 from rtc_attn.jit.program import Program
@@ -22,7 +20,7 @@ from rtc_attn.ops.attention.params import (
 from rtc_attn.ops.attention.problem import Batch, Scaled
 from rtc_attn.ops.attention.split_kv import Partials, launch_merge, partials_for
 from rtc_attn.ops.kv_cache.layout import check_cache_alignment
-from rtc_attn.ops.mla.config import MlaShape, MlaSpec, mla_spec
+from rtc_attn.ops.mla.config import GROUP_SCALES, GroupScales, MlaShape, MlaSpec, mla_spec
 from rtc_attn.ops.mla.copies import readable
 from rtc_attn.ops.mla.params import HopperMlaParams, KeyPool, MlaParams, QueryPart
 from rtc_attn.ops.mla.problem import KeyList, LatentCache, Mla
@@ -30,7 +28,6 @@ from rtc_attn.ops.mla.schedule import dense_tasks, is_small, list_tasks, schedul
 from rtc_attn.ops.varlen import TokensParams
 
 MAX_SLOTS = 2**31  # of a cache that sparse attention reads by slot
-GROUP_SCALES = {Dtype.fp32: GroupScales.floats, Dtype.uint8: GroupScales.exponents}
 
 
 def launch_mla(program: Program, problem: Mla[View]) -> None:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from rtc_attn.core.arguments import Arguments, check_number, check_shape, check_writable
 from rtc_attn.core.dtypes import QUANTIZED, Dtype
+from rtc_attn.core.formats import PACKED_V_DIM, find_format
 from rtc_attn.core.limits import MAX_LENGTH, check_limit
 from rtc_attn.core.views import View, dense_strides
 from rtc_attn.errors import listed
 from rtc_attn.ops.mla.append import check_grouping, check_part_scales
-from rtc_attn.ops.mla.cache import PACKED_ROW_BYTES, PACKED_V_DIM, check_latent_cache
+from rtc_attn.ops.mla.cache import check_latent_cache
 from rtc_attn.ops.mla.config import MAX_LATENT_DIM
 from rtc_attn.ops.mla.pairs import members
 from rtc_attn.ops.mla_prolog.problem import (
@@ -76,7 +77,7 @@ def check_write(args: Arguments, sizes: Sizes, kv_format: object, slots: View | 
     """The arguments "kv_cache" and "k_scale" went through `spread`."""
     widths = sizes.latent_dim, sizes.rope_dim
     why = f"for keys of {widths[0]} latent and {widths[1]} rope channels"
-    is_packed = isinstance(kv_format, str) and kv_format in PACKED_ROW_BYTES
+    is_packed = find_format(kv_format) is not None
     if not is_packed:
         given = [args.array(name, list(Dtype)) for name in members(args, "kv_cache")]
         for view, width in zip(given, widths if len(given) == 2 else [sum(widths)], strict=True):
@@ -92,7 +93,7 @@ def check_write(args: Arguments, sizes: Sizes, kv_format: object, slots: View | 
         if part.dtype not in (sizes.wide, *QUANTIZED):
             raise TypeError(f"{part.name} has the dtype {part.dtype}; it needs {sizes.wide} or 8 bits")
 
-    grouping = check_grouping(args, parts, kv_format)
+    grouping = check_grouping(args, parts)
     scales = [parts.group_scales, None] if grouping else check_part_scales(args, parts)
     latent, rope = map(CachePart[View], map(check_writable, parts.both), scales)
     return CacheWrite(latent, rope, slots, grouping)
