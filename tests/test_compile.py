@@ -227,7 +227,8 @@ def test_hopper_asks_for_all_the_shared_memory_that_fp8_prefill_declares(rules):
     target = make_backend("emulated-sm_90a").gpu.chip.target
     for head_dim, v_dim in itertools.product((128, 256), range(16, 257, 16)):
         spec = PrefillSpec(target, PrefillShape(Dtype.fp8_e4m3, Dtype.fp8_e4m3, head_dim, v_dim), rules)
-        assert emulator.build(replace(source_of(spec), text='#include "kernels/prefill_hopper_shared.cuh"'), target)
+        header = '#include "attention/prefill/prefill_hopper_shared.cuh"'
+        assert emulator.build(replace(source_of(spec), text=header), target)
         assert spec.shared_bytes <= target.shared_bytes
 
 

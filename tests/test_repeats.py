@@ -282,5 +282,5 @@ def test_an_emulated_call_launches_its_kernels_and_gives_the_same_bits_again(nam
 
 
 def test_the_workloads_cover_every_kernel():
-    sources = Path(__file__).parent.parent.glob("kernel_src/kernels/*.cu")
+    sources = Path(__file__).parent.parent.glob("kernel_src/**/*.cu")
     assert {kernel for kernels, _ in WORKLOADS.values() for kernel in kernels} == {path.stem for path in sources}

@@ -2,7 +2,7 @@
 #pragma once
 #include "attention/merge.cuh"
 #include "attention/softmax.cuh"
-#include "attention/work.cuh"
+#include "attention/tile_scheduler.cuh"
 
 namespace rtc {
 

@@ -4,7 +4,7 @@
 // With few rows there are many pieces, and the host then picks a narrow slice: more warps, and more
 // loads in flight for each channel. The order of the sum is fixed, so the bits are too.
 #include "attention/merge.cuh"
-#include "attention/schedule.cuh"
+#include "attention/split_kv.cuh"
 #include "generated/spec.cuh"
 
 namespace rtc {

@@ -1,5 +1,5 @@
 // Writes down the cuts that the warps of a decode kernel would each find for themselves.
-#include "attention/schedule.cuh"
+#include "attention/split_kv.cuh"
 #include "generated/spec.cuh"
 
 namespace rtc {

@@ -3,7 +3,7 @@
 //
 // Any rising list of cuts gives the right answer, so a plan made for other lengths is only slower.
 #pragma once
-#include "attention/task.cuh"
+#include "attention/seq_slice.cuh"
 
 namespace rtc {
 

@@ -4,7 +4,7 @@
 // `packed_heads` query heads of one KV head, heads fastest. Items are numbered so that the keys in
 // use at any time fit L2, and so that the long ones come first and the short ones fill the gaps.
 #pragma once
-#include "attention/task.cuh"
+#include "attention/seq_slice.cuh"
 
 namespace rtc {
 

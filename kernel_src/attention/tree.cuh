@@ -1,6 +1,6 @@
 // A tree mask: the query tokens are the nodes of a tree and also the last keys, and a node's position is its depth.
 #pragma once
-#include "attention/task.cuh"
+#include "attention/seq_slice.cuh"
 
 namespace rtc {
 

@@ -1,6 +1,6 @@
 // The rotary angles of a slice: two runs of four pairs, from tables or from the pairs' frequencies.
 #pragma once
-#include "block/slice.cuh"
+#include "block_attention/head_vec.cuh"
 #include "tile/rope.cuh"
 
 namespace rtc {

@@ -8,8 +8,8 @@
 // of 88 registers beside two of plain decode's 168.
 //
 // To find the scales of tokens or of prompts it runs twice, and the first time only measures.
-#include "block/angles.cuh"
-#include "block/step.cuh"
+#include "block_attention/angles.cuh"
+#include "block_attention/seq_state.cuh"
 #include "generated/spec.cuh"
 #include "tile/rows.cuh"
 

@@ -1,8 +1,8 @@
 // All that comes after attention in block attention. A warp takes one head of one token. It picks the attention
 // that served the token, adds the token's own key if that was left out, and shifts, smooths and quantises.
 #include "attention/merge.cuh"
-#include "block/rounding.cuh"
-#include "block/step.cuh"
+#include "block_attention/rounding.cuh"
+#include "block_attention/seq_state.cuh"
 #include "generated/spec.cuh"
 #include "tile/rows.cuh"
 

@@ -1,7 +1,7 @@
 // A slice is the 16 channels of a head that one thread takes: two octets, each one 16-byte access of a 16-bit array.
 // Among the rotated channels they lie half of those apart, so they hold whole pairs in either style.
 #pragma once
-#include "block/rounding.cuh"
+#include "block_attention/rounding.cuh"
 #include "tile/tensor.cuh"
 
 namespace rtc {

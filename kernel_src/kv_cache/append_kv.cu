@@ -1,6 +1,6 @@
 // Writes new tokens into a paged cache. Its two sides are keys and values, or the latent and rope parts of MLA.
 #include "generated/spec.cuh"
-#include "tile/append.cuh"
+#include "kv_cache/append.cuh"
 
 namespace rtc {
 

@@ -1,6 +1,6 @@
 // Writes new tokens as packed MLA rows: the latent side in groups with a scale each, and the rope side as it is.
 #include "generated/spec.cuh"
-#include "tile/append.cuh"
+#include "kv_cache/append.cuh"
 #include "tile/groups.cuh"
 
 namespace rtc {

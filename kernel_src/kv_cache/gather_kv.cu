@@ -1,7 +1,7 @@
 // Reads tokens out of a paged cache: append_kv.cu the other way.
 // A negative slot gives zeros, and one beyond the cache NaN.
 #include "generated/spec.cuh"
-#include "tile/append.cuh"
+#include "kv_cache/append.cuh"
 
 namespace rtc {
 

@@ -1,7 +1,7 @@
 // Where the keys of an MLA piece lie, by way of a block table or of lists. Nothing that it reads is trusted.
 // Lanes do not part ways here, which lets ptxas keep all that they agree on in uniform registers.
 #pragma once
-#include "mla/pieces.cuh"
+#include "mla/splits.cuh"
 
 namespace rtc {
 

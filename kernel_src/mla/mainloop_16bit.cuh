@@ -1,7 +1,7 @@
 // A warp's part in attention over tiles of 16-bit keys. It has a slice of the channels, of the queries as of the
 // sums. The four warps of a row add up their parts of the scores in shared memory, and each takes the same softmax.
 #pragma once
-#include "mla/slice.cuh"
+#include "mla/mainloop.cuh"
 
 namespace rtc {
 

@@ -5,7 +5,7 @@
 // Operand loads move 16-bit units, so a step of 32 channels comes out as its even ones and its odd ones. The
 // queries and the sums are held to match.
 #pragma once
-#include "mla/slice.cuh"
+#include "mla/mainloop.cuh"
 
 namespace rtc {
 

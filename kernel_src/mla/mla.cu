@@ -1,14 +1,14 @@
 // MLA, dense or sparse, on warp-level matrix instructions. A key's first channels are its value, so one tile
 // serves both products.
 //
-// Roles.   A block has one column and one share (mla/pieces.cuh). Four warps have the same 16 query rows, and a
-//          slice of the work each: mla/half_slice.cuh, or for few rows over an 8-bit cache mla/byte_slice.cuh.
-// Memory.  kStages tiles of the stream (mla/stream.cuh), which all threads load.
+// Roles.   A block has one column and one share (mla/splits.cuh). Four warps have the same 16 query rows, and a
+//          slice of the work each: mla/mainloop_16bit.cuh, or for few rows over an 8-bit cache mla/mainloop_8bit.cuh.
+// Memory.  kStages tiles of the stream (mla/tile_iterator.cuh), which all threads load.
 // Sync.    Two block barriers a tile of keys: it has landed and the last is free; the slices have traded their parts.
 //
 // A task that lies in one share is stored here; merge_pieces.cu finishes the others.
-#include "mla/byte_slice.cuh"
-#include "mla/half_slice.cuh"
+#include "mla/mainloop_8bit.cuh"
+#include "mla/mainloop_16bit.cuh"
 
 namespace rtc {
 

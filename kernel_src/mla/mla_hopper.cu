@@ -1,9 +1,9 @@
-// MLA, dense or sparse, on wgmma and TMA. A block has one column of 64 query rows and one share (mla/pieces.cuh).
+// MLA, dense or sparse, on wgmma and TMA. A block has one column of 64 query rows and one share (mla/splits.cuh).
 //
 // Roles.   The sums of 64 rows fill half of a processor's registers, and the queries a quarter. So two warpgroups
 //          of `Summer`s hold 256 channels of the sums each, and load the tiles. A third, the `Scorer`, holds the
 //          latent part of the queries, and turns each tile into weights.
-// Memory.  With the queries in registers, nearly all of it is a ring of kStages tiles (mla/stream.cuh). A tile's
+// Memory.  With the queries in registers, nearly all of it is a ring of kStages tiles (mla/tile_iterator.cuh). A tile's
 //          weights take the place of its rope part, which no value needs.
 // Overlap. The tensor cores take Q K^T of one tile, and then P V of the one before while the Scorer weighs.
 //          To keep that order, a tile is handed over only when the next Q K^T is nearly done.
@@ -13,7 +13,7 @@
 //          loops in uniform registers; without them the Summers spill.
 //
 // A task that lies in one share is stored here; merge_pieces.cu finishes the others.
-#include "kernels/mla_hopper_loader.cuh"
+#include "mla/mla_hopper_loader.cuh"
 
 namespace rtc {
 

@@ -1,7 +1,7 @@
 // How the Summers of mla_hopper.cu follow the stream. A whole tile of keys that needs no conversion comes as TMA
 // boxes, a slab from each warp. Any other is copied row by row, and published kLead tiles before its own P V.
 #pragma once
-#include "kernels/mla_hopper_shared.cuh"
+#include "mla/mla_hopper_shared.cuh"
 
 namespace rtc {
 

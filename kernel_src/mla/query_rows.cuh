@@ -2,10 +2,10 @@
 // weights, and at the end to the factors of the result and its place in memory.
 #pragma once
 #include "attention/merge.cuh"
-#include "attention/result_rows.cuh"
+#include "attention/epilogue.cuh"
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
-#include "mla/stream.cuh"
+#include "mla/tile_iterator.cuh"
 
 namespace rtc {
 

@@ -1,7 +1,7 @@
 // The work of one MLA block: a column of query rows, and the pieces of the tasks in its share
-// (attention/schedule.cuh). One thread describes each piece in shared memory, a few ahead of their use.
+// (attention/split_kv.cuh). One thread describes each piece in shared memory, a few ahead of their use.
 #pragma once
-#include "attention/schedule.cuh"
+#include "attention/split_kv.cuh"
 #include "generated/spec.cuh"
 #include "tile/tokens.cuh"
 

@@ -4,7 +4,7 @@
 // The loading threads copy a band of rows at a time, kRowLanes of them to a row. Those would all work out the same
 // address, which is slow beside running products. So each finds that row of another band: a batch of bands at once.
 #pragma once
-#include "mla/key_finder.cuh"
+#include "mla/key_cursor.cuh"
 #include "mla/row_copy.cuh"
 
 namespace rtc {

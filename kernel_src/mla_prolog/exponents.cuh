@@ -1,7 +1,7 @@
 // The MX scales of one step: for each token and then each column of a tile, a byte for each of its four runs.
 #pragma once
-#include "prolog/item.cuh"
-#include "prolog/panel.cuh"
+#include "mla_prolog/gemm_tile.cuh"
+#include "mla_prolog/warp_gemm.cuh"
 
 namespace rtc {
 

@@ -3,7 +3,7 @@
 // An item is a tile of tokens times a tile of one weight's columns, over one split of the summed axis. In the up
 // projection the columns are one head's, and there is one split. Its nope part is then multiplied by that head's w_uk.
 #pragma once
-#include "attention/result_rows.cuh"
+#include "attention/epilogue.cuh"
 #include "generated/spec.cuh"
 
 namespace rtc {

@@ -1,11 +1,11 @@
-// The products of the MLA prolog (prolog/item.cuh), on warp-level matrix instructions. 8-bit operands are widened
+// The products of the MLA prolog (mla_prolog/gemm_tile.cuh), on warp-level matrix instructions. 8-bit operands are widened
 // to fp16 in registers, which is exact.
 //
 // Roles.   A block takes one item, and each warp a `Share` of its columns and runs.
-// Memory.  A ring of kStages steps (prolog/panel.cuh), which all threads load. Going up, a head's w_uk follows
+// Memory.  A ring of kStages steps (mla_prolog/warp_gemm.cuh), which all threads load. Going up, a head's w_uk follows
 //          through the same ring, while its nope part waits in a tile of its own.
 // Sync.    One block barrier a step: it has landed, and the one before is free.
-#include "prolog/exponents.cuh"
+#include "mla_prolog/exponents.cuh"
 
 namespace rtc {
 

@@ -1,11 +1,11 @@
-// The bf16 products of the MLA prolog (prolog/item.cuh), on wgmma and TMA. Blocks take the items in turn.
+// The bf16 products of the MLA prolog (mla_prolog/gemm_tile.cuh), on wgmma and TMA. Blocks take the items in turn.
 //
 // Roles.   One warp of the first warpgroup loads. The kConsumers after it own kGroups times 64 tokens each.
 // Memory.  A ring of steps: 64 values of the summed axis, of the tokens and of the weight. Going up, a head's w_uk
 //          follows through the same ring, 64 channels a step, while its nope part waits in registers.
 // Sync.    The `Ring` alone.
-#include "prolog/item.cuh"
-#include "tile/ring.cuh"
+#include "mla_prolog/gemm_tile.cuh"
+#include "tile/pipeline.cuh"
 #include "tile/warpgroup.cuh"
 
 namespace rtc {

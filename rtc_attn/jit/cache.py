@@ -141,7 +141,7 @@ def _is_ours(path: Path) -> bool:
     except OSError:
         return False
     # One that was cut short has lost the magic word.
-    return (sources.ROOT / f"kernels/{name['kernel']}.cu").exists() and (not start or bool(_GPU_ELF.match(start)))
+    return name["kernel"] in sources.kernel_files() and (not start or bool(_GPU_ELF.match(start)))
 
 
 def _our_files() -> list[Path]:

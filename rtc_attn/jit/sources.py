@@ -53,6 +53,12 @@ def _wgmma_header() -> str:
     return "\n".join([*lines, f"#define RTC_FOR_EACH_WGMMA_WIDTH(X) {' '.join(uses)}\n"])
 
 
+@functools.cache
+def kernel_files() -> dict[str, str]:
+    """Each kernel's path below ROOT. A kernel is named after its file, in whichever folder that lies."""
+    return {path.stem: path.relative_to(ROOT).as_posix() for path in ROOT.rglob("*.cu")}
+
+
 def _read(name: str) -> str:
     with open(f"{ROOT}/{name}", encoding="utf-8") as file:
         return file.read()
@@ -67,7 +73,7 @@ def source_of(spec: Spec) -> Source:
         "generated/wgmma.cuh": _wgmma_header,
         "generated/spec.cuh": lambda: _header(declare_constants({**spec.constants()})),
     }
-    main = f"kernels/{spec.kernel}.cu"
+    main = kernel_files()[spec.kernel]
     files: dict[str, str] = {}
     pending = [main]
     while pending:

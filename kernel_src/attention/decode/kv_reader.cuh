@@ -1,6 +1,6 @@
 // How a warp of decode streams a range of one head's keys and values into shared memory.
 #pragma once
-#include "attention/task.cuh"
+#include "attention/seq_slice.cuh"
 #include "tile/pages.cuh"
 #include "tile/shared_tile.cuh"
 

@@ -1,6 +1,6 @@
 // Attention of a few query tokens a sequence, over a paged cache or contiguous keys.
 //
-// Roles.   Every warp works on one share of the keys (attention/schedule.cuh) and one
+// Roles.   Every warp works on one share of the keys (attention/split_kv.cuh) and one
 //          column: a KV head and up to kQueryRows (token, head) pairs that read it. Neighbouring
 //          warps have the same share and neighbouring heads, so a block reads whole pages.
 //          With few sequences that would cut each into many pieces. There a crew of several warps has one
@@ -13,11 +13,11 @@
 //          also meet before and after they read one another's results.
 //
 // A task that lies in one share is stored here; merge_pieces.cu finishes the others.
-#include "attention/queries.cuh"
-#include "attention/schedule.cuh"
+#include "attention/decode/queries.cuh"
+#include "attention/split_kv.cuh"
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
-#include "kernels/paged_decode_crews.cuh"
+#include "attention/decode/warps.cuh"
 
 namespace rtc {
 

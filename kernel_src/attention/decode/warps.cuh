@@ -1,6 +1,6 @@
 // How the warps of paged_decode.cu divide its shared memory and its work.
 #pragma once
-#include "attention/kv_reader.cuh"
+#include "attention/decode/kv_reader.cuh"
 #include "attention/merge.cuh"
 #include "generated/spec.cuh"
 

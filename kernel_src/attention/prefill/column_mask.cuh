@@ -3,9 +3,9 @@
 // summarize_mask.cu sums up each tile, and each group of kGroupTiles tiles. Against an item's tokens, a summary
 // shows that a tile is hidden, whole or neither. A warp looks at 32 summaries at once.
 #pragma once
-#include "attention/mask_summary.cuh"
+#include "attention/prefill/mask_summary.cuh"
 #include "attention/scores.cuh"
-#include "attention/work.cuh"
+#include "attention/tile_scheduler.cuh"
 
 namespace rtc {
 

@@ -1,6 +1,6 @@
 // Where the keys of a prefill tile lie, and how one warp copies a band of them.
 #pragma once
-#include "attention/work.cuh"
+#include "attention/tile_scheduler.cuh"
 #include "tile/pages.cuh"
 #include "tile/shared_tile.cuh"
 

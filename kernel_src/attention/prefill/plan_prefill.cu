@@ -1,7 +1,7 @@
 // What a prefill kernel needs done before it starts. Block 0 clears the counter of items and lists the
 // query tiles of a ragged batch, those with the most keys first. The other blocks check the pages,
 // so that one bad page spoils the whole of its sequence and not only the tiles that read it.
-#include "attention/work.cuh"
+#include "attention/tile_scheduler.cuh"
 #include "generated/spec.cuh"
 #include "tile/pages.cuh"
 

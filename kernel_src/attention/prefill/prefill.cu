@@ -1,14 +1,14 @@
 // Attention of many query tokens a sequence, on warp-level matrix instructions.
 //
-// Roles.   A block takes one work item (attention/work.cuh). Each warp owns kGroups times 16 of its query
+// Roles.   A block takes one work item (attention/tile_scheduler.cuh). Each warp owns kGroups times 16 of its query
 //          rows. Where V is too wide for one warp's registers, kSlices warps have the same rows and
 //          share out the channels.
 // Memory.  One tile each of Q, K and V. V is copied while Q K^T is computed, and the next K during P V.
 //          8-bit data is widened where it lands. kValueQuery adds a tile of queries for V, and kMasked two of the mask.
 // Sync.    Two block barriers a tile. Each says that one of K and V has landed and the other is free.
-#include "attention/column_mask.cuh"
-#include "attention/query_block.cuh"
-#include "attention/result_rows.cuh"
+#include "attention/prefill/column_mask.cuh"
+#include "attention/prefill/query_block.cuh"
+#include "attention/epilogue.cuh"
 #include "generated/spec.cuh"
 
 namespace rtc {

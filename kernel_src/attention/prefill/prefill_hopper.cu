@@ -1,5 +1,5 @@
 // Attention of many query tokens a sequence, on wgmma and TMA. One block a processor takes work items
-// (attention/work.cuh) until none is left, from a counter if there are many.
+// (attention/tile_scheduler.cuh) until none is left, from a counter if there are many.
 //
 // Roles.   The first warpgroup loads. The kConsumers after it own 64 query rows each.
 // Overlap. A consumer starts Q K^T of one tile together with P V of the one before, and takes the softmax
@@ -13,9 +13,9 @@
 // Memory.  kQueryStages tiles of Q, kStages of K and kValueStages of V (prefill_hopper_shared.cuh, with every barrier).
 //          With kHoldsQueries an item's Q moves to registers, which frees its tile for the next.
 // Sync.    Items, Q, K and V each pass through a `Ring`. Consumers take `Turns`.
-#include "attention/query_block.cuh"
-#include "attention/result_rows.cuh"
-#include "kernels/prefill_hopper_producer.cuh"
+#include "attention/prefill/query_block.cuh"
+#include "attention/epilogue.cuh"
+#include "attention/prefill/prefill_hopper_producer.cuh"
 
 namespace rtc {
 

@@ -1,8 +1,8 @@
 // The four loading warps of prefill_hopper.cu. Warp 0 loads K. Warp 1 takes the next item and loads its Q, and
 // helps with K where TMA cannot be used. Warps 2 and 3 load V in turn, and transpose it if it stays 8-bit.
 #pragma once
-#include "attention/tile_loader.cuh"
-#include "kernels/prefill_hopper_shared.cuh"
+#include "attention/prefill/tile_loader.cuh"
+#include "attention/prefill/prefill_hopper_shared.cuh"
 #include "tile/warpgroup.cuh"
 
 namespace rtc {

@@ -1,10 +1,10 @@
 // The shared memory of prefill_hopper.cu.
 #pragma once
-#include "attention/bank.cuh"
-#include "attention/column_mask.cuh"
-#include "attention/key_rows.cuh"
+#include "attention/prefill/promotion.cuh"
+#include "attention/prefill/column_mask.cuh"
+#include "attention/prefill/key_rows.cuh"
 #include "generated/spec.cuh"
-#include "tile/ring.cuh"
+#include "tile/pipeline.cuh"
 
 namespace rtc {
 

@@ -1,7 +1,7 @@
 // Sixteen query rows of a prefill tile, held by one warp as the columns of `WideMma`: from a tile's
 // dot products to its weights.
 #pragma once
-#include "attention/key_rows.cuh"
+#include "attention/prefill/key_rows.cuh"
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
 

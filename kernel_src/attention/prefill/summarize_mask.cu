@@ -1,6 +1,6 @@
-// Prepares a column mask for prefill (attention/column_mask.cuh). A block takes a group of tiles of one head, and its
+// Prepares a column mask for prefill (attention/prefill/column_mask.cuh). A block takes a group of tiles of one head, and its
 // warps share out the tiles. They bring each key's ranges to one form, and sum up each tile and then the group.
-#include "attention/mask_summary.cuh"
+#include "attention/prefill/mask_summary.cuh"
 #include "generated/spec.cuh"
 #include "tile/tensor.cuh"
 

@@ -1,7 +1,7 @@
 // How one Hopper warp brings a whole tile of keys or values into shared memory: as TMA boxes where the
 // pages allow it, and otherwise 16 bytes a lane.
 #pragma once
-#include "attention/key_rows.cuh"
+#include "attention/prefill/key_rows.cuh"
 #include "tile/warpgroup.cuh"
 
 namespace rtc {
