@@ -56,7 +56,7 @@ ONES = (np.ones(128, np.float32),) * 3
     [
         ("p.c[97 + lane()] = 0;", "out of bounds, in block 0, thread 31"),
         ("shared_memory()[1024] = 0;", "out of bounds"),
-        ("p.c[0] = read<Quad>(reinterpret_cast<char*>(p.a + 1))[0];", "misaligned"),
+        ("p.c[0] = read<Float4>(reinterpret_cast<char*>(p.a + 1))[0];", "misaligned"),
         ("if (lane() != 3) sync_warp();", "not at the same collective, in block 0, thread 3"),
     ],
 )
@@ -70,7 +70,7 @@ def test_a_copy_is_seen_only_after_its_wait_and_a_sync(wait, sync):
     body = f"""
       AsyncCopy<4> copy;
       copy.start(shared_memory() + 4 * lane(), reinterpret_cast<char*>(p.a), true);
-      copy.release();
+      copy.flush();
       commit_copies();
       wait_for_copies<{wait}>();
       {"sync_warp();" * sync}
@@ -92,7 +92,7 @@ def test_warps_see_each_others_copies_only_after_a_block_barrier(target, sync):
       for (int i = thread_index(); i < 300 * {threads}; i += {threads}) {{
         AsyncCopy<4> copy;
         copy.start(shared_memory() + 4 * (i % {threads}), reinterpret_cast<char*>(p.a + thread_index()), true);
-        copy.release();
+        copy.flush();
       }}
       commit_copies();
       {"sync_block();" * sync}

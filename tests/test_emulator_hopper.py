@@ -66,7 +66,7 @@ def product(dtype, a, b, in_registers=False, transposed=False, repeats=1):
       constexpr int kWidth = {width};
       if (thread_index() == 0) {{
         for (int i = 0; i < 2; ++i) tma_load(s.a + 8192 * i, p.a, s.full, {slab} * i, 0, 0, 0);
-        s.full.arrive_expecting(2 * 8192 + {b_slabs * slab_bytes});
+        s.full.arrive_expect_tx(2 * 8192 + {b_slabs * slab_bytes});
         for (int i = 0; i < {b_slabs}; ++i) tma_load(s.b + {slab_bytes} * i, p.b, s.full, {slab} * i, 0, 0, 0);
       }}
       s.full.wait(0);
@@ -118,7 +118,7 @@ def test_a_long_fp8_sum_loses_accuracy():
 def test_a_box_lands_swizzled_with_zeros_outside_the_tensor():
     x = np.arange(1, 1 + 2 * 3 * 5 * 40, dtype=np.float32).reshape(2, 3, 5, 40)[..., :37]
     body = """
-      if (lane() == 0) tma_load(s.a, p.a, s.full, 16, -1, 2, 0), s.full.arrive_expecting(12 * 128);
+      if (lane() == 0) tma_load(s.a, p.a, s.full, 16, -1, 2, 0), s.full.arrive_expect_tx(12 * 128);
       s.full.wait(0);
       for (int row = 0; row < 12; ++row)
         p.c[32 * row + lane()] = read<float>(s.a + 128 * row + (4 * lane() ^ row % 8 * 16));"""
@@ -151,7 +151,7 @@ PIPELINE = f"""
   for (int tile = 0; tile < 3; ++tile)
     if (warp == 4) {{
       s.empty.wait(~tile & 1);
-      if (lane() == 0) s.full.arrive_expecting(2048), tma_load(s.b, p.b, s.full, 0, 0, tile, 0);
+      if (lane() == 0) s.full.arrive_expect_tx(2048), tma_load(s.b, p.b, s.full, 0, 0, tile, 0);
     }} else {{
       s.full.wait(tile & 1);
       wgmma_fence();
@@ -206,11 +206,11 @@ def take_turns(count):
     """Two pairs of warps take turns as in a ping-pong schedule, and note whose turn it was."""
     body = f"""
       const int pair = warp / 2;
-      if (pair == 0) arrive_at_named(1, {count});
+      if (pair == 0) named_barrier_arrive(1, {count});
       for (int turn = 0; turn < 3; ++turn) {{
-        wait_at_named(1 + pair, {count});
+        named_barrier_sync(1 + pair, {count});
         if (lane() == 0) p.c[1 + int(p.c[0]++)] = pair;
-        arrive_at_named(2 - pair, {count});
+        named_barrier_arrive(2 - pair, {count});
       }}"""
     return run(body, TILES, (64, 16), TILES, (64, 16), 13)[1:].tolist()
 
@@ -226,11 +226,11 @@ def test_floats_are_packed_as_e4m3_permuted_and_stored_as_matrices():
     sizes = np.concatenate([codes, (codes[1:] + codes[:-1]) / 2, [465, np.inf, 1e-30]], dtype=np.float32)
     x = np.concatenate([sizes, -sizes]).reshape(32, 16)
     body = """
-      if (lane() == 0) s.full.arrive_expecting(32 * 128), tma_load(s.a, p.a, s.full, 0, 0, 0, 0);
+      if (lane() == 0) s.full.arrive_expect_tx(32 * 128), tma_load(s.a, p.a, s.full, 0, 0, 0, 0);
       s.full.wait(0);
       u32 r[4];
       for (int j = 0; j < 4; ++j) {
-        const Quad x = read<Quad>(s.a + 128 * lane() + 16 * (j ^ lane() % 8));
+        const Float4 x = read<Float4>(s.a + 128 * lane() + 16 * (j ^ lane() % 8));
         r[j] = permute_bytes(pack_e4m3(x[3], 0, x[0], 0), pack_e4m3(0, x[2], 0, x[1]), 0x0572);
       }
       stmatrix<false>(r, s.b + 16 * lane());

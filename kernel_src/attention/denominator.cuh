@@ -1,11 +1,11 @@
-// The denominator of a softmax, which is what results over separate sets of keys are merged by.
+// The softmax denominator, by which results over separate sets of keys are merged.
 #pragma once
 #include "target/target.cuh"
 
 namespace rtc {
 
-// Times log2(e), a mask of the most negative float would overflow. So from about 9e37 on, logits in log2 units
-// grow at half the rate of natural ones, which keeps them finite and in order.
+// Multiplied by log2(e), a mask value of the most negative float would overflow. So from a magnitude of about 9e37 on,
+// logits in log2 units grow at half the rate of natural ones, which keeps them finite and in order.
 constexpr float kHugeLogitOffset = 0x1p126f;
 
 RTC_FN float to_log2_units(float logit) {
@@ -19,16 +19,17 @@ RTC_FN float to_natural_units(float logit) {
 
 RTC_FN float reciprocal_or_zero(float x) { return fast_reciprocal(x == 0 ? kInf : x); }
 
-// sum * 2^reference. The LSE alone would not do: beside a huge reference, log(sum) is rounded away, and with it the
-// number of keys. As constructed, there are none.
+// The denominator is sum * 2^row_max, where row_max need not be the exact maximum (see OnlineSoftmax). A single LSE
+// would not do: beside a huge row_max, log(sum) is rounded away, and with it the number of keys. The default value
+// stands for no keys.
 struct alignas(8) Denominator {
-  float reference = -kInf, sum = 0;
+  float row_max = -kInf, sum = 0;
 
   static RTC_FN Denominator of_one_key(float logit) { return {to_log2_units(logit), logit == -kInf ? 0.0f : 1.0f}; }
 
   RTC_FN bool is_empty() const { return sum == 0; }
   RTC_FN float inverse_sum() const { return reciprocal_or_zero(sum); }
-  RTC_FN float lse() const { return to_natural_units(reference + fast_log2(sum)); }
+  RTC_FN float lse() const { return to_natural_units(row_max + fast_log2(sum)); }
 };
 
 }  // namespace rtc

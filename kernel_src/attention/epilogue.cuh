@@ -1,4 +1,4 @@
-// The end of attention for one warp's sixteen rows: from the weighted values to memory.
+// The epilogue for one warp's 16 query rows: normalises the accumulators, and stores the output and the LSE.
 #pragma once
 #include "attention/merge.cuh"
 #include "attention/softmax.cuh"
@@ -6,34 +6,34 @@
 
 namespace rtc {
 
-struct ResultRows {
-  static constexpr int kCols = WideMma::kLaneCols, kRun = WideMma::kRun;
+struct Epilogue {
+  static constexpr int kCols = WideMma::kLaneCols, kAdjacentRows = WideMma::kAdjacentRows;
 
   char* to[kCols];
   float factor[kCols];
   bool exists[kCols];
 
-  ResultRows() = default;
+  Epilogue() = default;
 
-  // With `has_sums`, every row of `sums` holds what to divide by.
+  // With `has_row_sums`, every row of `row_sums` holds the divisor, which replaces the softmax's own sum.
   template <class Block>
-  RTC_FN ResultRows(const Block& block, bool stores_lse, const WideMma::C& sums = {}, bool has_sums = false) {
+  RTC_FN Epilogue(const Block& block, bool stores_lse, const WideMma::C& row_sums = {}, bool has_row_sums = false) {
     const Output& output = block.p.output;
-    const Work& work = block.work;
+    const WorkTile& work = block.work;
     State states[kCols];
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
       const Denominator denominator = block.softmax.finish(c);
-      const float inverse_sum = reciprocal_or_zero(has_sums ? sums.v[c * kRun] : denominator.sum);
-      states[c] = work.task.faulty ? State::faulty() : State{{{inverse_sum * work.v_scale}}, denominator};
+      const float inverse_sum = reciprocal_or_zero(has_row_sums ? row_sums.v[c * kAdjacentRows] : denominator.sum);
+      states[c] = work.slice.faulty ? State::faulty() : State{{{inverse_sum * work.v_scale}}, denominator};
     }
     const auto row_of = [&](int c) { return TileRow(block.p.tiling, block.first_row + WideMma::col(c)); };
-    if (output.sinks.data && work.split == 0 && !work.task.faulty)
+    if (output.sinks.data && work.split == 0 && !work.slice.faulty)
 #pragma unroll
       for (int c = 0; c < kCols; ++c) states[c] = with_sink(output, work.first_head + row_of(c).head, states[c]);
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
-      exists[c] = row_of(c).token < u32(work.task.tokens);
+      exists[c] = row_of(c).token < u32(work.slice.tokens);
       to[c] = output.out.data + work.out + row_of(c).offset_in(output.out);
       factor[c] = states[c].out[0];
     }
@@ -57,19 +57,19 @@ struct ResultRows {
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b)
 #pragma unroll
-        for (int i = 0; i < WideMma::kValues; i += kRun) {
+        for (int i = 0; i < WideMma::kValues; i += kAdjacentRows) {
           const int c = WideMma::lane_col(i), channel = 16 * b + WideMma::row(i);
-          // With a plain product, the compiler shares these with the 16-bit stores and makes them all at once.
-          Vector<float, kRun> run;
+          // fmaf, because the compiler would share plain products with the 16-bit path and compute them all at once.
+          Vector<float, kAdjacentRows> values;
 #pragma unroll
-          for (int r = 0; r < kRun; ++r) run[r] = fmaf(out[b].v[i + r], factor[c], 0.0f);
-          if (is_wanted(c, channel)) write(to[c] + 4 * (first_channel + channel), run);
+          for (int r = 0; r < kAdjacentRows; ++r) values[r] = fmaf(out[b].v[i + r], factor[c], 0.0f);
+          if (is_wanted(c, channel)) write(to[c] + 4 * (first_channel + channel), values);
         }
       return;
     }
 
-    // A store costs the same whatever its width, so lanes first trade their short runs for 16 bytes each.
-    // Stores would hold up the trades behind them, so as many go first as there are registers for.
+    // A store costs the same whatever its width, so the lanes first exchange values until each has 16 consecutive
+    // bytes. Stores would hold up the exchanges behind them, so as many exchanges go first as there are registers for.
     constexpr int kBatch = kPairs < kMostAtOnce ? kPairs : kMostAtOnce;
 #pragma unroll
     for (int first = 0; first < kPairs; first += kBatch) {
@@ -84,13 +84,13 @@ struct ResultRows {
           words[pair - first][c][2 * half + WideMma::lane_row(i) / 2] = word;
         }
 #pragma unroll
-        for (int c = 0; c < kCols; ++c) WideMma::join_runs(words[pair - first][c], scratch);
+        for (int c = 0; c < kCols; ++c) WideMma::exchange_for_store(words[pair - first][c], scratch);
       }
 #pragma unroll
       for (int c = 0; c < kCols; ++c)
 #pragma unroll
         for (int pair = first; pair < min(first + kBatch, kPairs); ++pair) {
-          const int channel = 32 * pair + WideMma::row(0) * 8 / kRun;
+          const int channel = 32 * pair + WideMma::row(0) * 8 / kAdjacentRows;
           if (is_wanted(c, channel)) write(to[c] + 2 * (first_channel + channel), words[pair - first][c]);
         }
     }

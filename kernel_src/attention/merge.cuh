@@ -1,56 +1,56 @@
-// Merging attention states by their denominators, and writing the final one.
+// Merges attention states over separate sets of keys, and writes the final result.
 #pragma once
 #include "attention/denominator.cuh"
 #include "tile/tensor.cuh"
 
 namespace rtc {
 
-// Four channels of attention over some set of keys. As constructed, the set is empty.
+// Four channels of the attention output over some set of keys, with its denominator. The default is the empty set.
 struct State {
-  Quad out = {};
+  Float4 out = {};
   Denominator denominator;
 
   static RTC_FN State faulty() { return {{{kNaN, kNaN, kNaN, kNaN}}, {kNaN, kNaN}}; }
 };
 
 struct Merger {
-  float unit = 1;  // a reference times this is in log2 units
-  Quad weighted = {};
+  float to_log2 = 1;  // a row_max times this is in log2 units
+  Float4 weighted = {};
   Denominator total;
 
-  RTC_FN float factor(const Denominator& part, float top) const {
-    return part.is_empty() ? 0.0f : fast_exp2((part.reference - top) * unit);
+  RTC_FN float factor(const Denominator& part, float new_max) const {
+    return part.is_empty() ? 0.0f : fast_exp2((part.row_max - new_max) * to_log2);
   }
 
-  RTC_FN void raise(float top) {
-    const float shrink = factor(total, top);
-    weighted = map<float>(weighted, [&](float x) { return x * shrink; });
-    total = {top, total.sum * shrink};
+  RTC_FN void rescale_to(float new_max) {
+    const float rescale = factor(total, new_max);
+    weighted = map<float>(weighted, [&](float x) { return x * rescale; });
+    total = {new_max, total.sum * rescale};
   }
 
   // An empty state is ignored, whatever its `out` holds.
   template <int kCount>
   RTC_FN void add(const State (&states)[kCount]) {
-    float top = total.reference;
+    float new_max = total.row_max;
 #pragma unroll
-    for (int n = 0; n < kCount; ++n) top = fmaxf(top, states[n].denominator.reference);
-    raise(top);
+    for (int n = 0; n < kCount; ++n) new_max = fmaxf(new_max, states[n].denominator.row_max);
+    rescale_to(new_max);
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
       const Denominator& part = states[n].denominator;
-      const float weight = part.sum * factor(part, top);
+      const float weight = part.sum * factor(part, new_max);
       total.sum += weight;
 #pragma unroll
       for (int i = 0; i < 4; ++i) weighted[i] = part.is_empty() ? weighted[i] : weighted[i] + weight * states[n].out[i];
     }
   }
 
-  // Joins the mergers of the lanes that are a multiple of `spacing` apart.
-  RTC_FN void join_lanes(int spacing) {
-    float top = total.reference;
+  // Merges the states of the lanes that are a multiple of `spacing` apart.
+  RTC_FN void reduce_lanes(int spacing) {
+    float new_max = total.row_max;
 #pragma unroll 1
-    for (int bit = spacing; bit < kLanes; bit *= 2) top = fmaxf(top, shuffle(top, lane() ^ bit));
-    raise(top);
+    for (int bit = spacing; bit < kLanes; bit *= 2) new_max = fmaxf(new_max, shuffle(new_max, lane() ^ bit));
+    rescale_to(new_max);
 #pragma unroll 1
     for (int bit = spacing; bit < kLanes; bit *= 2) {  // five sums at once, so their latencies overlap
       total.sum += shuffle(total.sum, lane() ^ bit);
@@ -64,7 +64,7 @@ struct Merger {
   }
 };
 
-// A sink is one more key, with a value of zero.
+// An attention sink is one more key, with a value of zero.
 RTC_FN State with_sink(const Output& output, int head, const State& state) {
   if (!output.sinks.data) return state;
   const float sink = load_float(at(output.sinks, head), output.sinks.dtype);
@@ -74,8 +74,8 @@ RTC_FN State with_sink(const Output& output, int head, const State& state) {
   return merger.result();
 }
 
-// A row's state over all its keys, as it is stored.
-RTC_FN State finished(const Output& output, int head, const State& bare) {
+// Applies the sink and the output scale to a row's state over all its keys.
+RTC_FN State finalize(const Output& output, int head, const State& bare) {
   State state = with_sink(output, head, bare);
   const float scale = load_scale(output.scale);
   if (scale != 1) state.out = map<float>(state.out, [&](float x) { return x / scale; });
@@ -88,27 +88,27 @@ RTC_FN void store_lse(char* to, LseForm form, const Denominator& denominator) {
   else write(to, form == LseForm::bare && denominator.is_empty() ? kInf : denominator.lse());
 }
 
-// Finishes and stores four channels of a row.
+// Finalises and stores four channels of a row.
 RTC_FN void store_result(const Output& output, int row, int query, int head, int channel, State state) {
-  state = finished(output, head, state);
+  state = finalize(output, head, state);
   row_of(output.out, row, query, head, output.width).store(channel, state.out);
   if (channel == 0 && output.lse.data) store_lse(at(output.lse, row, query, head), output.lse_form, state.denominator);
 }
 
-// Four channels of one row in the scratch arrays out[slot][row][width] and denominators[slot][row].
-struct PartialQuad {
+// Four channels of one row of the split-KV partial results, out[slot][row][width] and denominators[slot][row].
+struct PartialResult {
   char *out, *denominator;
   i64 out_stride, denominator_stride;
   bool owns_denominator;
 
-  RTC_FN PartialQuad(const Partials& partials, u32 row, u32 channel)
+  RTC_FN PartialResult(const Partials& partials, u32 row, u32 channel)
       : out(partials.out + (u64(row) * partials.width + channel) * 4),
         denominator(partials.denominators + u64(row) * sizeof(Denominator)),
         out_stride(u64(partials.rows) * partials.width * 4),
         denominator_stride(u64(partials.rows) * sizeof(Denominator)), owns_denominator(channel == 0) {}
 
   RTC_FN State load(u32 slot) const {
-    return {read<Quad>(out + slot * out_stride), read<Denominator>(denominator + slot * denominator_stride)};
+    return {read<Float4>(out + slot * out_stride), read<Denominator>(denominator + slot * denominator_stride)};
   }
 
   RTC_FN void store(u32 slot, const State& state) const {

@@ -1,18 +1,19 @@
-// Finishes the tasks that a decode kernel cut into pieces.
+// The split-KV combine kernel: merges the partial results of the slices that a decode kernel has split.
 //
-// A warp takes `channel_lanes` * 4 channels of some rows of one task, and its lanes share out the pieces.
-// With few rows there are many pieces, and the host then picks a narrow slice: more warps, and more
-// loads in flight for each channel. The order of the sum is fixed, so the bits are too.
+// A warp takes `channel_lanes` * 4 channels of some rows of one slice, and its lanes divide the splits. With few rows
+// there are many splits, and the host then picks fewer channels per warp: more warps, and more loads in flight per
+// channel. The order of the sum is fixed, so the result is deterministic.
 #include "attention/merge.cuh"
 #include "attention/split_kv.cuh"
 #include "generated/spec.cuh"
 
 namespace rtc {
 
-// A plan whose cuts do not rise leaves some spans unwritten, so they are not trusted.
-RTC_FN bool is_cut(const MergePiecesParams& p, const Span& span) {
-  return u32(span.first_part) < u32(span.last_part) && u32(span.last_part) < u32(p.parts) &&
-         u32(span.q_row) < p.q_rows && u32(span.tokens) <= min(p.q_len, p.is_packed ? p.q_rows - span.q_row : p.q_len);
+// A plan whose boundaries do not increase leaves some ranges unwritten, so each one is checked.
+RTC_FN bool is_split(const MergePiecesParams& p, const SplitRange& range) {
+  return u32(range.first_partition) < u32(range.last_partition) && u32(range.last_partition) < u32(p.parts) &&
+         u32(range.q_row) < p.q_rows &&
+         u32(range.tokens) <= min(p.q_len, p.is_packed ? p.q_rows - range.q_row : p.q_len);
 }
 
 struct Warp {
@@ -23,54 +24,56 @@ struct Warp {
   int candidate = number / p.slices / p.row_step;
   u32 first_row = number / p.slices % p.row_step;
   int channel = (number % p.slices * p.channel_lanes + lane() % p.channel_lanes) * 4;
-  int piece_lane = lane() / p.channel_lanes, piece_lanes = kLanes / p.channel_lanes;
+  int split_lane = lane() / p.channel_lanes, split_lanes = kLanes / p.channel_lanes;
 
   template <int kLoads>
-  RTC_FN State merge(int task, const Span& span, const PartialQuad& partial) const {
+  RTC_FN State merge(int slice, const SplitRange& range, const PartialResult& partial) const {
     Merger merger;
 #pragma unroll 1
-    for (int first = span.first_part + piece_lane; first <= span.last_part; first += kLoads * piece_lanes) {
+    for (int first = range.first_partition + split_lane; first <= range.last_partition; first += kLoads * split_lanes) {
       State states[kLoads];
 #pragma unroll
       for (int n = 0; n < kLoads; ++n) {
-        // Past the end the last piece is read again and ignored, which is quicker than a branch.
-        const int wanted = first + n * piece_lanes, part = min(wanted, span.last_part);
-        states[n] = partial.load(partial_slot(p.parts, part, task, n == 0 && part == span.first_part));
-        if (part != wanted) states[n].denominator.sum = 0;
+        // Past the end the last split is read again and ignored, which is faster than a branch.
+        const int wanted = first + n * split_lanes, partition_id = min(wanted, range.last_partition);
+        states[n] = partial.load(
+            partial_slot(p.parts, partition_id, slice, n == 0 && partition_id == range.first_partition));
+        if (partition_id != wanted) states[n].denominator.sum = 0;
       }
       merger.add(states);
     }
-    merger.join_lanes(p.channel_lanes);
+    merger.reduce_lanes(p.channel_lanes);
     return merger.result();
   }
 
-  // A rehearsal reads only the start of each piece, and stores beyond the last channel, which does nothing.
-  RTC_FN void merge_rows(bool is_rehearsal) const {
+  // The warm-up reads only the start of each partial result, and stores beyond the last channel, which does nothing.
+  RTC_FN void merge_rows(bool is_warmup) const {
     if (candidate >= p.candidates) return;
-    const bool is_listed = p.partials.open_tasks && !is_rehearsal;
-    const int task = is_listed ? read<int>(p.partials.open_tasks + 4 * candidate) : candidate;
-    if (task < 0) return;
-    const Span span = read<Span>(p.partials.spans + i64(task) * sizeof(Span));
-    if (!is_cut(p, span)) return;
+    const bool is_listed = p.partials.open_tasks && !is_warmup;
+    const int slice = is_listed ? read<int>(p.partials.open_tasks + 4 * candidate) : candidate;
+    if (slice < 0) return;
+    const SplitRange range = read<SplitRange>(p.partials.spans + i64(slice) * sizeof(SplitRange));
+    if (!is_split(p, range)) return;
 
     const bool has_channels = channel < p.output.width;
-    const bool has_many = __builtin_expect(span.last_part - span.first_part >= kFewLoads * piece_lanes, true);
+    const bool has_many =
+        __builtin_expect(range.last_partition - range.first_partition >= kFewLoads * split_lanes, true);
 #pragma unroll 1
-    for (u32 row = first_row; int(row / p.heads) < span.tokens; row += p.row_step) {
-      const PartialQuad partial(p.partials, is_rehearsal ? 0 : row, has_channels && !is_rehearsal ? channel : 0);
-      const State state = has_many ? merge<kManyLoads>(task, span, partial) : merge<kFewLoads>(task, span, partial);
+    for (u32 row = first_row; int(row / p.heads) < range.tokens; row += p.row_step) {
+      const PartialResult partial(p.partials, is_warmup ? 0 : row, has_channels && !is_warmup ? channel : 0);
+      const State state = has_many ? merge<kManyLoads>(slice, range, partial) : merge<kFewLoads>(slice, range, partial);
       const u32 token = row / p.heads, head = row % p.heads;
-      if (has_channels && piece_lane == 0)
-        store_result(p.output, span.q_row, token, head, is_rehearsal ? p.output.width : channel, state);
-      if (is_rehearsal) return prefetch<1>(at(p.output.out, span.q_row, token, head));
+      if (has_channels && split_lane == 0)
+        store_result(p.output, range.q_row, token, head, is_warmup ? p.output.width : channel, state);
+      if (is_warmup) return prefetch<1>(at(p.output.out, range.q_row, token, head));
     }
   }
 };
 
-RTC_LEAN_KERNEL(merge_pieces, MergePiecesParams, kWarps, 80) {
+RTC_KERNEL_MAXNREG(merge_pieces, MergePiecesParams, kWarps, 80) {
   const Warp warp = {p};
-  admit_next_kernel();  // first, so that it can take each processor as the decode kernel leaves it
-  rehearse_and_wait(true, [&](bool is_rehearsal) { warp.merge_rows(is_rehearsal); });
+  pdl_launch_dependents();  // first, so that the next kernel can take each SM as the decode kernel leaves it
+  warm_icache_then_pdl_wait(true, [&](bool is_warmup) { warp.merge_rows(is_warmup); });
 }
 
 }  // namespace rtc

@@ -1,5 +1,5 @@
-// Merges attention states: a few separate arrays, or any number stacked in one. The caller's come with their LSE, and
-// those of prefill's splits with their denominators.
+// Merges attention states: a few separate arrays, or any number stacked in one. A caller's states come with their LSE,
+// and the partial results of split-KV prefill with their denominators.
 #include "attention/merge.cuh"
 #include "generated/spec.cuh"
 #include "tile/rows.cuh"
@@ -11,7 +11,7 @@ RTC_FN Denominator denominator_of(float lse) { return {lse, lse == -kInf ? 0.0f 
 
 RTC_KERNEL(merge_states, MergeStatesParams, kWarps) {
   const Segment segment = Segment::number(warp_in_grid<kWarps>(), p.grid);
-  follow_previous_kernel();
+  pdl_wait_and_launch_dependents();
   if (segment.is_outside(p.grid)) return;
 
   const bool reads_denominators = p.part_form == LseForm::max_and_sum;
@@ -30,7 +30,7 @@ RTC_KERNEL(merge_states, MergeStatesParams, kWarps) {
     if (channel > 0) continue;
     const Denominator& total = merged.denominator;
     if (reads_denominators) store_lse(segment.of(p.lse).data, p.lse_form, total);
-    else write(segment.of(p.lse).data, total.reference + fast_log2(total.sum) * kLn2);
+    else write(segment.of(p.lse).data, total.row_max + fast_log2(total.sum) * kLn2);
   }
 }
 

@@ -1,5 +1,5 @@
-// The rules that change and hide scores, for every attention kernel. Each rule is one loop over a tile, behind one
-// branch that all lanes take alike.
+// Score modifications and masks, for every attention kernel. Each is one loop over a tile, behind one warp-uniform
+// branch.
 #pragma once
 #include "attention/denominator.cuh"
 #include "attention/tree.cuh"
@@ -7,11 +7,11 @@
 
 namespace rtc {
 
-// A per-token V scale goes into the weight. Its exponent also goes into the softmax's reference,
-// which keeps the largest scaled weight near 1, and so within fp16, however small the scales are.
+// A per-token V scale is multiplied into the probability. Its exponent also goes into the softmax's row max, which
+// keeps the largest scaled probability near 1, and so within fp16, however small the scales are.
 RTC_FN int value_exponent(float v_scale) { return clamp(exponent_of(v_scale), -60, 60); }
 
-// The query in one column. A column that does not attend names one that does, so that its arrays can be read.
+// The query in one MMA column. A column that does not attend names a query that does, so that loads stay in bounds.
 struct Query {
   int token, head, position;
   bool attends;
@@ -26,12 +26,12 @@ struct TileScores {
   typename Layout::C (&s)[kKeys / 16];
   const Batch& batch;
   const Scoring& scoring;
-  const Task& task;
+  const SeqSlice& slice;
   Queries queries;
   int first_key;
   int lane_lag = kTrees ? tree().lag(first_key + lane()) : 0;
 
-  RTC_FN Tree tree() const { return {scoring.tree_mask, task}; }
+  RTC_FN Tree tree() const { return {scoring.tree_mask, slice}; }
   RTC_FN int lag(int row) const { return kTrees ? shuffle(lane_lag, row) : 0; }
 
   template <class Change>
@@ -48,26 +48,27 @@ struct TileScores {
   // Calls change(score, address) with the element of a [sequence, head, token, key] array.
   template <class Change>
   RTC_FN void update_from(const Tensor& dense, Change change) const {
-    const auto rows = per_query([&](const Query& query) { return at(dense, task.sequence, query.head, query.token); });
-    const int last = task.length - 1;
+    const auto rows = per_query([&](const Query& query) { return at(dense, slice.sequence, query.head, query.token); });
+    const int last = slice.length - 1;
     update([&](float x, int c, int row) {
       return change(x, rows[c] + clamp(first_key + row, 0, last) * dense.stride[3]);
     });
   }
 
-  // The rules follow in the order that they apply in. All but the last take scaled scores of a task that has keys.
-  RTC_FN void apply_slopes_and_cap() const {
+  // The modifications and masks follow in the order in which they apply. All but mask_invisible need scaled scores, and
+  // a slice that has keys.
+  RTC_FN void apply_alibi_and_softcap() const {
     if (const Tensor& slopes = scoring.slopes; slopes.data) {
       const auto slope = per_query([&](const Query& q) { return load_float(at(slopes, q.head), slopes.dtype); });
-      const int top_row = Layout::row(0);
-      const auto ahead = per_query([&](const Query& q) { return float(q.position - first_key - top_row); });
-      update([&](float x, int c, int row) { return x - slope[c] * fabsf(ahead[c] - (row - top_row - lag(row))); });
+      const int first_row = Layout::row(0);
+      const auto distance = per_query([&](const Query& q) { return float(q.position - first_key - first_row); });
+      update([&](float x, int c, int row) { return x - slope[c] * fabsf(distance[c] - (row - first_row - lag(row))); });
     }
-    if (scoring.softcap > 0) cap(scoring.softcap, scoring.inverse_softcap);
+    if (scoring.softcap > 0) apply_softcap(scoring.softcap, scoring.inverse_softcap);
   }
 
-  // Most tiles stay well below the cap, where tanh needs no exponential.
-  RTC_FN void cap(float cap, float inverse) const {
+  // Most tiles stay well below the cap, where a polynomial replaces tanh and its exponential.
+  RTC_FN void apply_softcap(float cap, float inverse) const {
     constexpr float kSmall = 0.6f;
     const auto small = [&](float x) {  // x tanh(y) / y for y = x / cap, to 2e-7
       const float t = x * x * (inverse * inverse);
@@ -76,19 +77,19 @@ struct TileScores {
     const auto large = [&](float x) {
       return cap - 2 * cap * fast_reciprocal(1 + fast_exp2(x * (2 * kLog2E * inverse)));
     };
-    float top = 0;
-    update([&](float x, int, int) { return top = fmaxf(top, fabsf(x)), x; });
-    if (warp_any(top >= kSmall * cap))
+    float amax = 0;
+    update([&](float x, int, int) { return amax = fmaxf(amax, fabsf(x)), x; });
+    if (warp_any(amax >= kSmall * cap))
       update([&](float x, int, int) { return fabsf(x) < kSmall * cap ? small(x) : large(x); });
     else
       update([&](float x, int, int) { return small(x); });
   }
 
-  // By value, or an expression with branches works out a parameter's inverse again for every score.
+  // `values` is a copy. Otherwise an expression with branches recomputes a parameter's inverse for every score.
   RTC_FN void apply_variant(const VariantValues values) const {
     const auto heads = per_query([](const Query& query) { return query.head; });
     const auto positions = per_query([](const Query& query) { return query.position; });
-    const int sequence = task.sequence;
+    const int sequence = slice.sequence;
     update([&](float x, int c, int row) {
       return variant::apply(values, x, sequence, heads[c], positions[c], first_key + row - lag(row));
     });
@@ -113,14 +114,14 @@ struct TileScores {
     if (scoring.mask.data) update_from(scoring.mask, [](float x, const char* at) { return read<u8>(at) ? x : -kInf; });
   }
 
-  // Hides the keys from `length` on, and those outside a query's window, chunk or branch of the tree.
-  RTC_FN void hide_invisible(int length) const {
+  // Masks the keys from `length` on, and those outside a query's window, chunk or branch of the tree.
+  RTC_FN void mask_invisible(int length) const {
     constexpr int kLaneRows = Layout::kValues / kCols;
-    if (kTrees && tree().exists() && first_key + kKeys > task.position) return hide_in_tree(length);
+    if (kTrees && tree().exists() && first_key + kKeys > slice.position) return mask_by_tree(length);
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
       const Query query = queries[c];
-      const Range seen = visible_from(batch, query.position, length);
+      const Range seen = visible_keys(batch, query.position, length);
       const u32 bits = query.attends ? keys_before(max(seen.end, 0)) & ~keys_before(max(seen.begin, 0)) : 0;
 #pragma unroll
       for (int b = 0; b < kKeys / 16; ++b)
@@ -132,20 +133,20 @@ struct TileScores {
 
   // A bit for each of the lane's keys that comes before `key`.
   RTC_FN u32 keys_before(int key) const {
-    constexpr u32 kRun = Layout::kRun, kPeriod = 16 * kRun * kCols / Layout::kValues;
+    constexpr u32 kAdjacentRows = Layout::kAdjacentRows, kPeriod = 16 * kAdjacentRows * kCols / Layout::kValues;
     const u32 rows = clamp(key - first_key - Layout::row(0), 0, kKeys);
-    return u32((u64(1) << (rows / kPeriod * kRun + min(rows % kPeriod, kRun))) - 1);
+    return u32((u64(1) << (rows / kPeriod * kAdjacentRows + min(rows % kPeriod, kAdjacentRows))) - 1);
   }
 
-  RTC_FN void hide_in_tree(int length) const {
+  RTC_FN void mask_by_tree(int length) const {
     const auto seen = per_query([&](const Query& query) {
-      return visible_from(batch, query.position, query.attends ? length : 0);
+      return visible_keys(batch, query.position, query.attends ? length : 0);
     });
     const auto tokens = per_query([](const Query& query) { return query.token; });
     update([&](float x, int c, int row) {
       const int key = first_key + row;
       const bool is_near = seen[c].contains(key - lag(row));
-      return is_near && (!tree().is_node(key) || tree().allows(tokens[c], key - task.position)) ? x : -kInf;
+      return is_near && (!tree().is_node(key) || tree().allows(tokens[c], key - slice.position)) ? x : -kInf;
     });
   }
 };

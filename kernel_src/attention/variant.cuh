@@ -12,7 +12,8 @@ template <class T> RTC_FN T as_integer(T index) { return index; }
 RTC_FN int as_integer(float index) { return int(fminf(fmaxf(index, 0), 1 << 30)); }
 RTC_FN int as_integer(double index) { return index > 0 ? int(min<double>(index, 1 << 30)) : 0; }
 
-// An array with kRank axes left to index. Indices are clamped, since scores beyond the lengths are changed too.
+// An array with kRank axes left to index. Indices are clamped, because a variant also sees the scores beyond the
+// lengths.
 template <Dtype kType, int kRank, int kAxis = 0>
 struct Array {
   const VariantArray& array;
@@ -40,13 +41,13 @@ RTC_FN auto array_of(const VariantArray& array) {
   return Array<kType, kRank, -1>{array}.template get<kRank>(array.elements.data);
 }
 
-// A parameter or a literal after "/". It is the same for all scores, so its inverse is worked out once.
+// A parameter or a literal after "/". It is the same for all scores, so its inverse is computed once.
 template <class T> struct Divisor { T value; float inverse; };
 template <class T> RTC_FN Divisor<T> divisor(T value) { return {value, 1 / float(value)}; }
 template <class T> RTC_FN T divide(T x, T by, float) { return x / by; }
 
 // Markstein's correction makes x * inverse the correctly rounded quotient, unless a term underflows. That takes four
-// instructions, and a division over twice as many and a branch.
+// instructions, where a division takes over twice as many and a branch.
 RTC_FN float divide(float x, float by, float inverse) {
   const float quotient = x * inverse, rest = fmaf(-quotient, by, x), corrected = fmaf(rest, inverse, quotient);
   return fabsf(rest) < fabsf(x) ? corrected : quotient;  // zeros and infinities need none
@@ -58,7 +59,7 @@ RTC_FN auto operator/(A x, Divisor<T> by) {
   return divide(Common(x), Common(by.value), by.inverse);
 }
 
-// These hide the library's functions, which take several times as long.
+// These shadow the library's functions, which take several times as long.
 RTC_FN float exp2(float x) { return fast_exp2(x); }
 RTC_FN float exp(float x) { return fast_exp2(x * kLog2E); }
 RTC_FN float log2(float x) { return fast_log2(x); }

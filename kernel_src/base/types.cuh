@@ -26,15 +26,15 @@ struct alignas(sizeof(T) * kCount) Vector {
   RTC_FN const T& operator[](int i) const { return v[i]; }
 };
 
-using Quad = Vector<float, 4>;
+using Float4 = Vector<float, 4>;
 
 template <class T> RTC_FN constexpr T min(T a, T b) { return b < a ? b : a; }
 template <class T> RTC_FN constexpr T max(T a, T b) { return a < b ? b : a; }
 template <class T> RTC_FN constexpr T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> RTC_FN constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
-template <bool kFirst, class First, class Second> struct Choose { using Type = Second; };
-template <class First, class Second> struct Choose<true, First, Second> { using Type = First; };
+template <bool kCondition, class IfTrue, class IfFalse> struct Conditional { using Type = IfFalse; };
+template <class IfTrue, class IfFalse> struct Conditional<true, IfTrue, IfFalse> { using Type = IfTrue; };
 
 struct Range {
   int begin, end;
@@ -58,6 +58,6 @@ RTC_FN int exponent_of(float x) { return int(bit_cast<u32>(x) >> 23 & 0xff) - 12
 RTC_FN float power_of_two(int e) { return bit_cast<float>(u32(e + 127) << 23); }
 
 // |x|, or 0 for NaN and infinity, which must not decide a scale that other values share.
-RTC_FN float finite_magnitude(float x) { return fabsf(x) < kInf ? fabsf(x) : 0.0f; }
+RTC_FN float finite_abs(float x) { return fabsf(x) < kInf ? fabsf(x) : 0.0f; }
 
 }  // namespace rtc

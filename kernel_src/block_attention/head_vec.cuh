@@ -1,5 +1,5 @@
-// A slice is the 16 channels of a head that one thread takes: two octets, each one 16-byte access of a 16-bit array.
-// Among the rotated channels they lie half of those apart, so they hold whole pairs in either style.
+// A `HeadVec` is the 16 channels of a head that one thread takes: two halves of 8, each one 16-byte access of a 16-bit
+// array. Among the rotated channels the halves lie `pairs` apart, so they hold whole pairs in either RoPE style.
 #pragma once
 #include "block_attention/rounding.cuh"
 #include "tile/tensor.cuh"
@@ -8,39 +8,39 @@ namespace rtc {
 
 using Words = Vector<u32, 4>;
 
-struct Octets {
-  u32 first[2];  // the same twice for the odd octet at the end of a head
+struct VecOffsets {
+  u32 first[2];  // channel of each half; both are the same if only 8 channels of the head are left
   bool are_rotated;
 
-  RTC_FN Octets(u32 slice, u32 pairs, u32 width) : are_rotated(8 * slice < pairs) {
-    first[0] = are_rotated ? 8 * slice : 16 * slice;
+  RTC_FN VecOffsets(u32 vec, u32 pairs, u32 width) : are_rotated(8 * vec < pairs) {
+    first[0] = are_rotated ? 8 * vec : 16 * vec;
     first[1] = are_rotated ? first[0] + pairs : min(first[0] + 8, width - 8);
   }
 };
 
-struct Slice {
-  Quad quads[4];
+struct HeadVec {
+  Float4 vec4s[4];
 
-  template <class QuadAt>
-  static RTC_FN Slice of(QuadAt quad) { return {{quad(0), quad(1), quad(2), quad(3)}}; }
+  template <class Vec4At>
+  static RTC_FN HeadVec of(Vec4At vec4) { return {{vec4(0), vec4(1), vec4(2), vec4(3)}}; }
 
-  // The values are of `type` already. Neither form stores anything if there is no row.
-  RTC_FN void store(char* row, const Octets& octets, HalfType type) const {
+  // The values are already rounded to `type`. Neither this nor store_bytes stores anything if `row` is null.
+  RTC_FN void store(char* row, const VecOffsets& offsets, HalfType type) const {
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
-      const Quad &x = quads[2 * n], &y = quads[2 * n + 1];
+      const Float4 &x = vec4s[2 * n], &y = vec4s[2 * n + 1];
       const Words words = {
           {type.narrow(x[0], x[1]), type.narrow(x[2], x[3]), type.narrow(y[0], y[1]), type.narrow(y[2], y[3])}};
-      if (row) write(row + 2 * octets.first[n], words);
+      if (row) write(row + 2 * offsets.first[n], words);
     }
   }
 
-  RTC_FN void store_bytes(char* row, const Octets& octets, Dtype type) const {
+  RTC_FN void store_bytes(char* row, const VecOffsets& offsets, Dtype type) const {
     const auto store_as = [&](Dtype known) {
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
-        const Vector<u32, 2> words = {{encode_bytes(quads[2 * n], known), encode_bytes(quads[2 * n + 1], known)}};
-        if (row) write(row + octets.first[n], words);
+        const Vector<u32, 2> words = {{encode_bytes(vec4s[2 * n], known), encode_bytes(vec4s[2 * n + 1], known)}};
+        if (row) write(row + offsets.first[n], words);
       }
     };
     if (type == Dtype::fp8_e4m3) store_as(Dtype::fp8_e4m3);
@@ -49,34 +49,35 @@ struct Slice {
     else store_as(type);
   }
 
-  RTC_FN float finite_top() const {
-    float top = 0;
+  RTC_FN float amax() const {
+    float largest = 0;
 #pragma unroll
-    for (int n = 0; n < 16; ++n) top = fmaxf(top, finite_magnitude(quads[n / 4][n % 4]));
-    return top;
+    for (int n = 0; n < 16; ++n) largest = fmaxf(largest, finite_abs(vec4s[n / 4][n % 4]));
+    return largest;
   }
 };
 
-// The bits of a slice. Nothing waits for them until they are widened, so the loads of several arrays overlap.
-struct LoadedSlice {
+// The stored bits of a `HeadVec`. Nothing waits for them until they are widened, so the loads of several arrays
+// overlap.
+struct RawHeadVec {
   Words words[4] = {};
 
-  RTC_FN void load(const char* row, const Octets& octets, bool has_32_bits) {
+  RTC_FN void load(const char* row, const VecOffsets& offsets, bool has_32_bits) {
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
-      const char* from = row + octets.first[n] * (has_32_bits ? 4 : 2);
+      const char* from = row + offsets.first[n] * (has_32_bits ? 4 : 2);
       words[2 * n] = read<Words>(from);
       if (has_32_bits) words[2 * n + 1] = read<Words>(from + 16);
     }
   }
 
-  RTC_FN Quad halves(int quad, HalfType type) const {
-    const Words& octet = words[quad / 2 * 2];
-    return type.widen(octet[quad % 2 * 2], octet[quad % 2 * 2 + 1]);
+  RTC_FN Float4 halves(int vec4, HalfType type) const {
+    const Words& half = words[vec4 / 2 * 2];
+    return type.widen(half[vec4 % 2 * 2], half[vec4 % 2 * 2 + 1]);
   }
 
-  RTC_FN Quad floats(int quad) const { return bit_cast<Quad>(words[quad]); }
-  RTC_FN Quad integers(int quad) const { return map<float>(words[quad], [](u32 bits) { return i32(bits); }); }
+  RTC_FN Float4 floats(int vec4) const { return bit_cast<Float4>(words[vec4]); }
+  RTC_FN Float4 integers(int vec4) const { return map<float>(words[vec4], [](u32 bits) { return i32(bits); }); }
 };
 
 }  // namespace rtc

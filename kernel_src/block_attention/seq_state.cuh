@@ -1,17 +1,17 @@
-// What one call of block attention does with a sequence. No length is trusted.
+// What one call of block attention does with a sequence. The lengths may hold anything, and are checked here.
 #pragma once
 #include "tile/tokens.cuh"
 
 namespace rtc {
 
-struct Step {
+struct SeqState {
   enum Kind { idle, prompt, continued, faulty };
 
   Kind kind = idle;
-  int before = 0;  // slots, the prefix among them
-  int count = 0;   // of new tokens
+  int past_len = 0;  // slots already filled, the prefix among them
+  int count = 0;     // of new tokens
 
-  RTC_FN Step(const Steps& steps, int sequence, int tokens) {
+  RTC_FN SeqState(const Steps& steps, int sequence, int tokens) {
     if (tokens == 0) return;
     const u64 given = load_integer(steps.seq_lens, sequence);
     u64 first = given - tokens;
@@ -29,14 +29,14 @@ struct Step {
     const bool fits = steps.prefix <= first && first <= phase.max_length && first + tokens <= phase.max_length &&
                       u32(tokens) <= phase.max_tokens;
     kind = !agrees || !fits ? faulty : is_prompt ? prompt : continued;
-    before = int(first), count = tokens;
+    past_len = int(first), count = tokens;
   }
 
   RTC_FN bool is_active() const { return kind == prompt || kind == continued; }
 };
 
-// Where a sequence starts among the unquantised keys, which leave room for a prefix ahead of its new tokens.
-RTC_FN int fresh_start(const Steps& steps, int sequence) {
+// Where a sequence starts in the unquantised copy of the new keys, which has room for a prefix before its new tokens.
+RTC_FN int new_kv_start(const Steps& steps, int sequence) {
   const Tokens& tokens = steps.tokens;
   return (tokens.cu_seqlens.data ? first_token(tokens, sequence) : sequence * tokens.columns) + sequence * steps.prefix;
 }

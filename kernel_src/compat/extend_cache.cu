@@ -1,5 +1,5 @@
-// All that comes before attention in a step that appends to its cache, in one launch. Four runs of
-// warps store the new keys rotated, store the new values, rotate q into scratch, and write the new lengths.
+// Everything that precedes attention in a step that appends to its cache, in one launch. Four groups of warps store the
+// new keys with RoPE, store the new values, write q with RoPE to scratch, and write the new lengths.
 #include "generated/spec.cuh"
 #include "tile/rotated_copy.cuh"
 
@@ -19,17 +19,17 @@ struct Extension {
         fits(row < p.cache_row_count && length <= p.table.row_slots && length + count <= p.table.row_slots) {}
 };
 
-RTC_FN void move_share(const ExtendCacheParams& p, const CopyShare& share, bool is_query) {
-  const Token& token = share.token;
-  Place place = {token.row, token.column, is_query};
+RTC_FN void move_channels(const ExtendCacheParams& p, const ThreadCopy& copy, bool is_query) {
+  const Token& token = copy.token;
+  CacheLocation location = {token.row, token.offset, is_query};
   u64 position = 0;
   if (token.has_sequence()) {
     const Extension extension(p, token.sequence);
     position = p.starts.data ? load_integer(p.starts, token.sequence) : extension.length;
     if (!is_query || p.queries_advance) position += token.index;
-    if (!is_query && extension.fits) place = find_place(p.table, extension.row, extension.length + token.index);
+    if (!is_query && extension.fits) location = locate(p.table, extension.row, extension.length + token.index);
   }
-  if (place.exists) share.move(place.page, place.offset, position);
+  if (location.exists) copy.move(location.page, location.offset, position);
 }
 
 RTC_KERNEL(extend_cache, ExtendCacheParams, kWarps) {
@@ -37,10 +37,10 @@ RTC_KERNEL(extend_cache, ExtendCacheParams, kWarps) {
   int role = 0;
   for (; role < kCopies && warp >= p.warps[role]; ++role) warp -= p.warps[role];
   const u32 thread = warp * kLanes + lane();
-  follow_previous_kernel();
+  pdl_wait_and_launch_dependents();
 
   if (role < kCopies) {
-    if (thread < p.copies[role].threads) move_share(p, CopyShare(p.copies[role], thread), role == kQueryCopy);
+    if (thread < p.copies[role].threads) move_channels(p, ThreadCopy(p.copies[role], thread), role == kQueryCopy);
   } else if (thread < p.copies[kKeyCopy].tokens.sequences) {
     const Extension extension(p, thread);  // attention answers a negative length with NaN
     write(p.new_lens + thread * sizeof(i32), extension.fits ? i32(extension.length) + extension.count : -1);

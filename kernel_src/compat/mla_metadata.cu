@@ -1,5 +1,5 @@
-// FlashMLA's schedule, for callers that keep or inspect one. No kernel of ours reads it.
-// One warp sums the costs. Its first lane then fills the parts in turn, since each starts where the last one ended.
+// Writes FlashMLA's tile scheduler metadata, for callers that keep or inspect it. No kernel of ours reads it. One warp
+// sums the costs. Its first lane then fills the partitions in order, since each starts where the last one ended.
 #include "generated/spec.cuh"
 #include "tile/tensor.cuh"
 
@@ -11,7 +11,7 @@ RTC_FN int tiles_of(const MlaMetadataParams& p, int sequence) {
 }
 
 RTC_KERNEL(mla_metadata, MlaMetadataParams, kWarps) {
-  follow_previous_kernel();
+  pdl_wait_and_launch_dependents();
   if (warp_in_block() > 0) return;
 
   i64 cost = 0;
@@ -19,21 +19,21 @@ RTC_KERNEL(mla_metadata, MlaMetadataParams, kWarps) {
   cost = shuffle(warp_prefix_sum(cost), kLanes - 1);
   if (lane() > 0) return;
 
-  const i64 quota = ceil_div<i64>(cost, p.parts);  // of a part, beyond the cost of its first piece
-  int sequence = 0, tile = 0, piece = 0, pieces = 0;
+  const i64 quota = ceil_div<i64>(cost, p.parts);  // per partition, beyond the fixed cost of its first split
+  int sequence = 0, tile = 0, split = 0, splits = 0;
   write(p.num_splits, 0);
-  for (int part = 0; part < p.parts; ++part) {
-    const int first_sequence = sequence, first_tile = tile, first_piece = piece;
-    for (i64 room = quota; room > 0 && sequence < p.sequences; room -= p.piece_cost) {
-      const int tiles = tiles_of(p, sequence), taken = int(min<i64>(tiles - tile, room));
-      room -= taken, tile += taken, ++piece, ++pieces;
+  for (int partition_id = 0; partition_id < p.parts; ++partition_id) {
+    const int first_sequence = sequence, first_tile = tile, first_split = split;
+    for (i64 budget = quota; budget > 0 && sequence < p.sequences; budget -= p.piece_cost) {
+      const int tiles = tiles_of(p, sequence), taken = int(min<i64>(tiles - tile, budget));
+      budget -= taken, tile += taken, ++split, ++splits;
       if (tile < tiles) break;
-      ++sequence, tile = piece = 0;
-      write(p.num_splits + i64(sequence) * sizeof(int), pieces);
+      ++sequence, tile = split = 0;
+      write(p.num_splits + i64(sequence) * sizeof(int), splits);
     }
-    Vector<int, 4>* const row = reinterpret_cast<Vector<int, 4>*>(p.shares) + 2 * part;
+    Vector<int, 4>* const row = reinterpret_cast<Vector<int, 4>*>(p.shares) + 2 * partition_id;
     row[0] = {{first_sequence, first_tile, sequence, tile}};
-    row[1] = {{first_piece, 0, 0, 0}};
+    row[1] = {{first_split, 0, 0, 0}};
   }
 }
 

@@ -4,8 +4,9 @@
 
 namespace rtc {
 
-// Four steps of a warp along a dense row. They share the tests of its type, and their loads are in flight together.
-struct Burst {
+// Four iterations of a warp along a dense, aligned row. They test its dtype once, and their loads are in flight
+// together.
+struct VectorizedRow {
   static constexpr int kSteps = 4, kValues = kSteps * kWarpValues;
   using Bits = Vector<u32, 4 * kSteps>;
 
@@ -17,23 +18,23 @@ struct Burst {
   }
 
   template <class T>
-  RTC_FN Vector<T, 4>& quad(int step) const {
+  RTC_FN Vector<T, 4>& vec4(int step) const {
     return reinterpret_cast<Vector<T, 4>*>(row.data + first * sizeof(T))[step * kLanes];
   }
 
   template <class T>
   RTC_FN Bits load_as() const {
-    Vector<Vector<T, 4>, kSteps> quads;
+    Vector<Vector<T, 4>, kSteps> vec4s;
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) quads[step] = quad<T>(step);
-    return map<u32>(bit_cast<Vector<T, 4 * kSteps>>(quads), [](T b) { return b; });
+    for (int step = 0; step < kSteps; ++step) vec4s[step] = vec4<T>(step);
+    return map<u32>(bit_cast<Vector<T, 4 * kSteps>>(vec4s), [](T b) { return b; });
   }
 
   template <class T>
   RTC_FN void store_as(const Bits& bits) const {
-    const auto quads = bit_cast<Vector<Vector<T, 4>, kSteps>>(map<T>(bits, [](u32 b) { return b; }));
+    const auto vec4s = bit_cast<Vector<Vector<T, 4>, kSteps>>(map<T>(bits, [](u32 b) { return b; }));
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) quad<T>(step) = quads[step];
+    for (int step = 0; step < kSteps; ++step) vec4<T>(step) = vec4s[step];
   }
 
   RTC_FN Bits load() const {
@@ -47,22 +48,22 @@ struct Burst {
 
 RTC_KERNEL(convert, ConvertParams, kWarps) {
   const Segment segment = Segment::number(warp_in_grid<kWarps>(), p.grid);
-  follow_previous_kernel();
+  pdl_wait_and_launch_dependents();
   if (segment.is_outside(p.grid)) return;
 
   const Row to = segment.of(p.result), from = segment.of(p.source), scales = segment.of(p.scale);
   i64 first = segment.lane_begin();
-  if (Burst::suits(to) && Burst::suits(from) && !(scales.data && scales.stride)) {
+  if (VectorizedRow::suits(to) && VectorizedRow::suits(from) && !(scales.data && scales.stride)) {
     const float scale = load_scales(scales, p.scale.value, 0)[0];
-    for (i64 left = segment.end - segment.begin; left >= Burst::kValues; left -= Burst::kValues) {
-      const Burst::Bits bits = Burst{from, first}.load();
-      Burst{to, first}.store(converted(bits, from.dtype, to.dtype, p.scaling, [&](int) { return scale; }));
-      first += Burst::kValues;
+    for (i64 left = segment.end - segment.begin; left >= VectorizedRow::kValues; left -= VectorizedRow::kValues) {
+      const VectorizedRow::Bits bits = VectorizedRow{from, first}.load();
+      VectorizedRow{to, first}.store(converted(bits, from.dtype, to.dtype, p.scaling, [&](int) { return scale; }));
+      first += VectorizedRow::kValues;
     }
   }
   for (; first < segment.end; first += kWarpValues) {
-    const Quad scale = load_scales(scales, p.scale.value, first);
-    if (from.data) convert_quad(to, from, first, scale, p.scaling); else to.store(first, scale);
+    const Float4 scale = load_scales(scales, p.scale.value, first);
+    if (from.data) convert4(to, from, first, scale, p.scaling); else to.store(first, scale);
   }
 }
 

@@ -1,4 +1,5 @@
-// What the kernels that append to a cache share: a warp takes one side of one head of one token.
+// Addressing for the kernels that append to a cache or gather from it. A warp takes one side (K or V) of one head of
+// one token.
 #pragma once
 #include "tile/rows.cuh"
 
@@ -8,13 +9,13 @@ struct Append {
   u32 side, token, head;
   u64 page, offset;
 
-  // False if the warp has no token, or the token no slot.
+  // Returns false if the warp has no token, or the token has no slot.
   RTC_FN bool find(const AppendParams& p, u32 warp) {
     side = warp % 2, token = warp / 2 / p.heads, head = warp / 2 % p.heads;
     if (token >= p.tokens) return false;
     const u64 slot = load_integer(p.slots, token);
     page = slot / p.block_size, offset = slot % p.block_size;
-    return slot < u64(p.capacity);  // which a negative one is not
+    return slot < u64(p.capacity);  // as unsigned, a negative slot is too large
   }
 
   RTC_FN Row source(const AppendSide& s) const { return row_of(s.source, 0, token, head, s.width); }

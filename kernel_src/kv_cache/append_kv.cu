@@ -1,4 +1,4 @@
-// Writes new tokens into a paged cache. Its two sides are keys and values, or the latent and rope parts of MLA.
+// Writes new tokens into a paged cache. The two sides are keys and values, or the latent and rope parts of MLA.
 #include "generated/spec.cuh"
 #include "kv_cache/append.cuh"
 
@@ -6,7 +6,7 @@ namespace rtc {
 
 RTC_KERNEL(append_kv, AppendParams, kWarps) {
   Append append;
-  follow_previous_kernel();
+  pdl_wait_and_launch_dependents();
   if (!append.find(p, warp_in_grid<kWarps>())) return;
 
   const AppendSide& side = p.sides[append.side];
@@ -15,7 +15,7 @@ RTC_KERNEL(append_kv, AppendParams, kWarps) {
   float scale = side.scale.value;
 
   if (p.dynamic != Dynamic::off && scales.data) {
-    const auto fit = [&](const AppendSide& s) { return scale_for(row_magnitude(append.source(s), 0), s.largest); };
+    const auto fit = [&](const AppendSide& s) { return scale_for(row_amax(append.source(s), 0), s.largest); };
     const bool is_shared = p.dynamic == Dynamic::shared;
     scale = fit(side);
     if (is_shared) scale = fmaxf(scale, fit(p.sides[1 - append.side]));
@@ -23,7 +23,7 @@ RTC_KERNEL(append_kv, AppendParams, kWarps) {
     scales.data = nullptr;
   }
   for (int first = 4 * lane(); first < side.width; first += kWarpValues)
-    convert_quad(to, from, first, load_scales(scales, scale, first), side.scaling);
+    convert4(to, from, first, load_scales(scales, scale, first), side.scaling);
 }
 
 }  // namespace rtc

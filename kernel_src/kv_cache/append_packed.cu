@@ -1,4 +1,4 @@
-// Writes new tokens as packed MLA rows: the latent side in groups with a scale each, and the rope side as it is.
+// Writes new tokens as packed MLA rows: the latent part quantised with one scale per group, and the rope part unscaled.
 #include "generated/spec.cuh"
 #include "kv_cache/append.cuh"
 #include "tile/groups.cuh"
@@ -7,7 +7,7 @@ namespace rtc {
 
 RTC_KERNEL(append_packed, AppendPackedParams, kWarps) {
   Append append;
-  follow_previous_kernel();
+  pdl_wait_and_launch_dependents();
   if (!append.find(p.append, warp_in_grid<kWarps>())) return;
 
   const AppendSide& side = p.append.sides[append.side];
@@ -15,7 +15,7 @@ RTC_KERNEL(append_packed, AppendPackedParams, kWarps) {
   for (int start = 0; start < side.width; start += kWarpValues) {
     const int first = start + 4 * lane();
     if (append.side == 0) store_grouped(to, append.scales(side), first, from.load(first), p.grouping);
-    else convert_quad(to, from, first, {{1, 1, 1, 1}}, Scaling::none);
+    else convert4(to, from, first, {{1, 1, 1, 1}}, Scaling::none);
   }
 }
 

@@ -1,81 +1,82 @@
-// A warp's part in attention over tiles of 16-bit keys. It has a slice of the channels, of the queries as of the
-// sums. The four warps of a row add up their parts of the scores in shared memory, and each takes the same softmax.
+// A warp's main loop over tiles of 16-bit keys. It has a quarter of the channels, both of the queries and of the
+// output. The four warps of a row add up their partial scores in shared memory, and each computes the same softmax.
 #pragma once
 #include "mla/mainloop.cuh"
 
 namespace rtc {
 
-struct HalfSlice {
-  static constexpr int kSteps = (kKeyWidth + 15) / 16, kOwnSteps = (kSteps + kSlices - 1) / kSlices;
-  static constexpr int kBlocks = (kValueDim - 1) / (16 * kSlices) + 1;
-  static constexpr int kScoreQuads = kKeyBlocks * WideMma::kValues / 4;
+struct Mainloop16Bit {
+  static constexpr int kSteps = (kKeyWidth + 15) / 16, kOwnSteps = (kSteps + kChannelWarps - 1) / kChannelWarps;
+  static constexpr int kBlocks = (kValueDim - 1) / (16 * kChannelWarps) + 1;
+  static constexpr int kScoreVectors = kKeyBlocks * WideMma::kValues / 4;
 
   union Memory {
-    Quad score_parts[kWarps][kScoreQuads][kLanes];
+    Float4 score_parts[kWarps][kScoreVectors][kLanes];
     WideMma::Scratch scratch[kWarps];
   };
 
   Memory& smem;
-  int warp = warp_in_block(), slice = warp % kSlices;
+  int warp = warp_in_block(), channel_warp = warp % kChannelWarps;
   QueryRows<kDtype, kKeyBlocks> rows;
   WideMma::B q[kOwnSteps];
-  WideMma::C sums[kBlocks] = {};
+  WideMma::C acc_o[kBlocks] = {};
 
-  RTC_FN HalfSlice(const Mla& p, const Column& column, const Piece& piece, Memory& smem)
-      : smem(smem), rows(p, column, piece, warp / kSlices * 16) {}
+  RTC_FN Mainloop16Bit(const Mla& p, const HeadTile& head_tile, const Split& split, Memory& smem)
+      : smem(smem), rows(p, head_tile, split, warp / kChannelWarps * 16) {}
 
-  // Calls visit(n, byte) for this warp's steps along a key. The slices take them in turn.
+  // Calls visit(n, byte) for this warp's steps along a key. The four warps take them round-robin.
   template <class Visit>
   RTC_FN void for_each_step(Visit visit) const {
 #pragma unroll
     for (int n = 0; n < kOwnSteps; ++n)
-      if ((n + 1) * kSlices <= kSteps || n * kSlices + slice < kSteps) visit(n, 32 * (n * kSlices + slice));
+      if ((n + 1) * kChannelWarps <= kSteps || n * kChannelWarps + channel_warp < kSteps)
+        visit(n, 32 * (n * kChannelWarps + channel_warp));
   }
 
-  RTC_FN void take_queries(const QueryTile& queries) {
+  RTC_FN void load_queries(const QueryTile& queries) {
     for_each_step([&](int n, int byte) { q[n] = WideMma::load_b(queries, rows.first_row, byte); });
   }
 
-  RTC_FN void add_up_slices(Quad* scores) const {
+  RTC_FN void reduce_scores(Float4* scores) const {
 #pragma unroll
-    for (int n = 0; n < kScoreQuads; ++n) smem.score_parts[warp][n][lane()] = scores[n];
+    for (int n = 0; n < kScoreVectors; ++n) smem.score_parts[warp][n][lane()] = scores[n];
     sync_block();
 #pragma unroll
-    for (int n = 0; n < kScoreQuads; ++n) {
-      const auto part = [&](int of_slice) { return smem.score_parts[warp - slice + of_slice][n][lane()]; };
-      const Quad a = part(0), b = part(1), c = part(2), d = part(3);
+    for (int n = 0; n < kScoreVectors; ++n) {
+      const auto part = [&](int of_warp) { return smem.score_parts[warp - channel_warp + of_warp][n][lane()]; };
+      const Float4 a = part(0), b = part(1), c = part(2), d = part(3);
 #pragma unroll
       for (int i = 0; i < 4; ++i) scores[n][i] = (a[i] + b[i]) + (c[i] + d[i]);
     }
   }
 
-  RTC_FN void attend(const KeyTile& keys, const TileNotes& notes, int first_key) {
+  RTC_FN void attend(const KeyTile& keys, const TileMeta& meta, int first_key) {
     alignas(16) WideMma::C s[kKeyBlocks] = {};
     for_each_step([&](int n, int byte) {
 #pragma unroll
       for (int b = 0; b < kKeyBlocks; ++b) WideMma::accumulate<kDtype>(s[b], WideMma::load(keys, 16 * b, byte), q[n]);
     });
-    add_up_slices(reinterpret_cast<Quad*>(s));
+    reduce_scores(reinterpret_cast<Float4*>(s));
 
-    WideMma::B weights[kKeyBlocks];
-    const u32 unlisted = notes.unlisted(lane() % kTileKeys);
-    rows.weigh(s, first_key, unlisted, [&](int b, const WideMma::B& block) { weights[b] = block; }).apply(sums);
+    WideMma::B probs[kKeyBlocks];
+    const u32 invalid_keys = meta.invalid_keys(lane() % kTileKeys);
+    rows.exp_scores(s, first_key, invalid_keys, [&](int b, const WideMma::B& block) { probs[b] = block; }).apply(acc_o);
 #pragma unroll
     for (int b = 0; b < kKeyBlocks; ++b)
 #pragma unroll
       for (int f = 0; f < kBlocks; ++f) {
-        const WideMma::A values = WideMma::load_transposed(keys, 16 * b, 32 * (slice * kBlocks + f));
-        WideMma::accumulate<kDtype>(sums[f], values, weights[b]);
+        const WideMma::A values = WideMma::load_transposed(keys, 16 * b, 32 * (channel_warp * kBlocks + f));
+        WideMma::accumulate<kDtype>(acc_o[f], values, probs[b]);
       }
   }
 
   RTC_FN void finish() {
-    sync_block();  // the scratch takes the place of the scores
-    const Destination to(rows.p, rows.piece);
-    const ResultRows result = to.rows(rows.column, rows.first_row, rows.finish(slice == 0));
-    const int first_channel = 16 * kBlocks * slice;
+    sync_block();  // the scratch overlays the scores
+    const Destination to(rows.p, rows.split);
+    const Epilogue epilogue = to.epilogue(rows.head_tile, rows.first_row, rows.finish(channel_warp == 0));
+    const int first_channel = 16 * kBlocks * channel_warp;
     if (first_channel < kValueDim)
-      result.store<kDtype, kValueDim, kBlocks>(sums, first_channel, to.out.dtype, smem.scratch[warp]);
+      epilogue.store<kDtype, kValueDim, kBlocks>(acc_o, first_channel, to.out.dtype, smem.scratch[warp]);
   }
 };
 

@@ -1,198 +1,202 @@
-// MLA, dense or sparse, on wgmma and TMA. A block has one column of 64 query rows and one share (mla/splits.cuh).
+// MLA, dense or sparse, on wgmma and TMA. A block has one head tile of 64 query rows and one split-KV partition
+// (mla/splits.cuh).
 //
-// Roles.   The sums of 64 rows fill half of a processor's registers, and the queries a quarter. So two warpgroups
-//          of `Summer`s hold 256 channels of the sums each, and load the tiles. A third, the `Scorer`, holds the
-//          latent part of the queries, and turns each tile into weights.
-// Memory.  With the queries in registers, nearly all of it is a ring of kStages tiles (mla/tile_iterator.cuh). A tile's
-//          weights take the place of its rope part, which no value needs.
-// Overlap. The tensor cores take Q K^T of one tile, and then P V of the one before while the Scorer weighs.
-//          To keep that order, a tile is handed over only when the next Q K^T is nearly done.
-// Sync.    A tile is `loaded`, then `weighed`, and free once the Summers have met during the next one.
-// Budget.  wgmma can use no register below the 24th, so 128 sums take 160 registers, and the Scorer has the other
-//          184. That leaves none for a warpgroup that only loads. The calls of uniform() keep the state of the
-//          loops in uniform registers; without them the Summers spill.
+// Roles.   The output accumulators of 64 rows fill half of an SM's registers, and the queries a quarter. So two
+//          `PvWarpgroup`s hold 256 output channels each, and also load the tiles. The `QkWarpgroup` holds the latent
+//          part of the queries, and turns each tile into probabilities.
+// Memory.  With the queries in registers, nearly all of it is kStages tiles (mla/tile_iterator.cuh). A tile's
+//          probabilities overwrite its rope part, which is not part of V.
+// Overlap. The tensor cores run Q K^T of one tile, and then P V of the one before during the softmax. To keep that
+//          order, a tile's probabilities are announced only when the next Q K^T is nearly done.
+// Sync.    A tile passes the mbarriers `loaded` and then `probs_ready`. It is free once the PV warps have reached their
+//          named barrier during the next tile.
+// Budget.  wgmma can use no register below the 24th, so 128 accumulators take 160 registers, and the QK warpgroup has
+//          the other 184. That leaves none for a producer warpgroup. The calls of uniform() keep the state of the loops
+//          in uniform registers; without them the PV warpgroups spill.
 //
-// A task that lies in one share is stored here; merge_pieces.cu finishes the others.
+// A slice that lies in one partition is stored here; merge_pieces.cu finishes those that were split.
 #include "mla/mla_hopper_loader.cuh"
 
 namespace rtc {
 
-struct Scorer {
+struct QkWarpgroup {
   using Rows = QueryRows<kDtype, kKeyBlocks>;
-  static constexpr int kHeldSteps = kValueDim / 16, kRopeSteps = (kKeyWidth + 15) / 16 - kHeldSteps;
-  static constexpr int kNearlyDoneStep = kHeldSteps - 10;
+  static constexpr int kLatentSteps = kValueDim / 16, kRopeSteps = (kKeyWidth + 15) / 16 - kLatentSteps;
+  static constexpr int kNearlyDoneStep = kLatentSteps - 10;
 
   const Mla& p;
   Shared& smem;
-  int warp;  // among the Scorer's
-  u32 me = kept_thread_index() % kLanes;
-  Turn turn;
-  WideMma::B q[kHeldSteps];
+  int warp;  // index in the warpgroup
+  u32 lane_id = cached_thread_index() % kLanes;
+  PipelineState state;
+  WideMma::B q[kLatentSteps];
   WideMma::C s[kKeyBlocks];
 
-  // The fence is here, under the next Q K^T, because straight after the stores it would wait for them.
-  RTC_FN void hand_over(u32 stage) const {
+  // The proxy fence is here, overlapping the next Q K^T, because straight after the stores it would wait for them.
+  RTC_FN void signal_ready(u32 stage) const {
     fence_async_proxy();
     sync_warp();
-    if (me == 0) smem.weighed[stage].arrive();
+    if (lane_id == 0) smem.probs_ready[stage].arrive();
   }
 
-  RTC_FN void take_queries() {
-    const Turn first = turn, second = ++turn;
-    ++turn;
+  RTC_FN void load_queries() {
+    const PipelineState first = state, second = ++state;
+    ++state;
     smem.loaded[first.stage].wait(first.parity);
     smem.loaded[second.stage].wait(second.parity);
     const Tile& tile = smem.tiles[warp < 2 ? first.stage : second.stage];
-    const u32 fresh = fresh_lane(), lane_row = fresh % 16, lane_byte = fresh / 16 * 16;
+    const u32 unhoisted = unhoisted_lane(), lane_row = unhoisted % 16, lane_byte = unhoisted / 16 * 16;
     const auto load = [&](u32 (&r)[4], int step) {
       ldmatrix<false>(r, tile.in_block(warp % 2 * 16, 32 * step, lane_row, lane_byte));
     };
 #pragma unroll
     for (int step = 0; step < kRopeSteps; ++step) {
       u32 rope[4];
-      load(rope, kHeldSteps + step);
+      load(rope, kLatentSteps + step);
       stmatrix<false>(rope, smem.q_rope.in_block(16 * warp, 32 * step, lane_row, lane_byte));
     }
 #pragma unroll
-    for (int step = 0; step < kHeldSteps; ++step) load(q[step].r, step);
-    pin(q);
+    for (int step = 0; step < kLatentSteps; ++step) load(q[step].r, step);
+    fence_operand(q);
     fence_async_proxy();
-    wait_at_named(kScorerBarrier, 4);
-    hand_over(first.stage);
-    hand_over(second.stage);
+    named_barrier_sync(kQkBarrier, 4);
+    signal_ready(first.stage);
+    signal_ready(second.stage);
   }
 
-  // Starts Q K^T as two batches, the rope part first.
+  // Issues Q K^T as two groups of wgmma, the rope part first.
   template <class NearlyDone>
-  RTC_FN void multiply(NearlyDone nearly_done) {
+  RTC_FN void issue_qk(NearlyDone nearly_done) {
     using Product = Wgmma<kTileKeys>;
     const Descriptor q_rope(smem.q_rope);
-    const Descriptor keys(smem.tiles[uniform(turn.stage)]);
+    const Descriptor keys(smem.tiles[uniform(state.stage)]);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kRopeSteps; ++step)
-      Product::start<kDtype, false>(s[0].v, q_rope.along(step), keys.along(kHeldSteps + step), step > 0);
+      Product::start<kDtype, false>(s[0].v, q_rope.k_major(step), keys.k_major(kLatentSteps + step), step > 0);
     wgmma_commit();
 #pragma unroll
-    for (int step = 0; step < kHeldSteps; ++step) {
+    for (int step = 0; step < kLatentSteps; ++step) {
       if (step == kNearlyDoneStep) nearly_done();
-      Product::start<kDtype, false>(s[0].v, q[step].r, keys.along(step), kRopeSteps + step > 0);
+      Product::start<kDtype, false>(s[0].v, q[step].r, keys.k_major(step), kRopeSteps + step > 0);
     }
     wgmma_commit();
   }
 
-  RTC_FN void weigh(Rows& rows, int key) {
-    const u32 unlisted = smem.notes[turn.stage].unlisted(me);
+  RTC_FN void exp_scores(Rows& rows, int key) {
+    const u32 invalid_keys = smem.meta[state.stage].invalid_keys(lane_id);
     wgmma_wait<1>();
-    wait_at_named(kScorerBarrier, 4);  // until no warp reads the rope part
+    named_barrier_sync(kQkBarrier, 4);  // until no warp reads the rope part
     wgmma_wait<0>();
-    pin(s);
-    WideMma::B weights[kKeyBlocks];
-    const auto rescale = rows.weigh(s, key, unlisted, [&](int b, const WideMma::B& block) { weights[b] = block; });
-    smem.rescales[turn.stage][8 * warp + me / 4] =
+    fence_operand(s);
+    WideMma::B probs[kKeyBlocks];
+    const auto rescale =
+        rows.exp_scores(s, key, invalid_keys, [&](int b, const WideMma::B& block) { probs[b] = block; });
+    smem.rescales[state.stage][8 * warp + lane_id / 4] =
         rescale.is_needed ? Factors{{rescale.factor[0], rescale.factor[1]}} : Factors{{1, 1}};
-    const u32 lane_key = me % 8 + me / 16 * 8, lane_byte = 32 * warp + me / 8 % 2 * 16;
+    const u32 lane_key = lane_id % 8 + lane_id / 16 * 8, lane_byte = 32 * warp + lane_id / 8 % 2 * 16;
 #pragma unroll
     for (int b = 0; b < kKeyBlocks; ++b)
-      stmatrix<true>(weights[b].r, smem.tiles[turn.stage].in_block(16 * b, kWeightsByte, lane_key, lane_byte));
+      stmatrix<true>(probs[b].r, smem.tiles[state.stage].in_block(16 * b, kProbsByte, lane_key, lane_byte));
   }
 
-  RTC_FN void attend(u32 number) {
-    const Piece& piece = smem.pieces[number];
-    Rows rows(p, smem.pieces.column, piece, 16 * warp);
-    take_queries();
-    const int end = uniform(piece.keys.end);
-    int key = uniform(piece.keys.begin);
-    smem.loaded[turn.stage].wait(turn.parity);
-    multiply([] {});
+  RTC_FN void attend(u32 split_index) {
+    const Split& split = smem.splits[split_index];
+    Rows rows(p, smem.splits.head_tile, split, 16 * warp);
+    load_queries();
+    const int end = uniform(split.keys.end);
+    int key = uniform(split.keys.begin);
+    smem.loaded[state.stage].wait(state.parity);
+    issue_qk([] {});
 #pragma unroll 1
     for (;;) {
-      Turn next = turn;
+      PipelineState next = state;
       ++next;
       if (key + kTileKeys < end) smem.loaded[next.stage].wait(next.parity);
-      weigh(rows, key);
+      exp_scores(rows, key);
       if ((key += kTileKeys) >= end) break;
-      const u32 previous = turn.stage;
-      turn = next;
-      multiply([&] { hand_over(previous); });
+      const u32 previous = state.stage;
+      state = next;
+      issue_qk([&] { signal_ready(previous); });
     }
-    smem.factors[number % 2][8 * warp + me / 4] = rows.finish(true);
-    hand_over(turn.stage);
-    ++turn;
+    smem.factors[split_index % 2][8 * warp + lane_id / 4] = rows.finish(true);
+    signal_ready(state.stage);
+    ++state;
   }
 
   RTC_FN void run() {
 #pragma unroll 1
-    for (u32 number = 0; uniform(smem.pieces[number].exists()); ++number) {
-      if (warp == 0 && lane() == 0) smem.pieces.describe_next(p);
+    for (u32 split_index = 0; uniform(smem.splits[split_index].exists()); ++split_index) {
+      if (warp == 0 && lane() == 0) smem.splits.describe_next(p);
       sync_warp();
-      attend(number);
+      attend(split_index);
     }
   }
 };
 
-struct Summer {
+struct PvWarpgroup {
   static constexpr int kChannels = kValueDim / 2;
 
   const HopperMla& p;
   Shared& smem;
-  int warp;  // among the Summers'
+  int warp;  // index among the PV warps
   Loader loader = {p, smem, warp};
-  Turn turn = {1, 1};  // kStages - 1 before the first
-  WideMma::C sums[kChannels / 16];
+  PipelineState state = {1, 1};  // starts kStages - 1 tiles before the first
+  WideMma::C acc_o[kChannels / 16];
 
   RTC_FN void rescale() {
-    const Factors factors = smem.rescales[turn.stage][loader.stream.thread % 128 / 4];
-    Rescale<WideMma>{warp_any(factors[0] != 1 || factors[1] != 1), {factors[0], factors[1]}}.apply(sums);
-    pin(sums);
+    const Factors factors = smem.rescales[state.stage][loader.iterator.thread % 128 / 4];
+    Rescale<WideMma>{warp_any(factors[0] != 1 || factors[1] != 1), {factors[0], factors[1]}}.apply(acc_o);
+    fence_operand(acc_o);
   }
 
-  RTC_FN void add_values() {
-    const Descriptor tile(smem.tiles[turn.stage]);
-    const Descriptor weights = tile.from_byte(kWeightsByte), values = tile.from_byte(warp / 4 * 2 * kChannels);
+  RTC_FN void gemm_pv() {
+    const Descriptor tile(smem.tiles[state.stage]);
+    const Descriptor probs = tile.from_byte(kProbsByte), values = tile.from_byte(warp / 4 * 2 * kChannels);
     wgmma_fence();
 #pragma unroll
     for (int b = 0; b < kKeyBlocks; ++b)
-      Wgmma<kChannels>::start<kDtype, true, true>(sums[0].v, weights.across(b), values.across(b), true);
+      Wgmma<kChannels>::start<kDtype, true, true>(acc_o[0].v, probs.mn_major(b), values.mn_major(b), true);
     wgmma_commit();
-    loader.step(turn.stage);
+    loader.advance(state.stage);
     wgmma_wait<0>();
-    pin(sums);
+    fence_operand(acc_o);
   }
 
-  RTC_FN void store(u32 number) {
-    auto& scratch = reinterpret_cast<WideMma::Scratch*>(&smem.tiles[stage_before(turn.stage)])[warp];
-    const Piece& piece = smem.pieces[number];
-    wait_at_named(kSummersBarrier, kSummerWarps);
-    const Destination to(p.common, piece);
-    if (warp % 4 * 16 < piece.rows)
-      to.rows(smem.pieces.column, warp % 4 * 16, smem.factors[number % 2][thread_index() % 128 / 4])
-          .store<kDtype, kValueDim, kChannels / 16, 1>(sums, warp / 4 * kChannels, to.out.dtype, scratch);
+  RTC_FN void store(u32 split_index) {
+    auto& scratch = reinterpret_cast<WideMma::Scratch*>(&smem.tiles[stage_before(state.stage)])[warp];
+    const Split& split = smem.splits[split_index];
+    named_barrier_sync(kPvBarrier, kPvWarps);
+    const Destination to(p.common, split);
+    if (warp % 4 * 16 < split.rows)
+      to.epilogue(smem.splits.head_tile, warp % 4 * 16, smem.factors[split_index % 2][thread_index() % 128 / 4])
+          .store<kDtype, kValueDim, kChannels / 16, 1>(acc_o, warp / 4 * kChannels, to.out.dtype, scratch);
     fence_async_proxy();
   }
 
-  // Passes over the tiles of queries, and before them over any that are none at all, which fills the ring.
+  // Advances over `count` tiles that need no P V. The last kQueryTiles hold queries. Any before them do not exist, and
+  // serve as the prologue that fills the pipeline.
   RTC_FN void skip(int count) {
 #pragma unroll 1
-    for (; count > 0; --count, ++turn) {
-      if (count <= kQuerySteps) smem.weighed[turn.stage].wait(turn.parity);
-      loader.step(turn.stage);
+    for (; count > 0; --count, ++state) {
+      if (count <= kQueryTiles) smem.probs_ready[state.stage].wait(state.parity);
+      loader.advance(state.stage);
     }
   }
 
   RTC_FN void run() {
 #pragma unroll 1
-    for (u32 number = 0; uniform(smem.pieces[number].exists()); ++number) {
-      pin(loader.stream.thread);  // what is made from it then needs no registers during the store
-      skip(kQuerySteps + (number == 0 ? kStages - 1 : 0));
-      for (WideMma::C& c : sums) c = {};
+    for (u32 split_index = 0; uniform(smem.splits[split_index].exists()); ++split_index) {
+      fence_operand(loader.iterator.thread);  // values derived from it then hold no registers during the epilogue
+      skip(kQueryTiles + (split_index == 0 ? kStages - 1 : 0));
+      for (WideMma::C& c : acc_o) c = {};
 #pragma unroll 1
-      for (int keys = uniform(max(smem.pieces[number].keys.size(), 1)); keys > 0; keys -= kTileKeys, ++turn) {
-        smem.weighed[turn.stage].wait(turn.parity);
+      for (int keys = uniform(max(smem.splits[split_index].keys.size(), 1)); keys > 0; keys -= kTileKeys, ++state) {
+        smem.probs_ready[state.stage].wait(state.parity);
         rescale();
-        add_values();
+        gemm_pv();
       }
-      store(number);
+      store(split_index);
     }
   }
 };
@@ -202,16 +206,16 @@ RTC_KERNEL(mla_hopper, HopperMla, kWarps) {
   const int warp = warp_in_block();
   if (thread_index() == kLanes) {
     smem.init();
-    if (p.box_keys) prefetch_map(p.latent_map), prefetch_map(p.rope_map);
+    if (p.box_keys) prefetch_tensor_map(p.latent_map), prefetch_tensor_map(p.rope_map);
   }
-  open_pieces(p.common, smem.pieces);
+  open_splits(p.common, smem.splits);
 
-  if (warp < kSummerWarps) {
-    shrink_registers<160>();
-    Summer{p, smem, warp}.run();
+  if (warp < kPvWarps) {
+    warpgroup_reg_dealloc<160>();
+    PvWarpgroup{p, smem, warp}.run();
   } else {
-    grow_registers<184>();
-    Scorer{p.common, smem, warp - kSummerWarps}.run();
+    warpgroup_reg_alloc<184>();
+    QkWarpgroup{p.common, smem, warp - kPvWarps}.run();
   }
 }
 

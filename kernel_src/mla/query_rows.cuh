@@ -1,5 +1,4 @@
-// Sixteen query rows of an MLA piece, held by one warp as the columns of `WideMma`: from dot products to
-// weights, and at the end to the factors of the result and its place in memory.
+// The softmax and the epilogue for 16 query rows of an MLA split, which one warp holds as the columns of `WideMma`.
 #pragma once
 #include "attention/merge.cuh"
 #include "attention/epilogue.cuh"
@@ -13,141 +12,141 @@ constexpr int kKeyBlocks = kTileKeys / 16;
 constexpr int kCols = WideMma::kLaneCols;
 using Factors = Vector<float, kCols>;
 
-// Where a piece's rows go: to the result, or to its slot of the partial ones.
+// Where a split's rows go: to the output, or to its slot of the partial results.
 struct Destination {
   const Mla& p;
-  const Piece& piece;
-  bool is_final = piece.slot < 0;
+  const Split& split;
+  bool is_final = split.slot < 0;
   const Tensor &out = is_final ? p.output.out : p.partial_out, &lse = is_final ? p.output.lse : p.partial_lse;
   LseForm lse_form = is_final ? p.output.lse_form : LseForm::max_and_sum;
 
-  RTC_FN Destination(const Mla& p, const Piece& piece) : p(p), piece(piece) {}
+  RTC_FN Destination(const Mla& p, const Split& split) : p(p), split(split) {}
 
   RTC_FN char* of(const Tensor& t, const QueryRow& query) const {
-    return at(t, is_final ? piece.task.q_row : piece.slot, query.token, query.head);
+    return at(t, is_final ? split.slice.q_row : split.slot, query.token, query.head);
   }
 
-  RTC_FN ResultRows rows(const Column& column, int first_row, const Factors& factors) const {
-    ResultRows rows;
+  RTC_FN Epilogue epilogue(const HeadTile& head_tile, int first_row, const Factors& factors) const {
+    Epilogue epilogue;
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
-      rows.to[c] = of(out, QueryRow(p, column, first_row + WideMma::col(c)));
-      rows.factor[c] = factors[c];
-      rows.exists[c] = first_row + WideMma::col(c) < piece.rows;
+      epilogue.to[c] = of(out, QueryRow(p, head_tile, first_row + WideMma::col(c)));
+      epilogue.factor[c] = factors[c];
+      epilogue.exists[c] = first_row + WideMma::col(c) < split.rows;
     }
-    return rows;
+    return epilogue;
   }
 };
 
-// The warp scores kBlocks times 16 keys of a tile, and the rest of its Team any others.
-template <Dtype kWeightType, int kBlocks, class Team = WarpTeam<WideMma>>
+// The warp has the scores of kBlocks times 16 keys of a tile, and the rest of its Team has any others.
+template <Dtype kProbType, int kBlocks, class Team = WarpTeam<WideMma>>
 struct QueryRows {
   using Scores = WideMma::C[kBlocks];
-  using Rules = TileScores<WideMma, 16 * kBlocks, const QueryRows&, kExtras>;
+  using ScoreTile = TileScores<WideMma, 16 * kBlocks, const QueryRows&, kExtras>;
 
   const Mla& p;
-  const Column& column;
-  const Piece& piece;
+  const HeadTile& head_tile;
+  const Split& split;
   int first_row;
-  Range clear = piece.clear;  // a copy, so that it stays in registers
-  OnlineSoftmax<WideMma, kWeightType, 4, Team> softmax;
-  Factors dot_scale, top;  // `top` is the largest logit, for sparse attention
+  Range unmasked = split.unmasked;  // a copy, so that it stays in registers
+  OnlineSoftmax<WideMma, kProbType, 4, Team> softmax;
+  Factors qk_scale, max_logit;  // max_logit is the exact maximum, which sparse attention can return
 
-  RTC_FN QueryRows(const Mla& p, const Column& column, const Piece& piece, int first_row, Team team = {})
-      : p(p), column(column), piece(piece), first_row(first_row), softmax(team) {
-    const Task& task = piece.task;
+  RTC_FN QueryRows(const Mla& p, const HeadTile& head_tile, const Split& split, int first_row, Team team = {})
+      : p(p), head_tile(head_tile), split(split), first_row(first_row), softmax(team) {
+    const SeqSlice& slice = split.slice;
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
       const QueryRow query = query_of(c);
-      dot_scale[c] = load_scale(p.k_scale, task.sequence, column.kv_head);
+      qk_scale[c] = load_scale(p.k_scale, slice.sequence, head_tile.kv_head);
       if (!p.scales_query_parts)
-        dot_scale[c] *= load_scale(p.q[0].scale, task.sequence, column.kv_head) *
-                        load_scale(p.q[0].token_scale, task.q_row, query.token, query.head);
-      top[c] = -kInf;
+        qk_scale[c] *= load_scale(p.q[0].scale, slice.sequence, head_tile.kv_head) *
+                       load_scale(p.q[0].token_scale, slice.q_row, query.token, query.head);
+      max_logit[c] = -kInf;
       if (!exists(c)) softmax.ignore(c);
     }
   }
 
-  RTC_FN bool exists(int c) const { return first_row + WideMma::col(c) < piece.rows; }
-  RTC_FN QueryRow query_of(int c) const { return {p, column, min(first_row + WideMma::col(c), piece.rows - 1)}; }
+  RTC_FN bool exists(int c) const { return first_row + WideMma::col(c) < split.rows; }
+  RTC_FN QueryRow query_of(int c) const { return {p, head_tile, min(first_row + WideMma::col(c), split.rows - 1)}; }
 
   RTC_FN Query operator[](int c) const {
     const auto [token, head] = query_of(c);
-    const Tree tree = {p.scoring.tree_mask, piece.task};
-    return {token, head, piece.task.position + (kExtras ? tree.depth(token) : token), true};
+    const Tree tree = {p.scoring.tree_mask, split.slice};
+    return {token, head, split.slice.position + (kExtras ? tree.depth(token) : token), true};
   }
 
-  // Returns what the scores must still be multiplied by, to be logits.
-  RTC_FN Factors apply_rules(Scores& s, int first_key) const {
-    Factors unit;
-    const bool is_clear = clear.covers(first_key, 16 * kBlocks);
+  // Returns the scale that is still pending: the scores times that are logits in log2 units.
+  RTC_FN Factors apply_mods_and_mask(Scores& s, int first_key) const {
+    Factors pending_scale;
+    const bool is_unmasked = unmasked.covers(first_key, 16 * kBlocks);
 #pragma unroll
-    for (int c = 0; c < kCols; ++c) unit[c] = is_clear ? p.scoring.scale * kLog2E * dot_scale[c] : 1;
-    if (is_clear) return unit;
+    for (int c = 0; c < kCols; ++c) pending_scale[c] = is_unmasked ? p.scoring.scale * kLog2E * qk_scale[c] : 1;
+    if (is_unmasked) return pending_scale;
 
-    const Task& task = piece.task;
-    const Rules rules = {s, p.batch, p.scoring, task, *this, first_key};
-    update(s, [&](float x, int c, int) { return x * (p.scoring.scale * (kExtras ? 1 : kLog2E) * dot_scale[c]); });
-    if (kExtras && !piece.keys.is_empty()) {
-      rules.apply_slopes_and_cap();
-      if (p.scoring.bias.data) rules.add_bias();
-      rules.to_log2_units();
+    const SeqSlice& slice = split.slice;
+    const ScoreTile scores = {s, p.batch, p.scoring, slice, *this, first_key};
+    update(s, [&](float x, int c, int) { return x * (p.scoring.scale * (kExtras ? 1 : kLog2E) * qk_scale[c]); });
+    if (kExtras && !split.keys.is_empty()) {
+      scores.apply_alibi_and_softcap();
+      if (p.scoring.bias.data) scores.add_bias();
+      scores.to_log2_units();
     }
-    rules.hide_invisible(piece.keys.is_empty() ? 0 : task.length);
-    return unit;
+    scores.mask_invisible(split.keys.is_empty() ? 0 : slice.length);
+    return pending_scale;
   }
 
-  // Turns dot products into weights, and returns what the sums so far must be multiplied by. It calls
-  // keep(block, weights), perhaps twice for a block, and returns when the whole team has done so.
+  // Turns Q K^T into probabilities, and returns the rescale for the accumulators. It calls keep(block, probs), perhaps
+  // twice per block, and returns when the whole team has done so.
   template <class Keep>
-  RTC_FN Rescale<WideMma> weigh(Scores& s, int first_key, u32 unlisted, Keep keep) {
-    Factors unit = apply_rules(s, first_key);
-    const auto apply_unit = [&] {
-      update(s, [&](float x, int c, int) { return x * unit[c]; });
-      for (float& one : unit.v) one = 1;
+  RTC_FN Rescale<WideMma> exp_scores(Scores& s, int first_key, u32 invalid_keys, Keep keep) {
+    Factors pending_scale = apply_mods_and_mask(s, first_key);
+    const auto apply_pending_scale = [&] {
+      update(s, [&](float x, int c, int) { return x * pending_scale[c]; });
+      for (float& one : pending_scale.v) one = 1;
     };
-    const auto raise = [&](float (&peak)[kCols]) {
-      update(s, [&](float x, int c, int) { return peak[c] = fmaxf(peak[c], x), x; });
+    const auto fold_max = [&](float (&tile_max)[kCols]) {
+      update(s, [&](float x, int c, int) { return tile_max[c] = fmaxf(tile_max[c], x), x; });
     };
-    const auto weigh_tile = [&] {
+    const auto exp_tile = [&] {
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b) {
         WideMma::C block[1] = {s[b]};
-        update(block, [&](float x, int c, int) { return softmax.weigh(x, c, unit[c]); });
-        keep(b, WideMma::to_b<kWeightType>(block[0]));
+        update(block, [&](float x, int c, int) { return softmax.exp_score(x, c, pending_scale[c]); });
+        keep(b, WideMma::to_b<kProbType>(block[0]));
       }
     };
-    if (kSparse && (unlisted || p.max_logits.data)) {
-      apply_unit();
-      if (unlisted) update(s, [&](float x, int, int row) { return unlisted >> row & 1 ? -kInf : x; });
-      raise(top.v);
+    if (kSparse && (invalid_keys || p.max_logits.data)) {
+      apply_pending_scale();
+      if (invalid_keys) update(s, [&](float x, int, int row) { return invalid_keys >> row & 1 ? -kInf : x; });
+      fold_max(max_logit.v);
     }
-    if (softmax.try_without_preparing(weigh_tile, [](int) { return false; })) return {false};
+    if (softmax.try_skip_rescale(exp_tile, [](int) { return false; })) return {false};
 
-    apply_unit();
-    float peak[kCols];
-    for (float& lowest : peak) lowest = -kInf;
-    raise(peak);
-    const Rescale<WideMma> rescale = softmax.prepare(peak, 0);
-    weigh_tile();
-    softmax.team.meet();
+    apply_pending_scale();
+    float tile_max[kCols];
+    for (float& lowest : tile_max) lowest = -kInf;
+    fold_max(tile_max);
+    const Rescale<WideMma> rescale = softmax.update_max(tile_max, 0);
+    exp_tile();
+    softmax.team.sync();
     return rescale;
   }
 
-  // Returns what the sums must be multiplied by in the end. One warp that has these rows stores their LSE.
+  // Returns the factors that normalise the accumulators. Of the warps that have these rows, one stores their LSE.
   RTC_FN Factors finish(bool stores_lse) const {
-    const Task& task = piece.task;
-    const float v_scale = load_scale(p.k_scale, task.sequence, column.kv_head);
-    const Destination to(p, piece);
+    const SeqSlice& slice = split.slice;
+    const float v_scale = load_scale(p.k_scale, slice.sequence, head_tile.kv_head);
+    const Destination to(p, split);
     Factors factors;
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
       const Denominator total = softmax.finish(c);
-      const float largest = kSparse ? to_natural_units(softmax.team.max(top[c], c)) : 0;
+      const float largest = kSparse ? to_natural_units(softmax.team.max(max_logit[c], c)) : 0;
       const QueryRow query = query_of(c);
       State state = {{{total.is_empty() ? 0.0f : total.inverse_sum() * v_scale}}, total};
-      if (task.faulty) state = State::faulty();
-      if (to.is_final) state = finished(p.output, query.head, state);
+      if (slice.faulty) state = State::faulty();
+      if (to.is_final) state = finalize(p.output, query.head, state);
       if (stores_lse && exists(c) && WideMma::row(0) == 0) {
         if (to.lse.data) store_lse(to.of(to.lse, query), to.lse_form, state.denominator);
         if (kSparse && p.max_logits.data) write(to.of(p.max_logits, query), largest);

@@ -1,5 +1,5 @@
-// The work of one MLA block: a column of query rows, and the pieces of the tasks in its share
-// (attention/split_kv.cuh). One thread describes each piece in shared memory, a few ahead of their use.
+// The work of one MLA block: one head tile, and the splits in its split-KV partition (attention/split_kv.cuh). A whole
+// slice counts as one split here. One thread describes each split in shared memory, a few ahead of its use.
 #pragma once
 #include "attention/split_kv.cuh"
 #include "generated/spec.cuh"
@@ -7,94 +7,94 @@
 
 namespace rtc {
 
-// Up to kRows (token, head) pairs that read the same keys. Heads vary fastest.
-struct Column {
+// The packed M tile of a block: up to kRows (token, head) pairs that read the same keys. Heads vary fastest.
+struct HeadTile {
   int kv_head, first_row, rows;
 
-  static RTC_FN Column number(const Mla& p, u32 index) {
-    const u32 tiles = ceil_div<u32>(p.run_rows, kRows), run = index / tiles, into = index % tiles * kRows;
+  static RTC_FN HeadTile number(const Mla& p, u32 index) {
+    const u32 tiles = ceil_div<u32>(p.run_rows, kRows), group = index / tiles, into = index % tiles * kRows;
     const int rows = min<int>(kRows, p.run_rows - into);
-    return kSparse ? Column{0, int(run * p.run_rows + into), rows} : Column{int(run), int(into), rows};
+    return kSparse ? HeadTile{0, int(group * p.run_rows + into), rows} : HeadTile{int(group), int(into), rows};
   }
 };
 
 struct QueryRow {
   int token, head;
 
-  RTC_FN QueryRow(const Mla& p, const Column& column, int row)
-      : token(u32(column.first_row + row) / p.gqa_ratio),
-        head((column.kv_head - token) * p.gqa_ratio.value + column.first_row + row) {}
+  RTC_FN QueryRow(const Mla& p, const HeadTile& head_tile, int row)
+      : token(u32(head_tile.first_row + row) / p.gqa_ratio),
+        head((head_tile.kv_head - token) * p.gqa_ratio.value + head_tile.first_row + row) {}
 };
 
-struct alignas(8) Piece {
-  Range keys;       // perhaps none; one tile is visited even so
-  Range clear;      // the keys whose scores need nothing but their scale
-  int rows;         // of the column that the task has; 0 after the last piece
-  int slot;         // of its partial result, or -1 if it is a whole task
-  int first_list;   // sparse: how many keys the first list has. The second starts at the next tile
-  Task task;
+struct alignas(8) Split {
+  Range keys;      // may be empty; one tile is visited even so
+  Range unmasked;  // the keys whose scores need nothing but their scale
+  int rows;        // of the head tile that the slice has; 0 after the last split
+  int slot;        // of its partial result, or -1 if it is a whole slice
+  int first_list;  // sparse: the number of keys in the first list. The second starts at the next tile
+  SeqSlice slice;
 
   RTC_FN bool exists() const { return rows > 0; }
   RTC_FN int second_list_begin() const { return ceil_div<u32>(first_list, kTileKeys) * kTileKeys; }
 };
 
-// A sparse task's keys are the entries of its lists.
-RTC_FN void describe_lists(Piece& piece, const Mla& p, int index) {
+// In sparse attention, a slice's keys are the entries of its index lists.
+RTC_FN void describe_lists(Split& split, const Mla& p, int index) {
   const auto count = [&](const KeyPool& pool) {
     return pool.lengths.data ? int(clamp<i64>(load_integer(pool.lengths, index), 0, pool.topk)) : pool.topk;
   };
-  piece.first_list = count(p.pools[0]);
-  int length = piece.second_list_begin() + count(p.pools[1]), sequence = index;
+  split.first_list = count(p.pools[0]);
+  int length = split.second_list_begin() + count(p.pools[1]), sequence = index;
   if (const Tokens& owners = p.owners; owners.cu_seqlens.data) {
     const Token token = Token::number(index, owners);
     sequence = token.sequence;
     if (!token.has_sequence()) length = 0;
   }
-  piece.task = {sequence, index, p.batch.q_len, p.batch.q_len, sequence, 0, length, 0, {0, length}};
+  split.slice = {sequence, index, p.batch.q_len, p.batch.q_len, sequence, 0, length, 0, {0, length}};
 }
 
-// Narrows a piece to what the column's own tokens see.
-RTC_FN void fit_to_column(Piece& piece, const Mla& p, const Column& column) {
-  const Task& task = piece.task;
+// Narrows a split to the keys that the head tile's own tokens see.
+RTC_FN void fit_to_head_tile(Split& split, const Mla& p, const HeadTile& head_tile) {
+  const SeqSlice& slice = split.slice;
   const Scoring& scoring = p.scoring;
-  const Range tokens = {QueryRow(p, column, 0).token, QueryRow(p, column, piece.rows - 1).token + 1};
+  const Range tokens = {QueryRow(p, head_tile, 0).token, QueryRow(p, head_tile, split.rows - 1).token + 1};
   const bool is_tree = kExtras && scoring.tree_mask.data;
-  const int end = is_tree ? task.length : visible_from(p.batch, task.position + tokens.end - 1, task.length).end;
-  piece.keys.end = max(min(piece.keys.end, end), piece.keys.begin);
-  piece.clear = seen_by_all(p.batch, task, tokens, is_tree);
-  if (piece.keys.is_empty() || (kExtras && (scoring.slopes.data || scoring.bias.data || scoring.softcap > 0)))
-    piece.clear = {};
+  const int end = is_tree ? slice.length : visible_keys(p.batch, slice.position + tokens.end - 1, slice.length).end;
+  split.keys.end = max(min(split.keys.end, end), split.keys.begin);
+  split.unmasked = unmasked_keys(p.batch, slice, tokens, is_tree);
+  if (split.keys.is_empty() || (kExtras && (scoring.slopes.data || scoring.bias.data || scoring.softcap > 0)))
+    split.unmasked = {};
 }
 
 template <int kSlots>
-struct Pieces {
-  Piece ring[kSlots];
-  Share share;
-  Column column;
-  int part, next_task;
+struct SplitRing {
+  Split ring[kSlots];
+  Partition partition;
+  HeadTile head_tile;
+  int partition_id, next_slice;
   u32 described;
-  bool takes_notes;  // for the merge
-  bool overlaps;     // see sequences_overlap
+  bool records_splits;  // for the merge
+  bool overlaps;        // see sequences_overlap
 
-  RTC_FN Piece& operator[](u32 n) { return ring[n % kSlots]; }
+  RTC_FN Split& operator[](u32 n) { return ring[n % kSlots]; }
 
-  // A whole warp finds the share, and describes its first `count` pieces.
-  RTC_FN void open(const Mla& p, int count, bool is_guess) {
-    const u32 index = block_index() / p.columns, column_index = block_index() % p.columns;
-    Share found = find_share(p.batch, p.schedule, kCutKeys, index);
-    const auto in_tiles = [&](i64 cut) { return p.keeps_tasks_whole ? 0 : ceil_div<i64>(cut * kCutKeys, kTileKeys); };
+  // A whole warp finds the partition, and describes its first `count` splits.
+  RTC_FN void open(const Mla& p, int count, bool is_speculative) {
+    const u32 index = block_index() / p.columns, head_tile_id = block_index() % p.columns;
+    Partition found = find_partition(p.batch, p.schedule, kCutKeys, index);
+    const auto in_tiles = [&](i64 tile) { return p.keeps_tasks_whole ? 0 : ceil_div<i64>(tile * kCutKeys, kTileKeys); };
     found.from.tile = in_tiles(found.from.tile);
     found.to.tile = in_tiles(found.to.tile);
-    const bool falls = starts_fall(p.owners.cu_seqlens, p.owners.sequences, p.owners.rows);
+    const bool decreases = starts_decrease(p.owners.cu_seqlens, p.owners.sequences, p.owners.rows);
     if (lane() == 0) {
-      overlaps = falls;
-      share = found;
-      column = Column::number(p, column_index);
-      part = index;
-      takes_notes = column_index == 0 && !is_guess;
-      next_task = found.from.task;
+      overlaps = decreases;
+      partition = found;
+      head_tile = HeadTile::number(p, head_tile_id);
+      partition_id = index;
+      records_splits = head_tile_id == 0 && !is_speculative;
+      next_slice = found.from.slice;
       described = 0;
-      if (takes_notes) note_open_task(p.partials, found, part);
+      if (records_splits) record_open_slice(p.partials, found, partition_id);
 #pragma unroll 1
       for (int n = 0; n < count; ++n) describe_next(p);
     }
@@ -102,20 +102,20 @@ struct Pieces {
   }
 
   RTC_FN void describe_next(const Mla& p) {
-    Piece& piece = (*this)[described++];
-    piece.rows = 0;
+    Split& split = (*this)[described++];
+    split.rows = 0;
 #pragma unroll 1
-    while (!piece.exists() && share.has(next_task)) {
-      const int index = next_task++;
-      if constexpr (kSparse) describe_lists(piece, p, index);
-      else piece.task = describe_task(p.batch, index);
-      if (overlaps) piece.task = faulty_task(index, 1);
-      if (takes_notes) note_span(p.partials, share, part, index, piece.task);
-      piece.slot = share.slot(p.schedule.parts, part, index);
-      piece.keys = share.keys(index, piece.task, kTileKeys);
-      piece.rows = clamp<int>(piece.task.tokens * p.gqa_ratio.value - column.first_row, 0, column.rows);
+    while (!split.exists() && partition.has(next_slice)) {
+      const int index = next_slice++;
+      if constexpr (kSparse) describe_lists(split, p, index);
+      else split.slice = describe_slice(p.batch, index);
+      if (overlaps) split.slice = faulty_slice(index, 1);
+      if (records_splits) record_split_range(p.partials, partition, partition_id, index, split.slice);
+      split.slot = partition.slot(p.schedule.parts, partition_id, index);
+      split.keys = partition.keys(index, split.slice, kTileKeys);
+      split.rows = clamp<int>(split.slice.tokens * p.gqa_ratio.value - head_tile.first_row, 0, head_tile.rows);
     }
-    if (piece.exists()) fit_to_column(piece, p, column);
+    if (split.exists()) fit_to_head_tile(split, p, head_tile);
   }
 };
 

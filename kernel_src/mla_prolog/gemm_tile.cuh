@@ -1,7 +1,8 @@
-// The work items of the MLA prolog's products, and where their results go.
+// The work tiles of the MLA prolog's GEMMs, and where their results go.
 //
-// An item is a tile of tokens times a tile of one weight's columns, over one split of the summed axis. In the up
-// projection the columns are one head's, and there is one split. Its nope part is then multiplied by that head's w_uk.
+// A work tile is a tile of tokens times a tile of one weight's columns, over one split of the K axis (split-K). In the
+// up projection the columns are one head's, and there is one split. Its nope part is then multiplied by that head's
+// w_uk.
 #pragma once
 #include "attention/epilogue.cuh"
 #include "generated/spec.cuh"
@@ -11,12 +12,12 @@ namespace rtc {
 constexpr bool kIsUp = kNopeDim > 0;
 constexpr int kHeadColumns = kNopeDim + kRopeDim;
 
-struct Item {
+struct GemmTile {
   u32 first_token, first_column, weight, split, head;
-  Range steps;  // of kStepDepth values
+  Range steps;  // along K, of kStepDepth values each
 
-  // Neighbours share the larger operand: a tile of x going down, and a head's weights going up.
-  RTC_FN Item(const Projection& p, u32 n) {
+  // Consecutive tiles share the larger operand: a tile of x in the down projection, and a head's weights in the up one.
+  RTC_FN GemmTile(const Projection& p, u32 n) {
     const u32 tiles = p.token_tiles * p.column_tiles, tile = n % tiles;
     const u32 column_tile = kIsUp ? tile / p.token_tiles : tile % p.column_tiles;
     first_token = (kIsUp ? tile % p.token_tiles : tile / p.column_tiles) * kTileTokens;
@@ -28,34 +29,34 @@ struct Item {
     steps = {int(split * all / p.splits), int((split + 1) * all / p.splits)};
   }
 
-  // Two neighbouring sums of the down projection. `token` and `column` count from the item's first.
+  // Stores two adjacent results of the down projection. `token` and `column` count from the tile's first.
   RTC_FN void store_down(const Projection& p, u32 token, u32 column, float x, float y) const {
     token += first_token, column += first_column;
     if (token < p.tokens && column < p.weights[weight].width)
       write(at(p.out, split, token) + 4 * (column + weight * p.weights[0].width), Vector<float, 2>{{x, y}});
   }
 
-  // The queries of 16 tokens.
-  RTC_FN ResultRows query_rows(const Projection& p, u32 token) const {
-    ResultRows rows;
+  // The epilogue that stores the absorbed queries of 16 tokens.
+  RTC_FN Epilogue epilogue(const Projection& p, u32 token) const {
+    Epilogue epilogue;
 #pragma unroll
     for (int c = 0; c < WideMma::kLaneCols; ++c) {
       const u32 mine = first_token + token + WideMma::col(c);
-      rows.to[c] = at(p.out, mine, head), rows.factor[c] = 1, rows.exists[c] = mine < p.tokens;
+      epilogue.to[c] = at(p.out, mine, head), epilogue.factor[c] = 1, epilogue.exists[c] = mine < p.tokens;
     }
-    return rows;
+    return epilogue;
   }
 };
 
-// Rotates kCount neighbouring pairs of a token's rope part, from pair `first` on, into the two halves of the result.
+// Applies RoPE to kCount adjacent pairs of a token's rope part, from pair `first` on. The result is stored in halves.
 template <int kCount>
 struct PairRotation {
   using Halves = Vector<u16, kCount>;
 
   Halves cos[2], sin[2];
 
-  RTC_FN void load(const Projection& p, const Item& item, u32 token, u32 first) {
-    token = min(item.first_token + token, p.tokens - 1);
+  RTC_FN void load(const Projection& p, const GemmTile& work, u32 token, u32 first) {
+    token = min(work.first_token + token, p.tokens - 1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       cos[half] = read<Halves>(at(p.cos, token) + 2 * first + half * kRopeDim);
@@ -63,8 +64,9 @@ struct PairRotation {
     }
   }
 
-  RTC_FN void store(const Projection& p, const Item& item, u32 token, u32 first, const float (&x)[2 * kCount]) const {
-    token += item.first_token;
+  RTC_FN void store(const Projection& p, const GemmTile& work, u32 token, u32 first,
+                    const float (&x)[2 * kCount]) const {
+    token += work.first_token;
     if (token >= p.tokens) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -76,7 +78,7 @@ struct PairRotation {
         y[m] = own * half_to_float<Dtype::bf16>(cos[half][m]) + other * half_to_float<Dtype::bf16>(sin[half][m]);
         rounded[m] = pack<Dtype::bf16>(y[m], 0);
       }
-      char* row = at(p.rope_out, token, item.head);
+      char* row = at(p.rope_out, token, work.head);
       const u32 channel = half * kRopeDim / 2 + first;
       if (p.rope_out.dtype == Dtype::fp32) write(row + 4 * channel, y);
       else write(row + 2 * channel, rounded);

@@ -1,5 +1,5 @@
-// The cache slots of tokens that fill each sequence's listed pages from their first row, or -1 where there is no
-// such page. A warp takes a sequence, and one more takes the tokens after the last.
+// Finds the cache slots of tokens that fill each sequence's listed pages from their first row, or -1 where there is no
+// such page. A warp takes one sequence, and one more warp takes the tokens after the last sequence.
 #include "generated/spec.cuh"
 #include "tile/packed.cuh"
 
@@ -15,7 +15,7 @@ RTC_FN Range tokens_of(const PageSlotsParams& p, int sequence) {
 
 RTC_KERNEL(page_slots, PageSlotsParams, kWarps) {
   const int sequence = warp_in_grid<kWarps>();
-  follow_previous_kernel();
+  pdl_wait_and_launch_dependents();
   if (sequence > p.sequences) return;
 
   i64 pages_before = 0;

@@ -1,8 +1,9 @@
-// What lies between the products of the MLA prolog: both RMS norms, the quantisation of cq, and the key's way to
-// the cache. Even blocks take cq and odd ones the key, and a thread holds four channels of a token.
+// What lies between the two GEMMs of the MLA prolog: the split-K reduction, both RMS norms, the quantisation of cq, and
+// the key's RoPE and store to the cache. Even blocks take cq and odd ones the key, and a thread holds four channels of
+// a token.
 //
-// With few tokens this is all latency, so a token costs one barrier, and nothing that is loaded is touched before
-// the splits have been asked for. With many, a block takes several in turn, having asked L2 for them all.
+// With few tokens this is all latency, so a token costs one barrier, and no loaded value is used before the loads of
+// the splits have been issued. With many, a block takes several tokens in turn, having prefetched them all into L2.
 #include "generated/spec.cuh"
 #include "tile/groups.cuh"
 #include "tile/pages.cuh"
@@ -14,9 +15,9 @@ static_assert(kWarps * kWarpValues >= kMaxQueryRank && kMaxKeyRank % kWarpValues
 
 using Halves = Vector<u32, 2>;  // four bf16
 
-RTC_FN Quad widened(const Halves& x) { return decode({{x[0], x[0] >> 16, x[1], x[1] >> 16}}, Dtype::bf16); }
-RTC_FN Quad times(const Quad& x, const Quad& y) { return {{x[0] * y[0], x[1] * y[1], x[2] * y[2], x[3] * y[3]}}; }
-RTC_FN Quad times(const Quad& x, float y) { return times(x, Quad{{y, y, y, y}}); }
+RTC_FN Float4 widened(const Halves& x) { return decode({{x[0], x[0] >> 16, x[1], x[1] >> 16}}, Dtype::bf16); }
+RTC_FN Float4 times(const Float4& x, const Float4& y) { return {{x[0] * y[0], x[1] * y[1], x[2] * y[2], x[3] * y[3]}}; }
+RTC_FN Float4 times(const Float4& x, float y) { return times(x, Float4{{y, y, y, y}}); }
 
 // A thread's four columns of the down projection, for the tokens of its block.
 struct Columns {
@@ -34,23 +35,24 @@ struct Columns {
   RTC_FN bool exist() const { return first < width; }
   RTC_FN int readable() const { return exist() ? first : 0; }  // which saves the loads a branch
 
-  // Call it once whatever else the thread will load has been prefetched: an earlier kernel may still be writing that.
+  // The PDL wait. Before it, the thread's other inputs may only be prefetched: an earlier kernel may still be writing
+  // them.
   RTC_FN void wait() const {
-    wait_for_previous_kernel();
+    pdl_wait();
 #pragma unroll 1
     for (int token = tokens.begin + 1; token < tokens.end; ++token) prefetch<16>(data + u64(token) * p.token_stride);
   }
 
-  RTC_FN Quad sum(int token) const {
+  RTC_FN Float4 sum(int token) const {
     const char* from = data + u64(token) * p.token_stride;
-    if (p.splits == 1) return exist() ? read<Quad>(from) : Quad{};
-    Quad total = {};
+    if (p.splits == 1) return exist() ? read<Float4>(from) : Float4{};
+    Float4 total = {};
 #pragma unroll 1
     for (int left = exist() ? p.splits : 0; left > 0; left -= kSplitsInFlight) {
-      Quad splits[kSplitsInFlight] = {};
+      Float4 splits[kSplitsInFlight] = {};
 #pragma unroll
       for (int n = 0; n < kSplitsInFlight; ++n)
-        if (n < left) splits[n] = read<Quad>(from + u64(n) * p.split_stride);
+        if (n < left) splits[n] = read<Float4>(from + u64(n) * p.split_stride);
       from += u64(kSplitsInFlight) * p.split_stride;
 #pragma unroll
       for (int n = 0; n < kSplitsInFlight; ++n)
@@ -61,65 +63,68 @@ struct Columns {
   }
 };
 
-// Each warp's sum of squares and largest magnitude. Tokens alternate between two of these, so each needs one barrier.
+// Each warp's sum of squares and amax. Tokens alternate between two of these, so each token needs only one barrier.
 struct Totals {
-  Vector<float, kWarps> squares, tops;
+  Vector<float, kWarps> squares, amaxes;
 
   // Every warp of the block must take part, for each token.
-  static RTC_FN const Totals& join(int token, float squares = 0, float top = 0) {
+  static RTC_FN const Totals& reduce(int token, float squares = 0, float amax = 0) {
     Totals& totals = reinterpret_cast<Totals*>(shared_memory())[token & 1];
-    if (lane() == 0) totals.squares[thread_index() / kLanes] = squares, totals.tops[thread_index() / kLanes] = top;
+    if (lane() == 0) totals.squares[thread_index() / kLanes] = squares, totals.amaxes[thread_index() / kLanes] = amax;
     sync_block();
     return totals;
   }
 
   RTC_FN float inverse_rms(const RmsNorm& norm) const {
     const auto parts = squares;
-    Quad sum = {};
+    Float4 sum = {};
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) sum[warp % 4] += parts[warp];
     return fast_reciprocal(sqrtf(((sum[0] + sum[1]) + (sum[2] + sum[3])) * norm.inverse_width + norm.eps));
   }
 
-  RTC_FN float top() const { return warp_max(tops[lane() % kWarps], kWarps - 1); }
+  RTC_FN float amax() const { return warp_max(amaxes[lane() % kWarps], kWarps - 1); }
 };
 static_assert(2 * sizeof(Totals) <= kSharedBytes);
 
-RTC_FN float warp_squares(const Quad& x) { return warp_sum((x[0] * x[0] + x[1] * x[1]) + (x[2] * x[2] + x[3] * x[3])); }
+RTC_FN float warp_squares(const Float4& x) {
+  return warp_sum((x[0] * x[0] + x[1] * x[1]) + (x[2] * x[2] + x[3] * x[3]));
+}
 
 RTC_FN Index slot_of(const Tensor& slots, int token) {
   return slots.data ? Index::load(at(slots, token), slots.dtype) : Index{u32(token)};
 }
 
-// `top` is the largest magnitude of the token, if it is to have one scale. Every lane of the warp must take part.
-RTC_FN void store_cq(const CqResult& cq, int token, int width, int first, Quad x, float top) {
+// `amax` is the token's largest magnitude, if it is to have one scale. Every lane of the warp must take part.
+RTC_FN void store_cq(const CqResult& cq, int token, int width, int first, Float4 x, float amax) {
   const i64 index = i64(token) * width + first;
   if (cq.dtype == Dtype::bf16) {
     if (first < width) write(cq.values + 2 * index, narrowed<u16>(encode(x, Dtype::bf16)));
     return;
   }
   if (cq.scales) {
-    const float scale = fitted_scale(top, cq.largest);
+    const float scale = fitted_scale(amax, cq.largest);
     x = map<float>(x, [&](float value) { return value / scale; });
     if (first == 0) write(cq.scales + 4 * i64(token), scale);
   } else {
     x = decode(encode(x, Dtype::bf16), Dtype::bf16);
-    const int exponent = max(exponent_of(warp_max(quad_magnitude(x), kExponentRun / 4 - 1)) - 8, -127);
+    const int exponent = max(exponent_of(warp_max(amax4(x), kExponentRun / 4 - 1)) - 8, -127);
     x = times(x, power_of_two(-exponent));  // below 2^9, as e4m3 is
     if (first < width && first % kExponentRun == 0) write(cq.exponents + index / kExponentRun, u8(exponent + 127));
   }
   if (first < width) write(cq.values + index, int8_or_e4m3(x, cq.dtype));
 }
 
-// Two adjacent lanes hold four pairs. The even one gives their channels of the first half, the odd one of the second.
-RTC_FN Quad rotated(const Quad& own, const Quad& cos, const Quad& sin) {
-  const Quad other = map<float>(own, [](float value) { return shuffle(value, lane() ^ 1); });
+// RoPE. Two adjacent lanes hold four pairs. The even lane returns their channels of the result's first half, and the
+// odd lane those of the second.
+RTC_FN Float4 rotated(const Float4& own, const Float4& cos, const Float4& sin) {
+  const Float4 other = map<float>(own, [](float value) { return shuffle(value, lane() ^ 1); });
   const bool is_odd = lane() % 2;
-  const Quad with_cos =
-      is_odd ? Quad{{other[1], other[3], own[1], own[3]}} : Quad{{own[0], own[2], other[0], other[2]}};
-  const Quad with_sin =
-      is_odd ? Quad{{other[0], other[2], own[0], own[2]}} : Quad{{-own[1], -own[3], -other[1], -other[3]}};
-  Quad y;
+  const Float4 with_cos =
+      is_odd ? Float4{{other[1], other[3], own[1], own[3]}} : Float4{{own[0], own[2], other[0], other[2]}};
+  const Float4 with_sin =
+      is_odd ? Float4{{other[0], other[2], own[0], own[2]}} : Float4{{-own[1], -own[3], -other[1], -other[3]}};
+  Float4 y;
 #pragma unroll
   for (int i = 0; i < 4; ++i) y[i] = with_cos[i] * cos[i] + with_sin[i] * sin[i];
   return y;
@@ -127,12 +132,12 @@ RTC_FN Quad rotated(const Quad& own, const Quad& cos, const Quad& sin) {
 
 // Every lane of the warp must take part.
 template <bool kIsRope>
-RTC_FN void store_key(const PrologNormParams& p, const Index& slot, int first, Quad x) {
+RTC_FN void store_key(const PrologNormParams& p, const Index& slot, int first, Float4 x) {
   if (!slot.is_below(p.capacity)) return;
   const KeyPart& part = p.parts[kIsRope];
-  const u32 page = slot.low / p.block_size, offset = slot.low % p.block_size, run = first >> part.run_bits;
-  const Row to = row_of(part.cache, page, offset, run, part.width);
-  const int column = first - (run << part.run_bits);
+  const u32 page = slot.low / p.block_size, offset = slot.low % p.block_size, segment = first >> part.run_bits;
+  const Row to = row_of(part.cache, page, offset, segment, part.width);
+  const int column = first - (segment << part.run_bits);
   if (part.is_plain) {
     if (first < part.width) write(to.data + 2 * column, narrowed<u16>(encode(x, Dtype::bf16)));
     return;
@@ -140,7 +145,7 @@ RTC_FN void store_key(const PrologNormParams& p, const Index& slot, int first, Q
   const Row scales = row_of(part.scale, page, offset, 0, part.width);
   if (!kIsRope && p.grouping.channels) return store_grouped(to, scales, first, x, p.grouping);
   if (first >= part.width) return;
-  const Quad scale = load_scales(scales, part.scale.value, first);
+  const Float4 scale = load_scales(scales, part.scale.value, first);
 #pragma unroll
   for (int i = 0; i < 4; ++i) x[i] = part.scaling == Scaling::divide ? x[i] / scale[i] : x[i] * scale[i];
   to.store(column, x);
@@ -155,11 +160,11 @@ RTC_FN void do_cq(const PrologNormParams& p, const Columns& own) {
 #pragma unroll 1
   for (int token = own.tokens.begin; token < own.tokens.end; ++token) {
     const Halves gamma = read<Halves>(gammas);
-    const Quad smooth = p.smooth ? read<Quad>(smooths) : Quad{{1, 1, 1, 1}}, x = own.sum(token);
-    const Quad y = times(times(x, widened(gamma)), times(smooth, norm.factor));
-    const Totals& totals = Totals::join(token, warp_squares(x), p.cq.scales ? warp_max(quad_magnitude(y)) : 0);
+    const Float4 smooth = p.smooth ? read<Float4>(smooths) : Float4{{1, 1, 1, 1}}, x = own.sum(token);
+    const Float4 y = times(times(x, widened(gamma)), times(smooth, norm.factor));
+    const Totals& totals = Totals::reduce(token, warp_squares(x), p.cq.scales ? warp_max(amax4(y)) : 0);
     const float inverse_rms = totals.inverse_rms(norm);
-    store_cq(p.cq, token, own.width, own.first, times(y, inverse_rms), p.cq.scales ? totals.top() * inverse_rms : 0);
+    store_cq(p.cq, token, own.width, own.first, times(y, inverse_rms), p.cq.scales ? totals.amax() * inverse_rms : 0);
   }
 }
 
@@ -173,8 +178,8 @@ RTC_FN void do_latent(const PrologNormParams& p, const Columns& own) {
   for (int token = own.tokens.begin; token < own.tokens.end; ++token) {
     const Index slot = slot_of(p.slots, token);
     const Halves gamma = read<Halves>(gammas);
-    const Quad x = own.sum(token);
-    const float factor = norm.factor * Totals::join(token, warp_squares(x)).inverse_rms(norm);
+    const Float4 x = own.sum(token);
+    const float factor = norm.factor * Totals::reduce(token, warp_squares(x)).inverse_rms(norm);
     store_key<false>(p, slot, own.first, times(times(x, widened(gamma)), factor));
   }
 }
@@ -189,15 +194,15 @@ RTC_FN void do_rope(const PrologNormParams& p, const Columns& own) {
   for (int token = own.tokens.begin; token < own.tokens.end; ++token) {
     const Index slot = slot_of(p.slots, token);
     const Halves cos = read<Halves>(angles(p.cos, token)), sin = read<Halves>(angles(p.sin, token));
-    const Quad x = own.sum(token);
-    Totals::join(token);
+    const Float4 x = own.sum(token);
+    Totals::reduce(token);
     store_key<true>(p, slot, own.exist() ? first : own.width, rotated(x, widened(cos), widened(sin)));
   }
 }
 
-// Declaring the largest block there is holds a thread to 64 registers, which leaves room for the next product.
+// Launch bounds of 1,024 threads hold a thread to 64 registers, which leaves room on the SM for the next GEMM.
 RTC_KERNEL(prolog_norm, PrologNormParams, 1024 / kLanes) {
-  admit_next_kernel();
+  pdl_launch_dependents();
   const bool is_key = block_index() % 2;
   const int warp_first = warp_in_block() * kWarpValues, q_rank = p.norms[0].width;
   const Columns own(p, is_key ? q_rank : 0, 4 * thread_index(), is_key ? p.norms[1].width : q_rank);
@@ -205,7 +210,7 @@ RTC_KERNEL(prolog_norm, PrologNormParams, 1024 / kLanes) {
   if (is_key && warp_first == kMaxKeyRank)
     return do_rope(p, Columns(p, q_rank + own.width, 4 * lane(), p.parts[1].width));
 #pragma unroll 1
-  for (int token = own.tokens.begin; token < own.tokens.end; ++token) Totals::join(token);
+  for (int token = own.tokens.begin; token < own.tokens.end; ++token) Totals::reduce(token);
 }
 
 }  // namespace rtc

@@ -32,22 +32,22 @@ RTC_FN T shuffle(T value, int source) {
   return bit_cast<T>(words);
 }
 
-// Reductions over the lanes whose numbers differ only in the bits of `peers`. All of them get the result.
-RTC_FN float warp_max(float x, int peers = kLanes - 1) {
+// Reductions over the lanes whose ids differ only in the bits of `lane_mask`. All of those lanes get the result.
+RTC_FN float warp_max(float x, int lane_mask = kLanes - 1) {
 #pragma unroll
   for (int bit = kLanes / 2; bit > 0; bit /= 2)
-    if (bit & peers) x = fmaxf(x, shuffle(x, lane() ^ bit));
+    if (bit & lane_mask) x = fmaxf(x, shuffle(x, lane() ^ bit));
   return x;
 }
 
-RTC_FN float warp_sum(float x, int peers = kLanes - 1) {
+RTC_FN float warp_sum(float x, int lane_mask = kLanes - 1) {
 #pragma unroll
   for (int bit = kLanes / 2; bit > 0; bit /= 2)
-    if (bit & peers) x += shuffle(x, lane() ^ bit);
+    if (bit & lane_mask) x += shuffle(x, lane() ^ bit);
   return x;
 }
 
-// The sum over this lane and those below it.
+// Inclusive scan: the sum over this lane and those below it.
 RTC_FN i64 warp_prefix_sum(i64 x) {
 #pragma unroll
   for (int step = 1; step < kLanes; step *= 2) {
@@ -61,7 +61,7 @@ RTC_FN bool warp_any(bool condition) { return ballot(condition) != 0; }
 RTC_FN int warp_count(bool condition) { return count_bits(ballot(condition)); }
 RTC_FN int lowest_bit(u32 bits) { return count_bits(~bits & (bits - 1)); }  // 32 if there is none
 
-// Sets each value of a tile of results to change(value, lane column, row of the tile).
+// Sets each value of an accumulator tile to change(value, the lane's column, row of the tile).
 template <class Layout = WideMma, int kBlocks, class Change>
 RTC_FN void update(typename Layout::C (&s)[kBlocks], Change change) {
 #pragma unroll
@@ -71,35 +71,36 @@ RTC_FN void update(typename Layout::C (&s)[kBlocks], Change change) {
       s[b].v[i] = change(s[b].v[i], Layout::lane_col(i), 16 * b + Layout::row(i));
 }
 
-// With dependent launch, a kernel is placed on the chip while the one before it still runs, which
-// hides the launch gap. Until it has waited, it must write no global memory and trust none.
-RTC_FN void follow_previous_kernel() {
-  wait_for_previous_kernel();
-  admit_next_kernel();
+// With programmatic dependent launch (PDL), a kernel starts while the previous one still runs, which hides the launch
+// gap. Until pdl_wait() returns, it must write no global memory, and whatever it reads may be stale or torn.
+RTC_FN void pdl_wait_and_launch_dependents() {
+  pdl_wait();
+  pdl_launch_dependents();
 }
 
-// The same, and then find_work(false). While the previous kernel may still be writing the inputs, find_work(true)
-// guesses and prefetch_start() asks L2 for what the guess would read. A wrong one costs only bandwidth that was idle.
-template <class FindWork, class PrefetchStart>
-RTC_FN void guess_and_follow(FindWork find_work, PrefetchStart prefetch_start) {
+// Uses the time before the PDL wait to prefetch. find_work(true) speculates from inputs that the previous kernel may
+// still be writing, and prefetch_first_tiles() asks L2 for what that work would read. After the wait, find_work(false)
+// finds the real work. A wrong guess costs only bandwidth that was idle.
+template <class FindWork, class Prefetch>
+RTC_FN void prefetch_then_pdl_wait(FindWork find_work, Prefetch prefetch_first_tiles) {
 #pragma unroll 1
-  for (bool is_guess = kDependentLaunch;; is_guess = false) {
-    find_work(is_guess);
-    if (!is_guess) return;
-    prefetch_start();
-    follow_previous_kernel();
+  for (bool is_speculative = kDependentLaunch;; is_speculative = false) {
+    find_work(is_speculative);
+    if (!is_speculative) return;
+    prefetch_first_tiles();
+    pdl_wait_and_launch_dependents();
   }
 }
 
-// A short kernel after a long one spends most of its time fetching its own instructions. So if it `rehearses`, it
-// first calls work(true), which must store nothing. Then it waits for the previous kernel, and calls work(false).
-template <class Work>
-RTC_FN void rehearse_and_wait(bool rehearses, Work work) {
+// A short kernel after a long one spends most of its time on instruction cache misses. So with `warms_icache` it runs
+// body(true), which must store nothing, before the PDL wait. After the wait it runs body(false).
+template <class Body>
+RTC_FN void warm_icache_then_pdl_wait(bool warms_icache, Body body) {
 #pragma unroll 1
-  for (bool is_rehearsal = kDependentLaunch && rehearses;; is_rehearsal = false) {
-    if (!is_rehearsal) wait_for_previous_kernel();
-    work(is_rehearsal);
-    if (!is_rehearsal) return;
+  for (bool is_warmup = kDependentLaunch && warms_icache;; is_warmup = false) {
+    if (!is_warmup) pdl_wait();
+    body(is_warmup);
+    if (!is_warmup) return;
   }
 }
 

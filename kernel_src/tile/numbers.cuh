@@ -1,5 +1,5 @@
-// Single values between float and their stored bits, with the dtype known only at run time.
-// Rounding is to nearest-even, and the 8-bit types saturate. The bytes of FP8 are the same on every GPU.
+// Conversions between float and stored bits, for a dtype that is known only at run time. They round to nearest-even,
+// and the 8-bit types saturate. An FP8 dtype means the same bytes on every GPU.
 #pragma once
 #include "target/target.cuh"
 
@@ -45,7 +45,7 @@ RTC_FN float half_to_float(u32 bits) {
 }
 
 // The stored bits of four values, each in the low end of a word.
-using QuadBits = Vector<u32, 4>;
+using Bits4 = Vector<u32, 4>;
 
 template <class To, class From, int kCount, class Function>
 RTC_FN Vector<To, kCount> map(const Vector<From, kCount>& x, Function f) {
@@ -87,11 +87,11 @@ RTC_FN Vector<u32, kCount> encode(const Vector<float, kCount>& values, Dtype typ
   return map<u32>(values, [&](float x) { return format.encode(x); });
 }
 
-// The same for an 8-bit type, as one word.
-RTC_FN u32 encode_bytes(const Quad& x, Dtype type) {
+// As `encode`, for an 8-bit type, with the four bytes packed into one word.
+RTC_FN u32 encode_bytes(const Float4& x, Dtype type) {
   if constexpr (kNativeE4m3)
     if (type == Dtype::fp8_e4m3) return pack_e4m3(x[0], x[1], x[2], x[3]);
-  const QuadBits bytes = encode(x, type);
+  const Bits4 bytes = encode(x, type);
   return bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24;
 }
 

@@ -1,4 +1,5 @@
-// Sequences that lie end to end in an array of `rows` rows. `starts` is its cu_seqlens, which is not trusted.
+// Variable-length sequences, packed end to end in an array of `rows` rows. `starts` is their cu_seqlens. It may hold
+// anything, so every entry is clamped.
 #pragma once
 #include "tile/tensor.cuh"
 
@@ -8,14 +9,14 @@ RTC_FN int packed_start(const Tensor& starts, int sequence, int rows) {
   return int(clamp<i64>(load_integer(starts, sequence), 0, rows));
 }
 
-// For a whole warp. False if there is no such array.
-RTC_FN bool starts_fall(const Tensor& starts, int sequences, int rows) {
+// Whether cu_seqlens decreases anywhere; false if there is none. A whole warp calls it.
+RTC_FN bool starts_decrease(const Tensor& starts, int sequences, int rows) {
   if (!starts.data) return false;
-  bool falls = false;
+  bool decreases = false;
 #pragma unroll 2
   for (int sequence = lane(); sequence < sequences; sequence += kLanes)
-    falls |= packed_start(starts, sequence + 1, rows) < packed_start(starts, sequence, rows);
-  return warp_any(falls);
+    decreases |= packed_start(starts, sequence + 1, rows) < packed_start(starts, sequence, rows);
+  return warp_any(decreases);
 }
 
 // The last sequence that starts at or before `row`, or else the first.

@@ -1,52 +1,54 @@
-// A ring of shared buffers between one writer at a time and many reading warps. Use n, counted from the
-// start of the kernel, has slot n % kSlots. `Turns` orders the warpgroups that read.
+// Producer-consumer synchronisation for Hopper's warp-specialised kernels.
 #pragma once
 #include "target/hopper/instructions.cuh"
 #include "target/target.cuh"
 
 namespace rtc {
 
-template <int kSlots>
-struct Ring {
-  Mbarrier full[kSlots], empty[kSlots];
+// The barriers of a circular buffer in shared memory, between one producer at a time and many consumer warps. The n-th
+// use, counted from the start of the kernel, takes stage n % kDepth.
+template <int kDepth>
+struct Pipeline {
+  Mbarrier full[kDepth], empty[kDepth];
 
-  RTC_FN void init(int reading_warps) {
-    for (int slot = 0; slot < kSlots; ++slot) {
-      full[slot].init(1);
-      empty[slot].init(reading_warps);
+  RTC_FN void init(int consumer_warps) {
+    for (int stage = 0; stage < kDepth; ++stage) {
+      full[stage].init(1);
+      empty[stage].init(consumer_warps);
     }
   }
 
-  // The writer waits for room, and then arrives at `filling` or has TMA complete it.
-  RTC_FN void wait_for_room(u32 n) { empty[n % kSlots].wait((n / kSlots + 1) % 2); }
-  RTC_FN Mbarrier& filling(u32 n) { return full[n % kSlots]; }
+  // The producer acquires a stage, and then arrives at its full barrier or has TMA complete it.
+  RTC_FN void producer_acquire(u32 n) { empty[n % kDepth].wait((n / kDepth + 1) % 2); }
+  RTC_FN Mbarrier& full_barrier(u32 n) { return full[n % kDepth]; }
 
-  // For what the warp wrote with ordinary stores.
-  RTC_FN void publish(u32 n) {
+  // For a stage that the warp filled with ordinary stores.
+  RTC_FN void producer_commit(u32 n) {
     fence_async_proxy();
     sync_warp();
-    if (lane() == 0) filling(n).arrive();
+    if (lane() == 0) full_barrier(n).arrive();
   }
 
-  RTC_FN void wait_for_data(u32 n) { full[n % kSlots].wait(n / kSlots % 2); }
+  RTC_FN void consumer_wait(u32 n) { full[n % kDepth].wait(n / kDepth % 2); }
 
-  RTC_FN void release(u32 n) {
+  RTC_FN void consumer_release(u32 n) {
     sync_warp();
-    if (is_elected()) empty[n % kSlots].arrive();  // with no register to spare, lane() would ask the hardware each time
+    if (elect_one()) empty[n % kDepth].arrive();  // short of registers, lane() would reread a special register
   }
 };
 
-// kGroups warpgroups take turns to start their products, so that each one's softmax runs under the others' products.
-template <int kGroups>
-struct Turns {
-  int group;
+// Ping-pong scheduling: the warpgroups take turns to issue their GEMMs, so that each one's softmax overlaps the GEMMs
+// of the others.
+template <int kWarpgroups>
+struct PingPong {
+  int warpgroup;
 
-  RTC_FN explicit Turns(int group) : group(group) {
-    if (group == kGroups - 1) pass();
+  RTC_FN explicit PingPong(int warpgroup) : warpgroup(warpgroup) {
+    if (warpgroup == kWarpgroups - 1) signal_next();
   }
 
-  RTC_FN void wait() const { wait_at_named(1 + group, 8); }
-  RTC_FN void pass() const { arrive_at_named(group == kGroups - 1 ? 1 : 2 + group, 8); }
+  RTC_FN void wait() const { named_barrier_sync(1 + warpgroup, 8); }
+  RTC_FN void signal_next() const { named_barrier_arrive(warpgroup == kWarpgroups - 1 ? 1 : 2 + warpgroup, 8); }
 };
 
 }  // namespace rtc

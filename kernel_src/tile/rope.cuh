@@ -1,19 +1,20 @@
-// Rotary embeddings. A thread holds two quads of a head: channels `first` to `first + 3` of each half
-// of the rotated channels. Those are four whole pairs whether pairs are interleaved or split, so both
-// forms have one pattern of access, and a thread may write where it read.
+// Rotary embeddings (RoPE). A thread holds eight channels of a head: `first` to `first + 3` of each half of the rotated
+// channels. Those are four whole pairs whether pairs are interleaved or split into halves, so both styles have one
+// access pattern, and a thread may write where it read.
 #pragma once
 #include "tile/tensor.cuh"
 
 namespace rtc {
 
 // The angles of a thread's four pairs. A position outside the tables gives NaN.
-struct Turn {
-  Quad cos, sin;
+struct RopeAngles {
+  Float4 cos, sin;
   bool interleaved;
 
-  RTC_FN Turn(const Quad& cos, const Quad& sin, bool interleaved) : cos(cos), sin(sin), interleaved(interleaved) {}
+  RTC_FN RopeAngles(const Float4& cos, const Float4& sin, bool interleaved)
+      : cos(cos), sin(sin), interleaved(interleaved) {}
 
-  RTC_FN Turn(const Rotation& rotation, u64 position, u32 first) : interleaved(rotation.interleaved) {
+  RTC_FN RopeAngles(const Rotation& rotation, u64 position, u32 first) : interleaved(rotation.interleaved) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const u32 pair = interleaved ? (first + i / 2 * rotation.half) / 2 + i % 2 : first + i;
@@ -29,26 +30,26 @@ struct Turn {
     return is_fp8 ? Fp8::of(table.dtype).decode(read<u8>(from)) : load_float(from, table.dtype);
   }
 
-  RTC_FN void turn_pair(int i, float& x, float& y) const {
-    const float turned_x = x * cos[i] - y * sin[i];
+  RTC_FN void rotate_pair(int i, float& x, float& y) const {
+    const float rotated_x = x * cos[i] - y * sin[i];
     y = x * sin[i] + y * cos[i];
-    x = turned_x;
+    x = rotated_x;
   }
 
-  RTC_FN void apply(Quad& low, Quad& high) const {
+  RTC_FN void apply(Float4& low, Float4& high) const {
     if (interleaved) {
-      turn_pair(0, low[0], low[1]);
-      turn_pair(1, low[2], low[3]);
-      turn_pair(2, high[0], high[1]);
-      turn_pair(3, high[2], high[3]);
+      rotate_pair(0, low[0], low[1]);
+      rotate_pair(1, low[2], low[3]);
+      rotate_pair(2, high[0], high[1]);
+      rotate_pair(3, high[2], high[3]);
     } else {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) turn_pair(i, low[i], high[i]);
+      for (int i = 0; i < 4; ++i) rotate_pair(i, low[i], high[i]);
     }
   }
 
-  RTC_FN void apply(QuadBits& low, QuadBits& high, Dtype type) const {
-    Quad x = decode(low, type), y = decode(high, type);
+  RTC_FN void apply(Bits4& low, Bits4& high, Dtype type) const {
+    Float4 x = decode(low, type), y = decode(high, type);
     apply(x, y);
     low = encode(x, type);
     high = encode(y, type);

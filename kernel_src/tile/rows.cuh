@@ -1,12 +1,12 @@
-// What the element-wise kernels share: a warp works on one segment of one row.
+// What the element-wise kernels have in common: a warp works on one segment of one row.
 #pragma once
 #include "tile/tensor.cuh"
 
 namespace rtc {
 
-constexpr int kWarpValues = 4 * kLanes;  // a warp's step along a row
+constexpr int kWarpValues = 4 * kLanes;  // that a warp covers per iteration along a row
 
-// Columns [begin, end) of row (i, j, k).
+// Elements [begin, end) of row (i, j, k).
 struct Segment {
   u32 i, j, k;
   i64 begin, end;
@@ -23,14 +23,15 @@ struct Segment {
   RTC_FN Row of(const Tensor& t) const { return row_of(t, i, j, k, end); }
 };
 
-// Four factors from a row of fp32 scales, or `value` where there is no such row.
-RTC_FN Quad load_scales(const Row& scales, float value, i64 first) {
-  if (scales.data && scales.stride) return bit_cast<Quad>(scales.load_as<u32>(first));
+// Four factors from a row of fp32 scales, or `value` four times if there is no such row.
+RTC_FN Float4 load_scales(const Row& scales, float value, i64 first) {
+  if (scales.data && scales.stride) return bit_cast<Float4>(scales.load_as<u32>(first));
   if (scales.data) value = read<float>(scales.data);
   return {{value, value, value, value}};
 }
 
-// to = from / scale or from * scale. With nothing to change the bits are copied, NaN included.
+// Converts between dtypes, dividing or multiplying by a scale. With nothing to change, the bits are copied, NaN
+// included.
 template <int kCount, class ScaleOf>
 RTC_FN Vector<u32, kCount> converted(const Vector<u32, kCount>& bits, Dtype from, Dtype to, Scaling scaling,
                                      ScaleOf scale_of) {
@@ -45,29 +46,29 @@ RTC_FN Vector<u32, kCount> converted(const Vector<u32, kCount>& bits, Dtype from
   return encode(x, to);
 }
 
-RTC_FN void convert_quad(const Row& to, const Row& from, i64 first, const Quad& scale, Scaling scaling) {
-  const QuadBits bits = from.load_bits(first);
+RTC_FN void convert4(const Row& to, const Row& from, i64 first, const Float4& scale, Scaling scaling) {
+  const Bits4 bits = from.load_bits(first);
   to.store_bits(first, converted(bits, from.dtype, to.dtype, scaling, [&](int i) { return scale[i]; }));
 }
 
 // The scale that maps a magnitude to the largest value of the stored type.
 RTC_FN float scale_for(float magnitude, float largest) { return fmaxf(magnitude / largest, kSmallestScale); }
 
-// For a positive float that many threads raise. Such floats order like their bits.
-RTC_FN void raise_to(char* at, float least) {
-  if (least > read<float>(at)) atomic_max(reinterpret_cast<u32*>(at), bit_cast<u32>(least));
+// Atomic max of a positive float. Such floats are ordered as their bits are.
+RTC_FN void atomic_max_positive(char* at, float value) {
+  if (value > read<float>(at)) atomic_max(reinterpret_cast<u32*>(at), bit_cast<u32>(value));
 }
 
-// The largest finite magnitude from column `begin` to the end of the row, in every lane.
-RTC_FN float row_magnitude(const Row& row, i64 begin) {
-  float top = 0;
+// The largest finite magnitude from element `begin` to the end of the row, in every lane.
+RTC_FN float row_amax(const Row& row, i64 begin) {
+  float amax = 0;
   for (i64 first = begin + 4 * lane(); first < row.length; first += kWarpValues) {
-    const Quad x = row.load(first);
+    const Float4 x = row.load(first);
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      if (first + i < row.length) top = fmaxf(top, finite_magnitude(x[i]));
+      if (first + i < row.length) amax = fmaxf(amax, finite_abs(x[i]));
   }
-  return warp_max(top);
+  return warp_max(amax);
 }
 
 }  // namespace rtc

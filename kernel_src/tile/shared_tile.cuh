@@ -5,16 +5,16 @@
 
 namespace rtc {
 
-// Rows are cut into slabs of 128, 64 or 32 bytes, and the 16-byte chunks of a slab row
-// are permuted by the row number, so that eight rows of one column fall into different banks.
-// These are wgmma's swizzled layouts, and TMA writes that of 128.
+// The tile is stored as slabs: column strips of 128, 64 or 32 bytes per row. Within a slab, the 16-byte chunks of a row
+// are swizzled by the row number, so that eight rows of one column fall into different banks. These are wgmma's
+// swizzled layouts, and TMA writes the 128-byte one.
 template <Dtype kType, int kRows, int kWidth, int kSlabBytes = 128>
 struct SharedTile {
   static constexpr bool kBytewise = size_of(kType) == 1;
   static constexpr int kRowBytes = kWidth * size_of(kType);
   static constexpr int kSlabs = ceil_div(kRowBytes, kSlabBytes);
 
-  // A step is the 32 bytes of one operand load: one fragment of 16 channels, or two of 8-bit data.
+  // A step is the 32 bytes per row of one operand load: one fragment of 16 channels, or two of 8-bit data.
   static constexpr int kSteps = ceil_div(kRowBytes, 32);
   static constexpr int kStepFragments = kBytewise ? 2 : 1;
   static constexpr int kFragments = kSteps * kStepFragments;
@@ -23,22 +23,22 @@ struct SharedTile {
   alignas(128) char bytes[kSlabs * kRows * kSlabBytes];
 
   static RTC_FN u32 offset(u32 row, u32 byte) {
-    const u32 twist = row * kSlabBytes / 128 % (kSlabBytes / 16) * 16;
-    return (byte / kSlabBytes * kRows + row) * kSlabBytes + (byte % kSlabBytes ^ twist);
+    const u32 swizzle = row * kSlabBytes / 128 % (kSlabBytes / 16) * 16;
+    return (byte / kSlabBytes * kRows + row) * kSlabBytes + (byte % kSlabBytes ^ swizzle);
   }
 
   RTC_FN const char* at(int row, int byte) const { return bytes + offset(row, byte); }
   RTC_FN char* at(int row, int byte) { return bytes + offset(row, byte); }
 
-  // at(row + lane_row, byte + lane_byte), where 8 divides `row` and the two bytes have no bit in common.
-  // In this form the compiler sees that a lane needs few addresses, and constants for the rest.
+  // Equals at(row + lane_row, byte + lane_byte), if 8 divides `row` and the two byte offsets have no bit in common. In
+  // this form the compiler sees that a lane needs only a few base addresses, and immediate offsets for the rest.
   RTC_FN char* in_block(int row, int byte, u32 lane_row, u32 lane_byte) const {
     char* for_lane = opaque(bytes + (offset(lane_row, lane_byte) ^ byte % kSlabBytes));
     return for_lane + (byte / kSlabBytes * kRows + row) * kSlabBytes;
   }
 
-  // Copies in flight to kCount rows, from data stored as kStored. Where that is narrower than the
-  // tile's type, 16 bytes land at the start of the 32 that they will fill once they are widened.
+  // One warp's asynchronous copies to kCount rows, from data stored as kStored. If that is narrower than the tile's
+  // type, each 16 bytes land at the start of the 32 that they will fill once they are widened.
   template <int kCount, Dtype kStored, bool kReadOnce = false>
   struct Fill {
     static constexpr int kGrowth = size_of(kType) / size_of(kStored);
@@ -52,8 +52,8 @@ struct SharedTile {
     RTC_FN int lane_row(int pass) const { return pass * (kLanes / kRowLanes) + this_lane / kRowLanes; }
     RTC_FN int lane_byte(int slab) const { return slab * kSlabBytes + this_lane % kRowLanes * 16 * kGrowth; }
 
-    // Lane first_lane + r knows the address of row first + r. Rows outside `wanted`, which also counts from
-    // `first`, and the rest of the last slab become zeros: a weight of 0 would not hide a stale NaN.
+    // Lane first_lane + r passes the address of row first + r. Rows outside `wanted`, which also counts from `first`,
+    // and the rest of the last slab become zeros: a probability of 0 would not cancel a stale NaN.
     RTC_FN void start(SharedTile& tile, int first, const char* address, Range wanted, int first_lane = 0) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
@@ -69,9 +69,9 @@ struct SharedTile {
       }
     }
 
-    RTC_FN void release() const {
+    RTC_FN void flush() const {
 #pragma unroll
-      for (int n = 0; n < kPasses * kSlabs; ++n) copies[n].release();
+      for (int n = 0; n < kPasses * kSlabs; ++n) copies[n].flush();
     }
 
     // Once its copies have landed, a lane widens what it copied itself.
@@ -89,11 +89,11 @@ struct SharedTile {
     }
   };
 
-  // The channel behind unit `unit` of a fragment. Operand loads move 16-bit units, so 8-bit data
-  // comes out as the even channels of a step and then the odd ones. Nothing puts them back in
-  // order: q is loaded to match K, and the output is stored to match V.
-  static RTC_FN constexpr int channel(int fragment, int unit) {
-    return kBytewise ? fragment / 2 * 32 + unit * 2 + fragment % 2 : fragment * 16 + unit;
+  // The channel that an element of a fragment holds. Operand loads move 16-bit elements, so 8-bit data comes out as the
+  // even channels of a step and then the odd ones. Nothing puts them back in order: q is loaded to match K, and the
+  // output is stored to match V.
+  static RTC_FN constexpr int channel(int fragment, int element) {
+    return kBytewise ? fragment / 2 * 32 + element * 2 + fragment % 2 : fragment * 16 + element;
   }
 
   // Calls use(fragment, operand) for the 16 rows from `row` on, as [row][channel] or transposed.

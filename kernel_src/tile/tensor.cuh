@@ -15,12 +15,12 @@ RTC_FN i64 load_integer(const Tensor& t, i64 i, i64 j = 0, i64 k = 0) {
   return t.dtype == Dtype::int64 ? read<i64>(at(t, i, j, k)) : read<i32>(at(t, i, j, k));
 }
 
-// An element of an fp32 tensor, or the number that stands in for the tensor.
+// An element of an fp32 tensor, or the scalar that stands in for a tensor with no data.
 RTC_FN float load_scale(const Tensor& t, i64 i = 0, i64 j = 0, i64 k = 0) {
   return t.data ? read<float>(at(t, i, j, k)) : t.value;
 }
 
-// An element of 16 bits or more.
+// Loads a floating-point element of 16 bits or more.
 RTC_FN float load_float(const char* from, Dtype type) {
   if (type == Dtype::fp32) return read<float>(from);
   if (type == Dtype::fp64) return float(read<double>(from));
@@ -35,18 +35,18 @@ struct Row {
   i64 stride, length;
   Dtype dtype;
 
-  RTC_FN QuadBits load_bits(i64 first) const {
+  RTC_FN Bits4 load_bits(i64 first) const {
     const int size = size_of(dtype);
     return size == 2 ? load_as<u16>(first) : size == 1 ? load_as<u8>(first) : load_as<u32>(first);
   }
 
-  RTC_FN void store_bits(i64 first, const QuadBits& bits) const {
+  RTC_FN void store_bits(i64 first, const Bits4& bits) const {
     const int size = size_of(dtype);
     size == 2 ? store_as<u16>(first, bits) : size == 1 ? store_as<u8>(first, bits) : store_as<u32>(first, bits);
   }
 
-  RTC_FN Quad load(i64 first) const { return decode(load_bits(first), dtype); }
-  RTC_FN void store(i64 first, const Quad& values) const { store_bits(first, encode(values, dtype)); }
+  RTC_FN Float4 load(i64 first) const { return decode(load_bits(first), dtype); }
+  RTC_FN void store(i64 first, const Float4& values) const { store_bits(first, encode(values, dtype)); }
 
   template <class T>
   RTC_FN bool is_vector(i64 first) const {
@@ -54,10 +54,10 @@ struct Row {
   }
 
   template <class T>
-  RTC_FN QuadBits load_as(i64 first) const {
+  RTC_FN Bits4 load_as(i64 first) const {
     const char* from = data + first * stride;
     if (is_vector<T>(first)) return map<u32>(read<Vector<T, 4>>(from), [](T b) { return b; });
-    QuadBits bits = {};
+    Bits4 bits = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       if (first + i < length) bits[i] = read<T>(from + i * stride);
@@ -65,7 +65,7 @@ struct Row {
   }
 
   template <class T>
-  RTC_FN void store_as(i64 first, const QuadBits& bits) const {
+  RTC_FN void store_as(i64 first, const Bits4& bits) const {
     char* to = data + first * stride;
     if (is_vector<T>(first)) return write(to, map<T>(bits, [](u32 b) { return b; }));
 #pragma unroll

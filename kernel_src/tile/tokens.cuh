@@ -1,4 +1,4 @@
-// Which sequence a new token belongs to. No index is trusted.
+// Maps a new token to its sequence. The indices that it reads may hold anything.
 #pragma once
 #include "tile/packed.cuh"
 #include "tile/pages.cuh"
@@ -14,18 +14,19 @@ RTC_FN int count_tokens(const Tokens& tokens, int sequence) {
   return max(first_token(tokens, sequence + 1) - first_token(tokens, sequence), 0);
 }
 
-// Token `index` of the `count` that `sequence` has. A packed row outside every sequence has a count of 0.
+// Token `index` of the `count` that `sequence` has, which lies at [row][offset] of its array. A packed row outside
+// every sequence has a count of 0.
 struct Token {
-  u32 row, column;
+  u32 row, offset;
   int sequence, index, count;
 
   static RTC_FN Token number(u32 n, const Tokens& tokens) {
-    const u32 row = n / tokens.columns, column = n % tokens.columns;
-    if (!tokens.cu_seqlens.data) return {row, column, int(row), int(column), int(tokens.columns)};
-    if (tokens.sequences == 0) return {row, column};
+    const u32 row = n / tokens.columns, offset = n % tokens.columns;
+    if (!tokens.cu_seqlens.data) return {row, offset, int(row), int(offset), int(tokens.columns)};
+    if (tokens.sequences == 0) return {row, offset};
     const int sequence = sequence_of_row(tokens.cu_seqlens, tokens.sequences, tokens.rows, row);
     const int index = int(row) - first_token(tokens, sequence), count = count_tokens(tokens, sequence);
-    return {row, column, sequence, index, 0 <= index && index < count ? count : 0};
+    return {row, offset, sequence, index, 0 <= index && index < count ? count : 0};
   }
 
   RTC_FN bool has_sequence() const { return count > 0; }

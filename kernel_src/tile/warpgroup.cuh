@@ -5,7 +5,7 @@
 
 namespace rtc {
 
-// Tells wgmma where an operand starts in a tile with slabs of 128 or 32 bytes, which must be aligned to eight rows.
+// The wgmma descriptor of an operand in a tile with slabs of 128 or 32 bytes. `row` must be a multiple of eight.
 template <int kRows, int kSlabBytes = 128>
 struct Descriptor {
   static constexpr u32 kSlabStride = kSlabBytes * kRows, kSlabSteps = kSlabBytes / 32;
@@ -26,39 +26,39 @@ struct Descriptor {
     return rest;
   }
 
-  // Step s of a sum along the rows, which takes 32 bytes of each, or across them, which takes 16 rows.
-  RTC_FN u64 along(int s) const { return at_byte(s / kSlabSteps * kSlabStride + s % kSlabSteps * 32); }
-  RTC_FN u64 across(int s) const { return at_byte(s * 16 * kSlabBytes); }
+  // Step s along the GEMM's K axis. That is 32 bytes of each row of a K-major tile, or 16 rows of an MN-major one.
+  RTC_FN u64 k_major(int s) const { return at_byte(s / kSlabSteps * kSlabStride + s % kSlabSteps * 32); }
+  RTC_FN u64 mn_major(int s) const { return at_byte(s * 16 * kSlabBytes); }
 };
 
 template <int kCount>
-RTC_FN void pin(WideMma::C (&c)[kCount]) {
+RTC_FN void fence_operand(WideMma::C (&c)[kCount]) {
 #pragma unroll
-  for (int n = 0; n < kCount * WideMma::kValues; ++n) pin(c[n / WideMma::kValues].v[n % WideMma::kValues]);
+  for (int n = 0; n < kCount * WideMma::kValues; ++n) fence_operand(c[n / WideMma::kValues].v[n % WideMma::kValues]);
 }
 
 template <int kCount>
-RTC_FN void pin(WideMma::B (&b)[kCount]) {
+RTC_FN void fence_operand(WideMma::B (&b)[kCount]) {
 #pragma unroll
-  for (int n = 0; n < kCount * 4; ++n) pin(b[n / 4].r[n % 4]);
+  for (int n = 0; n < kCount * 4; ++n) fence_operand(b[n / 4].r[n % 4]);
 }
 
-RTC_FN u32 pinned(u32 x) { return pin(x), x; }
+RTC_FN u32 fenced(u32 x) { return fence_operand(x), x; }
 
-// lane(), except that nothing made from it is hoisted out of the loops around it, to take up scarce registers.
-RTC_FN u32 fresh_lane() { return pinned(lane()) % kLanes; }
+// lane(), except that nothing computed from it is hoisted out of the enclosing loops, where it would hold registers.
+RTC_FN u32 unhoisted_lane() { return fenced(lane()) % kLanes; }
 
-// thread_index(), kept in a register. Asking the hardware again would wait behind the copies in its queue.
-RTC_FN u32 kept_thread_index() { return shuffle(thread_index(), lane()); }
+// thread_index(), kept in a register. Reading the special register again would wait behind the queued copies.
+RTC_FN u32 cached_thread_index() { return shuffle(thread_index(), lane()); }
 
-// 32 rows of a result as one e4m3 operand. Of each 16 keys, a lane has 2t, 2t + 1, 2t + 8 and 2t + 9,
-// where the instruction expects 4t to 4t + 3. `transpose_bytes` puts V's keys in the same order.
+// 32 rows of accumulators as one e4m3 operand. Of each 16 keys, a lane has 2t, 2t + 1, 2t + 8 and 2t + 9, where the
+// instruction expects 4t to 4t + 3. `transpose_bytes` puts V's keys in the same order.
 RTC_FN WideMma::B to_e4m3_operand(const WideMma::C& first, const WideMma::C& second) {
   const auto four = [](const WideMma::C& c, int i) { return pack_e4m3(c.v[i], c.v[i + 1], c.v[i + 4], c.v[i + 5]); };
   return {{four(first, 0), four(first, 2), four(second, 0), four(second, 2)}};
 }
 
-// Whether any of a lane column's e4m3 values, none of which is negative, is the largest one or NaN.
+// Whether any e4m3 value in one of the lane's columns is the largest one or NaN. None may be negative.
 template <int kCount>
 RTC_FN bool any_saturated(const WideMma::B (&b)[kCount], int column) {
   u32 carries = 0;
@@ -67,27 +67,28 @@ RTC_FN bool any_saturated(const WideMma::B (&b)[kCount], int column) {
   return carries & 0x80808080;
 }
 
-// One warp turns 8-bit [key][channel] into [channel][key], which the 8-bit wgmma cannot do for itself.
+// One warp transposes 8-bit [key][channel] into [channel][key], because FP8 wgmma takes only K-major operands.
 template <class Transposed, Dtype kType, int kKeys, int kChannels>
 RTC_FN void transpose_bytes(Transposed& to, const SharedTile<kType, kKeys, kChannels>& from) {
   // A lane loads channels 2g and 2g + 1 of its keys. The upper half of the warp stores the odd one
   // first, which spreads the eight rows of each stored matrix over all banks.
-  const u32 me = fresh_lane();
-  const u32 first = me < 16 ? 0x6420 : 0x7531, second = first ^ 0x1111;
-  const int row = me % 8 * 2 + (me / 8 % 2 ^ me % 8 / 4);
+  const u32 lane_id = unhoisted_lane();
+  const u32 first = lane_id < 16 ? 0x6420 : 0x7531, second = first ^ 0x1111;
+  const int row = lane_id % 8 * 2 + (lane_id / 8 % 2 ^ lane_id % 8 / 4);
 
-  // Beside running products a load takes long, so kAhead blocks of 32 keys and 16 channels are always on their way.
-  constexpr int kAhead = 2, kRun = kKeys / 32, kBlocks = kChannels / 16 * kRun;
+  // Loads are slow beside running wgmma, so kAhead blocks of 32 keys by 16 channels are always in flight.
+  constexpr int kAhead = 2, kKeyBlocks = kKeys / 32, kBlocks = kChannels / 16 * kKeyBlocks;
   u32 loaded[kAhead + 1][4];
 #pragma unroll
   for (int next = 0, n = -kAhead; n < kBlocks; ++next, ++n) {
     if (next < kBlocks)
-      ldmatrix<true>(loaded[next % (kAhead + 1)], from.in_block(next % kRun * 32, next / kRun * 16, me, 0));
+      ldmatrix<true>(loaded[next % (kAhead + 1)],
+                     from.in_block(next % kKeyBlocks * 32, next / kKeyBlocks * 16, lane_id, 0));
     if (n < 0) continue;
     const u32* r = loaded[n % (kAhead + 1)];
     const u32 sorted[4] = {permute_bytes(r[0], r[1], first), permute_bytes(r[0], r[1], second),
                            permute_bytes(r[2], r[3], first), permute_bytes(r[2], r[3], second)};
-    stmatrix<false>(sorted, to.in_block(n / kRun * 16, n % kRun * 32, row, me / 16 * 16));
+    stmatrix<false>(sorted, to.in_block(n / kKeyBlocks * 16, n % kKeyBlocks * 32, row, lane_id / 16 * 16));
   }
 }
 

@@ -55,8 +55,8 @@ RTC_FN void widen_operand(const Operand& bytes, Use use) {
   use(1, odd);
 }
 
-// Queries must be fp16 to meet such operands. bf16 has the wider range, so they are first divided by two to this
-// power, which brings the largest to 2^14. That is exact for all values within 2^28 of it.
+// Queries must be fp16 to be multiplied with such operands. bf16 has the wider range, so they are first divided by
+// 2^fp16_shift, which brings the largest to 2^14. That is exact for all values within a factor of 2^28 of it.
 RTC_FN int fp16_shift(float largest) { return max(exponent_of(largest) - 14, -60); }
 
 struct Unscaled {};

@@ -1,4 +1,4 @@
-// How a warp of decode streams a range of one head's keys and values into shared memory.
+// How a decode warp loads a range of one head's keys and values into shared memory, tile by tile.
 #pragma once
 #include "attention/seq_slice.cuh"
 #include "tile/pages.cuh"
@@ -18,8 +18,8 @@ struct KvStage {
   float k_scale[kKeys], v_scale[kKeys];  // filled only for per-token scales
 };
 
-// Lane r looks up row r of each tile, so a tile may start anywhere and span any number of pages.
-// A kBlockSize of 0 means that there is no table, and the task's cache row is its only page.
+// Lane r looks up row r of each tile, so a tile may start anywhere and span any number of pages. A kBlockSize of 0
+// means that there is no block table, and the slice's cache row is its only page.
 template <int kKeys, int kBlockSize, bool kTokenScales>
 struct KvReader {
   const PagedCache& cache;
@@ -27,11 +27,12 @@ struct KvReader {
   int head;
   Range slots;  // still to be read, counted along the table row
   Index entry;  // the page of this lane's row of the next tile
-  bool met_bad_page = false;
+  bool saw_bad_page = false;
 
-  RTC_FN KvReader(const PagedCache& cache, const Task& task, int head, Range keys)
-      : cache(cache), table_row(at(cache.table.entries, task.cache_row)), head(head),
-        slots{task.first_slot + keys.begin, task.first_slot + keys.end}, entry{u32(kBlockSize ? 0 : task.cache_row)} {
+  RTC_FN KvReader(const PagedCache& cache, const SeqSlice& slice, int head, Range keys)
+      : cache(cache), table_row(at(cache.table.entries, slice.cache_row)), head(head),
+        slots{slice.first_slot + keys.begin, slice.first_slot + keys.end},
+        entry{u32(kBlockSize ? 0 : slice.cache_row)} {
     look_up();
   }
 
@@ -46,7 +47,7 @@ struct KvReader {
 
   RTC_FN bool is_bad_page() const { return !entry.is_below(cache.table.pages); }
 
-  // Asks L2 for the next tile, and passes over it.
+  // Prefetches the next tile into L2, and advances past it.
   template <class Stage>
   RTC_FN void prefetch_tile() {
     if (slots.is_empty()) return;
@@ -58,13 +59,13 @@ struct KvReader {
     look_up();
   }
 
-  // Starts the next tile, if there is one, and commits a group of copies in any case.
+  // Starts to copy the next tile, if there is one, and commits a group of copies in any case.
   template <class Stage>
   RTC_FN void fetch(Stage& stage) {
     const int count = slots.size();
     if (count > 0) {
       const u32 page = is_bad_page() ? 0 : entry.low, offset = lane_offset();
-      met_bad_page |= is_bad_page();
+      saw_bad_page |= is_bad_page();
       slots.begin += kKeys;
       look_up();  // before the copies, or it would queue behind them
       typename Stage::KFill k;
@@ -73,8 +74,8 @@ struct KvReader {
       v.start(stage.v, 0, at(cache.v, page, offset, head), {0, count});
       fetch_scale(stage.k_scale, cache.k_token_scale, page, offset);
       fetch_scale(stage.v_scale, cache.v_token_scale, page, offset);
-      k.release();
-      v.release();
+      k.flush();
+      v.flush();
     }
     commit_copies();
   }
@@ -83,7 +84,7 @@ struct KvReader {
     if (!kTokenScales || !scales.data || lane() >= kKeys) return;
     AsyncCopy<4> copy;
     copy.start(smem_scales + lane(), at(scales, page, offset, head), true);
-    copy.release();
+    copy.flush();
   }
 };
 

@@ -1,18 +1,17 @@
-// Attention of a few query tokens a sequence, over a paged cache or contiguous keys.
+// Decode: attention of a few query tokens per sequence, over a paged cache or contiguous keys.
 //
-// Roles.   Every warp works on one share of the keys (attention/split_kv.cuh) and one
-//          column: a KV head and up to kQueryRows (token, head) pairs that read it. Neighbouring
-//          warps have the same share and neighbouring heads, so a block reads whole pages.
-//          With few sequences that would cut each into many pieces. There a crew of several warps has one
-//          share and one column: they divide the keys, and join their results in shared memory.
-// Math.    Transposed, S^T = K Q^T and O^T = V^T P^T, because the long side of the instruction is
-//          then filled with keys and channels, and only its short side is padded with queries.
-// Memory.  Each warp has a ring of kStages tiles of K and V, which it reuses to turn its result
-//          back into rows.
-// Sync.    Each warp waits for its own copies and then for its own lanes. keep_pace is for speed alone. Joined warps
-//          also meet before and after they read one another's results.
+// Roles.   Every warp works on one split-KV partition (attention/split_kv.cuh) and one head tile: a KV head and up to
+//          kQueryRows (token, head) pairs that read it. Neighbouring warps have the same partition and neighbouring
+//          heads, so a block reads whole pages.
+//          With few sequences, that would give each one many splits. Then several warps (`SplitKWarps`) have the same
+//          partition and head tile: they divide the keys, and merge their results in shared memory.
+// Math.    Transposed, S^T = K Q^T and O^T = V^T P^T. Keys and channels then fill the long side of the MMA instruction,
+//          and only its short side is padded with queries.
+// Memory.  Each warp has kStages stages of K and V tiles. The epilogue reuses them to transpose the result into rows.
+// Sync.    Each warp waits for its own copies and then for its own lanes. sync_for_locality is for speed alone. Split-K
+//          warps also synchronise before and after they read one another's results.
 //
-// A task that lies in one share is stored here; merge_pieces.cu finishes the others.
+// A slice that lies in one partition is stored here; merge_pieces.cu finishes those that were split.
 #include "attention/decode/queries.cuh"
 #include "attention/split_kv.cuh"
 #include "attention/scores.cuh"
@@ -21,202 +20,207 @@
 
 namespace rtc {
 
-constexpr int kGroups = kQueryRows / Mma::kCols;
-constexpr int kPrefetchTiles = 3;  // about what memory can deliver between two kernels' streams
+constexpr int kMTiles = kQueryRows / Mma::kCols;
+constexpr int kPrefetchTiles = 3;  // about what memory can deliver in the gap between two kernels' loads
 constexpr int kKeyBlocks = kTileKeys / 16;
 
 using Reader = KvReader<kTileKeys, kBlockSize, kExtras>;
-using Q = Queries<Stage::K, kDtype, kHeadDim, kGroups>;
+using Q = Queries<Stage::K, kDtype, kHeadDim, kMTiles>;
 constexpr Dtype kOperandType = Q::kOperandType;
 using Scores = TileScores<Mma, kTileKeys, const Query*, kExtras>;
 using Softmax = OnlineSoftmax<Mma, kOperandType, 0>;
 
-// One column's attention over some of one task's keys.
+// One head tile's attention over some of the keys of one slice.
 struct Attention {
   const DecodeParams& p;
-  const Task& task;
-  const Column& column;
+  const SeqSlice& slice;
+  const HeadTile& head_tile;
   Q q;
-  Query queries[kGroups][Mma::kLaneCols];
-  float scales[kGroups][Mma::kLaneCols], v_scale;
-  Range clear;  // the keys that need no hiding
-  Softmax softmax[kGroups];
-  Mma::C out[kGroups][Stage::V::kFragments] = {};
+  Query queries[kMTiles][Mma::kLaneCols];
+  float scales[kMTiles][Mma::kLaneCols], v_scale;
+  Range unmasked;  // the keys that need no mask
+  Softmax softmax[kMTiles];
+  Mma::C acc_o[kMTiles][Stage::V::kFragments] = {};
 
-  RTC_FN Attention(const DecodeParams& p, const Task& task, const Column& column) : p(p), task(task), column(column) {
-    const Tree tree = {p.scoring.tree_mask, task};
-    const auto of_sequence = [&](const Tensor& scale) { return load_scale(scale, task.sequence, column.kv_head); };
+  RTC_FN Attention(const DecodeParams& p, const SeqSlice& slice, const HeadTile& head_tile)
+      : p(p), slice(slice), head_tile(head_tile) {
+    const Tree tree = {p.scoring.tree_mask, slice};
+    const auto of_sequence = [&](const Tensor& scale) { return load_scale(scale, slice.sequence, head_tile.kv_head); };
     const float q_scale = of_sequence(p.q_scale), k_scale = of_sequence(p.cache.k_scale);
-    const int live_rows = column.rows(task.live);
+    const int active_rows = head_tile.rows(slice.active_tokens);
     v_scale = of_sequence(p.cache.v_scale);
-    clear = seen_by_all(p.batch, task, {0, task.tokens}, kExtras && tree.exists());
+    unmasked = unmasked_keys(p.batch, slice, {0, slice.tokens}, kExtras && tree.exists());
 #pragma unroll
-    for (int g = 0; g < kGroups; ++g) {
-      const int q_row = g * Mma::kCols + Mma::b_col();
-      if (q_row < live_rows) q.load(g, at(p.q, task.q_row, column.token(q_row), column.head(q_row)));
+    for (int m = 0; m < kMTiles; ++m) {
+      const int q_row = m * Mma::kCols + Mma::b_col();
+      if (q_row < active_rows) q.load(m, at(p.q, slice.q_row, head_tile.token(q_row), head_tile.head(q_row)));
 #pragma unroll
       for (int c = 0; c < Mma::kLaneCols; ++c) {
-        const int row = g * Mma::kCols + Mma::col(c), head = column.head(row);
-        const int token = row < live_rows ? column.token(row) : 0;
-        queries[g][c] = {token, head, task.position + (kExtras ? tree.depth(token) : token), row < live_rows};
-        scales[g][c] = load_scale(p.q_token_scale, task.q_row, token, head) * q_scale * k_scale;
+        const int row = m * Mma::kCols + Mma::col(c), head = head_tile.head(row);
+        const int token = row < active_rows ? head_tile.token(row) : 0;
+        queries[m][c] = {token, head, slice.position + (kExtras ? tree.depth(token) : token), row < active_rows};
+        scales[m][c] = load_scale(p.q_token_scale, slice.q_row, token, head) * q_scale * k_scale;
       }
     }
   }
 
-  // Once the queries have come.
-  RTC_FN void take_queries() {
-    const float unit = q.convert(), scale = p.scoring.scale * (changes_scores() ? 1 : kLog2E);
+  // Separate from the constructor, because it waits for the loads of the queries.
+  RTC_FN void convert_queries() {
+    const float q_factor = q.convert(), scale = p.scoring.scale * (has_score_mods() ? 1 : kLog2E);
 #pragma unroll
-    for (int g = 0; g < kGroups; ++g)
+    for (int m = 0; m < kMTiles; ++m)
 #pragma unroll
-      for (int c = 0; c < Mma::kLaneCols; ++c) scales[g][c] = queries[g][c].attends ? scales[g][c] * scale * unit : 0;
+      for (int c = 0; c < Mma::kLaneCols; ++c)
+        scales[m][c] = queries[m][c].attends ? scales[m][c] * scale * q_factor : 0;
   }
 
-  RTC_FN bool changes_scores() const {
-    const Scoring& rules = p.scoring;
+  RTC_FN bool has_score_mods() const {
+    const Scoring& scoring = p.scoring;
     if (!kExtras) return false;
-    return variant::kExists || rules.slopes.data || rules.softcap > 0 || rules.bias.data || rules.mask.data;
+    return variant::kExists || scoring.slopes.data || scoring.softcap > 0 || scoring.bias.data || scoring.mask.data;
   }
 
   RTC_FN void attend(const Stage& stage, int first_key) {
-    Mma::C s[kGroups][kKeyBlocks] = {};
+    Mma::C s[kMTiles][kKeyBlocks] = {};
 #pragma unroll
     for (int b = 0; b < kKeyBlocks; ++b)
       stage.k.for_each_fragment<false>(16 * b, [&](int f, const Mma::A& k) {
 #pragma unroll
-        for (int g = 0; g < kGroups; ++g) Mma::accumulate<kOperandType>(s[g][b], k, q.operand[g][f]);
+        for (int m = 0; m < kMTiles; ++m) Mma::accumulate<kOperandType>(s[m][b], k, q.operand[m][f]);
       });
 
 #pragma unroll
-    for (int g = 0; g < kGroups; ++g) dots_to_weights(g, s[g], stage, first_key);
+    for (int m = 0; m < kMTiles; ++m) scores_to_probs(m, s[m], stage, first_key);
 
 #pragma unroll
     for (int b = 0; b < kKeyBlocks; ++b) {
-      Mma::B weights[kGroups];
+      Mma::B probs[kMTiles];
 #pragma unroll
-      for (int g = 0; g < kGroups; ++g) weights[g] = Mma::to_b<kOperandType>(s[g][b]);
+      for (int m = 0; m < kMTiles; ++m) probs[m] = Mma::to_b<kOperandType>(s[m][b]);
       stage.v.for_each_fragment<true>(16 * b, [&](int f, const Mma::A& v) {
 #pragma unroll
-        for (int g = 0; g < kGroups; ++g) Mma::accumulate<kOperandType>(out[g][f], v, weights[g]);
+        for (int m = 0; m < kMTiles; ++m) Mma::accumulate<kOperandType>(acc_o[m][f], v, probs[m]);
       });
     }
   }
 
-  RTC_FN void dots_to_weights(int g, Mma::C (&s)[kKeyBlocks], const Stage& stage, int first_key) {
-    const Scores scores = {s, p.batch, p.scoring, task, queries[g], first_key};
-    scores.update([&](float x, int c, int) { return x * scales[g][c]; });
+  RTC_FN void scores_to_probs(int m, Mma::C (&s)[kKeyBlocks], const Stage& stage, int first_key) {
+    const Scores scores = {s, p.batch, p.scoring, slice, queries[m], first_key};
+    scores.update([&](float x, int c, int) { return x * scales[m][c]; });
     if (kExtras && p.cache.k_token_scale.data)
       scores.update([&](float x, int, int row) { return x * stage.k_scale[row]; });
-    if (changes_scores()) {
-      scores.apply_slopes_and_cap();
+    if (has_score_mods()) {
+      scores.apply_alibi_and_softcap();
       if constexpr (variant::kExists) scores.apply_variant(p.variant);
       if (p.scoring.bias.data) scores.add_bias();
       scores.to_log2_units();
       scores.apply_dense_mask();
     }
-    if (!clear.covers(first_key, kTileKeys)) scores.hide_invisible(task.length);
+    if (!unmasked.covers(first_key, kTileKeys)) scores.mask_invisible(slice.length);
 
     const bool scales_values = kExtras && p.cache.v_token_scale.data;
-    float peak[Mma::kLaneCols];
-    for (float& lowest : peak) lowest = -kInf;
+    float tile_max[Mma::kLaneCols];
+    for (float& lowest : tile_max) lowest = -kInf;
     scores.update([&](float x, int c, int row) {
-      return peak[c] = fmaxf(peak[c], scales_values ? x + value_exponent(stage.v_scale[row]) : x), x;
+      return tile_max[c] = fmaxf(tile_max[c], scales_values ? x + value_exponent(stage.v_scale[row]) : x), x;
     });
-    softmax[g].prepare(peak).apply(out[g]);
-    scores.update([&](float x, int c, int) { return softmax[g].weigh(x, c); });
+    softmax[m].update_max(tile_max).apply(acc_o[m]);
+    scores.update([&](float x, int c, int) { return softmax[m].exp_score(x, c); });
     if (scales_values) scores.update([&](float x, int, int row) { return x * stage.v_scale[row]; });
   }
 
-  // Leaves the normalised rows and their denominators in shared memory.
+  // The epilogue: leaves the normalised rows and their denominators in shared memory.
   RTC_FN void finish(WarpMemory& memory, bool faulty) {
 #pragma unroll
-    for (int g = 0; g < kGroups; ++g) {
+    for (int m = 0; m < kMTiles; ++m) {
       float factor[Mma::kLaneCols];
 #pragma unroll
       for (int c = 0; c < Mma::kLaneCols; ++c) {
-        const Denominator total = faulty ? State::faulty().denominator : softmax[g].finish(c);
+        const Denominator total = faulty ? State::faulty().denominator : softmax[m].finish(c);
         factor[c] = total.is_empty() ? 0.0f : total.inverse_sum() * v_scale;
-        if (Mma::row(0) == 0) memory.result.denominators[g * Mma::kCols + Mma::col(c)] = total;
+        if (Mma::row(0) == 0) memory.result.denominators[m * Mma::kCols + Mma::col(c)] = total;
       }
 #pragma unroll
       for (int n = 0; n < 4 * Stage::V::kFragments; ++n) {
         const int f = n / 4, i = n % 4, c = Mma::lane_col(i);
-        memory.result.out[g * Mma::kCols + Mma::col(c)][Stage::V::channel(f, Mma::row(i))] =
-            out[g][f].v[i] * factor[c];
+        memory.result.out[m * Mma::kCols + Mma::col(c)][Stage::V::channel(f, Mma::row(i))] =
+            acc_o[m][f].v[i] * factor[c];
       }
     }
   }
 };
 
-RTC_FN void attend_to_keys(const DecodeParams& p, const Task& task, const Column& column, Range keys,
+RTC_FN void attend_to_keys(const DecodeParams& p, const SeqSlice& slice, const HeadTile& head_tile, Range keys,
                            WarpMemory& memory) {
-  Reader reader(p.cache, task, column.kv_head, keys);
-  Attention attention(p, task, column);
+  Reader reader(p.cache, slice, head_tile.kv_head, keys);
+  Attention attention(p, slice, head_tile);
 #pragma unroll 1
-  for (int stage = 0; stage < kStages; ++stage) reader.fetch(memory.ring[stage]);
-  const bool is_faulty = task.faulty || sequences_overlap(p.batch);  // while the first tiles are on their way
-  attention.take_queries();
+  for (int stage = 0; stage < kStages; ++stage) reader.fetch(memory.stages[stage]);
+  const bool is_faulty = slice.faulty || sequences_overlap(p.batch);  // overlaps the first tiles' loads
+  attention.convert_queries();
 
 #pragma unroll 1
   for (int key = keys.begin, stage = 0; key < keys.end; key += kTileKeys) {
     wait_for_copies<kStages - 1>();
     sync_warp();
-    attention.attend(memory.ring[stage], key);
+    attention.attend(memory.stages[stage], key);
     sync_warp();
-    // DRAM is quicker when rows as short as these are asked for together with their neighbours.
-    if (Stage::K::kRowBytes <= 128 && p.crew_size.value == 1) keep_pace(column.pacers.begin, column.pacers.size());
-    reader.fetch(memory.ring[stage]);
+    // DRAM is faster when rows as short as these are requested together with their neighbours.
+    if (Stage::K::kRowBytes <= 128 && p.crew_size.value == 1)
+      sync_for_locality(head_tile.partition_warps.begin, head_tile.partition_warps.size());
+    reader.fetch(memory.stages[stage]);
     stage = stage + 1 == kStages ? 0 : stage + 1;
   }
-  attention.finish(memory, is_faulty || warp_any(reader.met_bad_page));
+  attention.finish(memory, is_faulty || warp_any(reader.saw_bad_page));
 }
 
-// Stores the crew's result, as a partial one if `slot` is not negative. A thread takes four channels at a time.
-RTC_FN void store_piece(const DecodeParams& p, const Task& task, const Column& column, const Crew& crew, int slot) {
-  const u32 quads = column.rows(task.tokens) * (kValueDim / 4);
-  crew.meet();
+// Stores the warps' merged result, as a partial one if `slot` is not negative. A thread takes four channels at a time.
+RTC_FN void store_split(const DecodeParams& p, const SeqSlice& slice, const HeadTile& head_tile,
+                        const SplitKWarps& split_k, int slot) {
+  const u32 vec4s = head_tile.rows(slice.tokens) * (kValueDim / 4);
+  split_k.sync();
 #pragma unroll 1
-  for (u32 n = crew.member * kLanes + lane(); n < quads; n += crew.size.value * kLanes) {
+  for (u32 n = split_k.rank * kLanes + lane(); n < vec4s; n += split_k.size.value * kLanes) {
     const u32 row = n / (kValueDim / 4), channel = n % (kValueDim / 4) * 4;
-    const int token = column.token(row), head = column.head(row);
-    const State state = crew.result(row, channel);
-    if (slot < 0) store_result(p.output, task.q_row, token, head, channel, state);
-    else PartialQuad(p.partials, token * p.output.heads + head, channel).store(slot, state);
+    const int token = head_tile.token(row), head = head_tile.head(row);
+    const State state = split_k.result(row, channel);
+    if (slot < 0) store_result(p.output, slice.q_row, token, head, channel, state);
+    else PartialResult(p.partials, token * p.output.heads + head, channel).store(slot, state);
   }
-  crew.meet();
+  split_k.sync();
 }
 
-RTC_FN void prefetch_start(const DecodeParams& p, const Share& share, const Column& column, const Crew& crew) {
-  const int index = share.from.task;
-  if (!share.has(index)) return;
-  const Task task = describe_task(p.batch, index);
-  Reader reader(p.cache, task, column.kv_head, crew.own_part(share.keys(index, task, kTileKeys)));
-  // A small call would only wait longer for its queries, behind more.
+RTC_FN void prefetch_first_tiles(const DecodeParams& p, const Partition& partition, const HeadTile& head_tile,
+                                 const SplitKWarps& split_k) {
+  const int index = partition.from.slice;
+  if (!partition.has(index)) return;
+  const SeqSlice slice = describe_slice(p.batch, index);
+  Reader reader(p.cache, slice, head_tile.kv_head, split_k.own_keys(partition.keys(index, slice, kTileKeys)));
+  // A small call prefetches less, or the loads of its queries would wait behind the prefetches.
 #pragma unroll 1
-  for (int tiles = crew.size.value == kWarps ? 1 : kPrefetchTiles; tiles > 0; --tiles) reader.prefetch_tile<Stage>();
+  for (int tiles = split_k.size.value == kWarps ? 1 : kPrefetchTiles; tiles > 0; --tiles) reader.prefetch_tile<Stage>();
 }
 
-RTC_LEAN_KERNEL(paged_decode, DecodeParams, kWarps, kRegisters) {
-  const Crew crew = {p.crew_size};
-  const u32 worker = warp_in_grid<kWarps>() / crew.size;
-  const int part = worker / p.columns, column_index = worker % p.columns;
-  const Column column(p, column_index);
-  if (part >= p.schedule.parts) return;
+RTC_KERNEL_MAXNREG(paged_decode, DecodeParams, kWarps, kRegisters) {
+  const SplitKWarps split_k = {p.crew_size};
+  const u32 split_k_id = warp_in_grid<kWarps>() / split_k.size;
+  const int partition_id = split_k_id / p.columns, head_tile_id = split_k_id % p.columns;
+  const HeadTile head_tile(p, head_tile_id);
+  if (partition_id >= p.schedule.parts) return;
 
-  Share share;
-  guess_and_follow([&](bool) { share = find_share(p.batch, p.schedule, kTileKeys, part); },
-                   [&] { prefetch_start(p, share, column, crew); });
+  Partition partition;
+  prefetch_then_pdl_wait([&](bool) { partition = find_partition(p.batch, p.schedule, kTileKeys, partition_id); },
+                         [&] { prefetch_first_tiles(p, partition, head_tile, split_k); });
 
-  const bool takes_notes = column_index == 0 && crew.member == 0 && lane() == 0;
-  if (takes_notes) note_open_task(p.partials, share, part);
+  const bool records_splits = head_tile_id == 0 && split_k.rank == 0 && lane() == 0;
+  if (records_splits) record_open_slice(p.partials, partition, partition_id);
 #pragma unroll 1
-  for (int index = share.from.task; share.has(index); ++index) {
-    const Task task = describe_task(p.batch, index);
-    if (takes_notes) note_span(p.partials, share, part, index, task);
-    if (task.tokens == 0) continue;
-    attend_to_keys(p, task, column, crew.own_part(share.keys(index, task, kTileKeys)), crew.own);
-    store_piece(p, task, column, crew, share.slot(p.schedule.parts, part, index));
+  for (int index = partition.from.slice; partition.has(index); ++index) {
+    const SeqSlice slice = describe_slice(p.batch, index);
+    if (records_splits) record_split_range(p.partials, partition, partition_id, index, slice);
+    if (slice.tokens == 0) continue;
+    attend_to_keys(p, slice, head_tile, split_k.own_keys(partition.keys(index, slice, kTileKeys)), split_k.memory);
+    store_split(p, slice, head_tile, split_k, partition.slot(p.schedule.parts, partition_id, index));
   }
 }
 

@@ -1,18 +1,18 @@
-// Query rows in registers, as the right operand of K Q^T.
+// Decode's query rows in registers, as the B operand of K Q^T.
 #pragma once
 #include "tile/shared_tile.cuh"
 
 namespace rtc {
 
-template <class KTile, Dtype kType, int kHeadDim, int kGroups>
+template <class KTile, Dtype kType, int kHeadDim, int kMTiles>
 struct Queries {
   // 8-bit keys are widened to fp16, so the queries must become fp16 too.
   static constexpr Dtype kOperandType = KTile::kBytewise ? Dtype::fp16 : kType;
 
-  Mma::B operand[kGroups][KTile::kFragments] = {};
+  Mma::B operand[kMTiles][KTile::kFragments] = {};
 
-  // `row` is the address of query Mma::b_col() of the group, 16-byte aligned and dense.
-  RTC_FN void load(int group, const char* row) {
+  // `row` is the address of query Mma::b_col() of the M tile. It is dense and 16-byte aligned.
+  RTC_FN void load(int m_tile, const char* row) {
 #pragma unroll
     for (int f = 0; f < KTile::kFragments; f += KTile::kStepFragments)
 #pragma unroll
@@ -21,24 +21,24 @@ struct Queries {
         if (KTile::channel(f, 15) >= kHeadDim && channel >= kHeadDim) continue;
         if constexpr (KTile::kBytewise) {
           const auto pairs = read<Vector<u32, 2>>(row + channel * 2);
-          operand[group][f].r[i] = (pairs[0] & 0xffff) | pairs[1] << 16;
-          operand[group][f + 1].r[i] = pairs[0] >> 16 | (pairs[1] & 0xffff0000);
+          operand[m_tile][f].r[i] = (pairs[0] & 0xffff) | pairs[1] << 16;
+          operand[m_tile][f + 1].r[i] = pairs[0] >> 16 | (pairs[1] & 0xffff0000);
         } else {
-          operand[group][f].r[i] = read<u32>(row + channel * 2);
+          operand[m_tile][f].r[i] = read<u32>(row + channel * 2);
         }
       }
   }
 
-  // Returns what the operands must then be multiplied by.
+  // Converts the queries to kOperandType, and returns the factor that undoes their scaling.
   RTC_FN float convert() {
     if constexpr (kOperandType == kType) {
       return 1;
     } else {
-      float top = 0;
+      float amax = 0;
       for_each_pair([&](u32&, float low, float high) {
-        top = fmaxf(top, fmaxf(finite_magnitude(low), finite_magnitude(high)));
+        amax = fmaxf(amax, fmaxf(finite_abs(low), finite_abs(high)));
       });
-      const int shift = fp16_shift(warp_max(top));
+      const int shift = fp16_shift(warp_max(amax));
       const float factor = power_of_two(-shift);
       for_each_pair([&](u32& pair, float low, float high) { pair = pack<kOperandType>(low * factor, high * factor); });
       return power_of_two(shift);
@@ -48,7 +48,7 @@ struct Queries {
   template <class Visit>
   RTC_FN void for_each_pair(Visit visit) {
 #pragma unroll
-    for (int n = 0; n < kGroups * KTile::kFragments * 2; ++n) {
+    for (int n = 0; n < kMTiles * KTile::kFragments * 2; ++n) {
       u32& pair = operand[n / 2 / KTile::kFragments][n / 2 % KTile::kFragments].r[n % 2];
       visit(pair, half_to_float<kType>(pair), half_to_float<kType>(pair >> 16));
     }

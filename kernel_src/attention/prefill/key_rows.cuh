@@ -1,4 +1,4 @@
-// Where the keys of a prefill tile lie, and how one warp copies a band of them.
+// Where the keys of a prefill tile lie in the cache, and how one warp copies a band of their rows.
 #pragma once
 #include "attention/tile_scheduler.cuh"
 #include "tile/pages.cuh"
@@ -9,36 +9,36 @@ namespace rtc {
 template <int kKeys>
 struct TokenScales { float k[kKeys], v[kKeys]; };
 
-// The place of one key, or of the nearest trusted one, so that the address is always readable.
-// plan_prefill.cu has checked the pages of trusted keys.
+// The cache location of one key, or of the nearest valid one, so that the address is always readable. plan_prefill.cu
+// has checked the pages of the valid keys.
 struct KeyRow {
   u32 page = 0, offset = 0;
 
-  RTC_FN KeyRow(const PagedCache& cache, const Work& work, int key) {
-    if (work.trusted.is_empty()) return;
-    const int slot = work.task.first_slot + clamp(key, work.trusted.begin, work.trusted.end - 1);
-    const Place place = place_in_row(cache.table, work.task.cache_row, slot);
-    page = place.page, offset = place.offset;
+  RTC_FN KeyRow(const PagedCache& cache, const WorkTile& work, int key) {
+    if (work.valid.is_empty()) return;
+    const int slot = work.slice.first_slot + clamp(key, work.valid.begin, work.valid.end - 1);
+    const CacheLocation location = locate_in_row(cache.table, work.slice.cache_row, slot);
+    page = location.page, offset = location.offset;
   }
 
-  RTC_FN const char* in(const Tensor& t, const Work& work) const { return at(t, page, offset, work.kv_head); }
+  RTC_FN const char* in(const Tensor& t, const WorkTile& work) const { return at(t, page, offset, work.kv_head); }
 
-  // Lane r has the place of row first + r of the tile that starts at `key`.
+  // Lane r has the location of row first + r of the tile that starts at `key`.
   template <class Fill, class Tile>
-  RTC_FN void start(Fill& fill, Tile& tile, const Tensor& from, const Work& work, int key, int first) const {
-    fill.start(tile, first, in(from, work), work.trusted.counted_from(key + first));
+  RTC_FN void start(Fill& fill, Tile& tile, const Tensor& from, const WorkTile& work, int key, int first) const {
+    fill.start(tile, first, in(from, work), work.valid.counted_from(key + first));
   }
 
   // The same for per-token scales, in `count` lanes. The caller commits and waits.
   template <class Scales>
-  RTC_FN void copy_scales(Scales& scales, const PagedCache& cache, const Work& work, int key, int first,
+  RTC_FN void copy_scales(Scales& scales, const PagedCache& cache, const WorkTile& work, int key, int first,
                           int count) const {
     const auto copy = [&](float* to, const Tensor& from) {
       if (!from.data || lane() >= count) return;
       AsyncCopy<4> copy;
       const int row = first + lane();
-      copy.start(to + row, in(from, work), work.trusted.contains(key + row));
-      copy.release();
+      copy.start(to + row, in(from, work), work.valid.contains(key + row));
+      copy.flush();
     };
     copy(scales.k, cache.k_token_scale);
     copy(scales.v, cache.v_token_scale);

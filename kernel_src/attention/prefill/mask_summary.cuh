@@ -11,7 +11,8 @@ struct alignas(8) HiddenRows {
   RTC_FN bool contains(int token) const { return token - begin < count; }
 };
 
-// Of a run of keys: for each of the two ranges, the tokens that it always holds, and a hull of those that it ever does.
+// The summary of a range of keys. For each of the two hidden ranges, it has the tokens that are hidden from every key
+// (`always`), and the hull of those that are hidden from any (`ever`).
 struct MaskSummary {
   struct alignas(8) Rows : Range {};
   Rows rows[4];

@@ -1,18 +1,18 @@
-// Attention of many query tokens a sequence, on wgmma and TMA. One block a processor takes work items
-// (attention/tile_scheduler.cuh) until none is left, from a counter if there are many.
+// Prefill: attention of many query tokens per sequence, on wgmma and TMA. The kernel is persistent: one block per SM
+// takes work tiles (attention/tile_scheduler.cuh) until none is left, from an atomic counter if there are many.
 //
-// Roles.   The first warpgroup loads. The kConsumers after it own 64 query rows each.
-// Overlap. A consumer starts Q K^T of one tile together with P V of the one before, and takes the softmax
-//          while the other consumers' products run. That carries on from one item to the next.
-// Softmax. Beside running products, other arithmetic is slow unless it fits between the exponentials, and
-//          the search for a maximum does not. With kGuesses it is made only if a weight turns out too large.
-// FP8.     The tensor cores sum 8-bit products in about 14 bits, so every kBankKeys keys the sums move to a
-//          `Bank`. V gains channels of ones, which sum the weights as they were rounded and added:
-//          dividing by that cancels much of the error.
-// Masks.   With a column mask the loaders skip hidden tiles, and each tile of K tells where the next one starts.
-// Memory.  kQueryStages tiles of Q, kStages of K and kValueStages of V (prefill_hopper_shared.cuh, with every barrier).
-//          With kHoldsQueries an item's Q moves to registers, which frees its tile for the next.
-// Sync.    Items, Q, K and V each pass through a `Ring`. Consumers take `Turns`.
+// Roles.   The first warpgroup is the producer. The kConsumers warpgroups after it own 64 query rows each.
+// Overlap. A consumer issues Q K^T of one KV tile together with P V of the one before, and does its softmax while the
+//          other consumers' GEMMs run (ping-pong). That carries on from one work tile to the next.
+// Softmax. Beside running wgmma, other arithmetic is slow unless it fits between the exponentials, and the search for
+//          the row max does not. With kSkipsRescale it is made only if a probability turns out too large.
+// FP8.     The tensor cores sum FP8 products in about 14 bits, so every kPromotionKeys keys the accumulators are
+//          promoted (promotion.cuh). V gains channels of ones, which sum the probabilities as they were rounded and
+//          accumulated: dividing by that sum cancels much of the error.
+// Masks.   With a column mask the producer skips fully masked tiles, and each K tile says where the next one starts.
+// Memory.  kQueryStages tiles of Q, kStages of K and kValueStages of V; prefill_hopper_shared.cuh has the layout and
+//          every barrier. With kQInRegisters, Q moves to registers, which frees its tile for the next work tile.
+// Sync.    Work tiles, Q, K and V each pass through a `Pipeline`. `PingPong` orders the consumers.
 #include "attention/prefill/query_block.cuh"
 #include "attention/epilogue.cuh"
 #include "attention/prefill/prefill_hopper_producer.cuh"
@@ -21,196 +21,199 @@ namespace rtc {
 
 using Block = QueryBlock<kDtype, kTileKeys, kRules>;
 
-// How often FP8 banks its sums and lets its references fall. On normal data, 768 gives a relative error of 0.027,
-// and 1536 gives 0.029 at 6% more speed.
-constexpr int kBankKeys = 1152 / kTileKeys * kTileKeys;
-static_assert(!(kFp8Weights && kMasked), "banking counts on tiles that follow one another");
+// How often FP8 promotes its accumulators and lets its row max fall. On normal data, 768 keys give a relative error of
+// 0.027, and 1536 give 0.029 at 6% more speed.
+constexpr int kPromotionKeys = 1152 / kTileKeys * kTileKeys;
+static_assert(!(kFp8Probs && kMasked), "promotion needs consecutive tiles");
 
 struct Consumer {
-  static constexpr int kWeightSteps = kTileKeys * size_of(kDtype) / 32;
+  static constexpr int kProbSteps = kTileKeys * size_of(kDtype) / 32;
 
   const Prefill& p;
   Shared& smem;
-  int warp;  // among the consumers'
-  Turns<kConsumers> turns{warp / 4};
-  bool needs_sums = !kFp8Weights || uniform(p.output.lse.data || p.output.sinks.data);
-  u32 item = 0, n = 0;  // the item and the tile whose scores were started last
-  int bank_key;         // at which the sums are banked next
+  int warp;  // index among the consumer warps
+  PingPong<kConsumers> ping_pong{warp / 4};
+  bool needs_exact_sum = !kFp8Probs || uniform(p.output.lse.data || p.output.sinks.data);
+  u32 work_index = 0, n = 0;  // count this block's work tiles and KV tiles, up to the latest Q K^T
+  int promotion_key;          // the key at which the accumulators are next promoted
 
   WideMma::B q[kHoldsQueries ? QTile::kSteps : 1];
   WideMma::C s[kTileKeys / 16];
-  WideMma::B weights[kWeightSteps];
-  WideMma::C total[kTotalBlocks];  // P V of all tiles so far, less what is in the bank
+  WideMma::B probs[kProbSteps];
+  WideMma::C acc_o[kAccBlocks];  // P V of all tiles so far, less what has been promoted
 
-  // warp_in_block() is not hoisted out of the loops, where these addresses would take up registers.
-  RTC_FN auto& bank() const { return smem.banks[kFp8Weights ? (warp_in_block() - 4) * kLanes + lane() : 0]; }
+  // These call warp_in_block(), which is not hoisted out of the loops, so that the addresses hold no registers.
+  RTC_FN auto& promoted() const { return smem.promoted[kFp8Probs ? (warp_in_block() - 4) * kLanes + lane() : 0]; }
   RTC_FN auto& scratch() const { return smem.scratch[warp_in_block() - 4]; }
   RTC_FN auto& scales() const { return smem.scales[n % kStages]; }
 
-  RTC_FN void start_item() {
-    smem.q_ring.wait_for_data(item);
+  RTC_FN void start_work_tile() {
+    smem.q_pipeline.consumer_wait(work_index);
     if constexpr (kHoldsQueries) {
 #pragma unroll
       for (int step = 0; step < QTile::kSteps; ++step)
-        q[step] = WideMma::load_b(smem.q[item % kQueryStages], 16 * warp, 32 * step);
-      pin(q);
-      smem.q_ring.release(item);
+        q[step] = WideMma::load_b(smem.q[work_index % kQueryStages], 16 * warp, 32 * step);
+      fence_operand(q);
+      smem.q_pipeline.consumer_release(work_index);
     }
-    smem.k_ring.wait_for_data(n);
+    smem.k_pipeline.consumer_wait(n);
   }
 
-  RTC_FN void start_scores() {
+  RTC_FN void issue_qk() {
     using Product = Wgmma<kTileKeys>;
-    const Descriptor<kRows> queries(smem.q[item % kQueryStages], warp / 4 * 64);
+    const Descriptor<kRows> queries(smem.q[work_index % kQueryStages], warp / 4 * 64);
     const Descriptor<kTileKeys> keys(smem.k[n % kStages]);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < QTile::kSteps; ++step)
-      if constexpr (kHoldsQueries) Product::start<kDtype, false>(s[0].v, q[step].r, keys.along(step), step > 0);
-      else Product::start<kDtype, false>(s[0].v, queries.along(step), keys.along(step), step > 0);
+      if constexpr (kHoldsQueries) Product::start<kDtype, false>(s[0].v, q[step].r, keys.k_major(step), step > 0);
+      else Product::start<kDtype, false>(s[0].v, queries.k_major(step), keys.k_major(step), step > 0);
     wgmma_commit();
   }
 
-  // After the wait for the scores. Returns the first key of the next tile.
+  // Modifies and masks the scores, once Q K^T has finished. Returns the first key of the next tile.
   RTC_FN int finish_scores(Block& block, int key, int end) {
     const MaskStage& masked = smem.masks[kMasked ? n % kStages : 0];
     const int next = kMasked ? masked.next_key : key + kTileKeys;
-    pin(s);
-    if (!kHoldsQueries && next == end) smem.q_ring.release(item);
-    if constexpr (!kExtras && !kMasked) smem.k_ring.release(n);
-    block.apply_rules(s, key, scales());
+    fence_operand(s);
+    if (!kHoldsQueries && next == end) smem.q_pipeline.consumer_release(work_index);
+    if constexpr (!kHasScoreMods && !kMasked) smem.k_pipeline.consumer_release(n);
+    block.apply_mods_and_mask(s, key, scales());
     if constexpr (kMasked) masked.mask.hide(block.scores(s, key));
-    if constexpr (!kExtras && kMasked) smem.k_ring.release(n);  // with extras, its scales are needed for the weights
+    // With score mods the stage is released later, because exp_scores needs its per-token scales.
+    if constexpr (!kHasScoreMods && kMasked) smem.k_pipeline.consumer_release(n);
     return next;
   }
 
-  RTC_FN void weigh(const Block& block, bool is_summed = true) {
+  RTC_FN void exp_scores(const Block& block, bool is_summed = true) {
 #pragma unroll
-    for (int step = 0; step < kWeightSteps; ++step)
-      if constexpr (kFp8Weights) {
-        const WideMma::C first = block.weigh(s, 2 * step, scales(), is_summed);
-        weights[step] = to_e4m3_operand(first, block.weigh(s, 2 * step + 1, scales(), is_summed));
+    for (int step = 0; step < kProbSteps; ++step)
+      if constexpr (kFp8Probs) {
+        const WideMma::C first = block.exp_scores(s, 2 * step, scales(), is_summed);
+        probs[step] = to_e4m3_operand(first, block.exp_scores(s, 2 * step + 1, scales(), is_summed));
       } else {
-        weights[step] = WideMma::to_b<kDtype>(block.weigh(s, step, scales()));
+        probs[step] = WideMma::to_b<kDtype>(block.exp_scores(s, step, scales()));
       }
-    pin(weights);
+    fence_operand(probs);
   }
 
-  // Weighs with the references that there are, and returns whether that will do. In FP8 only the LSE needs the
-  // exact sum of all weights: that of the other tiles is near enough to limit the fall of a reference.
-  RTC_FN bool guess(const Block& block) {
+  // Computes the probabilities with the current row max, and returns whether they are usable. In FP8 only the LSE needs
+  // the exact sum of all probabilities. Otherwise the sum of the tiles that update the row max is close enough to limit
+  // how far it falls.
+  RTC_FN bool try_skip_rescale(const Block& block) {
     if (block.scales_values()) return false;
-    const auto weigh_tile = [&] { needs_sums ? weigh(block) : weigh(block, false); };
-    return block.softmax.try_without_preparing(weigh_tile, [&](int c) { return any_saturated(weights, c); });
+    const auto exp_tile = [&] { needs_exact_sum ? exp_scores(block) : exp_scores(block, false); };
+    return block.softmax.try_skip_rescale(exp_tile, [&](int c) { return any_saturated(probs, c); });
   }
 
   template <int kFirst, int kWidth>
-  RTC_FN void start_channels() {
+  RTC_FN void issue_pv_channels() {
     const Descriptor values(smem.v[(n - 1) % kValueStages], kFirst);
 #pragma unroll
-    for (int step = 0; step < kWeightSteps; ++step) {
-      const u64 part = kFp8Weights ? values.along(step) : values.across(step);
-      Wgmma<kWidth>::template start<kDtype, !kFp8Weights>(total[kFirst / 16].v, weights[step].r, part, true);
+    for (int step = 0; step < kProbSteps; ++step) {
+      const u64 operand = kFp8Probs ? values.k_major(step) : values.mn_major(step);
+      Wgmma<kWidth>::template start<kDtype, !kFp8Probs>(acc_o[kFirst / 16].v, probs[step].r, operand, true);
     }
   }
 
-  // P V of tile n - 1. With FP8's ones, it may be too wide for one product.
-  RTC_FN void start_values() {
-    constexpr int kFirstWidth = kTotalWidth > 256 ? 128 : kTotalWidth;
-    smem.v_ring.wait_for_data(n - 1);
+  // P V of tile n - 1. With FP8's channels of ones, it may be too wide for one wgmma.
+  RTC_FN void issue_pv() {
+    constexpr int kFirstWidth = kAccWidth > 256 ? 128 : kAccWidth;
+    smem.v_pipeline.consumer_wait(n - 1);
     wgmma_fence();
-    start_channels<0, kFirstWidth>();
-    if constexpr (kFirstWidth < kTotalWidth) start_channels<kFirstWidth, kTotalWidth - kFirstWidth>();
+    issue_pv_channels<0, kFirstWidth>();
+    if constexpr (kFirstWidth < kAccWidth) issue_pv_channels<kFirstWidth, kAccWidth - kFirstWidth>();
     wgmma_commit();
   }
 
-  // kLater batches were started after it.
+  // Waits for P V. kLater groups of wgmma were committed after it.
   template <int kLater>
-  RTC_FN void finish_values() {
+  RTC_FN void wait_pv() {
     wgmma_wait<kLater>();
-    pin(weights);
-    pin(total);
-    smem.v_ring.release(n - 1);
+    fence_operand(probs);
+    fence_operand(acc_o);
+    smem.v_pipeline.consumer_release(n - 1);
   }
 
   RTC_FN void store(const Block& block) const {
-    constexpr Dtype kOutType = kFp8Weights ? Dtype::bf16 : kDtype;
-    const ResultRows rows(block, true, total[kTotalBlocks - 1], kFp8Weights && !block.scales_values());
-    rows.store<kOutType, kValueDim, kValueBlocks>(total, 0, p.output.out.dtype, scratch());
+    constexpr Dtype kOutType = kFp8Probs ? Dtype::bf16 : kDtype;
+    const Epilogue epilogue(block, true, acc_o[kAccBlocks - 1], kFp8Probs && !block.scales_values());
+    epilogue.store<kOutType, kValueDim, kValueBlocks>(acc_o, 0, p.output.out.dtype, scratch());
   }
 
-  RTC_FN void first_scores() {
-    start_item();
-    turns.wait();
-    start_scores();
-    turns.pass();
+  RTC_FN void issue_first_qk() {
+    start_work_tile();
+    ping_pong.wait();
+    issue_qk();
+    ping_pong.signal_next();
   }
 
-  // The scores and weights of a tile, with P V of the one before. Returns the first key of the next.
-  RTC_FN int next_tile(Block& block, int key, Range span) {
+  // One iteration of the main loop: Q K^T and softmax of a tile, with P V of the one before. Returns the first key of
+  // the next tile.
+  RTC_FN int next_tile(Block& block, int key, Range keys) {
     ++n;
-    turns.wait();
-    start_scores();
-    start_values();
-    turns.pass();
+    ping_pong.wait();
+    issue_qk();
+    issue_pv();
+    ping_pong.signal_next();
     wgmma_wait<1>();
-    const int next = finish_scores(block, key, span.end);
+    const int next = finish_scores(block, key, keys.end);
 
-    // A search that is sure to be made runs under P V, unless the bank still needs the old references.
-    constexpr bool kPreparesEarly = !kGuesses && !kFp8Weights;
+    // If every tile updates the row max, that overlaps P V. FP8 must wait, since promotion needs the old row max.
+    constexpr bool kUpdatesMaxEarly = !kGuesses && !kFp8Probs;
     Rescale<WideMma> rescale = {};
-    if constexpr (kPreparesEarly) rescale = block.prepare(s, scales());
-    if (next < span.end) smem.k_ring.wait_for_data(n + 1);  // now, while there is nothing else to do
-    finish_values<0>();
-    const bool banks = kFp8Weights && key == bank_key;
-    if (!kGuesses || banks || !guess(block)) {
-      if (banks) {
-        if (key - span.begin > kBankKeys) bank().withdraw(total, block.softmax.reference);
-        bank().deposit(total, block.softmax.reference);
-        bank_key += kBankKeys;
+    if constexpr (kUpdatesMaxEarly) rescale = block.update_max(s, scales());
+    if (next < keys.end) smem.k_pipeline.consumer_wait(n + 1);  // now, while there is nothing else to do
+    wait_pv<0>();
+    const bool promotes = kFp8Probs && key == promotion_key;
+    if (!kGuesses || promotes || !try_skip_rescale(block)) {
+      if (promotes) {
+        if (key - keys.begin > kPromotionKeys) promoted().restore(acc_o, block.softmax.row_max);
+        promoted().promote(acc_o, block.softmax.row_max);
+        promotion_key += kPromotionKeys;
       }
-      if constexpr (!kPreparesEarly) rescale = block.prepare(s, scales(), 0);  // with room for the next guess
-      rescale.apply(total);
-      weigh(block);
+      if constexpr (!kUpdatesMaxEarly) rescale = block.update_max(s, scales(), 0);  // so that later tiles can skip
+      rescale.apply(acc_o);
+      exp_scores(block);
     }
-    pin(total);
-    if constexpr (kExtras) smem.k_ring.release(n);
+    fence_operand(acc_o);
+    if constexpr (kHasScoreMods) smem.k_pipeline.consumer_release(n);
     return next;
   }
 
-  // Takes an item whose first scores are ready, and returns whether that is true of another.
-  RTC_FN bool attend(const Work& work) {
+  // Runs a work tile whose first Q K^T has finished. Returns whether there is another, which is then in that state.
+  RTC_FN bool attend(const WorkTile& work) {
     Block::Softmax softmax;
     Block block = {p, work, 16 * warp, softmax};
-    const Range span = work.span;
+    const Range keys = work.keys;
     block.ignore_absent_rows();
-    bank_key = span.begin + kBankKeys;
-    int key = finish_scores(block, span.begin, span.end);
-    block.prepare(s, scales());
-    weigh(block);
-    if constexpr (kExtras) smem.k_ring.release(n);
-    for (WideMma::C& c : total) c = {};
-    pin(total);
-    if (span.size() > kTileKeys) smem.k_ring.wait_for_data(n + 1);
+    promotion_key = keys.begin + kPromotionKeys;
+    int key = finish_scores(block, keys.begin, keys.end);
+    block.update_max(s, scales());
+    exp_scores(block);
+    if constexpr (kHasScoreMods) smem.k_pipeline.consumer_release(n);
+    for (WideMma::C& c : acc_o) c = {};
+    fence_operand(acc_o);
+    if (keys.size() > kTileKeys) smem.k_pipeline.consumer_wait(n + 1);
 #pragma unroll 1
-    while (key < span.end) key = next_tile(block, key, span);
+    while (key < keys.end) key = next_tile(block, key, keys);
 
-    const bool has_next = smem.receive_work(++item).exists();
+    const bool has_next = smem.receive_work(++work_index).exists();
     ++n;
-    turns.wait();
-    start_values();
+    ping_pong.wait();
+    issue_pv();
     if constexpr (kHasNextQueries) {
-      if (has_next) start_item();
-      start_scores();  // of stale tiles if there is no item: with a branch around it, ptxas serialises all products
+      if (has_next) start_work_tile();
+      issue_qk();  // on stale tiles if no work is left: a branch here makes ptxas serialise all wgmma
     }
-    turns.pass();
-    finish_values<kHasNextQueries>();
-    if (kFp8Weights && span.size() > kBankKeys) bank().withdraw(total, softmax.reference);
+    ping_pong.signal_next();
+    wait_pv<kHasNextQueries>();
+    if (kFp8Probs && keys.size() > kPromotionKeys) promoted().restore(acc_o, softmax.row_max);
     store(block);
-    smem.work_ring.release(item - 1);
+    smem.work_pipeline.consumer_release(work_index - 1);
     if constexpr (!kHasNextQueries) {
       if (!has_next) return false;
-      first_scores();
+      issue_first_qk();
     }
     wgmma_wait<0>();
     return has_next;
@@ -218,9 +221,9 @@ struct Consumer {
 
   RTC_FN void run() {
     if (!smem.receive_work(0).exists()) return;
-    first_scores();
+    issue_first_qk();
     wgmma_wait<0>();
-    while (attend(smem.work[item % kItemSlots])) {}
+    while (attend(smem.work[work_index % kWorkStages])) {}
   }
 };
 
@@ -228,18 +231,18 @@ RTC_KERNEL(prefill_hopper, HopperPrefill, kWarps) {
   Shared& smem = *reinterpret_cast<Shared*>(shared_memory());
   if (thread_index() == 0) {
     smem.init();
-    prefetch_map(p.q_map);
-    if (p.box_keys) prefetch_map(p.k_map), prefetch_map(p.v_map);
+    prefetch_tensor_map(p.q_map);
+    if (p.box_keys) prefetch_tensor_map(p.k_map), prefetch_tensor_map(p.v_map);
   }
   sync_block();
-  follow_previous_kernel();
+  pdl_wait_and_launch_dependents();
 
   const int warp = warp_in_block();
   if (warp < 4) {
-    shrink_registers<kProducerRegisters>();
+    warpgroup_reg_dealloc<kProducerRegisters>();
     Producer{p, smem, warp}.run();
   } else {
-    grow_registers<kConsumerRegisters>();
+    warpgroup_reg_alloc<kConsumerRegisters>();
     Consumer{p.common, smem, warp - 4}.run();
   }
 }

@@ -1,5 +1,6 @@
-// The four loading warps of prefill_hopper.cu. Warp 0 loads K. Warp 1 takes the next item and loads its Q, and
-// helps with K where TMA cannot be used. Warps 2 and 3 load V in turn, and transpose it if it stays 8-bit.
+// The four producer warps of prefill_hopper.cu. Warp 0 loads K. Warp 1 fetches the next work tile and loads its Q, and
+// helps with K where TMA cannot be used. Warps 2 and 3 load alternate tiles of V, and transpose them if they stay
+// 8-bit.
 #pragma once
 #include "attention/prefill/tile_loader.cuh"
 #include "attention/prefill/prefill_hopper_shared.cuh"
@@ -7,7 +8,7 @@
 
 namespace rtc {
 
-constexpr int kLookaheadKeys = 4 * kTileKeys;  // the next item is taken when this many are left to load
+constexpr int kLookaheadKeys = 4 * kTileKeys;  // the next work tile is fetched when this many are left to load
 
 using Loader = TileLoader<kTileKeys, kMasked>;
 
@@ -17,54 +18,56 @@ struct Producer {
   int warp;
   u32 phase = 0;  // of this warp's own barrier: `nearly_done` or `landed`
 
-  RTC_FN bool uses_boxes() const { return kDtype == kKvDtype && p.box_keys; }
+  RTC_FN bool uses_tma() const { return kDtype == kKvDtype && p.box_keys; }
 
-  // The n-th item of this block. With no counter they are dealt back and forth, which evens out falling lengths.
+  // Fetches this block's n-th work tile. With no counter the schedule is static: each round goes over the blocks in the
+  // opposite direction to the last, which evens out the decreasing lengths.
   RTC_FN void schedule(u32 n) {
     const Tiling& tiling = p.common.tiling;
-    Work& work = smem.work[n % kItemSlots];
-    smem.work_ring.wait_for_room(n);
+    WorkTile& work = smem.work[n % kWorkStages];
+    smem.work_pipeline.producer_acquire(n);
     if (lane() == 0) {
       PlanHeader* plan = reinterpret_cast<PlanHeader*>(tiling.header);
-      u32 item = n * tiling.blocks + (n % 2 ? tiling.blocks - 1 - block_index() : block_index());
-      if (n > 0 && plan) item = tiling.blocks + atomic_add(&plan->items_taken, 1);
-      if (item < count_items(tiling)) describe_work<kTileKeys, kMasked>(work, p.common, item); else work.span = {};
+      u32 work_id = n * tiling.blocks + (n % 2 ? tiling.blocks - 1 - block_index() : block_index());
+      if (n > 0 && plan) work_id = tiling.blocks + atomic_add(&plan->work_counter, 1);
+      if (work_id < count_work_tiles(tiling)) describe_work<kTileKeys, kMasked>(work, p.common, work_id);
+      else work.keys = {};
     }
-    if constexpr (kMasked) trim_span<kTileKeys>(work, p.common.column_mask);
-    smem.work_ring.publish(n);
+    if constexpr (kMasked) trim_masked_tiles<kTileKeys>(work, p.common.column_mask);
+    smem.work_pipeline.producer_commit(n);
     if (work.exists()) load_queries(n, work);
   }
 
-  RTC_FN void load_queries(u32 n, const Work& work) {
+  RTC_FN void load_queries(u32 n, const WorkTile& work) {
     const Tiling& tiling = p.common.tiling;
     const bool is_packed = p.common.batch.packing != Packing::batched;
-    const int token = work.first_token + (is_packed ? work.task.q_row : 0), q_row = is_packed ? 0 : work.task.q_row;
+    const int token = work.first_token + (is_packed ? work.slice.q_row : 0), q_row = is_packed ? 0 : work.slice.q_row;
     constexpr int kSlabChannels = 128 / size_of(kDtype);
-    if (!kHasNextQueries && is_elected())
+    if (!kHasNextQueries && elect_one())
       for (int slab = 0; slab < QTile::kSlabs; ++slab)
         tma_prefetch(p.q_map, slab * kSlabChannels, work.first_head, token, q_row);
-    smem.q_ring.wait_for_room(n);
-    if (!is_elected()) return;
-    Mbarrier& barrier = smem.q_ring.filling(n);
+    smem.q_pipeline.producer_acquire(n);
+    if (!elect_one()) return;
+    Mbarrier& barrier = smem.q_pipeline.full_barrier(n);
     QTile& tile = smem.q[n % kQueryStages];
     for (int slab = 0; slab < QTile::kSlabs; ++slab)
       tma_load(tile.at(0, slab * 128), p.q_map, barrier, slab * kSlabChannels, work.first_head, token, q_row);
-    barrier.arrive_expecting(QTile::kSlabs * tiling.tile_tokens * tiling.packed_heads * 128);
+    barrier.arrive_expect_tx(QTile::kSlabs * tiling.tile_tokens * tiling.packed_heads * 128);
   }
 
   RTC_FN void load_keys(u32 n, const Loader& loader, int next_key) {
     KTile& tile = smem.k[n % kStages];
-    const auto wait_for_room = [&] { smem.k_ring.wait_for_room(n); };
-    if (uses_boxes()) {
-      wait_for_room();
-      loader.start_boxes(tile, p.k_map, smem.k_ring.filling(n));
+    const auto acquire = [&] { smem.k_pipeline.producer_acquire(n); };
+    if (uses_tma()) {
+      acquire();
+      loader.start_tma(tile, p.k_map, smem.k_pipeline.full_barrier(n));
     } else {
-      loader.gather<kKvDtype>(tile, p.common.cache.k, wait_for_room);
+      loader.gather<kKvDtype>(tile, p.common.cache.k, acquire);
     }
-    if constexpr (kExtras) loader.copy_scales(smem.scales[n % kStages]);
+    if constexpr (kHasScoreMods) loader.copy_scales(smem.scales[n % kStages]);
     if constexpr (kMasked) load_mask(smem.masks[n % kStages], loader, next_key);
-    if (!uses_boxes()) smem.k_ring.publish(n);
-    else if (lane() == 0) smem.k_ring.filling(n).arrive_expecting(sizeof(KTile));
+    if (!uses_tma()) smem.k_pipeline.producer_commit(n);
+    else if (lane() == 0) smem.k_pipeline.full_barrier(n).arrive_expect_tx(sizeof(KTile));
   }
 
   RTC_FN void load_mask(MaskStage& stage, const Loader& loader, int next_key) const {
@@ -77,21 +80,21 @@ struct Producer {
 
   template <class Tile, class Staging>
   RTC_FN void load_values(u32 n, const Loader& loader, Tile& tile, Staging& untransposed) {
-    const auto wait_for_room = [&] { smem.v_ring.wait_for_room(n); };
-    if constexpr (kFp8Weights) {
+    const auto acquire = [&] { smem.v_pipeline.producer_acquire(n); };
+    if constexpr (kFp8Probs) {
       fetch_values(untransposed, loader, [] {});
       sync_warp();
-      wait_for_room();
+      acquire();
       transpose_bytes(tile, untransposed);
       if (n < kValueStages) write_ones(tile);
     } else {
-      if (uses_boxes() && loader.is_trusted()) {
-        wait_for_room();
-        return send_values(tile, loader, smem.v_ring.filling(n));
+      if (uses_tma() && loader.is_all_valid()) {
+        acquire();
+        return start_values_tma(tile, loader, smem.v_pipeline.full_barrier(n));
       }
-      fetch_values(tile, loader, wait_for_room);
+      fetch_values(tile, loader, acquire);
     }
-    smem.v_ring.publish(n);
+    smem.v_pipeline.producer_commit(n);
   }
 
   template <class Tile>
@@ -102,52 +105,52 @@ struct Producer {
       write(tile.at(16 * kValueBlocks + lane() % 16, byte), kOnes);
   }
 
-  RTC_FN void send_values(StoredVTile& tile, const Loader& loader, Mbarrier& barrier) const {
-    loader.start_boxes(tile, p.v_map, barrier);
-    if (lane() == 0) barrier.arrive_expecting(sizeof(StoredVTile));
+  RTC_FN void start_values_tma(StoredVTile& tile, const Loader& loader, Mbarrier& barrier) const {
+    loader.start_tma(tile, p.v_map, barrier);
+    if (lane() == 0) barrier.arrive_expect_tx(sizeof(StoredVTile));
   }
 
-  template <class WaitForRoom>
-  RTC_FN void fetch_values(StoredVTile& tile, const Loader& loader, WaitForRoom wait_for_room) {
-    if (uses_boxes()) {
-      wait_for_room();
-      send_values(tile, loader, smem.landed[warp % 2]);
+  template <class Acquire>
+  RTC_FN void fetch_values(StoredVTile& tile, const Loader& loader, Acquire acquire) {
+    if (uses_tma()) {
+      acquire();
+      start_values_tma(tile, loader, smem.landed[warp % 2]);
       smem.landed[warp % 2].wait(phase++ % 2);
     } else {
-      loader.gather<kKvDtype>(tile, p.common.cache.v, wait_for_room);
+      loader.gather<kKvDtype>(tile, p.common.cache.v, acquire);
     }
-    loader.clear_untrusted(tile);
+    loader.zero_invalid_rows(tile);
   }
 
   static RTC_FN bool passes_lookahead(int key, int next, int end) {
     return kMasked ? key + kLookaheadKeys < end && end <= next + kLookaheadKeys : next + kLookaheadKeys == end;
   }
 
-  // Calls load(n, loader, first key of the next tile) for this warp's tiles: every second one if two warps take turns.
+  // Calls load(n, loader, first key of the next tile) for this warp's tiles: every second one if two warps alternate.
   template <bool kSchedules, class Load>
-  RTC_FN void for_each_tile(bool takes_turns, Load load) {
+  RTC_FN void for_each_tile(bool alternates, Load load) {
 #pragma unroll 1
-    for (u32 item = 0, n = 0;; ++item) {
-      if (kSchedules && warp == 1) schedule(item);
-      const Work& work = smem.receive_work(item);
+    for (u32 work_index = 0, n = 0;; ++work_index) {
+      if (kSchedules && warp == 1) schedule(work_index);
+      const WorkTile& work = smem.receive_work(work_index);
       if (!work.exists()) return;
       TileWalk<kTileKeys, kMasked> walk;
 #pragma unroll 1
-      for (int key = work.span.begin, next; key < work.span.end && (takes_turns || warp == 0); key = next, ++n) {
+      for (int key = work.keys.begin, next; key < work.keys.end && (alternates || warp == 0); key = next, ++n) {
         next = walk.after(key, p.common, work);
-        if (!takes_turns || n % 2 == warp % 2) load(n, Loader(p, work, key), next);
-        if (kSchedules && warp == 0 && lane() == 0 && passes_lookahead(key, next, work.span.end))
+        if (!alternates || n % 2 == warp % 2) load(n, Loader(p, work, key), next);
+        if (kSchedules && warp == 0 && lane() == 0 && passes_lookahead(key, next, work.keys.end))
           smem.nearly_done.arrive();
       }
-      // An item taken sooner might wait here while another block is idle.
-      if (kSchedules && warp == 1 && work.span.size() > kLookaheadKeys) smem.nearly_done.wait(phase++ % 2);
-      smem.work_ring.release(item);
+      // A work tile that was fetched sooner might wait here while another block is idle.
+      if (kSchedules && warp == 1 && work.keys.size() > kLookaheadKeys) smem.nearly_done.wait(phase++ % 2);
+      smem.work_pipeline.consumer_release(work_index);
     }
   }
 
   RTC_FN void run() {
     if (warp < 2)
-      for_each_tile<true>(!uses_boxes(), [&](u32 n, const Loader& loader, int next) { load_keys(n, loader, next); });
+      for_each_tile<true>(!uses_tma(), [&](u32 n, const Loader& loader, int next) { load_keys(n, loader, next); });
     else
       for_each_tile<false>(true, [&](u32 n, const Loader& loader, int) {
         load_values(n, loader, smem.v[n % kValueStages], smem.untransposed[n % 2]);

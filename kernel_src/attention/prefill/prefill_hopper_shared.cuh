@@ -8,22 +8,22 @@
 
 namespace rtc {
 
-constexpr bool kFp8Weights = kDtype == Dtype::fp8_e4m3;
-constexpr bool kExtras = kRules != Rules::plain;
+constexpr bool kFp8Probs = kDtype == Dtype::fp8_e4m3;
+constexpr bool kHasScoreMods = kRules != Rules::plain;
 constexpr bool kHasNextQueries = kHoldsQueries || kQueryStages > 1;
 constexpr int kRows = 64 * kConsumers;
 constexpr int kConsumerWarps = 4 * kConsumers;
-constexpr int kItemSlots = 4;
+constexpr int kWorkStages = 4;
 constexpr int kValueBlocks = ceil_div(kValueDim, 16);  // of channels
-constexpr int kTotalBlocks = kValueBlocks + kFp8Weights;    // with the block of ones
-constexpr int kTotalWidth = 16 * kValueBlocks + 8 * kFp8Weights;
+constexpr int kAccBlocks = kValueBlocks + kFp8Probs;  // with FP8's block of ones
+constexpr int kAccWidth = 16 * kValueBlocks + 8 * kFp8Probs;
 
 using QTile = SharedTile<kDtype, kRows, kHeadDim>;
 using KTile = SharedTile<kDtype, kTileKeys, kHeadDim>;
 using StoredVTile = SharedTile<kDtype, kTileKeys, kValueDim>;
-using VTile = Choose<kFp8Weights, SharedTile<kDtype, kTotalBlocks * 16, kTileKeys, 32>, StoredVTile>::Type;
+using VTile = Conditional<kFp8Probs, SharedTile<kDtype, kAccBlocks * 16, kTileKeys, 32>, StoredVTile>::Type;
 
-// What comes with a tile of keys under a column mask.
+// What comes with a K tile under a column mask.
 struct MaskStage {
   TileMask<kMasked ? kTileKeys : 2> mask;
   int next_key;
@@ -32,33 +32,33 @@ struct MaskStage {
 struct Shared {
   QTile q[kQueryStages];
   KTile k[kStages];
-  VTile v[kValueStages];  // in FP8 a multiple of only 512 bytes, and a TMA tile must start at one of 1,024
-  alignas(kFp8Weights ? 1024 : 16) Choose<kFp8Weights, StoredVTile, Quad>::Type untransposed[2];
-  Bank<kFp8Weights ? kValueBlocks : 1> banks[kFp8Weights ? 2 * kRows : 1];
-  TokenScales<kExtras ? kTileKeys : 1> scales[kStages];
+  VTile v[kValueStages];  // in FP8 its size is a multiple of only 512 bytes, and a TMA tile needs 1,024
+  alignas(kFp8Probs ? 1024 : 16) Conditional<kFp8Probs, StoredVTile, Float4>::Type untransposed[2];
+  PromotedSums<kFp8Probs ? kValueBlocks : 1> promoted[kFp8Probs ? 2 * kRows : 1];
+  TokenScales<kHasScoreMods ? kTileKeys : 1> scales[kStages];
   WideMma::Scratch scratch[kConsumerWarps];
-  Work work[kItemSlots];
-  Ring<kItemSlots> work_ring;
-  Ring<kQueryStages> q_ring;
-  Ring<kStages> k_ring;
-  Ring<kValueStages> v_ring;
-  Mbarrier landed[2];  // a V warp's boxes, when it has more to do with them
-  Mbarrier nearly_done;  // with the keys of an item longer than the lookahead
+  WorkTile work[kWorkStages];
+  Pipeline<kWorkStages> work_pipeline;
+  Pipeline<kQueryStages> q_pipeline;
+  Pipeline<kStages> k_pipeline;
+  Pipeline<kValueStages> v_pipeline;
+  Mbarrier landed[2];  // per V warp: a TMA load that it must still transpose or zero has landed
+  Mbarrier nearly_done;  // only kLookaheadKeys of a longer work tile are left to load
   MaskStage masks[kMasked ? kStages : 1];
 
   RTC_FN void init() {
-    work_ring.init(kWarps);
-    q_ring.init(kConsumerWarps);
-    k_ring.init(kConsumerWarps);
-    v_ring.init(kConsumerWarps);
+    work_pipeline.init(kWarps);
+    q_pipeline.init(kConsumerWarps);
+    k_pipeline.init(kConsumerWarps);
+    v_pipeline.init(kConsumerWarps);
     for (Mbarrier& barrier : landed) barrier.init(1);
     nearly_done.init(1);
     fence_async_proxy();
   }
 
-  RTC_FN const Work& receive_work(u32 item) {
-    work_ring.wait_for_data(item);
-    return work[item % kItemSlots];
+  RTC_FN const WorkTile& receive_work(u32 work_index) {
+    work_pipeline.consumer_wait(work_index);
+    return work[work_index % kWorkStages];
   }
 };
 static_assert(sizeof(Shared) <= kSharedBytes);

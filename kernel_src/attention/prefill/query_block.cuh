@@ -1,5 +1,5 @@
-// Sixteen query rows of a prefill tile, held by one warp as the columns of `WideMma`: from a tile's
-// dot products to its weights.
+// The softmax step for 16 query rows of a prefill tile: from Q K^T to probabilities. One warp holds the rows, as the
+// columns of `WideMma`.
 #pragma once
 #include "attention/prefill/key_rows.cuh"
 #include "attention/scores.cuh"
@@ -7,56 +7,56 @@
 
 namespace rtc {
 
-// The queries of sixteen rows, worked out at each use so that they take up no registers.
+// The queries of 16 rows, recomputed at each use so that they take up no registers.
 struct BlockQueries {
   const Tiling& tiling;
-  const Work& work;
+  const WorkTile& work;
   int first_row;
 
   RTC_FN Query operator[](int c) const {
     const TileRow row(tiling, first_row + WideMma::col(c));
-    const int token = min<int>(row.token, work.task.live - 1);
-    return {work.first_token + token, work.first_head + int(row.head), work.task.position + token,
-            int(row.token) < work.task.live};
+    const int token = min<int>(row.token, work.slice.active_tokens - 1);
+    return {work.first_token + token, work.first_head + int(row.head), work.slice.position + token,
+            int(row.token) < work.slice.active_tokens};
   }
 };
 
-template <Dtype kWeightType, int kKeys, Rules kRules>
+template <Dtype kProbType, int kKeys, Rules kRules>
 struct QueryBlock {
-  static constexpr bool kExtras = kRules != Rules::plain;
+  static constexpr bool kHasScoreMods = kRules != Rules::plain;
   static constexpr int kCols = WideMma::kLaneCols;
-  static constexpr int kSlack = kWeightType == Dtype::fp8_e4m3 ? 3 : 4;
-  using Softmax = OnlineSoftmax<WideMma, kWeightType, kSlack>;
+  static constexpr int kRescaleThreshold = kProbType == Dtype::fp8_e4m3 ? 3 : 4;
+  using Softmax = OnlineSoftmax<WideMma, kProbType, kRescaleThreshold>;
 
   const Prefill& p;
-  const Work& work;
+  const WorkTile& work;
   int first_row;
   Softmax& softmax;
-  Range clear = work.clear;  // copies, so that they stay in registers
+  Range unmasked = work.unmasked;  // copies, so that they stay in registers
   float scale = work.scale * kLog2E;
 
   using Scores = WideMma::C[kKeys / 16];
-  float unit;  // a score of the current tile times this is a logit
+  float pending_scale;  // turns a score of the current tile into a logit in log2 units
 
   RTC_FN void ignore_absent_rows() const {
 #pragma unroll
     for (int c = 0; c < kCols; ++c)
-      if (TileRow(p.tiling, first_row + WideMma::col(c)).token >= u32(work.task.tokens)) softmax.ignore(c);
+      if (TileRow(p.tiling, first_row + WideMma::col(c)).token >= u32(work.slice.tokens)) softmax.ignore(c);
   }
 
   RTC_FN TileScores<WideMma, kKeys, BlockQueries> scores(Scores& s, int first_key) const {
-    return {s, p.batch, p.scoring, work.task, {p.tiling, work, first_row}, first_key};
+    return {s, p.batch, p.scoring, work.slice, {p.tiling, work, first_row}, first_key};
   }
 
-  // Returns the unit of the changed scores.
-  RTC_FN float apply_extras(Scores& s, int first_key, const TokenScales<kKeys>& scales) const {
+  // Returns the scale that is still pending on the modified scores.
+  RTC_FN float apply_score_mods(Scores& s, int first_key, const TokenScales<kKeys>& scales) const {
     const auto scores = this->scores(s, first_key);
     const auto scale = scores.per_query([&](const Query& query) {
-      return work.scale * load_scale(p.q_token_scale, work.task.q_row, query.token, query.head);
+      return work.scale * load_scale(p.q_token_scale, work.slice.q_row, query.token, query.head);
     });
     update(s, [&](float x, int c, int) { return x * scale[c]; });
     if (p.cache.k_token_scale.data) update(s, [&](float x, int, int row) { return x * scales.k[row]; });
-    scores.apply_slopes_and_cap();
+    scores.apply_alibi_and_softcap();
     if constexpr (variant::kExists) scores.apply_variant(p.variant);
     if constexpr (kRules != Rules::dense) return kLog2E;
     if (p.scoring.bias.data) {
@@ -67,64 +67,66 @@ struct QueryBlock {
     return p.scoring.bias.data ? 1.0f : kLog2E;
   }
 
-  // Dot products become weights in three steps. After the second, the caller rescales what it has summed so far.
+  // Scores become probabilities in three steps: this, update_max and exp_scores. After the second, the caller rescales
+  // its accumulators.
   template <class Scales>
-  RTC_FN void apply_rules(Scores& s, int first_key, const Scales& scales) {
-    // The product with `unit` is folded into the exponential, unless the unit is not positive: then it
-    // would change which score is largest, and no tile counts as clear.
-    unit = scale;
-    if constexpr (kExtras) unit = work.trusted.is_empty() ? 1.0f : apply_extras(s, first_key, scales);
-    if (!clear.covers(first_key, kKeys)) {
-      if (!kExtras && !(unit > 0)) apply_unit(s);
-      scores(s, first_key).hide_invisible(work.trusted.end);
+  RTC_FN void apply_mods_and_mask(Scores& s, int first_key, const Scales& scales) {
+    // The pending scale is folded into the exponential, unless it is not positive. Then it would change which score is
+    // largest, so it is applied here, and no tile counts as unmasked.
+    pending_scale = scale;
+    if constexpr (kHasScoreMods) pending_scale = work.valid.is_empty() ? 1.0f : apply_score_mods(s, first_key, scales);
+    if (!unmasked.covers(first_key, kKeys)) {
+      if (!kHasScoreMods && !(pending_scale > 0)) apply_pending_scale(s);
+      scores(s, first_key).mask_invisible(work.valid.end);
     }
   }
 
   template <class Scales>
-  RTC_FN Rescale<WideMma> prepare(Scores& s, const Scales& scales, int slack = kSlack) {
-    float peak[kCols];
+  RTC_FN Rescale<WideMma> update_max(Scores& s, const Scales& scales, int threshold = kRescaleThreshold) {
+    float tile_max[kCols];
 #pragma unroll
-    for (int c = 0; c < kCols; ++c) peak[c] = -kInf;
+    for (int c = 0; c < kCols; ++c) tile_max[c] = -kInf;
     if (scales_values()) {
       update(s, [&](float x, int c, int row) {
-        return peak[c] = fmaxf(peak[c], logit_of(x) + value_exponent(scales.v[row])), x;
+        return tile_max[c] = fmaxf(tile_max[c], logit_of(x) + value_exponent(scales.v[row])), x;
       });
     } else {
-      update(s, [&](float x, int c, int) { return peak[c] = fmaxf(peak[c], x), x; });
+      update(s, [&](float x, int c, int) { return tile_max[c] = fmaxf(tile_max[c], x), x; });
 #pragma unroll
-      for (int c = 0; c < kCols; ++c) peak[c] = logit_of(peak[c]);
+      for (int c = 0; c < kCols; ++c) tile_max[c] = logit_of(tile_max[c]);
     }
     bool is_large = false;
 #pragma unroll
-    for (int c = 0; c < kCols; ++c) is_large |= Softmax::is_large(peak[c]) && !softmax.is_ignored(c);
-    if (warp_any(is_large)) apply_unit(s);
-    const Rescale<WideMma> rescale = softmax.prepare(peak, slack);
-    if constexpr (variant::kExists)  // a row's first key may yet have such a mask, which only logit_of converts
+    for (int c = 0; c < kCols; ++c) is_large |= Softmax::is_large(tile_max[c]) && !softmax.is_ignored(c);
+    if (warp_any(is_large)) apply_pending_scale(s);
+    const Rescale<WideMma> rescale = softmax.update_max(tile_max, threshold);
+    // A row's first key may yet have a huge negative score (see logit_of), which only logit_of converts.
+    if constexpr (variant::kExists)
 #pragma unroll
-      for (int c = 0; c < kCols; ++c) softmax.has_large_reference |= softmax.reference[c] == Softmax::kLowest;
+      for (int c = 0; c < kCols; ++c) softmax.has_large_max |= softmax.row_max[c] == Softmax::kLowest;
     return rescale;
   }
 
-  // A variant may mask with the most negative float, as a bias may.
+  // A variant may mask a key with the most negative float, as a bias may.
   RTC_FN float logit_of(float score) const {
-    return variant::kExists && unit != 1 ? to_log2_units(score) : score * unit;
+    return variant::kExists && pending_scale != 1 ? to_log2_units(score) : score * pending_scale;
   }
 
-  RTC_FN void apply_unit(Scores& s) {
+  RTC_FN void apply_pending_scale(Scores& s) {
     update(s, [&](float x, int, int) { return logit_of(x); });
-    unit = 1;
+    pending_scale = 1;
   }
 
-  // Of the tile's block of 16 keys.
+  // The probabilities of one block of 16 keys of the tile.
   template <class Scales>
-  RTC_FN WideMma::C weigh(const Scores& s, int block, const Scales& scales, bool is_summed = true) const {
-    WideMma::C weights[1] = {s[block]};
-    update(weights, [&](float x, int c, int) { return softmax.weigh(x, c, unit, is_summed); });
-    if (scales_values()) update(weights, [&](float x, int, int row) { return x * scales.v[16 * block + row]; });
-    return weights[0];
+  RTC_FN WideMma::C exp_scores(const Scores& s, int block, const Scales& scales, bool is_summed = true) const {
+    WideMma::C probs[1] = {s[block]};
+    update(probs, [&](float x, int c, int) { return softmax.exp_score(x, c, pending_scale, is_summed); });
+    if (scales_values()) update(probs, [&](float x, int, int row) { return x * scales.v[16 * block + row]; });
+    return probs[0];
   }
 
-  RTC_FN bool scales_values() const { return kExtras && p.cache.v_token_scale.data; }
+  RTC_FN bool scales_values() const { return kHasScoreMods && p.cache.v_token_scale.data; }
 };
 
 }  // namespace rtc

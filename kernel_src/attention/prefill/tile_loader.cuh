@@ -1,5 +1,5 @@
-// How one Hopper warp brings a whole tile of keys or values into shared memory: as TMA boxes where the
-// pages allow it, and otherwise 16 bytes a lane.
+// How one Hopper warp loads a whole tile of keys or values into shared memory: as TMA boxes where the pages allow it,
+// and otherwise with cp.async, 16 bytes per lane.
 #pragma once
 #include "attention/prefill/key_rows.cuh"
 #include "tile/warpgroup.cuh"
@@ -11,60 +11,60 @@ struct TileLoader {
   static constexpr int kBand = 16;
 
   const HopperPrefill& p;
-  const Work& work;
+  const WorkTile& work;
   int key;
-  KeyRow row;  // of this lane's box. It is looked up before the wait for room.
+  KeyRow row;  // of this lane's box; it is looked up before the stage is acquired
 
-  RTC_FN TileLoader(const HopperPrefill& p, const Work& work, int key)
+  RTC_FN TileLoader(const HopperPrefill& p, const WorkTile& work, int key)
       : p(p), work(work), key(key), row(p.common.cache, work, key + min<int>(lane() * p.box_keys, kKeys - 1)) {
     row.offset &= -p.common.tiling.key_alignment;
-    if (kMasked && p.box_keys) row.offset = work.task.first_slot + key;  // one box, which may start before the window
+    if (kMasked && p.box_keys) row.offset = work.slice.first_slot + key;  // one box, which may start before the window
   }
 
-  RTC_FN bool is_trusted() const { return work.trusted.covers(key, kKeys); }
+  RTC_FN bool is_all_valid() const { return work.valid.covers(key, kKeys); }
 
-  // The barrier still needs this warp's arrival, with the tile's bytes.
+  // The caller must still arrive at the barrier, expecting the tile's bytes.
   template <class Tile>
-  RTC_FN void start_boxes(Tile& tile, const TensorMap& map, Mbarrier& barrier) const {
+  RTC_FN void start_tma(Tile& tile, const TensorMap& map, Mbarrier& barrier) const {
     constexpr int kSlabChannels = Tile::kBytewise ? 128 : 64;
     const int head = uniform(work.kv_head);
 #pragma unroll 1
     for (int first = 0, box = 0; first < kKeys; first += p.box_keys, ++box) {
       const int page = shuffle(row.page, box), offset = shuffle(row.offset, box);
-      if (is_elected())
+      if (elect_one())
 #pragma unroll
         for (int slab = 0; slab < Tile::kSlabs; ++slab)
           tma_load(tile.bytes + (slab * kKeys + first) * 128, map, barrier, slab * kSlabChannels, offset, head, page);
     }
   }
 
-  // Those rows hold whatever lies around the sequence, and a weight of 0 would not hide a NaN.
+  // Invalid rows hold whatever lies around the sequence, and a probability of 0 would not cancel a NaN.
   template <class Tile>
-  RTC_FN void clear_untrusted(Tile& tile) const {
-    if (is_trusted()) return;
-    const Range rows = work.trusted.counted_from(key);
-    const u32 me = fresh_lane();
+  RTC_FN void zero_invalid_rows(Tile& tile) const {
+    if (is_all_valid()) return;
+    const Range rows = work.valid.counted_from(key);
+    const u32 lane_id = unhoisted_lane();
 #pragma unroll 1
-    for (int row = me / 8; row < kKeys; row += 4)
+    for (int row = lane_id / 8; row < kKeys; row += 4)
 #pragma unroll
       for (int slab = 0; slab < Tile::kSlabs; ++slab)
-        if (!rows.contains(row)) write(tile.at(row, slab * 128 + me % 8 * 16), Quad{});
+        if (!rows.contains(row)) write(tile.at(row, slab * 128 + lane_id % 8 * 16), Float4{});
   }
 
-  // Returns when the tile is there and widened. All rows are looked up first, which needs no room yet.
-  template <Dtype kStored, class Tile, class WaitForRoom>
-  RTC_FN void gather(Tile& tile, const Tensor& from, WaitForRoom wait_for_room) const {
+  // Returns when the tile has landed and is widened. It looks up all rows first, and only then acquires the stage.
+  template <Dtype kStored, class Tile, class Acquire>
+  RTC_FN void gather(Tile& tile, const Tensor& from, Acquire acquire) const {
     typename Tile::template Fill<kBand, kStored> fill;
-    fill.this_lane = fresh_lane();
+    fill.this_lane = unhoisted_lane();
     const char* rows[(kKeys + kLanes - 1) / kLanes];
 #pragma unroll
     for (int first = 0; first < kKeys; first += kLanes)
       rows[first / kLanes] = KeyRow(p.common.cache, work, key + first + fill.this_lane).in(from, work);
-    wait_for_room();
+    acquire();
 #pragma unroll
     for (int first = 0; first < kKeys; first += kBand) {
       fill.start(tile, first, rows[first / kLanes], kEverything, first % kLanes);
-      fill.release();
+      fill.flush();
     }
     commit_copies();
     wait_for_copies<0>();

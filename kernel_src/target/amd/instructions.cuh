@@ -6,7 +6,8 @@
 #include "generated/params.cuh"
 #include "generated/target.cuh"
 
-// The parameters are read where they lie. Of a struct that is used in many places, clang would make a private copy.
+// The parameters are read in place from the kernarg segment. Otherwise clang makes a private copy of a struct that is
+// used in many places.
 #define RTC_KERNEL(name, Params, warps)                                          \
   RTC_FN void name##_body(const Params& p);                                      \
   extern "C" __global__ void __launch_bounds__(64 * (warps)) name(const Params) { \
@@ -14,7 +15,7 @@
   }                                                                              \
   RTC_FN void name##_body(const Params& p)
 
-#define RTC_LEAN_KERNEL(name, Params, warps, registers) RTC_KERNEL(name, Params, warps)
+#define RTC_KERNEL_MAXNREG(name, Params, warps, registers) RTC_KERNEL(name, Params, warps)
 
 namespace rtc {
 
@@ -55,13 +56,13 @@ RTC_FN u32 atomic_add(u32* at, u32 value) {
   return __hip_atomic_fetch_add(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
-// There are no named barriers, so only a whole block can wait.
-RTC_FN void wait_at_named(int, int) { sync_block(); }
-RTC_FN void keep_pace(int, int) {}
+// There are no named barriers, so only a whole block can synchronise.
+RTC_FN void named_barrier_sync(int, int) { sync_block(); }
+RTC_FN void sync_for_locality(int, int) {}
 
-// There is no dependent launch: stream order does this.
-RTC_FN void wait_for_previous_kernel() {}
-RTC_FN void admit_next_kernel() {}
+// There is no PDL: stream order already separates the kernels.
+RTC_FN void pdl_wait() {}
+RTC_FN void pdl_launch_dependents() {}
 
 RTC_FN float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 RTC_FN float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
@@ -93,22 +94,22 @@ RTC_FN u32 permute_bytes(u32 low, u32 high, u32 selector) {
 __device__ u32 e4m3_to_fp16x2(u32 bytes, int half);
 __device__ u32 pack_e4m3(float a, float b, float c, float d);
 
-// The copy goes through registers, and `release` waits for it. A tile's loads are thus in flight
-// together, and the other warps of the block cover the wait.
+// The copy goes through registers: `start` loads, and `flush` waits for the load and stores to LDS. A tile's loads are
+// thus in flight together, and the other warps of the block hide the wait.
 template <int kBytes, bool kReadOnce = false>
 struct AsyncCopy {
   using Words = Native<u32, kBytes / 4>;
   Words words, *to;
   bool keep;
 
-  RTC_FN void start(void* smem, const char* source, bool wanted, int beyond = 0) {
+  RTC_FN void start(void* smem, const char* source, bool wanted, int smem_offset = 0) {
     using GlobalWords = const Words __attribute__((address_space(1)));
     words = kReadOnce ? __builtin_nontemporal_load((GlobalWords*)source) : *(GlobalWords*)source;
-    to = reinterpret_cast<Words*>(static_cast<char*>(smem) + beyond);
+    to = reinterpret_cast<Words*>(static_cast<char*>(smem) + smem_offset);
     keep = wanted;
   }
 
-  RTC_FN void release() const {
+  RTC_FN void flush() const {
     __builtin_amdgcn_sched_barrier(0);  // or the compiler pairs each load with its store, to save registers
     *to = keep ? words : Words{};
   }

@@ -10,9 +10,9 @@ RTC_FN int lane() { return thread_index() % kLanes; }
 struct Mma {
   static constexpr int kCols = 16;
   static constexpr int kLaneCols = 1;
-  static constexpr int kPeers = 0b110000;
+  static constexpr int kReduceMask = 0b110000;
   static constexpr int kValues = 4;
-  static constexpr int kRun = 4;
+  static constexpr int kAdjacentRows = 4;
   static constexpr int kRegsA = 2;
 
   struct A { u32 r[kRegsA]; };
@@ -35,10 +35,10 @@ struct Mma {
 
   template <class Tile>
   static RTC_FN A load_transposed(const Tile& tile, int row, int byte) {
-    const auto unit = [&](int i) -> u32 {
+    const auto element = [&](int i) -> u32 {
       return read<u16>(tile.in_block(row, byte, lane() / 16 * 4 + i, lane() % 16 * 2));
     };
-    return {{unit(0) | unit(1) << 16, unit(2) | unit(3) << 16}};
+    return {{element(0) | element(1) << 16, element(2) | element(3) << 16}};
   }
 
   // C already has the layout of B.
@@ -54,13 +54,13 @@ struct WideMma : Mma {
   static RTC_FN B load_b(const Tile& tile, int row, int byte) { return bit_cast<B>(load(tile, row, byte)); }
 
   using Scratch = Vector<u32, 2>[8][16];
-  static RTC_FN void join_runs(Vector<u32, 4>& words, Scratch& scratch) {
-    const int peer = lane() / 16, column = lane() % 16;
+  static RTC_FN void exchange_for_store(Vector<u32, 4>& words, Scratch& scratch) {
+    const int group = lane() / 16, column = lane() % 16;
     sync_warp();
-    scratch[peer][column] = {{words[0], words[1]}};
-    scratch[4 + peer][column] = {{words[2], words[3]}};
+    scratch[group][column] = {{words[0], words[1]}};
+    scratch[4 + group][column] = {{words[2], words[3]}};
     sync_warp();
-    const Vector<u32, 2> low = scratch[2 * peer][column], high = scratch[2 * peer + 1][column];
+    const Vector<u32, 2> low = scratch[2 * group][column], high = scratch[2 * group + 1][column];
     words = {{low[0], low[1], high[0], high[1]}};
   }
 };

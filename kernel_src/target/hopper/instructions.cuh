@@ -1,29 +1,30 @@
-// What sm_90a adds to nvidia/instructions.cuh: mbarriers, the tensor copy engine (TMA) and wgmma.
+// What sm_90a adds to nvidia/instructions.cuh: mbarriers, TMA and wgmma.
 #pragma once
 #include "generated/wgmma.cuh"
 #include "target/nvidia/instructions.cuh"
 
 namespace rtc {
 
-// Every warp of a warpgroup gives up registers, or waits for more.
+// Register reallocation between warpgroups. Every warp of a warpgroup gives up registers, or waits for more.
 template <int kCount>
-RTC_FN void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(kCount)); }
+RTC_FN void warpgroup_reg_dealloc() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(kCount)); }
 template <int kCount>
-RTC_FN void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(kCount)); }
+RTC_FN void warpgroup_reg_alloc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(kCount)); }
 
-// True in one lane of a whole warp. Under any other condition, ptxas wraps each TMA instruction in a loop over lanes.
-RTC_FN bool is_elected() {
+// True in one lane of a converged warp. Under any other predicate, ptxas wraps each TMA instruction in a loop over
+// lanes.
+RTC_FN bool elect_one() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;
 }
 
-// Counts like wait_at_named, and goes on.
-RTC_FN void arrive_at_named(int name, int warps) {
-  asm volatile("bar.arrive %0, %1;" :: "r"(name), "r"(32 * warps) : "memory");
+// Counts towards a named barrier as named_barrier_sync does, but does not wait.
+RTC_FN void named_barrier_arrive(int id, int warps) {
+  asm volatile("bar.arrive %0, %1;" :: "r"(id), "r"(32 * warps) : "memory");
 }
 
-// In shared memory. A phase ends when its arrivals, and the bytes that they announced, have all come.
+// Lives in shared memory. A phase completes when all its arrivals, and all the bytes that they expect, have come.
 struct Mbarrier {
   u64 state;
 
@@ -36,7 +37,7 @@ struct Mbarrier {
   }
 
   // The copies may be issued before or after this.
-  RTC_FN void arrive_expecting(int bytes) {
+  RTC_FN void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  :: "r"(shared_address(this)), "r"(bytes) : "memory");
   }
@@ -52,11 +53,10 @@ struct Mbarrier {
 // Orders this thread's ordinary accesses to shared memory before later ones by wgmma or TMA.
 RTC_FN void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-RTC_FN void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
+RTC_FN void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
 
-// Copies the map's box at (x, y, z, w), innermost first, with the 128-byte swizzle. Elements outside
-// the tensor arrive as zeros, and count towards the barrier's bytes like any other. A box that is `read_once`
-// is the first to leave L2.
+// Copies the map's box at (x, y, z, w), innermost first, with the 128-byte swizzle. Elements outside the tensor arrive
+// as zeros, and count towards the barrier's bytes like any other. `read_once` marks the box evict-first in L2.
 RTC_FN void tma_load(void* smem, const TensorMap& map, Mbarrier& barrier, int x, int y, int z, int w,
                      bool read_once = false) {
 #define RTC_TMA_LOAD(hint, policy, ...)                                                                      \
@@ -68,13 +68,13 @@ RTC_FN void tma_load(void* smem, const TensorMap& map, Mbarrier& barrier, int x,
 #undef RTC_TMA_LOAD
 }
 
-// Asks L2 for such a box.
+// Prefetches such a box into L2.
 RTC_FN void tma_prefetch(const TensorMap& map, int x, int y, int z, int w) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
                :: "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w));
 }
 
-// The mirror of ldmatrix.
+// The inverse of ldmatrix.
 template <bool kTransposed>
 RTC_FN void stmatrix(const u32 (&r)[4], void* smem_row) {
 #define RTC_STMATRIX(form)                                                              \
@@ -84,21 +84,21 @@ RTC_FN void stmatrix(const u32 (&r)[4], void* smem_row) {
 #undef RTC_STMATRIX
 }
 
-// A batch of products is: fence, the products, commit, and later a wait that leaves at most the
-// newest kPending batches unfinished. Until then their registers and shared tiles are in use.
+// A group of wgmma is issued as: fence, the instructions, commit. A later wait leaves at most the newest kPending
+// groups unfinished. Until a group has finished, its registers and shared tiles are in use.
 RTC_FN void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 RTC_FN void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int kPending>
 RTC_FN void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(kPending) : "memory"); }
 
-// Keeps the compiler from moving a use of a register across a fence or a wait.
-RTC_FN void pin(float& x) { asm volatile("" : "+f"(x) :: "memory"); }
-RTC_FN void pin(u32& x) { asm volatile("" : "+r"(x) :: "memory"); }
+// Keeps the compiler from moving a use of the register across a wgmma fence or wait.
+RTC_FN void fence_operand(float& x) { asm volatile("" : "+f"(x) :: "memory"); }
+RTC_FN void fence_operand(u32& x) { asm volatile("" : "+r"(x) :: "memory"); }
 
 // c[64][kWidth] = a[64][32 bytes] b[32 bytes][kWidth] + (accumulates ? c : 0), for fp16, bf16 or e4m3.
-// `c` is this thread's kWidth / 2 values, `a` a descriptor or four registers, and `b` a descriptor of
-// rows that run along the summed axis, or with kTransposed (16-bit only) across it. kTransposedA says
-// the same of a descriptor `a`.
+// `c` is this thread's kWidth / 2 accumulators, `a` a descriptor or four registers, and `b` a descriptor. A
+// descriptor's tile is K-major, unless kTransposed (for `b`) or kTransposedA makes it MN-major, which needs a 16-bit
+// type.
 template <int kWidth>
 struct Wgmma;
 

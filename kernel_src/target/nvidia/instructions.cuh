@@ -6,8 +6,8 @@
 #define RTC_KERNEL(name, Params, warps) \
   extern "C" __global__ void __launch_bounds__(32 * (warps), 1) name(const __grid_constant__ Params p)
 
-// For a kernel that must leave registers for the one after it.
-#define RTC_LEAN_KERNEL(name, Params, warps, registers) \
+// Caps the registers per thread, so that under PDL the next kernel's blocks fit on the SM beside this one's.
+#define RTC_KERNEL_MAXNREG(name, Params, warps, registers) \
   extern "C" __global__ void __maxnreg__(kDependentLaunch ? registers : 255) name(const __grid_constant__ Params p)
 
 namespace rtc {
@@ -22,7 +22,7 @@ RTC_FN char* shared_memory() {
 
 RTC_FN u32 shared_address(const void* smem) { return u32(__cvta_generic_to_shared(smem)); }
 
-// Hides how an address was made, so that constants added to it end up in the instructions and not in registers.
+// Hides how an address was computed, so that constants added to it become immediate offsets and take no registers.
 RTC_FN char* opaque(const char* smem) {
   u32 address = shared_address(smem);
   asm("" : "+r"(address));
@@ -38,20 +38,20 @@ RTC_FN int count_bits(u64 bits) { return __popcll(bits); }
 RTC_FN void atomic_max(u32* at, u32 value) { atomicMax(at, value); }
 RTC_FN u32 atomic_add(u32* at, u32 value) { return atomicAdd(at, value); }
 
-// Barriers 1 to 15, which open when `warps` warps have come.
-RTC_FN void wait_at_named(int name, int warps) {
-  asm volatile("bar.sync %0, %1;" :: "r"(name), "r"(32 * warps) : "memory");
+// Named barriers 1 to 15. Waits until `warps` warps have arrived.
+RTC_FN void named_barrier_sync(int id, int warps) {
+  asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(32 * warps) : "memory");
 }
 
-// Holds back the `warps` warps of the block that name this group, below 16, until all have come.
-// It is for speed alone, and a target may do nothing.
-RTC_FN void keep_pace(int group, int warps) { asm volatile("bar.sync %0, %1;" :: "r"(group), "r"(32 * warps)); }
+// Keeps in step the `warps` warps of the block that pass this `group`, which is below 16. It serves only the locality
+// of their loads and orders no memory, so a target may do nothing.
+RTC_FN void sync_for_locality(int group, int warps) { asm volatile("bar.sync %0, %1;" :: "r"(group), "r"(32 * warps)); }
 
-RTC_FN void wait_for_previous_kernel() {
+RTC_FN void pdl_wait() {
   if constexpr (kDependentLaunch) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
-RTC_FN void admit_next_kernel() {
+RTC_FN void pdl_launch_dependents() {
   if constexpr (kDependentLaunch) asm volatile("griddepcontrol.launch_dependents;");
 }
 
@@ -103,7 +103,7 @@ RTC_FN u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return low;
 }
 
-// Of a word's low half (0) or high half (1). Needs kNativeE4m3.
+// Converts the two e4m3 values in a word's low half (0) or high half (1). Needs kNativeE4m3.
 RTC_FN u32 e4m3_to_fp16x2(u32 bytes, int half) {
   u16 low, high;
   u32 pair;
@@ -126,19 +126,20 @@ RTC_FN u64 evict_first() {
   return policy;
 }
 
-// A copy of 4 or 16 bytes to shared memory, or of zeros unless `wanted`. The source must be
-// readable either way. Start a tile's copies, then release them all, then commit.
-// 16-byte copies bypass L1, and those that are read once are the first to leave L2.
+// cp.async: copies 4 or 16 bytes to shared memory, or writes zeros unless `wanted`. The source must be readable either
+// way. Start all of a tile's copies, then flush them all (only AMD has work to do there), then commit. 16-byte copies
+// bypass L1, and kReadOnce marks them evict-first in L2.
 template <int kBytes, bool kReadOnce = false>
 struct AsyncCopy {
-  // A constant `beyond`, in bytes of shared memory, ends up in the instruction.
-  RTC_FN void start(void* smem, const char* source, bool wanted, int beyond = 0) {
-    const u32 to = shared_address(smem) + beyond, bytes = wanted ? kBytes : 0;
+  // A constant `smem_offset`, in bytes, becomes the instruction's immediate offset.
+  RTC_FN void start(void* smem, const char* source, bool wanted, int smem_offset = 0) {
+    const u32 to = shared_address(smem) + smem_offset, bytes = wanted ? kBytes : 0;
     if constexpr (kBytes == 16 && kReadOnce)
       // threadIdx.y is 0. It stops ptxas from keeping part of the address in a uniform register, which
       // together with a cache policy it encodes as an illegal instruction (see test_compile.py).
       asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
-                   :: "r"((shared_address(smem) ^ threadIdx.y) + beyond), "l"(source), "r"(bytes), "l"(evict_first())
+                   :: "r"((shared_address(smem) ^ threadIdx.y) + smem_offset), "l"(source), "r"(bytes),
+                      "l"(evict_first())
                    : "memory");
     else if constexpr (kBytes == 16)
       asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
@@ -147,10 +148,10 @@ struct AsyncCopy {
       asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" :: "r"(to), "l"(source), "r"(bytes) : "memory");
   }
 
-  RTC_FN void release() const {}
+  RTC_FN void flush() const {}
 };
 
-// Asks L2 for a 16-byte aligned range of global memory. It is a hint, and a target may do nothing.
+// Prefetches a 16-byte aligned range of global memory into L2. It is a hint, and a target may do nothing.
 template <int kBytes>
 RTC_FN void prefetch(const char* source) {
   if constexpr (kBytes <= 128)
@@ -167,7 +168,7 @@ RTC_FN void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 template <int kPending>
 RTC_FN void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(kPending) : "memory"); }
 
-// Four 8 x 8 matrices of 16-bit units. Lane l gives the address of row l % 8 of matrix l / 8.
+// Four 8 x 8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool kTransposed>
 RTC_FN void ldmatrix(u32 (&r)[4], const void* smem_row) {
   if constexpr (kTransposed)
@@ -184,7 +185,7 @@ RTC_FN void ldmatrix(u32& first, u32& second, const void* smem_row) {
                : "=r"(first), "=r"(second) : "r"(shared_address(smem_row)) : "memory");
 }
 
-// Transposes an 8 x 8 matrix of 16-bit units, held two to a lane.
+// Transposes an 8 x 8 matrix of 16-bit elements, of which each lane holds two.
 RTC_FN u32 movmatrix(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;

@@ -9,10 +9,10 @@ RTC_FN int lane() { return thread_index() % kLanes; }
 
 struct Mma {
   static constexpr int kCols = 8;
-  static constexpr int kLaneCols = 2;     // columns of C that one lane holds
-  static constexpr int kPeers = 0b11100;  // lanes that differ only in these bits hold the same columns
+  static constexpr int kLaneCols = 2;          // columns of C that one lane holds
+  static constexpr int kReduceMask = 0b11100;  // lanes that differ only in these bits hold the same columns
   static constexpr int kValues = 4;
-  static constexpr int kRun = 1;          // of a lane's rows that are neighbours
+  static constexpr int kAdjacentRows = 1;      // a lane's rows come in groups of this many consecutive ones
   static constexpr int kRegsA = 4;
 
   struct A { u32 r[kRegsA]; };
@@ -21,7 +21,7 @@ struct Mma {
 
   // C::v[i] is the element at row(i) and col(lane_col(i)).
   static RTC_FN int row(int i) { return lane() / 4 + i / 2 * 8; }
-  static RTC_FN constexpr int lane_row(int i) { return i / 2; }  // among the lane's own, from the top
+  static RTC_FN constexpr int lane_row(int i) { return i / 2; }  // index among the lane's own rows
   static RTC_FN constexpr int lane_col(int i) { return i % 2; }
   static RTC_FN int col(int lane_col) { return lane() % 4 * 2 + lane_col; }
 
@@ -29,7 +29,7 @@ struct Mma {
   static RTC_FN int b_row(int i) { return lane() % 4 * 2 + i * 8; }
   static RTC_FN int b_col() { return lane() / 4; }
 
-  // The 16 x 16 units of 16 bits that start at (row, byte) of a shared tile.
+  // The A fragment of the 16 x 16 elements of 16 bits that start at (row, byte) of a shared tile.
   template <class Tile>
   static RTC_FN A load(const Tile& tile, int row, int byte) {
     A a;
@@ -44,7 +44,7 @@ struct Mma {
     return a;
   }
 
-  // A result, rounded, as the right operand of the next product.
+  // An accumulator fragment, rounded to kType, as the B operand of the next product.
   template <Dtype kType>
   static RTC_FN B to_b(const C& c) {
     return {{movmatrix(pack<kType>(c.v[0], c.v[1])), movmatrix(pack<kType>(c.v[2], c.v[3]))}};
@@ -54,13 +54,13 @@ struct Mma {
   static RTC_FN void accumulate(C& c, const A& a, const B& b) { mma_m16n8k16<kType>(c.v, a.r, b.r); }
 };
 
-// Two instructions with their operands swapped, so that what is B here is the hardware's A. A result
-// is then the next product's operand as it lies, and has the layout of wgmma's accumulators.
+// Two mma.sync with their operands swapped, so that B here is the hardware's A. An accumulator fragment is then the
+// next product's B operand with no data movement, and has the layout of wgmma's accumulators.
 struct WideMma {
   static constexpr int kLaneCols = 2;
-  static constexpr int kPeers = 0b00011;
+  static constexpr int kReduceMask = 0b00011;
   static constexpr int kValues = 8;
-  static constexpr int kRun = 2;  // neighbouring values that are neighbouring rows; the four peers' runs alternate
+  static constexpr int kAdjacentRows = 2;  // consecutive rows of a lane; the four lanes of a column alternate
 
   struct A { u32 r[4]; };
   struct B { u32 r[4]; };
@@ -99,10 +99,10 @@ struct WideMma {
     return {{pair(0), pair(2), pair(4), pair(6)}};
   }
 
-  // Takes a lane's 16-bit values of one column of 32 rows, and gives its n-th peer rows 8 n to 8 n + 7.
-  // It goes in two rounds because Hopper's tiles leave no more room.
+  // Takes a lane's 16-bit values of one column of 32 rows. Afterwards the n-th lane of that column holds rows 8 n to 8
+  // n + 7, which are one 16-byte store. It takes two rounds because Hopper's tiles leave no more shared memory.
   using Scratch = Vector<u32, 4>[16];
-  static RTC_FN void join_runs(Vector<u32, 4>& words, Scratch& scratch) {
+  static RTC_FN void exchange_for_store(Vector<u32, 4>& words, Scratch& scratch) {
     const auto slot = [&](int matrix, int row) { return scratch + 8 * matrix + (row ^ 4 * matrix); };
     const Vector<u32, 4> mine = words;
 #pragma unroll

@@ -10,7 +10,7 @@
   extern "C" void entry(const void* params) { name(*static_cast<const Params*>(params)); }  \
   static void name(const Params& p)
 
-#define RTC_LEAN_KERNEL(name, Params, warps, registers) RTC_KERNEL(name, Params, warps)
+#define RTC_KERNEL_MAXNREG(name, Params, warps, registers) RTC_KERNEL(name, Params, warps)
 
 namespace rtc {
 
@@ -26,9 +26,9 @@ using emulator::commit_copies, emulator::fma_fp16x2, emulator::pack_e4m3, emulat
 inline u32 thread_index() { return emulator::current.index; }
 inline u32 block_index() { return emulator::current.block; }
 inline char* shared_memory() { return emulator::current.shared; }
-inline void wait_for_previous_kernel() {}
-inline void keep_pace(int, int) {}
-inline void admit_next_kernel() {}
+inline void pdl_wait() {}
+inline void sync_for_locality(int, int) {}
+inline void pdl_launch_dependents() {}
 inline int count_bits(u64 bits) { return __builtin_popcountll(bits); }
 inline void atomic_max(u32* at, u32 value) { *at = max(*at, value); }
 inline u32 atomic_add(u32* at, u32 value) { return (*at += value) - value; }
@@ -75,11 +75,11 @@ template <int kBytes, bool kReadOnce = false>
 struct AsyncCopy {
   emulator::Copy copy;
 
-  void start(void* smem, const char* source, bool wanted, int beyond = 0) {
-    emulator::start_copy(copy, static_cast<char*>(smem) + beyond, source, kBytes, wanted);
+  void start(void* smem, const char* source, bool wanted, int smem_offset = 0) {
+    emulator::start_copy(copy, static_cast<char*>(smem) + smem_offset, source, kBytes, wanted);
   }
 
-  void release() const { emulator::release_copy(copy); }
+  void flush() const { emulator::flush_copy(copy); }
 };
 
 template <int kBytes>

@@ -42,13 +42,13 @@ struct Copy {
   u32 data[4], bytes, group;
 };
 void start_copy(Copy& copy, void* to, const char* source, int bytes, bool wanted);
-void release_copy(const Copy& copy);
+void flush_copy(const Copy& copy);
 void commit_copies();
 void wait_for_copies(int pending);
 
 // barriers.cpp
 void sync_block();
-void arrive_at_named(int name, int warps, bool waits);
+void named_barrier_arrive(int id, int warps, bool waits);
 
 // mbarrier.cpp
 void mbarrier_init(u64* barrier, int arrivals);

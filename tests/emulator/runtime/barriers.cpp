@@ -5,10 +5,10 @@ namespace emulator {
 namespace {
 
 struct Barrier {
-  int arrived, needed, openings;
+  int arrived, needed, generation;
 
-  void open_at(int count) {
-    if (arrived == count) *this = {0, 0, openings + 1};
+  void complete_at(int count) {
+    if (arrived == count) *this = {0, 0, generation + 1};
   }
 };
 
@@ -17,40 +17,41 @@ Barrier whole_block, named[16];
 struct SyncBlock {
   static void run(const SyncBlock*) {
     ++whole_block.arrived;
-    const auto is_over = [before = whole_block.openings] {
-      whole_block.open_at(block.live_warps);  // asked each time, since a warp that returns can open it too
-      return whole_block.openings != before;
+    const auto is_over = [before = whole_block.generation] {
+      whole_block.complete_at(block.unfinished_warps);  // asked each time, since a warp that returns can open it too
+      return whole_block.generation != before;
     };
-    suspend(is_over, [] { return text("sync_block, with %d of %d warps", whole_block.arrived, block.live_warps); });
+    suspend(is_over,
+            [] { return text("sync_block, with %d of %d warps", whole_block.arrived, block.unfinished_warps); });
   }
 };
 
-struct ArriveAtNamed {
-  int name, warps;
+struct NamedBarrierArrive {
+  int id, warps;
   bool waits;
 
-  static void run(const ArriveAtNamed* lanes) {
-    const int name = lanes->name, warps = lanes->warps;
+  static void run(const NamedBarrierArrive* lanes) {
+    const int id = lanes->id, warps = lanes->warps;
     for (int l = 1; l < block.lanes; ++l)
-      if (lanes[l].name != name || lanes[l].warps != warps || lanes[l].waits != lanes->waits)
+      if (lanes[l].id != id || lanes[l].warps != warps || lanes[l].waits != lanes->waits)
         fail("the lanes of a warp disagree about a named barrier");
-    if (name < 1 || name > 15 || warps < 1) fail("there is no named barrier %d of %d warps", name, warps);
-    Barrier& barrier = named[name];
+    if (id < 1 || id > 15 || warps < 1) fail("there is no named barrier %d of %d warps", id, warps);
+    Barrier& barrier = named[id];
     if (barrier.arrived++ && barrier.needed != warps)
-      fail("named barrier %d is given counts of both %d and %d warps", name, barrier.needed, warps);
-    const int before = barrier.openings;
+      fail("named barrier %d is given counts of both %d and %d warps", id, barrier.needed, warps);
+    const int before = barrier.generation;
     barrier.needed = warps;
-    barrier.open_at(warps);
-    if (!lanes->waits) return offer_turn();
-    suspend([=] { return named[name].openings != before; },
-            [=] { return text("named barrier %d, with %d of %d warps", name, named[name].arrived, warps); });
+    barrier.complete_at(warps);
+    if (!lanes->waits) return offer_yield();
+    suspend([=] { return named[id].generation != before; },
+            [=] { return text("named barrier %d, with %d of %d warps", id, named[id].arrived, warps); });
   }
 };
 
 }  // namespace
 
-void sync_block() { join(SyncBlock{}); }
-void arrive_at_named(int name, int warps, bool waits) { join(ArriveAtNamed{name, warps, waits}); }
+void sync_block() { run_collective(SyncBlock{}); }
+void named_barrier_arrive(int id, int warps, bool waits) { run_collective(NamedBarrierArrive{id, warps, waits}); }
 
 void reset_barriers() {
   whole_block = {};

@@ -1,4 +1,4 @@
-// A thread's own copies to shared memory. One spoils its destination when it is issued, and lands at
+// cp.async: a thread's own copies to shared memory. One poisons its destination when it is issued, and lands at
 // the last moment that it may.
 #include "runtime.h"
 
@@ -20,11 +20,11 @@ void start_copy(Copy& copy, void* to, const char* source, int bytes, bool wanted
   shared_offset(to, bytes);
   copy = {to, {}, u32(bytes), queues[current.index].group};
   for (int i = 0; i < bytes / 4; ++i) copy.data[i] = reinterpret_cast<const volatile u32*>(source)[i] * wanted;
-  constexpr u32 kSpoiled[] = {~0u, ~0u, ~0u, ~0u};
-  store(to, kSpoiled, bytes);
+  constexpr u32 kPoison[] = {~0u, ~0u, ~0u, ~0u};
+  store(to, kPoison, bytes);
 }
 
-void release_copy(const Copy& copy) {
+void flush_copy(const Copy& copy) {
   Queue& queue = queues[current.index];
   if (queue.end - queue.begin == kCapacity) fail("too many copies in flight");
   copies[current.index][queue.end++ % kCapacity] = copy;

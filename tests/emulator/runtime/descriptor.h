@@ -15,12 +15,12 @@ struct Descriptor {
     if (start % (8 * slab) >= slab) fail("a misaligned wgmma tile, at shared byte %u", start);
   }
 
-  // Rows that run along the summed axis, to [rows][32 bytes].
+  // Reads rows that run along K, into [rows][32 bytes].
   void read_k_major(u32* to, u32 first_row, u32 rows) const {
     for (u32 row = 0; row < rows; ++row) read_row(to + 8 * row, row_start(first_row + row), 32);
   }
 
-  // Rows that run across it, to [16][width] of 16 bits.
+  // Reads rows that run along M or N, into [16][width] of 16 bits.
   void read_mn_major(u32* to, u32 width) const {
     for (u32 k = 0; k < 16; ++k)
       for (u32 n = 0; n < width; n += 64)

@@ -24,15 +24,15 @@ struct Ballot {
   }
 };
 
-// An 8 x 8 matrix of 16-bit units, of which lane l holds word l.
+// An 8 x 8 matrix of 16-bit elements, of which lane l holds word l.
 struct Matrix {
   u32 words[32];
 
   Matrix transposed() const {
-    const auto unit = [&](int row, int col) { return words[4 * row + col / 2] >> col % 2 * 16 & 0xffff; };
+    const auto element = [&](int row, int col) { return words[4 * row + col / 2] >> col % 2 * 16 & 0xffff; };
     Matrix result;
 #pragma GCC unroll 32
-    for (int l = 0; l < 32; ++l) result.words[l] = unit(l % 4 * 2, l / 4) | unit(l % 4 * 2 + 1, l / 4) << 16;
+    for (int l = 0; l < 32; ++l) result.words[l] = element(l % 4 * 2, l / 4) | element(l % 4 * 2 + 1, l / 4) << 16;
     return result;
   }
 };
@@ -72,19 +72,19 @@ struct Movmatrix {
 
 }  // namespace
 
-void sync_warp() { join(SyncWarp{}); }
-void shuffle(u32& word, u32 source) { join(Shuffle{&word, word, source}); }
-void ballot(u64& bits) { join(Ballot{&bits}); }
-void movmatrix(u32& pair) { join(Movmatrix{&pair}); }
+void sync_warp() { run_collective(SyncWarp{}); }
+void shuffle(u32& word, u32 source) { run_collective(Shuffle{&word, word, source}); }
+void ballot(u64& bits) { run_collective(Ballot{&bits}); }
+void movmatrix(u32& pair) { run_collective(Movmatrix{&pair}); }
 
 void ldmatrix(u32* r, const void* row, bool transposed) {
   if (shared_offset(row, 16) % 16) fail("a misaligned ldmatrix");
-  transposed ? join(Ldmatrix<true>{r, row}) : join(Ldmatrix<false>{r, row});
+  transposed ? run_collective(Ldmatrix<true>{r, row}) : run_collective(Ldmatrix<false>{r, row});
 }
 
 void stmatrix(const u32* r, void* row) {
   if (shared_offset(row, 16) % 16) fail("a misaligned stmatrix");
-  join(Stmatrix{r, row});
+  run_collective(Stmatrix{r, row});
 }
 
 }  // namespace emulator

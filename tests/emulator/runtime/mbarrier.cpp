@@ -1,4 +1,4 @@
-// Mbarriers, and the loads that report to them. A load spoils its destination when it is issued, and
+// Mbarriers, and the loads that report to them. A load poisons its destination when it is issued, and
 // lands only when a warp needs the phase to end.
 #include "runtime.h"
 
@@ -25,7 +25,7 @@ struct Mbarrier {
     if (!missing_arrivals && missing_bytes < 0)
       fail("the mbarrier at shared byte %u gets %d more bytes than were announced", offset, -missing_bytes);
     if (loads.empty()) try_to_end_phase();
-    offer_turn();
+    offer_yield();
   }
 
   void try_to_end_phase() {
@@ -95,7 +95,7 @@ void mbarrier_arrive(u64* barrier, int bytes) {
   m.update();
 }
 
-void mbarrier_wait(u64* barrier, u32 parity) { join(Wait{barrier, parity}); }
+void mbarrier_wait(u64* barrier, u32 parity) { run_collective(Wait{barrier, parity}); }
 
 void load_through(u64* barrier, u32 offset, std::vector<char> data) {
   Mbarrier& m = mbarriers[index_of(barrier)];

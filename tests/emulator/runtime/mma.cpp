@@ -54,10 +54,10 @@ struct Mfma {
 
 }  // namespace
 
-void mma_sync(Format format, float* c, const u32* a, const u32* b) { join(MmaSync{format, c, a, b}); }
+void mma_sync(Format format, float* c, const u32* a, const u32* b) { run_collective(MmaSync{format, c, a, b}); }
 
 void mfma(Format format, float* c, const u32* a, const u32* b, bool flushes_subnormals) {
-  join(Mfma{format, flushes_subnormals, c, a, b});
+  run_collective(Mfma{format, flushes_subnormals, c, a, b});
 }
 
 }  // namespace emulator

@@ -14,7 +14,7 @@ constexpr int kMaxThreads = 1024, kMaxWarps = 32;
 constexpr u32 kMaxSharedBytes = 256 << 10;
 
 struct Block {
-  int lanes, live_warps;
+  int lanes, unfinished_warps;
   u32 shared_bytes;
 };
 extern Block block;
@@ -28,22 +28,22 @@ To bit_cast(const From& from) { return __builtin_bit_cast(To, from); }
 [[noreturn, gnu::format(printf, 1, 2)]] void fail(const char* format, ...);
 
 // Holds this lane until its whole warp has come, and runs `collective` once, as lane 0.
-void meet(void (*collective)());
+void rendezvous(void (*collective)());
 
 // Has `Operands::run` carry out an instruction on the operands of all lanes. Call it last: as a tail
 // call it leaves no return to mispredict, which would cost more than the switch of fibers.
 template <class Operands>
-void join(const Operands& mine) {
+void run_collective(const Operands& mine) {
   static Operands all[kMaxThreads];
   all[current.index] = mine;
-  meet([] { Operands::run(all + current.index); });
+  rendezvous([] { Operands::run(all + current.index); });
 }
 
 // For a collective: holds the warp until `is_over`. The reason is asked for in a deadlock.
 void suspend(std::function<bool()> is_over, std::function<std::string()> reason);
 
-// This warp may have let another go on, which should get its turn if it ranks higher.
-void offer_turn();
+// This warp may have unblocked another, which should run next if it ranks higher.
+void offer_yield();
 
 // From now on this warp ranks above those that have not asked for it.
 void rank_first();

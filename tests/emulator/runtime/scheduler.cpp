@@ -1,6 +1,6 @@
-// Runs a kernel on the CPU: one block at a time, with one fiber a thread.
+// Runs a kernel on the CPU: one block at a time, with one fiber per thread.
 //
-// A lane runs until it meets a collective. When all lanes wait at the same one, it is carried out
+// A lane runs until it reaches a collective. When all lanes wait at the same one, it is carried out
 // once for the warp. A warp runs until it must wait, or until its arrival at a barrier frees a warp
 // of higher rank. Lanes and warps are thus as far out of step as they can be, and a missing sync
 // gives wrong numbers.
@@ -26,8 +26,8 @@ Block block;
 namespace {
 
 struct Warp {
-  bool started, returned, ranks_first, offers_turn;
-  void (*collective)();           // where the lanes have met, until it is carried out
+  bool started, returned, ranks_first, offers_yield;
+  void (*collective)();           // the one that the lanes wait at, until it is carried out
   std::function<bool()> is_over;  // empty unless the warp waits
   std::function<std::string()> reason;
 
@@ -44,7 +44,7 @@ char message[8192];
 
 void run_thread() {
   kernel(params);
-  meet(nullptr);
+  rendezvous(nullptr);
 }
 
 void select_lane_0() {
@@ -61,7 +61,7 @@ void run_warp(Warp& warp) {
     reset_copies();
     reset_wgmma();
   }
-  warp.offers_turn = false;
+  warp.offers_yield = false;
   do {
     warp.is_over = nullptr;
     if (!warp.collective) {
@@ -71,12 +71,12 @@ void run_warp(Warp& warp) {
     if (!warp.collective) {
       check_wgmma_retired();
       warp.returned = true;
-      --block.live_warps;
-    } else if (!warp.offers_turn) {
+      --block.unfinished_warps;
+    } else if (!warp.offers_yield) {
       warp.collective();
       warp.collective = nullptr;
     }
-  } while (!warp.offers_turn && warp.can_go_on());
+  } while (!warp.offers_yield && warp.can_go_on());
 }
 
 Warp& next_warp(int count) {
@@ -104,7 +104,7 @@ void run_block(int count) {
   reset_barriers();
   reset_mbarriers();
   for (int w = 0; w < count; ++w) warps[w] = {};
-  for (block.live_warps = count; block.live_warps;) run_warp(next_warp(count));
+  for (block.unfinished_warps = count; block.unfinished_warps;) run_warp(next_warp(count));
   check_loads_landed();
   for (u32 at = block.shared_bytes; at < block.shared_bytes + gap; ++at)
     if (current.shared[at] != char(0xff)) fail("some thread wrote out of bounds, to shared byte %u", at);
@@ -116,7 +116,7 @@ void on_signal(int number) {
 
 }  // namespace
 
-void meet(void (*collective)()) {
+void rendezvous(void (*collective)()) {
   if (current.lane == 0) running->collective = collective;
   if (running->collective != collective) fail("the lanes of a warp are not at the same collective");
   Context* const mine = &fibers[current.index++];
@@ -128,7 +128,7 @@ void suspend(std::function<bool()> is_over, std::function<std::string()> reason)
   running->reason = std::move(reason);
 }
 
-void offer_turn() { running->offers_turn = true; }
+void offer_yield() { running->offers_yield = true; }
 void rank_first() { running->ranks_first = true; }
 
 u32 shared_offset(const void* at, u64 bytes) {

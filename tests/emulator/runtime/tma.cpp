@@ -1,4 +1,4 @@
-// Reads a box of a tensor as Hopper's copy engine does.
+// Reads a box of a tensor as Hopper's TMA does.
 #include <algorithm>
 
 #include "runtime.h"

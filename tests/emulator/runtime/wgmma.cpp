@@ -1,4 +1,4 @@
-// Hopper's asynchronous product. Each warp computes its own 16 rows.
+// Hopper's asynchronous matrix product, wgmma. Each warp computes its own 16 rows.
 //
 // A GPU may read the operands at any time from issue to retirement, so they are read at both ends and
 // must agree. In between, the accumulators hold NaN.
@@ -51,8 +51,8 @@ struct Operands {
 
 struct Product {
   Start lanes[32];
-  u32 batch;
-  bool continues;  // on the accumulators of the one before, in its batch; they then stay out of the lanes
+  u32 group;
+  bool continues;  // on the accumulators of the one before, in its group; they then stay out of the lanes
   Operands operands;
   u32 c_at_issue[32][kMaxWidth / 2];
 
@@ -89,9 +89,9 @@ struct Product {
   }
 };
 
-struct Pipeline {
+struct WgmmaQueue {
   std::deque<Product> products;
-  u32 open_batch = 0;
+  u32 open_group = 0;
   bool fenced = false;
 
   // The oldest product's results go to the lanes, except those that a later product has taken.
@@ -99,79 +99,80 @@ struct Pipeline {
     const Product& oldest = products[0];
     for (int i = 0; i < oldest.count(); ++i) {
       const auto place_in = [&](const Product& later) -> u64 { return oldest.c_of(0) + i - later.c_of(0); };
-      const auto heir = std::find_if(products.begin() + 1, products.end(),
-                                     [&](const Product& later) { return place_in(later) < u64(later.count()); });
-      const bool is_taken = heir != products.end();
+      const auto successor = std::find_if(products.begin() + 1, products.end(),
+                                          [&](const Product& later) { return place_in(later) < u64(later.count()); });
+      const bool is_taken = successor != products.end();
       for (int l = 0; l < 32; ++l)
-        (is_taken ? heir->c_at_issue[l][place_in(*heir)] : oldest.c_of(l)[i]) = bit_cast<u32>(accumulator(c, l, i));
+        (is_taken ? successor->c_at_issue[l][place_in(*successor)] : oldest.c_of(l)[i]) =
+            bit_cast<u32>(accumulator(c, l, i));
     }
   }
 };
-Pipeline pipelines[kMaxWarps];
+WgmmaQueue wgmma_queues[kMaxWarps];
 
 void Start::run(const Start* lanes) {
-  Pipeline& pipeline = pipelines[current_warp()];
-  if (!pipeline.fenced) fail("a wgmma with no wgmma_fence since the last wait");
+  WgmmaQueue& queue = wgmma_queues[current_warp()];
+  if (!queue.fenced) fail("a wgmma with no wgmma_fence since the last wait");
   for (int l = 1; l < 32; ++l)
     if (lanes[l].a != lanes->a || lanes[l].b != lanes->b || lanes[l].accumulates != lanes->accumulates ||
         lanes[l].form.width != lanes->form.width)
       fail("the lanes of a warp disagree about a wgmma");
-  const Product* last = pipeline.products.empty() ? nullptr : &pipeline.products.back();
-  Product& product = pipeline.products.emplace_back();
+  const Product* last = queue.products.empty() ? nullptr : &queue.products.back();
+  Product& product = queue.products.emplace_back();
   std::copy_n(lanes, 32, product.lanes);
-  product.batch = pipeline.open_batch;
+  product.group = queue.open_group;
   product.continues =
-      last && last->batch == product.batch && last->lanes->c == lanes->c && last->count() == product.count();
+      last && last->group == product.group && last->lanes->c == lanes->c && last->count() == product.count();
   product.operands.read(lanes);
   if (!product.continues) product.take_accumulators();
 }
 
 struct Fence {
-  static void run(const Fence*) { pipelines[current_warp()].fenced = true; }
+  static void run(const Fence*) { wgmma_queues[current_warp()].fenced = true; }
 };
 
 struct Commit {
-  static void run(const Commit*) { ++pipelines[current_warp()].open_batch; }
+  static void run(const Commit*) { ++wgmma_queues[current_warp()].open_group; }
 };
 
 struct Wait {
   int pending;
 
   static void run(const Wait* lanes) {
-    Pipeline& pipeline = pipelines[current_warp()];
-    auto& products = pipeline.products;
-    pipeline.fenced = false;
+    WgmmaQueue& queue = wgmma_queues[current_warp()];
+    auto& products = queue.products;
+    queue.fenced = false;
     Column c[kMaxWidth];
-    for (; !products.empty() && products[0].batch + lanes->pending < pipeline.open_batch; products.pop_front()) {
+    for (; !products.empty() && products[0].group + lanes->pending < queue.open_group; products.pop_front()) {
       const Product& product = products[0];
       const WgmmaForm form = product.lanes->form;
       product.check_operands();
       if (!product.continues) product.gather_accumulators(c);
       if (!product.lanes->accumulates) std::fill_n(c, form.width, Column{});
       multiply(form.format, c, product.operands.a, product.operands.b, form.width, form.transposed);
-      if (products.size() == 1 || !products[1].continues) pipeline.scatter_accumulators(c);
+      if (products.size() == 1 || !products[1].continues) queue.scatter_accumulators(c);
     }
   }
 };
 
 }  // namespace
 
-void wgmma_fence() { join(Fence{}); }
-void wgmma_commit() { join(Commit{}); }
-void wgmma_wait(int pending) { join(Wait{pending}); }
+void wgmma_fence() { run_collective(Fence{}); }
+void wgmma_commit() { run_collective(Commit{}); }
+void wgmma_wait(int pending) { run_collective(Wait{pending}); }
 
 void wgmma_start(WgmmaForm form, float* c, const u32* a_registers, u64 a, u64 b, bool accumulates) {
-  join(Start{form, c, a_registers, a, b, accumulates});
+  run_collective(Start{form, c, a_registers, a, b, accumulates});
 }
 
 void reset_wgmma() {
-  Pipeline& pipeline = pipelines[current_warp()];
-  pipeline.products.clear();
-  pipeline.fenced = false;
+  WgmmaQueue& queue = wgmma_queues[current_warp()];
+  queue.products.clear();
+  queue.fenced = false;
 }
 
 void check_wgmma_retired() {
-  if (!pipelines[current_warp()].products.empty()) fail("a warp returned with a wgmma in flight");
+  if (!wgmma_queues[current_warp()].products.empty()) fail("a warp returned with a wgmma in flight");
 }
 
 }  // namespace emulator

@@ -4,7 +4,7 @@
 
 namespace rtc {
 
-inline void wait_at_named(int, int) { sync_block(); }
+inline void named_barrier_sync(int, int) { sync_block(); }
 
 template <Dtype kType>
 void mfma_16x16x16(float (&c)[4], const u32 (&a)[2], const u32 (&b)[2]) {

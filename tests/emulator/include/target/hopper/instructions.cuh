@@ -6,23 +6,23 @@ namespace rtc {
 
 using emulator::wgmma_commit, emulator::wgmma_fence;
 
-template <int kCount> void shrink_registers() {}
-template <int kCount> void grow_registers() {}
-inline bool is_elected() { return thread_index() % 32 == 0; }
+template <int kCount> void warpgroup_reg_dealloc() {}
+template <int kCount> void warpgroup_reg_alloc() {}
+inline bool elect_one() { return thread_index() % 32 == 0; }
 inline void fence_async_proxy() {}
-inline void prefetch_map(const TensorMap&) {}
+inline void prefetch_tensor_map(const TensorMap&) {}
 inline void tma_prefetch(const TensorMap&, int, int, int, int) {}
-inline void pin(float&) {}
-inline void pin(u32&) {}
+inline void fence_operand(float&) {}
+inline void fence_operand(u32&) {}
 
-inline void arrive_at_named(int name, int warps) { emulator::arrive_at_named(name, warps, false); }
+inline void named_barrier_arrive(int id, int warps) { emulator::named_barrier_arrive(id, warps, false); }
 
 struct Mbarrier {
   u64 state;
 
   void init(int arrivals) { emulator::mbarrier_init(&state, arrivals); }
   void arrive() { emulator::mbarrier_arrive(&state, 0); }
-  void arrive_expecting(int bytes) { emulator::mbarrier_arrive(&state, bytes); }
+  void arrive_expect_tx(int bytes) { emulator::mbarrier_arrive(&state, bytes); }
   void wait(u32 parity) { emulator::mbarrier_wait(&state, parity); }
 };
 

@@ -5,7 +5,7 @@
 namespace rtc {
 
 inline u32 shared_address(const void* smem) { return emulator::shared_offset(smem); }
-inline void wait_at_named(int name, int warps) { emulator::arrive_at_named(name, warps, true); }
+inline void named_barrier_sync(int id, int warps) { emulator::named_barrier_arrive(id, warps, true); }
 
 template <bool kTransposed>
 void ldmatrix(u32 (&r)[4], const void* smem_row) { emulator::ldmatrix(r, smem_row, kTransposed); }
