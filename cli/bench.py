@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import click
 
 from rtc_attn import __version__
-from rtc_attn.core.json_text import read_text
+from rtc_attn.core.files import read_text
 from rtc_attn.errors import listed
 from rtc_attn.jit.compilers import compiler_for
 from rtc_attn.runtime.gpu import current_gpu, import_cupy

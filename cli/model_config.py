@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rtc_attn.core.dtypes import FLOAT16S, Dtype, find_dtype
-from rtc_attn.core.json_text import brief, errors_at, read_text, strict_decoder
+from rtc_attn.core.files import brief, errors_at, read_text, strict_decoder
 from rtc_attn.errors import listed
 
 from .model_defaults import defaults_of

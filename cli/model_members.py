@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-from rtc_attn.core.json_text import brief
+from rtc_attn.core.files import brief
 from rtc_attn.core.limits import MAX_LENGTH
 
 Config = dict[str, Any]  # as in the file

@@ -12,7 +12,7 @@ import numpy as np
 
 from rtc_attn import mla_prolog, quantize
 from rtc_attn.core.dtypes import Dtype
-from rtc_attn.ops.mla_prolog.problem import RUN
+from rtc_attn.ops.mla_prolog.problem import MX_GROUP_SIZE
 from rtc_attn.runtime.gpu import import_cupy
 
 from .latents import BLOCK_SIZE, HEAD_DIM, LATENT_DIM, ROPE_DIM
@@ -84,7 +84,7 @@ def _drawn_scales(rng: np.random.Generator, dtype: Dtype, count: int, summed: in
     """For `count` tokens, or as many columns of a weight."""
     if dtype is Dtype.int8:
         return rng.uniform(1 / 40, 1 / 24, (count, 1)).astype(np.float32)
-    return rng.integers(121, 124, (count, summed // RUN), np.uint8)
+    return rng.integers(121, 124, (count, summed // MX_GROUP_SIZE), np.uint8)
 
 
 def _rows(pool: Any, count: int) -> Any:

@@ -70,7 +70,3 @@ def _modules(family: str) -> list[ModuleType]:
     root = importlib.import_module(f"rtc_attn.{family}")
     members = pkgutil.walk_packages(getattr(root, "__path__", []), f"{root.__name__}.")
     return [root, *(importlib.import_module(member.name) for member in members)]
-
-
-def all_modules() -> list[ModuleType]:
-    return [module for family in ("core", "jit.structs", "ops.varlen", *FAMILIES) for module in _modules(family)]

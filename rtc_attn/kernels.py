@@ -10,9 +10,9 @@ from typing import Any
 from rtc_attn.core.arguments import check_dtype, check_size
 from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED
 from rtc_attn.core.limits import check_head_dim
-from rtc_attn.core.targets import Vendor, find_target
+from rtc_attn.core.targets import find_target
 from rtc_attn.jit import build
-from rtc_attn.jit.resources import Resources, resources_of
+from rtc_attn.jit.compilers import Resources, resources_of
 from rtc_attn.jit.sources import source_of
 from rtc_attn.jit.spec import Spec
 from rtc_attn.ops.attention.decode_config import DecodeShape
@@ -33,8 +33,7 @@ class Kernel:
     def source(self) -> str:
         """The C++ text with all its headers in place, so that it compiles alone."""
         source = source_of(self._spec)
-        hidden = "target/nvidia/" if self._spec.target.vendor is Vendor.amd else "target/amd/"  # by an #if
-        return _expanded(source.text, {name: text for name, text in source.headers.items() if hidden not in name})
+        return _expanded(source.text, dict(source.headers))
 
     @property
     def registers(self) -> int:

@@ -256,7 +256,7 @@ def test_a_plan_that_holds_junk_causes_no_stray_access(device, form, rng):
     inputs = batch_of(form, 6, np.int32)
     plan = rtc_attn.plan_decode(device.put(inputs.args[-1]), **MLA_SIZES if form == "mla" else SIZES)
     for _ in range(12):
-        attend(device, inputs, plan=DecodePlan(device.put(scrambled(device.get(plan._cuts), np.int32, rng))))
+        attend(device, inputs, plan=DecodePlan(device.put(scrambled(device.get(plan._boundaries), np.int32, rng))))
     inputs.check(*attend(device, inputs, plan=plan))
 
 

@@ -73,7 +73,7 @@ def test_the_command_that_a_miss_prints_cures_it(arch, empty_cache, monkeypatch)
 
     listing = run("cache", "list")
     assert f"{arch:8} paged_decode q=fp16 kv=fp16 head_dim=32/16 block_size=5 gqa_ratio=16" in listing
-    assert "q=fp16 kv=fp16 head_dim=32/16 dense" in listing
+    assert "q=fp16 kv=fp16 head_dim=32/16 score_mods=dense" in listing
     (empty_cache / "notes.txt").write_text("mine")
     assert "Removed 3 files" in run("cache", "clear")
     assert [path.name for path in empty_cache.iterdir()] == ["notes.txt"]

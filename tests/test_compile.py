@@ -18,12 +18,11 @@ from rtc_attn.catalog import helper_specs
 from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
 from rtc_attn.core.targets import TARGETS, Vendor, find_target
 from rtc_attn.jit import build
-from rtc_attn.jit.compilers import compiler_for
-from rtc_attn.jit.resources import resources_of
+from rtc_attn.jit.compilers import compiler_for, resources_of
 from rtc_attn.jit.sources import Source, source_of
 from rtc_attn.jit.spec import HelperSpec
 from rtc_attn.ops.attention.decode_config import DecodeShape, decode_specs
-from rtc_attn.ops.attention.prefill_config import PrefillShape, PrefillSpec, Rules, prefill_specs
+from rtc_attn.ops.attention.prefill_config import PrefillShape, PrefillSpec, ScoreMods, prefill_specs
 from rtc_attn.ops.convert import CONVERT_KERNEL
 from rtc_attn.ops.mla.config import MAX_LATENT_DIM, MAX_ROPE_DIM, MlaShape, mla_spec, packed_shapes
 from rtc_attn.ops.mla_prolog.project_config import NOPE_DIMS, ROPE_DIMS, WEIGHT_FORMATS, ProjectionShape
@@ -139,15 +138,15 @@ def test_helper_kernels_do_not_spill(target):
 
 @on_main_targets(BENCHMARKED_PREFILL, lambda s: f"{s.dtype}-{s.head_dim}-{s.v_dim}")
 def test_benchmarked_prefill_does_not_spill(target, row):
-    plain = [spec for spec in prefill_specs(TARGETS[target], row) if spec.rules is Rules.plain]
+    plain = [spec for spec in prefill_specs(TARGETS[target], row) if spec.score_mods is ScoreMods.none]
     last = plain[-1]  # it multiplies e4m3 or is tall, where the chip can
-    for spec in {last, replace(last, tall=False)}:
+    for spec in {last, replace(last, tile_m_192=False)}:
         assert assert_fits(spec).spilled == 0, spec.label
 
 
 @pytest.mark.parametrize("target", MAIN_TARGETS)
 def test_benchmarked_masks_do_not_spill(target):
-    spec = PrefillSpec(TARGETS[target], BENCHMARKED_PREFILL[0], Rules.plain, masked=True)
+    spec = PrefillSpec(TARGETS[target], BENCHMARKED_PREFILL[0], ScoreMods.none, masked=True)
     assert assert_fits(spec).spilled == 0
 
 
@@ -155,9 +154,9 @@ def test_benchmarked_masks_do_not_spill(target):
 def test_benchmarked_mla_does_not_spill(target, row):
     plain = MlaShape(Dtype.bf16, row.kv_dtype, row.kv_dtype, LATENT_DIM, ROPE_DIM, LATENT_DIM)
     (shape,) = packed_shapes(Dtype.bf16)[row.kv_format] if row.kv_format else [plain]
-    run_rows = row.heads * (1 if row.topk else row.q_len)
-    spec = mla_spec(TARGETS[target], shape, run_rows, sparse=bool(row.topk))
-    for form in {spec, spec.small_form or spec}:
+    group_rows = row.heads * (1 if row.topk else row.q_len)
+    spec = mla_spec(TARGETS[target], shape, group_rows, sparse=bool(row.topk))
+    for form in {spec, spec.small_batch_spec or spec}:
         assert assert_fits(form).spilled == 0, form.label
 
 
@@ -221,7 +220,7 @@ def test_the_tiles_of_every_allowed_shape_fit_every_chip():
                 assert spec.shared_bytes <= target.shared_bytes
 
 
-@pytest.mark.parametrize("rules", Rules, ids=lambda rules: rules.name)
+@pytest.mark.parametrize("rules", ScoreMods, ids=lambda rules: rules.name)
 def test_hopper_asks_for_all_the_shared_memory_that_fp8_prefill_declares(rules):
     """The header asserts it, and g++ reads that alone far sooner than NVRTC builds a kernel."""
     target = make_backend("emulated-sm_90a").gpu.chip.target

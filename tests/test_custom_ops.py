@@ -147,7 +147,7 @@ def test_one_graph_serves_all_sizes(place, make):
 def test_one_graph_plans_for_batches_that_are_cut_in_different_ways(place, mla, kv_heads, head_dim):
     def step(lens):
         sizes = {"num_q_heads": 32, "num_kv_heads": kv_heads, "head_dim": head_dim}
-        return rtc_attn.plan_decode(lens, **sizes, kv_dtype=torch.bfloat16, mla=mla)._cuts
+        return rtc_attn.plan_decode(lens, **sizes, kv_dtype=torch.bfloat16, mla=mla)._boundaries
 
     def lengths(batch):
         return [torch.randint(1, 5000, (batch,), device=place, dtype=torch.int32)]

@@ -278,11 +278,11 @@ SCHEDULES = {
 @pytest.fixture(params=SCHEDULES)
 def scheduled(request, large_chip, launches):
     """A case, which must then be run with the schedule that it is named for."""
-    case, crew_size, is_cut = SCHEDULES[request.param]
+    case, split_k_warps, is_cut = SCHEDULES[request.param]
     yield replace(case, name=request.param)
     if not large_chip.gpu.chip.target.named_barriers:  # a block has seven warps, and no part of one can meet
-        crew_size = 7 if crew_size == 8 or (crew_size == 4 and not is_cut) else 1
-    assert (launches["paged_decode"].crew_size.value, "merge_pieces" in launches) == (crew_size, is_cut)
+        split_k_warps = 7 if split_k_warps == 8 or (split_k_warps == 4 and not is_cut) else 1
+    assert (launches["paged_decode"].split_k_warps.value, "merge_pieces" in launches) == (split_k_warps, is_cut)
 
 
 def test_each_schedule_has_the_same_bits_with_a_plan(large_chip, scheduled):
@@ -313,12 +313,12 @@ def test_joined_warps_take_a_tree_of_several_row_tiles(large_chip, launches, lon
     inputs = Inputs(Case("joined tree", lengths=(longest, 35), heads=(4, 1), dims=(128, 128), q_len=7, arrays=arrays))
     inputs.check(*inputs.run(large_chip))
     decode = launches["paged_decode"]
-    assert (decode.crew_size.value > 1, decode.row_tiles, "merge_pieces" in launches) == (True, 2, is_cut)
+    assert (decode.split_k_warps.value > 1, decode.kv_head_tiles, "merge_pieces" in launches) == (True, 2, is_cut)
 
 
 def test_joined_warps_survive_a_plan_whose_cuts_fall_within_a_task(large_chip):
     """So they may to a kernel that guesses while the plan is being updated."""
     inputs = Inputs(Case("torn", lengths=(4000,), heads=(4, 1)))
     plan = plan_decode(large_chip.put(inputs.args[4]), num_q_heads=4, num_kv_heads=1, head_dim=64, kv_dtype="bf16")
-    plan._cuts.values[1] = (0, 100)
+    plan._boundaries.values[1] = (0, 100)
     assert np.isfinite(inputs.run(large_chip, plan=plan)[0]).all()

@@ -30,21 +30,21 @@ def labels_of(function, *args):
     return " ".join(kernel.label for kernel in Kernels.of_call(function, *args))
 
 
-def may_be_tall(case):
-    has_extras = case.arrays.keys() - {"sinks"} or "softcap" in case.options
+def fits_tile_m_192(case):
+    needs_score_mods = case.arrays.keys() - {"sinks"} or "softcap" in case.options
     is_scaled_by_token = "token" in (case.kv_scales, case.q_scales)
     is_ruled_out = "batch_invariant" in case.options or case.options.get("max_seqlen_q") == 1  # which decodes
-    return max(case.dims) <= 128 and not (has_extras or is_scaled_by_token or is_ruled_out)
+    return max(case.dims) <= 128 and not (needs_score_mods or is_scaled_by_token or is_ruled_out)
 
 
-TALL_CASES = [replace(case, dims=(128, 128)) for case in prefill_cases.CASES if may_be_tall(case)]
+TALL_CASES = [replace(case, dims=(128, 128)) for case in prefill_cases.CASES if fits_tile_m_192(case)]
 
 
 @pytest.mark.parametrize("kind", [decode_cases.Inputs, prefill_cases.UnpagedInputs], ids=["paged", "unpaged"])
 @on_gpu_or_named(TALL_CASES, "llama", "gqa 7 and block 53", "packed with window and padding", "block 24")
 def test_tall_prefill(hopper, as_if_large, case, kind):
     inputs = kind(case)
-    assert " tall" in labels_of(lambda: inputs.check(*run_into_junk(inputs, hopper)))
+    assert " tile_m_192" in labels_of(lambda: inputs.check(*run_into_junk(inputs, hopper)))
 
 
 @on_gpu_or_named([case for case in mla_cases.DENSE if case.heads[0] <= 16], "one long sequence", "three splits")
@@ -75,14 +75,16 @@ def main_spec(program):
 
 
 def test_tall_tiles_are_for_many_items_with_many_keys():
-    assert all(main_spec(program).tall for program in (prefill_of(1, 8192), prefill_of(16, 1024)))
+    assert all(main_spec(program).tile_m_192 for program in (prefill_of(1, 8192), prefill_of(16, 1024)))
     others = prefill_of(1, 1024), prefill_of(512, 128), prefill_of(4, 2048, 32), prefill_of(1, 8192, window=(128, 0))
-    assert not any(main_spec(program).tall for program in (*others, prefill_of(1, 8192, chunk=128)))
+    assert not any(main_spec(program).tile_m_192 for program in (*others, prefill_of(1, 8192, chunk=128)))
 
 
 def test_many_short_prompts_are_not_tall_when_packed():
     shapes = {"q": (32 * 256, 32, 128), "k": (32 * 256, 4, 128), "v": (32 * 256, 4, 128)}
-    assert not main_spec(program_of("sm_90a", "attention", {}, **shapes, cu_seqlens_q=(33,), cu_seqlens_k=(33,))).tall
+    assert not main_spec(
+        program_of("sm_90a", "attention", {}, **shapes, cu_seqlens_q=(33,), cu_seqlens_k=(33,))
+    ).tile_m_192
 
 
 def test_several_tokens_of_mla_load_the_kernel_for_one():
@@ -125,6 +127,6 @@ def test_after_a_small_call_a_large_one_compiles_nothing(hopper, unprepared, emp
         return labels_of(lambda: hopper.call(rtc_attn.attention, q, keys, keys, seq_lens_k=np.array([length])))
 
     monkeypatch.setattr(hopper.gpu, "_kernels", {})
-    assert " tall" not in attend(64)
+    assert " tile_m_192" not in attend(64)
     monkeypatch.setenv("RTC_ATTN_NO_COMPILE", "1")
-    assert " tall" in attend(4096)
+    assert " tile_m_192" in attend(4096)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from rtc_attn import ColumnMask, attention
-from rtc_attn.ops.attention.mask_picture import GAP, HIDDEN, VISIBLE, visible_shares
+from rtc_attn.ops.attention.mask_picture import GAP, HIDDEN, VISIBLE, visible_fractions
 from tests import oracle
 from tests.backends import Emulated, Torch
 from tests.test_column_mask import dense
@@ -147,7 +147,7 @@ def test_a_cell_counts_its_visible_pairs(causal, width, q_len, keys, step):
     blocks = random_blocks(ranges, q_len)
     dense = dense_rule(ranges, causal, q_len, blocks)[0, 1]
     means = [[dense[i : i + step, j : j + step].mean() for j in range(0, keys, step)] for i in range(0, q_len, step)]
-    shares = visible_shares(ColumnMask(ranges, causal, blocks)._on_host(), (0, 1), causal, q_len, keys, step)
+    shares = visible_fractions(ColumnMask(ranges, causal, blocks)._on_host(), (0, 1), causal, q_len, keys, step)
     np.testing.assert_allclose(shares, means, rtol=1e-15)
 
 

@@ -30,22 +30,22 @@ def test_the_kernel_cuts_where_the_reference_does(device, count, keywords, monke
     cuts = []
     for backend in (device, Reference()):
         given = {"kv_starts": backend.put(padding)} if "kv_starts" in keywords else keywords
-        cuts.append(backend.get(plan_for(backend, lengths, q_len=2, **given)._cuts))
+        cuts.append(backend.get(plan_for(backend, lengths, q_len=2, **given)._boundaries))
     np.testing.assert_array_equal(*cuts)
 
 
 @pytest.mark.parametrize(
-    ("count", "longest", "parts", "task_cost"),
+    ("count", "longest", "parts", "slice_cost"),
     [(16, 65536, 16, 16), (32, 32768, 32, 8), (50, 32768, 132, 2)],
     ids=["a block", "four warps", "a warp"],
 )
-def test_shares_of_a_ragged_batch_are_even(count, longest, parts, task_cost):
+def test_shares_of_a_ragged_batch_are_even(count, longest, parts, slice_cost):
     lengths = np.geomspace(128, longest, count).astype(int)
-    cuts = plan_for(Reference(), lengths, num_q_heads=64, num_kv_heads=8, head_dim=128)._cuts
+    cuts = plan_for(Reference(), lengths, num_q_heads=64, num_kv_heads=8, head_dim=128)._boundaries
     tiles = np.cumsum([0, *(-(-lengths // 16))])
     tiles_before = tiles[cuts[:, 0]] + cuts[:, 1]
     assert tiles_before[parts] == tiles[-1]
-    shares = np.diff(tiles_before + task_cost * cuts[:, 0])[:parts]
+    shares = np.diff(tiles_before + slice_cost * cuts[:, 0])[:parts]
     assert shares.max() <= 1.03 * shares.mean()
 
 
@@ -79,7 +79,9 @@ def test_a_plan_from_cpu_lengths_is_harmless(backend):
 
 def test_a_list_of_lengths_updates_a_device_plan(backend):
     plan = plan_decode(list(CASE.lengths), **SIZES, out=plan_for(backend, (1,) * 6))
-    np.testing.assert_array_equal(backend.get(plan._cuts), backend.get(plan_for(backend, CASE.lengths)._cuts))
+    np.testing.assert_array_equal(
+        backend.get(plan._boundaries), backend.get(plan_for(backend, CASE.lengths)._boundaries)
+    )
 
 
 def test_a_plan_of_sequences_is_not_used_for_packed_tokens(device):
@@ -90,9 +92,9 @@ def test_a_plan_of_sequences_is_not_used_for_packed_tokens(device):
 
 def test_a_plan_is_updated_in_place(backend):
     plan = plan_for(backend, (1,) * 6)
-    cuts = plan._cuts
+    cuts = plan._boundaries
     assert plan_for(backend, CASE.lengths, out=plan) is plan
-    np.testing.assert_array_equal(backend.get(cuts), backend.get(plan_for(backend, CASE.lengths)._cuts))
+    np.testing.assert_array_equal(backend.get(cuts), backend.get(plan_for(backend, CASE.lengths)._boundaries))
     with pytest.raises(ValueError, match="planned for other sizes"):
         plan_for(backend, CASE.lengths, num_kv_heads=8, out=plan)
 
@@ -116,12 +118,12 @@ def test_a_plan_from_a_graph_that_has_not_run_changes_nothing(gpu):
     inputs, lane = Inputs(Case("unplanned", lengths=(7000, 33, 2600))), Lane(gpu)
     lengths = gpu.put(inputs.args[-1])
     plan, _ = lane.capture(lambda: plan_decode(lengths, **SIZES))
-    overwrite(gpu, plan._cuts, np.random.default_rng(0).integers(3, size=plan._cuts.shape, dtype=np.int32))
+    overwrite(gpu, plan._boundaries, np.random.default_rng(0).integers(3, size=plan._boundaries.shape, dtype=np.int32))
     inputs.check(*inputs.run(gpu, plan=plan))
 
 
 def test_a_short_batch_leaves_no_part_an_empty_piece():
-    cuts = plan_for(Reference(), (100,))._cuts
+    cuts = plan_for(Reference(), (100,))._boundaries
     tiles = cuts[cuts[:, 0] == 0, 1]
     np.testing.assert_array_equal(tiles, range(4))
 
@@ -144,7 +146,7 @@ def test_an_mla_plan_is_used_and_a_wrong_one_changes_nothing(device, heads, kv_d
 
 def test_an_mla_plan_takes_a_packed_format_and_refuses_a_narrow_key():
     sizes = MLA_SIZES | {"num_q_heads": 16, "kv_dtype": "flashmla_656"}
-    assert plan_decode([4096] * 128, **sizes)._cuts.tolist() == [[min(task, 128), 0] for task in range(133)]
+    assert plan_decode([4096] * 128, **sizes)._boundaries.tolist() == [[min(task, 128), 0] for task in range(133)]
     with pytest.raises(ValueError, match="head_dim is 192; with mla it needs v_dim, 512"):
         plan_decode([5], **sizes | {"kv_dtype": "bf16", "head_dim": 192})
     with pytest.raises(ValueError, match="flashmla_656 needs 576 and 512"):
@@ -164,5 +166,5 @@ def test_a_plan_made_without_the_window_keeps_all_its_parts(launches):
     chip, case = Emulated("sm_90a", processors=132), Case("", lengths=(4000, 4000), options={"window": (1100, 0)})
     inputs, plan = Inputs(case), plan_for(chip, case.lengths)
     inputs.check(*inputs.run(chip, plan=plan))
-    busy_parts = np.count_nonzero(chip.get(plan._cuts)[:, 0] < len(case.lengths))
-    assert launches["paged_decode"].schedule.parts >= busy_parts > 50
+    busy_parts = np.count_nonzero(chip.get(plan._boundaries)[:, 0] < len(case.lengths))
+    assert launches["paged_decode"].schedule.num_partitions >= busy_parts > 50

@@ -475,14 +475,14 @@ def test_real_activations_in_chunks(backend):
             assert_close_to_pytorch(out[0], data["out"][rows])
 
 
-@pytest.mark.parametrize(("processors", "is_dealt"), [(7, True), (5, True), (3, True), (2, False)])
-def test_every_item_is_taken_whether_dealt_or_counted(launches, processors, is_dealt):
+@pytest.mark.parametrize(("processors", "is_static"), [(7, True), (5, True), (3, True), (2, False)])
+def test_every_item_is_taken_whether_dealt_or_counted(launches, processors, is_static):
     """Ten items: dealt in two rounds, in two full ones and in four, or taken from the counter."""
     inputs = UnpagedInputs(long("dealt", lengths=(200,), q_len=200, heads=(5, 5)), spare=0)
     del inputs.keywords["seq_lens_k"]
     inputs.check(*inputs.run(Emulated("sm_90a", processors), out=junk((1, 200, 5, 64), BF16), num_splits=1))
-    assert launches["prefill_hopper"].common.tiling.uniform_items == 10
-    assert ("plan_prefill" not in launches) == is_dealt
+    assert launches["prefill_hopper"].common.tiling.uniform_work_tiles == 10
+    assert ("plan_prefill" not in launches) == is_static
 
 
 @pytest.mark.parametrize("step", [1, -1], ids=["boxes", "rows"])

@@ -190,7 +190,7 @@ def test_each_call_sees_the_table_and_length_written_just_before_it(gpu):
 
 
 def test_each_step_of_block_attention_sees_the_qkv_written_just_before_it(gpu):
-    """Its first kernel rehearses on the qkv of the step before, and the merge on that step's pieces."""
+    """Its first kernel warms_icache on the qkv of the step before, and the merge on that step's pieces."""
     lane, steps, length = Lane(gpu), 60, 8192
     caches = [gpu.put(np.zeros((length // 16, 16, 2, 64), BF16)) for _ in "kv"]
     table, lengths = gpu.put(np.arange(length // 16)[None]), gpu.put(np.array([length]))

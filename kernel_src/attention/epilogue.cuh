@@ -1,6 +1,6 @@
 // The epilogue for one warp's 16 query rows: normalises the accumulators, and stores the output and the LSE.
 #pragma once
-#include "attention/merge.cuh"
+#include "attention/output.cuh"
 #include "attention/softmax.cuh"
 #include "attention/tile_scheduler.cuh"
 

@@ -3,7 +3,7 @@
 // A warp takes `channel_lanes` * 4 channels of some rows of one slice, and its lanes divide the splits. With few rows
 // there are many splits, and the host then picks fewer channels per warp: more warps, and more loads in flight per
 // channel. The order of the sum is fixed, so the result is deterministic.
-#include "attention/merge.cuh"
+#include "attention/output.cuh"
 #include "attention/split_kv.cuh"
 #include "generated/spec.cuh"
 
@@ -11,7 +11,7 @@ namespace rtc {
 
 // A plan whose boundaries do not increase leaves some ranges unwritten, so each one is checked.
 RTC_FN bool is_split(const MergePiecesParams& p, const SplitRange& range) {
-  return u32(range.first_partition) < u32(range.last_partition) && u32(range.last_partition) < u32(p.parts) &&
+  return u32(range.first_partition) < u32(range.last_partition) && u32(range.last_partition) < u32(p.num_partitions) &&
          u32(range.q_row) < p.q_rows &&
          u32(range.tokens) <= min(p.q_len, p.is_packed ? p.q_rows - range.q_row : p.q_len);
 }
@@ -21,9 +21,9 @@ struct Warp {
 
   const MergePiecesParams& p;
   u32 number = warp_in_grid<kWarps>();
-  int candidate = number / p.slices / p.row_step;
-  u32 first_row = number / p.slices % p.row_step;
-  int channel = (number % p.slices * p.channel_lanes + lane() % p.channel_lanes) * 4;
+  int candidate = number / p.warps_per_row / p.row_step;
+  u32 first_row = number / p.warps_per_row % p.row_step;
+  int channel = (number % p.warps_per_row * p.channel_lanes + lane() % p.channel_lanes) * 4;
   int split_lane = lane() / p.channel_lanes, split_lanes = kLanes / p.channel_lanes;
 
   template <int kLoads>
@@ -37,7 +37,7 @@ struct Warp {
         // Past the end the last split is read again and ignored, which is faster than a branch.
         const int wanted = first + n * split_lanes, partition_id = min(wanted, range.last_partition);
         states[n] = partial.load(
-            partial_slot(p.parts, partition_id, slice, n == 0 && partition_id == range.first_partition));
+            partial_slot(p.num_partitions, partition_id, slice, n == 0 && partition_id == range.first_partition));
         if (partition_id != wanted) states[n].denominator.sum = 0;
       }
       merger.add(states);
@@ -49,10 +49,10 @@ struct Warp {
   // The warm-up reads only the start of each partial result, and stores beyond the last channel, which does nothing.
   RTC_FN void merge_rows(bool is_warmup) const {
     if (candidate >= p.candidates) return;
-    const bool is_listed = p.partials.open_tasks && !is_warmup;
-    const int slice = is_listed ? read<int>(p.partials.open_tasks + 4 * candidate) : candidate;
+    const bool is_listed = p.partials.open_slices && !is_warmup;
+    const int slice = is_listed ? read<int>(p.partials.open_slices + 4 * candidate) : candidate;
     if (slice < 0) return;
-    const SplitRange range = read<SplitRange>(p.partials.spans + i64(slice) * sizeof(SplitRange));
+    const SplitRange range = read<SplitRange>(p.partials.split_ranges + i64(slice) * sizeof(SplitRange));
     if (!is_split(p, range)) return;
 
     const bool has_channels = channel < p.output.width;

@@ -24,7 +24,7 @@ struct TileScores {
   static_assert(kKeys <= (kTrees ? kLanes : 128));
 
   typename Layout::C (&s)[kKeys / 16];
-  const Batch& batch;
+  const BatchParams& batch;
   const Scoring& scoring;
   const SeqSlice& slice;
   Queries queries;

@@ -1,12 +1,13 @@
 // A sequence slice is a range of one sequence's query tokens, with the keys that they may see. It plays the part of
 // FlashAttention's SeqlenInfo. The lengths that it is made from may hold anything, and are checked here.
 #pragma once
+#include "generated/ops/attention/params.cuh"
 #include "tile/packed.cuh"
 
 namespace rtc {
 
 // The key positions that a query at `position` may see. Causality is a window with right = 0.
-RTC_FN Range visible_keys(const Batch& batch, int position, int length) {
+RTC_FN Range visible_keys(const BatchParams& batch, int position, int length) {
   Range keys = {position - batch.window_left, min(position + batch.window_right + 1, length)};
   if (batch.chunk) {
     const int into = position % batch.chunk;
@@ -32,22 +33,22 @@ struct SeqSlice {
 };
 
 // The keys that every one of a slice's `tokens` sees, and that therefore need no mask.
-RTC_FN Range unmasked_keys(const Batch& batch, const SeqSlice& slice, Range tokens, bool is_tree = false) {
+RTC_FN Range unmasked_keys(const BatchParams& batch, const SeqSlice& slice, Range tokens, bool is_tree = false) {
   const auto seen_by = [&](int token) { return visible_keys(batch, slice.position + token, slice.length); };
   if (is_tree) return {max(seen_by(slice.tokens - 1).begin, 0), slice.position};
   return {max(seen_by(tokens.end - 1).begin, 0), tokens.end <= slice.active_tokens ? seen_by(tokens.begin).end : 0};
 }
 
-RTC_FN int query_start(const Batch& batch, int sequence) {
+RTC_FN int query_start(const BatchParams& batch, int sequence) {
   return packed_start(batch.cu_seqlens_q, sequence, batch.q_rows);
 }
 
-RTC_FN Range query_rows(const Batch& batch, int sequence) {
+RTC_FN Range query_rows(const BatchParams& batch, int sequence) {
   return {query_start(batch, sequence), query_start(batch, sequence + 1)};
 }
 
 // If cu_seqlens_q decreases somewhere, sequences claim the same rows, and every result of the call is NaN.
-RTC_FN bool sequences_overlap(const Batch& batch) {
+RTC_FN bool sequences_overlap(const BatchParams& batch) {
   return starts_decrease(batch.cu_seqlens_q, batch.sequences, batch.q_rows);
 }
 
@@ -59,7 +60,7 @@ RTC_FN SeqSlice faulty_slice(int q_row, int tokens) {
 }
 
 // The slice of `tokens`, out of the `q_tokens` that the sequence has in q.
-RTC_FN SeqSlice describe_tokens(const Batch& batch, int sequence, int q_row, int q_tokens, Range tokens) {
+RTC_FN SeqSlice describe_tokens(const BatchParams& batch, int sequence, int q_row, int q_tokens, Range tokens) {
   const auto load = [&](const Tensor& t, int otherwise) { return t.data ? load_integer(t, sequence) : otherwise; };
   Range slot_range = {0, batch.max_slots};
   u64 q_len = q_tokens, cache_row = sequence;
@@ -93,10 +94,10 @@ RTC_FN SeqSlice describe_tokens(const Batch& batch, int sequence, int q_row, int
 
 // Slice `index` of a decode kernel. That is a whole sequence, or for a varlen q the slice that starts at row `index`.
 // There a slice starts at every q_len-th token of a sequence, and the other rows get empty ones.
-RTC_FN SeqSlice describe_slice(const Batch& batch, int index) {
+RTC_FN SeqSlice describe_slice(const BatchParams& batch, int index) {
   int sequence = index, q_row = index, q_tokens = batch.q_len;
   Range tokens = {0, q_tokens};
-  if (batch.packing == Packing::tokens) {
+  if (batch.packing == Packing::varlen) {
     if (batch.sequences == 0) return {0, q_row, 1};
     sequence = sequence_of_row(batch.cu_seqlens_q, batch.sequences, batch.q_rows, index);
     const Range rows = query_rows(batch, sequence);

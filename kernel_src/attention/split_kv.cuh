@@ -5,6 +5,7 @@
 // Any increasing list of boundaries gives the right answer, so a plan made for other lengths is only slower.
 #pragma once
 #include "attention/seq_slice.cuh"
+#include "generated/ops/attention/split_kv.cuh"
 
 namespace rtc {
 
@@ -45,7 +46,7 @@ struct Partitioner {
     i64 cost_through;          // of this lane's slices and all before them
   };
 
-  const Batch& batch;
+  const BatchParams& batch;
   int tile_keys;
   u32 slice_cost;
   LaneRanges root;
@@ -53,9 +54,9 @@ struct Partitioner {
   u32 num_partitions;  // that get any work
   u32 remainder;       // partitions that get quota + 1, evenly spaced so that equal slices are split alike
 
-  RTC_FN Partitioner(const Batch& batch, const Schedule& schedule, int tile_keys)
-      : batch(batch), tile_keys(tile_keys), slice_cost(schedule.task_cost) {
-    root = scan(0, batch.tasks);
+  RTC_FN Partitioner(const BatchParams& batch, const Schedule& schedule, int tile_keys)
+      : batch(batch), tile_keys(tile_keys), slice_cost(schedule.slice_cost) {
+    root = scan(0, batch.num_slices);
     total = shuffle(root.cost_through, kLanes - 1);
     num_partitions = useful_partitions(schedule);
     quota = u64(total) / num_partitions;
@@ -64,11 +65,11 @@ struct Partitioner {
 
   // With n partitions a call takes total / n + n * split_cost, which is least where the two terms are equal.
   RTC_FN u32 useful_partitions(const Schedule& schedule) const {
-    u32 count = max(batch.tasks, 1);
+    u32 count = max(batch.num_slices, 1);
 #pragma unroll 1
-    while (count < u32(schedule.parts) && i64(count) * count * schedule.cut_cost < 256 * total) count *= 2;
-    const i64 tiles = total - i64(batch.tasks) * slice_cost;
-    return clamp<i64>(max<i64>(tiles, batch.tasks), 1, min<u32>(count, schedule.parts));
+    while (count < u32(schedule.num_partitions) && i64(count) * count * schedule.split_cost < 256 * total) count *= 2;
+    const i64 tiles = total - i64(batch.num_slices) * slice_cost;
+    return clamp<i64>(max<i64>(tiles, batch.num_slices), 1, min<u32>(count, schedule.num_partitions));
   }
 
   RTC_FN LaneRanges scan(int first, int end) const {
@@ -93,7 +94,7 @@ struct Partitioner {
 
   RTC_FN Boundary boundary(int partition_id) const {
     i64 cost = partition_id * quota + partition_id * remainder / num_partitions;
-    if (cost >= total) return {batch.tasks, 0};
+    if (cost >= total) return {batch.num_slices, 0};
     for (LaneRanges ranges = root;;) {
       const int owner = warp_count(ranges.cost_through <= cost);
       const i64 before = owner > 0 ? shuffle(ranges.cost_through, owner - 1) : 0;
@@ -109,28 +110,28 @@ struct Partitioner {
 };
 
 // Boundaries that depend only on the slice's own length: every slice has `splits` partitions to itself.
-RTC_FN Partition fixed_partition(const Batch& batch, const Schedule& schedule, int tile_keys, int partition_id) {
+RTC_FN Partition fixed_partition(const BatchParams& batch, const Schedule& schedule, int tile_keys, int partition_id) {
   if (schedule.splits == 1) return {{partition_id, 0}, {partition_id + 1, 0}};
   const int slice = partition_id / schedule.splits, split = partition_id % schedule.splits;
   const int tiles = describe_slice(batch, slice).tiles(tile_keys);
-  const int split_tiles = max(ceil_div(tiles, schedule.splits), kShortestFixedPiece / tile_keys);
+  const int split_tiles = max(ceil_div(tiles, schedule.splits), kShortestFixedSplit / tile_keys);
   const auto boundary = [&](int n) {
     return n == 0 || n * split_tiles < tiles ? Boundary{slice, n * split_tiles} : Boundary{slice + 1, 0};
   };
   return {boundary(split), boundary(split + 1)};
 }
 
-RTC_FN Partition planned_partition(const Batch& batch, const Schedule& schedule, int partition_id) {
+RTC_FN Partition planned_partition(const BatchParams& batch, const Schedule& schedule, int partition_id) {
   const auto boundary = [&](int n) {
     const Boundary planned = read<Boundary>(schedule.plan + n * sizeof(Boundary));
-    return n == schedule.parts || u32(planned.slice) >= u32(batch.tasks)
-               ? Boundary{batch.tasks, 0}
+    return n == schedule.num_partitions || u32(planned.slice) >= u32(batch.num_slices)
+               ? Boundary{batch.num_slices, 0}
                : planned;
   };
   return {boundary(partition_id), boundary(partition_id + 1)};
 }
 
-RTC_FN Partition find_partition(const Batch& batch, const Schedule& schedule, int tile_keys, int partition_id) {
+RTC_FN Partition find_partition(const BatchParams& batch, const Schedule& schedule, int tile_keys, int partition_id) {
   if (schedule.plan) return planned_partition(batch, schedule, partition_id);
   if (schedule.splits) return fixed_partition(batch, schedule, tile_keys, partition_id);
   const Partitioner partitioner(batch, schedule, tile_keys);
@@ -144,8 +145,8 @@ struct alignas(16) SplitRange { int first_partition, last_partition, q_row, toke
 // record_open_slice once.
 RTC_FN void record_split_range(const Partials& partials, const Partition& partition, int partition_id, int index,
                                const SeqSlice& slice) {
-  if (!partials.spans) return;
-  SplitRange& range = reinterpret_cast<SplitRange*>(partials.spans)[index];
+  if (!partials.split_ranges) return;
+  SplitRange& range = reinterpret_cast<SplitRange*>(partials.split_ranges)[index];
   if (partition.opens(index))
     range.first_partition = partition_id, range.q_row = slice.q_row, range.tokens = slice.tokens;
   if (partition.closes(index)) range.last_partition = partition_id;
@@ -153,8 +154,8 @@ RTC_FN void record_split_range(const Partials& partials, const Partition& partit
 
 RTC_FN void record_open_slice(const Partials& partials, const Partition& partition, int partition_id) {
   const int last = partition.to.slice;
-  if (partials.open_tasks)
-    write(partials.open_tasks + 4 * partition_id, partition.has(last) && partition.opens(last) ? last : -1);
+  if (partials.open_slices)
+    write(partials.open_slices + 4 * partition_id, partition.has(last) && partition.opens(last) ? last : -1);
 }
 
 }  // namespace rtc

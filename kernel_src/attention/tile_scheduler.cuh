@@ -5,6 +5,7 @@
 // use at any time fit in L2, and longest first, so that the short ones fill the gaps at the end.
 #pragma once
 #include "attention/seq_slice.cuh"
+#include "generated/ops/attention/prefill.cuh"
 
 namespace rtc {
 
@@ -26,7 +27,7 @@ struct QueryRange {
 
   int q_row, q_tokens;
 
-  static RTC_FN QueryRange of(const Batch& batch, int sequence) {
+  static RTC_FN QueryRange of(const BatchParams& batch, int sequence) {
     if (batch.packing == Packing::batched) return {sequence, batch.q_len};
     const int extra = sequence - batch.sequences;
     Range rows = {0, batch.q_rows};
@@ -36,7 +37,7 @@ struct QueryRange {
     return {rows.begin, max(rows.size(), 0)};
   }
 
-  RTC_FN SeqSlice slice(const Batch& batch, int sequence, Range tokens) const {
+  RTC_FN SeqSlice slice(const BatchParams& batch, int sequence, Range tokens) const {
     if (sequence < batch.sequences) return describe_tokens(batch, sequence, q_row, q_tokens, tokens);
     return sequence == batch.sequences + all_rows ? faulty_slice(q_row, tokens.size())
                                                   : SeqSlice{0, q_row, tokens.size()};
@@ -71,8 +72,8 @@ struct TileRow {
 };
 
 RTC_FN u32 count_work_tiles(const Tiling& tiling) {
-  return tiling.stretches ? read<PlanHeader>(tiling.header).tiles * tiling.columns.value
-                          : tiling.uniform_items;
+  return tiling.tile_runs ? read<PlanHeader>(tiling.header).tiles * tiling.head_splits.value
+                          : tiling.uniform_work_tiles;
 }
 
 // Short sequences count as this long, since their queries and results also pass through L2.
@@ -84,29 +85,29 @@ constexpr u32 kFewestKeys = 2048;
 struct WorkCoord {
   int sequence, tile, group, split;
 
-  RTC_FN WorkCoord(const Batch& batch, const Tiling& tiling, u32 work_id) {
+  RTC_FN WorkCoord(const BatchParams& batch, const Tiling& tiling, u32 work_id) {
     TileRun run = {0, 0, tiling.uniform_tiles, u32(batch.max_slots)};
-    u32 head_splits = tiling.columns.value * batch.sequences;
-    if (tiling.stretches) {
-      run = read<TileRun>(tiling.stretches + u64(work_id / tiling.columns) * sizeof(TileRun));
-      head_splits = tiling.columns.value;
+    u32 head_splits = tiling.head_splits.value * batch.sequences;
+    if (tiling.tile_runs) {
+      run = read<TileRun>(tiling.tile_runs + u64(work_id / tiling.head_splits) * sizeof(TileRun));
+      head_splits = tiling.head_splits.value;
       work_id -= run.first_tile * head_splits;
     }
-    const u32 kv_heads = head_splits / tiling.kv_head_columns;
+    const u32 kv_heads = head_splits / tiling.kv_head_splits;
     const u32 sections = ceil_div(kv_heads, max(tiling.cached_keys / max(run.keys, kFewestKeys), 1u));
-    const u32 full_width = ceil_div(kv_heads, sections) * tiling.kv_head_columns.value;
+    const u32 full_width = ceil_div(kv_heads, sections) * tiling.kv_head_splits.value;
     const u32 first = work_id / (full_width * run.tiles) * full_width, rest = work_id - first * run.tiles;
     const u32 width = min(full_width, head_splits - first), head_split = first + rest % width;
     tile = run.tiles - 1 - rest / width;
-    sequence = run.sequence + head_split / tiling.columns;
-    group = head_split % tiling.columns / tiling.splits;
-    split = head_split % tiling.columns % tiling.splits;
+    sequence = run.sequence + head_split / tiling.head_splits;
+    group = head_split % tiling.head_splits / tiling.splits;
+    split = head_split % tiling.head_splits % tiling.splits;
   }
 };
 
 // Chooses the keys of a work tile whose slice is known. With a column mask, KV tiles are aligned to its summaries.
 template <int kTileKeys, bool kMasked>
-RTC_FN void choose_keys(WorkTile& work, const Prefill& p) {
+RTC_FN void choose_keys(WorkTile& work, const PrefillParams& p) {
   const SeqSlice& slice = work.slice;
   const int begin = kMasked ? slice.keys.begin / kTileKeys * kTileKeys
                             : slice.keys.begin - (slice.first_slot + slice.keys.begin & p.tiling.key_alignment - 1);
@@ -121,7 +122,7 @@ RTC_FN void choose_keys(WorkTile& work, const Prefill& p) {
 
 // Fills in `work` field by field, because Hopper's producer warps have too few registers to hold all of it.
 template <int kTileKeys, bool kMasked>
-RTC_FN void describe_work(WorkTile& work, const Prefill& p, u32 work_id) {
+RTC_FN void describe_work(WorkTile& work, const PrefillParams& p, u32 work_id) {
   const Tiling& tiling = p.tiling;
   const WorkCoord coord(p.batch, tiling, work_id);
   const QueryRange queries = QueryRange::of(p.batch, coord.sequence);

@@ -1,6 +1,7 @@
 // What the expressions of an `experimental.Variant` may use. They are compiled in this namespace, as the functions
 // of generated/variant.cuh.
 #pragma once
+#include "generated/ops/attention/params.cuh"
 #include "tile/tensor.cuh"
 
 namespace rtc::variant {

@@ -1,6 +1,7 @@
 // The RoPE angles of a `HeadVec`: two groups of four pairs, from tables or computed from the pairs' frequencies.
 #pragma once
 #include "block_attention/head_vec.cuh"
+#include "generated/ops/block_attention/launch.cuh"
 #include "tile/rope.cuh"
 
 namespace rtc {
@@ -19,11 +20,11 @@ struct Angles {
   Words cos[2] = {}, sin[2] = {};
   Dtype dtype = Dtype::fp32;
 
-  static RTC_FN u32 first_pair(const BlockRope& rope, const VecOffsets& offsets, int group) {
+  static RTC_FN u32 first_pair(const BlockRopeParams& rope, const VecOffsets& offsets, int group) {
     return rope.interleaved ? offsets.first[group] / 2 : offsets.first[0] + 4 * group;
   }
 
-  RTC_FN void load(const BlockRope& rope, const VecOffsets& offsets, int sequence, int position, u32 column) {
+  RTC_FN void load(const BlockRopeParams& rope, const VecOffsets& offsets, int sequence, int position, u32 column) {
     dtype = rope.cos.dtype;
 #pragma unroll
     for (int group = 0; group < 2; ++group) {
@@ -43,7 +44,7 @@ struct Angles {
   }
 
   // Uses fp64 until the whole turns are removed, so that a large position loses no precision.
-  RTC_FN void compute(const BlockRope& rope, const VecOffsets& offsets, int position) {
+  RTC_FN void compute(const BlockRopeParams& rope, const VecOffsets& offsets, int position) {
 #pragma unroll
     for (int group = 0; group < 2; ++group) {
       double turns = position * 0.15915494309189535, power = rope.frequency_ratio;

@@ -33,24 +33,24 @@ struct KvDestination {
         is_prompt(seq.kind == SeqState::prompt), scale(load_scale(side.scale, sequence, head)),
         location(locate(p.table, sequence, slot)) {}
 
-  RTC_FN int new_kv_row() const { return new_kv_start(p.steps, sequence) + new_kv_slot; }
+  RTC_FN int new_kv_row() const { return new_kv_start(p.batch, sequence) + new_kv_slot; }
 
   RTC_FN void measure(const HeadVec& x, u32 vec) const {
-    if (p.finds == FoundScales::per_token) write(at(p.tops, new_kv_row(), kv_head, vec), x.amax());
-    else if (is_prompt) atomic_max_positive(at(p.tops, sequence, kv_head), x.amax());
+    if (p.finds == FoundScales::per_token) write(at(p.amaxes, new_kv_row(), kv_head, vec), x.amax());
+    else if (is_prompt) atomic_max_positive(at(p.amaxes, sequence, kv_head), x.amax());
   }
 
   RTC_FN void find_token_scale(bool publishes) {
     float amax = 0;
 #pragma unroll 4
-    for (u32 vec = 0; vec < p.slices.value; ++vec)
-      amax = fmaxf(amax, read<float>(at(p.tops, new_kv_row(), kv_head, vec)));
+    for (u32 vec = 0; vec < p.vecs_per_head.value; ++vec)
+      amax = fmaxf(amax, read<float>(at(p.amaxes, new_kv_row(), kv_head, vec)));
     scale = scale_for(amax, p.largest);
     if (publishes && location.exists) write(at(side.dequant_scale, location.page, location.offset, head), scale);
   }
 
   RTC_FN void find_prompt_scale(bool publishes) {
-    const float found = scale_for(read<float>(at(p.tops, sequence, kv_head)), p.largest);
+    const float found = scale_for(read<float>(at(p.amaxes, sequence, kv_head)), p.largest);
     scale = p.scaling == Scaling::divide ? found : 1 / found;
     if (!publishes) return;
     write(at(side.dequant_scale, sequence, head), found);
@@ -61,11 +61,11 @@ struct KvDestination {
     const bool is_first_vec = offsets.first[0] == 0;
     if (p.finds == FoundScales::per_token) find_token_scale(is_first_vec);
     else if (p.finds == FoundScales::per_prompt && is_prompt) find_prompt_scale(is_first_vec && slot == 0);
-    if (side.fresh.data && !is_warmup) x.store(at(side.fresh, new_kv_row(), head), offsets, type);
+    if (side.new_kv.data && !is_warmup) x.store(at(side.new_kv, new_kv_row(), head), offsets, type);
     if (!location.exists) return;
     char* const row = is_warmup ? nullptr : at(side.cache, location.page, location.offset, head);
     if (size_of(side.cache.dtype) != 1) return x.store(row, offsets, type);
-    const Rounding& rounding = (is_prompt ? p.steps.prompts : p.steps.continued).rounding;
+    const Rounding& rounding = (is_prompt ? p.batch.prompts : p.batch.continued).rounding;
     apply_scale(x.vec4s, scale, p.scaling, rounding);
     x.store_bytes(row, offsets, side.cache.dtype);
   }
@@ -92,29 +92,29 @@ struct QkvChannels {
 };
 
 RTC_FN void move_token(const BlockInputParams& p, u32 thread, HalfType type, bool is_warmup) {
-  const u32 head_row = thread / p.slices, n = head_row / p.heads, head = head_row % p.heads;
-  const VecOffsets offsets(thread % p.slices, p.rope.pairs, p.width);
-  const Token token = Token::number(n, p.steps.tokens);
+  const u32 head_row = thread / p.vecs_per_head, n = head_row / p.heads, head = head_row % p.heads;
+  const VecOffsets offsets(thread % p.vecs_per_head, p.rope.pairs, p.width);
+  const Token token = Token::number(n, p.batch.tokens);
   const bool is_query = head < p.q_heads;
   if (p.only_measures && is_query) return;
   char* const source = at(p.qkv, token.row, token.offset, head);
   const QkvChannels projection(p, source, head, offsets);
 
-  const SeqState seq(p.steps, token.sequence, token.count);
+  const SeqState seq(p.batch, token.sequence, token.count);
   char* const query = is_warmup ? nullptr : at(p.q, token.row, token.offset, is_query ? head : 0);
   if (!seq.is_active()) {
     if (is_query) HeadVec{}.store(query, offsets, type);
     return;
   }
 
-  const int slot = seq.past_len + token.index, position = slot - p.steps.prefix;
+  const int slot = seq.past_len + token.index, position = slot - p.batch.prefix;
   const bool rotates = offsets.are_rotated && head < p.q_heads + p.kv_heads,
              continues = seq.kind == SeqState::continued;
   Angles angles;
   if (rotates && continues && p.rope.frequency_ratio) angles.compute(p.rope, offsets, position);
   else if (rotates) angles.load(p.rope, offsets, token.sequence, position, 0);
   KvDestination destination(p, seq, token.sequence, is_query ? 0 : head - p.q_heads, slot,
-                            p.steps.prefix + token.index);
+                            p.batch.prefix + token.index);
 
   const HeadVec unrotated = projection.real(p, head, offsets, type);
   HeadVec x = unrotated;
@@ -128,7 +128,7 @@ RTC_FN void move_token(const BlockInputParams& p, u32 thread, HalfType type, boo
     x = HeadVec::of([&](int n) { return type.rounded(x.vec4s[n]); });
   }
 
-  if (p.only_measures) return destination.measure(x, thread % p.slices);
+  if (p.only_measures) return destination.measure(x, thread % p.vecs_per_head);
   char* const update = is_warmup ? nullptr : source;
   if (p.updates_qkv && continues) unrotated.store(update, offsets, type);
   else if (p.updates_qkv) x.store(update, offsets, type);
@@ -137,38 +137,38 @@ RTC_FN void move_token(const BlockInputParams& p, u32 thread, HalfType type, boo
 }
 
 RTC_FN void move_prefix(const BlockInputParams& p, u32 thread) {
-  const u32 head_row = thread / p.slices, n = head_row / (2 * p.kv_heads);
-  const u32 sequence = n / p.steps.prefix, slot = n % p.steps.prefix;
-  const SeqState seq(p.steps, sequence, count_tokens(p.steps.tokens, sequence));
+  const u32 head_row = thread / p.vecs_per_head, n = head_row / (2 * p.kv_heads);
+  const u32 sequence = n / p.batch.prefix, slot = n % p.batch.prefix;
+  const SeqState seq(p.batch, sequence, count_tokens(p.batch.tokens, sequence));
   if (seq.kind != SeqState::prompt) return;
 
-  const VecOffsets offsets(thread % p.slices, 0, p.width);
+  const VecOffsets offsets(thread % p.vecs_per_head, 0, p.width);
   KvDestination destination(p, seq, sequence, head_row % (2 * p.kv_heads), slot, slot);
   RawHeadVec values;
   values.load(at(destination.side.prefix, sequence, slot, destination.head), offsets, false);
   const HalfType type(p.dtype);
   const HeadVec x = HeadVec::of([&](int n) { return values.halves(n, type); });
-  if (p.only_measures) destination.measure(x, thread % p.slices);
+  if (p.only_measures) destination.measure(x, thread % p.vecs_per_head);
   else destination.store(x, offsets, type, false);
 }
 
 // Attention answers a length of 0 with zeros, and a negative one with NaN.
 RTC_FN void write_lengths(const BlockInputParams& p, u32 sequence) {
-  const SeqState seq(p.steps, sequence, count_tokens(p.steps.tokens, sequence));
+  const SeqState seq(p.batch, sequence, count_tokens(p.batch.tokens, sequence));
   const auto put = [&](char* lengths, u32 index, int value) { write(lengths + index * sizeof(i32), value); };
   const int length = seq.is_active() ? seq.past_len + seq.count : seq.kind == SeqState::idle ? 0 : -1;
-  const bool is_apart = p.fresh_lens && seq.kind == SeqState::prompt, continues = seq.kind == SeqState::continued;
+  const bool is_apart = p.new_kv_lens && seq.kind == SeqState::prompt, continues = seq.kind == SeqState::continued;
   put(p.cache_lens, sequence, is_apart ? 0 : length - (continues && p.hides_new_key));
-  if (!p.fresh_lens) return;
-  put(p.fresh_lens, sequence, continues ? 0 : length);
-  put(p.fresh_starts, sequence + 1, new_kv_start(p.steps, sequence + 1));
-  if (sequence == 0) put(p.fresh_starts, 0, new_kv_start(p.steps, 0));
+  if (!p.new_kv_lens) return;
+  put(p.new_kv_lens, sequence, continues ? 0 : length);
+  put(p.new_kv_starts, sequence + 1, new_kv_start(p.batch, sequence + 1));
+  if (sequence == 0) put(p.new_kv_starts, 0, new_kv_start(p.batch, 0));
 }
 
 RTC_KERNEL_MAXNREG(block_input, BlockInputParams, kWarps, 88) {
   u32 thread = warp_in_grid<kWarps>() * kLanes + lane();
   pdl_launch_dependents();
-  warm_icache_then_pdl_wait(p.rehearses, [&](bool is_warmup) __attribute__((always_inline)) {
+  warm_icache_then_pdl_wait(p.warms_icache, [&](bool is_warmup) __attribute__((always_inline)) {
     if (thread >= p.token_threads) return;
     // With a constant type, each conversion is one instruction.
     if (p.dtype == Dtype::bf16) move_token(p, thread, HalfType(Dtype::bf16), is_warmup);

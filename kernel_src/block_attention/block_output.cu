@@ -15,7 +15,7 @@ struct OwnKey {
 
   RTC_FN void find(const BlockOutputParams& p, const Token& token, const SeqState& seq, u32 head) {
     const NewKey& key = p.new_key;
-    const int row = new_kv_start(p.steps, token.sequence) + p.steps.prefix;
+    const int row = new_kv_start(p.batch, token.sequence) + p.batch.prefix;
     const auto new_kv = [&](const Tensor& t) { return Row{at(t, row, head / key.gqa_ratio), 2, p.width, p.dtype}; };
     const Row q = row_of(key.q, token.row, token.offset, head, p.width), k = new_kv(key.k);
     float dot = 0;
@@ -32,11 +32,11 @@ struct OwnKey {
 RTC_KERNEL(block_output, BlockOutputParams, kWarps) {
   const u32 warp = warp_in_grid<kWarps>(), n = warp / p.heads, head = warp % p.heads;
   pdl_wait_and_launch_dependents();
-  if (n >= p.steps.tokens.rows * p.steps.tokens.columns) return;
+  if (n >= p.batch.tokens.rows * p.batch.tokens.seq_len) return;
 
-  const Token token = Token::number(n, p.steps.tokens);
+  const Token token = Token::number(n, p.batch.tokens);
   const bool can_differ = p.from_prompts.data || p.new_key.denominators.data;
-  const SeqState seq(p.steps, token.sequence, can_differ ? token.count : 0);
+  const SeqState seq(p.batch, token.sequence, can_differ ? token.count : 0);
   const bool continues = seq.kind == SeqState::continued, adds_key = continues && p.new_key.denominators.data;
   const Row from = row_of(p.from_prompts.data && !continues ? p.from_prompts : p.from_cache, token.row, token.offset,
                           head, p.width);

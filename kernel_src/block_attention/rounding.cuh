@@ -1,5 +1,7 @@
 // The roundings of block attention: to its working type after each operation, and to the stored type at the end.
 #pragma once
+#include "generated/ops/block_attention/problem.cuh"
+#include "generated/ops/convert.cuh"
 #include "tile/numbers.cuh"
 
 namespace rtc {

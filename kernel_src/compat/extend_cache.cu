@@ -1,5 +1,6 @@
 // Everything that precedes attention in a step that appends to its cache, in one launch. Four groups of warps store the
 // new keys with RoPE, store the new values, write q with RoPE to scratch, and write the new lengths.
+#include "generated/compat/flash_attn/kvcache.cuh"
 #include "generated/spec.cuh"
 #include "tile/rotated_copy.cuh"
 

@@ -1,6 +1,7 @@
 // Addressing for the kernels that append to a cache or gather from it. A warp takes one side (K or V) of one head of
 // one token.
 #pragma once
+#include "generated/ops/kv_cache/append.cuh"
 #include "tile/rows.cuh"
 
 namespace rtc {
@@ -18,9 +19,9 @@ struct Append {
     return slot < u64(p.capacity);  // as unsigned, a negative slot is too large
   }
 
-  RTC_FN Row source(const AppendSide& s) const { return row_of(s.source, 0, token, head, s.width); }
-  RTC_FN Row cache(const AppendSide& s) const { return row_of(s.cache, page, offset, head, s.width); }
-  RTC_FN Row scales(const AppendSide& s) const { return row_of(s.scale, page, offset, head, s.width); }
+  RTC_FN Row source(const AppendSideParams& s) const { return row_of(s.source, 0, token, head, s.width); }
+  RTC_FN Row cache(const AppendSideParams& s) const { return row_of(s.cache, page, offset, head, s.width); }
+  RTC_FN Row scales(const AppendSideParams& s) const { return row_of(s.scale, page, offset, head, s.width); }
 };
 
 }  // namespace rtc

@@ -9,13 +9,13 @@ RTC_KERNEL(append_kv, AppendParams, kWarps) {
   pdl_wait_and_launch_dependents();
   if (!append.find(p, warp_in_grid<kWarps>())) return;
 
-  const AppendSide& side = p.sides[append.side];
+  const AppendSideParams& side = p.sides[append.side];
   const Row from = append.source(side), to = append.cache(side);
   Row scales = append.scales(side);
   float scale = side.scale.value;
 
   if (p.dynamic != Dynamic::off && scales.data) {
-    const auto fit = [&](const AppendSide& s) { return scale_for(row_amax(append.source(s), 0), s.largest); };
+    const auto fit = [&](const AppendSideParams& s) { return scale_for(row_amax(append.source(s), 0), s.largest); };
     const bool is_shared = p.dynamic == Dynamic::shared;
     scale = fit(side);
     if (is_shared) scale = fmaxf(scale, fit(p.sides[1 - append.side]));

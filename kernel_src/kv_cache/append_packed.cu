@@ -10,7 +10,7 @@ RTC_KERNEL(append_packed, AppendPackedParams, kWarps) {
   pdl_wait_and_launch_dependents();
   if (!append.find(p.append, warp_in_grid<kWarps>())) return;
 
-  const AppendSide& side = p.append.sides[append.side];
+  const AppendSideParams& side = p.append.sides[append.side];
   const Row from = append.source(side), to = append.cache(side);
   for (int start = 0; start < side.width; start += kWarpValues) {
     const int first = start + 4 * lane();

@@ -1,4 +1,5 @@
 // Finds the cache slots of each sequence's newest tokens. A thread takes one token.
+#include "generated/ops/kv_cache/slots.cuh"
 #include "generated/spec.cuh"
 #include "tile/tokens.cuh"
 
@@ -14,7 +15,7 @@ RTC_FN i64 slot_of(const CacheSlotsParams& p, const Token& token) {
 RTC_KERNEL(cache_slots, CacheSlotsParams, kWarps) {
   const u32 n = warp_in_grid<kWarps>() * kLanes + lane();
   pdl_wait_and_launch_dependents();
-  if (n < p.tokens.rows * p.tokens.columns) write(p.slots + n * sizeof(i64), slot_of(p, Token::number(n, p.tokens)));
+  if (n < p.tokens.rows * p.tokens.seq_len) write(p.slots + n * sizeof(i64), slot_of(p, Token::number(n, p.tokens)));
 }
 
 }  // namespace rtc

@@ -1,5 +1,6 @@
 // Reads tokens out of a paged cache: the inverse of append_kv.cu. A negative slot gives zeros, and one beyond the cache
 // gives NaN.
+#include "generated/ops/kv_cache/gather.cuh"
 #include "generated/spec.cuh"
 #include "kv_cache/append.cuh"
 
@@ -13,7 +14,7 @@ RTC_KERNEL(gather_kv, GatherParams, kWarps) {
   if (p.kept && entry.side == 0 && entry.head == 0 && lane() == 0)
     write<i64>(p.kept + entry.token * sizeof(i64), exists ? load_integer(p.destinations, entry.token) : -1);
 
-  const AppendSide& side = p.rows.sides[entry.side];
+  const AppendSideParams& side = p.rows.sides[entry.side];
   const Row to = entry.source(side);
   const float blank = exists || load_integer(p.rows.slots, entry.token) < 0 ? 0.0f : kNaN;
   for (int first = 4 * lane(); first < side.width; first += kWarpValues) {

@@ -7,7 +7,7 @@ namespace rtc {
 
 // A position in a range of a block table's row, counted in slots, or of an index list, counted in entries.
 struct KeyCursor {
-  const Mla& p;
+  const MlaParams& p;
   const char* row = nullptr;
   u32 position = 0, end = 0, list = 0;
 

@@ -21,7 +21,7 @@ struct Mainloop16Bit {
   WideMma::B q[kOwnSteps];
   WideMma::C acc_o[kBlocks] = {};
 
-  RTC_FN Mainloop16Bit(const Mla& p, const HeadTile& head_tile, const Split& split, Memory& smem)
+  RTC_FN Mainloop16Bit(const MlaParams& p, const HeadTile& head_tile, const Split& split, Memory& smem)
       : smem(smem), rows(p, head_tile, split, warp / kChannelWarps * 16) {}
 
   // Calls visit(n, byte) for this warp's steps along a key. The four warps take them round-robin.

@@ -56,7 +56,7 @@ struct Mainloop8Bit {
   WideMma::B q_rope[kRopeSteps ? kRopeSteps : 1];
   WideMma::C acc_o[2 * kOwnSteps] = {};
 
-  RTC_FN Mainloop8Bit(const Mla& p, const HeadTile& head_tile, const Split& split, Memory& smem)
+  RTC_FN Mainloop8Bit(const MlaParams& p, const HeadTile& head_tile, const Split& split, Memory& smem)
       : smem(smem), rows(p, head_tile, split, 0, BlockTeam{smem.team_slots}) {}
 
   RTC_FN int first_channel(int own_step) const { return 32 * (warp * kOwnSteps + own_step); }

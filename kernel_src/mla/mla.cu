@@ -28,7 +28,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 struct Warp {
-  const Mla& p;
+  const MlaParams& p;
   Shared& smem;
   TileIterator iterator = {p, smem.splits, thread_index()};
   u32 stage = kStages - 1;  // of the tile in use
@@ -82,7 +82,7 @@ struct Warp {
   }
 };
 
-RTC_KERNEL(mla, Mla, kWarps) {
+RTC_KERNEL(mla, MlaParams, kWarps) {
   Shared& smem = *reinterpret_cast<Shared*>(shared_memory());
   open_splits(p, smem.splits);
   Warp{p, smem}.run();

@@ -24,7 +24,7 @@ struct QkWarpgroup {
   static constexpr int kLatentSteps = kValueDim / 16, kRopeSteps = (kKeyWidth + 15) / 16 - kLatentSteps;
   static constexpr int kNearlyDoneStep = kLatentSteps - 10;
 
-  const Mla& p;
+  const MlaParams& p;
   Shared& smem;
   int warp;  // index in the warpgroup
   u32 lane_id = cached_thread_index() % kLanes;
@@ -137,7 +137,7 @@ struct QkWarpgroup {
 struct PvWarpgroup {
   static constexpr int kChannels = kValueDim / 2;
 
-  const HopperMla& p;
+  const HopperMlaParams& p;
   Shared& smem;
   int warp;  // index among the PV warps
   Loader loader = {p, smem, warp};
@@ -201,7 +201,7 @@ struct PvWarpgroup {
   }
 };
 
-RTC_KERNEL(mla_hopper, HopperMla, kWarps) {
+RTC_KERNEL(mla_hopper, HopperMlaParams, kWarps) {
   Shared& smem = *reinterpret_cast<Shared*>(shared_memory());
   const int warp = warp_in_block();
   if (thread_index() == kLanes) {

@@ -9,7 +9,7 @@ constexpr int kLead = 3;  // the QK warpgroup is one tile ahead of P V, and wait
 constexpr bool kMayUseTma = !kSparse && kKvDtype == kDtype && kRopeDtype == kDtype;
 
 struct Loader {
-  const HopperMla& p;
+  const HopperMlaParams& p;
   Shared& smem;
   int warp;
   TileIterator iterator = {p.common, smem.splits, cached_thread_index() % kLoaders, kMayUseTma ? p.box_keys : 0};
@@ -17,7 +17,7 @@ struct Loader {
 
   RTC_FN void start_tma(Tile& tile, Mbarrier& barrier) const {
     const bool loads_rope = kRopeDim > 0 && warp == 0;
-    const bool is_only_reader = p.common.run_rows <= kRows;  // other blocks would miss evict-first keys
+    const bool is_only_reader = p.common.group_rows <= kRows;  // other blocks would miss evict-first keys
 #pragma unroll 1
     for (int row = 0, source_lane = iterator.band; row < kTileKeys; row += p.box_keys, source_lane += kRowLanes) {
       const int page = shuffle(iterator.address.page, source_lane),

@@ -1,6 +1,6 @@
 // The softmax and the epilogue for 16 query rows of an MLA split, which one warp holds as the columns of `WideMma`.
 #pragma once
-#include "attention/merge.cuh"
+#include "attention/output.cuh"
 #include "attention/epilogue.cuh"
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
@@ -14,13 +14,13 @@ using Factors = Vector<float, kCols>;
 
 // Where a split's rows go: to the output, or to its slot of the partial results.
 struct Destination {
-  const Mla& p;
+  const MlaParams& p;
   const Split& split;
   bool is_final = split.slot < 0;
   const Tensor &out = is_final ? p.output.out : p.partial_out, &lse = is_final ? p.output.lse : p.partial_lse;
   LseForm lse_form = is_final ? p.output.lse_form : LseForm::max_and_sum;
 
-  RTC_FN Destination(const Mla& p, const Split& split) : p(p), split(split) {}
+  RTC_FN Destination(const MlaParams& p, const Split& split) : p(p), split(split) {}
 
   RTC_FN char* of(const Tensor& t, const QueryRow& query) const {
     return at(t, is_final ? split.slice.q_row : split.slot, query.token, query.head);
@@ -42,9 +42,9 @@ struct Destination {
 template <Dtype kProbType, int kBlocks, class Team = WarpTeam<WideMma>>
 struct QueryRows {
   using Scores = WideMma::C[kBlocks];
-  using ScoreTile = TileScores<WideMma, 16 * kBlocks, const QueryRows&, kExtras>;
+  using ScoreTile = TileScores<WideMma, 16 * kBlocks, const QueryRows&, kHasScoreMods>;
 
-  const Mla& p;
+  const MlaParams& p;
   const HeadTile& head_tile;
   const Split& split;
   int first_row;
@@ -52,7 +52,7 @@ struct QueryRows {
   OnlineSoftmax<WideMma, kProbType, 4, Team> softmax;
   Factors qk_scale, max_logit;  // max_logit is the exact maximum, which sparse attention can return
 
-  RTC_FN QueryRows(const Mla& p, const HeadTile& head_tile, const Split& split, int first_row, Team team = {})
+  RTC_FN QueryRows(const MlaParams& p, const HeadTile& head_tile, const Split& split, int first_row, Team team = {})
       : p(p), head_tile(head_tile), split(split), first_row(first_row), softmax(team) {
     const SeqSlice& slice = split.slice;
 #pragma unroll
@@ -73,7 +73,7 @@ struct QueryRows {
   RTC_FN Query operator[](int c) const {
     const auto [token, head] = query_of(c);
     const Tree tree = {p.scoring.tree_mask, split.slice};
-    return {token, head, split.slice.position + (kExtras ? tree.depth(token) : token), true};
+    return {token, head, split.slice.position + (kHasScoreMods ? tree.depth(token) : token), true};
   }
 
   // Returns the scale that is still pending: the scores times that are logits in log2 units.
@@ -86,8 +86,8 @@ struct QueryRows {
 
     const SeqSlice& slice = split.slice;
     const ScoreTile scores = {s, p.batch, p.scoring, slice, *this, first_key};
-    update(s, [&](float x, int c, int) { return x * (p.scoring.scale * (kExtras ? 1 : kLog2E) * qk_scale[c]); });
-    if (kExtras && !split.keys.is_empty()) {
+    update(s, [&](float x, int c, int) { return x * (p.scoring.scale * (kHasScoreMods ? 1 : kLog2E) * qk_scale[c]); });
+    if (kHasScoreMods && !split.keys.is_empty()) {
       scores.apply_alibi_and_softcap();
       if (p.scoring.bias.data) scores.add_bias();
       scores.to_log2_units();

@@ -2,6 +2,7 @@
 // slice counts as one split here. One thread describes each split in shared memory, a few ahead of its use.
 #pragma once
 #include "attention/split_kv.cuh"
+#include "generated/ops/mla/params.cuh"
 #include "generated/spec.cuh"
 #include "tile/tokens.cuh"
 
@@ -11,17 +12,17 @@ namespace rtc {
 struct HeadTile {
   int kv_head, first_row, rows;
 
-  static RTC_FN HeadTile number(const Mla& p, u32 index) {
-    const u32 tiles = ceil_div<u32>(p.run_rows, kRows), group = index / tiles, into = index % tiles * kRows;
-    const int rows = min<int>(kRows, p.run_rows - into);
-    return kSparse ? HeadTile{0, int(group * p.run_rows + into), rows} : HeadTile{int(group), int(into), rows};
+  static RTC_FN HeadTile number(const MlaParams& p, u32 index) {
+    const u32 tiles = ceil_div<u32>(p.group_rows, kRows), group = index / tiles, into = index % tiles * kRows;
+    const int rows = min<int>(kRows, p.group_rows - into);
+    return kSparse ? HeadTile{0, int(group * p.group_rows + into), rows} : HeadTile{int(group), int(into), rows};
   }
 };
 
 struct QueryRow {
   int token, head;
 
-  RTC_FN QueryRow(const Mla& p, const HeadTile& head_tile, int row)
+  RTC_FN QueryRow(const MlaParams& p, const HeadTile& head_tile, int row)
       : token(u32(head_tile.first_row + row) / p.gqa_ratio),
         head((head_tile.kv_head - token) * p.gqa_ratio.value + head_tile.first_row + row) {}
 };
@@ -39,13 +40,13 @@ struct alignas(8) Split {
 };
 
 // In sparse attention, a slice's keys are the entries of its index lists.
-RTC_FN void describe_lists(Split& split, const Mla& p, int index) {
+RTC_FN void describe_lists(Split& split, const MlaParams& p, int index) {
   const auto count = [&](const KeyPool& pool) {
     return pool.lengths.data ? int(clamp<i64>(load_integer(pool.lengths, index), 0, pool.topk)) : pool.topk;
   };
   split.first_list = count(p.pools[0]);
   int length = split.second_list_begin() + count(p.pools[1]), sequence = index;
-  if (const Tokens& owners = p.owners; owners.cu_seqlens.data) {
+  if (const TokensParams& owners = p.owners; owners.cu_seqlens.data) {
     const Token token = Token::number(index, owners);
     sequence = token.sequence;
     if (!token.has_sequence()) length = 0;
@@ -54,15 +55,15 @@ RTC_FN void describe_lists(Split& split, const Mla& p, int index) {
 }
 
 // Narrows a split to the keys that the head tile's own tokens see.
-RTC_FN void fit_to_head_tile(Split& split, const Mla& p, const HeadTile& head_tile) {
+RTC_FN void fit_to_head_tile(Split& split, const MlaParams& p, const HeadTile& head_tile) {
   const SeqSlice& slice = split.slice;
   const Scoring& scoring = p.scoring;
   const Range tokens = {QueryRow(p, head_tile, 0).token, QueryRow(p, head_tile, split.rows - 1).token + 1};
-  const bool is_tree = kExtras && scoring.tree_mask.data;
+  const bool is_tree = kHasScoreMods && scoring.tree_mask.data;
   const int end = is_tree ? slice.length : visible_keys(p.batch, slice.position + tokens.end - 1, slice.length).end;
   split.keys.end = max(min(split.keys.end, end), split.keys.begin);
   split.unmasked = unmasked_keys(p.batch, slice, tokens, is_tree);
-  if (split.keys.is_empty() || (kExtras && (scoring.slopes.data || scoring.bias.data || scoring.softcap > 0)))
+  if (split.keys.is_empty() || (kHasScoreMods && (scoring.slopes.data || scoring.bias.data || scoring.softcap > 0)))
     split.unmasked = {};
 }
 
@@ -79,10 +80,10 @@ struct SplitRing {
   RTC_FN Split& operator[](u32 n) { return ring[n % kSlots]; }
 
   // A whole warp finds the partition, and describes its first `count` splits.
-  RTC_FN void open(const Mla& p, int count, bool is_speculative) {
-    const u32 index = block_index() / p.columns, head_tile_id = block_index() % p.columns;
-    Partition found = find_partition(p.batch, p.schedule, kCutKeys, index);
-    const auto in_tiles = [&](i64 tile) { return p.keeps_tasks_whole ? 0 : ceil_div<i64>(tile * kCutKeys, kTileKeys); };
+  RTC_FN void open(const MlaParams& p, int count, bool is_speculative) {
+    const u32 index = block_index() / p.head_tiles, head_tile_id = block_index() % p.head_tiles;
+    Partition found = find_partition(p.batch, p.schedule, kBoundaryKeys, index);
+    const auto in_tiles = [&](i64 tile) { return p.never_splits ? 0 : ceil_div<i64>(tile * kBoundaryKeys, kTileKeys); };
     found.from.tile = in_tiles(found.from.tile);
     found.to.tile = in_tiles(found.to.tile);
     const bool decreases = starts_decrease(p.owners.cu_seqlens, p.owners.sequences, p.owners.rows);
@@ -101,7 +102,7 @@ struct SplitRing {
     sync_warp();
   }
 
-  RTC_FN void describe_next(const Mla& p) {
+  RTC_FN void describe_next(const MlaParams& p) {
     Split& split = (*this)[described++];
     split.rows = 0;
 #pragma unroll 1
@@ -111,7 +112,7 @@ struct SplitRing {
       else split.slice = describe_slice(p.batch, index);
       if (overlaps) split.slice = faulty_slice(index, 1);
       if (records_splits) record_split_range(p.partials, partition, partition_id, index, split.slice);
-      split.slot = partition.slot(p.schedule.parts, partition_id, index);
+      split.slot = partition.slot(p.schedule.num_partitions, partition_id, index);
       split.keys = partition.keys(index, split.slice, kTileKeys);
       split.rows = clamp<int>(split.slice.tokens * p.gqa_ratio.value - head_tile.first_row, 0, head_tile.rows);
     }

@@ -5,6 +5,7 @@
 // address, which is slow beside running wgmma. So each looks up that row of a different band: one lookup serves up to
 // kRowLanes bands.
 #pragma once
+#include "generated/ops/mla/config.cuh"
 #include "mla/key_cursor.cuh"
 #include "mla/row_copy.cuh"
 
@@ -14,7 +15,7 @@ constexpr int kLoaders = kBandRows * kRowLanes;
 constexpr int kTileBands = kTileKeys / kBandRows;
 constexpr int kQueryTiles = kRows / kBandRows;        // a tile of queries is one band
 constexpr bool kReadsOnce = !kSparse && kRows == 16;  // with more rows, other blocks tend to read the same keys
-constexpr bool kHasRowScales = kExtras || kGroupScales != GroupScales::none;
+constexpr bool kHasRowScales = kHasScoreMods || kGroupScales != GroupScales::none;
 constexpr u32 kScaleWords = kGroupScales == GroupScales::floats ? 4 : 2;
 
 // The iterator is less than kStages tiles ahead of the GEMMs, and a split has at least one tile of keys.
@@ -32,7 +33,7 @@ struct TileMeta {
 };
 
 // Prefetches the block's first keys into L2, one per thread.
-RTC_FN void prefetch_first_tiles(const Mla& p, Splits& splits) {
+RTC_FN void prefetch_first_tiles(const MlaParams& p, Splits& splits) {
   constexpr u32 kPrefetchKeys = 96;  // about what memory can deliver in the gap between two kernels' loads
   Split& split = splits[0];
   if (!split.exists() || thread_index() >= kPrefetchKeys) return;
@@ -48,7 +49,7 @@ RTC_FN void prefetch_first_tiles(const Mla& p, Splits& splits) {
 }
 
 // The whole block calls this first. It includes the PDL wait, and ends with a block barrier.
-RTC_FN void open_splits(const Mla& p, Splits& splits) {
+RTC_FN void open_splits(const MlaParams& p, Splits& splits) {
   prefetch_then_pdl_wait(
       [&](bool is_speculative) {
         if (warp_in_block() == 0) splits.open(p, kSplitsAhead, is_speculative);
@@ -66,7 +67,7 @@ struct TileIterator {
   using QueryCopy = RowCopy<kDtype, kLatentDim, kDtype, false>;
   using KeyCopy = RowCopy<kKeepsBytes ? kDtype : kKvDtype, kLatentElements, kRopeDtype, kReadsOnce>;
 
-  const Mla& p;
+  const MlaParams& p;
   Splits& splits;
   u32 thread;        // index among the loading threads
   u32 box_keys = 0;  // rows per TMA box, or 0 if the caller cannot load tiles by TMA
@@ -139,7 +140,7 @@ struct TileIterator {
     const QueryRow query(p, splits.head_tile, wanted ? row : 0);
     const auto of = [&](const QueryPart& part) { return at(part.values, slice.q_row, query.token, query.head); };
     QueryCopy::start(to, row_lane(), 0, of(p.q[0]), of(p.q[1]), wanted);
-    if (kExtras && p.scales_query_parts && row_lane().lane < 2) {
+    if (kHasScoreMods && p.scales_query_parts && row_lane().lane < 2) {
       const QueryPart& part = p.q[row_lane().lane];
       meta.scales[row_lane().row][row_lane().lane] = load_scale(part.scale, slice.sequence, kv_head) *
                                                      load_scale(part.token_scale, slice.q_row, query.token, query.head);
@@ -191,7 +192,7 @@ struct TileIterator {
 #pragma unroll
       for (int n = 0; n < kTileBands; ++n) find_scattered(sources[n], n);
 
-    const bool has_scales = kGroupScales != GroupScales::none || (kExtras && p.scales_key_parts);
+    const bool has_scales = kGroupScales != GroupScales::none || (kHasScoreMods && p.scales_key_parts);
 #pragma unroll
     for (int n = 0; n < kTileBands; ++n) {
       const u32 row = n * kBandRows + row_lane().row;
@@ -205,7 +206,7 @@ struct TileIterator {
   template <class Tile>
   RTC_FN void finish_queries(Tile& landed, const TileMeta& meta) const {
     sync_warp();
-    if (kExtras && p.scales_query_parts) QueryCopy::scale<1>(landed, row_lane(), meta.scales);
+    if (kHasScoreMods && p.scales_query_parts) QueryCopy::scale<1>(landed, row_lane(), meta.scales);
   }
 
   template <class Tile>
@@ -221,7 +222,7 @@ struct TileIterator {
         return byte ? power_of_two(int(byte) - 127) : 0x1p-127f;
       });
     } else {
-      if (kExtras && p.scales_key_parts) return KeyCopy::scale<kTileBands>(landed, row_lane(), meta.scales);
+      if (kHasScoreMods && p.scales_key_parts) return KeyCopy::scale<kTileBands>(landed, row_lane(), meta.scales);
       KeyCopy::Latent::widen<kTileBands>(landed, row_lane());
     }
     KeyCopy::Rope::widen<kTileBands>(landed, row_lane());

@@ -10,7 +10,7 @@ struct alignas(16) Exponents {
 
   u8 bytes[kHasExponents ? kCount : 4][4];
 
-  RTC_FN void start_copy(const Projection& p, const GemmTile& work, u32 step) {
+  RTC_FN void start_copy(const ProjectionParams& p, const GemmTile& work, u32 step) {
     const Operand& weight = p.weights[work.weight];
 #pragma unroll
     for (u32 first = 0; first < kCount; first += kThreads) {

@@ -5,6 +5,7 @@
 // w_uk.
 #pragma once
 #include "attention/epilogue.cuh"
+#include "generated/ops/mla_prolog/project.cuh"
 #include "generated/spec.cuh"
 
 namespace rtc {
@@ -17,7 +18,7 @@ struct GemmTile {
   Range steps;  // along K, of kStepDepth values each
 
   // Consecutive tiles share the larger operand: a tile of x in the down projection, and a head's weights in the up one.
-  RTC_FN GemmTile(const Projection& p, u32 n) {
+  RTC_FN GemmTile(const ProjectionParams& p, u32 n) {
     const u32 tiles = p.token_tiles * p.column_tiles, tile = n % tiles;
     const u32 column_tile = kIsUp ? tile / p.token_tiles : tile % p.column_tiles;
     first_token = (kIsUp ? tile % p.token_tiles : tile / p.column_tiles) * kTileTokens;
@@ -30,14 +31,14 @@ struct GemmTile {
   }
 
   // Stores two adjacent results of the down projection. `token` and `column` count from the tile's first.
-  RTC_FN void store_down(const Projection& p, u32 token, u32 column, float x, float y) const {
+  RTC_FN void store_down(const ProjectionParams& p, u32 token, u32 column, float x, float y) const {
     token += first_token, column += first_column;
     if (token < p.tokens && column < p.weights[weight].width)
       write(at(p.out, split, token) + 4 * (column + weight * p.weights[0].width), Vector<float, 2>{{x, y}});
   }
 
   // The epilogue that stores the absorbed queries of 16 tokens.
-  RTC_FN Epilogue epilogue(const Projection& p, u32 token) const {
+  RTC_FN Epilogue epilogue(const ProjectionParams& p, u32 token) const {
     Epilogue epilogue;
 #pragma unroll
     for (int c = 0; c < WideMma::kLaneCols; ++c) {
@@ -55,7 +56,7 @@ struct PairRotation {
 
   Halves cos[2], sin[2];
 
-  RTC_FN void load(const Projection& p, const GemmTile& work, u32 token, u32 first) {
+  RTC_FN void load(const ProjectionParams& p, const GemmTile& work, u32 token, u32 first) {
     token = min(work.first_token + token, p.tokens - 1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -64,7 +65,7 @@ struct PairRotation {
     }
   }
 
-  RTC_FN void store(const Projection& p, const GemmTile& work, u32 token, u32 first,
+  RTC_FN void store(const ProjectionParams& p, const GemmTile& work, u32 token, u32 first,
                     const float (&x)[2 * kCount]) const {
     token += work.first_token;
     if (token >= p.tokens) return;

@@ -1,5 +1,6 @@
 // Finds the cache slots of tokens that fill each sequence's listed pages from their first row, or -1 where there is no
 // such page. A warp takes one sequence, and one more warp takes the tokens after the last sequence.
+#include "generated/ops/mla_prolog/launch.cuh"
 #include "generated/spec.cuh"
 #include "tile/packed.cuh"
 

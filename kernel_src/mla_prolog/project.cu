@@ -30,7 +30,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 struct Warp {
-  const Projection& p;
+  const ProjectionParams& p;
   Shared& smem;
   GemmTile work{p, block_index()};
   WarpTile warp_tile;
@@ -90,7 +90,7 @@ struct Warp {
 
   // The up projection may load its weights before the PDL wait: the down projection has waited for all earlier kernels.
   RTC_FN void fill_pipeline() const {
-    if constexpr (kDependentLaunch && kMTiles == 1) prefetch_first_tiles();
+    if constexpr (kPdl && kMTiles == 1) prefetch_first_tiles();
     if (!kIsUp) pdl_wait_and_launch_dependents();
 #pragma unroll 1
     for (int index = 0; index < kStages - 1; ++index) {
@@ -212,6 +212,6 @@ struct Warp {
   }
 };
 
-RTC_KERNEL(project, Projection, kWarps) { Warp{p, *reinterpret_cast<Shared*>(shared_memory())}.run(); }
+RTC_KERNEL(project, ProjectionParams, kWarps) { Warp{p, *reinterpret_cast<Shared*>(shared_memory())}.run(); }
 
 }  // namespace rtc

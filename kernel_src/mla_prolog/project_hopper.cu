@@ -28,7 +28,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 struct Producer {
-  const HopperProjection& p;
+  const HopperProjectionParams& p;
   Shared& smem;
   u32 n = 0;
 
@@ -70,13 +70,13 @@ struct Producer {
       for (int step = 0; step < prefetched; ++step) load_weights(first, step, step);
     pdl_wait_and_launch_dependents();
 #pragma unroll 1
-    for (u32 work_id = block_index(); work_id < p.common.items; work_id += p.common.blocks)
+    for (u32 work_id = block_index(); work_id < p.common.work_tiles; work_id += p.common.blocks)
       load(GemmTile(p.common, work_id), work_id == block_index() ? prefetched : 0);
   }
 };
 
 struct Consumer {
-  const Projection& p;
+  const ProjectionParams& p;
   Shared& smem;
   int warp;  // index among the consumer warps
   u32 n = 0;
@@ -184,7 +184,7 @@ struct Consumer {
   RTC_FN void run() {
     pdl_wait();
 #pragma unroll 1
-    for (u32 work_id = block_index(); work_id < p.items; work_id += p.blocks) {
+    for (u32 work_id = block_index(); work_id < p.work_tiles; work_id += p.blocks) {
       const GemmTile work(p, work_id);
       multiply(work.steps);
       if constexpr (kIsUp) absorb(work); else store_down(work);
@@ -192,7 +192,7 @@ struct Consumer {
   }
 };
 
-RTC_KERNEL(project_hopper, HopperProjection, kWarps) {
+RTC_KERNEL(project_hopper, HopperProjectionParams, kWarps) {
   Shared& smem = *reinterpret_cast<Shared*>(shared_memory());
   if (thread_index() == 0) {
     smem.pipeline.init(4 * kConsumers);

@@ -4,6 +4,7 @@
 //
 // With few tokens this is all latency, so a token costs one barrier, and no loaded value is used before the loads of
 // the splits have been issued. With many, a block takes several tokens in turn, having prefetched them all into L2.
+#include "generated/ops/mla_prolog/launch.cuh"
 #include "generated/spec.cuh"
 #include "tile/groups.cuh"
 #include "tile/pages.cuh"
@@ -108,9 +109,9 @@ RTC_FN void store_cq(const CqResult& cq, int token, int width, int first, Float4
     if (first == 0) write(cq.scales + 4 * i64(token), scale);
   } else {
     x = decode(encode(x, Dtype::bf16), Dtype::bf16);
-    const int exponent = max(exponent_of(warp_max(amax4(x), kExponentRun / 4 - 1)) - 8, -127);
+    const int exponent = max(exponent_of(warp_max(amax4(x), kMxGroupSize / 4 - 1)) - 8, -127);
     x = times(x, power_of_two(-exponent));  // below 2^9, as e4m3 is
-    if (first < width && first % kExponentRun == 0) write(cq.exponents + index / kExponentRun, u8(exponent + 127));
+    if (first < width && first % kMxGroupSize == 0) write(cq.exponents + index / kMxGroupSize, u8(exponent + 127));
   }
   if (first < width) write(cq.values + index, int8_or_e4m3(x, cq.dtype));
 }
@@ -135,9 +136,9 @@ template <bool kIsRope>
 RTC_FN void store_key(const PrologNormParams& p, const Index& slot, int first, Float4 x) {
   if (!slot.is_below(p.capacity)) return;
   const KeyPart& part = p.parts[kIsRope];
-  const u32 page = slot.low / p.block_size, offset = slot.low % p.block_size, segment = first >> part.run_bits;
+  const u32 page = slot.low / p.block_size, offset = slot.low % p.block_size, segment = first >> part.segment_bits;
   const Row to = row_of(part.cache, page, offset, segment, part.width);
-  const int column = first - (segment << part.run_bits);
+  const int column = first - (segment << part.segment_bits);
   if (part.is_plain) {
     if (first < part.width) write(to.data + 2 * column, narrowed<u16>(encode(x, Dtype::bf16)));
     return;

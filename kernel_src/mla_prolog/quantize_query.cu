@@ -1,5 +1,6 @@
 // Quantises the absorbed query of the MLA prolog. A warp takes one head of one token, and finds the scale that
 // fits its latent part. The rope part stays bf16, but is divided by that scale too.
+#include "generated/ops/mla_prolog/launch.cuh"
 #include "generated/spec.cuh"
 #include "tile/groups.cuh"
 

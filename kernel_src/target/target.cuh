@@ -8,13 +8,7 @@
 //
 // "Warp" also stands for an AMD wavefront, and kLanes is its width.
 #pragma once
-#include "generated/target.cuh"
-
-#if RTC_AMD
-#include "target/amd/mma.cuh"
-#else
-#include "target/nvidia/mma.cuh"
-#endif
+#include "generated/mma.cuh"  // the mma.cuh that the target's row in core/targets.py names
 
 namespace rtc {
 
@@ -84,7 +78,7 @@ RTC_FN void pdl_wait_and_launch_dependents() {
 template <class FindWork, class Prefetch>
 RTC_FN void prefetch_then_pdl_wait(FindWork find_work, Prefetch prefetch_first_tiles) {
 #pragma unroll 1
-  for (bool is_speculative = kDependentLaunch;; is_speculative = false) {
+  for (bool is_speculative = kPdl;; is_speculative = false) {
     find_work(is_speculative);
     if (!is_speculative) return;
     prefetch_first_tiles();
@@ -97,7 +91,7 @@ RTC_FN void prefetch_then_pdl_wait(FindWork find_work, Prefetch prefetch_first_t
 template <class Body>
 RTC_FN void warm_icache_then_pdl_wait(bool warms_icache, Body body) {
 #pragma unroll 1
-  for (bool is_warmup = kDependentLaunch && warms_icache;; is_warmup = false) {
+  for (bool is_warmup = kPdl && warms_icache;; is_warmup = false) {
     if (!is_warmup) pdl_wait();
     body(is_warmup);
     if (!is_warmup) return;

@@ -1,6 +1,7 @@
 // Group-wise quantisation, with one scale per group of adjacent channels, as in the latent part of a packed MLA row. A
 // lane holds four channels, so a group lies in adjacent lanes. Every lane of the warp must take part.
 #pragma once
+#include "generated/ops/kv_cache/groups.cuh"
 #include "tile/rows.cuh"
 
 namespace rtc {
@@ -24,13 +25,13 @@ RTC_FN u32 int8_or_e4m3(const Float4& x, Dtype type) {
 }
 
 // Scales x in place, leaving only the rounding to the store, and returns the scale of its group.
-RTC_FN float scale_group(Float4& x, const Grouping& grouping) {
+RTC_FN float scale_group(Float4& x, const GroupingParams& grouping) {
   const float amax = warp_max(amax4(x), grouping.channels / 4 - 1);
   float scale, limit = kInf;
   if (grouping.rule == GroupRule::power_of_two) {
     scale = next_power_of_two(fmaxf(amax / grouping.largest, kSmallestPowerScale));
   } else if (grouping.rule == GroupRule::clipped) {
-    limit = fmaxf(amax, kSmallestClippedTop) * load_scale(grouping.clip_ratio);
+    limit = fmaxf(amax, kSmallestClippedAmax) * load_scale(grouping.clip_ratio);
     scale = limit / grouping.largest;
   } else {
     scale = fitted_scale(amax, grouping.largest);
@@ -40,7 +41,7 @@ RTC_FN float scale_group(Float4& x, const Grouping& grouping) {
 }
 
 // Stores the lane's channels from `first` on, if the row has them. `scales` holds fp32, or exponents as bytes.
-RTC_FN void store_grouped(const Row& values, const Row& scales, int first, Float4 x, const Grouping& grouping) {
+RTC_FN void store_grouped(const Row& values, const Row& scales, int first, Float4 x, const GroupingParams& grouping) {
   const float scale = scale_group(x, grouping);
   values.store(first, x);
   if (first >= values.length || first % grouping.channels) return;

@@ -1,5 +1,6 @@
 // Paged addressing: from a slot along a row of a block table to a page of the cache and an offset in it.
 #pragma once
+#include "generated/ops/kv_cache/layout.cuh"
 #include "tile/tensor.cuh"
 
 namespace rtc {

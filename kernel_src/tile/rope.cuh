@@ -2,6 +2,7 @@
 // channels. Those are four whole pairs whether pairs are interleaved or split into halves, so both styles have one
 // access pattern, and a thread may write where it read.
 #pragma once
+#include "generated/ops/rope.cuh"
 #include "tile/tensor.cuh"
 
 namespace rtc {
@@ -14,7 +15,7 @@ struct RopeAngles {
   RTC_FN RopeAngles(const Float4& cos, const Float4& sin, bool interleaved)
       : cos(cos), sin(sin), interleaved(interleaved) {}
 
-  RTC_FN RopeAngles(const Rotation& rotation, u64 position, u32 first) : interleaved(rotation.interleaved) {
+  RTC_FN RopeAngles(const RotationParams& rotation, u64 position, u32 first) : interleaved(rotation.interleaved) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const u32 pair = interleaved ? (first + i / 2 * rotation.half) / 2 + i % 2 : first + i;

@@ -24,19 +24,19 @@ struct ThreadCopy {
   bool is_rotated;
 
   RTC_FN ThreadCopy(const RotatedCopy& copy, u32 thread) : copy(copy) {
-    const u32 groups = ceil_div<u32>(copy.heads, kShareHeads), group = thread / copy.octets;
+    const u32 groups = ceil_div<u32>(copy.heads, kHeadsPerThread), group = thread / copy.threads_per_head;
     token = Token::number(group / groups, copy.tokens);
-    head = group % groups * kShareHeads;
-    heads = min<u32>(copy.heads - head, kShareHeads);
+    head = group % groups * kHeadsPerThread;
+    heads = min<u32>(copy.heads - head, kHeadsPerThread);
 
     const u32 half = copy.rotation.half, rotated = 2 * copy.rotation.pairs;
-    const u32 in_head = thread % copy.octets, rotated_threads = ceil_div(half, 4u);
+    const u32 in_head = thread % copy.threads_per_head, rotated_threads = ceil_div(half, 4u);
     if (in_head < rotated_threads) {
       low = {4 * in_head, half};
       high = {4 * in_head + half, rotated};
     } else {
       low = {rotated + 4 * (in_head - rotated_threads), copy.width};
-      high = {low.begin + 4 * (copy.octets - rotated_threads), copy.width};
+      high = {low.begin + 4 * (copy.threads_per_head - rotated_threads), copy.width};
     }
     is_rotated = in_head < rotated_threads && token.has_sequence();
   }
@@ -56,9 +56,9 @@ struct ThreadCopy {
   // Issues all loads before the first is used, which the branches of a `Row` would prevent.
   RTC_FN void move_dense(char* to, const char* from, u64 position) const {
     using Stored = Vector<u16, 4>;
-    u64 lows[kShareHeads], highs[kShareHeads];
+    u64 lows[kHeadsPerThread], highs[kHeadsPerThread];
 #pragma unroll
-    for (u32 h = 0; h < kShareHeads; ++h) {
+    for (u32 h = 0; h < kHeadsPerThread; ++h) {
       const char* source = from + min(h, heads - 1) * copy.source.stride[2];
       lows[h] = read<u64>(source + 2 * low.begin);
       highs[h] = read<u64>(source + 2 * high.begin);
@@ -67,7 +67,7 @@ struct ThreadCopy {
     const Dtype type = copy.source.dtype == Dtype::fp16 ? Dtype::fp16 : Dtype::bf16;  // prunes the other types
     const auto same = [](u32 bits) { return bits; };
 #pragma unroll
-    for (u32 h = 0; h < kShareHeads; ++h) {
+    for (u32 h = 0; h < kHeadsPerThread; ++h) {
       if (h >= heads) continue;
       Bits4 x = map<u32>(bit_cast<Stored>(lows[h]), same), y = map<u32>(bit_cast<Stored>(highs[h]), same);
       if (is_rotated) angles.apply(x, y, type);

@@ -1,5 +1,6 @@
 // What the element-wise kernels have in common: a warp works on one segment of one row.
 #pragma once
+#include "generated/ops/convert.cuh"
 #include "tile/tensor.cuh"
 
 namespace rtc {

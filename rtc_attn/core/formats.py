@@ -10,11 +10,11 @@ from rtc_attn.core.dtypes import Dtype
 
 
 class GroupRule(enum.IntEnum):
-    """How a group of channels gets its scale from its largest finite magnitude, `top`."""
+    """How a group of channels gets its scale from its largest finite magnitude, `amax`."""
 
-    power_of_two = 0  # FlashMLA's: the next one from max(top / 448, SMALLEST_POWER_SCALE)
-    fitted = 1  # Ascend's for e4m3: top / 448, or 1 for zeros
-    clipped = 2  # Ascend's for int8: limit / 127, where limit = max(top, SMALLEST_CLIPPED_TOP) * clip_ratio
+    power_of_two = 0  # FlashMLA's: the next one from max(amax / 448, SMALLEST_POWER_SCALE)
+    fitted = 1  # Ascend's for e4m3: amax / 448, or 1 for zeros
+    clipped = 2  # Ascend's for int8: limit / 127, where limit = max(amax, SMALLEST_CLIPPED_AMAX) * clip_ratio
 
 
 class Field(NamedTuple):

@@ -10,8 +10,6 @@ MAX_PAGES = 2**31
 MAX_THREADS = 2**31  # the kernels number them in 32 bits
 MAX_HEAD_DIM = 512
 
-KERNEL_CONSTANTS = {"kMaxLength": MAX_LENGTH}
-
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)

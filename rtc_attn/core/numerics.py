@@ -14,8 +14,6 @@ Array = NDArray[Any]
 # The floor of a dynamic scale, so that all-zero data never divides by zero.
 SMALLEST_SCALE = 2.0**-60
 
-KERNEL_CONSTANTS = {"kSmallestScale": SMALLEST_SCALE}
-
 
 def to_real(stored: Array, dtype: Any = np.float64) -> Array:
     real: Array = stored.astype(dtype)
@@ -44,10 +42,10 @@ def rescale(source: Array, dtype: np.dtype[Any], scale: Array | float | None, di
     return to_stored(real / factor if divides else real * factor, dtype)
 
 
-def finite_top(source: Array, axes: tuple[int, ...]) -> Array:
+def finite_amax(source: Array, axes: tuple[int, ...]) -> Array:
     magnitude = np.abs(to_real(source, np.float32))
     return np.asarray(np.max(magnitude, axis=axes, keepdims=True, initial=0, where=np.isfinite(magnitude)))
 
 
 def find_scale(source: Array, dtype: np.dtype[Any], axes: tuple[int, ...]) -> Array:
-    return np.asarray(np.maximum(finite_top(source, axes) / np.float32(largest_of(dtype)), np.float32(SMALLEST_SCALE)))
+    return np.asarray(np.maximum(finite_amax(source, axes) / np.float32(largest_of(dtype)), np.float32(SMALLEST_SCALE)))

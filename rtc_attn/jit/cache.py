@@ -1,4 +1,4 @@
-"""The disk cache: one file an entry, named by its key.
+"""The disk cache: one file per entry, named by its key.
 
 An entry is the binary, then JSON about it, the JSON's length, a SHA-256 of all that and a magic word. Loaders
 ignore what follows the binary. Entries appear by atomic rename and there are no locks: processes that race
@@ -141,7 +141,7 @@ def _is_ours(path: Path) -> bool:
     except OSError:
         return False
     # One that was cut short has lost the magic word.
-    return name["kernel"] in sources.kernel_files() and (not start or bool(_GPU_ELF.match(start)))
+    return any(sources.ROOT.rglob(f"{name['kernel']}.cu")) and (not start or bool(_GPU_ELF.match(start)))
 
 
 def _our_files() -> list[Path]:

@@ -1,4 +1,4 @@
-"""The file that RTC_ATTN_RECORD writes and `compile --from` reads: a JSON object a line, a line a spec.
+"""The file that RTC_ATTN_RECORD writes and `compile --from` reads: one JSON object per line, one line per spec.
 
 A line keeps only what the caller chose, and no tile sizes, so it still names the right kernels after they change.
 A full disk can cut a line short anywhere, and the next may then follow it with no line break.
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from rtc_attn.core.dtypes import Dtype, find_dtype
-from rtc_attn.core.json_text import errors_at, read_text, strict_decoder
+from rtc_attn.core.files import errors_at, read_text, strict_decoder
 from rtc_attn.core.limits import MAX_LENGTH, check_head_dim
 from rtc_attn.errors import listed
 from rtc_attn.jit.spec import Shape, Spec

@@ -1,16 +1,22 @@
-"""The text that a spec compiles from: one kernel file and every header that it reaches."""
+"""The text that a spec compiles from: one kernel file and every header that it reaches.
+
+Headers under "generated/" have no file. One that has the path of a Python module, such as "generated/ops/rope.cuh",
+declares that module's structs, enums and KERNEL_CONSTANTS. The others describe the spec and its target.
+"""
 
 from __future__ import annotations
 
+import enum
 import functools
+import importlib
 import re
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from rtc_attn.core.targets import Vendor
+from rtc_attn.core.targets import Target
 from rtc_attn.jit.spec import Spec
-from rtc_attn.jit.structs import declare, declare_constants, declared_in, with_dependencies
+from rtc_attn.jit.structs import declare_constants, declare_module
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package when it is installed from a wheel, and beside it in a checkout.
@@ -25,23 +31,51 @@ class Source:
     headers: dict[str, str]
 
 
-def _header(*declarations: str) -> str:
-    return "\n".join(('#pragma once\n#include "base/types.cuh"\nnamespace rtc {', *declarations, "}\n"))
+def source_of(spec: Spec) -> Source:
+    generated = _target_headers(spec.target) | {"generated/spec.cuh": _spec_header(spec)} | spec.headers()
+    files: dict[str, str] = {}
+    pending = [spec.source]
+    while pending:
+        name = pending.pop()
+        if name not in files:
+            files[name] = generated.get(name) or _text_of(name)
+            pending += _INCLUDE.findall(files[name])
+    return Source(f"{spec.kernel}.cu", files.pop(spec.source), dict(sorted(files.items())))
+
+
+def _text_of(name: str) -> str:
+    if name.startswith("generated/"):
+        return _module_header(name.removeprefix("generated/").removesuffix(".cuh").replace("/", "."))
+    with open(f"{ROOT}/{name}", encoding="utf-8") as file:
+        return file.read()
+
+
+def _header(declarations: list[str], modules: Iterable[str] = ()) -> str:
+    paths = (f"generated/{module.removeprefix('rtc_attn.').replace('.', '/')}.cuh" for module in sorted(modules))
+    includes = (f'#include "{path}"' for path in ("base/types.cuh", *paths))
+    return "\n".join(["#pragma once", *includes, "namespace rtc {", *declarations, "}\n"])
 
 
 @functools.cache
-def _params_header() -> str:
-    from rtc_attn.catalog import all_modules
+def _module_header(module: str) -> str:
+    return _header(*declare_module(importlib.import_module(f"rtc_attn.{module}")))
 
-    modules = all_modules()
-    kinds = [x for module in modules for x in declared_in(module)]
-    constants = {k: v for module in modules for k, v in vars(module).get("KERNEL_CONSTANTS", {}).items()}
-    text = _header(*map(declare, with_dependencies(kinds)), declare_constants(constants))
-    # The kernels still have the structs' earlier names.
-    return re.sub(r"\b(Batch|ColumnMask|(?:Hopper)?(?:Prefill|Mla|Projection)|Tokens|Rotation|AppendSide|Grouping|Rounding|Phase|BlockRope)Params\b", r"\1", text)  # noqa: E501  # fmt: skip
+
+def _spec_header(spec: Spec) -> str:
+    constants = spec.constants()
+    modules = {type(value).__module__ for value in constants.values() if isinstance(value, enum.Enum)}
+    return _header([declare_constants(constants)], modules)
 
 
 @functools.cache
+def _target_headers(target: Target) -> dict[str, str]:
+    return {
+        "generated/target.cuh": _header([declare_constants({"kNativeE4m3": target.native_e4m3, "kPdl": target.pdl})]),
+        "generated/mma.cuh": f'#pragma once\n#include "{target.mma.header}"\n',
+        "generated/wgmma.cuh": _wgmma_header(),
+    }
+
+
 def _wgmma_header() -> str:
     """The operand lists of wgmma, which inline assembly needs spelled out for every width."""
     lines, uses = ["#pragma once"], []
@@ -51,34 +85,3 @@ def _wgmma_header() -> str:
         names = [", ".join(f"%{i}" for i in range(count)), *(f"%{count + i}" for i in range(7))]
         uses.append(f"X({width}, " + ", ".join(f'"{name}"' for name in names) + ")")
     return "\n".join([*lines, f"#define RTC_FOR_EACH_WGMMA_WIDTH(X) {' '.join(uses)}\n"])
-
-
-@functools.cache
-def kernel_files() -> dict[str, str]:
-    """Each kernel's path below ROOT. A kernel is named after its file, in whichever folder that lies."""
-    return {path.stem: path.relative_to(ROOT).as_posix() for path in ROOT.rglob("*.cu")}
-
-
-def _read(name: str) -> str:
-    with open(f"{ROOT}/{name}", encoding="utf-8") as file:
-        return file.read()
-
-
-def source_of(spec: Spec) -> Source:
-    target, own = spec.target, spec.headers()
-    features = declare_constants({"kNativeE4m3": target.native_e4m3, "kDependentLaunch": target.pdl})
-    generated: dict[str, Callable[[], str]] = {
-        "generated/params.cuh": _params_header,
-        "generated/target.cuh": lambda: _header(f"#define RTC_AMD {int(target.vendor is Vendor.amd)}", features),
-        "generated/wgmma.cuh": _wgmma_header,
-        "generated/spec.cuh": lambda: _header(declare_constants({**spec.constants()})),
-    }
-    main = kernel_files()[spec.kernel]
-    files: dict[str, str] = {}
-    pending = [main]
-    while pending:
-        name = pending.pop()
-        if name not in files:
-            files[name] = generated[name]() if name in generated else own.get(name) or _read(name)
-            pending += _INCLUDE.findall(files[name])
-    return Source(f"{spec.kernel}.cu", files.pop(main), dict(sorted(files.items())))

@@ -7,7 +7,7 @@ import functools
 import struct
 import sys
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from types import ModuleType
 from typing import Annotated, Any
@@ -20,6 +20,7 @@ from rtc_attn.core.views import Address, View
 class Scalar:
     c_type: str
     code: str  # as the struct module spells it
+    module: str | None = None  # that declares the type, unless C++ has it
 
 
 I32 = Annotated[int, Scalar("i32", "i")]
@@ -85,7 +86,8 @@ class TensorMap:
     box: tuple[int, ...]
 
 
-Map = Annotated[TensorMap | None, Scalar("TensorMap", "M")]
+Map = Annotated[TensorMap | None, Scalar("TensorMap", "M", __name__)]
+_DECLARED = (Struct, enum.IntEnum, TensorMap)
 
 
 def tensor_map(view: View, *box: int) -> TensorMap:
@@ -108,7 +110,7 @@ def _kind(hint: Any, count: int | None = None) -> tuple[Scalar | type, int | Non
     if is_dataclass(hint):
         return typing.cast(type, hint), count
     if isinstance(hint, enum.EnumMeta):
-        return Scalar(hint.__name__, "i"), count
+        return Scalar(hint.__name__, "i", hint.__module__), count
     base, note = typing.get_args(hint)
     return (note, count) if isinstance(note, Scalar) else _kind(typing.get_args(base)[0], note)
 
@@ -172,21 +174,17 @@ def pack(params: Any) -> tuple[bytes, list[tuple[int, Address | TensorMap]]]:
     return _struct(cls).pack(*numbers), blanks
 
 
-def declared_in(module: ModuleType) -> list[type]:
-    """The structs and the enums that a module defines."""
-    classes = (x for x in vars(module).values() if isinstance(x, type) and x.__module__ == module.__name__)
-    return [cls for cls in classes if cls is not Struct and issubclass(cls, (Struct, enum.IntEnum, TensorMap))]
+def declare_module(module: ModuleType) -> tuple[list[str], set[str]]:
+    """The C++ for a module's structs, enums and KERNEL_CONSTANTS, and the other modules that its fields draw on."""
+    defined = [x for x in vars(module).values() if isinstance(x, type) and x.__module__ == module.__name__]
+    classes: list[type] = [cls for cls in defined if cls is not Struct and issubclass(cls, _DECLARED)]
+    kinds = [field.kind for cls in classes if Struct in cls.__bases__ for field in _fields(cls)]
+    needed = {kind.module if isinstance(kind, Scalar) else kind.__module__ for kind in kinds}
+    declarations = [*map(_declare, classes), declare_constants(getattr(module, "KERNEL_CONSTANTS", {}))]
+    return declarations, {name for name in needed if name and name != module.__name__}
 
 
-def with_dependencies(classes: Iterable[type]) -> list[type]:
-    """Each after the structs that its fields hold."""
-    found = {cls: None for cls in classes if not issubclass(cls, Struct)}
-    for cls in [cls for cls in classes if cls not in found]:
-        found |= dict.fromkeys([*with_dependencies([f.kind for f in _fields(cls) if isinstance(f.kind, type)]), cls])
-    return list(found)
-
-
-def declare(cls: type) -> str:
+def _declare(cls: type) -> str:
     """The C++ declaration of a struct or an enum."""
     if hasattr(cls, "__members__"):
         members = ", ".join(f"{name} = {member.value}" for name, member in cls.__members__.items())
@@ -201,7 +199,7 @@ def declare(cls: type) -> str:
     return "\n".join(lines)
 
 
-def declare_constants(constants: dict[str, bool | int | float]) -> str:
+def declare_constants(constants: Mapping[str, bool | int | float]) -> str:
     def line(name: str, value: bool | int | float) -> str:
         if isinstance(value, enum.Enum):
             return f"constexpr auto {name} = {type(value).__name__}::{value.name};"

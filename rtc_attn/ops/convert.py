@@ -20,7 +20,7 @@ from rtc_attn.jit.structs import F32, I64, U32, Struct, Tensor, tensor
 
 SEGMENT_VALUES = 2048  # the most of one row that a warp takes
 
-KERNEL_CONSTANTS = {"kSegmentValues": SEGMENT_VALUES}
+KERNEL_CONSTANTS = {"kSegmentValues": SEGMENT_VALUES, "kSmallestScale": SMALLEST_SCALE}
 
 
 CONVERT_KERNEL = HelperKernel("elementwise/convert.cu")

@@ -56,7 +56,7 @@ class LseForm(enum.IntEnum):
 
     natural = 0  # the natural log of the softmax's denominator
     bare = 1  # as FlashMLA gives it: the same without the sink, and +inf for a row that sees no key
-    max_and_sum = 2  # the denominator itself, along one more axis: a reference logit, and the sum of weights beside it
+    max_and_sum = 2  # the denominator itself, along one more axis: the row max, and the sum of exp(logit - row max)
 
 
 @dataclass(frozen=True)
@@ -164,21 +164,21 @@ def _stacked(program: Program, arrays: tuple[View, ...]) -> View:
 
 
 def softmax(logits: Array, counts: Array | float = 1.0) -> tuple[Array, Array]:
-    """The weights along the last axis, where each logit stands for `counts` keys, and the denominator.
+    """The probabilities along the last axis, where each logit stands for `counts` keys, and the denominator.
 
-    That is the largest logit and the sum of the weights beside it, along a last axis. A row of -inf gives zeros.
+    That is the row max and the sum of exp(logit - row max), along a last axis. A row of -inf gives zeros.
     """
-    top = np.max(logits, axis=-1, keepdims=True, initial=-np.inf)
-    weights = counts * np.exp(logits - np.where(np.isneginf(top), 0, top))
-    total = weights.sum(axis=-1, keepdims=True)
-    return weights / np.where(total == 0, 1, total), np.concatenate([top, total], axis=-1)
+    row_max = np.max(logits, axis=-1, keepdims=True, initial=-np.inf)
+    probs = counts * np.exp(logits - np.where(np.isneginf(row_max), 0, row_max))
+    row_sum = probs.sum(axis=-1, keepdims=True)
+    return probs / np.where(row_sum == 0, 1, row_sum), np.concatenate([row_max, row_sum], axis=-1)
 
 
 def in_form(denominators: Array, form: LseForm) -> Array:
     if form is LseForm.max_and_sum:
         return denominators
-    top, total = denominators[..., 0], denominators[..., 1]
-    return np.where((total == 0) & (form is LseForm.bare), np.inf, top + np.log(total))
+    row_max, row_sum = denominators[..., 0], denominators[..., 1]
+    return np.where((row_sum == 0) & (form is LseForm.bare), np.inf, row_max + np.log(row_sum))
 
 
 def of_one_key(logits: Array) -> Array:
@@ -188,9 +188,9 @@ def of_one_key(logits: Array) -> Array:
 
 def merge_stacked(outs: Array, denominators: Array) -> tuple[Array, Array]:
     """Merge states that are stacked on axis 0."""
-    tops, totals = denominators[..., 0], denominators[..., 1]
-    weights, merged = softmax(np.moveaxis(tops, 0, -1), np.moveaxis(totals, 0, -1))
-    return np.einsum("...n,n...d->...d", weights, np.where(totals[..., None] == 0, 0, outs)), merged
+    row_maxes, row_sums = denominators[..., 0], denominators[..., 1]
+    probs, merged = softmax(np.moveaxis(row_maxes, 0, -1), np.moveaxis(row_sums, 0, -1))
+    return np.einsum("...n,n...d->...d", probs, np.where(row_sums[..., None] == 0, 0, outs)), merged
 
 
 def reference_merge_states(problem: MergeStates[Array]) -> None:
@@ -201,9 +201,5 @@ def reference_merge_states(problem: MergeStates[Array]) -> None:
 
 
 MERGE_STATES = Operation(
-    name="merge_states",
-    check=_check,
-    launch=launch_merge_states,
-    reference=reference_merge_states,
-    results=("out", "lse"),
+    _check, launch_merge_states, reference_merge_states, name="merge_states", results=("out", "lse")
 )

@@ -22,12 +22,12 @@ from rtc_attn.jit.structs import I32, Struct
 from rtc_attn.ops.attention.batch import check_batch, check_lengths, live_sequences
 from rtc_attn.ops.attention.decode import decode_partitioning
 from rtc_attn.ops.attention.decode_config import DecodeShape, decode_spec
-from rtc_attn.ops.attention.params import BatchParams, batch_params
+from rtc_attn.ops.attention.params import BatchParams
 from rtc_attn.ops.attention.plan import DecodePlan
 from rtc_attn.ops.attention.problem import Batch
-from rtc_attn.ops.attention.split_kv import Schedule, Shares, equal_cost_schedule
+from rtc_attn.ops.attention.split_kv import Partitioning, Schedule
 from rtc_attn.ops.mla.config import MAX_ROPE_DIM, MlaShape, mla_spec, packed_shape
-from rtc_attn.ops.mla.schedule import mla_partitioning
+from rtc_attn.ops.mla.launch import mla_partitioning
 from rtc_attn.runtime.host import Host
 from rtc_attn.runtime.inputs import capture_id_of, hashable, lists_last
 from rtc_attn.runtime.operation import Operation
@@ -70,11 +70,11 @@ def plan_decode(
         "window": hashable(window),
         "chunk": chunk,
     }
-    given = {"seq_lens": seq_lens, "kv_starts": kv_starts, "out": out and out._cuts}
-    cuts = PLAN_DECODE(lists_last(given), options)["out"]
+    given = {"seq_lens": seq_lens, "kv_starts": kv_starts, "out": out and out._boundaries}
+    boundaries = PLAN_DECODE(lists_last(given), options)["out"]
     if out is None:
-        return DecodePlan(cuts, capture_id_of(cuts))
-    if out._capture is not None and capture_id_of(cuts) is None:
+        return DecodePlan(boundaries, capture_id_of(boundaries))
+    if out._capture is not None and capture_id_of(boundaries) is None:
         out._capture = None
     return out
 
@@ -82,13 +82,13 @@ def plan_decode(
 @dataclass(frozen=True)
 class PlanDecode(Generic[A]):
     batch: Batch[A]
-    # By the number of sequences. A check that looked at it would tie a graph of torch.compile to one batch size.
-    shares_for: Callable[[int], Shares]
-    cuts: A  # [shares.room + 1, 2]
+    # A function of the number of sequences. If the check read that, a graph of torch.compile would serve only one.
+    partitioning_for: Callable[[int], Partitioning]
+    boundaries: A  # [max_partitions + 1, 2]: the slice and the tile at which each partition starts
 
     @property
-    def shares(self) -> Shares:
-        return self.shares_for(self.batch.sequences)
+    def partitioning(self) -> Partitioning:
+        return self.partitioning_for(self.batch.sequences)
 
 
 def _check(
@@ -103,19 +103,19 @@ def _check(
 
     if check_flag("mla", is_mla):
         latent_spec = mla_spec(chip.target, _mla_shape(args, kv_dtype, head_dim, v_dim), q_len * gqa_ratio)
-        columns = kv_heads * ceil_div(q_len * gqa_ratio, latent_spec.rows)
-        shares = partial(mla_partitioning, chip, latent_spec, columns, rows=q_len * heads)
+        head_tiles = kv_heads * ceil_div(q_len * gqa_ratio, latent_spec.rows)
+        partitioning = partial(mla_partitioning, chip, latent_spec, head_tiles, rows=q_len * heads)
     else:
         dtype = _cache_dtype(args, kv_dtype)
         check_head_dim("head_dim", head_dim, dtype)
         check_head_dim("v_dim", v_dim, dtype)
         spec = decode_spec(chip.target, DecodeShape(Dtype.bf16, dtype, head_dim, v_dim, 1, gqa_ratio), q_len)
-        shares = partial(decode_partitioning, chip, spec, kv_heads * spec.row_tiles(q_len))
+        partitioning = partial(decode_partitioning, chip, spec, kv_heads * spec.kv_head_tiles(q_len))
 
-    shape = (shares(1).room + 1, 2)
-    cuts = args.optional("out", [Dtype.int32]) or args.result("out", Dtype.int32, shape)
-    check_shape(cuts, shape, "and so was planned for other sizes")
-    return PlanDecode(check_batch(args, count, "seq_lens", count, q_len, True, window, chunk), shares, cuts)
+    shape = (partitioning(1).max_partitions + 1, 2)
+    boundaries = args.optional("out", [Dtype.int32]) or args.result("out", Dtype.int32, shape)
+    check_shape(boundaries, shape, "and so was planned for other sizes")
+    return PlanDecode(check_batch(args, count, "seq_lens", count, q_len, True, window, chunk), partitioning, boundaries)
 
 
 def _cache_dtype(args: Arguments, kv_dtype: object) -> Dtype:
@@ -149,36 +149,37 @@ PLAN_DECODE_KERNEL = HelperKernel("attention/plan_decode.cu")
 class PlanParams(Struct):
     batch: BatchParams
     schedule: Schedule
-    room: I32  # for parts; the cuts after the last part's repeat it
+    max_partitions: I32  # the boundaries after the last partition's repeat it
     tile_keys: I32
 
 
 def _launch(program: Program, problem: PlanDecode[View]) -> None:
-    shares = problem.shares
-    schedule = equal_cost_schedule(shares, problem.cuts)
-    plan = PlanParams(batch_params(problem.batch), schedule, shares.room, shares.tile_keys)
-    program.launch(PLAN_DECODE_KERNEL, shares.room + 1, plan)
+    p = problem.partitioning
+    schedule = Schedule(problem.boundaries.address, p.num_partitions, 0, p.slice_cost, p.split_cost)
+    plan = PlanParams(BatchParams.of(problem.batch), schedule, p.max_partitions, p.tile_keys)
+    program.launch(PLAN_DECODE_KERNEL, p.max_partitions + 1, plan)
 
 
 def _reference(problem: PlanDecode[Array]) -> None:
-    """Cut the tiles of all sequences, laid end to end, into parts of equal cost."""
-    shares = problem.shares
-    tiles = [-(-len(sequence.keys) // shares.tile_keys) for sequence in live_sequences(problem.batch)]
-    costs = np.array([*tiles, 0]) + shares.task_cost
+    """Concatenate the KV tiles of all sequences, and divide them into partitions of equal cost."""
+    partitioning = problem.partitioning
+    tiles = [ceil_div(len(sequence.keys), partitioning.tile_keys) for sequence in live_sequences(problem.batch)]
+    costs = np.array([*tiles, 0]) + partitioning.slice_cost
     starts = np.cumsum([0, *costs[:-1]])
-    total, parts = int(starts[-1]), shares.useful_parts(len(tiles), sum(tiles))
-    spent = np.minimum(np.arange(len(problem.cuts)) * total // parts, total)
-    tasks = np.searchsorted(starts, spent, side="right") - 1
-    into = spent - starts[tasks]
-    problem.cuts[:, 0], problem.cuts[:, 1] = tasks, into - into * shares.task_cost // costs[tasks]
+    total, num_partitions = int(starts[-1]), partitioning.useful_partitions(len(tiles), sum(tiles))
+    spent = np.minimum(np.arange(len(problem.boundaries)) * total // num_partitions, total)
+    slices = np.searchsorted(starts, spent, side="right") - 1
+    into = spent - starts[slices]
+    problem.boundaries[:, 0] = slices
+    problem.boundaries[:, 1] = into - into * partitioning.slice_cost // costs[slices]
 
 
 PLAN_DECODE = Operation(
+    _check,
+    _launch,
+    _reference,
+    _check_indices,
     name="plan_decode",
-    check=_check,
-    launch=_launch,
-    reference=_reference,
-    check_indices=_check_indices,
     output="out",
     index_lists=("seq_lens", "kv_starts"),
     results=("out",),

@@ -70,18 +70,18 @@ def _stretched(scale: View | float | None, x: View) -> View | float | None:
 
 
 QUANTIZE = Operation(
+    _check_quantize,
+    launch_convert,
+    reference_convert,
     name="quantize",
-    check=_check_quantize,
-    launch=launch_convert,
-    reference=reference_convert,
     float_lists=("scale",),
     results=("out", "scale"),
 )
 DEQUANTIZE = Operation(
+    _check_dequantize,
+    launch_convert,
+    reference_convert,
     name="dequantize",
-    check=_check_dequantize,
-    launch=launch_convert,
-    reference=reference_convert,
     output="out",
     float_lists=("scale",),
     results=("out",),

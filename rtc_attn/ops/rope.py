@@ -16,22 +16,13 @@ from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
 from rtc_attn.jit.structs import I32, I64, U32, Struct, Tensor, tensor
 from rtc_attn.ops.operands import check_out
-from rtc_attn.ops.varlen import (
-    Tokens,
-    TokensParams,
-    check_tokens,
-    flattened,
-    locate_tokens,
-    tokens_of,
-    tokens_params,
-    with_token_axis,
-)
+from rtc_attn.ops.varlen import Tokens, TokensParams, check_tokens, flattened, locate_tokens, tokens_of, with_token_axis
 from rtc_attn.runtime.host import Host
 from rtc_attn.runtime.operation import Operation
 
-SHARE_HEADS = 4  # that a rotating thread takes: they share its cosines and sines, and their loads overlap
+HEADS_PER_THREAD = 4  # they share the thread's cosines and sines, and their loads overlap
 
-KERNEL_CONSTANTS = {"kShareHeads": SHARE_HEADS}
+KERNEL_CONSTANTS = {"kHeadsPerThread": HEADS_PER_THREAD}
 
 
 def apply_rope(
@@ -72,11 +63,11 @@ class Rotation(Generic[A]):
 
 @dataclass(frozen=True)
 class ApplyRope(Generic[A]):
-    x: A  # [rows, columns, H, D]
+    x: A  # [rows, seq_len, H, D]
     out: A
     tokens: Tokens[A]
     rotation: Rotation[A]
-    positions: A | None  # [rows, columns]
+    positions: A | None  # [rows, seq_len]
     starts: A | None  # [B]: without `positions`, that of each sequence's first token, if not 0
 
 
@@ -141,54 +132,64 @@ class RotationParams(Struct):
     interleaved: I32
     half: U32  # where the second half of the rotated channels starts; no interleaved pair lies across it
 
+    @staticmethod
+    def of(rotation: Rotation[View]) -> RotationParams:
+        positions, pairs = rotation.cos.shape
+        half = round_up(pairs, 2) if rotation.interleaved else pairs
+        return RotationParams(tensor(rotation.cos), tensor(rotation.sin), positions, pairs, rotation.interleaved, half)
+
 
 NO_ROTATION = RotationParams(Tensor(), Tensor(), 0, 0, False, 0)
 
 
 @dataclass(frozen=True)
 class RotatedCopy(Struct):
-    source: Tensor  # [row, column, head, channel]
+    source: Tensor  # [row, token, head, channel]
     result: Tensor
     tokens: TokensParams
     rotation: RotationParams
     heads: U32
     width: U32
-    octets: U32  # threads along a head
+    threads_per_head: U32
     threads: U32
-    is_dense: I32  # both arrays are 16-bit, and every quad of channels is whole and aligned
+    is_dense: I32  # both arrays are 16-bit, and every group of four channels is whole and aligned
+
+    @staticmethod
+    def of(source: View, result: View, tokens: Tokens[View], rotation: Rotation[View] | None) -> RotatedCopy:
+        rows, seq_len, heads, width = source.shape
+        angles = RotationParams.of(rotation) if rotation else NO_ROTATION
+        threads_per_head = ceil_div(angles.half, 4) + ceil_div(width - 2 * angles.pairs, 8)
+        threads = rows * seq_len * ceil_div(heads, HEADS_PER_THREAD) * threads_per_head
+        if threads > MAX_THREADS:
+            raise ValueError(
+                f"{source.name} is too large: it would need {threads} threads, and the limit is {MAX_THREADS}"
+            )
+        has_whole_vec4s = source.dtype in FLOAT16S and width % 8 == 0 and angles.pairs % 4 == 0
+        is_dense = has_whole_vec4s and source.has_vector_rows and result.has_vector_rows
+        return RotatedCopy(
+            tensor(source),
+            tensor(result),
+            TokensParams.of(tokens),
+            angles,
+            heads,
+            width,
+            threads_per_head,
+            threads,
+            is_dense,
+        )
 
 
 @dataclass(frozen=True)
 class ApplyRopeParams(Struct):
     copy: RotatedCopy
-    positions: Tensor  # [row, column]
+    positions: Tensor  # [row, token]
     starts: Tensor
 
 
 def _launch(program: Program, problem: ApplyRope[View]) -> None:
-    copy = rotated_copy(problem.x, problem.out, problem.tokens, problem.rotation)
+    copy = RotatedCopy.of(problem.x, problem.out, problem.tokens, problem.rotation)
     rope = ApplyRopeParams(copy, tensor(problem.positions), tensor(problem.starts))
     program.launch(APPLY_ROPE_KERNEL, program.warps_for(copy.threads), rope)
-
-
-def rotated_copy(source: View, result: View, tokens: Tokens[View], rotation: Rotation[View] | None) -> RotatedCopy:
-    rows, columns, heads, width = source.shape
-    turn = _rotation_params(rotation) if rotation else NO_ROTATION
-    octets = ceil_div(turn.half, 4) + ceil_div(width - 2 * turn.pairs, 8)
-    threads = rows * columns * ceil_div(heads, SHARE_HEADS) * octets
-    if threads > MAX_THREADS:
-        raise ValueError(f"{source.name} is too large: it would need {threads} threads, and the limit is {MAX_THREADS}")
-    has_whole_quads = source.dtype in FLOAT16S and width % 8 == 0 and turn.pairs % 4 == 0
-    is_dense = has_whole_quads and source.has_vector_rows and result.has_vector_rows
-    return RotatedCopy(
-        tensor(source), tensor(result), tokens_params(tokens), turn, heads, width, octets, threads, is_dense
-    )
-
-
-def _rotation_params(rotation: Rotation[View]) -> RotationParams:
-    positions, pairs = rotation.cos.shape
-    half = round_up(pairs, 2) if rotation.interleaved else pairs
-    return RotationParams(tensor(rotation.cos), tensor(rotation.sin), positions, pairs, rotation.interleaved, half)
 
 
 def _reference(problem: ApplyRope[Array]) -> None:
@@ -198,7 +199,7 @@ def _reference(problem: ApplyRope[Array]) -> None:
 
 def count_positions(tokens: Tokens[Array], starts: Array | None, advances: bool = True) -> Array:
     sequence, index = locate_tokens(tokens)
-    return np.asarray(index * advances + (0 if starts is None else starts[sequence]))
+    return np.asarray((index if advances else np.zeros_like(index)) + (0 if starts is None else starts[sequence]))
 
 
 def find_positions(tokens: Tokens[Array], positions: Array | None, starts: Array | None) -> Array:
@@ -212,7 +213,7 @@ def pair_members(x: Array, pairs: int, interleaved: bool) -> tuple[Array, Array]
 
 
 def rotated(x: Array, rotation: Rotation[Array], positions: Array) -> Array:
-    """A copy of x [rows, columns, H, D], in which as many tokens are rotated as there are positions."""
+    """A copy of x [rows, seq_len, H, D], in which as many tokens are rotated as there are positions."""
     result = flattened(x).copy()
     halves = pair_members(result[: len(positions)], rotation.cos.shape[1], rotation.interleaved)
     first, second = map(to_real, halves)
@@ -223,11 +224,11 @@ def rotated(x: Array, rotation: Rotation[Array], positions: Array) -> Array:
 
 
 APPLY_ROPE = Operation(
+    _check,
+    _launch,
+    _reference,
+    _check_indices,
     name="apply_rope",
-    check=_check,
-    launch=_launch,
-    reference=_reference,
-    check_indices=_check_indices,
     output="out",
     index_lists=("positions", "starts", "cu_seqlens"),
     results=("out",),

@@ -17,11 +17,11 @@ from rtc_attn.jit.structs import U32, Struct, Tensor, tensor
 
 @dataclass(frozen=True)
 class Tokens(Generic[A]):
-    """Whose tokens the first two axes of an array hold. Row b is sequence b, or with `cu_seqlens` a row is a token."""
+    """Whose tokens the first two axes of an array hold. Each row is a sequence, or with `cu_seqlens` a token."""
 
     sequences: int
     rows: int
-    columns: int
+    seq_len: int
     cu_seqlens: A | None = None
 
 
@@ -30,11 +30,11 @@ class TokensParams(Struct):
     cu_seqlens: Tensor
     sequences: U32
     rows: U32
-    columns: U32
+    seq_len: U32
 
-
-def tokens_params(tokens: Tokens[View]) -> TokensParams:
-    return TokensParams(tensor(tokens.cu_seqlens), tokens.sequences, tokens.rows, tokens.columns)
+    @staticmethod
+    def of(tokens: Tokens[View]) -> TokensParams:
+        return TokensParams(tensor(tokens.cu_seqlens), tokens.sequences, tokens.rows, tokens.seq_len)
 
 
 def with_token_axis(x: View) -> View:
@@ -44,14 +44,14 @@ def with_token_axis(x: View) -> View:
 
 def tokens_of(args: Arguments, x: View, cu_seqlens: str) -> Tokens[View]:
     """The tokens of x, which is packed if the array named `cu_seqlens` was given."""
-    rows, columns = with_token_axis(x).shape[:2]
+    rows, seq_len = with_token_axis(x).shape[:2]
     starts = args.optional(cu_seqlens, INDICES, "[B + 1]")
     if starts and not starts.size:
         raise ValueError(f"{starts.name} is empty; it needs [B + 1] entries")
     sequences = starts.size - 1 if starts else rows
-    for size in (sequences, rows, columns):
+    for size in (sequences, rows, seq_len):
         check_limit(x.name, size, "sequences or tokens")
-    return Tokens(sequences, rows, columns, starts)
+    return Tokens(sequences, rows, seq_len, starts)
 
 
 def check_starts(starts: Array | None, name: str, rows: int, may_skip: bool = False) -> None:
@@ -73,7 +73,7 @@ def check_tokens(tokens: Tokens[Array], name: str) -> None:
 
 def count_tokens(tokens: Tokens[Array]) -> Array:
     if tokens.cu_seqlens is None:
-        return np.full(tokens.sequences, tokens.columns, np.int64)
+        return np.full(tokens.sequences, tokens.seq_len, np.int64)
     return np.diff(tokens.cu_seqlens.astype(np.int64))
 
 
@@ -85,5 +85,5 @@ def locate_tokens(tokens: Tokens[Array]) -> tuple[Array, Array]:
 
 
 def flattened(x: Array) -> Array:
-    """From [rows, columns, ...] to [tokens, ...]."""
+    """From [rows, seq_len, ...] to [tokens, ...]."""
     return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])

@@ -18,7 +18,7 @@ from rtc_attn.core.limits import check_head_dim
 from rtc_attn.errors import listed
 from rtc_attn.ops.attention.api import paged_attention
 from rtc_attn.ops.kv_cache.append import append_kv
-from rtc_attn.ops.kv_cache.copy import copy_kv
+from rtc_attn.ops.kv_cache.gather import copy_kv
 from rtc_attn.paged_cache.pages import Holding, Pages, Row
 from rtc_attn.runtime.arrays import view_of
 from rtc_attn.runtime.gpu import selected
@@ -59,11 +59,11 @@ class PagedKVCache:
         block_size: int = 16,
         num_layers: int = 1,
     ) -> None:
-        facts = array_info("like", like.detach() if getattr(like, "requires_grad", False) else like)
-        self._library, self._device = facts[0].for_results(facts[1]), facts[1]
+        info = array_info("like", like.detach() if getattr(like, "requires_grad", False) else like)
+        self._library, self._device = info[0].for_results(info[1]), info[1]
         self._gpu = self._library.gpu(self._device)
         dtypes = (*(FLOAT16S if self._gpu else FLOATS), *EIGHT_BIT)
-        self._dtype = check_dtype("dtype", str(view_of("like", facts).dtype) if dtype is None else dtype, dtypes)
+        self._dtype = check_dtype("dtype", str(view_of("like", info).dtype) if dtype is None else dtype, dtypes)
         sizes = {"num_pages": num_pages, "block_size": block_size, "num_kv_heads": num_kv_heads}
         sizes |= {"head_dim": head_dim, "v_dim": head_dim if v_dim is None else v_dim, "num_layers": num_layers}
         pages, block_size, heads, head_dim, v_dim, layers = (check_integer(*item, 1) for item in sizes.items())
@@ -175,7 +175,8 @@ class PagedKVCache:
         pages, lengths, (heads, head_dim), (_, v_dim) = self._pages, self.lengths, *self._tokens.values()
         dims = head_dim if head_dim == v_dim else f"{head_dim}/{v_dim}"
         shown = [f"{name!r}: {length}" for name, length in itertools.islice(lengths.items(), MAX_SHOWN)]
-        shown += [f"and {len(lengths) - MAX_SHOWN} more"] * (len(lengths) > MAX_SHOWN)
+        if len(lengths) > MAX_SHOWN:
+            shown.append(f"and {len(lengths) - MAX_SHOWN} more")
         return (
             f"<PagedKVCache {self._dtype} on {f'GPU {self._device}' if self._gpu else 'the CPU'}, "
             f"{self._bytes / 2**20:,.1f} MiB: layers={len(self._layers)}, kv_heads={heads}, head_dim={dims}\n"

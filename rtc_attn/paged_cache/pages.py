@@ -13,7 +13,7 @@ Row = tuple[int, ...]  # of a block table
 
 class Holding(NamedTuple):
     pages: Row
-    lengths: tuple[int, ...]  # one a layer, since a step reaches the layers in turn
+    lengths: tuple[int, ...]  # one per layer, since a step reaches the layers in turn
     longest: int  # of them
     latest: int  # the layer that was last given tokens
     forked_after: int  # the earliest layer after which this or an ancestor was forked, or else the last

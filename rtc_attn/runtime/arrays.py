@@ -1,4 +1,4 @@
-"""Array libraries: how to read an array's facts, allocate beside it and find its stream.
+"""Array libraries: how to describe an array, allocate beside it and find its stream.
 
 PyTorch and CuPy are never imported here for their own sake: an array of theirs proves that they already are.
 """
@@ -35,7 +35,7 @@ class Library(abc.ABC):
 
     @abc.abstractmethod
     def describe(self, name: str, array: Any) -> tuple[int, ArrayInfo]:
-        """The array's pointer and facts."""
+        """The array's pointer, and all else that a call's signature holds of it."""
 
     @abc.abstractmethod
     def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Allocate:
@@ -287,8 +287,8 @@ def borrow(name: str, producer: Any, consumer: Library | None) -> dlpack.Borrowe
         place.restore(previous)
 
 
-def view_of(name: str, facts: ArrayInfo) -> View:
-    library, device, native, shape, strides, misalignment, writable = facts
+def view_of(name: str, info: ArrayInfo) -> View:
+    library, device, native, shape, strides, misalignment, writable = info
     dtype = _dtype_of(name, native)
     if strides is None:
         strides = dense_strides(shape, dtype.itemsize)

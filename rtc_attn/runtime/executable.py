@@ -13,7 +13,7 @@ from rtc_attn.jit.structs import TensorMap, pack
 from rtc_attn.runtime.gpu import CupyGpu, Gpu
 
 _WORD = "L"  # 64 bits on Linux, and quicker to assign than "Q"
-# While someone watches, the specs that have run, in order.
+# The specs that have run, in order, while `Kernels.of_call` watches.
 LAUNCHED: ContextVar[dict[Spec, None] | None] = ContextVar("launched", default=None)
 
 

@@ -43,8 +43,8 @@ def capture_id_of(array: Any) -> int | None:
 def read_on_host(name: str, value: Any, waits: bool = True, list_type: ListType | None = None) -> Any:
     """A NumPy copy of an argument. For one on a GPU that takes a wait, or without `waits` gives None."""
     library, array = _alone(name, value, list_type)
-    pointer, facts = library.describe(name, array)
-    home, device, view = library.for_results(facts[1]), facts[1], view_of(name, facts)
+    pointer, info = library.describe(name, array)
+    home, device, view = library.for_results(info[1]), info[1], view_of(name, info)
     gpu = home.gpu(device)
     if gpu is None:
         return Host({name: pointer}, None).array(view).copy()
@@ -63,9 +63,9 @@ def _alone(name: str, value: Any, list_type: ListType | None = None) -> tuple[Li
 
 def home_of(signature: Signature) -> tuple[Library, int]:
     """The library and device of a call's results: those of its first array."""
-    for facts in signature.values():
-        if not isinstance(facts, float):
-            return facts[0].for_results(facts[1]), facts[1]
+    for info in signature.values():
+        if not isinstance(info, float):
+            return info[0].for_results(info[1]), info[1]
     return LIBRARIES[np.ndarray], CPU
 
 

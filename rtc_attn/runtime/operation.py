@@ -6,7 +6,7 @@ from __future__ import annotations
 import contextlib
 import numbers
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any, Generic, TypeVar
 
@@ -51,15 +51,15 @@ class _Prepared(Generic[P]):
     launches: _Launches | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Operation(Generic[P]):
     """All that the runtime knows of an operation. P is the type of its problem."""
 
-    name: str | None = None  # of its PyTorch custom op. With none, torch.compile breaks the graph around its calls
     check: Callable[..., P]  # takes Arguments, then the options
     launch: Callable[[Program, P], None]
     reference: Callable[[Any], None]  # takes the problem with NumPy arrays in place of its views
     check_indices: Callable[[P, Host], None] | None = None  # what only the arrays' contents can show
+    _: KW_ONLY
     bind: Callable[[P, int], P] | None = None  # checks a call's runtime scalar, and puts it into the problem
 
     # The array in which a caller may supply a result's memory. It may be the first array itself, and no other input.
@@ -69,7 +69,8 @@ class Operation(Generic[P]):
     float_lists: tuple[str, ...] = ()
     bool_lists: tuple[str, ...] = ()
 
-    # Only the custom op needs the rest.
+    # The rest is for its PyTorch custom op. With no name it has none, and torch.compile breaks the graph around it.
+    name: str | None = None
     results: tuple[str, ...] = ()  # all that the check may allocate
     writes: tuple[str, ...] = ()  # the arrays that are written in place, besides `output`
     writes_if: dict[str, tuple[str, ...]] = field(default_factory=dict)  # more of them, by the option that asks for it
@@ -110,8 +111,8 @@ class Operation(Generic[P]):
                 is_list = isinstance(array, LISTS)
                 library, array = adopt(name, array, signature, self._list_type(name))
                 adopted[name] = array
-                pointers[name], facts = library.describe(name, array)
-                signature[name] = (*facts[:-1], facts[-1] and not is_list)  # a write to a list's copy would be lost
+                pointers[name], info = library.describe(name, array)
+                signature[name] = (*info[:-1], info[-1] and not is_list)  # a write to a list's copy would be lost
 
         is_in_place = self.output in pointers and pointers[self.output] == next(iter(pointers.values()))
         try:
@@ -179,7 +180,7 @@ class Operation(Generic[P]):
 
     def _prepare(self, signature: Signature, options: dict[str, Any], is_in_place: bool) -> _Prepared[P]:
         library, device = home_of(signature)
-        given = {name: facts if isinstance(facts, float) else view_of(name, facts) for name, facts in signature.items()}
+        given = {name: info if isinstance(info, float) else view_of(name, info) for name, info in signature.items()}
         infos = {name: info for name, info in signature.items() if not isinstance(info, float)}
         _check_one_device(infos, device)
         gpu = library.gpu(device)

@@ -25,7 +25,7 @@ def disjoint_from_output(out: View, inputs: list[View]) -> Iterator[Disjoint]:
 
 class OverlapCheck:
     def __init__(self, pairs: Iterable[Disjoint]) -> None:
-        # With the distances between two arrays' pointers within which their extents meet.
+        # Each pair, with the range of distances between its two pointers in which the extents intersect.
         self._pairs = []
         for pair in (pair for pair in pairs if pair.written.size * pair.other.size):
             (written, offset), (other, other_offset) = pair.written.address, pair.other.address

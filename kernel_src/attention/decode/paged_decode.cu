@@ -24,10 +24,10 @@ constexpr int kMTiles = kQueryRows / Mma::kCols;
 constexpr int kPrefetchTiles = 3;  // about what memory can deliver in the gap between two kernels' loads
 constexpr int kKeyBlocks = kTileKeys / 16;
 
-using Reader = KvReader<kTileKeys, kBlockSize, kExtras>;
+using Reader = KvReader<kTileKeys, kBlockSize, kHasScoreMods>;
 using Q = Queries<Stage::K, kDtype, kHeadDim, kMTiles>;
 constexpr Dtype kOperandType = Q::kOperandType;
-using Scores = TileScores<Mma, kTileKeys, const Query*, kExtras>;
+using Scores = TileScores<Mma, kTileKeys, const Query*, kHasScoreMods>;
 using Softmax = OnlineSoftmax<Mma, kOperandType, 0>;
 
 // One head tile's attention over some of the keys of one slice.
@@ -49,7 +49,7 @@ struct Attention {
     const float q_scale = of_sequence(p.q_scale), k_scale = of_sequence(p.cache.k_scale);
     const int active_rows = head_tile.rows(slice.active_tokens);
     v_scale = of_sequence(p.cache.v_scale);
-    unmasked = unmasked_keys(p.batch, slice, {0, slice.tokens}, kExtras && tree.exists());
+    unmasked = unmasked_keys(p.batch, slice, {0, slice.tokens}, kHasScoreMods && tree.exists());
 #pragma unroll
     for (int m = 0; m < kMTiles; ++m) {
       const int q_row = m * Mma::kCols + Mma::b_col();
@@ -58,7 +58,7 @@ struct Attention {
       for (int c = 0; c < Mma::kLaneCols; ++c) {
         const int row = m * Mma::kCols + Mma::col(c), head = head_tile.head(row);
         const int token = row < active_rows ? head_tile.token(row) : 0;
-        queries[m][c] = {token, head, slice.position + (kExtras ? tree.depth(token) : token), row < active_rows};
+        queries[m][c] = {token, head, slice.position + (kHasScoreMods ? tree.depth(token) : token), row < active_rows};
         scales[m][c] = load_scale(p.q_token_scale, slice.q_row, token, head) * q_scale * k_scale;
       }
     }
@@ -76,7 +76,7 @@ struct Attention {
 
   RTC_FN bool has_score_mods() const {
     const Scoring& scoring = p.scoring;
-    if (!kExtras) return false;
+    if (!kHasScoreMods) return false;
     return variant::kExists || scoring.slopes.data || scoring.softcap > 0 || scoring.bias.data || scoring.mask.data;
   }
 
@@ -107,7 +107,7 @@ struct Attention {
   RTC_FN void scores_to_probs(int m, Mma::C (&s)[kKeyBlocks], const Stage& stage, int first_key) {
     const Scores scores = {s, p.batch, p.scoring, slice, queries[m], first_key};
     scores.update([&](float x, int c, int) { return x * scales[m][c]; });
-    if (kExtras && p.cache.k_token_scale.data)
+    if (kHasScoreMods && p.cache.k_token_scale.data)
       scores.update([&](float x, int, int row) { return x * stage.k_scale[row]; });
     if (has_score_mods()) {
       scores.apply_alibi_and_softcap();
@@ -118,7 +118,7 @@ struct Attention {
     }
     if (!unmasked.covers(first_key, kTileKeys)) scores.mask_invisible(slice.length);
 
-    const bool scales_values = kExtras && p.cache.v_token_scale.data;
+    const bool scales_values = kHasScoreMods && p.cache.v_token_scale.data;
     float tile_max[Mma::kLaneCols];
     for (float& lowest : tile_max) lowest = -kInf;
     scores.update([&](float x, int c, int row) {
@@ -166,7 +166,7 @@ RTC_FN void attend_to_keys(const DecodeParams& p, const SeqSlice& slice, const H
     attention.attend(memory.stages[stage], key);
     sync_warp();
     // DRAM is faster when rows as short as these are requested together with their neighbours.
-    if (Stage::K::kRowBytes <= 128 && p.crew_size.value == 1)
+    if (Stage::K::kRowBytes <= 128 && p.split_k_warps.value == 1)
       sync_for_locality(head_tile.partition_warps.begin, head_tile.partition_warps.size());
     reader.fetch(memory.stages[stage]);
     stage = stage + 1 == kStages ? 0 : stage + 1;
@@ -202,11 +202,11 @@ RTC_FN void prefetch_first_tiles(const DecodeParams& p, const Partition& partiti
 }
 
 RTC_KERNEL_MAXNREG(paged_decode, DecodeParams, kWarps, kRegisters) {
-  const SplitKWarps split_k = {p.crew_size};
+  const SplitKWarps split_k = {p.split_k_warps};
   const u32 split_k_id = warp_in_grid<kWarps>() / split_k.size;
-  const int partition_id = split_k_id / p.columns, head_tile_id = split_k_id % p.columns;
+  const int partition_id = split_k_id / p.head_tiles, head_tile_id = split_k_id % p.head_tiles;
   const HeadTile head_tile(p, head_tile_id);
-  if (partition_id >= p.schedule.parts) return;
+  if (partition_id >= p.schedule.num_partitions) return;
 
   Partition partition;
   prefetch_then_pdl_wait([&](bool) { partition = find_partition(p.batch, p.schedule, kTileKeys, partition_id); },
@@ -220,7 +220,7 @@ RTC_KERNEL_MAXNREG(paged_decode, DecodeParams, kWarps, kRegisters) {
     if (records_splits) record_split_range(p.partials, partition, partition_id, index, slice);
     if (slice.tokens == 0) continue;
     attend_to_keys(p, slice, head_tile, split_k.own_keys(partition.keys(index, slice, kTileKeys)), split_k.memory);
-    store_split(p, slice, head_tile, split_k, partition.slot(p.schedule.parts, partition_id, index));
+    store_split(p, slice, head_tile, split_k, partition.slot(p.schedule.num_partitions, partition_id, index));
   }
 }
 

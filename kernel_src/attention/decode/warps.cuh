@@ -1,7 +1,8 @@
 // How the warps of paged_decode.cu divide its shared memory and its work.
 #pragma once
 #include "attention/decode/kv_reader.cuh"
-#include "attention/merge.cuh"
+#include "attention/output.cuh"
+#include "generated/ops/attention/decode.cuh"
 #include "generated/spec.cuh"
 
 namespace rtc {
@@ -27,8 +28,8 @@ struct HeadTile {
   Range partition_warps;  // the warps of this block that have the same partition; unused with split-K
 
   RTC_FN HeadTile(const DecodeParams& p, int index)
-      : kv_head(index / p.row_tiles), first_row(index % p.row_tiles * kQueryRows),
-        partition_warps{max(warp_in_block() - index, 0), min(warp_in_block() - index + int(p.columns), kWarps)} {}
+      : kv_head(index / p.kv_head_tiles), first_row(index % p.kv_head_tiles * kQueryRows),
+        partition_warps{max(warp_in_block() - index, 0), min(warp_in_block() - index + int(p.head_tiles), kWarps)} {}
 
   RTC_FN int rows(int tokens) const { return clamp(tokens * kGqaRatio - first_row, 0, kQueryRows); }
   RTC_FN int token(u32 row) const { return (first_row + row) / kGqaRatio; }

@@ -13,7 +13,7 @@ namespace rtc {
 // The mask as one work tile sees it.
 template <int kKeys>
 struct WorkMask {
-  const ColumnMask& mask;
+  const ColumnMaskParams& mask;
   const WorkTile& work;
 
   RTC_FN const char* entry(const Tensor& t, int index, int last = 0) const {
@@ -70,7 +70,7 @@ struct WorkMask {
 
 // Shrinks a work tile's keys so that its first and last KV tiles are not fully masked. A whole warp calls it.
 template <int kKeys>
-RTC_FN void trim_masked_tiles(WorkTile& work, const ColumnMask& mask) {
+RTC_FN void trim_masked_tiles(WorkTile& work, const ColumnMaskParams& mask) {
   sync_warp();
   if (!work.exists() || work.valid.is_empty()) return;
   const WorkMask<kKeys> work_mask = {mask, work};
@@ -90,7 +90,7 @@ struct TileWalk {
   u32 ahead = 0;  // a bit for each of the next tiles that is known to be visible
 
   // The first key of the tile after that of `key`, or the end of the work tile's keys.
-  RTC_FN int after(int key, const Prefill& p, const WorkTile& work) {
+  RTC_FN int after(int key, const PrefillParams& p, const WorkTile& work) {
     if constexpr (!kMasked) return key + kKeys;
     Range tiles = {key / kKeys + 1, work.keys.end / kKeys};
     if (!ahead) ahead = WorkMask<kKeys>{p.column_mask, work}.template find<false>(tiles);
@@ -108,7 +108,7 @@ struct TileMask {
   bool touches[2];
 
   // A whole warp calls it. The caller then commits the copies and waits for them.
-  RTC_FN void start_copy(const ColumnMask& mask, const WorkTile& work, int key) {
+  RTC_FN void start_copy(const ColumnMaskParams& mask, const WorkTile& work, int key) {
     const WorkMask<kKeys> work_mask = {mask, work};
 #pragma unroll 1
     for (int r = 0; r < 2; ++r) {

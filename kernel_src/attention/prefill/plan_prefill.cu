@@ -50,7 +50,7 @@ RTC_FN void list_tiles(const PlanPrefillParams& p, PlanHeader& header) {
     TileRun run = tile_run_of(p, sequence);
     if (run.tiles) run.first_tile = atomic_add(next_tile + bucket_of(run), run.tiles);
     for (u32 tile = run.first_tile; tile < run.first_tile + run.tiles; ++tile)
-      write(p.tiling.stretches + u64(tile) * sizeof(TileRun), run);
+      write(p.tiling.tile_runs + u64(tile) * sizeof(TileRun), run);
   }
 }
 
@@ -77,7 +77,7 @@ RTC_KERNEL(plan_prefill, PlanPrefillParams, kWarps) {
   if (block_index() == 0) {
     PlanHeader& header = *reinterpret_cast<PlanHeader*>(p.tiling.header);
     if (thread_index() == 0) header.work_counter = 0;
-    if (p.tiling.stretches) list_tiles(p, header);
+    if (p.tiling.tile_runs) list_tiles(p, header);
   } else {
     for (int sequence = block_index() - 1; sequence < p.batch.sequences; sequence += p.checkers)
       check_pages(p, sequence);

@@ -13,15 +13,15 @@
 
 namespace rtc {
 
-constexpr int kRows = kWarps / kSlices * kGroups * 16;
+constexpr int kRows = kWarps / kChannelWarps * kMTiles * 16;
 constexpr int kKeyBlocks = kTileKeys / 16;
-constexpr int kOutBlocks = (kValueDim - 1) / (16 * kSlices) + 1;  // hipRTC would treat ceil_div as a host call
+constexpr int kOutBlocks = (kValueDim - 1) / (16 * kChannelWarps) + 1;  // hipRTC would treat ceil_div as a host call
 
 using QTile = SharedTile<kDtype, kRows, kHeadDim>;
 using KTile = SharedTile<kDtype, kTileKeys, kHeadDim>;
 using VTile = SharedTile<kDtype, kTileKeys, kValueDim>;
 using ValueQTile = SharedTile<kDtype, kValueQuery ? kRows : 16, kValueQuery ? kValueDim : 8>;
-using Block = QueryBlock<kDtype, kTileKeys, kRules>;
+using Block = QueryBlock<kDtype, kTileKeys, kScoreMods>;
 
 struct Shared {
   QTile q;
@@ -58,7 +58,7 @@ struct Band {
 };
 
 template <class Tile>
-RTC_FN void copy_queries(Tile& tile, const Tensor& from, const Prefill& p, const WorkTile& work) {
+RTC_FN void copy_queries(Tile& tile, const Tensor& from, const PrefillParams& p, const WorkTile& work) {
 #pragma unroll 1
   for (int first = 16 * warp_in_block(); first < kRows; first += 16 * kWarps) {
     const TileRow row(p.tiling, first + lane() % 16);
@@ -71,47 +71,47 @@ RTC_FN void copy_queries(Tile& tile, const Tensor& from, const Prefill& p, const
 
 // s += keys queries^T
 template <class QueryTile, class KeyTile>
-RTC_FN void gemm_qk(WideMma::C (&s)[kGroups][kKeyBlocks], const QueryTile& queries, int first_row,
+RTC_FN void gemm_qk(WideMma::C (&s)[kMTiles][kKeyBlocks], const QueryTile& queries, int first_row,
                     const KeyTile& keys) {
   // Widening needs some of the registers that loading far ahead would take.
   constexpr int kAtOnce = kKvDtype == kDtype ? KeyTile::kSteps : 4;
 #pragma unroll kAtOnce
   for (int step = 0; step < KeyTile::kSteps; ++step) {
-    WideMma::B q[kGroups];
+    WideMma::B q[kMTiles];
 #pragma unroll
-    for (int m = 0; m < kGroups; ++m) q[m] = WideMma::load_b(queries, first_row + 16 * m, 32 * step);
+    for (int m = 0; m < kMTiles; ++m) q[m] = WideMma::load_b(queries, first_row + 16 * m, 32 * step);
 #pragma unroll
     for (int b = 0; b < kKeyBlocks; ++b) {
       const WideMma::A k = WideMma::load(keys, 16 * b, 32 * step);
 #pragma unroll
-      for (int m = 0; m < kGroups; ++m) WideMma::accumulate<kDtype>(s[m][b], k, q[m]);
+      for (int m = 0; m < kMTiles; ++m) WideMma::accumulate<kDtype>(s[m][b], k, q[m]);
     }
   }
 }
 
 // acc_o += values^T probs
-RTC_FN void gemm_pv(WideMma::C (&acc_o)[kGroups][kOutBlocks], const WideMma::C (&probs)[kGroups][kKeyBlocks],
+RTC_FN void gemm_pv(WideMma::C (&acc_o)[kMTiles][kOutBlocks], const WideMma::C (&probs)[kMTiles][kKeyBlocks],
                     const VTile& values, int first_channel) {
 #pragma unroll
   for (int b = 0; b < kKeyBlocks; ++b) {
-    WideMma::B rounded[kGroups];
+    WideMma::B rounded[kMTiles];
 #pragma unroll
-    for (int m = 0; m < kGroups; ++m) rounded[m] = WideMma::to_b<kDtype>(probs[m][b]);
+    for (int m = 0; m < kMTiles; ++m) rounded[m] = WideMma::to_b<kDtype>(probs[m][b]);
 #pragma unroll
     for (int f = 0; f < kOutBlocks; ++f) {
       const WideMma::A v = WideMma::load_transposed(values, 16 * b, 2 * first_channel + 32 * f);
 #pragma unroll
-      for (int m = 0; m < kGroups; ++m) WideMma::accumulate<kDtype>(acc_o[m][f], v, rounded[m]);
+      for (int m = 0; m < kMTiles; ++m) WideMma::accumulate<kDtype>(acc_o[m][f], v, rounded[m]);
     }
   }
 }
 
-RTC_FN int first_row_of_warp() { return warp_in_block() / kSlices * kGroups * 16; }
+RTC_FN int first_row_of_warp() { return warp_in_block() / kChannelWarps * kMTiles * 16; }
 
-RTC_FN void attend(const Prefill& p, Shared& smem) {
+RTC_FN void attend(const PrefillParams& p, Shared& smem) {
   const WorkTile& work = smem.work;
   const int first_row = first_row_of_warp();
-  const int first_channel = warp_in_block() % kSlices * kOutBlocks * 16;
+  const int first_channel = warp_in_block() % kChannelWarps * kOutBlocks * 16;
   Band<KTile> k;
   Band<VTile> v;
   const auto look_up = [&](int key) { return KeyRow(p.cache, work, key + k.first() + lane() % k.kCount); };
@@ -127,8 +127,8 @@ RTC_FN void attend(const Prefill& p, Shared& smem) {
   if constexpr (kValueQuery) copy_queries(smem.value_q, p.value_q, p, work);
   start_keys(row, work.keys.begin, 0);
 
-  Block::Softmax softmax[kGroups];
-  WideMma::C acc_o[kGroups][kOutBlocks] = {};
+  Block::Softmax softmax[kMTiles];
+  WideMma::C acc_o[kMTiles][kOutBlocks] = {};
   TileWalk<kTileKeys, kMasked> walk;
 #pragma unroll 1
   for (int key = work.keys.begin, next, parity = 0; key < work.keys.end; key = next, parity ^= 1) {
@@ -136,14 +136,14 @@ RTC_FN void attend(const Prefill& p, Shared& smem) {
     v.start(smem.v, p.cache.v, row, work, key);
     next = walk.after(key, p, work);
     row = look_up(next);
-    WideMma::C s[kGroups][kKeyBlocks] = {};
+    WideMma::C s[kMTiles][kKeyBlocks] = {};
     gemm_qk(s, smem.q, first_row, smem.k);
 
     v.finish(smem.v);
     if (next < work.keys.end) start_keys(row, next, parity ^ 1);
     if constexpr (kValueQuery) gemm_qk(s, smem.value_q, first_row, smem.v);
 #pragma unroll
-    for (int m = 0; m < kGroups; ++m) {
+    for (int m = 0; m < kMTiles; ++m) {
       Block block = {p, work, first_row + 16 * m, softmax[m]};
       block.apply_mods_and_mask(s[m], key, smem.scales[parity]);
       if constexpr (kMasked) smem.masks[parity].hide(block.scores(s[m], key));
@@ -156,13 +156,13 @@ RTC_FN void attend(const Prefill& p, Shared& smem) {
   static_assert(kWarps * sizeof(WideMma::Scratch) <= sizeof(QTile));
   auto& scratch = reinterpret_cast<WideMma::Scratch*>(&smem.q)[warp_in_block()];
 #pragma unroll
-  for (int m = 0; m < kGroups; ++m) {
+  for (int m = 0; m < kMTiles; ++m) {
     const Epilogue epilogue(Block{p, work, first_row_of_warp() + 16 * m, softmax[m]}, first_channel == 0);
     epilogue.store<kDtype, kValueDim, kOutBlocks>(acc_o[m], first_channel, p.output.out.dtype, scratch);
   }
 }
 
-RTC_KERNEL(prefill, Prefill, kWarps) {
+RTC_KERNEL(prefill, PrefillParams, kWarps) {
   Shared& smem = *reinterpret_cast<Shared*>(shared_memory());
   pdl_wait_and_launch_dependents();
   if (block_index() >= count_work_tiles(p.tiling)) return;

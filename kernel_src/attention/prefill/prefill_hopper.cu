@@ -19,7 +19,7 @@
 
 namespace rtc {
 
-using Block = QueryBlock<kDtype, kTileKeys, kRules>;
+using Block = QueryBlock<kDtype, kTileKeys, kScoreMods>;
 
 // How often FP8 promotes its accumulators and lets its row max fall. On normal data, 768 keys give a relative error of
 // 0.027, and 1536 give 0.029 at 6% more speed.
@@ -29,7 +29,7 @@ static_assert(!(kFp8Probs && kMasked), "promotion needs consecutive tiles");
 struct Consumer {
   static constexpr int kProbSteps = kTileKeys * size_of(kDtype) / 32;
 
-  const Prefill& p;
+  const PrefillParams& p;
   Shared& smem;
   int warp;  // index among the consumer warps
   PingPong<kConsumers> ping_pong{warp / 4};
@@ -37,7 +37,7 @@ struct Consumer {
   u32 work_index = 0, n = 0;  // count this block's work tiles and KV tiles, up to the latest Q K^T
   int promotion_key;          // the key at which the accumulators are next promoted
 
-  WideMma::B q[kHoldsQueries ? QTile::kSteps : 1];
+  WideMma::B q[kQInRegisters ? QTile::kSteps : 1];
   WideMma::C s[kTileKeys / 16];
   WideMma::B probs[kProbSteps];
   WideMma::C acc_o[kAccBlocks];  // P V of all tiles so far, less what has been promoted
@@ -49,7 +49,7 @@ struct Consumer {
 
   RTC_FN void start_work_tile() {
     smem.q_pipeline.consumer_wait(work_index);
-    if constexpr (kHoldsQueries) {
+    if constexpr (kQInRegisters) {
 #pragma unroll
       for (int step = 0; step < QTile::kSteps; ++step)
         q[step] = WideMma::load_b(smem.q[work_index % kQueryStages], 16 * warp, 32 * step);
@@ -66,7 +66,7 @@ struct Consumer {
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < QTile::kSteps; ++step)
-      if constexpr (kHoldsQueries) Product::start<kDtype, false>(s[0].v, q[step].r, keys.k_major(step), step > 0);
+      if constexpr (kQInRegisters) Product::start<kDtype, false>(s[0].v, q[step].r, keys.k_major(step), step > 0);
       else Product::start<kDtype, false>(s[0].v, queries.k_major(step), keys.k_major(step), step > 0);
     wgmma_commit();
   }
@@ -76,7 +76,7 @@ struct Consumer {
     const MaskStage& masked = smem.masks[kMasked ? n % kStages : 0];
     const int next = kMasked ? masked.next_key : key + kTileKeys;
     fence_operand(s);
-    if (!kHoldsQueries && next == end) smem.q_pipeline.consumer_release(work_index);
+    if (!kQInRegisters && next == end) smem.q_pipeline.consumer_release(work_index);
     if constexpr (!kHasScoreMods && !kMasked) smem.k_pipeline.consumer_release(n);
     block.apply_mods_and_mask(s, key, scales());
     if constexpr (kMasked) masked.mask.hide(block.scores(s, key));
@@ -160,13 +160,13 @@ struct Consumer {
     const int next = finish_scores(block, key, keys.end);
 
     // If every tile updates the row max, that overlaps P V. FP8 must wait, since promotion needs the old row max.
-    constexpr bool kUpdatesMaxEarly = !kGuesses && !kFp8Probs;
+    constexpr bool kUpdatesMaxEarly = !kSkipsRescale && !kFp8Probs;
     Rescale<WideMma> rescale = {};
     if constexpr (kUpdatesMaxEarly) rescale = block.update_max(s, scales());
     if (next < keys.end) smem.k_pipeline.consumer_wait(n + 1);  // now, while there is nothing else to do
     wait_pv<0>();
     const bool promotes = kFp8Probs && key == promotion_key;
-    if (!kGuesses || promotes || !try_skip_rescale(block)) {
+    if (!kSkipsRescale || promotes || !try_skip_rescale(block)) {
       if (promotes) {
         if (key - keys.begin > kPromotionKeys) promoted().restore(acc_o, block.softmax.row_max);
         promoted().promote(acc_o, block.softmax.row_max);
@@ -227,7 +227,7 @@ struct Consumer {
   }
 };
 
-RTC_KERNEL(prefill_hopper, HopperPrefill, kWarps) {
+RTC_KERNEL(prefill_hopper, HopperPrefillParams, kWarps) {
   Shared& smem = *reinterpret_cast<Shared*>(shared_memory());
   if (thread_index() == 0) {
     smem.init();

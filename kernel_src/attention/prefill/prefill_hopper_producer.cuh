@@ -13,7 +13,7 @@ constexpr int kLookaheadKeys = 4 * kTileKeys;  // the next work tile is fetched 
 using Loader = TileLoader<kTileKeys, kMasked>;
 
 struct Producer {
-  const HopperPrefill& p;
+  const HopperPrefillParams& p;
   Shared& smem;
   int warp;
   u32 phase = 0;  // of this warp's own barrier: `nearly_done` or `landed`

@@ -3,14 +3,15 @@
 #include "attention/prefill/promotion.cuh"
 #include "attention/prefill/column_mask.cuh"
 #include "attention/prefill/key_rows.cuh"
+#include "generated/ops/attention/prefill_config.cuh"
 #include "generated/spec.cuh"
 #include "tile/pipeline.cuh"
 
 namespace rtc {
 
 constexpr bool kFp8Probs = kDtype == Dtype::fp8_e4m3;
-constexpr bool kHasScoreMods = kRules != Rules::plain;
-constexpr bool kHasNextQueries = kHoldsQueries || kQueryStages > 1;
+constexpr bool kHasScoreMods = kScoreMods != ScoreMods::none;
+constexpr bool kHasNextQueries = kQInRegisters || kQueryStages > 1;
 constexpr int kRows = 64 * kConsumers;
 constexpr int kConsumerWarps = 4 * kConsumers;
 constexpr int kWorkStages = 4;

@@ -4,6 +4,7 @@
 #include "attention/prefill/key_rows.cuh"
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
+#include "generated/ops/attention/prefill_config.cuh"
 
 namespace rtc {
 
@@ -21,14 +22,14 @@ struct BlockQueries {
   }
 };
 
-template <Dtype kProbType, int kKeys, Rules kRules>
+template <Dtype kProbType, int kKeys, ScoreMods kScoreMods>
 struct QueryBlock {
-  static constexpr bool kHasScoreMods = kRules != Rules::plain;
+  static constexpr bool kHasScoreMods = kScoreMods != ScoreMods::none;
   static constexpr int kCols = WideMma::kLaneCols;
   static constexpr int kRescaleThreshold = kProbType == Dtype::fp8_e4m3 ? 3 : 4;
   using Softmax = OnlineSoftmax<WideMma, kProbType, kRescaleThreshold>;
 
-  const Prefill& p;
+  const PrefillParams& p;
   const WorkTile& work;
   int first_row;
   Softmax& softmax;
@@ -58,7 +59,7 @@ struct QueryBlock {
     if (p.cache.k_token_scale.data) update(s, [&](float x, int, int row) { return x * scales.k[row]; });
     scores.apply_alibi_and_softcap();
     if constexpr (variant::kExists) scores.apply_variant(p.variant);
-    if constexpr (kRules != Rules::dense) return kLog2E;
+    if constexpr (kScoreMods != ScoreMods::dense) return kLog2E;
     if (p.scoring.bias.data) {
       scores.add_bias();
       scores.to_log2_units();

@@ -1,6 +1,7 @@
 // Prepares a column mask for prefill (column_mask.cuh). A block takes one group of KV tiles of one head, and its warps
 // divide the tiles. They bring each key's ranges to one form, and summarise each tile and then the group.
 #include "attention/prefill/mask_summary.cuh"
+#include "generated/ops/attention/mask_summary.cuh"
 #include "generated/spec.cuh"
 #include "tile/tensor.cuh"
 

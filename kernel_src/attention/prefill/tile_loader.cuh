@@ -10,12 +10,12 @@ template <int kKeys, bool kMasked>
 struct TileLoader {
   static constexpr int kBand = 16;
 
-  const HopperPrefill& p;
+  const HopperPrefillParams& p;
   const WorkTile& work;
   int key;
   KeyRow row;  // of this lane's box; it is looked up before the stage is acquired
 
-  RTC_FN TileLoader(const HopperPrefill& p, const WorkTile& work, int key)
+  RTC_FN TileLoader(const HopperPrefillParams& p, const WorkTile& work, int key)
       : p(p), work(work), key(key), row(p.common.cache, work, key + min<int>(lane() * p.box_keys, kKeys - 1)) {
     row.offset &= -p.common.tiling.key_alignment;
     if (kMasked && p.box_keys) row.offset = work.slice.first_slot + key;  // one box, which may start before the window

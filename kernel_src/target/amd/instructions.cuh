@@ -3,7 +3,7 @@
 // The FP8 conversion instructions are not used: they read FNUZ on gfx942 and OCP on gfx950, and
 // gfx90a has none, whereas a dtype must mean the same bytes on every GPU.
 #pragma once
-#include "generated/params.cuh"
+#include "generated/jit/structs.cuh"
 #include "generated/target.cuh"
 
 // The parameters are read in place from the kernarg segment. Otherwise clang makes a private copy of a struct that is

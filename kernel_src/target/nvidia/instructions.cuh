@@ -1,6 +1,6 @@
 // NVIDIA instructions, sm_80 and later.
 #pragma once
-#include "generated/params.cuh"
+#include "generated/jit/structs.cuh"
 #include "generated/target.cuh"
 
 #define RTC_KERNEL(name, Params, warps) \
@@ -8,7 +8,7 @@
 
 // Caps the registers per thread, so that under PDL the next kernel's blocks fit on the SM beside this one's.
 #define RTC_KERNEL_MAXNREG(name, Params, warps, registers) \
-  extern "C" __global__ void __maxnreg__(kDependentLaunch ? registers : 255) name(const __grid_constant__ Params p)
+  extern "C" __global__ void __maxnreg__(kPdl ? registers : 255) name(const __grid_constant__ Params p)
 
 namespace rtc {
 
@@ -48,11 +48,11 @@ RTC_FN void named_barrier_sync(int id, int warps) {
 RTC_FN void sync_for_locality(int group, int warps) { asm volatile("bar.sync %0, %1;" :: "r"(group), "r"(32 * warps)); }
 
 RTC_FN void pdl_wait() {
-  if constexpr (kDependentLaunch) asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (kPdl) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 RTC_FN void pdl_launch_dependents() {
-  if constexpr (kDependentLaunch) asm volatile("griddepcontrol.launch_dependents;");
+  if constexpr (kPdl) asm volatile("griddepcontrol.launch_dependents;");
 }
 
 RTC_FN float fast_exp2(float x) {
@@ -156,7 +156,7 @@ template <int kBytes>
 RTC_FN void prefetch(const char* source) {
   if constexpr (kBytes <= 128)
     asm volatile("prefetch.global.L2 [%0];" :: "l"(source));
-  else if constexpr (kDependentLaunch)
+  else if constexpr (kPdl)
     asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
                  :: "l"(source), "n"(kBytes), "l"(evict_first()));
 }

@@ -147,10 +147,10 @@ def _check(
 
 
 _OPERATION = Operation(
-    check=_check,
-    launch=launch_attention,
-    reference=reference_attention,
-    check_indices=check_attention_indices,
+    _check,
+    launch_attention,
+    reference_attention,
+    check_attention_indices,
     output="out",
     index_lists=("block_tables",),
     float_lists=("alibi_slopes", "k_scale", "v_scale"),

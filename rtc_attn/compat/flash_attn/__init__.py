@@ -181,8 +181,8 @@ def flash_attn_varlen_func(
         pack_gqa=pack_gqa,
         sm_margin=sm_margin,
         return_lse=flag("return_attn_probs", return_attn_probs),
-        longest_q=longest("max_seqlen_q", max_seqlen_q),
-        longest_k=longest("max_seqlen_k", max_seqlen_k),
+        max_seqlen_q=longest("max_seqlen_q", max_seqlen_q),
+        max_seqlen_k=longest("max_seqlen_k", max_seqlen_k),
     )
 
 
@@ -277,8 +277,8 @@ def flash_attn_with_kvcache(
         "pack_gqa": pack_gqa,
         "sm_margin": sm_margin,
         "return_lse": flag("return_softmax_lse", return_softmax_lse),
-        "longest_q": 0 if cu_seqlens_q is None else longest("max_seqlen_q", max_seqlen_q),
-        "longest_k": length_hint("cache_seqlens", length) if length else 0,
+        "max_seqlen_q": 0 if cu_seqlens_q is None else longest("max_seqlen_q", max_seqlen_q),
+        "max_seqlen_k": length_hint("cache_seqlens", length) if length else 0,
     }
     results = WITH_KVCACHE(arrays, scalars(options), length)
     return (results["out"], results["lse"], None, None) if options["return_lse"] else results["out"]
@@ -322,10 +322,7 @@ def _launch_metadata(program: Program, metadata: View) -> None:
 
 
 _METADATA = Operation(
-    check=_check_metadata,
-    launch=_launch_metadata,
-    reference=lambda metadata: metadata.fill(0),
-    index_lists=("cache_seqlens",),
+    _check_metadata, _launch_metadata, lambda metadata: metadata.fill(0), index_lists=("cache_seqlens",)
 )
 
 
@@ -333,7 +330,7 @@ def flash_attn_combine(out_partial: Any, lse_partial: Any, out: Any = None, out_
     """Merge N results over separate sets of keys into (out, lse).
 
     Args:
-        out_partial, lse_partial: fp32 [N, B, S, H, Dv] and [N, B, S, H]. A piece whose lse is -inf adds nothing.
+        out_partial, lse_partial: fp32 [N, B, S, H, Dv] and [N, B, S, H]. A split whose lse is -inf adds nothing.
         out, out_dtype: the dtype is fp32 by default, and `out` needs to have it.
 
     The lse [B, S, H] is a transposed view of [B, H, S].
@@ -345,12 +342,12 @@ def flash_attn_combine(out_partial: Any, lse_partial: Any, out: Any = None, out_
 def _check_combine(args: Arguments, out_dtype: object) -> MergeStates[View]:
     outs = args.array("out_partial", [Dtype.fp32], "[N, B, S, H, Dv]")
     lses = check_shape(args.array("lse_partial", [Dtype.fp32]), outs.shape[:-1], "to match out_partial")
-    pieces, batch, tokens, heads, width = outs.shape
-    if 0 in (pieces, width):
+    splits, batch, tokens, heads, width = outs.shape
+    if 0 in (splits, width):
         raise ValueError(f"out_partial has the shape {list(outs.shape)}; it needs N and Dv above 0")
     out = check_out(args, outs.shape[1:], args.floats, Dtype.fp32 if out_dtype is None else out_dtype, Dtype.fp32)
     lse = args.result("lse", Dtype.fp32, (batch, heads, tokens))
     return MergeStates((outs,), (lses,), out, lse.transposed(0, 2, 1))
 
 
-_COMBINE = Operation(check=_check_combine, launch=launch_merge_states, reference=reference_merge_states, output="out")
+_COMBINE = Operation(_check_combine, launch_merge_states, reference_merge_states, output="out")

@@ -72,8 +72,8 @@ def check_forward(
     pack_gqa: object,
     sm_margin: object,
     return_lse: bool,
-    longest_q: int,
-    longest_k: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
 ) -> Attention[View]:
     """Put upstream's arguments to one of our own checks. `names` are upstream's for q, k and v."""
     is_packed = "cu_seqlens_q" in args.given
@@ -96,8 +96,8 @@ def check_forward(
         chunk=_at_least("attention_chunk", attention_chunk, 0) or None,
         softcap=max(check_number("softcap", softcap), 0.0),
         num_splits=_at_least("num_splits", num_splits, 0),
-        longest_q=longest_q,
-        longest_k=longest_k,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
     )
     for descale in descales:
         check_shape(descale, (problem.batch.sequences, k.shape[-2]), "with one value for each sequence and KV head")
@@ -108,7 +108,7 @@ def check_forward(
         pack_gqa=None if pack_gqa is None else check_flag("pack_gqa", pack_gqa),
         sm_margin=check_integer("sm_margin", sm_margin, 0),
     )
-    return replace(problem, hints=hints, lse=heads_first_lse(args, q) if return_lse else None, fp8_weights=True)
+    return replace(problem, hints=hints, lse=heads_first_lse(args, q) if return_lse else None, fp8_probs=True)
 
 
 def _check_allows_qv(q: View) -> None:
@@ -142,10 +142,10 @@ def reference_forward(problem: Attention[Array]) -> None:
 
 # Its variants replace `check` by one that prepares the arguments and then calls `check_forward`.
 FORWARD = Operation(
-    check=check_forward,
-    launch=launch_forward,
-    reference=reference_forward,
-    check_indices=check_attention_indices,
+    check_forward,
+    launch_forward,
+    reference_forward,
+    check_attention_indices,
     index_lists=("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k"),
 )
 
@@ -164,8 +164,8 @@ def run_forward(
     pack_gqa: object = None,
     sm_margin: object = 0,
     return_lse: bool = False,
-    longest_q: int = 0,
-    longest_k: int = 0,
+    max_seqlen_q: int = 0,
+    max_seqlen_k: int = 0,
     **others: object,
 ) -> Any:
     """The keywords are those of `check_forward`, and `others` those that the operation's own check adds."""
@@ -180,8 +180,8 @@ def run_forward(
         "pack_gqa": pack_gqa,
         "sm_margin": sm_margin,
         "return_lse": return_lse,
-        "longest_q": longest_q,
-        "longest_k": longest_k,
+        "max_seqlen_q": max_seqlen_q,
+        "max_seqlen_k": max_seqlen_k,
         **others,
     }
     results = operation(arrays, scalars(options))

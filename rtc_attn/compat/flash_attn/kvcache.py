@@ -1,37 +1,73 @@
-"""The checks of `flash_attn_with_kvcache`, which appends to a cache and then attends to it."""
+"""`flash_attn_with_kvcache`, which rotates and appends the new keys and then attends to the cache."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, Generic
 
 import numpy as np
 
-from rtc_attn.compat.flash_attn.extend_cache import (
-    ExtendCache,
-    NewKeys,
-    launch_extend_cache,
-    lengths_before,
-    reference_extend_cache,
-)
 from rtc_attn.compat.flash_attn.forward import check_forward, launch_forward, reference_forward
 from rtc_attn.core.arguments import Arguments, check_flag, check_shape, check_writable
 from rtc_attn.core.dtypes import INDICES, Dtype
 from rtc_attn.core.limits import MAX_LENGTH
 from rtc_attn.core.numerics import Array
-from rtc_attn.core.views import Address, View
+from rtc_attn.core.views import A, Address, View
 from rtc_attn.jit.program import Program
+from rtc_attn.jit.spec import HelperKernel
+from rtc_attn.jit.structs import I32, RUNTIME_SCALAR, U32, Pointer, RuntimeScalar, Struct, Tensor, tensor
 from rtc_attn.ops.attention.batch import check_lengths, check_pages, new_keys_alone
 from rtc_attn.ops.attention.checks import check_attention, check_paged_attention, holder_of
 from rtc_attn.ops.attention.problem import Attention, Batch
-from rtc_attn.ops.kv_cache.layout import check_cache_alignment, disjoint_sides
-from rtc_attn.ops.rope import Rotation, check_positions, check_rotation, count_positions
-from rtc_attn.ops.varlen import check_tokens, count_tokens, tokens_of, with_token_axis
+from rtc_attn.ops.kv_cache.layout import PageTable, check_cache_alignment, disjoint_sides
+from rtc_attn.ops.rope import (
+    NO_ROTATION,
+    RotatedCopy,
+    Rotation,
+    check_positions,
+    check_rotation,
+    count_positions,
+    rotated,
+)
+from rtc_attn.ops.varlen import (
+    Tokens,
+    TokensParams,
+    check_tokens,
+    count_tokens,
+    flattened,
+    locate_tokens,
+    tokens_of,
+    with_token_axis,
+)
 from rtc_attn.runtime.host import Host
 from rtc_attn.runtime.operation import Operation
 
 ROTARY_MULTIPLE = 16
+
+
+@dataclass(frozen=True)
+class NewKeys(Generic[A]):
+    k: A  # [rows, seq_len, Hk, D]
+    v: A
+    tokens: Tokens[A]
+    rotation: Rotation[A] | None = None  # of these keys, and of the queries
+    starts: A | None = None  # [B]: where the positions of both start, if not at the sequence's length
+    queries_advance: bool = True  # or all queries of a sequence have its first position
+
+
+@dataclass(frozen=True)
+class ExtendCache(Generic[A]):
+    """What comes before `attention`, whose lengths do not count the new keys yet and whose q is not rotated yet."""
+
+    attention: Attention[A]
+    new: NewKeys[A] | None
+    length: int | None  # of every sequence, in place of seq_lens. It is the call's runtime scalar
+
+    @property
+    def query_tokens(self) -> Tokens[A]:
+        batch = self.attention.batch
+        return Tokens(batch.sequences, batch.q_rows, batch.q_len, batch.cu_seqlens_q)
 
 
 def _check(
@@ -53,8 +89,8 @@ def _check(
         raise ValueError("cache_seqlens is None; k and v need it to tell where they go")
     new = _check_new_keys(upstream, problem)
     if has_one_length:
-        added = new.tokens.rows if new.tokens.cu_seqlens else new.tokens.columns
-        problem = replace(problem, hints=replace(problem.hints, longest_k=problem.hints.longest_k + added))
+        added = new.tokens.rows if new.tokens.cu_seqlens else new.tokens.seq_len
+        problem = replace(problem, hints=replace(problem.hints, max_seqlen_k=problem.hints.max_seqlen_k + added))
     if tables:
         starts = upstream.optional("rotary_seqlens", INDICES, "[B]")
         new = replace(
@@ -91,8 +127,8 @@ def _check_new_keys(args: Arguments, problem: Attention[View]) -> NewKeys[View]:
         raise ValueError(
             f"{(tokens.cu_seqlens or k).name} has {tokens.sequences} sequences; it needs the {batch.sequences} of q"
         )
-    if batch.sequences and not tokens.cu_seqlens and tokens.columns > batch.max_slots:
-        raise ValueError(f"k has {tokens.columns} new keys; a row of {holder_of(problem)} holds only {batch.max_slots}")
+    if batch.sequences and not tokens.cu_seqlens and tokens.seq_len > batch.max_slots:
+        raise ValueError(f"k has {tokens.seq_len} new keys; a row of {holder_of(problem)} holds only {batch.max_slots}")
     return NewKeys(with_token_axis(k), with_token_axis(v), tokens)
 
 
@@ -119,7 +155,7 @@ def _hides_keys(batch: Batch[View], packed_q_len: int | None) -> bool:
 def _bind(problem: ExtendCache[View], length: int) -> ExtendCache[View]:
     """An integer cache_seqlens shows on the host whether batched tokens fit the cache and the rotary tables."""
     batch, new = problem.attention.batch, problem.new
-    count = new.tokens.columns if new and not new.tokens.cu_seqlens else 0
+    count = new.tokens.seq_len if new and not new.tokens.cu_seqlens else 0
     if length + count > (batch.max_slots if batch.sequences else MAX_LENGTH):
         raise ValueError(
             f"cache_seqlens is {length}, with {count} new keys to follow; a row of {holder_of(problem.attention)} "
@@ -136,7 +172,7 @@ def _bind(problem: ExtendCache[View], length: int) -> ExtendCache[View]:
 def _check_indices(problem: ExtendCache[View], host: Host) -> None:
     holder, new = holder_of(problem.attention), problem.new
     batch: Batch[Array] = host(problem.attention.batch)
-    before = after = lengths_before(batch, problem.length)
+    before = after = _lengths_before(batch, problem.length)
     check_lengths(replace(batch, seq_lens=before), holder)
     if new:
         tokens = host(new.tokens)
@@ -145,9 +181,9 @@ def _check_indices(problem: ExtendCache[View], host: Host) -> None:
         after = before + count_tokens(tokens)
         if new.rotation:
             starts = host(new.starts) if new.starts else before
-            for rotated, advances in ((tokens, True), (host(problem.query_tokens), new.queries_advance)):
-                positions = count_positions(rotated, starts, advances)
-                check_positions(rotated, positions, "rotary_cos", new.rotation.cos.shape[0])
+            for which, advances in ((tokens, True), (host(problem.query_tokens), new.queries_advance)):
+                positions = count_positions(which, starts, advances)
+                check_positions(which, positions, "rotary_cos", new.rotation.cos.shape[0])
     if problem.attention.block_table:
         table = host(problem.attention.block_table)
         for touched in (new_keys_alone(batch, before, after), replace(batch, seq_lens=after)):
@@ -162,21 +198,98 @@ def _check_capacity(lengths: Array, counts: Array, row_slots: int, holder: str) 
         )
 
 
+EXTEND_CACHE_KERNEL = HelperKernel("compat/extend_cache.cu")
+
+
+@dataclass(frozen=True)
+class ExtendCacheParams(Struct):
+    copies: Annotated[tuple[RotatedCopy, ...], 3]  # k and v to their caches, and q to scratch
+    warps: Annotated[tuple[U32, ...], 3]
+    table: PageTable
+    cache_rows: Tensor
+    cache_row_count: U32
+    seq_lens: Tensor
+    length: RuntimeScalar  # of every sequence, if seq_lens has no data
+    new_lens: Pointer
+    starts: Tensor  # of the rotary positions
+    queries_advance: I32
+
+
 def _launch(program: Program, problem: ExtendCache[View]) -> None:
     for cache in (problem.attention.k, problem.attention.v):  # an unpaged one would otherwise be copied at every step
         check_cache_alignment(cache.values)
-    launch_forward(program, launch_extend_cache(program, problem))
+    launch_forward(program, _launch_extend(program, problem))
+
+
+def _launch_extend(program: Program, problem: ExtendCache[View]) -> Attention[View]:
+    """Returns the attention that is left to do."""
+    attention, batch, new = problem.attention, problem.attention.batch, problem.new
+    if new is None and problem.length is None:
+        return attention
+
+    no_tokens = TokensParams(Tensor(), batch.sequences, 0, 0)
+    copies = [RotatedCopy(Tensor(), Tensor(), no_tokens, NO_ROTATION, 0, 0, 0, 0, False)] * 3
+    q = attention.q.values
+    if new:
+        copies[0] = RotatedCopy.of(new.k, attention.k.values, new.tokens, new.rotation)
+        copies[1] = RotatedCopy.of(new.v, attention.v.values, new.tokens, None)
+        if new.rotation:
+            q = program.scratch(q.dtype, *q.shape)
+            copies[2] = RotatedCopy.of(attention.q.values, q, problem.query_tokens, new.rotation)
+
+    pages, block_size = attention.k.values.shape[:2]
+    lengths = program.scratch(Dtype.int32, batch.sequences)
+    extend = ExtendCacheParams(
+        copies=tuple(copies),
+        warps=tuple(program.warps_for(copy.threads) for copy in copies),
+        table=PageTable.of(attention.block_table, pages, block_size, batch.max_slots),
+        cache_rows=tensor(batch.cache_rows),
+        cache_row_count=batch.cache_row_count,
+        seq_lens=tensor(batch.seq_lens),
+        length=None if problem.length is None else Address(RUNTIME_SCALAR),
+        new_lens=lengths.address,
+        starts=tensor(new.starts if new else None),
+        queries_advance=bool(new and new.queries_advance),
+    )
+    program.launch(EXTEND_CACHE_KERNEL, sum(extend.warps) + program.warps_for(batch.sequences), extend)
+    return replace(attention, batch=replace(batch, seq_lens=lengths), q=replace(attention.q, values=q))
 
 
 def _reference(problem: ExtendCache[Array]) -> None:
-    reference_forward(reference_extend_cache(problem))
+    reference_forward(_reference_extend(problem))
+
+
+def _reference_extend(problem: ExtendCache[Array]) -> Attention[Array]:
+    """Returns the attention that is left to do."""
+    attention, batch, new = problem.attention, problem.attention.batch, problem.new
+    lengths, q = _lengths_before(batch, problem.length), attention.q.values
+    if new:
+        k, starts = new.k, lengths if new.starts is None else new.starts
+        if new.rotation:
+            k = rotated(k, new.rotation, count_positions(new.tokens, starts))
+            q = rotated(q, new.rotation, count_positions(problem.query_tokens, starts, new.queries_advance))
+        sequence, index = locate_tokens(new.tokens)
+        page, offset = sequence if batch.cache_rows is None else batch.cache_rows[sequence], lengths[sequence] + index
+        if attention.block_table is not None:
+            entry, offset = np.divmod(offset, attention.k.values.shape[1])
+            page = attention.block_table[page, entry]
+        for cache, source in ((attention.k, k), (attention.v, new.v)):
+            cache.values[page, offset] = flattened(source)[: len(sequence)]
+        lengths = lengths + count_tokens(new.tokens)
+    return replace(attention, batch=replace(batch, seq_lens=lengths), q=replace(attention.q, values=q))
+
+
+def _lengths_before(batch: Batch[Array], length: int | None) -> Array:
+    if batch.seq_lens is not None:
+        return batch.seq_lens.astype(np.int64)
+    return np.full(batch.sequences, batch.max_slots if length is None else length, np.int64)
 
 
 WITH_KVCACHE = Operation(
-    check=_check,
-    launch=_launch,
-    reference=_reference,
-    check_indices=_check_indices,
+    _check,
+    _launch,
+    _reference,
+    _check_indices,
     bind=_bind,
     index_lists=(
         *("cache_seqlens", "cache_batch_idx", "cache_leftpad", "page_table"),

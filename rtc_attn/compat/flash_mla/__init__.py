@@ -86,7 +86,7 @@ def flash_mla_with_kvcache(
         softmax_scale: D ** -0.5 by default.
         is_fp8_kvcache: True exactly when `indices` is given.
         indices: [B, Sq, topk], each a slot, page * P + offset. One out of range is unused.
-        attn_sink: [Hq], one more logit a head, with a value of zero. It is left out of the LSE.
+        attn_sink: [Hq], one more logit per head, with a value of zero. It is left out of the LSE.
         extra_k_cache, extra_indices_in_kvcache: a second pool of the same tokens, whose keys join the softmax.
         topk_length, extra_topk_length: [B], how many leading indices count.
 
@@ -126,7 +126,7 @@ def flash_mla_sparse_fwd(
 
     Args:
         indices: [Sq, 1, topk]. One out of range is unused.
-        attn_sink: [Hq], one more logit a head, with a value of zero. It is left out of max_logits and the LSE.
+        attn_sink: [Hq], one more logit per head, with a value of zero. It is left out of max_logits and the LSE.
         topk_length: [Sq], how many leading indices count.
 
     Returns:

@@ -50,7 +50,7 @@ FORK = Names("kcache", "seqlens_k", "head_size_v", "is_causal")
 @dataclass(frozen=True)
 class DenseDecode(Generic[A]):
     attention: Mla[A]
-    q_pieces: tuple[A, ...]  # if any, attention's q stands in for these, joined and then padded with zeros in front
+    q_parts: tuple[A, ...]  # if any, attention's q stands in for these, joined and then padded with zeros in front
 
 
 def dense_decode(
@@ -97,7 +97,7 @@ def _check(
     kv_cache_dtype: object,
 ) -> DenseDecode[View]:
     q = _check_queries(args, q_names, form, args.array(names.cache, list(Dtype)))
-    head_dim = sum(piece.shape[3] for piece in q)
+    head_dim = sum(part.shape[3] for part in q)
     keys = _check_cache(args, names.cache, form, q[0], kv_cache_dtype)
     check_shape(keys, (*keys.shape[:3], head_dim), f"to match {' and '.join(q_names)}")
     width = check_v_dim(names.v_dim, v_dim, keys)
@@ -115,7 +115,7 @@ def _check(
         check_head_dim(f"with vcache, the head size of {keys.name}", head_dim, keys.dtype, MAX_ROPE_DIM)
     given |= spread("kv_cache", (values, keys) if has_values else keys)
     must_join = has_values or (len(q) == 2 and q[0].shape[3] != width)
-    stand_in = q[0].relaid((*q[0].shape[:3], has_values * width + head_dim), (0, 0, 0, 0))
+    stand_in = q[0].relaid((*q[0].shape[:3], width + head_dim if has_values else head_dim), (0, 0, 0, 0))
     args.given = given | spread("q", stand_in if must_join else q if len(q) == 2 else q[0])
 
     scale, is_causal = check_softmax_scale(softmax_scale, head_dim), check_flag(names.causal, causal)
@@ -164,13 +164,13 @@ def _with_queries(problem: Mla[A], latent: A, rope: A) -> Mla[A]:
 
 def _launch(program: Program, problem: DenseDecode[View]) -> None:
     attention = problem.attention
-    if problem.q_pieces:
+    if problem.q_parts:
         latent, rope = attention.q_latent.values, attention.q_rope.values
         end = latent.shape[3] + rope.shape[3]
         q = program.scratch(latent.dtype, *latent.shape[:3], end)
-        for piece in reversed(problem.q_pieces):
-            launch_convert(program, Convert(piece, q.channels(end - piece.shape[3], end), None, divides=False))
-            end -= piece.shape[3]
+        for part in reversed(problem.q_parts):
+            launch_convert(program, Convert(part, q.channels(end - part.shape[3], end), None, divides=False))
+            end -= part.shape[3]
         fill(program, q.channels(0, end), 0.0)
         attention = _with_queries(attention, *halves_of(q, latent.shape[3]))
     launch_mla(program, attention)
@@ -178,10 +178,10 @@ def _launch(program: Program, problem: DenseDecode[View]) -> None:
 
 def _reference(problem: DenseDecode[Array]) -> None:
     attention = problem.attention
-    if problem.q_pieces:
+    if problem.q_parts:
         latent, rope = attention.q_latent.values, attention.q_rope.values
-        zeros = latent.shape[3] + rope.shape[3] - sum(piece.shape[3] for piece in problem.q_pieces)
-        q = np.concatenate([np.zeros((*latent.shape[:3], zeros), latent.dtype), *problem.q_pieces], axis=3)
+        zeros = latent.shape[3] + rope.shape[3] - sum(part.shape[3] for part in problem.q_parts)
+        q = np.concatenate([np.zeros((*latent.shape[:3], zeros), latent.dtype), *problem.q_parts], axis=3)
         attention = _with_queries(attention, *np.split(q, [latent.shape[3]], axis=3))
     reference_mla(attention)
 
@@ -191,10 +191,10 @@ def _check_indices(problem: DenseDecode[View], host: Host) -> None:
 
 
 _OPERATION = Operation(
-    check=_check,
-    launch=_launch,
-    reference=_reference,
-    check_indices=_check_indices,
+    _check,
+    _launch,
+    _reference,
+    _check_indices,
     index_lists=("block_table", "cache_seqlens", "seqlens_k"),
     float_lists=("k_scale",),
 )

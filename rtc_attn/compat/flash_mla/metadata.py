@@ -23,9 +23,9 @@ from rtc_attn.runtime.operation import Operation
 
 COLUMNS = 8
 CPU_NUM_SMS = 132  # an H100's
-# FlashMLA's metadata counts in tiles of this many keys, and charges this many more for each piece of a sequence.
+# FlashMLA's metadata counts in tiles of this many keys, and charges this many more for each split of a sequence.
 METADATA_TILE_KEYS = 64
-METADATA_PIECE_COST = 5
+METADATA_SPLIT_COST = 5
 
 
 class FlashMLASchedMeta:
@@ -105,8 +105,8 @@ def get_mla_metadata(
         topk: for sparse attention, the length of every sequence. It needs `num_heads_q`.
 
     Returns:
-        tile_scheduler_metadata, int32 [parts, 8]; and num_splits, int32 [B + 1], the running total of the pieces that
-        the sequences are cut into.
+        tile_scheduler_metadata, int32 [partitions, 8]; and num_splits, int32 [B + 1], the running total of the
+        sequences' splits.
     """
     if cache_seqlens is None or num_q_tokens_per_head_k is None or num_heads_k is None:
         return FlashMLASchedMeta(), None
@@ -137,12 +137,12 @@ def _schedule(
 
 @dataclass(frozen=True)
 class MlaMetadata(Generic[A]):
-    """FlashMLA's division of a batch into parts of equal cost."""
+    """FlashMLA's division of a batch into partitions of equal cost."""
 
     sequences: int
     seq_lens: A | None  # without it, every sequence has `topk` keys
     topk: int
-    shares: A  # [parts, 8]
+    partitions: A  # [partitions, 8]
     num_splits: A  # [B + 1]
 
 
@@ -160,20 +160,20 @@ def _check(
 
     if topk is not None:
         group = heads // kv_heads
-        blocks, resident = ceil_div(group, 16) * ceil_div(rows, group), 2
+        blocks, blocks_per_sm = ceil_div(group, 16) * ceil_div(rows, group), 2
     elif is_dense_fp8:
-        blocks, resident = ceil_div(rows, 64), 2 if rows <= 16 else 1
+        blocks, blocks_per_sm = ceil_div(rows, 64), 2 if rows <= 16 else 1
     else:  # the fork, which is for AMD's architecture, has smaller tiles for few heads
-        blocks, resident = (
+        blocks, blocks_per_sm = (
             ceil_div(rows, 16 if args.chip and args.chip.target.vendor is Vendor.amd and heads < 64 else 64),
             1,
         )
-    parts = max(resident * (args.chip.num_sms if args.chip else CPU_NUM_SMS) // kv_heads // blocks, 1)
+    num_partitions = max(blocks_per_sm * (args.chip.num_sms if args.chip else CPU_NUM_SMS) // kv_heads // blocks, 1)
     return MlaMetadata(
         sequences=count,
         seq_lens=batch if topk is None else None,
         topk=0 if topk is None else min(check_integer("topk", topk, 0), MAX_LENGTH),
-        shares=args.result("tile_scheduler_metadata", Dtype.int32, (parts, COLUMNS)),
+        partitions=args.result("tile_scheduler_metadata", Dtype.int32, (num_partitions, COLUMNS)),
         num_splits=args.result("num_splits", Dtype.int32, (count + 1,)),
     )
 
@@ -184,27 +184,27 @@ MLA_METADATA_KERNEL = HelperKernel("compat/mla_metadata.cu")
 @dataclass(frozen=True)
 class MlaMetadataParams(Struct):
     seq_lens: Tensor
-    shares: Pointer
+    partitions: Pointer
     num_splits: Pointer
     sequences: I32
-    parts: I32
+    num_partitions: I32
     topk: I32  # the length of every sequence, if seq_lens has no data
     max_length: I32
     tile_keys: I32
-    piece_cost: I32
+    split_cost: I32
 
 
 def _launch(program: Program, problem: MlaMetadata[View]) -> None:
     params = MlaMetadataParams(
         seq_lens=tensor(problem.seq_lens),
-        shares=problem.shares.address,
+        partitions=problem.partitions.address,
         num_splits=problem.num_splits.address,
         sequences=problem.sequences,
-        parts=problem.shares.shape[0],
+        num_partitions=problem.partitions.shape[0],
         topk=problem.topk,
         max_length=MAX_LENGTH,
         tile_keys=METADATA_TILE_KEYS,
-        piece_cost=METADATA_PIECE_COST,
+        split_cost=METADATA_SPLIT_COST,
     )
     program.launch(MLA_METADATA_KERNEL, 1, params)
 
@@ -212,20 +212,18 @@ def _launch(program: Program, problem: MlaMetadata[View]) -> None:
 def _reference(problem: MlaMetadata[Array]) -> None:
     lengths = np.full(problem.sequences, problem.topk) if problem.seq_lens is None else problem.seq_lens
     tiles = (-(-np.clip(lengths, 1, MAX_LENGTH) // METADATA_TILE_KEYS)).tolist()
-    quota = -(-(sum(tiles) + METADATA_PIECE_COST * len(tiles)) // len(problem.shares))
-    pieces = [0] * (len(tiles) + 1)
+    quota = -(-(sum(tiles) + METADATA_SPLIT_COST * len(tiles)) // len(problem.partitions))
+    splits = [0] * (len(tiles) + 1)
     sequence = tile = 0
-    for share in problem.shares:
-        start, first_piece, room = (sequence, tile), pieces[sequence], quota
+    for partition in problem.partitions:
+        start, first_split, room = (sequence, tile), splits[sequence], quota
         while room > 0 and sequence < len(tiles):
             taken = min(tiles[sequence] - tile, room)
-            room -= taken + METADATA_PIECE_COST
-            pieces[sequence] += 1
+            room -= taken + METADATA_SPLIT_COST
+            splits[sequence] += 1
             sequence, tile = (sequence, tile + taken) if tile + taken < tiles[sequence] else (sequence + 1, 0)
-        share[...] = (*start, sequence, tile, first_piece, 0, 0, 0)
-    problem.num_splits[...] = np.cumsum([0, *pieces[:-1]])
+        partition[...] = (*start, sequence, tile, first_split, 0, 0, 0)
+    problem.num_splits[...] = np.cumsum([0, *splits[:-1]])
 
 
-_OPERATION = Operation(
-    check=_check, launch=_launch, reference=_reference, index_lists=("cache_seqlens", "seqlens_k", "indices")
-)
+_OPERATION = Operation(_check, _launch, _reference, index_lists=("cache_seqlens", "seqlens_k", "indices"))

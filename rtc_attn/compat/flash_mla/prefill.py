@@ -129,7 +129,9 @@ def _check(
     else:
         args.given, lse = {name: _batched(view, q_starts) for name, view in tensors.items()}, _batched(lse, q_starts)
     scale = None if softmax_scale is None else check_number("softmax_scale", softmax_scale)
-    return replace(check_attention(args, scale=scale, causal=causal, longest_q=hints[0], longest_k=hints[1]), lse=lse)
+    return replace(
+        check_attention(args, scale=scale, causal=causal, max_seqlen_q=hints[0], max_seqlen_k=hints[1]), lse=lse
+    )
 
 
 def _check_tensors(args: Arguments, names: list[str], head_dim_qk: object) -> list[View]:
@@ -159,9 +161,9 @@ def _batched(view: View, starts: View) -> View:
 
 
 _OPERATION = Operation(
-    check=_check,
-    launch=launch_attention,
-    reference=reference_attention,
-    check_indices=check_attention_indices,
+    _check,
+    launch_attention,
+    reference_attention,
+    check_attention_indices,
     index_lists=("cu_seqlens", "cu_seqlens_qo", "cu_seqlens_kv"),
 )

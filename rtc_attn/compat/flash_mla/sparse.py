@@ -12,10 +12,10 @@ from rtc_attn.core.arguments import Arguments, check_integer, check_number, chec
 from rtc_attn.core.dtypes import INDICES, Dtype
 from rtc_attn.core.formats import PACKED_ROW_BYTES, PACKED_V_DIM
 from rtc_attn.core.views import View
+from rtc_attn.ops.mla.checks import check_sparse_mla_attention
 from rtc_attn.ops.mla.launch import launch_mla
 from rtc_attn.ops.mla.problem import Mla
 from rtc_attn.ops.mla.reference import reference_mla
-from rtc_attn.ops.mla.sparse_checks import check_sparse_mla_attention
 from rtc_attn.runtime.operation import Operation
 
 _FORMAT_OF_HEAD_DIM = {576: "flashmla_656", 512: "flashmla_584"}
@@ -81,9 +81,9 @@ def _check_prefill(args: Arguments, sm_scale: object, d_v: object) -> Mla[View]:
 
 
 _DECODE = Operation(
-    check=_check_decode,
-    launch=launch_mla,
-    reference=reference_mla,
+    _check_decode,
+    launch_mla,
+    reference_mla,
     index_lists=("indices", "topk_length", "extra_indices_in_kvcache", "extra_topk_length"),
     float_lists=("attn_sink",),
 )

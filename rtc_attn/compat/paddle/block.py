@@ -99,7 +99,7 @@ def _check(
     projections = check_projections(args, qkv, q.dtype, "qkv_out_scale", rope)
     if qkv.dtype is not Dtype.int32 and (projections.bias or rope):
         projections = replace(projections, qkv=_check_updatable(args, projections.qkv), is_updated=True)
-    hints = replace(attention.hints, longest_q=int(is_apart or not may_prefill))
+    hints = replace(attention.hints, max_seqlen_q=int(is_apart or not may_prefill))
     return BlockAttention(
         projections=projections,
         attention=replace(attention, bias=tgt_mask, hints=hints),
@@ -177,7 +177,7 @@ def _check_rope(args: Arguments, q: View, sequences: int, is_neox: bool, theta: 
     if table is None:
         return None
     pairs, rows = q.shape[-1] // 2, 1 if table.shape[1] == 1 else sequences
-    check_shape(table, (2, rows, table.shape[2], 1, pairs * (1 + is_neox)), f"for use_neox_style={is_neox}")
+    check_shape(table, (2, rows, table.shape[2], 1, 2 * pairs if is_neox else pairs), f"for use_neox_style={is_neox}")
     cos, sin = (table.transposed(0, 3, 1, 2, 4).layer(index).layer(0) for index in range(2))
     if is_neox:
         return BlockRope(cos, sin, pairs, False, second_column=pairs)
@@ -197,10 +197,10 @@ def _check_updatable(args: Arguments, qkv: View) -> View:
 
 
 BLOCK_MULTIHEAD_ATTENTION = Operation(
-    check=_check,
-    launch=launch_block_attention,
-    reference=reference_block_attention,
-    check_indices=check_block_indices,
+    _check,
+    launch_block_attention,
+    reference_block_attention,
+    check_block_indices,
     index_lists=("seq_lens_encoder", "seq_lens_decoder", "cu_seqlens_q", "block_tables"),
     bool_lists=("mask",),
 )

@@ -86,8 +86,8 @@ def flash_attn_unpadded(
         names=_NAMES,
         softmax_scale=check_number("scale", scalar("scale", scale)),
         causal=causal,
-        longest_q=longest("max_seqlen_q", max_seqlen_q),
-        longest_k=longest("max_seqlen_k", max_seqlen_k),
+        max_seqlen_q=longest("max_seqlen_q", max_seqlen_q),
+        max_seqlen_k=longest("max_seqlen_k", max_seqlen_k),
     )
     return out, None
 
@@ -140,8 +140,8 @@ def flash_attn_varlen_func(
         pack_gqa=pack_gqa,
         sm_margin=sm_margin,
         return_lse=True,
-        longest_q=longest("max_seqlen_q", max_seqlen_q),
-        longest_k=longest("max_seqlen_k", max_seqlen_k),
+        max_seqlen_q=longest("max_seqlen_q", max_seqlen_q),
+        max_seqlen_k=longest("max_seqlen_k", max_seqlen_k),
     )
 
 
@@ -225,8 +225,8 @@ def flash_attn_v3_varlen(
         pack_gqa=pack_gqa if flag("manual_set_pack_gqa", manual_set_pack_gqa) else None,
         sm_margin=sm_margin,
         return_lse=True,
-        longest_q=longest("max_seqlen_q", max_seqlen_q),
-        longest_k=longest("max_seqlen_k", max_seqlen_k),
+        max_seqlen_q=longest("max_seqlen_q", max_seqlen_q),
+        max_seqlen_k=longest("max_seqlen_k", max_seqlen_k),
     )
 
 

@@ -164,7 +164,7 @@ def _check_rows(rows: View, k: View, shards: int, causal: bool, any_form: bool) 
     if sequences != k.shape[0]:
         raise ValueError(f"{ROWS} has {sequences} sequences; it needs the {k.shape[0]} of {k.name}")
     if columns != keys * shards:
-        where = f" on all {shards} ranks" * (shards > 1)
+        where = f" on all {shards} ranks" if shards > 1 else ""
         raise ValueError(f"{ROWS} has {columns} columns; it needs one for each of the {keys} tokens of {k.name}{where}")
     if not any_form and width not in (widths := (1, 2) if causal else (2, 4)):
         raise ValueError(f"{ROWS} has {width} entries for each key; with causal={causal} it needs {listed(widths)}")
@@ -182,4 +182,4 @@ def _reference(problem: FlashMask[Array]) -> None:
         result[...] = value
 
 
-_OPERATION = Operation(check=_check, launch=_launch, reference=_reference)
+_OPERATION = Operation(_check, _launch, _reference)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple
 
@@ -49,7 +50,7 @@ _PER_TENSOR, _PER_CHANNEL, _PER_TILE = 1, 2, 3  # values of kv_cache_quant_mode
 _TILE_SIZE = 128
 _PACKED_FORMAT = "ascend_656"
 _CACHE_MODES = ("PA_BSND", "PA_NZ", "PA_BLK_BSND", "PA_BLK_NZ", "BSND", "TND")
-_NZ_RUN_BYTES = 32
+_NZ_SEGMENT_BYTES = 32
 
 _OUR_NAMES = {
     "token_x": "x",
@@ -134,7 +135,7 @@ def _check_modes(
     weight_mode = check_integer("weight_quant_mode", weight_quant_mode, 0)
     kv_mode = check_integer("kv_cache_quant_mode", kv_cache_quant_mode, 0)
     if weight_mode >= len(_WEIGHT_MODES):
-        meaning = " (HiFloat8, which only Ascend's chips have)" * (weight_mode == _HIFLOAT8_MODE)
+        meaning = " (HiFloat8, which only Ascend's chips have)" if weight_mode == _HIFLOAT8_MODE else ""
         raise ValueError(f"weight_quant_mode is {weight_mode}{meaning}; it needs {listed(range(len(_WEIGHT_MODES)))}")
     for name, tag in dtype_tags.items():
         if tag is not None:
@@ -164,20 +165,21 @@ def _check_operands(args: Arguments, weight_mode: int, kv_mode: int) -> None:
     for name in ("weight_uk", "rope_cos", "rope_sin"):
         args.array(name, [Dtype.bf16])
     for name in ("dequant_scale_x", "dequant_scale_w_dq", "dequant_scale_w_dkv_kr"):
-        _check_use(args, name, [*mode.scales] * (mode.down is not Dtype.bf16), by_weights)
-    _check_use(args, "dequant_scale_w_uq_qr", [*mode.scales] * (mode.up is not Dtype.bf16), by_weights)
+        _check_use(args, name, mode.scales, by_weights, is_used=mode.down is not Dtype.bf16)
+    _check_use(args, "dequant_scale_w_uq_qr", mode.scales, by_weights, is_used=mode.up is not Dtype.bf16)
     args.optional("smooth_scales_cq", [Dtype.fp32])
 
     by_both = f"kv_cache_quant_mode {kv_mode} with {by_weights}"
-    _check_use(args, "quant_scale_ckv", [Dtype.fp32] * (kv_mode in (_PER_TENSOR, _PER_CHANNEL)), by_both)
-    _check_use(args, "quant_scale_ckr", [Dtype.fp32] * (kv_mode == _PER_CHANNEL), by_both)
-    _check_use(args, "k_nope_clip_alpha", [Dtype.fp32] * (kv_mode == _PER_TILE and mode.up is Dtype.int8), by_both)
+    _check_use(args, "quant_scale_ckv", [Dtype.fp32], by_both, is_used=kv_mode in (_PER_TENSOR, _PER_CHANNEL))
+    _check_use(args, "quant_scale_ckr", [Dtype.fp32], by_both, is_used=kv_mode == _PER_CHANNEL)
+    clips = kv_mode == _PER_TILE and mode.up is Dtype.int8
+    _check_use(args, "k_nope_clip_alpha", [Dtype.fp32], by_both, is_used=clips)
 
 
-def _check_use(args: Arguments, name: str, dtypes: list[Dtype] | tuple[Dtype, ...], user: str) -> None:
-    """An array that `user` needs in one of `dtypes`, or does not take if there are none."""
+def _check_use(args: Arguments, name: str, dtypes: Sequence[Dtype], user: str, is_used: bool = True) -> None:
+    """An array that `user` needs in one of `dtypes`, or does not take."""
     given = args.given.get(name)
-    if not dtypes:
+    if not is_used:
         if given is not None:
             raise ValueError(f"{name} was given; {user} needs None")
     elif not isinstance(given, View):
@@ -239,13 +241,13 @@ def _as_nz(cache: View) -> View:
     item = cache.dtype.itemsize
     if cache.size and (cache.strides[3] != item or (block_size > 1 and cache.strides[1] != width * item)):
         raise ValueError(f"{cache.name} has the byte strides {cache.strides}; an NZ cache_mode needs dense pages")
-    shape = (pages, block_size, width * item // _NZ_RUN_BYTES, _NZ_RUN_BYTES // item)
-    return cache.relaid(shape, (cache.strides[0], _NZ_RUN_BYTES, block_size * _NZ_RUN_BYTES, item))
+    shape = (pages, block_size, width * item // _NZ_SEGMENT_BYTES, _NZ_SEGMENT_BYTES // item)
+    return cache.relaid(shape, (cache.strides[0], _NZ_SEGMENT_BYTES, block_size * _NZ_SEGMENT_BYTES, item))
 
 
 def _check_slots(args: Arguments, sizes: Sizes, cache_mode: str, block_size: int) -> View | PageList[View] | None:
     user, is_paged = f"cache_mode {cache_mode!r}", cache_mode.startswith("PA_")
-    _check_use(args, "cache_index", INDICES * is_paged, user)
+    _check_use(args, "cache_index", INDICES, user, is_used=is_paged)
     if not is_paged:
         return None
     index = args.array("cache_index", INDICES)
@@ -271,4 +273,4 @@ def _reference(problem: NpuProlog[Array]) -> None:
     reference_prolog(problem.prolog)
 
 
-PROLOG = Operation(check=_check, launch=_launch, reference=_reference, index_lists=("cache_index", "actual_seq_len"))
+PROLOG = Operation(_check, _launch, _reference, index_lists=("cache_index", "actual_seq_len"))

@@ -30,8 +30,8 @@ class WholeMask:
         return ColumnMask(ranges, block_mask=joined(joined(self.blocks, -2, _in_blocks(rows)), -1, _in_blocks(keys)))
 
 
-def check_mask(mask: object, q: Tensor, rows: int, keys: int, cuts: list[int]) -> WholeMask:
-    """`rows` and `keys` count the whole mask's, and `cuts` holds the lengths of the pieces that it will be cut into."""
+def check_mask(mask: object, q: Tensor, rows: int, keys: int, lengths: list[int]) -> WholeMask:
+    """`rows` and `keys` count the whole mask's, and `lengths` are those of the parts that it is divided into."""
     if not isinstance(mask, ColumnMask):
         raise TypeError(f"mask is a {type(mask).__name__}; across ranks it needs a ColumnMask")
     arrays = {name: as_tensor(name, x, q) for name, x in mask._arrays_beside(q).items()}
@@ -39,10 +39,10 @@ def check_mask(mask: object, q: Tensor, rows: int, keys: int, cuts: list[int]) -
     if ranges.shape[-2] != keys:
         raise ValueError(f"{RANGES} has {ranges.shape[-2]} keys; it needs the {keys} of all ranks")
     if blocks is not None:
-        for cut in cuts:
-            if cut % MASK_BLOCK:
+        for length in lengths:
+            if length % MASK_BLOCK:
                 raise ValueError(
-                    f"{BLOCKS} was given, and the sequence is cut every {cut} tokens; "
+                    f"{BLOCKS} was given, and the sequence is cut every {length} tokens; "
                     f"it needs a multiple of {MASK_BLOCK}"
                 )
         if blocks.shape[-2] != (needed := -(-rows // MASK_BLOCK)):

@@ -51,7 +51,7 @@ def ring_attention(
     with ranks.agreement() as terms:
         refuse(keywords, *REFUSED)
         ring = Ring(q, k, v, sinks, keywords)
-        ring.rehearse(causal=causal, window=window, chunk=chunk)
+        ring.dry_run(causal=causal, window=window, chunk=chunk)
         q_len, k_len, is_local = q.shape[1], k.shape[1], window is not None or chunk is not None
         check_shard("q", q_len)
         check_shard("k", k_len)
@@ -60,7 +60,7 @@ def ring_attention(
             if is_local:
                 raise ValueError("mask was given with window or chunk; across ranks, its ranges need to include them")
             whole = check_mask(mask, q, ranks.size * q_len, ranks.size * k_len, [q_len // 2, k_len // 2])
-            ring.rehearse_mask(whole.ranges)
+            ring.dry_run_mask(whole.ranges)
             causal = causal or mask.causal
         if (causal or is_local) and q_len != k_len:
             raise ValueError(f"q has {q_len} tokens and k has {k_len}; causal, window and chunk need the same number")
@@ -68,15 +68,15 @@ def ring_attention(
         return_lse = check_flag("return_lse", return_lse)
         terms.update(q=q, **ring.travelling, kv_format=keywords.get("kv_format"), causal=bool(causal))
 
-    def plan(turn: int) -> Step:
-        source = (ranks.rank - turn) % ranks.size
+    def plan(hop: int) -> Step:
+        source = (ranks.rank - hop) % ranks.size
         row_chunks, key_chunks = chunks_of(ranks.rank, ranks.size, q_len), chunks_of(source, ranks.size, k_len)
         rows = keys = ALL
         if causal and source < ranks.rank:  # its early chunk comes before both of ours, and its late one after both
             keys, key_chunks = slice(k_len // 2), key_chunks[:1]
         elif causal and source > ranks.rank:  # both of its chunks lie between ours
             rows, row_chunks = slice(q_len // 2, None), row_chunks[1:]
-        return Step({"causal": causal and turn == 0, "mask": whole and whole.part(row_chunks, key_chunks)}, rows, keys)
+        return Step({"causal": causal and hop == 0, "mask": whole and whole.part(row_chunks, key_chunks)}, rows, keys)
 
     merged, lse = ring.run(ranks, plan)
     out.copy_(merged)
@@ -98,12 +98,12 @@ def rotated_attention(
         ring = Ring(q, k, v, None, {"scale": scale})
         q_len, k_len = q.shape[1], k.shape[1]
         whole = check_mask(mask, q, q_len, ranks.size * k_len, [k_len] * (ranks.size - 1))
-        ring.rehearse_mask(whole.ranges)
+        ring.dry_run_mask(whole.ranges)
         out = destination((*q.shape[:3], v.shape[3]), [q], None, None)
         terms.update(ring.travelling)
 
-    def plan(turn: int) -> Step:
-        later = turn * k_len  # the keys after these, by which the diagonal lies further right
+    def plan(hop: int) -> Step:
+        later = hop * k_len  # the keys after these, by which the diagonal lies further right
         end = ranks.size * k_len - later
         window = (None, later) if mask.causal and later < q_len else None
         return Step({"window": window, "mask": whole.part([range(q_len)], [range(end - k_len, end)])})

@@ -35,23 +35,23 @@ class Ring:
         for name, x in {"q": q, **self.travelling}.items():
             if x.ndim != 4:
                 raise ValueError(f"{name} has the shape {list(x.shape)}; it needs [B, S, H, D]")
-        self.rehearse(**scales)
+        self.dry_run(**scales)
         self.travelling |= {name: as_tensor(name, x, q, torch.float32) for name, x in scales.items()}
 
-    def rehearse(self, **rules: Any) -> None:
+    def dry_run(self, **rules: Any) -> None:
         self._attend(self.travelling, Step(rules, rows=slice(0)), self._sinks)
 
-    def rehearse_mask(self, ranges: Tensor) -> None:
-        self.rehearse(mask=ColumnMask(ranges[..., : self.travelling["k"].shape[1], :]))
+    def dry_run_mask(self, ranges: Tensor) -> None:
+        self.dry_run(mask=ColumnMask(ranges[..., : self.travelling["k"].shape[1], :]))
 
     def run(self, ranks: Ranks, plan: Callable[[int], Step]) -> tuple[Tensor, Tensor]:
         """The fp32 (out, lse). `plan(t)` is the step for the keys of t ranks back. That of 0 has all rows."""
         shards = ranks.circulate(self.travelling)
         margins = [ranks.sms_for_transfers] * (ranks.size - 1) + [0]  # nothing travels beside the last step
         out, denominators = self._attend(next(shards), plan(0), self._sinks, margins[0])
-        for turn, shard in enumerate(shards, 1):
-            step = plan(turn)
-            out, denominators = _merged(out, denominators, step.rows, self._attend(shard, step, None, margins[turn]))
+        for hop, shard in enumerate(shards, 1):
+            step = plan(hop)
+            out, denominators = _merged(out, denominators, step.rows, self._attend(shard, step, None, margins[hop]))
         _, lse = merge_partial_states([out[..., :1]], [denominators], is_final=True)
         return out, lse
 

@@ -53,7 +53,7 @@ def _with_documents(mask: Any, prompt: Prompt | None, query: Any, kv_len: int, g
 
 
 def _document_ids(prompt: Prompt | None, batch: int, q_len: int, device: Any, given: dict[str, Any]) -> tuple[str, Any]:
-    """The keyword that tells, and a number [B, Sq] that rises with each document, or None for one document a row."""
+    """The keyword that tells, and a number [B, Sq] that rises with each document, or None for one document per row."""
     starts, key_starts, indices, positions = (given.get(name) for name in _SOURCES)
     padding = None if prompt is None else prompt.padding
     if starts is not None or key_starts is not None:

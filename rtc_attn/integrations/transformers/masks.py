@@ -1,4 +1,4 @@
-"""transformers' masks as keywords of `attention`, worked out once a step for all layers of a kind."""
+"""transformers' masks as keywords of `attention`, worked out once per step for all layers of a kind."""
 
 from __future__ import annotations
 

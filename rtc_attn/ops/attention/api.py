@@ -12,7 +12,7 @@ from rtc_attn.ops.attention.checks import (
 )
 from rtc_attn.ops.attention.column_mask import ColumnMask
 from rtc_attn.ops.attention.dispatch import launch_attention
-from rtc_attn.ops.attention.plan import DecodePlan, cuts_of
+from rtc_attn.ops.attention.plan import DecodePlan, boundaries_of
 from rtc_attn.ops.attention.reference import reference_attention
 from rtc_attn.ops.attention.variant import Variant, add_variant
 from rtc_attn.runtime.inputs import hashable, length_hint
@@ -62,7 +62,7 @@ def attention(
 
     Args:
         q, k, v: [B, S, H, D], or packed as [T, H, D]. k and v may have fewer heads, and v another last size.
-            If all three are e4m3, the softmax weights may be rounded to e4m3 too.
+            If all three are e4m3, the softmax's probabilities may be rounded to e4m3 too.
         cu_seqlens_q, cu_seqlens_k: [B + 1], where each sequence starts in packed arrays. Give both or neither.
         seq_lens_q, seq_lens_k: [B], how many of a sequence's tokens count. Later queries see nothing.
         mask: a `ColumnMask`; or bool, broadcast to [B, Hq, Sq, Sk], where True is visible. Not for packed arrays.
@@ -102,8 +102,8 @@ def attention(
         "batch_invariant": batch_invariant,
         "num_splits": num_splits,
         "sm_margin": sm_margin,
-        "longest_q": 0 if max_seqlen_q is None else length_hint("max_seqlen_q", max_seqlen_q),
-        "longest_k": 0 if max_seqlen_k is None else length_hint("max_seqlen_k", max_seqlen_k),
+        "max_seqlen_q": 0 if max_seqlen_q is None else length_hint("max_seqlen_q", max_seqlen_q),
+        "max_seqlen_k": 0 if max_seqlen_k is None else length_hint("max_seqlen_k", max_seqlen_k),
     }
     if isinstance(mask, ColumnMask):
         arrays |= {"mask": None, **mask._arrays_beside(q)}
@@ -171,7 +171,7 @@ def paged_attention(
         chunk: keeps j // chunk == p // chunk.
         kv_starts: [B], left padding; j and Lk count from it.
         tree_mask: bool [Sq, Sq] or [B, Sq, Sq] over the last Sq keys, in place of the causal rule.
-        sinks: [Hq], one more logit a head, with a value of zero.
+        sinks: [Hq], one more logit per head, with a value of zero.
         out, out_dtype, out_scale: where and how to store the result; stored = real / out_scale.
         return_lse: return (out, lse), with the natural log of each softmax's sum in fp32.
         batch_invariant: a sequence's bits do not depend on the rest of the batch.
@@ -198,7 +198,7 @@ def paged_attention(
         "out_scale": out_scale,
     }
     if plan is not None:
-        arrays["plan"] = cuts_of(plan)
+        arrays["plan"] = boundaries_of(plan)
     options = {
         "layout": layout,
         "kv_format": kv_format,
@@ -212,8 +212,8 @@ def paged_attention(
         "batch_invariant": batch_invariant,
         "num_splits": num_splits,
         "sm_margin": sm_margin,
-        "longest_q": 0 if max_seqlen_q is None else length_hint("max_seqlen_q", max_seqlen_q),
-        "longest_k": 0 if max_seqlen_k is None else length_hint("max_seqlen_k", max_seqlen_k),
+        "max_seqlen_q": 0 if max_seqlen_q is None else length_hint("max_seqlen_q", max_seqlen_q),
+        "max_seqlen_k": 0 if max_seqlen_k is None else length_hint("max_seqlen_k", max_seqlen_k),
     }
     if variant is not None:
         add_variant(variant, arrays, options)
@@ -222,18 +222,18 @@ def paged_attention(
 
 
 ATTENTION = Operation(
+    check_attention,
+    launch_attention,
+    reference_attention,
+    check_attention_indices,
     name="attention",
-    check=check_attention,
-    launch=launch_attention,
-    reference=reference_attention,
-    check_indices=check_attention_indices,
     **ATTENTION_DECLARATIONS,
 )
 PAGED_ATTENTION = Operation(
+    check_paged_attention,
+    launch_attention,
+    reference_attention,
+    check_attention_indices,
     name="paged_attention",
-    check=check_paged_attention,
-    launch=launch_attention,
-    reference=reference_attention,
-    check_indices=check_attention_indices,
     **ATTENTION_DECLARATIONS,
 )

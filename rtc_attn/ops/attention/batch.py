@@ -46,7 +46,7 @@ def check_batch(
         seq_lens=per_sequence("seq_lens"),
         kv_starts=per_sequence("kv_starts"),
         cu_seqlens_q=cu_seqlens_q,
-        packing=Packing.tokens if cu_seqlens_q else Packing.batched,
+        packing=Packing.varlen if cu_seqlens_q else Packing.batched,
         q_rows=q_rows,
         q_len=q_len,
         window=(left, 0 if check_flag("causal", causal) and "tree_mask" not in args.given else right),

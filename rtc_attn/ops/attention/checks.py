@@ -28,7 +28,7 @@ from rtc_attn.ops.operands import check_integers_have_scale, check_keys_and_valu
 from rtc_attn.ops.varlen import with_token_axis
 from rtc_attn.runtime.host import Host
 
-MAX_HEADS = 2**24  # a task of a packed q has up to 64 tokens, and counts its (token, head) pairs in an int
+MAX_HEADS = 2**24  # a slice of a packed q has up to 64 tokens, and counts its (token, head) pairs in an int
 # As `return_lse`, this asks for denominators in place of the LSE. Only `merge_partial_states` can read them.
 DENOMINATORS = "denominators"
 
@@ -42,7 +42,7 @@ ATTENTION_DECLARATIONS: dict[str, Any] = {
     "float_lists": ("q_scale", "k_scale", "v_scale", "out_scale", "alibi_slopes", "sinks", "bias"),
     "bool_lists": ("mask", "tree_mask"),
     "results": ("out", "lse"),
-    "length_hints": ("longest_q", "longest_k"),
+    "length_hints": ("max_seqlen_q", "max_seqlen_k"),
     "json_option": VariantCode,
 }
 
@@ -117,7 +117,7 @@ def check_attention(
             raise ValueError(f"{dense.name} covers {dense.shape[-1]} keys; it needs 1 or the {slots} of {k.name}")
     if RANGES in args.given:
         problem = replace(problem, column_mask=check_column_ranges(args, problem, mask_is_causal))
-    return replace(problem, fp8_weights=True)
+    return replace(problem, fp8_probs=True)
 
 
 def check_keywords(
@@ -178,8 +178,8 @@ def check_common(
     batch_invariant: object = False,
     num_splits: object = None,
     sm_margin: object = 0,
-    longest_q: int = 0,
-    longest_k: int = 0,
+    max_seqlen_q: int = 0,
+    max_seqlen_k: int = 0,
 ) -> AnyAttention[View]:
     """The keywords that do not depend on how queries, keys and values are stored."""
     count, q_len, heads = batch.sequences, batch.q_len, out_shape[-2]
@@ -223,8 +223,8 @@ def check_common(
         lse_form=lse_form,
         batch_invariant=check_flag("batch_invariant", batch_invariant),
         hints=Hints(
-            longest_q,
-            longest_k,
+            max_seqlen_q,
+            max_seqlen_k,
             num_splits=0 if num_splits is None else check_integer("num_splits", num_splits, 0),
             sm_margin=check_integer("sm_margin", sm_margin, 0),
         ),

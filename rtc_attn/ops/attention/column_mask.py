@@ -30,14 +30,16 @@ class ColumnMask:
 
     def __init__(self, ranges: Any, causal: bool = False, block_mask: Any = None) -> None:
         self._causal = check_flag("causal", causal)
-        self._held = {RANGES: DeviceConstant(RANGES, ranges)}
+        self._constants = {RANGES: DeviceConstant(RANGES, ranges)}
         if block_mask is not None:
-            self._held[BLOCKS] = DeviceConstant(BLOCKS, block_mask)
-        self._shape = check_arrays(Arguments({name: held.view for name, held in self._held.items()}, None))[0].shape
+            self._constants[BLOCKS] = DeviceConstant(BLOCKS, block_mask)
+        self._shape = check_arrays(
+            Arguments({name: constant.view for name, constant in self._constants.items()}, None)
+        )[0].shape
 
     @classmethod
     def documents(cls, lengths: Any) -> ColumnMask:
-        """Each token sees all of its own document. `lengths` lists the documents, or is one such list a sequence."""
+        """Each token sees all of its own document. `lengths` lists the documents, or is one such list per sequence."""
         return cls(mask_patterns.documents(lengths, causal=False))
 
     @classmethod
@@ -54,7 +56,7 @@ class ColumnMask:
     def shared_question(cls, lengths: Any) -> ColumnMask:
         """Causal, with answers that see their question but not each other.
 
-        `lengths` is [question, answer, answer, ...], or one such list a sequence, or a list of such lists a sequence.
+        `lengths` is [question, answer, answer, ...], or one such list per sequence, or a list of them per sequence.
         """
         return cls(mask_patterns.shared_question(lengths), causal=True)
 
@@ -67,7 +69,7 @@ class ColumnMask:
 
     @property
     def ranges(self) -> Any:
-        return self._held[RANGES].array
+        return self._constants[RANGES].array
 
     @property
     def causal(self) -> bool:
@@ -75,7 +77,7 @@ class ColumnMask:
 
     @property
     def block_mask(self) -> Any:
-        return self._held[BLOCKS].array if BLOCKS in self._held else None
+        return self._constants[BLOCKS].array if BLOCKS in self._constants else None
 
     def to_dense(self, q_len: int | None = None) -> Array:
         """NumPy bool [B, Hm, Sq, Sk], where True is visible. Sq is `q_len`, or else Sk."""
@@ -98,20 +100,20 @@ class ColumnMask:
 
     def __repr__(self) -> str:
         sizes = "sequences={}, heads={}, keys={}, width={}".format(*self._shape)
-        blocks = f", block_mask={list(self._held[BLOCKS].view.shape[-2:])}" if BLOCKS in self._held else ""
+        blocks = f", block_mask={list(self._constants[BLOCKS].view.shape[-2:])}" if BLOCKS in self._constants else ""
         return f"<ColumnMask {sizes}, causal={self._causal}{blocks}>"
 
     def _repr_png_(self) -> bytes | None:
         """For as many queries as keys, unless the block mask tells of another number."""
         mask, keys = self._on_host(), self._shape[2]
         is_square = mask.blocks is None or mask.blocks.shape[2] == mask.blocks.shape[3]
-        q_len = keys if is_square else self._held[BLOCKS].view.shape[-2] * MASK_BLOCK
+        q_len = keys if is_square else self._constants[BLOCKS].view.shape[-2] * MASK_BLOCK
         return picture(mask, self._causal, q_len, keys) if all((*self._shape, q_len)) else None
 
     def _on_host(self) -> ColumnRanges[Array]:
-        ranges, *blocks = (np.array(held.on_host(), copy=None, ndmin=4) for held in self._held.values())
+        ranges, *blocks = (np.array(constant.on_host(), copy=None, ndmin=4) for constant in self._constants.values())
         hidden = hidden_ranges(self._causal, list(np.moveaxis(ranges, 3, 0)))
         return ColumnRanges(self._shape[0], self._shape[1], hidden, blocks[0] if blocks else None)
 
     def _arrays_beside(self, q: Any) -> dict[str, Any]:
-        return {name: held.beside("q", q) for name, held in self._held.items()}
+        return {name: constant.beside("q", q) for name, constant in self._constants.items()}

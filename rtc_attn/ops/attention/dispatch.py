@@ -35,7 +35,7 @@ def launch_attention(program: Program, problem: Attention[View]) -> None:
     shape = decode_shape(problem)  # a program that was recorded on prompts will also decode
     program.related.append(decode_spec(program.chip.target, replace(shape, dtype=Dtype.bf16) if is_fp8 else shape, 1))
     short_tokens = 0
-    if problem.batch.packing is Packing.tokens and _can_decode(problem) and not is_fp8:
+    if problem.batch.packing is Packing.varlen and _can_decode(problem) and not is_fp8:
         short_tokens = min(max(16 // _gqa_ratio(problem), 1), MAX_SHORT_TOKENS)
     if short_tokens and problem.out.address == problem.q.values.address:  # decode reads q after prefill has written
         problem = replace(problem, q=replace(problem.q, values=copied(program, q, q.dtype)))
@@ -47,7 +47,7 @@ def launch_attention(program: Program, problem: Attention[View]) -> None:
 
 def _multiplies_fp8(target: Target, problem: Attention[View]) -> bool:
     q, k, v = problem.q.values, problem.k.values, problem.v.values
-    is_allowed = problem.fp8_weights and not (problem.column_mask or problem.variant)
+    is_allowed = problem.fp8_probs and not (problem.column_mask or problem.variant)
     return is_allowed and q.dtype is k.dtype is Dtype.fp8_e4m3 and fits_hopper(target, k.shape[3], v.shape[3])
 
 
@@ -63,13 +63,13 @@ def _can_decode(problem: Attention[View]) -> bool:
 
 def _is_decode(problem: Attention[View]) -> bool:
     """Whether the decode kernel takes all of it. It is right for any lengths, and only it knows trees."""
-    batch, longest = problem.batch, problem.hints.longest_q
+    batch, longest = problem.batch, problem.hints.max_seqlen_q
     if batch.packing is Packing.short_sequences or problem.tree_mask is not None:
         return True
-    is_ragged = batch.packing is Packing.tokens or batch.seq_lens_q is not None
+    is_ragged = batch.packing is Packing.varlen or batch.seq_lens_q is not None
     if not _can_decode(problem) or (problem.batch_invariant and is_ragged):  # the array's size would pick the kernel
         return False
-    if batch.packing is Packing.tokens:
+    if batch.packing is Packing.varlen:
         return longest == 1 if longest else batch.q_rows <= batch.sequences
     return batch.q_len == 1 or batch.q_len * _gqa_ratio(problem) <= MAX_DECODE_ROWS
 

@@ -19,23 +19,23 @@ FAINTEST = 0.35  # how dark a cell is for one visible pair
 
 
 def picture(mask: ColumnRanges[Array], causal: bool, q_len: int, keys: int) -> bytes:
-    """A panel for each of the first sequences and heads, where a cell is as dark as its share of visible pairs."""
+    """A panel for each of the first sequences and heads, where a cell is as dark as its fraction of visible pairs."""
     step = 1 << ((max(q_len, keys) - 1) // MAX_CELLS).bit_length()  # a power of two, to line up with the blocks
     panels = []
     for where in itertools.islice(np.ndindex(mask.sequences, mask.heads), MAX_PANELS):
-        shares = visible_shares(mask, where, causal, q_len, keys, step)
-        shade = np.where(shares > 0, FAINTEST + (1 - FAINTEST) * shares, 0)[..., None]
-        zoom = -(-MAX_CELLS // max(shares.shape))
+        fractions = visible_fractions(mask, where, causal, q_len, keys, step)
+        shade = np.where(fractions > 0, FAINTEST + (1 - FAINTEST) * fractions, 0)[..., None]
+        zoom = -(-MAX_CELLS // max(fractions.shape))
         pixels = np.rint(HIDDEN + shade * (VISIBLE - HIDDEN)).astype(np.uint8).repeat(zoom, 0).repeat(zoom, 1)
         panels.append(np.pad(pixels, [(0, 0), (GAP, 0), (0, 0)], constant_values=255))
     return _png(np.hstack(panels)[:, GAP:])
 
 
-def visible_shares(
+def visible_fractions(
     mask: ColumnRanges[Array], where: tuple[int, ...], causal: bool, q_len: int, keys: int, step: int
 ) -> Array:
     """For cells of `step` queries and keys. Exact, except that a cell of several blocks is scaled by their mean."""
-    heights, tops, shares = np.diff(np.r_[0:q_len:step, q_len]), np.arange(0, q_len, step) // MASK_BLOCK, []
+    heights, tops, fractions = np.diff(np.r_[0:q_len:step, q_len]), np.arange(0, q_len, step) // MASK_BLOCK, []
 
     def rows_before(bounds: Array) -> Array:
         """How many rows of each cell lie before a bound, summed over the bounds."""
@@ -45,18 +45,19 @@ def visible_shares(
 
     for first in range(0, keys, step):
         columns = np.arange(first, min(first + step, keys))
+        first_rows = np.maximum(columns + q_len - keys, 0) if causal else np.zeros_like(columns)
         # Inclusion and exclusion: the rows that causality leaves, less each hidden range, plus their overlap.
-        spans = [(1, causal * np.maximum(columns + q_len - keys, 0), np.full_like(columns, q_len))]
+        spans = [(1, first_rows, np.full_like(columns, q_len))]
         for begins, ends in mask.hidden:
             begin = 0 if begins is None else begins[where][columns]
             end = q_len if ends is None else np.maximum(ends[where][columns], begin)
             spans += [(-sign, np.clip(begin, low, high), np.clip(end, low, high)) for sign, low, high in spans]
         pairs = sum(sign * (rows_before(high) - rows_before(low)) for sign, low, high in spans)
-        shares.append(pairs / (heights * len(columns)))
+        fractions.append(pairs / (heights * len(columns)))
         if mask.blocks is not None:
             kept = (mask.blocks[where][:, first // MASK_BLOCK : columns[-1] // MASK_BLOCK + 1] != 0).mean(1)
-            shares[-1] *= np.add.reduceat(kept, tops) / np.diff(np.r_[tops, len(kept)]).clip(1)
-    return np.stack(shares, 1)
+            fractions[-1] *= np.add.reduceat(kept, tops) / np.diff(np.r_[tops, len(kept)]).clip(1)
+    return np.stack(fractions, 1)
 
 
 def _png(pixels: Array) -> bytes:

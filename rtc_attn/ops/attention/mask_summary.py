@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from rtc_attn.core.dtypes import Dtype
-from rtc_attn.core.limits import ceil_div
+from rtc_attn.core.limits import MAX_LENGTH, ceil_div
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
 from rtc_attn.jit.structs import ABSENT, I32, U32, Divisor, Struct, Tensor, divisor, tensor
 from rtc_attn.ops.attention.problem import MASK_BLOCK, Attention
 
-GROUP_TILES = 32  # that a column mask has a second summary for
+GROUP_TILES = 32  # a column mask has a summary for each KV tile, and one for each group of so many
 
-KERNEL_CONSTANTS = {"kGroupTiles": GROUP_TILES, "kMaskBlock": MASK_BLOCK}
+KERNEL_CONSTANTS = {"kGroupTiles": GROUP_TILES, "kMaskBlock": MASK_BLOCK, "kMaxLength": MAX_LENGTH}
 
 
 SUMMARIZE_MASK_KERNEL = HelperKernel("attention/prefill/summarize_mask.cu", warps=16, shared_bytes=1024)
@@ -23,7 +23,7 @@ SUMMARIZE_MASK_KERNEL = HelperKernel("attention/prefill/summarize_mask.cu", warp
 
 @dataclass(frozen=True)
 class ColumnMaskParams(Struct):
-    """As attention/mask_summary.cuh lays it out."""
+    """As attention/prefill/mask_summary.cuh lays it out."""
 
     query_heads: Divisor  # that share a head of the mask
     hidden: Tensor = ABSENT  # [sequence, head, range, key]

@@ -1,5 +1,7 @@
 """The parameter structs that the attention kernels share, and how a problem fills them."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -7,14 +9,14 @@ from rtc_attn.core.views import View
 from rtc_attn.jit.structs import ABSENT, F32, I32, U32, Struct, Tensor, TensorMap, tensor, tensor_map
 from rtc_attn.ops.attention.problem import AnyAttention, Attention, Batch, Packing
 from rtc_attn.ops.attention.variant_code import MAX_ARRAYS, MAX_SCALARS
-from rtc_attn.ops.kv_cache.layout import PageTable, page_table
+from rtc_attn.ops.kv_cache.layout import PageTable
 from rtc_attn.ops.merge_states import LseForm
 
 
 @dataclass(frozen=True)
 class BatchParams(Struct):
     packing: Packing
-    tasks: I32
+    num_slices: I32  # a slice is a range of one sequence's query tokens, with the keys that they may see
     sequences: I32
     q_rows: I32
     q_len: I32
@@ -24,13 +26,41 @@ class BatchParams(Struct):
     max_slots: I32
     max_keys: I32
     cache_row_count: I32
-    has_rare_arrays: I32  # any of the last four. One test of this saves a short decode from fetching them all
+    has_rare_arrays: I32  # any of the last four. Testing this alone spares a short decode from fetching them all
     seq_lens: Tensor
     cu_seqlens_q: Tensor
     kv_starts: Tensor
     seq_lens_q: Tensor
     cu_seqlens_k: Tensor
     cache_rows: Tensor
+
+    @property
+    def longest_slice(self) -> int:
+        """The most keys that the sizes of the arrays and the window allow."""
+        return min(self.max_slots, self.max_keys, self.window_left + self.q_len)
+
+    @staticmethod
+    def of(batch: Batch[View]) -> BatchParams:
+        return BatchParams(
+            seq_lens=tensor(batch.seq_lens),
+            kv_starts=tensor(batch.kv_starts),
+            cu_seqlens_q=tensor(batch.cu_seqlens_q),
+            seq_lens_q=tensor(batch.seq_lens_q),
+            cu_seqlens_k=tensor(batch.cu_seqlens_k),
+            cache_rows=tensor(batch.cache_rows),
+            packing=batch.packing,
+            num_slices=batch.q_rows if batch.packing is Packing.varlen else batch.sequences,
+            sequences=batch.sequences,
+            q_rows=batch.q_rows,
+            q_len=batch.q_len,
+            window_left=batch.window[0],
+            window_right=batch.window[1],
+            chunk=batch.chunk,
+            max_slots=batch.max_slots,
+            max_keys=batch.max_keys,
+            cache_row_count=batch.cache_row_count,
+            has_rare_arrays=any((batch.kv_starts, batch.seq_lens_q, batch.cu_seqlens_k, batch.cache_rows)),
+        )
 
 
 @dataclass(frozen=True)
@@ -43,6 +73,19 @@ class PagedCache(Struct):
     k_token_scale: Tensor  # [page, slot, head]
     v_token_scale: Tensor
 
+    @staticmethod
+    def of(problem: Attention[View]) -> PagedCache:
+        k, v = problem.k, problem.v
+        return PagedCache(
+            table=PageTable.of(problem.block_table, k.values.shape[0], k.values.shape[1], problem.batch.max_slots),
+            k=tensor(k.values),
+            v=tensor(v.values),
+            k_scale=tensor(k.per_sequence),
+            v_scale=tensor(v.per_sequence),
+            k_token_scale=tensor(k.per_token),
+            v_token_scale=tensor(v.per_token),
+        )
+
 
 @dataclass(frozen=True)
 class Scoring(Struct):
@@ -53,6 +96,18 @@ class Scoring(Struct):
     bias: Tensor  # [sequence, head, token, key]
     mask: Tensor
     tree_mask: Tensor  # [sequence, token, node]
+
+    @staticmethod
+    def of(problem: AnyAttention[View]) -> Scoring:
+        return Scoring(
+            scale=problem.scale,
+            softcap=problem.softcap,
+            inverse_softcap=problem.softcap and 1 / problem.softcap,
+            slopes=tensor(problem.alibi_slopes),
+            bias=tensor(problem.bias),
+            mask=tensor(problem.mask),
+            tree_mask=tensor(problem.tree_mask),
+        )
 
 
 @dataclass(frozen=True)
@@ -66,6 +121,15 @@ class VariantValues(Struct):
     scalars: Annotated[tuple[U32, ...], MAX_SCALARS]  # their bits
     arrays: Annotated[tuple[VariantArray, ...], MAX_ARRAYS]
 
+    @staticmethod
+    def of(problem: Attention[View]) -> VariantValues:
+        scalars, arrays = [0] * MAX_SCALARS, [VariantArray()] * MAX_ARRAYS
+        for n, bits in enumerate(problem.variant.scalars if problem.variant else ()):
+            scalars[n] = bits
+        for n, view in enumerate(problem.variant.arrays if problem.variant else ()):
+            arrays[n] = VariantArray(tensor(view), tuple(size - 1 for size in (*view.shape, 1, 1, 1, 1)[:4]))
+        return VariantValues(tuple(scalars), tuple(arrays))
+
 
 @dataclass(frozen=True)
 class Output(Struct):
@@ -77,14 +141,11 @@ class Output(Struct):
     width: I32
     lse_form: LseForm
 
-
-def changes_scores(problem: AnyAttention[View]) -> bool:
-    return problem.softcap > 0 or any((problem.alibi_slopes, problem.bias, problem.mask, problem.tree_mask))
-
-
-def has_extras(problem: Attention[View]) -> bool:
-    """Whether the problem needs more than the plain kernels do."""
-    return changes_scores(problem) or any((problem.k.per_token, problem.v.per_token, problem.variant))
+    @staticmethod
+    def of(problem: AnyAttention[View]) -> Output:
+        out, lse = (per_query(problem.batch, view) for view in (problem.out, problem.lse))
+        heads, width = problem.out.shape[2:]
+        return Output(out, lse, tensor(problem.sinks), tensor(problem.out_scale), heads, width, problem.lse_form)
 
 
 def per_query(batch: Batch[View], view: View | None) -> Tensor:
@@ -96,66 +157,3 @@ def per_query(batch: Batch[View], view: View | None) -> Tensor:
 
 def key_map(keys: View, box_keys: int) -> TensorMap:
     return tensor_map(keys.transposed(0, 2, 1, 3), box_keys, 1)
-
-
-def batch_params(batch: Batch[View]) -> BatchParams:
-    return BatchParams(
-        seq_lens=tensor(batch.seq_lens),
-        kv_starts=tensor(batch.kv_starts),
-        cu_seqlens_q=tensor(batch.cu_seqlens_q),
-        seq_lens_q=tensor(batch.seq_lens_q),
-        cu_seqlens_k=tensor(batch.cu_seqlens_k),
-        cache_rows=tensor(batch.cache_rows),
-        packing=batch.packing,
-        tasks=batch.q_rows if batch.packing is Packing.tokens else batch.sequences,
-        sequences=batch.sequences,
-        q_rows=batch.q_rows,
-        q_len=batch.q_len,
-        window_left=batch.window[0],
-        window_right=batch.window[1],
-        chunk=batch.chunk,
-        max_slots=batch.max_slots,
-        max_keys=batch.max_keys,
-        cache_row_count=batch.cache_row_count,
-        has_rare_arrays=any((batch.kv_starts, batch.seq_lens_q, batch.cu_seqlens_k, batch.cache_rows)),
-    )
-
-
-def cache_params(problem: Attention[View]) -> PagedCache:
-    k, v = problem.k, problem.v
-    return PagedCache(
-        table=page_table(problem.block_table, k.values.shape[0], k.values.shape[1], problem.batch.max_slots),
-        k=tensor(k.values),
-        v=tensor(v.values),
-        k_scale=tensor(k.per_sequence),
-        v_scale=tensor(v.per_sequence),
-        k_token_scale=tensor(k.per_token),
-        v_token_scale=tensor(v.per_token),
-    )
-
-
-def scoring_params(problem: AnyAttention[View]) -> Scoring:
-    return Scoring(
-        scale=problem.scale,
-        softcap=problem.softcap,
-        inverse_softcap=problem.softcap and 1 / problem.softcap,
-        slopes=tensor(problem.alibi_slopes),
-        bias=tensor(problem.bias),
-        mask=tensor(problem.mask),
-        tree_mask=tensor(problem.tree_mask),
-    )
-
-
-def variant_params(problem: Attention[View]) -> VariantValues:
-    scalars, arrays = [0] * MAX_SCALARS, [VariantArray()] * MAX_ARRAYS
-    for n, bits in enumerate(problem.variant.scalars if problem.variant else ()):
-        scalars[n] = bits
-    for n, view in enumerate(problem.variant.arrays if problem.variant else ()):
-        arrays[n] = VariantArray(tensor(view), tuple(size - 1 for size in (*view.shape, 1, 1, 1, 1)[:4]))
-    return VariantValues(tuple(scalars), tuple(arrays))
-
-
-def output_params(problem: AnyAttention[View]) -> Output:
-    out, lse = (per_query(problem.batch, view) for view in (problem.out, problem.lse))
-    heads, width = problem.out.shape[2:]
-    return Output(out, lse, tensor(problem.sinks), tensor(problem.out_scale), heads, width, problem.lse_form)

@@ -12,19 +12,21 @@ from rtc_attn.runtime.inputs import capture_id_of
 class DecodePlan:
     """How a decode step divides its keys over the GPU. Only `plan_decode` makes one."""
 
-    def __init__(self, cuts: Any, capture: int | None = None) -> None:
-        self._cuts = cuts
-        self._capture = capture  # that made it. Until that graph has run, it holds junk for anyone else
+    def __init__(self, boundaries: Any, capture: int | None = None) -> None:
+        self._boundaries = boundaries
+        self._capture = capture  # of the graph that made it. Until that graph has run, it holds junk for anyone else
         # A plan made from CPU lengths is no use to a kernel, and as a hint it may be dropped.
-        self._device_cuts = None if isinstance(cuts, np.ndarray) or getattr(cuts, "is_cpu", False) else cuts
+        self._device_boundaries = (
+            None if isinstance(boundaries, np.ndarray) or getattr(boundaries, "is_cpu", False) else boundaries
+        )
 
     def __repr__(self) -> str:
-        return f"DecodePlan(parts={self._cuts.shape[0] - 1})"
+        return f"DecodePlan(partitions={self._boundaries.shape[0] - 1})"
 
 
-def cuts_of(plan: object) -> Any:
+def boundaries_of(plan: object) -> Any:
     if not isinstance(plan, DecodePlan):
         raise TypeError(f"plan is a {type(plan).__name__}; it needs what plan_decode returns")
-    if plan._capture is not None and plan._capture != capture_id_of(plan._cuts):
+    if plan._capture is not None and plan._capture != capture_id_of(plan._boundaries):
         return None
-    return plan._device_cuts
+    return plan._device_boundaries

@@ -1,4 +1,4 @@
-"""The launches of prefill: its plan, one of its two kernels, and the merge of any splits."""
+"""The launches of prefill: its tile scheduler's plan, one of its two kernels, and the merge of any splits."""
 
 from __future__ import annotations
 
@@ -12,53 +12,38 @@ from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
 from rtc_attn.jit.structs import I32, I64, U32, Divisor, Map, Pointer, Struct, Tensor, divisor, tensor, tensor_map
 from rtc_attn.ops.attention.mask_summary import ColumnMaskParams, summarized_mask
-from rtc_attn.ops.attention.params import (
-    BatchParams,
-    Output,
-    PagedCache,
-    Scoring,
-    VariantValues,
-    batch_params,
-    cache_params,
-    has_extras,
-    key_map,
-    output_params,
-    per_query,
-    scoring_params,
-    variant_params,
-)
-from rtc_attn.ops.attention.prefill_config import PrefillShape, PrefillSpec, Rules
+from rtc_attn.ops.attention.params import BatchParams, Output, PagedCache, Scoring, VariantValues, key_map, per_query
+from rtc_attn.ops.attention.prefill_config import PrefillShape, PrefillSpec, ScoreMods
 from rtc_attn.ops.attention.problem import MASK_BLOCK, Attention, Batch, Packing
 from rtc_attn.ops.kv_cache.layout import PageTable
 from rtc_attn.ops.merge_states import LseForm, MergeStates, launch_merge_states
 
 CACHED_BYTES = 16 << 20  # of K and V in use at a time. An H100's L2 is two halves of 25 MB, and both may hold a line.
 MAX_SPLITS = 64
-ITEM_COST = 1.5  # starting and storing an item takes about as long as this many key tiles
+WORK_TILE_COST = 1.5  # starting and storing a work tile takes about as long as this many KV tiles
 MERGE_COST = 3
-DEALT_ROUNDS = 4  # up to this many items a block are dealt out back and forth, which needs no counter and so no plan
-
+STATIC_ROUNDS = 4  # up to this many work tiles per block follow a static zigzag, which needs no counter and no plan
 
 PLAN_PREFILL_KERNEL = HelperKernel("attention/prefill/plan_prefill.cu", warps=16, shared_bytes=256)
 
 
 @dataclass(frozen=True)
 class Tiling(Struct):
-    """How prefill is cut into work items. attention/work.cuh explains the terms."""
+    """The tile scheduler's parameters. attention/tile_scheduler.cuh explains the terms."""
 
-    header: Pointer  # of the plan; none if items need neither a counter nor a list
-    stretches: Pointer  # none for a uniform batch
-    faults: Pointer  # a byte a sequence, if there are pages
+    header: Pointer  # of the plan; null if the work tiles need neither a counter nor a list
+    tile_runs: Pointer  # null for a uniform batch
+    faults: Pointer  # one byte per sequence, if there are pages
     uniform_tiles: U32  # of a sequence
-    uniform_items: U32
+    uniform_work_tiles: U32
     blocks: U32
     tile_tokens: I32
     packed_heads: I32
     inverse_packed_heads: U32  # in units of 2^-16, rounded up
     gqa_ratio: Divisor
     splits: Divisor
-    columns: Divisor  # of a sequence
-    kv_head_columns: Divisor
+    head_splits: Divisor  # of a sequence
+    kv_head_splits: Divisor
     cached_keys: U32  # of one head, that L2 can keep
     key_alignment: U32  # of a tile's first slot: a power of two
 
@@ -102,11 +87,12 @@ def launch_prefill(program: Program, problem: Attention[View], short_tokens: int
     """Sequences of a packed q with at most `short_tokens` tokens are left out."""
     q, k, v = problem.q.values, problem.k.values, problem.v.values
     shape = PrefillShape(q.dtype, k.dtype, k.shape[3], v.shape[3], problem.variant.code if problem.variant else None)
-    spec = PrefillSpec(program.chip.target, shape, _rules(problem), bool(problem.value_q), bool(problem.column_mask))
-    if tall := spec.tall_form:
-        program.alternatives += [spec, tall]
-        if _is_large(program, problem, tall.tiles.rows) and not problem.batch_invariant:
-            spec = tall
+    has_value_q, is_masked = bool(problem.value_q), bool(problem.column_mask)
+    spec = PrefillSpec(program.chip.target, shape, _score_mods(problem), has_value_q, is_masked)
+    if large := spec.tile_m_192_spec:
+        program.alternatives += [spec, large]
+        if _is_large(program, problem, large.tiles.rows) and not problem.batch_invariant:
+            spec = large
     column_mask = summarized_mask(program, problem, spec.tiles.keys)
     box_keys = _box_keys(spec, problem)
     tiling = _plan(program, spec, problem, short_tokens, box_keys if problem.block_table else 1)
@@ -121,18 +107,18 @@ def launch_prefill(program: Program, problem: Attention[View], short_tokens: int
 
     common = PrefillParams(
         tiling=tiling,
-        batch=batch_params(problem.batch),
-        cache=cache_params(problem),
+        batch=BatchParams.of(problem.batch),
+        cache=PagedCache.of(problem),
         q=per_query(problem.batch, q),
         value_q=per_query(problem.batch, problem.value_q),
         q_scale=tensor(problem.q.per_sequence),
         q_token_scale=per_query(problem.batch, problem.q.per_token),
-        scoring=scoring_params(problem),
-        output=output_params(problem),
+        scoring=Scoring.of(problem),
+        output=Output.of(problem),
         out_split_stride=outs.strides[0] if outs else 0,
         lse_split_stride=lses.strides[0] if lses else 0,
         column_mask=column_mask,
-        variant=variant_params(problem),
+        variant=VariantValues.of(problem),
     )
     program.launch_blocks(spec, tiling.blocks, _with_maps(problem, common, box_keys) if spec.is_hopper else common)
     if outs and lses:
@@ -140,10 +126,10 @@ def launch_prefill(program: Program, problem: Attention[View], short_tokens: int
         launch_merge_states(program, MergeStates((outs,), (lses,), out, lse, LseForm.max_and_sum, lse_form))
 
 
-def _rules(problem: Attention[View]) -> Rules:
+def _score_mods(problem: Attention[View]) -> ScoreMods:
     if problem.bias or problem.mask:
-        return Rules.dense
-    return Rules.extras if has_extras(problem) or problem.q.per_token or problem.value_q else Rules.plain
+        return ScoreMods.dense
+    return ScoreMods.computed if problem.has_score_mods or problem.q.per_token or problem.value_q else ScoreMods.none
 
 
 def _typical_q_len(batch: Batch[View]) -> int:
@@ -151,7 +137,7 @@ def _typical_q_len(batch: Batch[View]) -> int:
 
 
 def _is_large(program: Program, problem: Attention[View], rows: int) -> bool:
-    """Whether tiles of so many rows lose little in the last round of items, at a sequence's end and on its diagonal."""
+    """Whether tiles of so many rows waste little in the last round, at a sequence's end and on its diagonal."""
     batch, heads, q_len = problem.batch, problem.out.shape[2], _typical_q_len(problem.batch)
     tile_tokens = rows // _packed_heads(problem, heads // problem.k.values.shape[2], rows, q_len)
     rounds = batch.sequences * q_len * heads / rows / program.chip.num_sms
@@ -160,12 +146,12 @@ def _is_large(program: Program, problem: Attention[View], rows: int) -> bool:
 
 
 def _most_keys(problem: Attention[View]) -> int:
-    return min(problem.batch.max_slots, problem.hints.longest_k or problem.batch.max_slots)
+    return min(problem.batch.max_slots, problem.hints.max_seqlen_k or problem.batch.max_slots)
 
 
 def _knows_keys(problem: Attention[View]) -> bool:
     """A table's width or a packed k's size does not show how long the sequences are."""
-    return bool(problem.hints.longest_k) or not (problem.batch.seq_lens or problem.batch.cu_seqlens_k)
+    return bool(problem.hints.max_seqlen_k) or not (problem.batch.seq_lens or problem.batch.cu_seqlens_k)
 
 
 def _plan(
@@ -178,44 +164,44 @@ def _plan(
     packed_heads = _packed_heads(problem, heads // kv_heads, spec.tiles.rows, q_len)
     tile_tokens = spec.tiles.rows // packed_heads
     fewest_tiles = ceil_div(batch.q_rows, tile_tokens) if is_packed else batch.sequences * ceil_div(q_len, tile_tokens)
-    most_tiles = fewest_tiles + (batch.sequences + 1) * is_packed
+    most_tiles = fewest_tiles + batch.sequences + 1 if is_packed else fewest_tiles
 
     resident = program.chip.with_margin(problem.hints.sm_margin).num_sms * (1 if spec.is_hopper else 2)
     splits = _splits(problem, fewest_tiles * heads // packed_heads, resident, spec.tiles.keys, q_len)
-    columns = heads // packed_heads * splits
-    items = most_tiles * columns
-    if items >= 2**30:
-        raise ValueError(f"the call is too large: it has {items} tiles of queries, and the limit is {2**30}")
-    # The warp-level kernel leaves it to the hardware to hand out its items.
-    blocks = min(items, resident) if spec.is_hopper else items
+    head_splits = heads // packed_heads * splits
+    work_tiles = most_tiles * head_splits
+    if work_tiles >= 2**30:
+        raise ValueError(f"the call is too large: it has {work_tiles} tiles of queries, and the limit is {2**30}")
+    # The warp-level kernel leaves it to the hardware to hand out its work tiles.
+    blocks = min(work_tiles, resident) if spec.is_hopper else work_tiles
 
     is_ragged = is_packed or batch.seq_lens is not None
     cached_keys = CACHED_BYTES // ((k.shape[3] + v.shape[3]) * k.dtype.itemsize)
-    # Dealing needs items of falling cost: one section, which may then fill all of L2, and no column mask.
+    # A static schedule needs work tiles of falling cost: one section, which may then fill L2, and no column mask.
     is_one_section = batch.sequences * kv_heads * batch.max_slots <= 2 * cached_keys
-    is_dealt = items <= DEALT_ROUNDS * blocks and is_one_section and not problem.column_mask
-    has_plan = is_ragged or problem.block_table is not None or (items > blocks and not is_dealt)
+    is_static = work_tiles <= STATIC_ROUNDS * blocks and is_one_section and not problem.column_mask
+    has_plan = is_ragged or problem.block_table is not None or (work_tiles > blocks and not is_static)
     tiling = Tiling(
         header=program.scratch(Dtype.int32, 2).address if has_plan else None,
-        stretches=program.scratch(Dtype.int32, most_tiles, 4).address if is_ragged else None,
+        tile_runs=program.scratch(Dtype.int32, most_tiles, 4).address if is_ragged else None,
         faults=program.scratch(Dtype.uint8, batch.sequences).address if problem.block_table else None,
         uniform_tiles=ceil_div(q_len, tile_tokens),
-        uniform_items=items,
+        uniform_work_tiles=work_tiles,
         blocks=blocks,
         tile_tokens=tile_tokens,
         packed_heads=packed_heads,
         inverse_packed_heads=ceil_div(2**16, packed_heads),
         gqa_ratio=divisor(heads // kv_heads),
         splits=divisor(splits),
-        columns=divisor(columns),
-        kv_head_columns=divisor(columns // kv_heads),
-        cached_keys=2**30 if is_dealt and not has_plan else cached_keys,
+        head_splits=divisor(head_splits),
+        kv_head_splits=divisor(head_splits // kv_heads),
+        cached_keys=2**30 if is_static and not has_plan else cached_keys,
         key_alignment=max(key_alignment, 1),
     )
     if has_plan:
         checkers = min(batch.sequences, program.chip.num_sms) if problem.block_table else 0
-        table = cache_params(problem).table
-        plan = PlanPrefillParams(batch_params(batch), tiling, table, short_tokens, checkers)
+        table = PagedCache.of(problem).table
+        plan = PlanPrefillParams(BatchParams.of(batch), tiling, table, short_tokens, checkers)
         program.launch_blocks(PLAN_PREFILL_KERNEL, 1 + checkers, plan)
     return tiling
 
@@ -233,8 +219,8 @@ def _packed_heads(problem: Attention[View], gqa_ratio: int, rows: int, q_len: in
     return min(divisors, key=lambda n: ceil_div(q_len, rows // n) * gqa_ratio // n)
 
 
-def _splits(problem: Attention[View], items: int, resident: int, tile_keys: int, q_len: int) -> int:
-    """Into how many parts to cut the keys of each query tile, so that few tiles still fill the chip."""
+def _splits(problem: Attention[View], work_tiles: int, resident: int, tile_keys: int, q_len: int) -> int:
+    """How many KV splits each query tile gets, so that few tiles still fill the chip."""
     batch, hints = problem.batch, problem.hints
     keys = min(_most_keys(problem), sum(batch.window) + tile_keys)
     tiles = max(ceil_div(keys, tile_keys), 1)
@@ -242,11 +228,11 @@ def _splits(problem: Attention[View], items: int, resident: int, tile_keys: int,
         return 1 if problem.batch_invariant else min(hints.num_splits, tiles, MAX_SPLITS)
 
     def cost(splits: int) -> float:
-        merge = MERGE_COST + ITEM_COST * items * splits / resident
-        return ceil_div(items * splits, resident) * (ceil_div(tiles, splits) + ITEM_COST) + merge * (splits > 1)
+        merge = MERGE_COST + WORK_TILE_COST * work_tiles * splits / resident if splits > 1 else 0
+        return ceil_div(work_tiles * splits, resident) * (ceil_div(tiles, splits) + WORK_TILE_COST) + merge
 
-    rounds = 4 if _knows_keys(problem) and keys >= 4 * q_len else 1  # several pay only if all items are long
-    return min(range(1, max(min(rounds * resident // items, MAX_SPLITS), 1) + 1), key=cost)
+    rounds = 4 if _knows_keys(problem) and keys >= 4 * q_len else 1  # several pay only if all work tiles are long
+    return min(range(1, max(min(rounds * resident // work_tiles, MAX_SPLITS), 1) + 1), key=cost)
 
 
 def _box_keys(spec: PrefillSpec, problem: Attention[View]) -> int:

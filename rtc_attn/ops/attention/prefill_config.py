@@ -1,9 +1,10 @@
-"""The specs of the two prefill kernels, and how they divide shared memory and registers. The kernels assert the fit."""
+"""The specs of the two prefill kernels, and their tiles."""
 
 from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import re
 from dataclasses import dataclass, replace
 
@@ -11,20 +12,21 @@ from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
 from rtc_attn.core.limits import round_up
 from rtc_attn.core.targets import Target
 from rtc_attn.jit.record import RecordLine
-from rtc_attn.jit.spec import Spec, label_flags
+from rtc_attn.jit.spec import label_flags
 from rtc_attn.ops.attention.problem import MASK_BLOCK
-from rtc_attn.ops.attention.variant_code import VariantCode, variant_headers, variant_label
+from rtc_attn.ops.attention.spec import AttentionSpec, Tiles, dtype_option
+from rtc_attn.ops.attention.variant_code import VariantCode, variant_label
 
 MAX_VALUE_QUERY_HEAD_DIM = 64
-SMALL_STRUCTS_BYTES = 512  # work items and barriers
+SMALL_STRUCTS_BYTES = 512  # work tiles and barriers
 MASK_BYTES = 16  # of a column mask, for each key
 
 
-class Rules(enum.IntEnum):
-    """What a prefill kernel can do to a score, besides scaling and hiding it. Parameters may leave each rule off."""
+class ScoreMods(enum.IntEnum):
+    """What a prefill kernel can do to a score, besides scaling and hiding it. Parameters may leave each mod off."""
 
-    plain = 0
-    extras = 1  # ALiBi, softcap, per-token scales and a variant
+    none = 0
+    computed = 1  # ALiBi, softcap, per-token scales and a variant
     dense = 2  # those, bias and masks
 
 
@@ -64,26 +66,22 @@ class PrefillShape:
         return PrefillShape(dtype, kv_dtype, *dims, variant)
 
 
-def dtype_option(dtype: Dtype, kv_dtype: Dtype) -> str:
-    """The `--dtype` of `rtc-attn compile` that covers a q and a cache of these types."""
-    q_dtype = dtype if dtype in FLOAT16S else Dtype.bf16  # which brings the kernels of an 8-bit q along
-    return f"--dtype {q_dtype}" if q_dtype is kv_dtype else f"--dtype {q_dtype},{kv_dtype}"
-
-
 @dataclass(frozen=True)
-class PrefillSpec(Spec):
+class PrefillSpec(AttentionSpec):
     target: Target
     shape: PrefillShape
-    rules: Rules
+    score_mods: ScoreMods
     value_query: bool = False
     masked: bool = False  # by a column mask
-    tall: bool = False  # with more rows a tile, for large calls
+    tile_m_192: bool = False  # 192 query rows per tile in place of 128, for large calls
 
     @property
-    def tall_form(self) -> PrefillSpec | None:
-        s, is_plain = self.shape, self.rules is Rules.plain and not self.masked
-        has_one = self.is_hopper and is_plain and may_be_tall(s.dtype, s.head_dim, s.v_dim)
-        return replace(self, tall=True) if has_one else None
+    def tile_m_192_spec(self) -> PrefillSpec | None:
+        """If Hopper has room for a third consumer that it does not always take. Each KV tile then serves 50% more
+        rows, which saves traffic from L2 and so power."""
+        s, is_plain = self.shape, self.score_mods is ScoreMods.none and not self.masked
+        has_room = s.dtype.itemsize == 2 and 64 < max(s.head_dim, s.v_dim) <= 128
+        return replace(self, tile_m_192=True) if self.is_hopper and is_plain and has_room else None
 
     @property
     def is_hopper(self) -> bool:
@@ -94,69 +92,40 @@ class PrefillSpec(Spec):
         return "attention/prefill/prefill_hopper.cu" if self.is_hopper else "attention/prefill/prefill.cu"
 
     @functools.cached_property
-    def tiles(self) -> PrefillTiles:
-        s = self.shape
-        if self.is_hopper:
-            return hopper_tiles(self.target, s.dtype, s.head_dim, s.v_dim, self.rules, self.masked, self.tall)
-        return warp_tiles(self.target, s.head_dim, s.v_dim, self.rules, self.value_query, self.masked)
-
-    @property
-    def warps(self) -> int:
-        return self.tiles.warps
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.tiles.shared_bytes
+    def tiles(self) -> Tiles:
+        return _hopper_tiles(self) if self.is_hopper else _warp_tiles(self)
 
     @property
     def label(self) -> str:
-        s, mods = self.shape, "" if self.rules is Rules.plain else f" {self.rules.name}"
-        flags = label_flags(qv=self.value_query, masked=self.masked, tall=self.tall) + variant_label(s.variant)
+        s, mods = self.shape, "" if self.score_mods is ScoreMods.none else f" score_mods={self.score_mods.name}"
+        flags = label_flags(qv=self.value_query, masked=self.masked, tile_m_192=self.tile_m_192)
+        flags += variant_label(s.variant)
         return f"{self.kernel} q={s.dtype} kv={s.kv_dtype} head_dim={s.head_dim}/{s.v_dim}{mods}{flags}"
 
     def constants(self) -> dict[str, int]:
-        return {
-            "kDtype": self.shape.dtype,
-            "kKvDtype": self.shape.kv_dtype,
+        return super().constants() | {
             "kHeadDim": self.shape.head_dim,
-            "kValueDim": self.shape.v_dim,
-            "kRules": self.rules,
+            "kScoreMods": self.score_mods,
             "kValueQuery": self.value_query,
             "kMasked": self.masked,
-            "kTileKeys": self.tiles.keys,
-            "kWarps": self.warps,
-            "kSharedBytes": self.shared_bytes,
-            **self.tiles.constants,
         }
-
-    def headers(self) -> dict[str, str]:
-        return variant_headers(self.shape.variant)
 
 
 def prefill_specs(target: Target, shape: PrefillShape) -> list[PrefillSpec]:
     """An 8-bit q runs in bf16 unless it is e4m3 and the chip can multiply it, and only the call tells which it is."""
     wide = shape if shape.dtype in FLOAT16S else replace(shape, dtype=Dtype.bf16)
-    choices = [rules for rules in Rules if rules is not Rules.plain or not shape.variant]
-    specs = [PrefillSpec(target, wide, rules, masked=on) for on in (True, False) for rules in choices]
+    choices = [mods for mods in ScoreMods if mods is not ScoreMods.none or not shape.variant]
+    specs = [PrefillSpec(target, wide, mods, masked=on) for on in (True, False) for mods in choices]
     if shape.variant:
         return specs
-    if tall := PrefillSpec(target, wide, Rules.plain).tall_form:
-        specs.append(tall)
+    if large := PrefillSpec(target, wide, ScoreMods.none).tile_m_192_spec:
+        specs.append(large)
     may_be_fp8 = wide.dtype is Dtype.bf16 and shape.kv_dtype is Dtype.fp8_e4m3
     if may_be_fp8 and fits_hopper(target, shape.head_dim, shape.v_dim):
-        specs += [PrefillSpec(target, replace(shape, dtype=shape.kv_dtype), rules) for rules in Rules]
+        specs += [PrefillSpec(target, replace(shape, dtype=shape.kv_dtype), mods) for mods in ScoreMods]
     if shape.kv_dtype in FLOAT16S and shape.head_dim <= MAX_VALUE_QUERY_HEAD_DIM:
-        specs.append(PrefillSpec(target, shape, Rules.extras, value_query=True))
+        specs.append(PrefillSpec(target, shape, ScoreMods.computed, value_query=True))
     return specs
-
-
-@dataclass(frozen=True)
-class PrefillTiles:
-    rows: int
-    keys: int
-    warps: int
-    shared_bytes: int
-    constants: dict[str, int]
 
 
 def fits_hopper(target: Target, head_dim: int, v_dim: int) -> bool:
@@ -167,75 +136,67 @@ def _row_bytes(dtype: Dtype, width: int) -> int:
     return round_up(width * dtype.itemsize, 128)
 
 
-def warp_tiles(
-    target: Target, head_dim: int, v_dim: int, rules: Rules, value_query: bool, masked: bool
-) -> PrefillTiles:
-    """The largest tiles that fit. A warp has two groups of 16 rows if it can, since they share each load of K and V."""
-    k_row, v_row = (_row_bytes(Dtype.bf16, width) for width in (head_dim, v_dim))
-    slices = 1 if v_dim <= 256 else 2
-    shapes = [(4, 2)] * (v_dim <= 128 and rules is Rules.plain) + [(4, 1), (2, 1)]
-    for (warps, groups), keys in ((shape, keys) for shape in shapes for keys in (64, 32, 16)):
-        if masked and (groups, keys) == (2, 64) and target.spills_early:
-            continue
-        rows = warps // slices * groups * 16
-        size = (
-            rows * (k_row + v_row * value_query)
-            + keys * (k_row + v_row + 16 + 2 * MASK_BYTES * masked)
-            + SMALL_STRUCTS_BYTES
-        )
-        if size <= target.shared_bytes:
-            return PrefillTiles(rows, keys, warps, size, {"kGroups": groups, "kSlices": slices})
+def _warp_tiles(spec: PrefillSpec) -> Tiles:
+    """The largest tiles that fit. A warp has two M tiles if it can, since they share each load of K and V."""
+    target, head_dim, v_dim = spec.target, spec.shape.head_dim, spec.shape.v_dim
+    k_row, v_row = _row_bytes(Dtype.bf16, head_dim), _row_bytes(Dtype.bf16, v_dim)
+    query_bytes = k_row + (v_row if spec.value_query else 0)
+    key_bytes = k_row + v_row + 16 + (2 * MASK_BYTES if spec.masked else 0)
+    channel_warps = 1 if v_dim <= 256 else 2
+    layouts = [(4, 1), (2, 1)]  # warps, and M tiles per warp
+    if v_dim <= 128 and spec.score_mods is ScoreMods.none:
+        layouts.insert(0, (4, 2))
+    for (warps, m_tiles), keys in itertools.product(layouts, (64, 32, 16)):
+        would_spill = target.spills_early and spec.masked and (m_tiles, keys) == (2, 64)
+        rows = warps // channel_warps * m_tiles * 16
+        size = rows * query_bytes + keys * key_bytes + SMALL_STRUCTS_BYTES
+        if size <= target.shared_bytes and not would_spill:
+            return Tiles(rows, keys, warps, size, {"kMTiles": m_tiles, "kChannelWarps": channel_warps})
     raise ValueError(f"head sizes of {head_dim} and {v_dim} do not fit the shared memory of {target.name}")
 
 
-def may_be_tall(dtype: Dtype, head_dim: int, v_dim: int) -> bool:
-    """Whether Hopper has room for a third consumer that it does not always take. Each tile of keys then serves half
-    as many rows again, which saves traffic from L2 and so power."""
-    return dtype.itemsize == 2 and 64 < max(head_dim, v_dim) <= 128
-
-
-def hopper_tiles(
-    target: Target, dtype: Dtype, head_dim: int, v_dim: int, rules: Rules, masked: bool, tall: bool
-) -> PrefillTiles:
-    is_fp8, extras = dtype.itemsize == 1, rules is not Rules.plain
-    k_row, v_row, channels = _row_bytes(dtype, head_dim), _row_bytes(dtype, v_dim), round_up(v_dim, 16)
+def _hopper_tiles(spec: PrefillSpec) -> Tiles:
+    dtype, v_dim, is_dense = spec.shape.dtype, spec.shape.v_dim, spec.score_mods is ScoreMods.dense
+    is_fp8, is_plain = dtype.itemsize == 1, spec.score_mods is ScoreMods.none and not spec.masked
+    k_row, v_row, channels = _row_bytes(dtype, spec.shape.head_dim), _row_bytes(dtype, v_dim), round_up(v_dim, 16)
+    key_extra_bytes = (0 if spec.score_mods is ScoreMods.none else 8) + (MASK_BYTES if spec.masked else 0)
     # With such short rows the exponentials take as long as the products, and a third consumer helps to hide them.
     is_short = (v_row if is_fp8 else max(k_row, v_row)) <= 128
-    consumers = 3 if tall or (is_short and not (extras or masked)) else 2
+    consumers = 3 if spec.tile_m_192 or (is_short and is_plain) else 2
     rows = 64 * consumers
 
-    def registers(keys: int) -> int:  # of scores, weights and results. In FP8, V gains channels of ones
-        return keys // 2 + keys * dtype.itemsize // 8 + channels // 2 + 4 * is_fp8
+    def registers(keys: int) -> int:  # of scores, probabilities and results. In FP8, V gains channels of ones
+        return keys // 2 + keys * dtype.itemsize // 8 + channels // 2 + (4 if is_fp8 else 0)
 
     def size(keys: int, query_stages: int = 1, stages: int = 2, spare_values: int = 0) -> int:
         v_tile = keys * (channels + 16 if is_fp8 else v_row)
         tiles = query_stages * rows * k_row + stages * keys * k_row + (stages + spare_values) * v_tile
-        rest = stages * keys * (8 * extras + MASK_BYTES * masked) + 1024 * (consumers + 1)
+        rest = stages * keys * key_extra_bytes + 1024 * (consumers + 1)
         if not is_fp8:
             return tiles + rest
-        untransposed, bank = 2 * keys * v_row, rows * (2 * round_up(channels, 32) + 32)
-        return round_up(tiles, 1024) + round_up(untransposed + bank + rest, 1024)
+        untransposed, promoted_sums = 2 * keys * v_row, rows * (2 * round_up(channels, 32) + 32)
+        return round_up(tiles, 1024) + round_up(untransposed + promoted_sums + rest, 1024)
 
     def fits(*sizes: int) -> bool:
-        return size(*sizes) <= target.shared_bytes
+        return size(*sizes) <= spec.target.shared_bytes
 
-    budget = 128 if consumers == 3 else 192 - 16 * (extras or masked)
-    sizes = range(64 if rules is Rules.dense else 128, 0, -32 // dtype.itemsize)
-    keys = next(n for n in sizes if registers(n) <= budget and fits(n) and not (masked and MASK_BLOCK % n))
+    budget = 128 if consumers == 3 else 192 if is_plain else 176
+    sizes = range(64 if is_dense else 128, 0, -32 // dtype.itemsize)
+    keys = next(n for n in sizes if registers(n) <= budget and fits(n) and not (spec.masked and MASK_BLOCK % n))
     query_stages = 2 if fits(keys, 2) else 1
     stages = max(n for n in (2, 3, 4) if fits(keys, query_stages, n))
-    spare_values = is_fp8 and stages == 2 and fits(keys, query_stages, stages, 1)  # a transposition takes a tile's time
+    # FP8 transposes V, which takes as long as a tile does.
+    spare_values = 1 if is_fp8 and stages == 2 and fits(keys, query_stages, stages, 1) else 0
     # FP8 products are bound by shared memory. 16-bit ones are slower with Q in registers.
-    holds_queries = is_fp8 and query_stages == 1 and consumers == 2 and registers(keys) + k_row // 8 <= budget + 12
-    guesses = k_row + v_row <= 640 and rules is not Rules.dense  # longer products hide the search for a maximum
+    q_in_registers = is_fp8 and query_stages == 1 and consumers == 2 and registers(keys) + k_row // 8 <= budget + 12
     constants = {
         "kConsumers": consumers,
         "kStages": stages,
         "kValueStages": stages + spare_values,
         "kQueryStages": query_stages,
-        "kHoldsQueries": holds_queries,
-        "kGuesses": guesses,
+        "kQInRegisters": q_in_registers,
+        "kSkipsRescale": k_row + v_row <= 640 and not is_dense,  # longer products hide the search for the row max
         "kProducerRegisters": 32 if consumers == 3 else 40,
         "kConsumerRegisters": 160 if consumers == 3 else 232,
     }
-    return PrefillTiles(rows, keys, 4 + 4 * consumers, size(keys, query_stages, stages, spare_values), constants)
+    return Tiles(rows, keys, 4 + 4 * consumers, size(keys, query_stages, stages, spare_values), constants)

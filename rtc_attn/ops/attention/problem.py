@@ -16,7 +16,7 @@ MASK_BLOCK = 128  # queries and keys of an entry of a block mask
 
 class Packing(enum.IntEnum):
     batched = 0  # q[b] holds the tokens of sequence b
-    tokens = 1  # q[t] is one token, and cu_seqlens_q tells whose
+    varlen = 1  # q[t] is one token, and cu_seqlens_q tells whose
     short_sequences = 2  # the same, but only sequences of at most q_len tokens are computed and stored
 
 
@@ -54,8 +54,8 @@ class Scaled(Generic[A]):
 class Hints:
     """For speed alone: none changes a result beyond rounding."""
 
-    longest_q: int = 0  # 0 is unknown
-    longest_k: int = 0
+    max_seqlen_q: int = 0  # 0 is unknown
+    max_seqlen_k: int = 0
     num_splits: int = 0  # 0 lets the launcher choose
     pack_gqa: bool | None = None  # whether query heads that share a KV head share a tile
     sm_margin: int = 0  # left free for other work
@@ -81,6 +81,10 @@ class AnyAttention(Generic[A]):
     batch_invariant: bool
     hints: Hints
     plan: A | None = None
+
+    @property
+    def changes_scores(self) -> bool:
+        return self.softcap > 0 or any(x is not None for x in (self.alibi_slopes, self.bias, self.mask, self.tree_mask))
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,11 @@ class Attention(AnyAttention[A]):
     k: Scaled[A]  # [pages, block_size, Hk, D]
     v: Scaled[A]  # [pages, block_size, Hk, Dv]
     value_q: A | None = None  # [q_rows, q_len, Hq, Dv]: <value_q, v> is added to <q, k>
-    fp8_weights: bool = False  # if q, k and v are all e4m3, the softmax weights may be rounded to it too
+    fp8_probs: bool = False  # if q, k and v are all e4m3, the probabilities may be rounded to it too
     column_mask: ColumnRanges[A] | None = None
     variant: BoundVariant[A] | None = None
+
+    @property
+    def has_score_mods(self) -> bool:
+        """Whether it needs more than the plain kernels do."""
+        return self.changes_scores or any(x is not None for x in (self.k.per_token, self.v.per_token, self.variant))

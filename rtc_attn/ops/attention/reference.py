@@ -34,8 +34,8 @@ class RowResults:
 
     def attend(self, index: Index, logits: Array, v: Array) -> None:
         """`index` picks the rows from [q_rows, q_len, Hq]."""
-        weights, self.denominators[index] = softmax(logits)
-        self.out[index] = weights @ v
+        probs, self.denominators[index] = softmax(logits)
+        self.out[index] = probs @ v
 
     def store(self) -> None:
         problem, out, denominators = self.problem, self.out, self.denominators
@@ -79,17 +79,17 @@ def attend_batch(problem: AnyAttention[Array], cache_shape: tuple[int, ...], ope
         if problem.block_table is not None:
             entries, offsets = np.divmod(offsets, block_size)
             pages = problem.block_table[sequence.cache_row, entries]
-        row, column = np.divmod(np.arange(sequence.q_len), problem.out.shape[1])
+        row, token = np.divmod(np.arange(sequence.q_len), problem.out.shape[1])
         row += sequence.q_rows.start
         step = max(1, MAX_SCORES // (group * max(1, len(keys))))
 
         for kv_head in range(kv_heads):
             heads = slice(kv_head * group, (kv_head + 1) * group)
-            q, k, v = operands(sequence.index, (row, column, heads), (pages, offsets, kv_head))
+            q, k, v = operands(sequence.index, (row, token, heads), (pages, offsets, kv_head))
             for first in range(0, sequence.q_len, step):
                 tokens = slice(first, min(first + step, sequence.q_len))
                 logits = _logits(problem, sequence, q[tokens] @ k.T, tokens, heads, keys)
-                rows.attend((row[tokens], column[tokens], heads), logits, v)
+                rows.attend((row[tokens], token[tokens], heads), logits, v)
     return rows
 
 

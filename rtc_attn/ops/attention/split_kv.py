@@ -1,9 +1,13 @@
-"""What the decode kernels share: how their keys are cut (attention/schedule.cuh), and the merge of the pieces."""
+"""Split-KV scheduling for decode and MLA, in the manner of stream-K, and the kernel that combines the splits.
+
+The KV tiles of all slices are concatenated and divided into partitions. A slice that crosses a boundary is split, and
+each of its splits leaves a partial result. attention/split_kv.cuh is the device's side of this.
+"""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.limits import ceil_div
@@ -14,62 +18,96 @@ from rtc_attn.jit.structs import I32, U32, Divisor, Pointer, Struct, divisor
 from rtc_attn.ops.attention.params import BatchParams, Output
 from rtc_attn.ops.attention.problem import Packing
 
-SHORTEST_FIXED_PIECE = 256  # keys
+SHORTEST_FIXED_SPLIT = 256  # keys
 MAX_FIXED_SPLITS = 32  # bounds the scratch of batch_invariant and num_splits
 TOLERATED_IDLE = 1 / 8  # of the chip
-IDLE_FOR_EVEN_CUTS = 1 / 20
+IDLE_FOR_EVEN_SPLITS = 1 / 20
 INVARIANT_CHANNEL_LANES = 8
-MERGE_WARPS_PER_SM = 8  # a row's channels are sliced until there are this many
-RESIDENT_MERGE_WARPS = 24  # a processor; with more rows than that, a warp takes several
-
-KERNEL_CONSTANTS = {"kShortestFixedPiece": SHORTEST_FIXED_PIECE}
-
+COMBINE_WARPS_PER_SM = 8  # a row's channels are divided among warps until there are this many
+RESIDENT_COMBINE_WARPS = 24  # per SM. With more rows than that, a warp takes several
 
 MERGE_PIECES_KERNEL = HelperKernel("attention/merge_pieces.cu")
-
-
-@dataclass(frozen=True)
-class Shares:
-    """What a call and its plan must agree on. attention/schedule.cuh explains the terms."""
-
-    parts: int
-    room: int  # the most parts that any batch gets, which sizes a plan
-    tile_keys: int
-    task_cost: int
-    cut_cost: int = 0
-
-    def useful_parts(self, tasks: int, tiles: int) -> int:
-        """How many get work. It never falls as `tiles` grows."""
-        parts = max(tasks, 1)
-        while parts < self.parts and parts**2 * self.cut_cost < 256 * (tiles + tasks * self.task_cost):
-            parts *= 2
-        return min(parts, self.parts, max(tiles, tasks, 1))
+KERNEL_CONSTANTS = {"kShortestFixedSplit": SHORTEST_FIXED_SPLIT}
 
 
 @dataclass(frozen=True)
 class Schedule(Struct):
-    plan: Pointer  # the cuts, if they are known
-    parts: I32
-    splits: I32  # parts a task, or 0 for shares of equal cost
-    task_cost: U32 = 0  # starting and finishing a task takes about as long as this many tiles
-    cut_cost: U32 = 0  # what each part that cuts a task adds to the whole call, in 256ths of a tile
+    plan: Pointer  # the boundaries, if they are known
+    num_partitions: I32
+    splits: I32  # partitions per slice, or 0 for partitions of equal cost
+    slice_cost: U32 = 0  # starting and finishing a slice takes about as long as this many tiles
+    split_cost: U32 = 0  # what each partition that splits a slice adds to the whole call, in 256ths of a tile
+
+    @staticmethod
+    def fixed(batch: BatchParams, splits: int) -> Schedule:
+        """A narrow table only drops splits that would be empty, so it moves no boundary."""
+        splits = max(1, min(splits, MAX_FIXED_SPLITS, ceil_div(batch.max_slots, SHORTEST_FIXED_SPLIT)))
+        return Schedule(None, batch.num_slices * splits, splits)
+
+
+@dataclass(frozen=True)
+class Partitioning:
+    """What a call and its plan must agree on, for partitions of equal cost."""
+
+    num_partitions: int
+    max_partitions: int  # the most that any batch gets, which sizes a plan
+    tile_keys: int
+    slice_cost: int
+    split_cost: int = 0
+
+    def useful_partitions(self, num_slices: int, tiles: int) -> int:
+        """How many get work. It never falls as `tiles` grows."""
+        count, cost = max(num_slices, 1), tiles + num_slices * self.slice_cost
+        while count < self.num_partitions and count**2 * self.split_cost < 256 * cost:
+            count *= 2
+        return min(count, self.num_partitions, max(tiles, num_slices, 1))
+
+    def schedule(self, batch: BatchParams, plan: View | None) -> Schedule:
+        """A plan's slices are whole sequences. Partitions that no lengths could give work are not launched."""
+        if plan and not (plan.shape[0] == self.max_partitions + 1 and batch.num_slices == batch.sequences):
+            plan = None
+        keys = batch.max_slots if plan else batch.longest_slice  # a plan may have been made without the window
+        count = self.useful_partitions(batch.num_slices, batch.num_slices * ceil_div(keys, self.tile_keys))
+        return Schedule(plan.address if plan else None, count, 0, self.slice_cost, self.split_cost)
+
+
+def even_partitions(most: int, num_slices: int, *, splits_evenly: bool) -> int:
+    """A split costs more than a few idle SMs do. So slightly fewer partitions are better if slices of equal length
+    then stay whole, or, with `splits_evenly`, if each partition then lies within one slice."""
+    counts = range(most, most - int(most * IDLE_FOR_EVEN_SPLITS) - 1, -1)
+    return next((n for n in counts if num_slices % n == 0 or (splits_evenly and n % num_slices == 0)), most)
 
 
 @dataclass(frozen=True)
 class Partials(Struct):
-    spans: Pointer = None  # none if no task can be cut
-    open_tasks: Pointer = None  # with more tasks than parts: the one that each part opens and cannot finish, or -1
+    split_ranges: Pointer = None  # null if no slice can be split
+    open_slices: Pointer = None  # with more slices than partitions: the one that each opens and cannot finish, or -1
     out: Pointer = None
     denominators: Pointer = None
-    rows: U32 = 0  # (token, head) pairs of a task
+    rows: U32 = 0  # (token, head) pairs of a slice
     width: U32 = 0
+
+    @staticmethod
+    def allocate(program: Program, schedule: Schedule, num_slices: int, rows: int, width: int) -> Partials:
+        partitions = schedule.num_partitions
+        if schedule.splits == 1 or partitions == 1:
+            return Partials()
+        slots = partitions + min(partitions, num_slices)
+        return Partials(
+            split_ranges=program.scratch(Dtype.int32, num_slices, 4).address,
+            open_slices=program.scratch(Dtype.int32, partitions).address if num_slices > partitions else None,
+            out=program.scratch(Dtype.fp32, slots, rows, width).address,
+            denominators=program.scratch(Dtype.fp32, slots, rows, 2).address,
+            rows=rows,
+            width=width,
+        )
 
 
 @dataclass(frozen=True)
 class MergePiecesParams(Struct):
-    candidates: I32  # tasks that may have been cut
-    parts: I32
-    slices: U32  # warps a row
+    candidates: I32  # slices that may have been split
+    num_partitions: I32
+    warps_per_row: U32
     channel_lanes: U32
     row_step: U32  # between the rows of a warp
     q_rows: U32
@@ -80,73 +118,25 @@ class MergePiecesParams(Struct):
     output: Output
 
 
-def longest_task(batch: BatchParams) -> int:
-    """The most keys that the sizes of the arrays and the window allow."""
-    return min(batch.max_slots, batch.max_keys, batch.window_left + batch.q_len)
-
-
-def even_parts(most: int, tasks: int, *, cuts_evenly: bool) -> int:
-    """A piece costs more than a few idle num_sms do. So a slightly lower count is better if it leaves tasks of equal
-    length whole, or with `cuts_evenly` gives each part a piece of only one."""
-    counts = range(most, most - int(most * IDLE_FOR_EVEN_CUTS) - 1, -1)
-    return next((n for n in counts if tasks % n == 0 or (cuts_evenly and n % tasks == 0)), most)
-
-
-def fixed_schedule(batch: BatchParams, splits: int) -> Schedule:
-    """A narrow table only drops splits that would be empty, so it does not move any cut."""
-    splits = max(1, min(splits, MAX_FIXED_SPLITS, ceil_div(batch.max_slots, SHORTEST_FIXED_PIECE)))
-    return Schedule(None, batch.tasks * splits, splits)
-
-
-def balanced_schedule(batch: BatchParams, shares: Shares, plan: View | None) -> Schedule:
-    """A plan's tasks are whole sequences. Parts that no lengths could give work are not launched."""
-    fits = plan is not None and plan.shape[0] == shares.room + 1 and batch.tasks == batch.sequences
-    keys = batch.max_slots if fits else longest_task(batch)  # a plan may have been made without the window
-    parts = shares.useful_parts(batch.tasks, batch.tasks * ceil_div(keys, shares.tile_keys))
-    return equal_cost_schedule(replace(shares, parts=parts), plan if fits else None)
-
-
-def equal_cost_schedule(shares: Shares, plan: View | None) -> Schedule:
-    return Schedule(plan.address if plan else None, shares.parts, 0, shares.task_cost, shares.cut_cost)
-
-
-def partials_for(program: Program, schedule: Schedule, tasks: int, rows: int, width: int) -> Partials:
-    if schedule.splits == 1 or schedule.parts == 1:
-        return Partials()
-    slots = schedule.parts + min(schedule.parts, tasks)
-    return Partials(
-        spans=program.scratch(Dtype.int32, tasks, 4).address,
-        open_tasks=program.scratch(Dtype.int32, schedule.parts).address if tasks > schedule.parts else None,
-        out=program.scratch(Dtype.fp32, slots, rows, width).address,
-        denominators=program.scratch(Dtype.fp32, slots, rows, 2).address,
-        rows=rows,
-        width=width,
-    )
-
-
-def launch_merge(
-    program: Program,
-    batch: BatchParams,
-    parts: int,
-    partials: Partials,
-    output: Output,
-    batch_invariant: bool,
+def launch_combine(
+    program: Program, batch: BatchParams, schedule: Schedule, partials: Partials, output: Output, batch_invariant: bool
 ) -> None:
-    if partials.spans is None:
+    if partials.split_ranges is None:
         program.alternatives.append(HelperSpec(program.chip.target, MERGE_PIECES_KERNEL))
         return
-    candidates, quads, num_sms = min(batch.tasks, parts), partials.width // 4, program.chip.num_sms
-    lanes = INVARIANT_CHANNEL_LANES  # the slice fixes the order of the sum
+    candidates = min(batch.num_slices, schedule.num_partitions)
+    vec4s, num_sms = partials.width // 4, program.chip.num_sms
+    lanes = INVARIANT_CHANNEL_LANES  # their number fixes the order of the sum
     if not batch_invariant:
-        wanted = candidates * partials.rows * quads / (num_sms * MERGE_WARPS_PER_SM)
-        lanes = min(2 ** max(2, math.ceil(math.log2(min(wanted, quads)))), program.chip.target.warp_size)
-    slices = ceil_div(quads, lanes)
-    rows_a_warp = ceil_div(candidates * partials.rows * slices, num_sms * RESIDENT_MERGE_WARPS)
-    row_step = ceil_div(partials.rows, rows_a_warp)
+        wanted = candidates * partials.rows * vec4s / (num_sms * COMBINE_WARPS_PER_SM)
+        lanes = min(2 ** max(2, math.ceil(math.log2(min(wanted, vec4s)))), program.chip.target.warp_size)
+    warps_per_row = ceil_div(vec4s, lanes)
+    rows_per_warp = ceil_div(candidates * partials.rows * warps_per_row, num_sms * RESIDENT_COMBINE_WARPS)
+    row_step = ceil_div(partials.rows, rows_per_warp)
     merge = MergePiecesParams(
         candidates=candidates,
-        parts=parts,
-        slices=slices,
+        num_partitions=schedule.num_partitions,
+        warps_per_row=warps_per_row,
         channel_lanes=lanes,
         row_step=row_step,
         q_rows=batch.q_rows,
@@ -156,4 +146,4 @@ def launch_merge(
         partials=partials,
         output=output,
     )
-    program.launch(MERGE_PIECES_KERNEL, candidates * row_step * slices, merge)
+    program.launch(MERGE_PIECES_KERNEL, candidates * row_step * warps_per_row, merge)

@@ -47,7 +47,7 @@ class Variant:
             score,
             keep,
             tuple((name, type(value).__name__) for name, value in scalars.items()),
-            tuple((name, held.view.dtype, held.view.ndim) for name, held in self._arrays.items()),
+            tuple((name, constant.view.dtype, constant.view.ndim) for name, constant in self._arrays.items()),
         )
         check_text(self._code)
 
@@ -94,10 +94,12 @@ def _checked(name: str, value: Any) -> DeviceConstant | float:
                 f"{name} is {value}, too small for fp32; it needs to be 0 or at least {_SMALLEST_FLOAT:.3g}"
             )
         return float(value) if value in (math.inf, -math.inf) else check_number(name, value)
-    held = value if isinstance(value, DeviceConstant) else DeviceConstant(name, value)
-    if not all(0 < size <= MAX_LENGTH for size in held.view.shape):
-        raise ValueError(f"{name} has the shape {list(held.view.shape)}; each size needs to be from 1 to {MAX_LENGTH}")
-    return held
+    constant = value if isinstance(value, DeviceConstant) else DeviceConstant(name, value)
+    if not all(0 < size <= MAX_LENGTH for size in constant.view.shape):
+        raise ValueError(
+            f"{name} has the shape {list(constant.view.shape)}; each size needs to be from 1 to {MAX_LENGTH}"
+        )
+    return constant
 
 
 def _bits(value: float) -> int:
@@ -109,5 +111,5 @@ def add_variant(variant: object, arrays: dict[str, Any], options: dict[str, Any]
     """Put a variant among the arguments of an operation."""
     if not isinstance(variant, Variant):
         raise TypeError(f"variant is a {type(variant).__name__}; it needs an rtc_attn.experimental.Variant")
-    arrays |= {f"variant.{name}": held.beside("q", arrays["q"]) for name, held in variant._arrays.items()}
+    arrays |= {f"variant.{name}": constant.beside("q", arrays["q"]) for name, constant in variant._arrays.items()}
     options["variant"] = variant._code, variant._scalars

@@ -84,7 +84,7 @@ class VariantCode:
             raise ValueError(f'"variant" is not as RTC_ATTN_RECORD writes it ({error})') from None
 
 
-def variant_headers(code: VariantCode | None) -> dict[str, str]:
+def variant_header(code: VariantCode | None) -> str:
     """The header that attention/scores.cuh includes. With no variant, its function changes nothing."""
     lines = [
         '#pragma once\n#include "attention/variant.cuh"\nnamespace rtc::variant {',
@@ -103,8 +103,7 @@ def variant_headers(code: VariantCode | None) -> dict[str, str]:
     scalars = [name for name, _ in code.scalars]
     lines += _definition("float", "score", code.score or "score", scalars)
     lines += _definition("bool", "keep", code.keep or "true", scalars)
-    lines += ["return _keep ? _score : -::rtc::kInf;", "}", "}\n"]
-    return {"generated/variant.cuh": "\n".join(lines)}
+    return "\n".join([*lines, "return _keep ? _score : -::rtc::kInf;", "}", "}\n"])
 
 
 def _definition(kind: str, name: str, text: str, scalars: list[str]) -> list[str]:

@@ -1,23 +1,138 @@
-"""The checks that `block_attention` shares with Paddle's form of it."""
+"""From the arguments of `block_attention` to its problem. Paddle's form of it shares the public checks."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
 
-from rtc_attn.core.arguments import Arguments, check_broadcast, check_dtype, check_shape, check_writable
-from rtc_attn.core.dtypes import FLOAT16S, FLOATS, Dtype
+from rtc_attn.core.arguments import Arguments, check_broadcast, check_dtype, check_flag, check_shape, check_writable
+from rtc_attn.core.dtypes import EIGHT_BIT, FLOAT16S, FLOATS, QUANTIZED, Dtype
 from rtc_attn.core.limits import MAX_LENGTH
 from rtc_attn.core.views import View
 from rtc_attn.ops.attention.batch import check_pages, new_keys_alone
 from rtc_attn.ops.attention.checks import check_paged_attention
-from rtc_attn.ops.attention.problem import Attention
-from rtc_attn.ops.block_attention.params import SLICE_CHANNELS
-from rtc_attn.ops.block_attention.problem import BlockAttention, BlockRope, Limit, Projections
+from rtc_attn.ops.attention.problem import Attention, Scaled
+from rtc_attn.ops.block_attention.problem import (
+    HEAD_VEC_CHANNELS,
+    BlockAttention,
+    BlockRope,
+    FoundScales,
+    Limit,
+    OutputStage,
+    Phase,
+    Projections,
+    Rounding,
+)
 from rtc_attn.ops.block_attention.reference import check_limits, find_steps, lengths_after
-from rtc_attn.ops.kv_cache.layout import as_nhd, disjoint_sides
+from rtc_attn.ops.kv_cache.layout import as_nhd, check_caches, check_scales_to_find, disjoint_sides
+from rtc_attn.ops.operands import check_out
+from rtc_attn.ops.rope import check_rotation
 from rtc_attn.ops.varlen import check_tokens, count_tokens, with_token_axis
 from rtc_attn.runtime.host import Host
+
+_PASSED_ON = (
+    *("k_cache", "v_cache", "block_table", "seq_lens", "cu_seqlens_q"),
+    *("k_scale", "v_scale", "alibi_slopes", "sinks", "out_scale", "plan"),
+)
+
+
+def check_block_attention(
+    args: Arguments,
+    *,
+    layout: object,
+    kv_format: object,
+    compute_dtype: object,
+    interleaved: object,
+    dynamic_scales: object,
+    rounding: object,
+    out_dtype: object,
+    **keywords: Any,
+) -> BlockAttention[View]:
+    cache, _ = check_caches(args, layout, kv_format)
+    layouts = ["[T, W] with cu_seqlens_q"] if "cu_seqlens_q" in args.given else ["[B, W]", "[B, Sq, W]"]
+    qkv, q = check_qkv(args, cache, compute_dtype, *layouts)
+    out = check_out(args, (*q.shape[:-2], q.shape[-2] * q.shape[-1]), (*args.floats, *EIGHT_BIT), out_dtype, q.dtype)
+    if out.dtype in EIGHT_BIT and "out_scale" not in args.given:
+        raise TypeError(f"out_scale was left out and the output is {out.dtype}; an 8-bit output needs it")
+    arrays = {name: args.given.get(name) for name in _PASSED_ON}
+    attention = check_cache_attention(args, q, out, arrays, layout=layout, kv_format=kv_format, **keywords)
+    attention, finds_scales = _check_scales(args, attention, check_flag("dynamic_scales", dynamic_scales), layout)
+
+    rope = _check_rope(args, check_flag("interleaved", interleaved), q)
+    prefix = check_prefix(args, ("k_prefix", "v_prefix"), attention, layout)
+    bias, bias_limits = check_bias(args, "bias", attention)
+    if bias and bias.strides[2] and attention.batch.cu_seqlens_q:
+        # Taken for decodes alone, every token would read the first row of the bias.
+        attention = replace(
+            attention, hints=replace(attention.hints, max_seqlen_q=max(attention.hints.max_seqlen_q, 2))
+        )
+    limits = (table_limit(attention), *rope_limits(rope, prefix), *bias_limits)
+    phase = Phase(_check_rounding(rounding, cache.dtype), limits)
+    stage = _check_stage(args, attention, _check_rounding(rounding, out.dtype))
+    return BlockAttention(
+        projections=check_projections(args, qkv, q.dtype, "qkv_scale", rope),
+        attention=replace(attention, bias=bias, out_scale=1.0 if stage else attention.out_scale),
+        prefix=prefix,
+        prompts=phase,
+        continued=phase,
+        finds_scales=finds_scales,
+        stage=stage,
+    )
+
+
+def _check_scales(
+    args: Arguments, attention: Attention[View], is_dynamic: bool, layout: object
+) -> tuple[Attention[View], FoundScales]:
+    cache, k_scale = attention.k.values, args.scale("k_scale")
+    if is_dynamic and cache.dtype not in QUANTIZED:
+        raise TypeError(f"k_cache has the dtype {cache.dtype}; dynamic_scales needs an 8-bit cache")
+    is_per_sequence = isinstance(k_scale, View) and k_scale.ndim == 2
+    shape = (attention.batch.sequences, cache.shape[2]) if is_per_sequence else (*as_nhd(cache, layout).shape[:3], 1)
+    for name, side in (("k_scale", attention.k), ("v_scale", attention.v)):
+        scale = args.divisor(name)
+        if (scale is None) == (cache.dtype in QUANTIZED):
+            given = "left out" if scale is None else "given"
+            raise TypeError(
+                f"{name} was {given} and the cache is {cache.dtype}; an 8-bit cache needs it, and no other does"
+            )
+        if is_dynamic:
+            check_scales_to_find(name, scale, shape)
+        elif side.per_token:
+            raise ValueError(
+                f"{name} varies with the token or channel; it needs dynamic_scales=True, or one value, [Hk] or [B, Hk]"
+            )
+    if not is_dynamic:
+        return attention, FoundScales.none
+    k_scales, v_scales = (args.array(name, [Dtype.fp32]) for name in ("k_scale", "v_scale"))
+    args.disjoint.append(disjoint_sides(k_scales, v_scales))
+    if is_per_sequence:
+        return attention, FoundScales.per_prompt
+    k = Scaled(attention.k.values, per_token=as_nhd(k_scales, layout))
+    v = Scaled(attention.v.values, per_token=as_nhd(v_scales, layout))
+    return replace(attention, k=k, v=v), FoundScales.per_token
+
+
+def _check_rope(args: Arguments, interleaved: bool, q: View) -> BlockRope[View] | None:
+    if "cos" not in args.given and "sin" not in args.given:
+        return None
+    for name in ("cos", "sin"):
+        args.array(name, args.floats)
+    rotation = check_rotation(args, "cos", "sin", interleaved, q)
+    return BlockRope(rotation.cos.with_axis(0), rotation.sin.with_axis(0), rotation.cos.shape[1], interleaved)
+
+
+def _check_rounding(rounding: object, stored: Dtype) -> Rounding:
+    if not isinstance(rounding, str) or rounding not in ("half_even", "half_away"):
+        raise ValueError(f'rounding is {rounding!r}; it needs "half_even" or "half_away"')
+    return Rounding(rounding == "half_away" and stored.numpy.kind in "iu")
+
+
+def _check_stage(args: Arguments, attention: Attention[View], rounding: Rounding) -> OutputStage[View] | None:
+    q, dtype = attention.q.values, attention.out.dtype
+    shift, smooth = (per_channel(args, name, q.dtype, q) for name in ("out_shift", "out_smooth"))
+    if not (shift or smooth or dtype in EIGHT_BIT):
+        return None
+    return OutputStage(shift, smooth, attention.out_scale, True, rounding)
 
 
 def split_heads(view: View, head_dim: int) -> View:
@@ -58,8 +173,10 @@ def check_projections(
     if (scale is None) == (qkv.dtype is Dtype.int32):
         need = "it is for an int32 qkv" if scale else f"it needs {scale_name}"
         raise TypeError(f"{scale_name} was {'given' if scale else 'left out'} and qkv is {qkv.dtype}; {need}")
-    if rope and 2 * rope.pairs % SLICE_CHANNELS:
-        raise ValueError(f"{rope.cos.name} rotates {2 * rope.pairs} channels; it needs a multiple of {SLICE_CHANNELS}")
+    if rope and 2 * rope.pairs % HEAD_VEC_CHANNELS:
+        raise ValueError(
+            f"{rope.cos.name} rotates {2 * rope.pairs} channels; it needs a multiple of {HEAD_VEC_CHANNELS}"
+        )
     return Projections(with_token_axis(qkv), scale, per_channel(args, "qkv_bias", dtype, qkv), rope)
 
 

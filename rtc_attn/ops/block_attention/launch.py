@@ -2,40 +2,134 @@
 
 from __future__ import annotations
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
+from typing import Annotated
 
 from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
 from rtc_attn.core.limits import MAX_LENGTH, MAX_THREADS, ceil_div
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
-from rtc_attn.jit.structs import Tensor, divisor, tensor
+from rtc_attn.jit.structs import ABSENT, F32, F64, I32, U32, Divisor, Pointer, Struct, Tensor, divisor, tensor
 from rtc_attn.ops.attention.dispatch import launch_attention
 from rtc_attn.ops.attention.prefill import launch_prefill
 from rtc_attn.ops.attention.problem import Attention, Hints, Packing, Scaled
-from rtc_attn.ops.block_attention.params import (
-    SLICE_CHANNELS,
-    BlockInputParams,
-    BlockOutputParams,
-    BlockRopeParams,
-    BlockSide,
-    NewKey,
-    PhaseParams,
-    RoundingParams,
-    Steps,
+from rtc_attn.ops.block_attention.problem import (
+    HEAD_VEC_CHANNELS,
+    BlockAttention,
+    BlockRope,
+    FoundScales,
+    OutputStage,
+    Phase,
+    Rounding,
 )
-from rtc_attn.ops.block_attention.problem import BlockAttention, BlockRope, FoundScales, OutputStage, Phase, Rounding
 from rtc_attn.ops.convert import Scaling, fill, in_vectors
-from rtc_attn.ops.kv_cache.layout import check_cache_alignment, page_table
+from rtc_attn.ops.kv_cache.layout import PageTable, check_cache_alignment
 from rtc_attn.ops.merge_states import LseForm
-from rtc_attn.ops.varlen import tokens_params
-
-RESIDENT_THREADS = 640  # of the input kernel, on a processor
-_NO_STAGE: OutputStage[View] = OutputStage(None, None, 1.0, False, Rounding())
-
+from rtc_attn.ops.varlen import TokensParams
 
 BLOCK_INPUT_KERNEL = HelperKernel("block_attention/block_input.cu", warps=2, leaves_room=True)
 BLOCK_OUTPUT_KERNEL = HelperKernel("block_attention/block_output.cu")
+RESIDENT_THREADS = 640  # of the input kernel, per SM
+_NO_STAGE: OutputStage[View] = OutputStage(None, None, 1.0, False, Rounding())
+
+
+@dataclass(frozen=True)
+class PhaseParams(Struct):
+    rounding: Rounding
+    max_tokens: U32
+    max_length: U32
+
+
+@dataclass(frozen=True)
+class BlockBatch(Struct):
+    tokens: TokensParams
+    seq_lens: Tensor
+    prompt_lens: Tensor
+    prefix: U32  # tokens
+    prompts: PhaseParams
+    continued: PhaseParams
+
+
+@dataclass(frozen=True)
+class BlockRopeParams(Struct):
+    cos: Tensor = ABSENT  # [sequence, position, column]
+    sin: Tensor = ABSENT
+    pairs: U32 = 0
+    interleaved: I32 = False
+    second_column: U32 = 0
+    frequency_ratio: F64 = 0.0  # of one pair to the one before, or 0 if the tables serve all sequences
+
+
+@dataclass(frozen=True)
+class BlockSide(Struct):
+    cache: Tensor  # [page, slot, head, channel]
+    scale: Tensor  # [sequence, head]: the one that a write applies
+    dequant_scale: Tensor  # the one that attention applies; [page, slot, head] if it is found per token
+    prefix: Tensor  # [sequence, token, head, channel]
+    new_kv: Tensor  # [row, head, channel]: each sequence's prefix and new tokens, unquantised
+
+
+@dataclass(frozen=True)
+class BlockInputParams(Struct):
+    token_threads: U32
+    prefix_threads: U32
+    length_threads: U32
+    vecs_per_head: Divisor
+    heads: Divisor  # of qkv
+    q_heads: U32
+    kv_heads: U32
+    width: U32
+    dtype: Dtype  # the working type
+    scaling: Scaling
+    largest: F32  # of the cache's type
+    warms_icache: I32  # by a run with no stores, while the kernel before it still runs
+    finds: FoundScales
+    only_measures: I32
+    updates_qkv: I32
+    hides_new_key: I32  # from the attention over the cache
+    batch: BlockBatch
+    table: PageTable
+    qkv: Tensor  # [row, token, head, channel]
+    qkv_scale: Tensor  # [head, channel]
+    bias: Tensor
+    rope: BlockRopeParams
+    q: Tensor
+    sides: Annotated[tuple[BlockSide, ...], 2]
+    amaxes: Tensor  # [sequence, head of K or V] of prompts, or [row of new_kv, head, vec] of tokens
+    cache_lens: Pointer
+    new_kv_lens: Pointer  # with prompts apart
+    new_kv_starts: Pointer
+
+
+@dataclass(frozen=True)
+class NewKey(Struct):
+    """What it takes to add a decoding token's own key to its attention over the cache."""
+
+    denominators: Tensor = ABSENT  # [row, token, head], of that attention
+    q: Tensor = ABSENT
+    k: Tensor = ABSENT  # as BlockSide.new_kv
+    v: Tensor = ABSENT
+    bias: Tensor = ABSENT  # [sequence, head, token, key]
+    scale: F32 = 0.0
+    gqa_ratio: U32 = 1
+
+
+@dataclass(frozen=True)
+class BlockOutputParams(Struct):
+    batch: BlockBatch
+    heads: U32
+    width: U32
+    dtype: Dtype  # the working type
+    from_cache: Tensor  # [row, token, head, channel]
+    from_prompts: Tensor
+    new_key: NewKey
+    shift: Tensor  # [0, 0, head, channel]
+    smooth: Tensor
+    scale: Tensor
+    scaling: Scaling
+    rounding: Rounding
+    out: Tensor
 
 
 @dataclass(frozen=True)
@@ -44,7 +138,7 @@ class _Scratch:
 
     q: View
     cache_lens: View
-    fresh: tuple[View, View] | None  # [rows, Hk, D]: each sequence's prefix and new keys or values, unquantised
+    new_kv: tuple[View, View] | None  # [rows, Hk, D]: each sequence's prefix and new keys or values, unquantised
     prompts: tuple[View, View] | None  # their lengths in that, and where every sequence starts in it
     hides_new_key: bool
 
@@ -53,14 +147,14 @@ class _Scratch:
         q, k, count = problem.attention.q.values, problem.attention.k.values, problem.tokens.sequences
         is_apart = problem.apart is not None and count > 0
         has_prompts, hides_new_key = is_apart and problem.has_prompts, is_apart and k.dtype in QUANTIZED
-        fresh = prompts = None
+        new_kv = prompts = None
         if has_prompts or hides_new_key:
             shape = (q.shape[0] + count * problem.prefix_length, *k.shape[2:])
-            fresh = program.scratch(q.dtype, *shape), program.scratch(q.dtype, *shape)
+            new_kv = program.scratch(q.dtype, *shape), program.scratch(q.dtype, *shape)
         if has_prompts:
             prompts = program.scratch(Dtype.int32, count), program.scratch(Dtype.int32, count + 1)
         lengths = program.scratch(Dtype.int32, count)
-        return _Scratch(program.scratch(q.dtype, *q.shape), lengths, fresh, prompts, hides_new_key)
+        return _Scratch(program.scratch(q.dtype, *q.shape), lengths, new_kv, prompts, hides_new_key)
 
 
 def launch_block_attention(program: Program, problem: BlockAttention[View]) -> None:
@@ -74,7 +168,7 @@ def launch_block_attention(program: Program, problem: BlockAttention[View]) -> N
 
     q = scratch.q
     cached = replace(attention, q=Scaled(q), batch=replace(attention.batch, seq_lens=scratch.cache_lens))
-    if not (problem.stage or scratch.fresh):
+    if not (problem.stage or scratch.new_kv):
         return launch_attention(program, cached)
 
     cached = replace(cached, out=program.scratch(q.dtype, *q.shape))
@@ -90,11 +184,11 @@ def launch_block_attention(program: Program, problem: BlockAttention[View]) -> N
 
 def _launch_input(program: Program, problem: BlockAttention[View], scratch: _Scratch) -> None:
     attention, projections, count = problem.attention, problem.projections, problem.tokens.sequences
-    rows, columns, heads, width = projections.qkv.shape
+    rows, seq_len, heads, width = projections.qkv.shape
     pages, block_size, kv_heads, _ = attention.k.values.shape
-    slices = ceil_div(width, SLICE_CHANNELS)
-    token_threads = rows * columns * heads * slices
-    prefix_threads = problem.has_prompts * count * problem.prefix_length * 2 * kv_heads * slices
+    vecs_per_head = ceil_div(width, HEAD_VEC_CHANNELS)
+    token_threads = rows * seq_len * heads * vecs_per_head
+    prefix_threads = count * problem.prefix_length * 2 * kv_heads * vecs_per_head if problem.has_prompts else 0
     threads = token_threads + prefix_threads + count
     if threads >= MAX_THREADS:
         raise ValueError(f"qkv is too large: it would need {threads} threads, and the limit is {MAX_THREADS}")
@@ -105,22 +199,22 @@ def _launch_input(program: Program, problem: BlockAttention[View], scratch: _Scr
             scale=tensor(problem.quant_scales[index] if problem.quant_scales else cache.per_sequence),
             dequant_scale=tensor(cache.per_token or cache.per_sequence),
             prefix=_vectors(program, problem.prefix and problem.prefix[index]),
-            fresh=tensor(scratch.fresh and scratch.fresh[index]),
+            new_kv=tensor(scratch.new_kv and scratch.new_kv[index]),
         )
 
-    finds, tops = FoundScales.none, None
+    finds, amaxes = FoundScales.none, None
     if problem.finds_scales is FoundScales.per_token:
-        fresh_rows = rows * columns + count * problem.prefix_length
-        finds, tops = FoundScales.per_token, program.scratch(Dtype.fp32, fresh_rows, 2 * kv_heads, slices)
+        new_kv_rows = rows * seq_len + count * problem.prefix_length
+        finds, amaxes = FoundScales.per_token, program.scratch(Dtype.fp32, new_kv_rows, 2 * kv_heads, vecs_per_head)
     elif problem.finds_scales and problem.has_prompts:
-        finds, tops = FoundScales.per_prompt, program.scratch(Dtype.fp32, count, 2 * kv_heads)
-        fill(program, tops, 0.0)
+        finds, amaxes = FoundScales.per_prompt, program.scratch(Dtype.fp32, count, 2 * kv_heads)
+        fill(program, amaxes, 0.0)
     is_one_wave = threads <= program.chip.num_sms * RESIDENT_THREADS
     params = BlockInputParams(
         token_threads=token_threads,
         prefix_threads=prefix_threads,
         length_threads=count,
-        slices=divisor(slices),
+        vecs_per_head=divisor(vecs_per_head),
         heads=divisor(heads),
         q_heads=heads - 2 * kv_heads,
         kv_heads=kv_heads,
@@ -128,25 +222,25 @@ def _launch_input(program: Program, problem: BlockAttention[View], scratch: _Scr
         dtype=scratch.q.dtype,
         scaling=Scaling.multiply if problem.quant_scales else Scaling.divide,
         largest=attention.k.values.dtype.largest,
-        rehearses=is_one_wave and tops is None,  # a rehearsal would store the scales that it finds
+        warms_icache=is_one_wave and amaxes is None,  # a warm-up run would store the scales that it finds
         finds=finds,
         only_measures=False,
         updates_qkv=projections.is_updated,
         hides_new_key=scratch.hides_new_key,
-        steps=_steps(problem),
-        table=page_table(attention.block_table, pages, block_size, attention.batch.max_slots),
+        batch=_batch_params(problem),
+        table=PageTable.of(attention.block_table, pages, block_size, attention.batch.max_slots),
         qkv=_vectors(program, projections.qkv),
         qkv_scale=_vectors(program, projections.scale),
         bias=_vectors(program, projections.bias),
         rope=_rope(program, projections.rope),
         q=tensor(scratch.q),
         sides=(side(0, attention.k), side(1, attention.v)),
-        tops=tensor(tops),
+        amaxes=tensor(amaxes),
         cache_lens=scratch.cache_lens.address,
-        fresh_lens=scratch.prompts and scratch.prompts[0].address,
-        fresh_starts=scratch.prompts and scratch.prompts[1].address,
+        new_kv_lens=scratch.prompts and scratch.prompts[0].address,
+        new_kv_starts=scratch.prompts and scratch.prompts[1].address,
     )
-    if tops:  # a prompt's scale fits its new tokens, and not its prefix
+    if amaxes:  # a prompt's scale fits its new tokens, and not its prefix
         measured_prefix = prefix_threads if finds is FoundScales.per_token else 0
         measure = replace(params, only_measures=True, prefix_threads=measured_prefix, length_threads=0)
         program.launch(BLOCK_INPUT_KERNEL, program.warps_for(token_threads + measured_prefix), measure)
@@ -157,9 +251,9 @@ def _launch_prompts(
     program: Program, problem: BlockAttention[View], cached: Attention[View], scratch: _Scratch
 ) -> View | None:
     """The prompts' attention over their unquantised keys, if they are apart. Returns its output."""
-    if not (problem.apart and scratch.fresh and scratch.prompts):
+    if not (problem.apart and scratch.new_kv and scratch.prompts):
         return None
-    (k, v), (lengths, starts), bias = scratch.fresh, scratch.prompts, problem.apart.bias
+    (k, v), (lengths, starts), bias = scratch.new_kv, scratch.prompts, problem.apart.bias
     batch = replace(
         cached.batch,
         seq_lens=lengths,
@@ -182,14 +276,14 @@ def _launch_output(
     from_prompts: View | None,
     scratch: _Scratch,
 ) -> None:
-    stage, (rows, columns, heads, width) = problem.stage or _NO_STAGE, scratch.q.shape
+    stage, (rows, seq_len, heads, width) = problem.stage or _NO_STAGE, scratch.q.shape
     new_key = NewKey()
-    if scratch.hides_new_key and scratch.fresh:
-        arrays = (cached.lse, scratch.q, *scratch.fresh, cached.bias)
+    if scratch.hides_new_key and scratch.new_kv:
+        arrays = (cached.lse, scratch.q, *scratch.new_kv, cached.bias)
         denominators, q, k, v, bias = map(tensor, arrays)
         new_key = NewKey(denominators, q, k, v, bias, cached.scale, heads // cached.k.values.shape[2])
     params = BlockOutputParams(
-        steps=_steps(problem),
+        batch=_batch_params(problem),
         heads=heads,
         width=width,
         dtype=scratch.q.dtype,
@@ -200,20 +294,19 @@ def _launch_output(
         smooth=tensor(stage.smooth and stage.smooth.with_axis(0).with_axis(0)),
         scale=tensor(stage.scale),
         scaling=Scaling.divide if stage.divides else Scaling.multiply,
-        rounding=RoundingParams(*astuple(stage.rounding)),
+        rounding=stage.rounding,
         out=tensor(problem.attention.out),
     )
-    program.launch(BLOCK_OUTPUT_KERNEL, rows * columns * heads, params)
+    program.launch(BLOCK_OUTPUT_KERNEL, rows * seq_len * heads, params)
 
 
-def _steps(problem: BlockAttention[View]) -> Steps:
+def _batch_params(problem: BlockAttention[View]) -> BlockBatch:
     def phase(given: Phase) -> PhaseParams:
         tokens, length = min(limit.tokens for limit in given.limits), min(limit.length for limit in given.limits)
-        rounding = RoundingParams(*astuple(given.rounding))
-        return PhaseParams(rounding, min(tokens, MAX_LENGTH), min(length, MAX_LENGTH))
+        return PhaseParams(given.rounding, min(tokens, MAX_LENGTH), min(length, MAX_LENGTH))
 
-    return Steps(
-        tokens=tokens_params(problem.tokens),
+    return BlockBatch(
+        tokens=TokensParams.of(problem.tokens),
         seq_lens=tensor(problem.attention.batch.seq_lens),
         prompt_lens=tensor(problem.prompt_lens),
         prefix=problem.prefix_length,

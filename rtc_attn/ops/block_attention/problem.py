@@ -9,8 +9,11 @@ from typing import Any, Generic
 
 from rtc_attn.core.limits import MAX_LENGTH
 from rtc_attn.core.views import A
+from rtc_attn.jit.structs import F32, I32, Struct
 from rtc_attn.ops.attention.problem import Attention
 from rtc_attn.ops.varlen import Tokens
+
+HEAD_VEC_CHANNELS = 16  # of a head, that a thread of block_input takes
 
 
 class FoundScales(enum.IntEnum):
@@ -22,12 +25,12 @@ class FoundScales(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Rounding:
+class Rounding(Struct):
     """What happens to a scaled value before it is stored, which rounds to nearest-even and saturates."""
 
-    ties_away: bool = False  # from zero; for integer types alone
-    low: float = -math.inf
-    high: float = math.inf
+    ties_away: I32 = False  # from zero; for integer types alone
+    low: F32 = -math.inf
+    high: F32 = math.inf
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class BlockRope(Generic[A]):
 
 @dataclass(frozen=True)
 class Projections(Generic[A]):
-    qkv: A  # [rows, columns, Hq + 2 Hk, D]
+    qkv: A  # [rows, seq_len, Hq + 2 Hk, D]
     scale: A | None  # [Hq + 2 Hk, D], for int32
     bias: A | None
     rope: BlockRope[A] | None

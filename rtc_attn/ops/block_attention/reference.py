@@ -73,9 +73,9 @@ def reference_block_attention(problem: BlockAttention[Array]) -> None:
     for step in steps:
         heads = [q.shape[2], q.shape[2] + whole.k.values.shape[2]]
         flattened(q)[step.rows], *new = np.split(_project(problem, step), heads, axis=1)
-        fresh = [_append(problem, step, side, tokens) for side, tokens in enumerate(new)]
+        new_kv = [_append(problem, step, side, tokens) for side, tokens in enumerate(new)]
         if problem.apart:
-            flattened(out)[step.rows] = _attend_apart(problem, step, flattened(q)[step.rows], fresh)
+            flattened(out)[step.rows] = _attend_apart(problem, step, flattened(q)[step.rows], new_kv)
     if not problem.apart:
         lengths = lengths_after(steps, whole.batch.sequences)
         batch = replace(whole.batch, seq_lens=lengths, seq_lens_q=count_tokens(problem.tokens) * (lengths > 0))
@@ -105,13 +105,13 @@ def _project(problem: BlockAttention[Array], step: SequenceStep) -> Array:
         x = _saturated(x.astype(np.float32) * projections.scale, dtype)
     if projections.bias is not None:
         x = _saturated(to_real(x) + to_real(projections.bias), dtype)
-    turned = x.copy()
+    rotated = x.copy()
     if projections.rope:
         positions = np.arange(step.before, step.length) - problem.prefix_length
-        _rotate(turned[:, : -problem.attention.k.values.shape[2]], projections.rope, step, positions)
+        _rotate(rotated[:, : -problem.attention.k.values.shape[2]], projections.rope, step, positions)
     if projections.is_updated:
-        projections.qkv[rows] = turned if step.is_prompt else x
-    return turned
+        projections.qkv[rows] = rotated if step.is_prompt else x
+    return rotated
 
 
 def _rotate(x: Array, rope: BlockRope[Array], step: SequenceStep, positions: Array) -> None:
@@ -156,10 +156,10 @@ def _append(problem: BlockAttention[Array], step: SequenceStep, side: int, token
     return tokens
 
 
-def _attend_apart(problem: BlockAttention[Array], step: SequenceStep, q: Array, fresh: list[Array]) -> Array:
-    """One sequence's attention over its older keys from the cache, and then the `fresh` ones."""
+def _attend_apart(problem: BlockAttention[Array], step: SequenceStep, q: Array, new_kv: list[Array]) -> Array:
+    """One sequence's attention over its older keys from the cache, and then the `new_kv`."""
     whole = problem.attention
-    older = _places(whole, step.sequence, np.arange(step.length - len(fresh[0])))
+    older = _places(whole, step.sequence, np.arange(step.length - len(new_kv[0])))
 
     def keys(cache: Scaled[Array], tokens: Array) -> Scaled[Array]:
         scales = cache.per_sequence
@@ -174,8 +174,8 @@ def _attend_apart(problem: BlockAttention[Array], step: SequenceStep, q: Array, 
         batch=replace(batch, q_rows=1, q_len=len(q), max_slots=step.length, window=window),
         block_table=None,
         q=Scaled(q[None]),
-        k=keys(whole.k, fresh[0]),
-        v=keys(whole.v, fresh[1]),
+        k=keys(whole.k, new_kv[0]),
+        v=keys(whole.v, new_kv[1]),
         bias=None if bias is None else bias[step.sequence, None],
         out=np.empty_like(q[None]),
     )

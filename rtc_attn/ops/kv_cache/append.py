@@ -16,7 +16,7 @@ from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
 from rtc_attn.jit.structs import F32, I32, I64, U32, Struct, Tensor, tensor
 from rtc_attn.ops.convert import Scaling
-from rtc_attn.ops.kv_cache.groups import Grouping, GroupingParams, grouping_params, quantize_groups, store_group_scales
+from rtc_attn.ops.kv_cache.groups import Grouping, GroupingParams, quantize_groups, store_group_scales
 from rtc_attn.ops.kv_cache.layout import (
     as_nhd,
     cache_scale,
@@ -151,6 +151,26 @@ class AppendParams(Struct):
     block_size: U32
     dynamic: Dynamic
 
+    @staticmethod
+    def of(problem: AppendKv[View], scaling: Scaling) -> AppendParams:
+        keys = problem.sides[0]
+        tokens, heads, _ = keys.source.shape
+        pages, block_size, _, _ = keys.cache.shape
+        sides = tuple(
+            AppendSideParams(
+                source=tensor(side.source.with_axis(0)),
+                cache=tensor(side.cache),
+                scale=tensor(side.scale),
+                scaling=Scaling.none if side.scale is None else scaling,
+                width=side.source.shape[2],
+                largest=side.cache.dtype.largest,
+            )
+            for side in problem.sides
+        )
+        return AppendParams(
+            sides, tensor(problem.slots), pages * block_size, tokens, heads, block_size, problem.dynamic
+        )
+
 
 @dataclass(frozen=True)
 class AppendPackedParams(Struct):
@@ -158,29 +178,11 @@ class AppendPackedParams(Struct):
     grouping: GroupingParams
 
 
-def append_params(problem: AppendKv[View], scaling: Scaling) -> AppendParams:
-    keys = problem.sides[0]
-    tokens, heads, _ = keys.source.shape
-    pages, block_size, _, _ = keys.cache.shape
-    sides = tuple(
-        AppendSideParams(
-            source=tensor(side.source.with_axis(0)),
-            cache=tensor(side.cache),
-            scale=tensor(side.scale),
-            scaling=Scaling.none if side.scale is None else scaling,
-            width=side.source.shape[2],
-            largest=side.cache.dtype.largest,
-        )
-        for side in problem.sides
-    )
-    return AppendParams(sides, tensor(problem.slots), pages * block_size, tokens, heads, block_size, problem.dynamic)
-
-
 def launch_append(program: Program, problem: AppendKv[View]) -> None:
-    keys, append = problem.sides[0], append_params(problem, Scaling.divide)
+    keys, append = problem.sides[0], AppendParams.of(problem, Scaling.divide)
     tokens, heads, _ = keys.source.shape
     if problem.grouping:
-        packed = AppendPackedParams(append, grouping_params(problem.grouping, keys.cache.dtype))
+        packed = AppendPackedParams(append, GroupingParams.of(problem.grouping, keys.cache.dtype))
         program.launch(APPEND_PACKED_KERNEL, 2 * tokens * heads, packed)
     else:
         program.launch(APPEND_KV_KERNEL, 2 * tokens * heads, append)
@@ -204,11 +206,11 @@ def reference_append(problem: AppendKv[Array]) -> None:
 
 
 APPEND_KV = Operation(
+    _check,
+    launch_append,
+    reference_append,
+    check_append_indices,
     name="append_kv",
-    check=_check,
-    launch=launch_append,
-    reference=reference_append,
-    check_indices=check_append_indices,
     index_lists=("slots",),
     float_lists=("k_scale", "v_scale"),
     writes=("k_cache", "v_cache"),

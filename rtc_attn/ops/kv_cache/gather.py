@@ -1,22 +1,22 @@
-"""Reading tokens out of a paged KV cache."""
+"""Reading tokens out of a paged KV cache, and copying them within it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
-from rtc_attn.core.arguments import Arguments, check_dtype
+from rtc_attn.core.arguments import Arguments, check_dtype, check_shape, check_writable
 from rtc_attn.core.dtypes import INDICES, QUANTIZED, Dtype
 from rtc_attn.core.numerics import Array, rescale
-from rtc_attn.core.views import View
+from rtc_attn.core.views import A, View
 from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
 from rtc_attn.jit.structs import Pointer, Struct, Tensor, tensor
 from rtc_attn.ops.convert import Scaling
-from rtc_attn.ops.kv_cache.append import AppendKv, AppendParams, AppendSide, append_params
-from rtc_attn.ops.kv_cache.layout import cache_scale, check_caches, check_slots
+from rtc_attn.ops.kv_cache.append import AppendKv, AppendParams, AppendSide, launch_append
+from rtc_attn.ops.kv_cache.layout import as_nhd, cache_scale, check_caches, check_destinations, check_slots
 from rtc_attn.runtime.host import Host
 from rtc_attn.runtime.operation import Operation
 
@@ -47,7 +47,7 @@ def gather_kv(
 GatherKv = AppendKv  # the other way: each side's source is the result, and its scale multiplies
 
 
-def _check(args: Arguments, layout: object, kv_format: object, out_dtype: object) -> GatherKv[View]:
+def _check_gather(args: Arguments, layout: object, kv_format: object, out_dtype: object) -> GatherKv[View]:
     k_cache, v_cache = check_caches(args, layout, kv_format)
     slots = args.array("slots", INDICES, "[T]")
     dtype = Dtype.bf16 if k_cache.dtype in QUANTIZED else k_cache.dtype
@@ -63,7 +63,7 @@ def _check(args: Arguments, layout: object, kv_format: object, out_dtype: object
     return GatherKv((side("k", k_cache), side("v", v_cache)), slots)
 
 
-def _check_indices(problem: GatherKv[View], host: Host) -> None:
+def _check_gather_indices(problem: GatherKv[View], host: Host) -> None:
     pages, block_size = problem.sides[0].cache.shape[:2]
     check_slots(host(problem.slots), pages * block_size)
 
@@ -78,15 +78,15 @@ class GatherParams(Struct):
     kept: Pointer  # those again as int64, but -1 where there is nothing to copy
 
 
-def launch_gather(
+def _launch_gather(
     program: Program, problem: GatherKv[View], destinations: View | None = None, kept: View | None = None
 ) -> None:
-    rows = append_params(problem, Scaling.multiply)
+    rows = AppendParams.of(problem, Scaling.multiply)
     params = GatherParams(rows, tensor(destinations), kept.address if kept else None)
     program.launch(GATHER_KV_KERNEL, 2 * rows.tokens * rows.heads, params)
 
 
-def _reference(problem: GatherKv[Array]) -> None:
+def _reference_gather(problem: GatherKv[Array]) -> None:
     kept = problem.slots >= 0
     place = np.divmod(problem.slots[kept], problem.sides[0].cache.shape[1])
     for side in problem.sides:
@@ -96,12 +96,96 @@ def _reference(problem: GatherKv[Array]) -> None:
 
 
 GATHER_KV = Operation(
+    _check_gather,
+    _launch_gather,
+    _reference_gather,
+    _check_gather_indices,
     name="gather_kv",
-    check=_check,
-    launch=launch_gather,
-    reference=_reference,
-    check_indices=_check_indices,
     index_lists=("slots",),
     float_lists=("k_scale", "v_scale"),
     results=("k", "v"),
+)
+
+
+def copy_kv(
+    k_cache: Any,
+    v_cache: Any,
+    sources: Any,
+    destinations: Any,
+    *,
+    layout: str = "NHD",
+    k_scale: Any = None,
+    v_scale: Any = None,
+) -> None:
+    """Copy tokens between the slots of a paged cache, bit for bit. Every source is read before any slot is written.
+
+    Args:
+        k_cache, v_cache, layout: as for `paged_attention`.
+        sources, destinations: [T], each page * block_size + offset. A pair with a negative slot is skipped.
+            Two tokens must not share a destination.
+        k_scale, v_scale: per-token scales, which move with their tokens: the cache's shape with a last axis of 1.
+    """
+    arrays = {"k_cache": k_cache, "v_cache": v_cache, "sources": sources, "destinations": destinations}
+    COPY_KV(arrays | {"k_scale": k_scale, "v_scale": v_scale}, {"layout": layout})
+
+
+@dataclass(frozen=True)
+class CopyKv(Generic[A]):
+    pairs: tuple[tuple[A, A], ...]  # the caches, and perhaps their scales: [pages, block_size, Hk, width]
+    sources: A  # [T]
+    destinations: A
+
+
+def _check_copy(args: Arguments, layout: object) -> CopyKv[View]:
+    is_bytes = args.array("k_cache", list(Dtype)).dtype is Dtype.uint8  # whose meaning does not matter here
+    k_cache, v_cache = map(check_writable, check_caches(args, layout, Dtype.uint8_offset if is_bytes else None))
+    sources = args.array("sources", INDICES, "[T]")
+    destinations = check_shape(args.array("destinations", INDICES, "[T]"), sources.shape, "to match sources")
+
+    def scales(name: str) -> View:
+        shape = (*as_nhd(k_cache, layout).shape[:3], 1)
+        view = check_shape(args.array(name, [Dtype.fp32]), shape, "with a scale for each token and head")
+        return as_nhd(check_writable(view), layout)
+
+    pairs = [(k_cache, v_cache)]
+    if "k_scale" in args.given or "v_scale" in args.given:
+        pairs.append((scales("k_scale"), scales("v_scale")))
+    return CopyKv(tuple(pairs), sources, destinations)
+
+
+def _check_copy_indices(problem: CopyKv[View], host: Host) -> None:
+    pages, block_size = problem.pairs[0][0].shape[:2]
+    sources, destinations = host(problem.sources), host(problem.destinations)
+    check_slots(sources, pages * block_size, "sources")
+    check_destinations(np.where(sources < 0, -1, destinations), pages * block_size, "destinations")
+
+
+def _launch_copy(program: Program, problem: CopyKv[View]) -> None:
+    """Through scratch, so that every source is read before any destination is written."""
+    count = problem.sources.size
+    kept = program.scratch(Dtype.int64, count)
+    for pair in problem.pairs:
+        k, v = (AppendSide(program.scratch(cache.dtype, count, *cache.shape[2:]), cache, None) for cache in pair)
+        _launch_gather(program, GatherKv((k, v), problem.sources), problem.destinations, kept)
+        launch_append(program, AppendKv((k, v), kept))
+
+
+def _reference_copy(problem: CopyKv[Array]) -> None:
+    kept = (problem.sources >= 0) & (problem.destinations >= 0)
+    block_size = problem.pairs[0][0].shape[1]
+    source, destination = (np.divmod(slots[kept], block_size) for slots in (problem.sources, problem.destinations))
+    for pair in problem.pairs:
+        for cache, tokens in [(cache, cache[source]) for cache in pair]:
+            cache[destination] = tokens
+
+
+COPY_KV = Operation(
+    _check_copy,
+    _launch_copy,
+    _reference_copy,
+    _check_copy_indices,
+    name="copy_kv",
+    index_lists=("sources", "destinations"),
+    float_lists=("k_scale", "v_scale"),
+    writes=("k_cache", "v_cache", "k_scale", "v_scale"),
 )

@@ -9,14 +9,14 @@ import numpy as np
 
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.formats import GroupRule
-from rtc_attn.core.numerics import Array, find_scale, finite_top, largest_of, to_real, to_stored
+from rtc_attn.core.numerics import Array, find_scale, finite_amax, largest_of, to_real, to_stored
 from rtc_attn.core.views import A, View
 from rtc_attn.jit.structs import F32, I32, Struct, Tensor, tensor
 
 SMALLEST_POWER_SCALE = 1e-4  # FlashMLA's floor, before the scale is rounded up to a power of two
-SMALLEST_CLIPPED_TOP = 1e-8  # Ascend's floor of the magnitude that an int8 scale fits
+SMALLEST_CLIPPED_AMAX = 1e-8  # Ascend's floor of the magnitude that an int8 scale fits
 
-KERNEL_CONSTANTS = {"kSmallestPowerScale": SMALLEST_POWER_SCALE, "kSmallestClippedTop": SMALLEST_CLIPPED_TOP}
+KERNEL_CONSTANTS = {"kSmallestPowerScale": SMALLEST_POWER_SCALE, "kSmallestClippedAmax": SMALLEST_CLIPPED_AMAX}
 
 
 @dataclass(frozen=True)
@@ -33,24 +33,24 @@ class GroupingParams(Struct):
     largest: F32  # of the stored type
     clip_ratio: Tensor
 
-
-def grouping_params(grouping: Grouping[View], stored: Dtype) -> GroupingParams:
-    return GroupingParams(grouping.rule, grouping.channels, stored.largest, tensor(grouping.clip_ratio))
+    @staticmethod
+    def of(grouping: Grouping[View], stored: Dtype) -> GroupingParams:
+        return GroupingParams(grouping.rule, grouping.channels, stored.largest, tensor(grouping.clip_ratio))
 
 
 def quantize_groups(source: Array, dtype: np.dtype[Any], grouping: Grouping[Array]) -> tuple[Array, Array]:
     """The stored values, and an fp32 scale for each group along the last axis."""
     *rows, width = source.shape
     groups = to_real(source, np.float32).reshape(*rows, width // grouping.channels, grouping.channels)
-    top, most = finite_top(groups, (-1,)), np.float32(largest_of(dtype))
+    amax, most = finite_amax(groups, (-1,)), np.float32(largest_of(dtype))
     if grouping.rule is GroupRule.power_of_two:
-        fraction, exponent = np.frexp(np.maximum(top / most, np.float32(SMALLEST_POWER_SCALE)))
+        fraction, exponent = np.frexp(np.maximum(amax / most, np.float32(SMALLEST_POWER_SCALE)))
         scales = np.ldexp(np.float32(1), exponent - (fraction == 0.5))
     elif grouping.rule is GroupRule.clipped:
-        limit = np.maximum(top, np.float32(SMALLEST_CLIPPED_TOP)) * np.asarray(grouping.clip_ratio, np.float32)
+        limit = np.maximum(amax, np.float32(SMALLEST_CLIPPED_AMAX)) * np.asarray(grouping.clip_ratio, np.float32)
         groups, scales = np.clip(groups, -limit, limit), limit / most
     else:
-        scales = np.where(top > 0, find_scale(groups, dtype, (-1,)), np.float32(1))
+        scales = np.where(amax > 0, find_scale(groups, dtype, (-1,)), np.float32(1))
     return to_stored(groups / scales, dtype).reshape(source.shape), scales[..., 0]
 
 

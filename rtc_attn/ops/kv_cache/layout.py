@@ -21,9 +21,9 @@ class PageTable(Struct):
     block_size: Divisor
     row_slots: U32
 
-
-def page_table(entries: View | None, pages: int, block_size: int, row_slots: int) -> PageTable:
-    return PageTable(tensor(entries), min(pages, MAX_PAGES), divisor(max(block_size, 1)), row_slots)
+    @staticmethod
+    def of(entries: View | None, pages: int, block_size: int, row_slots: int) -> PageTable:
+        return PageTable(tensor(entries), min(pages, MAX_PAGES), divisor(max(block_size, 1)), row_slots)
 
 
 def check_caches(args: Arguments, layout: object, kv_format: object) -> tuple[View, View]:

@@ -15,8 +15,8 @@ from rtc_attn.core.views import A, View
 from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
 from rtc_attn.jit.structs import Pointer, Struct, Tensor, tensor
-from rtc_attn.ops.kv_cache.layout import PageTable, page_table
-from rtc_attn.ops.varlen import Tokens, TokensParams, check_tokens, count_tokens, locate_tokens, tokens_params
+from rtc_attn.ops.kv_cache.layout import PageTable
+from rtc_attn.ops.varlen import Tokens, TokensParams, check_tokens, count_tokens, locate_tokens
 from rtc_attn.runtime.host import Host
 from rtc_attn.runtime.inputs import lists_last
 from rtc_attn.runtime.operation import Operation
@@ -47,7 +47,7 @@ class CacheSlots(Generic[A]):
     block_size: int
     row_slots: int  # what a table row holds
     seq_lens: A
-    slots: A  # [rows * columns]
+    slots: A  # [rows * seq_len]
 
 
 def _check(args: Arguments, block_size: object, num_tokens: object) -> CacheSlots[View]:
@@ -67,7 +67,7 @@ def _check(args: Arguments, block_size: object, num_tokens: object) -> CacheSlot
     if starts:
         check_shape(starts, (sequences + 1,), f"for the {sequences} sequences of seq_lens")
     tokens = Tokens(sequences, count, 1, starts) if starts else Tokens(sequences, sequences, count // max(sequences, 1))
-    if tokens.rows * tokens.columns != count:
+    if tokens.rows * tokens.seq_len != count:
         raise ValueError(
             f"num_tokens is {count}; without cu_seqlens_q it needs to be a multiple of the {sequences} sequences"
         )
@@ -91,8 +91,8 @@ class CacheSlotsParams(Struct):
 
 
 def _launch(program: Program, problem: CacheSlots[View]) -> None:
-    table = page_table(problem.block_table, MAX_PAGES, problem.block_size, problem.row_slots)
-    find = CacheSlotsParams(tokens_params(problem.tokens), table, tensor(problem.seq_lens), problem.slots.address)
+    table = PageTable.of(problem.block_table, MAX_PAGES, problem.block_size, problem.row_slots)
+    find = CacheSlotsParams(TokensParams.of(problem.tokens), table, tensor(problem.seq_lens), problem.slots.address)
     program.launch(CACHE_SLOTS_KERNEL, program.warps_for(problem.slots.size), find)
 
 
@@ -107,11 +107,11 @@ def _reference(problem: CacheSlots[Array]) -> None:
 
 
 CACHE_SLOTS = Operation(
+    _check,
+    _launch,
+    _reference,
+    _check_indices,
     name="cache_slots",
-    check=_check,
-    launch=_launch,
-    reference=_reference,
-    check_indices=_check_indices,
     index_lists=("block_table", "seq_lens", "cu_seqlens_q"),
     results=("slots",),
     sizes=("num_tokens",),

@@ -5,12 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from rtc_attn.ops.attention.checks import ATTENTION_DECLARATIONS
-from rtc_attn.ops.attention.plan import DecodePlan, cuts_of
-from rtc_attn.ops.mla.checks import check_mla_attention, check_mla_indices
+from rtc_attn.ops.attention.plan import DecodePlan, boundaries_of
+from rtc_attn.ops.mla.checks import (
+    check_mla_attention,
+    check_mla_indices,
+    check_sparse_indices,
+    check_sparse_mla_attention,
+)
 from rtc_attn.ops.mla.launch import launch_mla
 from rtc_attn.ops.mla.pairs import spread
 from rtc_attn.ops.mla.reference import reference_mla
-from rtc_attn.ops.mla.sparse_checks import check_sparse_indices, check_sparse_mla_attention
 from rtc_attn.runtime.inputs import hashable, length_hint
 from rtc_attn.runtime.operation import Operation
 
@@ -53,8 +57,8 @@ def mla_attention(
     out = 0 and lse = -inf.
 
     Args:
-        q: [B, Hq, W], [B, Sq, Hq, W], or [T, Hq, W] with `cu_seqlens_q` [B + 1]; or the pair (q_nope, q_rope), cut
-            where the cache is. It is fp16, bf16 or 8-bit, and one member of a pair may be 8-bit alone.
+        q: [B, Hq, W], [B, Sq, Hq, W], or [T, Hq, W] with `cu_seqlens_q` [B + 1]; or the pair (q_nope, q_rope),
+            divided as the cache is. It is fp16, bf16 or 8-bit, and one member of a pair may be 8-bit alone.
         kv_cache: [pages, block_size, W] or [pages, block_size, Hk, W], or the pair (latent, rope). Each part has q's
             16-bit type or an 8-bit one. The latent part is up to 512 wide and the rope part 0 to 576, each a multiple
             of 8, or of 16 for 8 bits.
@@ -89,7 +93,7 @@ def mla_attention(
         "sinks": sinks,
         "out": out,
         "out_scale": out_scale,
-        "plan": None if plan is None else cuts_of(plan),
+        "plan": None if plan is None else boundaries_of(plan),
     }
     options = {
         "scale": scale,
@@ -103,8 +107,8 @@ def mla_attention(
         "return_lse": return_lse,
         "batch_invariant": batch_invariant,
         "num_splits": num_splits,
-        "longest_q": 0 if max_seqlen_q is None else length_hint("max_seqlen_q", max_seqlen_q),
-        "longest_k": 0 if max_seqlen_k is None else length_hint("max_seqlen_k", max_seqlen_k),
+        "max_seqlen_q": 0 if max_seqlen_q is None else length_hint("max_seqlen_q", max_seqlen_q),
+        "max_seqlen_k": 0 if max_seqlen_k is None else length_hint("max_seqlen_k", max_seqlen_k),
     }
     results = MLA_ATTENTION(arrays, options)
     return (results["out"], results["lse"]) if return_lse else results["out"]
@@ -177,18 +181,13 @@ def sparse_mla_attention(
 
 
 MLA_ATTENTION = Operation(
-    name="mla_attention",
-    check=check_mla_attention,
-    launch=launch_mla,
-    reference=reference_mla,
-    check_indices=check_mla_indices,
-    **ATTENTION_DECLARATIONS,
+    check_mla_attention, launch_mla, reference_mla, check_mla_indices, name="mla_attention", **ATTENTION_DECLARATIONS
 )
 SPARSE_MLA_ATTENTION = Operation(
+    check_sparse_mla_attention,
+    launch_mla,
+    reference_mla,
+    check_sparse_indices,
     name="sparse_mla_attention",
-    check=check_sparse_mla_attention,
-    launch=launch_mla,
-    reference=reference_mla,
-    check_indices=check_sparse_indices,
     **ATTENTION_DECLARATIONS,
 )

@@ -88,7 +88,8 @@ def _check_tokens(args: Arguments, parts: CacheParts) -> tuple[View, View]:
     sources = (first, second[0]) if second else halves_of(first, parts.widths[0])
     for source, part in zip(sources, parts.both, strict=True):
         takes_bytes = part.dtype in QUANTIZED and not parts.group_scales
-        args.array(source.name, (*args.floats, *[args.array(part.name, list(Dtype)).dtype] * takes_bytes))
+        as_stored = [args.array(part.name, list(Dtype)).dtype] if takes_bytes else []
+        args.array(source.name, (*args.floats, *as_stored))
     return sources
 
 
@@ -149,11 +150,11 @@ def _check_clip_ratio(ratio: Scale) -> View | float:
 
 
 APPEND_MLA_KV = Operation(
+    _check,
+    launch_append,
+    reference_append,
+    check_append_indices,
     name="append_mla_kv",
-    check=_check,
-    launch=launch_append,
-    reference=reference_append,
-    check_indices=check_append_indices,
     index_lists=("slots",),
     float_lists=("k_scale",),
     writes=("kv_cache",),

@@ -1,10 +1,10 @@
-"""The specs of MLA, and how its two kernels divide a chip's shared memory. The kernels assert the byte counts."""
+"""The specs of the two MLA kernels, and their tiles."""
 
 from __future__ import annotations
 
 import enum
 import functools
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
 from rtc_attn.core.formats import KV_FORMATS, PACKED_ROW_BYTES, PACKED_V_DIM, KvFormat
@@ -12,16 +12,15 @@ from rtc_attn.core.limits import ceil_div, check_head_dim, round_up
 from rtc_attn.core.targets import Target
 from rtc_attn.errors import listed
 from rtc_attn.jit.record import RecordLine
-from rtc_attn.jit.spec import Spec, label_flags
-from rtc_attn.ops.attention.prefill_config import dtype_option
-from rtc_attn.ops.attention.variant_code import variant_headers
+from rtc_attn.jit.spec import label_flags
+from rtc_attn.ops.attention.spec import AttentionSpec, Tiles, dtype_option
 
 MAX_LATENT_DIM = 512
 MAX_ROPE_DIM = 576
 HOPPER_ROWS = 64
 SLAB_CHANNELS, SLAB_BYTES = 64, 128
 USUAL_SLABS = 9  # of a key of 512 + 64 channels
-PIECES_BYTES = 624  # mla/pieces.cuh
+SPLIT_RING_BYTES = 624  # in mla/splits.cuh
 RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
@@ -38,7 +37,7 @@ GROUP_SCALES = {Dtype.fp32: GroupScales.floats, Dtype.uint8: GroupScales.exponen
 
 @dataclass(frozen=True)
 class MlaShape:
-    """What a model and its cache fix. The page size and the number of heads are taken at run time."""
+    """MLA takes the page size and the number of heads at run time."""
 
     dtype: Dtype  # of the products: fp16 or bf16
     kv_dtype: Dtype  # of the latent part
@@ -47,6 +46,8 @@ class MlaShape:
     rope_dim: int
     v_dim: int
     group_scales: GroupScales = GroupScales.none
+
+    variant = None  # MLA takes none
 
     @property
     def slabs(self) -> int:
@@ -69,9 +70,9 @@ class MlaShape:
         return next((row.name for row in KV_FORMATS if packed_shape(self.dtype, row) == self), None)
 
     def specs(self, target: Target) -> list[MlaSpec]:
-        flags = [(sparse, extras) for sparse in (False, True) for extras in (False, True)]
+        flags = [(sparse, has_score_mods) for sparse in (False, True) for has_score_mods in (False, True)]
         specs = [MlaSpec(target, self, rows, *pair) for rows in row_choices(target, self) for pair in flags]
-        return [small for spec in specs if (small := spec.small_form)] + specs
+        return [small for spec in specs if (small := spec.small_batch_spec)] + specs
 
     def warm_options(self) -> str:
         if self.group_scales:
@@ -123,21 +124,12 @@ def packed_shapes(dtype: Dtype) -> dict[str, list[MlaShape]]:
 
 
 @dataclass(frozen=True)
-class MlaTiles:
-    keys: int
-    warps: int
-    shared_bytes: int
-    resident: int  # blocks a processor
-    constants: dict[str, int] = field(hash=False)
-
-
-@dataclass(frozen=True)
-class MlaSpec(Spec):
+class MlaSpec(AttentionSpec):
     target: Target
     shape: MlaShape
     rows: int  # (token, head) pairs of a block
     sparse: bool
-    extras: bool  # ALiBi, softcap, bias, tree masks, and cache scales that differ by token or by part
+    has_score_mods: bool  # ALiBi, softcap, bias, tree masks, and cache scales that differ by token or by part
 
     @property
     def is_hopper(self) -> bool:
@@ -145,12 +137,12 @@ class MlaSpec(Spec):
 
     @property
     def keeps_bytes(self) -> bool:
-        return self.shape.can_keep_bytes and self.rows == 16 and not self.extras
+        return self.shape.can_keep_bytes and self.rows == 16 and not self.has_score_mods
 
     @property
-    def small_form(self) -> MlaSpec | None:
+    def small_batch_spec(self) -> MlaSpec | None:
         """For a few rows and tiles. The warp-level kernel starts and ends sooner than Hopper's."""
-        is_plain = not (self.sparse or self.extras or self.shape.is_widened)
+        is_plain = not (self.sparse or self.has_score_mods or self.shape.is_widened)
         return replace(self, rows=16) if self.is_hopper and is_plain else None
 
     @property
@@ -158,53 +150,37 @@ class MlaSpec(Spec):
         return "mla/mla_hopper.cu" if self.is_hopper else "mla/mla.cu"
 
     @functools.cached_property
-    def tiles(self) -> MlaTiles:
+    def tiles(self) -> Tiles:
         return _hopper_tiles(self) if self.is_hopper else _warp_tiles(self)
-
-    @property
-    def warps(self) -> int:
-        return self.tiles.warps
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.tiles.shared_bytes
 
     @property
     def label(self) -> str:
         s = self.shape
-        packing = f" scales={s.group_scales.name}" if s.group_scales else ""
+        scales = f" scales={s.group_scales.name}" if s.group_scales else ""
         return (
             f"{self.kernel} q={s.dtype} latent={s.latent_dim}x{s.kv_dtype} rope={s.rope_dim}x{s.rope_dtype} "
-            f"v_dim={s.v_dim}{packing} rows={self.rows}{label_flags(sparse=self.sparse, extras=self.extras)}"
+            f"v_dim={s.v_dim}{scales} rows={self.rows}{label_flags(sparse=self.sparse, score_mods=self.has_score_mods)}"
         )
 
     def constants(self) -> dict[str, int]:
-        return {
-            "kDtype": self.shape.dtype,
-            "kKvDtype": self.shape.kv_dtype,
+        return super().constants() | {
             "kRopeDtype": self.shape.rope_dtype,
             "kLatentDim": self.shape.latent_dim,
             "kRopeDim": self.shape.rope_dim,
-            "kValueDim": self.shape.v_dim,
             "kGroupScales": self.shape.group_scales,
             "kRows": self.rows,
             "kSparse": self.sparse,
-            "kExtras": self.extras,
-            "kTileKeys": self.tiles.keys,
-            "kWarps": self.warps,
-            "kSharedBytes": self.shared_bytes,
+            "kHasScoreMods": self.has_score_mods,
             "kKeepsBytes": self.keeps_bytes,
-            **self.tiles.constants,
         }
 
-    def headers(self) -> dict[str, str]:
-        return variant_headers(None)
 
-
-def mla_spec(target: Target, shape: MlaShape, run_rows: int, sparse: bool = False, extras: bool = False) -> MlaSpec:
-    """`run_rows` (token, head) pairs read the same keys."""
+def mla_spec(
+    target: Target, shape: MlaShape, group_rows: int, sparse: bool = False, has_score_mods: bool = False
+) -> MlaSpec:
+    """`group_rows` (token, head) pairs read the same keys."""
     choices = row_choices(target, shape)
-    return MlaSpec(target, shape, next((n for n in choices if n >= run_rows), choices[-1]), sparse, extras)
+    return MlaSpec(target, shape, next((n for n in choices if n >= group_rows), choices[-1]), sparse, has_score_mods)
 
 
 def row_choices(target: Target, shape: MlaShape) -> tuple[int, ...]:
@@ -216,13 +192,13 @@ def row_choices(target: Target, shape: MlaShape) -> tuple[int, ...]:
     return (16, 32)
 
 
-def _notes_bytes(spec: MlaSpec, keys: int) -> int:
-    return 17 * keys if spec.extras or spec.shape.group_scales else keys + 16
+def _tile_meta_bytes(spec: MlaSpec, keys: int) -> int:
+    return 17 * keys if spec.has_score_mods or spec.shape.group_scales else keys + 16
 
 
-def _warp_tiles(spec: MlaSpec) -> MlaTiles:
-    """Two blocks a processor hide each other's barriers, and a longer tile has fewer of them."""
-    if spec.rows not in row_choices(spec.target, spec.shape):  # a small form has its processor to itself
+def _warp_tiles(spec: MlaSpec) -> Tiles:
+    """Two blocks per SM hide each other's barriers, and a longer tile has fewer of them."""
+    if spec.rows not in row_choices(spec.target, spec.shape):  # a small batch's block has its SM to itself
         return _fitted(spec, 1, 32, most_stages=3)
     choices = [(2, 32), (2, 16), (1, 32), (1, 16)] if spec.rows == 16 else [(1, 32)]
     fewest_stages = 2 if spec.target.async_copy else 1
@@ -230,22 +206,22 @@ def _warp_tiles(spec: MlaSpec) -> MlaTiles:
     return next(tiles for tiles in fitted if tiles.constants["kStages"] >= fewest_stages)
 
 
-def _fitted(spec: MlaSpec, resident: int, keys: int, most_stages: int = 4) -> MlaTiles:
+def _fitted(spec: MlaSpec, blocks_per_sm: int, keys: int, most_stages: int = 4) -> Tiles:
     """With as many stages as there is room and use for."""
     target, latent_dim, warps = spec.target, spec.shape.latent_dim, spec.rows // 4
     row_bytes = latent_dim + SLAB_BYTES if spec.keeps_bytes else spec.shape.slabs * SLAB_BYTES
-    slices = 16 * 2 * latent_dim + 512 if spec.keeps_bytes else warps * keys * 16 * 4
-    stage, rest = keys * row_bytes + _notes_bytes(spec, keys), slices + PIECES_BYTES + 128
-    room = (target.shared_bytes + RESERVED_BYTES) // resident - RESERVED_BYTES - rest
+    mainloop = 16 * 2 * latent_dim + 512 if spec.keeps_bytes else warps * keys * 16 * 4
+    stage, rest = keys * row_bytes + _tile_meta_bytes(spec, keys), mainloop + SPLIT_RING_BYTES + 128
+    room = (target.shared_bytes + RESERVED_BYTES) // blocks_per_sm - RESERVED_BYTES - rest
     stages = min(room // stage, most_stages if target.async_copy else 1)
     constants = {"kStages": stages, "kBandRows": spec.rows, "kRowLanes": target.warp_size // 4}
-    return MlaTiles(keys, warps, stages * stage + rest, resident, constants)
+    return Tiles(spec.rows, keys, warps, stages * stage + rest, constants, blocks_per_sm)
 
 
-def _hopper_tiles(spec: MlaSpec) -> MlaTiles:
+def _hopper_tiles(spec: MlaSpec) -> Tiles:
     keys = 32
-    stage = keys * USUAL_SLABS * SLAB_BYTES + _notes_bytes(spec, keys) + 4 * HOPPER_ROWS + 16
-    rest = HOPPER_ROWS * (SLAB_BYTES + 8) + PIECES_BYTES
+    stage = keys * USUAL_SLABS * SLAB_BYTES + _tile_meta_bytes(spec, keys) + 4 * HOPPER_ROWS + 16
+    rest = HOPPER_ROWS * (SLAB_BYTES + 8) + SPLIT_RING_BYTES
     stages = (spec.target.shared_bytes - rest) // stage
     constants = {"kStages": stages, "kBandRows": keys, "kRowLanes": 8}
-    return MlaTiles(keys, 12, round_up(stages * stage + rest, 128), 1, constants)
+    return Tiles(spec.rows, keys, 12, round_up(stages * stage + rest, 128), constants)

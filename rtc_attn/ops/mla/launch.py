@@ -1,33 +1,40 @@
-"""The launches of MLA: one of its two kernels, and the merge of any pieces."""
+"""The launches of MLA: one of its two kernels, and the combine of any splits."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
 
-from rtc_attn.core.limits import ceil_div
+from rtc_attn.core.limits import MAX_LENGTH, MAX_PAGES, ceil_div
+from rtc_attn.core.targets import Chip
 from rtc_attn.core.views import Address, View, dense_strides
 from rtc_attn.jit.program import Program
 from rtc_attn.jit.structs import Tensor, divisor, tensor
-from rtc_attn.ops.attention.params import (
-    batch_params,
-    changes_scores,
-    key_map,
-    output_params,
-    per_query,
-    scoring_params,
+from rtc_attn.ops.attention.params import BatchParams, Output, Scoring, key_map, per_query
+from rtc_attn.ops.attention.problem import Batch, Packing, Scaled
+from rtc_attn.ops.attention.split_kv import (
+    TOLERATED_IDLE,
+    Partials,
+    Partitioning,
+    Schedule,
+    even_partitions,
+    launch_combine,
 )
-from rtc_attn.ops.attention.problem import Batch, Scaled
-from rtc_attn.ops.attention.split_kv import Partials, launch_merge, partials_for
 from rtc_attn.ops.kv_cache.layout import check_cache_alignment
-from rtc_attn.ops.mla.config import GROUP_SCALES, GroupScales, MlaShape, MlaSpec, mla_spec
+from rtc_attn.ops.mla.config import GROUP_SCALES, GroupScales, MlaShape, MlaSpec, mla_spec, row_choices
 from rtc_attn.ops.mla.copies import readable
-from rtc_attn.ops.mla.params import HopperMlaParams, KeyPool, MlaParams, QueryPart
+from rtc_attn.ops.mla.params import BOUNDARY_KEYS, HopperMlaParams, KeyPool, MlaParams, QueryPart
 from rtc_attn.ops.mla.problem import KeyList, LatentCache, Mla
-from rtc_attn.ops.mla.schedule import dense_tasks, is_small, list_tasks, schedule_of
 from rtc_attn.ops.varlen import TokensParams
 
 MAX_SLOTS = 2**31  # of a cache that sparse attention reads by slot
+MAX_WAVES = 4
+SLICE_COST = 10  # in tiles
+MAX_SPLIT_COST = 2**16  # a partial row costs about a 256th of a tile; the limit keeps the kernels' sums in range
+UNSPLIT_KEYS = 256  # what a block reads while an empty combine would run. Every four rows to combine add one
+FEW_ROWS = 16  # for which the warp-level kernel has half that pace
+SHORT_PARTITION_KEYS = 1024
+INVARIANT_PARTIAL_ROWS = 512  # of a sequence; each takes 2 KB of scratch
 
 
 def launch_mla(program: Program, problem: Mla[View]) -> None:
@@ -46,10 +53,10 @@ def launch_mla(program: Program, problem: Mla[View]) -> None:
 
 def _shape(problem: Mla[View]) -> MlaShape:
     latent, rope, scales = problem.cache.latent.values, problem.cache.rope.values, problem.cache.group_scales
-    packing = GROUP_SCALES[scales.dtype] if scales else GroupScales.none
+    group_scales = GROUP_SCALES[scales.dtype] if scales else GroupScales.none
     rope_dtype = rope.dtype if rope.shape[3] else latent.dtype
     sizes = (latent.shape[3], rope.shape[3], problem.out.shape[3])
-    return MlaShape(problem.q_latent.values.dtype, latent.dtype, rope_dtype, *sizes, packing)
+    return MlaShape(problem.q_latent.values.dtype, latent.dtype, rope_dtype, *sizes, group_scales)
 
 
 def _differ(latent: Scaled[View], rope: Scaled[View]) -> bool:
@@ -62,29 +69,29 @@ def _launch(program: Program, problem: Mla[View]) -> None:
     gqa_ratio = heads // kv_heads
     scales_queries = _differ(problem.q_latent, problem.q_rope)
     scales_keys = _differ(cache.latent, cache.rope) or cache.latent.per_token is not None
-    extras = changes_scores(problem) or scales_queries or scales_keys
+    has_score_mods = problem.changes_scores or scales_queries or scales_keys
 
-    tasks = list_tasks(problem) if is_sparse else dense_tasks(program.chip, shape, problem, gqa_ratio)
-    batch = batch_params(tasks)
-    runs, run_rows = (batch.q_len, heads) if is_sparse else (kv_heads, batch.q_len * gqa_ratio)
-    spec = mla_spec(program.chip.target, shape, run_rows, is_sparse, extras)
-    columns = runs * ceil_div(run_rows, spec.rows)
-    schedule = schedule_of(program.chip, spec, problem, batch, columns)
-    if (small := spec.small_form) and gqa_ratio <= small.rows:
+    slices = _sparse_slices(problem) if is_sparse else _dense_slices(program.chip, shape, problem, gqa_ratio)
+    batch = BatchParams.of(slices)
+    groups, group_rows = (batch.q_len, heads) if is_sparse else (kv_heads, batch.q_len * gqa_ratio)
+    spec = mla_spec(program.chip.target, shape, group_rows, is_sparse, has_score_mods)
+    head_tiles = groups * ceil_div(group_rows, spec.rows)
+    schedule = _choose_schedule(program.chip, spec, problem, batch, head_tiles)
+    if (small := spec.small_batch_spec) and gqa_ratio <= small.rows:
         program.alternatives += [spec, small]
-        if run_rows <= small.rows and is_small(batch, schedule.parts) and not problem.batch_invariant:
-            spec = small  # with the same shares, so that a plan still fits
+        if group_rows <= small.rows and _is_small(batch, schedule.num_partitions) and not problem.batch_invariant:
+            spec = small  # with the same partitions, so that a plan still fits
 
-    piece = (batch.q_len, heads, shape.v_dim)
-    keeps_tasks_whole = problem.max_logits is not None  # which the merge does not know
+    partial_shape = (batch.q_len, heads, shape.v_dim)
+    never_splits = problem.max_logits is not None  # which the combine kernel cannot merge
     partials = Partials()
-    if not keeps_tasks_whole:
-        partials = partials_for(program, schedule, batch.tasks, batch.q_len * heads, shape.v_dim)
+    if not never_splits:
+        partials = Partials.allocate(program, schedule, batch.num_slices, batch.q_len * heads, shape.v_dim)
     mla = MlaParams(
-        columns=columns,
-        run_rows=run_rows,
+        head_tiles=head_tiles,
+        group_rows=group_rows,
         gqa_ratio=divisor(gqa_ratio),
-        keeps_tasks_whole=keeps_tasks_whole,
+        never_splits=never_splits,
         scales_query_parts=scales_queries,
         scales_key_parts=scales_keys,
         schedule=schedule,
@@ -92,18 +99,72 @@ def _launch(program: Program, problem: Mla[View]) -> None:
         table=tensor(problem.block_table if problem.batch.max_slots else None),  # an empty one has no entry to read
         owners=TokensParams(tensor(problem.batch.cu_seqlens_q), problem.batch.sequences, batch.q_rows, 1),
         pools=_pools(problem, scales_keys),
-        q=tuple(_query_part(tasks, part) for part in (problem.q_latent, problem.q_rope)),
+        q=tuple(_query_part(slices, part) for part in (problem.q_latent, problem.q_rope)),
         k_scale=Tensor() if scales_keys else tensor(cache.latent.per_sequence),
         key_part_scales=(_key_scale(cache.latent), _key_scale(cache.rope)),
-        scoring=scoring_params(problem),
+        scoring=Scoring.of(problem),
         partials=partials,
-        partial_out=_slots(partials.out, piece),
-        partial_lse=_slots(partials.denominators, (*piece[:2], 2)),
-        output=output_params(problem),
+        partial_out=_slots(partials.out, partial_shape),
+        partial_lse=_slots(partials.denominators, (*partial_shape[:2], 2)),
+        output=Output.of(problem),
         max_logits=tensor(problem.max_logits),
     )
-    program.launch_blocks(spec, schedule.parts * columns, _with_maps(spec, cache, mla) if spec.is_hopper else mla)
-    launch_merge(program, batch, schedule.parts, partials, mla.output, problem.batch_invariant)
+    blocks = schedule.num_partitions * head_tiles
+    program.launch_blocks(spec, blocks, _with_maps(spec, cache, mla) if spec.is_hopper else mla)
+    launch_combine(program, batch, schedule, partials, mla.output, problem.batch_invariant)
+
+
+def mla_partitioning(chip: Chip, spec: MlaSpec, head_tiles: int, num_slices: int, rows: int) -> Partitioning:
+    """As many as fill the chip, in as few waves as leave little of it idle. A slice has `rows` (token, head) pairs."""
+    places = [waves * chip.num_sms * spec.tiles.blocks_per_sm for waves in range(1, MAX_WAVES + 1)]
+    most = max(min(places, key=lambda n: max(n % head_tiles / n, TOLERATED_IDLE)) // head_tiles, 1)
+    count = even_partitions(most, num_slices, splits_evenly=True)
+    return Partitioning(count, most, BOUNDARY_KEYS, SLICE_COST, split_cost=min(rows, MAX_SPLIT_COST))
+
+
+def _dense_slices(chip: Chip, shape: MlaShape, problem: Mla[View], gqa_ratio: int) -> Batch[View]:
+    """A slice of a packed q has as many tokens as fill a block, or as its longest sequence seems to have."""
+    batch, longest = problem.batch, problem.hints.max_seqlen_q
+    if batch.packing is Packing.batched:
+        return batch
+    tokens = max(row_choices(chip.target, shape)[-1] // gqa_ratio, 1)
+    if not problem.batch_invariant and (longest or batch.q_rows <= batch.sequences):
+        tokens = min(tokens, longest or 1)
+    return replace(batch, q_len=tokens)
+
+
+def _sparse_slices(problem: Mla[View]) -> Batch[View]:
+    """A slice is a row of q, and its length is that of its lists. Only the schedule takes the lengths from here."""
+    first, *others = problem.lists
+    rows, q_len = problem.out.shape[:2]
+    entries = sum(one.indices.shape[2] for one in problem.lists)
+    if entries > MAX_LENGTH // 2:
+        raise ValueError(f"{first.indices.name} lists {entries} keys for a token; the limit is {MAX_LENGTH // 2}")
+    lengths = None if others or problem.batch_invariant else first.lengths
+    return Batch(rows, lengths, None, None, Packing.batched, rows, q_len, (MAX_LENGTH, MAX_LENGTH), 0, entries)
+
+
+def _choose_schedule(chip: Chip, spec: MlaSpec, problem: Mla[View], batch: BatchParams, head_tiles: int) -> Schedule:
+    rows = batch.q_len * problem.out.shape[2]
+    partitioning = mla_partitioning(chip, spec, head_tiles, batch.num_slices, rows)
+    is_slow = rows <= FEW_ROWS and (spec.small_batch_spec is not None or not spec.is_hopper)
+    unsplit_keys = UNSPLIT_KEYS // (2 if is_slow else 1) + batch.num_slices * rows // 4
+    if problem.batch_invariant:
+        has_many_slices = spec.sparse or batch.packing is not Packing.batched
+        splits = 1 if has_many_slices else INVARIANT_PARTIAL_ROWS // rows
+    elif problem.hints.num_splits:
+        splits = min(problem.hints.num_splits, 2 * MAX_WAVES * chip.num_sms // (batch.num_slices * head_tiles))
+    elif batch.num_slices <= partitioning.num_partitions and batch.longest_slice <= unsplit_keys:
+        splits = 1
+    else:
+        return partitioning.schedule(batch, problem.plan)
+    return Schedule.fixed(batch, splits)
+
+
+def _is_small(batch: BatchParams, num_partitions: int) -> bool:
+    """Whether the arrays' sizes show that a partition is a short part of one slice."""
+    keys = batch.num_slices * batch.longest_slice
+    return batch.num_slices <= num_partitions and keys <= num_partitions * SHORT_PARTITION_KEYS
 
 
 def _distance(latent: View, part: View | None) -> int | None:
@@ -130,7 +191,7 @@ def _pools(problem: Mla[View], scales_keys: bool) -> tuple[KeyPool, ...]:
             rope=tensor(cache.rope.values),
             group_scales=tensor(cache.group_scales),
             block_size=divisor(block_size),
-            pages=min(pages, 2**31),
+            pages=min(pages, MAX_PAGES),
             index_limit=slots,
             topk=keys.indices.shape[2] if keys else 0,
             indices=tensor(keys.indices if keys else None),

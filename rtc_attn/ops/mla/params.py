@@ -1,4 +1,4 @@
-"""The MLA kernels' parameters. Kernels see them in "generated/params.cuh"."""
+"""The MLA kernels' parameters."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -8,16 +8,16 @@ from rtc_attn.ops.attention.params import BatchParams, Output, Scoring
 from rtc_attn.ops.attention.split_kv import Partials, Schedule
 from rtc_attn.ops.varlen import TokensParams
 
-CUT_KEYS = 32  # the tile that schedules count in, so that a plan suits whichever kernel a call picks
+BOUNDARY_KEYS = 32  # the tile that schedules count in, so that a plan suits whichever kernel a call picks
 
-KERNEL_CONSTANTS = {"kCutKeys": CUT_KEYS}
+KERNEL_CONSTANTS = {"kBoundaryKeys": BOUNDARY_KEYS}
 
 
 @dataclass(frozen=True)
 class KeyPool(Struct):
     """A cache, and for sparse attention the lists of its keys."""
 
-    is_scattered: I32  # or else all else of a key lies at these distances from its latent part, in bytes
+    is_scattered: I32  # if not, a key's rope part and scales lie at these distances from its latent part, in bytes
     rope_distance: I64
     scales_distance: I64
     latent: Tensor  # [page, slot, head, channel]
@@ -40,10 +40,10 @@ class QueryPart(Struct):
 
 @dataclass(frozen=True)
 class MlaParams(Struct):
-    columns: U32  # blocks that have the same share of the keys
-    run_rows: U32  # (token, head) pairs that read the same keys
+    head_tiles: U32  # of a partition; each is a block
+    group_rows: U32  # (token, head) pairs that read the same keys
     gqa_ratio: Divisor
-    keeps_tasks_whole: I32
+    never_splits: I32
     scales_query_parts: I32  # each by its own scales, as it is loaded. Otherwise the first part's multiply the scores
     scales_key_parts: I32  # likewise, by `key_part_scales`
     schedule: Schedule

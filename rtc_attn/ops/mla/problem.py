@@ -31,7 +31,7 @@ class KeyList(Generic[A]):
 class Mla(AnyAttention[A]):
     """With `lists`, `batch` only tells which sequence a row of q belongs to, and how many slots a table row holds."""
 
-    q_latent: Scaled[A]  # [q_rows, q_len, Hq, width], cut where the keys are
+    q_latent: Scaled[A]  # [q_rows, q_len, Hq, width], divided where the keys are
     q_rope: Scaled[A]
     cache: LatentCache[A]
     lists: tuple[KeyList[A], ...] = ()  # for sparse attention: one over `cache`, and perhaps one over a like cache

@@ -144,11 +144,11 @@ def _check_indices(problem: MlaProlog[View], host: Host) -> None:
 
 
 MLA_PROLOG = Operation(
+    _check,
+    launch_prolog,
+    reference_prolog,
+    _check_indices,
     name="mla_prolog",
-    check=_check,
-    launch=launch_prolog,
-    reference=reference_prolog,
-    check_indices=_check_indices,
     index_lists=("slots",),
     float_lists=("k_scale",),
     results=("query", "query_rope", "q_scale", "cq", "cq_scale"),

@@ -17,7 +17,7 @@ from rtc_attn.ops.mla.config import MAX_LATENT_DIM
 from rtc_attn.ops.mla.pairs import members
 from rtc_attn.ops.mla_prolog.problem import (
     MAX_QUERY_RANK,
-    RUN,
+    MX_GROUP_SIZE,
     CachePart,
     CacheWrite,
     Factor,
@@ -136,14 +136,16 @@ def check_prolog(
     cos, sin = (check_shape(args.array(name, [s.wide]), (*s.leading, s.rope_dim)) for name in ("cos", "sin"))
 
     def result(name: str, dtype: Dtype, leading: tuple[int, ...], *rest: int, drops_last: bool = False) -> View:
-        shape = (s.tokens, *rest[: len(rest) - drops_last])
+        shape = (s.tokens, *(rest[:-1] if drops_last else rest))
         return args.result(name, dtype, (*leading, *rest)).relaid(shape, dense_strides(shape, dtype.itemsize))
 
     cq = query_scale = None
     if returns_cq:
         values = result("cq", w_uq.values.dtype, s.leading, s.q_rank)
         if w_uq.exponents:
-            exponents = result("cq_scale", args.array("w_uq_scale", EXPONENTS).dtype, scale_axes, s.q_rank // RUN)
+            exponents = result(
+                "cq_scale", args.array("w_uq_scale", EXPONENTS).dtype, scale_axes, s.q_rank // MX_GROUP_SIZE
+            )
             cq = Factor(values, exponents=exponents.reinterpreted(Dtype.uint8))
         else:
             cq = Factor(values, w_uq.scales and result("cq_scale", Dtype.fp32, scale_axes, 1, drops_last=True))
@@ -194,12 +196,16 @@ def _check_factor(
     if is_weight and scale.dtype is Dtype.fp32:
         return Factor(values, check_per_channel(scale, shape[1]))
     if is_weight:
-        exponents = check_shape(scale, (shape[1], shape[0] // RUN), f"with a row for each column of {values.name}")
+        exponents = check_shape(
+            scale, (shape[1], shape[0] // MX_GROUP_SIZE), f"with a row for each column of {values.name}"
+        )
         return Factor(values, exponents=exponents.reinterpreted(Dtype.uint8))
     if scale.dtype is Dtype.fp32:
         rows = _check_token_rows(scale, shape[:-1], 1)
         return Factor(values, rows.relaid(rows.shape[:-1], rows.strides[:-1]))
-    return Factor(values, exponents=_check_token_rows(scale, shape[:-1], shape[-1] // RUN).reinterpreted(Dtype.uint8))
+    return Factor(
+        values, exponents=_check_token_rows(scale, shape[:-1], shape[-1] // MX_GROUP_SIZE).reinterpreted(Dtype.uint8)
+    )
 
 
 def _check_token_rows(scale: View, leading: tuple[int, ...], width: int) -> View:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Annotated
 
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.formats import GroupRule
@@ -11,18 +12,21 @@ from rtc_attn.core.limits import ceil_div
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
-from rtc_attn.jit.structs import Tensor, divisor, tensor
+from rtc_attn.jit.structs import F32, I32, I64, U32, Divisor, Pointer, Struct, Tensor, divisor, tensor
 from rtc_attn.ops.convert import Scaling, copied, in_vectors
-from rtc_attn.ops.kv_cache.groups import GroupingParams, grouping_params
-from rtc_attn.ops.mla_prolog.params import (
-    CqResult,
-    KeyPart,
-    PageSlotsParams,
-    PrologNormParams,
-    QuantizeQueryParams,
-    RmsNorm,
+from rtc_attn.ops.kv_cache.groups import GroupingParams
+from rtc_attn.ops.mla.config import MAX_LATENT_DIM
+from rtc_attn.ops.mla_prolog.problem import (
+    MAX_QUERY_RANK,
+    MX_GROUP_SIZE,
+    CachePart,
+    CacheWrite,
+    Factor,
+    MlaProlog,
+    Norm,
+    PageList,
+    UpProjection,
 )
-from rtc_attn.ops.mla_prolog.problem import RUN, CachePart, CacheWrite, Factor, MlaProlog, Norm, PageList, UpProjection
 from rtc_attn.ops.mla_prolog.project import launch_down, launch_up
 
 MAX_BLOCK_TOKENS = 8  # that a block of the norm kernel takes in turn
@@ -32,6 +36,86 @@ _NO_GROUPS = GroupingParams(GroupRule.fitted, 0, 0.0, Tensor())
 PROLOG_NORM_KERNEL = HelperKernel("mla_prolog/prolog_norm.cu", warps=16, shared_bytes=256)
 QUANTIZE_QUERY_KERNEL = HelperKernel("mla_prolog/quantize_query.cu")
 PAGE_SLOTS_KERNEL = HelperKernel("mla_prolog/page_slots.cu")
+
+KERNEL_CONSTANTS = {"kMaxQueryRank": MAX_QUERY_RANK, "kMaxKeyRank": MAX_LATENT_DIM, "kMxGroupSize": MX_GROUP_SIZE}
+
+
+@dataclass(frozen=True)
+class RmsNorm(Struct):
+    gamma: Pointer  # bf16
+    width: I32
+    inverse_width: F32
+    eps: F32
+    factor: F32
+
+
+@dataclass(frozen=True)
+class CqResult(Struct):
+    """All arrays are dense. 8-bit values have scales or exponents."""
+
+    values: Pointer
+    scales: Pointer
+    exponents: Pointer
+    dtype: Dtype
+    largest: F32
+
+
+@dataclass(frozen=True)
+class KeyPart(Struct):
+    cache: Tensor  # [page, slot, segment, channel]
+    scale: Tensor  # [page, slot, 0, channel of the row]
+    scaling: Scaling
+    width: I32
+    segment_bits: I32  # a segment has 2^segment_bits channels, or the whole row if that is fewer
+    is_plain: I32  # bf16 with no scale, in segments that are dense and aligned
+
+
+@dataclass(frozen=True)
+class PrologNormParams(Struct):
+    down: Pointer  # fp32 [split, token, cq and latent and rope]
+    split_stride: U32
+    token_stride: U32
+    splits: I32
+    tokens: I32
+    block_tokens: I32
+    capacity: U32
+    norms: Annotated[tuple[RmsNorm, ...], 2]  # of cq and of the latent
+    smooth: Pointer
+    cq: CqResult
+    cos: Tensor  # bf16 [token, channel]
+    sin: Tensor
+    slots: Tensor  # with no data, token t goes to slot t
+    block_size: Divisor
+    parts: Annotated[tuple[KeyPart, ...], 2]  # the latent and the rope
+    grouping: GroupingParams  # of 0 channels unless the rows are packed
+
+
+@dataclass(frozen=True)
+class QuantizeQueryParams(Struct):
+    """All arrays are dense."""
+
+    source: Pointer  # fp32 [row, latent and rope]
+    latent: Pointer  # of `dtype`
+    rope: Pointer  # bf16
+    scales: Pointer
+    rope_factor: Tensor
+    rows: U32
+    latent_dim: I32
+    rope_dim: I32
+    dtype: Dtype
+    largest: F32
+
+
+@dataclass(frozen=True)
+class PageSlotsParams(Struct):
+    pages: Tensor  # [sequence, entry]; or with ends, [0, entry]
+    ends: Tensor
+    slots: Pointer  # i32
+    entries: I64  # in a row of `pages`
+    sequences: I32
+    tokens: I32
+    page_count: U32
+    block_size: I32
 
 
 def launch_prolog(program: Program, problem: MlaProlog[View]) -> None:
@@ -125,12 +209,12 @@ def _flat_indices(program: Program, indices: View) -> View:
 
 
 def _scratch_like(program: Program, weight: Factor[View], tokens: int) -> Factor[View]:
-    """Room for the tokens that are to meet a weight."""
+    """Scratch for tokens that will be multiplied by a weight, in its dtype and with scales of its kind."""
     depth = weight.values.shape[0]
     return Factor(
         program.scratch(weight.values.dtype, tokens, depth),
         weight.scales and program.scratch(Dtype.fp32, tokens),
-        weight.exponents and program.scratch(Dtype.uint8, tokens, depth // RUN),
+        weight.exponents and program.scratch(Dtype.uint8, tokens, depth // MX_GROUP_SIZE),
     )
 
 
@@ -160,7 +244,7 @@ def _launch_norm(program: Program, problem: MlaProlog[View], down: View, slots: 
         slots=tensor(slots),
         block_size=divisor(block_size),
         parts=(_key_part(write, write.latent), _key_part(write, write.rope)),
-        grouping=grouping_params(write.grouping, write.latent.values.dtype) if write.grouping else _NO_GROUPS,
+        grouping=GroupingParams.of(write.grouping, write.latent.values.dtype) if write.grouping else _NO_GROUPS,
     )
     program.launch_blocks(PROLOG_NORM_KERNEL, 2 * ceil_div(tokens, block_tokens), norm)
 
@@ -175,6 +259,6 @@ def _key_part(write: CacheWrite[View], part: CachePart[View]) -> KeyPart:
         scale=tensor(part.scale),
         scaling=Scaling.multiply if write.multiplies or part.scale is None else Scaling.divide,
         width=math.prod(part.values.shape[2:]),
-        run_bits=(part.values.shape[3] - 1).bit_length(),
+        segment_bits=(part.values.shape[3] - 1).bit_length(),
         is_plain=part.values.dtype is Dtype.bf16 and part.scale is None and part.values.has_vector_rows,
     )

@@ -8,10 +8,8 @@ from typing import Generic
 from rtc_attn.core.views import A
 from rtc_attn.ops.kv_cache.groups import Grouping
 
-RUN = 32  # values along the summed axis that share an exponent
+MX_GROUP_SIZE = 32  # values along the summed axis that share an exponent
 MAX_QUERY_RANK = 2048  # Hcq: a block of the norm kernel holds a token's in its registers
-
-KERNEL_CONSTANTS = {"kExponentRun": RUN}
 
 
 @dataclass(frozen=True)
@@ -20,7 +18,9 @@ class Factor(Generic[A]):
 
     values: A
     scales: A | None = None  # fp32 [T] or [out]
-    exponents: A | None = None  # uint8 [T, in / RUN] or [out, in / RUN], which stand for 2^(byte - 127)
+    exponents: A | None = (
+        None  # uint8 [T, in / MX_GROUP_SIZE] or [out, in / MX_GROUP_SIZE], which stand for 2^(byte - 127)
+    )
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class PageList(Generic[A]):
 
 @dataclass(frozen=True)
 class CachePart(Generic[A]):
-    values: A  # [pages, block_size, runs, channels]: a row is one run, or several of a power of two channels each
+    values: A  # [pages, block_size, segments, channels]: a row is one segment, or several of 2^n channels each
     scale: A | float | None  # [pages, block_size, 1, width]; or the group scales of packed rows, to be written
 
 

@@ -1,4 +1,4 @@
-"""The launches of the MLA prolog's products."""
+"""The launches of the MLA prolog's GEMMs."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ TILE_COST = 32  # a tile takes about as long as this many more tokens would, for
 class Operand(Struct):
     values: Tensor  # [token, in], [in, out], or for w_uk [head, in, out]
     scales: Tensor  # [token] or [out]
-    exponents: Tensor  # [token or out, run]
+    exponents: Tensor  # [token or out, MX group]
     width: U32  # of the last axis
 
 
 @dataclass(frozen=True)
 class ProjectionParams(Struct):
-    """prolog/item.cuh explains the terms."""
+    """mla_prolog/gemm_tile.cuh explains the terms."""
 
     tokens: U32
     depth: U32  # of the summed axis
@@ -38,7 +38,7 @@ class ProjectionParams(Struct):
     column_tiles: U32
     first_weight_tiles: U32
     splits: U32
-    items: U32
+    work_tiles: U32
     blocks: U32
     x: Operand
     weights: Annotated[tuple[Operand, ...], 2]  # the two down weights, or w_up and w_uk
@@ -97,8 +97,8 @@ def _spec(chip: Chip, shape: ProjectionShape, tokens: int, column_tiles: int, ca
 def _operand(program: Program, factor: Factor[View]) -> Operand:
     exponents = factor.exponents  # which are read four at a time
     if exponents and (exponents.strides[1] != 1 or exponents.shape[1] % 4 or not exponents.is_aligned(4, slice(1))):
-        rows, runs = exponents.shape
-        padded = program.scratch(exponents.dtype, rows, round_up(runs, 4))
+        rows, groups = exponents.shape
+        padded = program.scratch(exponents.dtype, rows, round_up(groups, 4))
         launch_convert(program, Convert(exponents, padded.relaid(exponents.shape, padded.strides), None, divides=False))
         exponents = padded
     return Operand(tensor(factor.values), tensor(factor.scales), tensor(exponents), factor.values.shape[-1])
@@ -127,9 +127,9 @@ def _launch(
     x = replace(x, values=in_vectors(program, x.values, forwards=True))
     (tokens, depth), (first_weight_tiles, column_tiles, splits) = x.values.shape, counts
     token_tiles = ceil_div(tokens, spec.tokens)
-    items = token_tiles * column_tiles * splits
-    blocks = min(items, program.chip.num_sms) if spec.is_hopper else items
-    sizes = (tokens, depth, token_tiles, column_tiles, first_weight_tiles, splits, items, blocks)
+    work_tiles = token_tiles * column_tiles * splits
+    blocks = min(work_tiles, program.chip.num_sms) if spec.is_hopper else work_tiles
+    sizes = (tokens, depth, token_tiles, column_tiles, first_weight_tiles, splits, work_tiles, blocks)
     common = ProjectionParams(*sizes, _operand(program, x), tuple(_operand(program, one) for one in weights), *rest)
     maps = tuple(_map(weight.values, 64) for weight in weights)
     params = HopperProjectionParams(_map(x.values, spec.tokens), maps, common) if spec.is_hopper else common

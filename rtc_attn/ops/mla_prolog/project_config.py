@@ -1,4 +1,4 @@
-"""The specs of the MLA prolog's products, and their tiles. The kernels assert the byte counts."""
+"""The specs of the MLA prolog's GEMMs, and their tiles. The kernels assert the byte counts."""
 
 from __future__ import annotations
 
@@ -99,10 +99,10 @@ class ProjectionSpec(Spec):
 
     @property
     def warps(self) -> int:
-        return 4 + 4 * self.consumers if self.is_hopper else self._teams * self.shape.columns // 32
+        return 4 + 4 * self.consumers if self.is_hopper else self._split_k_warps * self.shape.columns // 32
 
     @property
-    def _teams(self) -> int:
+    def _split_k_warps(self) -> int:
         """With few tokens, an SM's one block needs more 32-lane warps than it has columns for."""
         return 2 if self.tokens == FEW_TOKENS and self.target.warp_size == 32 else 1
 
@@ -110,21 +110,22 @@ class ProjectionSpec(Spec):
     def _stage_bytes(self) -> int:
         row_bytes = round_up(self.shape.columns * self.shape.dtype.itemsize, 128)
         exponents = 4 * (self.tokens + self.shape.columns) if self.shape.has_exponents else 32
-        return self.tokens * 128 + self.shape.step_depth * row_bytes + round_up(exponents, 128) * (not self.is_hopper)
+        operands = self.tokens * 128 + self.shape.step_depth * row_bytes
+        return operands if self.is_hopper else operands + round_up(exponents, 128)
 
     @property
     def _other_bytes(self) -> int:
         if self.is_hopper:
             return self.warps * 256
-        scratch, second_team = self.target.mma.scratch_bytes, 2048 if self._teams == 2 else 64
+        scratch, second_rank = self.target.mma.scratch_bytes, 2048 if self._split_k_warps == 2 else 64
         nope = max(self.tokens * self.shape.nope_dim * 2, 2048)
-        return round_up(self.shape.columns // 32 * (scratch + second_team) + nope, 128)
+        return round_up(self.shape.columns // 32 * (scratch + second_rank) + nope, 128)
 
     @property
     def stages(self) -> int:
         """With few tokens the up projection fills its pipeline while the norms run, and holds them up. For 8-bit
         weights a fourth stage then costs more than it gains."""
-        room = self.target.shared_bytes - self._other_bytes - ROOM_FOR_NORMS * (self.tokens <= 64)
+        room = self.target.shared_bytes - self._other_bytes - (ROOM_FOR_NORMS if self.tokens <= 64 else 0)
         is_short = self.tokens == FEW_TOKENS and self.shape.dtype.itemsize == 1
         most = 6 if self.is_hopper else 3 if is_short else 4
         return min(room // self._stage_bytes, most) if self.target.async_copy else 1

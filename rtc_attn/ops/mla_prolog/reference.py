@@ -8,9 +8,9 @@ import ml_dtypes
 import numpy as np
 
 from rtc_attn.core.formats import GroupRule
-from rtc_attn.core.numerics import Array, finite_top, rescale, to_stored
+from rtc_attn.core.numerics import Array, finite_amax, rescale, to_stored
 from rtc_attn.ops.kv_cache.groups import Grouping, quantize_groups, store_group_scales
-from rtc_attn.ops.mla_prolog.problem import RUN, CacheWrite, Factor, MlaProlog, Norm, PageList
+from rtc_attn.ops.mla_prolog.problem import MX_GROUP_SIZE, CacheWrite, Factor, MlaProlog, Norm, PageList
 
 
 def reference_prolog(problem: MlaProlog[Array]) -> None:
@@ -36,8 +36,8 @@ def reference_prolog(problem: MlaProlog[Array]) -> None:
     query_rope = _rotated(rope, cos, sin)
     if problem.query_scale:
         query, scales = _quantize_rows(query, problem.query.dtype)
-        top = float(ml_dtypes.finfo(wide).max)
-        query_rope = np.clip(query_rope * problem.query_scale.rope_factor / scales, -top, top)
+        largest = float(ml_dtypes.finfo(wide).max)
+        query_rope = np.clip(query_rope * problem.query_scale.rope_factor / scales, -largest, largest)
         problem.query_scale.scales[...] = scales[..., 0]
     problem.query[...], problem.query_rope[...] = query, query_rope
 
@@ -46,7 +46,7 @@ def _real_rows(factor: Factor[Array], dtype: Any) -> Array:
     """The real values of a factor whose last axis is the summed one."""
     real: Array = factor.values.astype(dtype)
     if factor.exponents is not None:
-        real *= np.repeat(np.ldexp(np.ones((), dtype), factor.exponents.astype(np.int32) - 127), RUN, axis=-1)
+        real *= np.repeat(np.ldexp(np.ones((), dtype), factor.exponents.astype(np.int32) - 127), MX_GROUP_SIZE, axis=-1)
     elif factor.scales is not None:
         real *= factor.scales[..., None]
     return real
@@ -78,9 +78,9 @@ def _stored_like(weight: Factor[Array], cq: Array, wide: np.dtype[Any]) -> Facto
         return Factor(values, scales[:, 0])
     if weight.exponents is None:
         return Factor(cq.astype(wide))
-    runs = cq.astype(wide).astype(np.float32).reshape(len(cq), cq.shape[1] // RUN, RUN)
-    biased = np.maximum((finite_top(runs, (2,)).view(np.int32) >> 23) - 8, 0)  # e4m3 ends below 2^9
-    values = to_stored(np.ldexp(runs, 127 - biased), weight.values.dtype)
+    groups = cq.astype(wide).astype(np.float32).reshape(len(cq), cq.shape[1] // MX_GROUP_SIZE, MX_GROUP_SIZE)
+    biased = np.maximum((finite_amax(groups, (2,)).view(np.int32) >> 23) - 8, 0)  # e4m3 ends below 2^9
+    values = to_stored(np.ldexp(groups, 127 - biased), weight.values.dtype)
     return Factor(values.reshape(cq.shape), exponents=biased[..., 0].astype(np.uint8))
 
 

@@ -1,6 +1,6 @@
 // The instructions that both vendors have.
 #pragma once
-#include "generated/params.cuh"
+#include "generated/jit/structs.cuh"
 #include "generated/target.cuh"
 
 #define RTC_KERNEL(name, Params, warps)                                                     \
