@@ -20,7 +20,7 @@ from rtc_attn import SetupError, append_kv, attention, paged_attention
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.targets import TARGETS
 from rtc_attn.jit import build
-from rtc_attn.ops.attention.decode_config import DecodeShape
+from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.ops.attention.prefill_config import PrefillSpec
 from rtc_attn.runtime.gpu import current_gpu, import_cupy
 

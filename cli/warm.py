@@ -20,7 +20,7 @@ from rtc_attn.errors import listed
 from rtc_attn.jit import build, cache
 from rtc_attn.jit.spec import Shape, Spec
 from rtc_attn.ops.mla.config import packed_shapes
-from rtc_attn.ops.mla_prolog.project_config import WEIGHT_FORMATS, ProjectionShape
+from rtc_attn.ops.mla_prolog.project import WEIGHT_FORMATS, ProjectionShape
 from rtc_attn.runtime.gpu import current_gpu
 
 from .errors import BadFile, stop_on_signals

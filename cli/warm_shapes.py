@@ -9,9 +9,9 @@ from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
 from rtc_attn.core.limits import check_head_dim
 from rtc_attn.errors import listed
 from rtc_attn.jit.spec import Shape
-from rtc_attn.ops.attention.decode_config import DecodeShape
+from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.ops.mla.config import MlaShape, check_rope_dim, packed_shapes
-from rtc_attn.ops.mla_prolog.project_config import NOPE_DIMS, ROPE_DIMS, WEIGHT_FORMATS, ProjectionShape
+from rtc_attn.ops.mla_prolog.project import NOPE_DIMS, ROPE_DIMS, WEIGHT_FORMATS, ProjectionShape
 
 from .model_config import Model
 

@@ -12,10 +12,10 @@ from types import ModuleType
 from rtc_attn.core.targets import Target
 from rtc_attn.jit.record import RecordLine, read_shapes
 from rtc_attn.jit.spec import HelperKernel, HelperSpec, Shape, Spec
-from rtc_attn.ops.attention.decode_config import DecodeShape
+from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.ops.attention.prefill_config import PrefillShape
 from rtc_attn.ops.mla.config import MlaShape
-from rtc_attn.ops.mla_prolog.project_config import ProjectionShape
+from rtc_attn.ops.mla_prolog.project import ProjectionShape
 
 ShapeReader = Callable[[RecordLine], Shape]
 

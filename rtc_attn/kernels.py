@@ -15,7 +15,7 @@ from rtc_attn.jit import build
 from rtc_attn.jit.compilers import Resources, resources_of
 from rtc_attn.jit.sources import source_of
 from rtc_attn.jit.spec import Spec
-from rtc_attn.ops.attention.decode_config import DecodeShape
+from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.runtime.executable import LAUNCHED
 
 

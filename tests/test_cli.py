@@ -14,10 +14,10 @@ from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.targets import TARGETS
 from rtc_attn.jit import build, cache
 from rtc_attn.jit.record import record
-from rtc_attn.ops.attention.decode_config import DecodeShape
+from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.ops.attention.prefill_config import PrefillShape, prefill_specs
 from rtc_attn.ops.mla.config import MlaShape, packed_shapes
-from rtc_attn.ops.mla_prolog.project_config import ProjectionShape
+from rtc_attn.ops.mla_prolog.project import ProjectionShape
 from tests.backends import why_no_gpu
 from tests.test_compile import needs_compiler
 

@@ -21,11 +21,11 @@ from rtc_attn.jit import build
 from rtc_attn.jit.compilers import compiler_for, resources_of
 from rtc_attn.jit.sources import Source, source_of
 from rtc_attn.jit.spec import HelperSpec
-from rtc_attn.ops.attention.decode_config import DecodeShape, decode_specs
+from rtc_attn.ops.attention.decode import DecodeShape, decode_specs
 from rtc_attn.ops.attention.prefill_config import PrefillShape, PrefillSpec, ScoreMods, prefill_specs
 from rtc_attn.ops.convert import CONVERT_KERNEL
 from rtc_attn.ops.mla.config import MAX_LATENT_DIM, MAX_ROPE_DIM, MlaShape, mla_spec, packed_shapes
-from rtc_attn.ops.mla_prolog.project_config import NOPE_DIMS, ROPE_DIMS, WEIGHT_FORMATS, ProjectionShape
+from rtc_attn.ops.mla_prolog.project import NOPE_DIMS, ROPE_DIMS, WEIGHT_FORMATS, ProjectionShape
 from rtc_attn.runtime.gpu import target_of
 from tests import emulator
 from tests.backends import make_backend, missing

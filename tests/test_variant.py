@@ -14,7 +14,7 @@ from rtc_attn.experimental import Variant
 from rtc_attn.jit import build
 from rtc_attn.jit.build import warm_command
 from rtc_attn.jit.record import record
-from rtc_attn.ops.attention.decode_config import DecodeShape
+from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.ops.attention.variant import add_variant
 from tests.decode_cases import Case, Inputs, full_bias, slopes, trees
 from tests.oracle import BF16

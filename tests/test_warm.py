@@ -15,10 +15,10 @@ from rtc_attn.core.targets import TARGETS
 from rtc_attn.jit import build
 from rtc_attn.jit.build import warm_command
 from rtc_attn.jit.record import record
-from rtc_attn.ops.attention.decode_config import DecodeShape, DecodeSpec
+from rtc_attn.ops.attention.decode import DecodeShape, DecodeSpec
 from rtc_attn.ops.attention.prefill_config import PrefillSpec
 from rtc_attn.ops.mla.config import MlaShape, MlaSpec, packed_shapes
-from rtc_attn.ops.mla_prolog.project_config import ProjectionSpec
+from rtc_attn.ops.mla_prolog.project import ProjectionSpec
 from tests import decode_cases, emulator, flash_cases, mla_cases, plain_rope, prefill_cases, prolog_cases
 from tests.backends import Emulated
 from tests.block_cases import UINT8, Layer

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
@@ -86,10 +87,14 @@ class View:
         kept = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
         return self.relaid(shape, (0,) * added + tuple(kept))
 
-    def channels(self, start: int, stop: int) -> View:
-        """A slice of the last axis."""
-        address = Address(self.address.array, self.address.offset + start * self.strides[-1])
-        return replace(self, shape=(*self.shape[:-1], stop - start), address=address)
+    def sliced(self, axis: int, start: int, stop: int) -> View:
+        address = Address(self.address.array, self.address.offset + start * self.strides[axis])
+        return replace(self, shape=(*self.shape[:axis], stop - start, *self.shape[axis:][1:]), address=address)
+
+    def split(self, axis: int, *sizes: int) -> list[View]:
+        """Parts of `sizes` along `axis`, and then the rest."""
+        edges = [0, *itertools.accumulate(sizes), self.shape[axis]]
+        return [self.sliced(axis, start, stop) for start, stop in itertools.pairwise(edges)]
 
     def layer(self, index: int) -> View:
         """Item `index` of the first axis."""

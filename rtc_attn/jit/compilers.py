@@ -105,14 +105,7 @@ class Hiprtc:
         return Binary(child.stdout, log)
 
 
-@functools.cache
-def nvrtc() -> Nvrtc:
-    return Nvrtc()
-
-
-@functools.cache
-def hiprtc() -> Hiprtc:
-    return Hiprtc()
+nvrtc, hiprtc = functools.cache(Nvrtc), functools.cache(Hiprtc)
 
 
 def compiler_for(target: Target) -> Compiler:

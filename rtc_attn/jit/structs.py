@@ -1,4 +1,4 @@
-"""Parameter structs. One annotated dataclass gives both the C++ declaration and the bytes to launch with."""
+"""Parameter structs. One annotated class gives both the C++ declaration and the bytes to launch with."""
 
 from __future__ import annotations
 
@@ -10,10 +10,17 @@ import typing
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from types import ModuleType
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.views import Address, View
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:  # `typing` has it from Python 3.11, and only type checkers need it
+
+    def dataclass_transform(**_):
+        return lambda cls: cls
 
 
 @dataclass(frozen=True)
@@ -37,11 +44,14 @@ RuntimeScalar = Annotated[Address | None, Scalar("i64", "q")]
 MAP_BYTES = 128
 
 
+@dataclass_transform(frozen_default=True)
 class Struct:
-    """Marks a frozen dataclass whose fields have the types above, or are enums, structs or arrays of those."""
+    """Each subclass is a frozen dataclass, whose fields have the types above or are enums, structs or arrays."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
 
 
-@dataclass(frozen=True)
 class Tensor(Struct):
     data: Pointer = None
     stride: Annotated[tuple[I64, ...], 4] = (0, 0, 0, 0)  # in bytes
@@ -58,7 +68,6 @@ def tensor(x: View | float | None) -> Tensor:
     return Tensor() if x is None else Tensor(value=x)
 
 
-@dataclass(frozen=True)
 class Divisor(Struct):
     """x // value is x * multiplier >> shift, for x below 2^31."""
 

@@ -21,8 +21,6 @@ from rtc_attn.jit.structs import F32, I64, U32, Struct, Tensor, tensor
 SEGMENT_VALUES = 2048  # the most of one row that a warp takes
 
 KERNEL_CONSTANTS = {"kSegmentValues": SEGMENT_VALUES, "kSmallestScale": SMALLEST_SCALE}
-
-
 CONVERT_KERNEL = HelperKernel("elementwise/convert.cu")
 FIND_SCALES_KERNEL = HelperKernel("elementwise/find_scales.cu")
 
@@ -42,14 +40,12 @@ class Scaling(enum.IntEnum):
     divide = 2
 
 
-@dataclass(frozen=True)
 class RowGrid(Struct):
     shape: Annotated[tuple[U32, ...], 3]
     segments: U32  # of a row
     length: I64
 
 
-@dataclass(frozen=True)
 class ConvertParams(Struct):
     grid: RowGrid
     source: Tensor  # with no data, the result is filled with the scale
@@ -58,7 +54,6 @@ class ConvertParams(Struct):
     scaling: Scaling
 
 
-@dataclass(frozen=True)
 class FindScalesParams(Struct):
     grid: RowGrid
     source: Tensor

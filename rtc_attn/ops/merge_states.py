@@ -110,7 +110,6 @@ def _check(args: Arguments, counts: tuple[int | None, int | None], forms: tuple[
 MERGE_STATES_KERNEL = HelperKernel("attention/merge_states.cu")
 
 
-@dataclass(frozen=True)
 class MergeStatesParams(Struct):
     grid: RowGrid
     out: Tensor

@@ -20,8 +20,7 @@ from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
 from rtc_attn.jit.structs import I32, Struct
 from rtc_attn.ops.attention.batch import check_batch, check_lengths, live_sequences
-from rtc_attn.ops.attention.decode import decode_partitioning
-from rtc_attn.ops.attention.decode_config import DecodeShape, decode_spec
+from rtc_attn.ops.attention.decode import DecodeShape, decode_partitioning, decode_spec
 from rtc_attn.ops.attention.params import BatchParams
 from rtc_attn.ops.attention.plan import DecodePlan
 from rtc_attn.ops.attention.problem import Batch
@@ -145,7 +144,6 @@ def _check_indices(problem: PlanDecode[View], host: Host) -> None:
 PLAN_DECODE_KERNEL = HelperKernel("attention/plan_decode.cu")
 
 
-@dataclass(frozen=True)
 class PlanParams(Struct):
     batch: BatchParams
     schedule: Schedule

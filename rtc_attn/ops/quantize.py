@@ -77,12 +77,4 @@ QUANTIZE = Operation(
     float_lists=("scale",),
     results=("out", "scale"),
 )
-DEQUANTIZE = Operation(
-    _check_dequantize,
-    launch_convert,
-    reference_convert,
-    name="dequantize",
-    output="out",
-    float_lists=("scale",),
-    results=("out",),
-)
+DEQUANTIZE = QUANTIZE.with_check(_check_dequantize, "dequantize", output="out", results=("out",))

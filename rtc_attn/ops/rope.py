@@ -16,7 +16,7 @@ from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
 from rtc_attn.jit.structs import I32, I64, U32, Struct, Tensor, tensor
 from rtc_attn.ops.operands import check_out
-from rtc_attn.ops.varlen import Tokens, TokensParams, check_tokens, flattened, locate_tokens, tokens_of, with_token_axis
+from rtc_attn.ops.varlen import Tokens, TokensParams, flattened, tokens_of, with_token_axis
 from rtc_attn.runtime.host import Host
 from rtc_attn.runtime.operation import Operation
 
@@ -106,14 +106,14 @@ def check_rotation(args: Arguments, cos_name: str, sin_name: str, interleaved: b
 
 def _check_indices(problem: ApplyRope[View], host: Host) -> None:
     tokens = host(problem.tokens)
-    check_tokens(tokens, "cu_seqlens")
-    positions = find_positions(tokens, host(problem.positions), host(problem.starts))
+    tokens.check("cu_seqlens")
+    positions = _find_positions(tokens, host(problem.positions), host(problem.starts))
     check_positions(tokens, positions, "cos", problem.rotation.cos.shape[0])
 
 
 def check_positions(tokens: Tokens[Array], positions: Array, table: str, rows: int) -> None:
     for token in np.flatnonzero((positions < 0) | (positions >= np.int64(rows)))[:1]:
-        sequence, index = (where[token] for where in locate_tokens(tokens))
+        sequence, index = (where[token] for where in tokens.locate())
         raise ValueError(
             f"token {index} of sequence {sequence} has the position {positions[token]}; "
             f"it needs one of the {rows} rows of {table}"
@@ -123,7 +123,6 @@ def check_positions(tokens: Tokens[Array], positions: Array, table: str, rows: i
 APPLY_ROPE_KERNEL = HelperKernel("elementwise/apply_rope.cu")
 
 
-@dataclass(frozen=True)
 class RotationParams(Struct):
     cos: Tensor  # [position, pair]
     sin: Tensor
@@ -142,7 +141,6 @@ class RotationParams(Struct):
 NO_ROTATION = RotationParams(Tensor(), Tensor(), 0, 0, False, 0)
 
 
-@dataclass(frozen=True)
 class RotatedCopy(Struct):
     source: Tensor  # [row, token, head, channel]
     result: Tensor
@@ -179,7 +177,6 @@ class RotatedCopy(Struct):
         )
 
 
-@dataclass(frozen=True)
 class ApplyRopeParams(Struct):
     copy: RotatedCopy
     positions: Tensor  # [row, token]
@@ -193,16 +190,16 @@ def _launch(program: Program, problem: ApplyRope[View]) -> None:
 
 
 def _reference(problem: ApplyRope[Array]) -> None:
-    positions = find_positions(problem.tokens, problem.positions, problem.starts)
+    positions = _find_positions(problem.tokens, problem.positions, problem.starts)
     problem.out[...] = rotated(problem.x, problem.rotation, positions)
 
 
 def count_positions(tokens: Tokens[Array], starts: Array | None, advances: bool = True) -> Array:
-    sequence, index = locate_tokens(tokens)
+    sequence, index = tokens.locate()
     return np.asarray((index if advances else np.zeros_like(index)) + (0 if starts is None else starts[sequence]))
 
 
-def find_positions(tokens: Tokens[Array], positions: Array | None, starts: Array | None) -> Array:
+def _find_positions(tokens: Tokens[Array], positions: Array | None, starts: Array | None) -> Array:
     return count_positions(tokens, starts) if positions is None else flattened(positions)
 
 

@@ -24,8 +24,22 @@ class Tokens(Generic[A]):
     seq_len: int
     cu_seqlens: A | None = None
 
+    def check(self: Tokens[Array], name: str) -> None:
+        check_starts(self.cu_seqlens, name, self.rows)
 
-@dataclass(frozen=True)
+    def counts(self: Tokens[Array]) -> Array:
+        """Of each sequence."""
+        if self.cu_seqlens is None:
+            return np.full(self.sequences, self.seq_len, np.int64)
+        return np.diff(self.cu_seqlens.astype(np.int64))
+
+    def locate(self: Tokens[Array]) -> tuple[Array, Array]:
+        """Each token's sequence, and its index in it. Packed rows after the last sequence are left out."""
+        counts = self.counts()
+        sequence = np.repeat(np.arange(self.sequences), counts)
+        return sequence, np.arange(len(sequence)) - (np.cumsum(counts) - counts)[sequence]
+
+
 class TokensParams(Struct):
     cu_seqlens: Tensor
     sequences: U32
@@ -65,23 +79,6 @@ def check_starts(starts: Array | None, name: str, rows: int, may_skip: bool = Fa
             f"sequence {index} has the rows {starts[index]} to {starts[index + 1]}; "
             f"{name} needs to rise from 0 to at most the {rows} tokens"
         )
-
-
-def check_tokens(tokens: Tokens[Array], name: str) -> None:
-    check_starts(tokens.cu_seqlens, name, tokens.rows)
-
-
-def count_tokens(tokens: Tokens[Array]) -> Array:
-    if tokens.cu_seqlens is None:
-        return np.full(tokens.sequences, tokens.seq_len, np.int64)
-    return np.diff(tokens.cu_seqlens.astype(np.int64))
-
-
-def locate_tokens(tokens: Tokens[Array]) -> tuple[Array, Array]:
-    """Each token's sequence, and its index in it. Packed rows after the last sequence are left out."""
-    counts = count_tokens(tokens)
-    sequence = np.repeat(np.arange(tokens.sequences), counts)
-    return sequence, np.arange(len(sequence)) - (np.cumsum(counts) - counts)[sequence]
 
 
 def flattened(x: Array) -> Array:

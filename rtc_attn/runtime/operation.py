@@ -84,6 +84,10 @@ class Operation(Generic[P]):
         if self.name:
             OPERATIONS.setdefault(self.name, self)
 
+    def with_check(self, check: Callable[..., P], name: str | None = None, **changes: Any) -> Operation[P]:
+        """Another operation, which comes to the same kind of problem from other arguments."""
+        return replace(self, check=check, name=name, **changes)
+
     def __call__(
         self, arrays: dict[str, Any], options: dict[str, Any], runtime_scalar: int | None = None
     ) -> dict[str, Any]:

@@ -9,11 +9,9 @@ from rtc_attn.compat.scalars import integer, scalar
 from rtc_attn.core.arguments import Arguments, check_integer, check_number, check_shape
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.views import View
-from rtc_attn.ops.attention.checks import check_attention_indices, check_paged_attention
-from rtc_attn.ops.attention.dispatch import launch_attention
+from rtc_attn.ops.attention.api import PAGED_ATTENTION
+from rtc_attn.ops.attention.checks import check_paged_attention
 from rtc_attn.ops.attention.problem import Attention, Packing
-from rtc_attn.ops.attention.reference import reference_attention
-from rtc_attn.runtime.operation import Operation
 
 __all__ = ["paged_attention_v1"]
 
@@ -146,12 +144,4 @@ def _check(
     return replace(problem, batch=replace(problem.batch, packing=Packing.short_sequences)) if has_starts else problem
 
 
-_OPERATION = Operation(
-    _check,
-    launch_attention,
-    reference_attention,
-    check_attention_indices,
-    output="out",
-    index_lists=("block_tables",),
-    float_lists=("alibi_slopes", "k_scale", "v_scale"),
-)
+_OPERATION = PAGED_ATTENTION.with_check(_check, index_lists=("block_tables",))

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from rtc_attn.compat.flash_attn.forward import FORWARD, check_forward, check_window_size, longest, run_forward
 from rtc_attn.compat.flash_attn.kvcache import WITH_KVCACHE
 from rtc_attn.compat.flash_attn.misuse import refuses_version_2
 from rtc_attn.compat.scalars import flag, integer, scalar, scalars, window_sides
-from rtc_attn.compat.slices import split, unstack
 from rtc_attn.core.arguments import Arguments, check_integer, check_shape
 from rtc_attn.core.dtypes import INDICES, Dtype
 from rtc_attn.core.views import View
@@ -110,18 +108,19 @@ def flash_attn_qkvpacked_func(
 def _check_packed(args: Arguments, num_heads_q: object, **keywords: Any) -> Attention[View]:
     qkv = args.array("qkv", list(Dtype), "[B, S, 3, H, D]", "[B, S, Hq + 2 Hk, D]")
     if qkv.ndim == 5:
-        parts = unstack(check_shape(qkv, (*qkv.shape[:2], 3, *qkv.shape[3:])), 2)
+        stacked = check_shape(qkv, (*qkv.shape[:2], 3, *qkv.shape[3:])).transposed(2, 0, 1, 3, 4)
+        parts = [stacked.layer(index) for index in range(3)]
     else:
         heads = check_integer("num_heads_q", num_heads_q, 1)
         kv_heads, rest = divmod(qkv.shape[2] - heads, 2)
         if kv_heads < 1 or rest:
             raise ValueError(f"qkv has {qkv.shape[2]} heads; with a num_heads_q of {heads} it needs {heads} + 2 Hk")
-        parts = split(qkv, 2, heads, kv_heads)
+        parts = qkv.split(2, heads, kv_heads)
     args.given |= dict(zip("qkv", parts, strict=True))
     return check_forward(args, **keywords)
 
 
-_QKV_PACKED = replace(FORWARD, check=_check_packed)
+_QKV_PACKED = FORWARD.with_check(_check_packed)
 
 
 @refuses_version_2("max_seqlen_k")

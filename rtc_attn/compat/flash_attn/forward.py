@@ -140,7 +140,6 @@ def reference_forward(problem: Attention[Array]) -> None:
         problem.lse[...] = math.inf
 
 
-# Its variants replace `check` by one that prepares the arguments and then calls `check_forward`.
 FORWARD = Operation(
     check_forward,
     launch_forward,

@@ -30,16 +30,7 @@ from rtc_attn.ops.rope import (
     count_positions,
     rotated,
 )
-from rtc_attn.ops.varlen import (
-    Tokens,
-    TokensParams,
-    check_tokens,
-    count_tokens,
-    flattened,
-    locate_tokens,
-    tokens_of,
-    with_token_axis,
-)
+from rtc_attn.ops.varlen import Tokens, TokensParams, flattened, tokens_of, with_token_axis
 from rtc_attn.runtime.host import Host
 from rtc_attn.runtime.operation import Operation
 
@@ -63,11 +54,6 @@ class ExtendCache(Generic[A]):
     attention: Attention[A]
     new: NewKeys[A] | None
     length: int | None  # of every sequence, in place of seq_lens. It is the call's runtime scalar
-
-    @property
-    def query_tokens(self) -> Tokens[A]:
-        batch = self.attention.batch
-        return Tokens(batch.sequences, batch.q_rows, batch.q_len, batch.cu_seqlens_q)
 
 
 def _check(
@@ -176,12 +162,12 @@ def _check_indices(problem: ExtendCache[View], host: Host) -> None:
     check_lengths(replace(batch, seq_lens=before), holder)
     if new:
         tokens = host(new.tokens)
-        check_tokens(tokens, "cu_seqlens_k_new")
-        _check_capacity(before, count_tokens(tokens), batch.max_slots, holder)
-        after = before + count_tokens(tokens)
+        tokens.check("cu_seqlens_k_new")
+        _check_capacity(before, tokens.counts(), batch.max_slots, holder)
+        after = before + tokens.counts()
         if new.rotation:
             starts = host(new.starts) if new.starts else before
-            for which, advances in ((tokens, True), (host(problem.query_tokens), new.queries_advance)):
+            for which, advances in ((tokens, True), (batch.tokens, new.queries_advance)):
                 positions = count_positions(which, starts, advances)
                 check_positions(which, positions, "rotary_cos", new.rotation.cos.shape[0])
     if problem.attention.block_table:
@@ -201,7 +187,6 @@ def _check_capacity(lengths: Array, counts: Array, row_slots: int, holder: str) 
 EXTEND_CACHE_KERNEL = HelperKernel("compat/extend_cache.cu")
 
 
-@dataclass(frozen=True)
 class ExtendCacheParams(Struct):
     copies: Annotated[tuple[RotatedCopy, ...], 3]  # k and v to their caches, and q to scratch
     warps: Annotated[tuple[U32, ...], 3]
@@ -235,7 +220,7 @@ def _launch_extend(program: Program, problem: ExtendCache[View]) -> Attention[Vi
         copies[1] = RotatedCopy.of(new.v, attention.v.values, new.tokens, None)
         if new.rotation:
             q = program.scratch(q.dtype, *q.shape)
-            copies[2] = RotatedCopy.of(attention.q.values, q, problem.query_tokens, new.rotation)
+            copies[2] = RotatedCopy.of(attention.q.values, q, batch.tokens, new.rotation)
 
     pages, block_size = attention.k.values.shape[:2]
     lengths = program.scratch(Dtype.int32, batch.sequences)
@@ -267,15 +252,15 @@ def _reference_extend(problem: ExtendCache[Array]) -> Attention[Array]:
         k, starts = new.k, lengths if new.starts is None else new.starts
         if new.rotation:
             k = rotated(k, new.rotation, count_positions(new.tokens, starts))
-            q = rotated(q, new.rotation, count_positions(problem.query_tokens, starts, new.queries_advance))
-        sequence, index = locate_tokens(new.tokens)
+            q = rotated(q, new.rotation, count_positions(batch.tokens, starts, new.queries_advance))
+        sequence, index = new.tokens.locate()
         page, offset = sequence if batch.cache_rows is None else batch.cache_rows[sequence], lengths[sequence] + index
         if attention.block_table is not None:
             entry, offset = np.divmod(offset, attention.k.values.shape[1])
             page = attention.block_table[page, entry]
         for cache, source in ((attention.k, k), (attention.v, new.v)):
             cache.values[page, offset] = flattened(source)[: len(sequence)]
-        lengths = lengths + count_tokens(new.tokens)
+        lengths = lengths + new.tokens.counts()
     return replace(attention, batch=replace(batch, seq_lens=lengths), q=replace(attention.q, values=q))
 
 

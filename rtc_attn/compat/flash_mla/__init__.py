@@ -108,15 +108,15 @@ def flash_mla_with_kvcache(
         if is_fp8_kvcache:
             raise ValueError("is_fp8_kvcache is True without indices; for dense FP8, call flash_mla_with_kvcache_fp8")
         arrays = {"q": q, "k_cache": k_cache, "block_table": block_table, "cache_seqlens": cache_seqlens}
-        results = dense_decode(arrays, UPSTREAM, Form.plain, head_dim_v, softmax_scale, causal)
+        out, lse = dense_decode(arrays, UPSTREAM, Form.plain, head_dim_v, softmax_scale, causal)
     elif is_fp8_kvcache:
         arrays = {"q": q, "k_cache": k_cache, "indices": indices, **sparse}
-        results = sparse_decode(arrays, UPSTREAM, head_dim_v, softmax_scale, causal)
+        out, lse = sparse_decode(arrays, UPSTREAM, head_dim_v, softmax_scale, causal)
     else:
         raise ValueError("is_fp8_kvcache is False and indices is given; sparse decode needs is_fp8_kvcache=True")
     if isinstance(tile_scheduler_metadata, FlashMLASchedMeta) and not tile_scheduler_metadata.have_initialized:
-        tile_scheduler_metadata._fill(results, causal, is_fp8_kvcache)
-    return results["out"], results["lse"]
+        tile_scheduler_metadata._fill(arrays, out, causal, is_fp8_kvcache)
+    return out, lse
 
 
 def flash_mla_sparse_fwd(

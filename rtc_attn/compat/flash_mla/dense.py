@@ -61,8 +61,8 @@ def dense_decode(
     softmax_scale: object,
     causal: object,
     kv_cache_dtype: object = None,
-) -> dict[str, Any]:
-    """Adds "out" and "lse" to `arrays`, which start with "q", or with "q_nope" and "q_pe"."""
+) -> tuple[Any, Any]:
+    """(out, lse). `arrays` starts with "q", or with "q_nope" and "q_pe"."""
     options = {
         "names": names,
         "form": form,
@@ -72,7 +72,8 @@ def dense_decode(
         "causal": scalar(names.causal, causal),
         "kv_cache_dtype": kv_cache_dtype,
     }
-    return _OPERATION(arrays, options)
+    results = _OPERATION(arrays, options)
+    return results["out"], results["lse"]
 
 
 def check_softmax_scale(softmax_scale: object, head_dim: int) -> float:
@@ -169,9 +170,9 @@ def _launch(program: Program, problem: DenseDecode[View]) -> None:
         end = latent.shape[3] + rope.shape[3]
         q = program.scratch(latent.dtype, *latent.shape[:3], end)
         for part in reversed(problem.q_parts):
-            launch_convert(program, Convert(part, q.channels(end - part.shape[3], end), None, divides=False))
+            launch_convert(program, Convert(part, q.sliced(-1, end - part.shape[3], end), None, divides=False))
             end -= part.shape[3]
-        fill(program, q.channels(0, end), 0.0)
+        fill(program, q.sliced(-1, 0, end), 0.0)
         attention = _with_queries(attention, *halves_of(q, latent.shape[3]))
     launch_mla(program, attention)
 

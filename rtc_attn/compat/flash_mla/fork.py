@@ -32,13 +32,10 @@ def fwd_kvcache_mla(
         raise ValueError(f"is_fp8 is {is_fp8}; it needs to be True exactly when indices is given")
     if indices is None:
         arrays = {"q": q, "kcache": kcache, "vcache": vcache, "seqlens_k": seqlens_k, "block_table": block_table}
-        results = dense_decode(arrays, FORK, Form.plain, head_size_v, softmax_scale, is_causal)
-    elif vcache is None:
-        arrays = {"q": q, "kcache": kcache, "indices": indices}
-        results = sparse_decode(arrays, FORK, head_size_v, softmax_scale, is_causal)
-    else:
+        return [*dense_decode(arrays, FORK, Form.plain, head_size_v, softmax_scale, is_causal)]
+    if vcache is not None:
         raise ValueError("vcache was given with indices; packed tokens hold their own values, so it needs None")
-    return [results["out"], results["lse"]]
+    return [*sparse_decode({"q": q, "kcache": kcache, "indices": indices}, FORK, head_size_v, softmax_scale, is_causal)]
 
 
 def fwd_kvcache_mla_nope_pe(
@@ -63,8 +60,7 @@ def fwd_kvcache_mla_nope_pe(
         "seqlens_k": seqlens_k,
         "block_table": block_table,
     }
-    results = dense_decode(arrays, FORK, Form.plain, head_size_v, softmax_scale, is_causal)
-    return [results["out"], results["lse"]]
+    return [*dense_decode(arrays, FORK, Form.plain, head_size_v, softmax_scale, is_causal)]
 
 
 def fwd_kvcache_quantization_mla(
@@ -90,8 +86,7 @@ def fwd_kvcache_quantization_mla(
         "block_table": block_table,
         "k_scale": k_scale,
     }
-    results = dense_decode(arrays, FORK, Form.fp8_cache, head_size_v, softmax_scale, is_causal, kv_cache_dtype)
-    return [results["out"], results["lse"]]
+    return [*dense_decode(arrays, FORK, Form.fp8_cache, head_size_v, softmax_scale, is_causal, kv_cache_dtype)]
 
 
 def fwd_kvcache_quantization_q_nope_pe_mla(
@@ -119,8 +114,7 @@ def fwd_kvcache_quantization_q_nope_pe_mla(
         "block_table": block_table,
         "k_scale": k_scale,
     }
-    results = dense_decode(arrays, FORK, Form.fp8_cache, head_size_v, softmax_scale, is_causal, kv_cache_dtype)
-    return [results["out"], results["lse"]]
+    return [*dense_decode(arrays, FORK, Form.fp8_cache, head_size_v, softmax_scale, is_causal, kv_cache_dtype)]
 
 
 def fwd_kvcache_mla_fp8(
@@ -147,8 +141,7 @@ def fwd_kvcache_mla_fp8(
         "descale_q": descale_q,
         "descale_k": descale_k,
     }
-    results = dense_decode(arrays, FORK, Form.fp8, head_size_v, softmax_scale, is_causal)
-    return [results["out"], results["lse"]]
+    return [*dense_decode(arrays, FORK, Form.fp8, head_size_v, softmax_scale, is_causal)]
 
 
 def fwd_kvcache_mla_fp8_with_cat(
@@ -177,8 +170,7 @@ def fwd_kvcache_mla_fp8_with_cat(
         "descale_q": descale_q,
         "descale_k": descale_k,
     }
-    results = dense_decode(arrays, FORK, Form.fp8, head_size_v, softmax_scale, is_causal)
-    return [results["out"], results["lse"]]
+    return [*dense_decode(arrays, FORK, Form.fp8, head_size_v, softmax_scale, is_causal)]
 
 
 def flash_mla_with_kvcache_q_nope_pe(
@@ -201,8 +193,7 @@ def flash_mla_with_kvcache_q_nope_pe(
         "block_table": block_table,
         "cache_seqlens": cache_seqlens,
     }
-    results = dense_decode(arrays, UPSTREAM, Form.plain, head_dim_v, softmax_scale, causal)
-    return results["out"], results["lse"]
+    return dense_decode(arrays, UPSTREAM, Form.plain, head_dim_v, softmax_scale, causal)
 
 
 def flash_mla_with_kvcache_quantization(
@@ -226,8 +217,7 @@ def flash_mla_with_kvcache_quantization(
         "cache_seqlens": cache_seqlens,
         "k_scale": k_scale,
     }
-    results = dense_decode(arrays, UPSTREAM, Form.fp8_cache, head_dim_v, softmax_scale, causal, kv_cache_dtype)
-    return results["out"], results["lse"]
+    return dense_decode(arrays, UPSTREAM, Form.fp8_cache, head_dim_v, softmax_scale, causal, kv_cache_dtype)
 
 
 def flash_mla_with_kvcache_quantization_q_nope_pe(
@@ -253,8 +243,7 @@ def flash_mla_with_kvcache_quantization_q_nope_pe(
         "cache_seqlens": cache_seqlens,
         "k_scale": k_scale,
     }
-    results = dense_decode(arrays, UPSTREAM, Form.fp8_cache, head_dim_v, softmax_scale, causal, kv_cache_dtype)
-    return results["out"], results["lse"]
+    return dense_decode(arrays, UPSTREAM, Form.fp8_cache, head_dim_v, softmax_scale, causal, kv_cache_dtype)
 
 
 def flash_mla_with_kvcache_fp8(
@@ -279,8 +268,7 @@ def flash_mla_with_kvcache_fp8(
         "descale_q": descale_q,
         "descale_k": descale_k,
     }
-    results = dense_decode(arrays, UPSTREAM, Form.fp8, head_dim_v, softmax_scale, causal)
-    return results["out"], results["lse"]
+    return dense_decode(arrays, UPSTREAM, Form.fp8, head_dim_v, softmax_scale, causal)
 
 
 def flash_mla_with_kvcache_fp8_with_cat(
@@ -307,5 +295,4 @@ def flash_mla_with_kvcache_fp8_with_cat(
         "descale_q": descale_q,
         "descale_k": descale_k,
     }
-    results = dense_decode(arrays, UPSTREAM, Form.fp8, head_dim_v, softmax_scale, causal)
-    return results["out"], results["lse"]
+    return dense_decode(arrays, UPSTREAM, Form.fp8, head_dim_v, softmax_scale, causal)

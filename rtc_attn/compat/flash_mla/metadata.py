@@ -70,14 +70,14 @@ class FlashMLASchedMeta:
     def _arrays(self) -> tuple[Any, Any]:
         return self._compute()
 
-    def _fill(self, arrays: dict[str, Any], causal: bool, is_fp8_kvcache: bool) -> None:
-        """`arrays` are those of a decode call that succeeded, with its results."""
+    def _fill(self, arrays: dict[str, Any], out: Any, causal: bool, is_fp8_kvcache: bool) -> None:
+        """From the arrays and the result of a decode call that succeeded."""
 
         def size(name: str, axis: int) -> Any:
             shape = np.shape(arrays.get(name, ()))
             return shape[axis] if axis < len(shape) else None  # a DLPack producer need not tell its shape
 
-        count, q_len, heads, _ = arrays["out"].shape
+        count, q_len, heads, _ = out.shape
         block_size, kv_heads, topk = size("k_cache", 1), size("k_cache", 2) or 1, size("indices", 2)
         extra = size("extra_k_cache", 1), size("extra_indices_in_kvcache", 2)
         self.have_initialized = True
@@ -181,7 +181,6 @@ def _check(
 MLA_METADATA_KERNEL = HelperKernel("compat/mla_metadata.cu")
 
 
-@dataclass(frozen=True)
 class MlaMetadataParams(Struct):
     seq_lens: Tensor
     partitions: Pointer

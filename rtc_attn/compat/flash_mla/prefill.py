@@ -7,15 +7,12 @@ from typing import Any
 
 from rtc_attn.compat.flash_attn.forward import check_no_dropout, longest
 from rtc_attn.compat.scalars import scalars
-from rtc_attn.compat.slices import split
 from rtc_attn.core.arguments import Arguments, check_flag, check_integer, check_number, check_shape
 from rtc_attn.core.dtypes import FLOAT16S, FLOATS, INDICES, Dtype
 from rtc_attn.core.views import View
-from rtc_attn.ops.attention.checks import check_attention, check_attention_indices
-from rtc_attn.ops.attention.dispatch import launch_attention
+from rtc_attn.ops.attention.api import ATTENTION
+from rtc_attn.ops.attention.checks import check_attention
 from rtc_attn.ops.attention.problem import Attention
-from rtc_attn.ops.attention.reference import reference_attention
-from rtc_attn.runtime.operation import Operation
 
 
 def flash_attn_varlen_func(
@@ -145,7 +142,7 @@ def _check_tensors(args: Arguments, names: list[str], head_dim_qk: object) -> li
         raise ValueError(
             f"head_dim_qk is {head_dim_qk}, which leaves none of the {last.shape[2]} channels of {last.name} for v"
         )
-    return [*tensors, *split(last, 2, *sizes)]
+    return [*tensors, *last.split(2, *sizes)]
 
 
 def _batched(view: View, starts: View) -> View:
@@ -160,10 +157,4 @@ def _batched(view: View, starts: View) -> View:
     return view.relaid((count, length, *view.shape[1:]), (length * view.strides[0], *view.strides))
 
 
-_OPERATION = Operation(
-    _check,
-    launch_attention,
-    reference_attention,
-    check_attention_indices,
-    index_lists=("cu_seqlens", "cu_seqlens_qo", "cu_seqlens_kv"),
-)
+_OPERATION = ATTENTION.with_check(_check, index_lists=("cu_seqlens", "cu_seqlens_qo", "cu_seqlens_kv"))

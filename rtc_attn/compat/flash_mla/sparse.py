@@ -33,12 +33,13 @@ _OUR_NAMES = {
 
 def sparse_decode(
     arrays: dict[str, Any], names: Names, v_dim: object, softmax_scale: object, causal: object
-) -> dict[str, Any]:
-    """Adds "out" and "lse" to `arrays`."""
+) -> tuple[Any, Any]:
+    """(out, lse)."""
     if flag(names.causal, causal):
         raise ValueError(f"{names.causal} is True and indices is given; sparse attention needs {names.causal}=False")
     options = {"v_dim": scalar(names.v_dim, v_dim), "softmax_scale": scalar("softmax_scale", softmax_scale)}
-    return _DECODE(arrays, {"names": names, **options})
+    results = _DECODE(arrays, {"names": names, **options})
+    return results["out"], results["lse"]
 
 
 def _check_decode(args: Arguments, names: Names, v_dim: object, softmax_scale: object) -> Mla[View]:
@@ -87,4 +88,4 @@ _DECODE = Operation(
     index_lists=("indices", "topk_length", "extra_indices_in_kvcache", "extra_topk_length"),
     float_lists=("attn_sink",),
 )
-SPARSE_PREFILL = replace(_DECODE, check=_check_prefill)
+SPARSE_PREFILL = _DECODE.with_check(_check_prefill)

@@ -15,9 +15,9 @@ from rtc_attn.core.arguments import (
 )
 from rtc_attn.core.dtypes import INDICES, Dtype
 from rtc_attn.core.views import View
+from rtc_attn.ops.block_attention.api import BLOCK_ATTENTION
 from rtc_attn.ops.block_attention.checks import (
     check_bias,
-    check_block_indices,
     check_cache_attention,
     check_prefix,
     check_projections,
@@ -26,7 +26,6 @@ from rtc_attn.ops.block_attention.checks import (
     rope_limits,
     table_limit,
 )
-from rtc_attn.ops.block_attention.launch import launch_block_attention
 from rtc_attn.ops.block_attention.problem import (
     BlockAttention,
     BlockRope,
@@ -37,9 +36,7 @@ from rtc_attn.ops.block_attention.problem import (
     PromptsApart,
     Rounding,
 )
-from rtc_attn.ops.block_attention.reference import reference_block_attention
 from rtc_attn.ops.kv_cache.layout import check_caches
-from rtc_attn.runtime.operation import Operation
 
 QUANT_SCALES = ("cache_k_quant_scales", "cache_v_quant_scales")
 DEQUANT_SCALES = ("cache_k_dequant_scales", "cache_v_dequant_scales")
@@ -196,11 +193,6 @@ def _check_updatable(args: Arguments, qkv: View) -> View:
     return check_writable(qkv)
 
 
-BLOCK_MULTIHEAD_ATTENTION = Operation(
-    _check,
-    launch_block_attention,
-    reference_block_attention,
-    check_block_indices,
-    index_lists=("seq_lens_encoder", "seq_lens_decoder", "cu_seqlens_q", "block_tables"),
-    bool_lists=("mask",),
+BLOCK_MULTIHEAD_ATTENTION = BLOCK_ATTENTION.with_check(
+    _check, index_lists=("seq_lens_encoder", "seq_lens_decoder", "cu_seqlens_q", "block_tables")
 )

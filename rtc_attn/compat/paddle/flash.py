@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from rtc_attn.compat.flash_attn.forward import FORWARD, check_forward, check_no_dropout, longest, run_forward
 from rtc_attn.compat.flash_attn.misuse import refuses_version_2
 from rtc_attn.compat.paddle_tensors import wrap_tensors
 from rtc_attn.compat.scalars import flag, scalar
-from rtc_attn.compat.slices import split
 from rtc_attn.core.arguments import Arguments, check_number
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.views import View
@@ -244,7 +242,7 @@ def _check_packed(args: Arguments, **keywords: Any) -> Attention[View]:
         raise ValueError(f"qkv has the shape {list(qkv.shape)}; its third size is Hq / Hk + 2, and needs at least 3")
     if groups > 3 and kv_heads > 1 and group_step != kv_heads * head_step:
         raise ValueError(f"qkv has the byte strides {qkv.strides}; it needs its query heads evenly spaced")
-    parts = split(qkv, 2, groups - 2, 1)
+    parts = qkv.split(2, groups - 2, 1)
     for name, part in zip("qkv", parts, strict=True):
         heads = part.shape[2] * kv_heads
         args.given[name] = part.relaid(
@@ -258,4 +256,4 @@ def _check_version_3(args: Arguments, **keywords: Any) -> Attention[View]:
     return check_forward(args, **keywords)
 
 
-_QKV_PACKED, _VERSION_3 = replace(FORWARD, check=_check_packed), replace(FORWARD, check=_check_version_3)
+_QKV_PACKED, _VERSION_3 = FORWARD.with_check(_check_packed), FORWARD.with_check(_check_version_3)

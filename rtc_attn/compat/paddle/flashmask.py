@@ -10,7 +10,6 @@ from typing import Any, Generic
 from rtc_attn.compat.flash_attn.forward import heads_first_lse, launch_forward, reference_forward
 from rtc_attn.compat.paddle_tensors import PaddleTensor, wrap_tensors
 from rtc_attn.compat.scalars import integer, scalars, window_sides
-from rtc_attn.compat.slices import sliced, split
 from rtc_attn.core.arguments import Arguments, check_number, check_shape
 from rtc_attn.core.dtypes import FLOAT16S, INDICES
 from rtc_attn.core.limits import MAX_LENGTH
@@ -19,8 +18,7 @@ from rtc_attn.core.views import A, View
 from rtc_attn.errors import listed
 from rtc_attn.jit.program import Program
 from rtc_attn.ops.attention.checks import check_attention
-from rtc_attn.ops.attention.column_mask import ColumnMask
-from rtc_attn.ops.attention.column_ranges import BLOCKS, RANGES
+from rtc_attn.ops.attention.column_mask import BLOCKS, RANGES, ColumnMask
 from rtc_attn.ops.attention.problem import Attention
 from rtc_attn.ops.convert import fill
 from rtc_attn.runtime.arrays import view_of
@@ -143,9 +141,9 @@ def _check(
     queries, keys = q.shape[1], k.shape[1] * shards  # the views of one shard stand in for all
     if window:
         window, queries, keys = _shift_window(window, keys)
-    out, out_rest = split(args.result("out", q.dtype, (*q.shape[:3], v.shape[3])), 1, queries)
+    out, out_rest = args.result("out", q.dtype, (*q.shape[:3], v.shape[3])).split(1, queries)
     args.rename(_OUR_NAMES)
-    args.given |= {"q": sliced(q, 1, 0, queries), "k": sliced(k, 1, 0, keys), "v": sliced(v, 1, 0, keys), "out": out}
+    args.given |= {"q": q.sliced(1, 0, queries), "k": k.sliced(1, 0, keys), "v": v.sliced(1, 0, keys), "out": out}
     problem = check_attention(
         args,
         scale=None if softmax_scale is None else check_number("softmax_scale", softmax_scale),
@@ -155,7 +153,7 @@ def _check(
     )
     if not return_lse:
         return FlashMask(problem, ((out_rest, 0.0),))
-    lse, lse_rest = split(heads_first_lse(args, q), 1, queries)
+    lse, lse_rest = heads_first_lse(args, q).split(1, queries)
     return FlashMask(replace(problem, lse=lse), ((out_rest, 0.0), (lse_rest, -math.inf)))
 
 

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from rtc_attn.integrations.distributed.arguments import as_tensor
 from rtc_attn.integrations.distributed.layout import joined
-from rtc_attn.ops.attention.column_mask import ColumnMask
-from rtc_attn.ops.attention.column_ranges import BLOCKS, RANGES
+from rtc_attn.ops.attention.column_mask import BLOCKS, RANGES, ColumnMask
 from rtc_attn.ops.attention.problem import MASK_BLOCK
 
 

@@ -229,11 +229,4 @@ ATTENTION = Operation(
     name="attention",
     **ATTENTION_DECLARATIONS,
 )
-PAGED_ATTENTION = Operation(
-    check_paged_attention,
-    launch_attention,
-    reference_attention,
-    check_attention_indices,
-    name="paged_attention",
-    **ATTENTION_DECLARATIONS,
-)
+PAGED_ATTENTION = ATTENTION.with_check(check_paged_attention, "paged_attention")

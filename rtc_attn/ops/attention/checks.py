@@ -19,7 +19,7 @@ from rtc_attn.core.dtypes import EIGHT_BIT, FLOAT16S, FLOATS, FP8, INDICES, QUAN
 from rtc_attn.core.limits import MAX_LENGTH, check_head_dim, check_limit
 from rtc_attn.core.views import View
 from rtc_attn.ops.attention.batch import check_batch, check_lengths, check_paged_batch, check_pages
-from rtc_attn.ops.attention.column_ranges import RANGES, check_column_ranges
+from rtc_attn.ops.attention.column_mask import RANGES, check_column_ranges
 from rtc_attn.ops.attention.problem import AnyAttention, Attention, Batch, BoundVariant, Hints, Scaled
 from rtc_attn.ops.attention.variant_code import VariantCode
 from rtc_attn.ops.kv_cache.layout import as_nhd, check_caches
@@ -73,7 +73,7 @@ def check_paged_attention(
     def nhd(view: View) -> View:
         return as_nhd(view, layout)
 
-    return check_keywords(args, batch, q, nhd(k), nhd(v), nhd, table, **keywords)
+    return _check_keywords(args, batch, q, nhd(k), nhd(v), nhd, table, **keywords)
 
 
 def check_attention(
@@ -111,7 +111,7 @@ def check_attention(
     rows, slots = as_pages(k).shape[:2]
     check_limit(k.name, slots, "tokens")
     batch = replace(batch, max_slots=slots, cache_row_count=min(rows, MAX_LENGTH))
-    problem = check_keywords(args, batch, q, k, v, as_pages, None, **keywords)
+    problem = _check_keywords(args, batch, q, k, v, as_pages, None, **keywords)
     for dense in (problem.bias, problem.mask):
         if dense and dense.shape[-1] not in (1, slots) and not (batch.seq_lens or batch.kv_starts):
             raise ValueError(f"{dense.name} covers {dense.shape[-1]} keys; it needs 1 or the {slots} of {k.name}")
@@ -120,7 +120,7 @@ def check_attention(
     return replace(problem, fp8_probs=True)
 
 
-def check_keywords(
+def _check_keywords(
     args: Arguments,
     batch: Batch[View],
     given_q: View,

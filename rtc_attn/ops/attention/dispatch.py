@@ -8,8 +8,7 @@ from rtc_attn.core.dtypes import FLOAT16S, FP8, Dtype
 from rtc_attn.core.targets import Target
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
-from rtc_attn.ops.attention.decode import decode_shape, launch_decode
-from rtc_attn.ops.attention.decode_config import decode_spec
+from rtc_attn.ops.attention.decode import decode_shape, decode_spec, launch_decode
 from rtc_attn.ops.attention.prefill import launch_prefill
 from rtc_attn.ops.attention.prefill_config import fits_hopper
 from rtc_attn.ops.attention.problem import Attention, Packing, Scaled

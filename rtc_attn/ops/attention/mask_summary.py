@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Annotated
 
 from rtc_attn.core.dtypes import Dtype
@@ -16,12 +15,9 @@ from rtc_attn.ops.attention.problem import MASK_BLOCK, Attention
 GROUP_TILES = 32  # a column mask has a summary for each KV tile, and one for each group of so many
 
 KERNEL_CONSTANTS = {"kGroupTiles": GROUP_TILES, "kMaskBlock": MASK_BLOCK, "kMaxLength": MAX_LENGTH}
-
-
 SUMMARIZE_MASK_KERNEL = HelperKernel("attention/prefill/summarize_mask.cu", warps=16, shared_bytes=1024)
 
 
-@dataclass(frozen=True)
 class ColumnMaskParams(Struct):
     """As attention/prefill/mask_summary.cuh lays it out."""
 
@@ -31,7 +27,6 @@ class ColumnMaskParams(Struct):
     blocks: Tensor = ABSENT  # [sequence, head, block of tokens, block of keys]
 
 
-@dataclass(frozen=True)
 class SummarizeMaskParams(Struct):
     begins: Annotated[tuple[Tensor, ...], 2]  # [sequence, head, key]; with no data, that side is open
     ends: Annotated[tuple[Tensor, ...], 2]

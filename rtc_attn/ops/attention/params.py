@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Annotated
 
 from rtc_attn.core.views import View
@@ -13,7 +12,6 @@ from rtc_attn.ops.kv_cache.layout import PageTable
 from rtc_attn.ops.merge_states import LseForm
 
 
-@dataclass(frozen=True)
 class BatchParams(Struct):
     packing: Packing
     num_slices: I32  # a slice is a range of one sequence's query tokens, with the keys that they may see
@@ -63,7 +61,6 @@ class BatchParams(Struct):
         )
 
 
-@dataclass(frozen=True)
 class PagedCache(Struct):
     table: PageTable
     k: Tensor  # [page, slot, head, channel]
@@ -87,7 +84,6 @@ class PagedCache(Struct):
         )
 
 
-@dataclass(frozen=True)
 class Scoring(Struct):
     scale: F32
     softcap: F32
@@ -110,13 +106,11 @@ class Scoring(Struct):
         )
 
 
-@dataclass(frozen=True)
 class VariantArray(Struct):
     elements: Tensor = ABSENT
     last: Annotated[tuple[I32, ...], 4] = (0, 0, 0, 0)  # index along each axis
 
 
-@dataclass(frozen=True)
 class VariantValues(Struct):
     scalars: Annotated[tuple[U32, ...], MAX_SCALARS]  # their bits
     arrays: Annotated[tuple[VariantArray, ...], MAX_ARRAYS]
@@ -131,7 +125,6 @@ class VariantValues(Struct):
         return VariantValues(tuple(scalars), tuple(arrays))
 
 
-@dataclass(frozen=True)
 class Output(Struct):
     out: Tensor  # [row, token, head, channel]
     lse: Tensor

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from rtc_attn.core.dtypes import FLOAT16S, Dtype
 from rtc_attn.core.limits import MAX_LENGTH, ceil_div
@@ -27,7 +27,6 @@ STATIC_ROUNDS = 4  # up to this many work tiles per block follow a static zigzag
 PLAN_PREFILL_KERNEL = HelperKernel("attention/prefill/plan_prefill.cu", warps=16, shared_bytes=256)
 
 
-@dataclass(frozen=True)
 class Tiling(Struct):
     """The tile scheduler's parameters. attention/tile_scheduler.cuh explains the terms."""
 
@@ -48,7 +47,6 @@ class Tiling(Struct):
     key_alignment: U32  # of a tile's first slot: a power of two
 
 
-@dataclass(frozen=True)
 class PlanPrefillParams(Struct):
     batch: BatchParams
     tiling: Tiling
@@ -57,7 +55,6 @@ class PlanPrefillParams(Struct):
     checkers: I32  # blocks that check pages
 
 
-@dataclass(frozen=True)
 class PrefillParams(Struct):
     tiling: Tiling
     batch: BatchParams
@@ -74,7 +71,6 @@ class PrefillParams(Struct):
     variant: VariantValues
 
 
-@dataclass(frozen=True)
 class HopperPrefillParams(Struct):
     q_map: Map  # (channel, head, token, row)
     k_map: Map  # (channel, slot, head, page)

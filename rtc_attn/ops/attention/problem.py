@@ -10,6 +10,7 @@ from rtc_attn.core.limits import MAX_LENGTH
 from rtc_attn.core.views import A
 from rtc_attn.ops.attention.variant_code import VariantCode
 from rtc_attn.ops.merge_states import LseForm
+from rtc_attn.ops.varlen import Tokens
 
 MASK_BLOCK = 128  # queries and keys of an entry of a block mask
 
@@ -39,6 +40,11 @@ class Batch(Generic[A]):
     cu_seqlens_k: A | None = None  # all keys then lie in row 0 of k
     cache_rows: A | None = None  # each sequence's row of the table, or with no table of k, if not its own number
     cache_row_count: int = MAX_LENGTH
+
+    @property
+    def tokens(self) -> Tokens[A]:
+        """Those of q."""
+        return Tokens(self.sequences, self.q_rows, self.q_len, self.cu_seqlens_q)
 
 
 @dataclass(frozen=True)

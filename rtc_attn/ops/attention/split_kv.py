@@ -30,7 +30,6 @@ MERGE_PIECES_KERNEL = HelperKernel("attention/merge_pieces.cu")
 KERNEL_CONSTANTS = {"kShortestFixedSplit": SHORTEST_FIXED_SPLIT}
 
 
-@dataclass(frozen=True)
 class Schedule(Struct):
     plan: Pointer  # the boundaries, if they are known
     num_partitions: I32
@@ -78,7 +77,6 @@ def even_partitions(most: int, num_slices: int, *, splits_evenly: bool) -> int:
     return next((n for n in counts if num_slices % n == 0 or (splits_evenly and n % num_slices == 0)), most)
 
 
-@dataclass(frozen=True)
 class Partials(Struct):
     split_ranges: Pointer = None  # null if no slice can be split
     open_slices: Pointer = None  # with more slices than partitions: the one that each opens and cannot finish, or -1
@@ -103,7 +101,6 @@ class Partials(Struct):
         )
 
 
-@dataclass(frozen=True)
 class MergePiecesParams(Struct):
     candidates: I32  # slices that may have been split
     num_partitions: I32

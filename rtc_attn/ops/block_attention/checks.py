@@ -27,7 +27,7 @@ from rtc_attn.ops.block_attention.reference import check_limits, find_steps, len
 from rtc_attn.ops.kv_cache.layout import as_nhd, check_caches, check_scales_to_find, disjoint_sides
 from rtc_attn.ops.operands import check_out
 from rtc_attn.ops.rope import check_rotation
-from rtc_attn.ops.varlen import check_tokens, count_tokens, with_token_axis
+from rtc_attn.ops.varlen import with_token_axis
 from rtc_attn.runtime.host import Host
 
 _PASSED_ON = (
@@ -135,7 +135,7 @@ def _check_stage(args: Arguments, attention: Attention[View], rounding: Rounding
     return OutputStage(shift, smooth, attention.out_scale, True, rounding)
 
 
-def split_heads(view: View, head_dim: int) -> View:
+def _split_heads(view: View, head_dim: int) -> View:
     """[..., H * D] as [..., H, D]."""
     *sizes, width = view.shape
     *strides, step = view.strides
@@ -157,13 +157,13 @@ def check_qkv(args: Arguments, cache: View, compute_dtype: object, *layouts: str
     else:
         dtype = qkv.dtype if compute_dtype is None else check_dtype("compute_dtype", compute_dtype, [qkv.dtype])
     shape = (*qkv.shape[:-1], heads - 2 * kv_heads, head_dim)
-    return split_heads(qkv, head_dim), qkv.relaid(shape, (0,) * len(shape)).reinterpreted(dtype)
+    return _split_heads(qkv, head_dim), qkv.relaid(shape, (0,) * len(shape)).reinterpreted(dtype)
 
 
 def per_channel(args: Arguments, name: str, dtype: Dtype, like: View) -> View | None:
     """An array with a value for each channel of each head of `like`, as [H, D]."""
     view, (heads, head_dim) = args.optional(name, [dtype]), like.shape[-2:]
-    return view and split_heads(check_shape(view, (heads * head_dim,), f"for {heads} heads of {head_dim}"), head_dim)
+    return view and _split_heads(check_shape(view, (heads * head_dim,), f"for {heads} heads of {head_dim}"), head_dim)
 
 
 def check_projections(
@@ -185,7 +185,7 @@ def check_cache_attention(
 ) -> Attention[View]:
     """The attention over the cache. `arrays` are those of `paged_attention` but q and `out`, under its names."""
     given = {name: array for name, array in arrays.items() if array is not None}
-    inner = Arguments(given | {"q": q, "out": split_heads(out, q.shape[-1])}, args.chip, args.results)
+    inner = Arguments(given | {"q": q, "out": _split_heads(out, q.shape[-1])}, args.chip, args.results)
     attention = check_paged_attention(inner, **keywords)
     k, v = check_writable(attention.k.values), check_writable(attention.v.values)
     if v.shape[3] != k.shape[3]:
@@ -239,8 +239,8 @@ def rope_limits(rope: BlockRope[View] | None, prefix: tuple[View, View] | None) 
 def check_block_indices(problem: BlockAttention[View], host: Host) -> None:
     batch, tokens, table = host(problem.attention.batch), host(problem.tokens), problem.attention.block_table
     assert table
-    check_tokens(tokens, "cu_seqlens_q")
-    steps = find_steps(count_tokens(tokens), batch.seq_lens, host(problem.prompt_lens), problem.prefix_length)
+    tokens.check("cu_seqlens_q")
+    steps = find_steps(tokens.counts(), batch.seq_lens, host(problem.prompt_lens), problem.prefix_length)
     for step in steps:
         check_limits(step, problem.prompts if step.is_prompt else problem.continued)
 

@@ -34,14 +34,12 @@ RESIDENT_THREADS = 640  # of the input kernel, per SM
 _NO_STAGE: OutputStage[View] = OutputStage(None, None, 1.0, False, Rounding())
 
 
-@dataclass(frozen=True)
 class PhaseParams(Struct):
     rounding: Rounding
     max_tokens: U32
     max_length: U32
 
 
-@dataclass(frozen=True)
 class BlockBatch(Struct):
     tokens: TokensParams
     seq_lens: Tensor
@@ -51,7 +49,6 @@ class BlockBatch(Struct):
     continued: PhaseParams
 
 
-@dataclass(frozen=True)
 class BlockRopeParams(Struct):
     cos: Tensor = ABSENT  # [sequence, position, column]
     sin: Tensor = ABSENT
@@ -61,7 +58,6 @@ class BlockRopeParams(Struct):
     frequency_ratio: F64 = 0.0  # of one pair to the one before, or 0 if the tables serve all sequences
 
 
-@dataclass(frozen=True)
 class BlockSide(Struct):
     cache: Tensor  # [page, slot, head, channel]
     scale: Tensor  # [sequence, head]: the one that a write applies
@@ -70,7 +66,6 @@ class BlockSide(Struct):
     new_kv: Tensor  # [row, head, channel]: each sequence's prefix and new tokens, unquantised
 
 
-@dataclass(frozen=True)
 class BlockInputParams(Struct):
     token_threads: U32
     prefix_threads: U32
@@ -102,7 +97,6 @@ class BlockInputParams(Struct):
     new_kv_starts: Pointer
 
 
-@dataclass(frozen=True)
 class NewKey(Struct):
     """What it takes to add a decoding token's own key to its attention over the cache."""
 
@@ -115,7 +109,6 @@ class NewKey(Struct):
     gqa_ratio: U32 = 1
 
 
-@dataclass(frozen=True)
 class BlockOutputParams(Struct):
     batch: BlockBatch
     heads: U32

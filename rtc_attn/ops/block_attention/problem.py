@@ -24,7 +24,6 @@ class FoundScales(enum.IntEnum):
     per_prompt = 2
 
 
-@dataclass(frozen=True)
 class Rounding(Struct):
     """What happens to a scaled value before it is stored, which rounds to nearest-even and saturates."""
 
@@ -103,8 +102,7 @@ class BlockAttention(Generic[A]):
 
     @property
     def tokens(self) -> Tokens[A]:
-        batch = self.attention.batch
-        return Tokens(batch.sequences, batch.q_rows, batch.q_len, batch.cu_seqlens_q)
+        return self.attention.batch.tokens
 
     @property
     def prefix_length(self) -> int:

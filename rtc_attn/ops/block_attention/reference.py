@@ -13,7 +13,7 @@ from rtc_attn.ops.attention.problem import Attention, Packing, Scaled
 from rtc_attn.ops.attention.reference import reference_attention
 from rtc_attn.ops.block_attention.problem import BlockAttention, BlockRope, FoundScales, OutputStage, Phase, Rounding
 from rtc_attn.ops.rope import pair_members
-from rtc_attn.ops.varlen import count_tokens, flattened
+from rtc_attn.ops.varlen import flattened
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def lengths_after(steps: list[SequenceStep], sequences: int) -> Array:
 def reference_block_attention(problem: BlockAttention[Array]) -> None:
     whole, stage = problem.attention, problem.stage
     assert whole.batch.seq_lens is not None
-    steps = find_steps(count_tokens(problem.tokens), whole.batch.seq_lens, problem.prompt_lens, problem.prefix_length)
+    steps = find_steps(problem.tokens.counts(), whole.batch.seq_lens, problem.prompt_lens, problem.prefix_length)
     q: Array = np.zeros(whole.q.values.shape, whole.q.values.dtype)
     out = np.zeros(q.shape, q.dtype if stage else whole.out.dtype)
 
@@ -78,7 +78,7 @@ def reference_block_attention(problem: BlockAttention[Array]) -> None:
             flattened(out)[step.rows] = _attend_apart(problem, step, flattened(q)[step.rows], new_kv)
     if not problem.apart:
         lengths = lengths_after(steps, whole.batch.sequences)
-        batch = replace(whole.batch, seq_lens=lengths, seq_lens_q=count_tokens(problem.tokens) * (lengths > 0))
+        batch = replace(whole.batch, seq_lens=lengths, seq_lens_q=problem.tokens.counts() * (lengths > 0))
         reference_attention(replace(whole, batch=batch, q=Scaled(q), out=out))
     whole.out[...] = _finish(stage, out, whole.out.dtype) if stage else out
 

@@ -122,16 +122,14 @@ def check_side(source: View, stored: View, scale: View | float | None, scale_nam
     return AppendSide(source, check_writable(stored), scale)
 
 
-def check_append_indices(problem: AppendKv[View], host: Host) -> None:
-    pages, block_size = problem.sides[0].cache.shape[:2]
-    check_destinations(host(problem.slots), pages * block_size)
+def _check_indices(problem: AppendKv[View], host: Host) -> None:
+    check_destinations(host(problem.slots), problem.sides[0].cache)
 
 
 APPEND_KV_KERNEL = HelperKernel("kv_cache/append_kv.cu")
 APPEND_PACKED_KERNEL = HelperKernel("kv_cache/append_packed.cu")
 
 
-@dataclass(frozen=True)
 class AppendSideParams(Struct):
     source: Tensor  # [0, token, head, channel]
     cache: Tensor  # [page, slot, head, channel]
@@ -141,7 +139,6 @@ class AppendSideParams(Struct):
     largest: F32  # of the cache's type
 
 
-@dataclass(frozen=True)
 class AppendParams(Struct):
     sides: Annotated[tuple[AppendSideParams, ...], 2]
     slots: Tensor
@@ -172,7 +169,6 @@ class AppendParams(Struct):
         )
 
 
-@dataclass(frozen=True)
 class AppendPackedParams(Struct):
     append: AppendParams
     grouping: GroupingParams
@@ -188,7 +184,7 @@ def launch_append(program: Program, problem: AppendKv[View]) -> None:
         program.launch(APPEND_KV_KERNEL, 2 * tokens * heads, append)
 
 
-def reference_append(problem: AppendKv[Array]) -> None:
+def _reference(problem: AppendKv[Array]) -> None:
     kept = problem.slots >= 0
     place = np.divmod(problem.slots[kept], problem.sides[0].cache.shape[1])
     fits = [find_scale(side.source[kept], side.cache.dtype, (2,)) for side in problem.sides if problem.dynamic]
@@ -208,8 +204,8 @@ def reference_append(problem: AppendKv[Array]) -> None:
 APPEND_KV = Operation(
     _check,
     launch_append,
-    reference_append,
-    check_append_indices,
+    _reference,
+    _check_indices,
     name="append_kv",
     index_lists=("slots",),
     float_lists=("k_scale", "v_scale"),

@@ -64,14 +64,12 @@ def _check_gather(args: Arguments, layout: object, kv_format: object, out_dtype:
 
 
 def _check_gather_indices(problem: GatherKv[View], host: Host) -> None:
-    pages, block_size = problem.sides[0].cache.shape[:2]
-    check_slots(host(problem.slots), pages * block_size)
+    check_slots(host(problem.slots), problem.sides[0].cache)
 
 
 GATHER_KV_KERNEL = HelperKernel("kv_cache/gather_kv.cu")
 
 
-@dataclass(frozen=True)
 class GatherParams(Struct):
     rows: AppendParams
     destinations: Tensor  # of a copy
@@ -154,10 +152,9 @@ def _check_copy(args: Arguments, layout: object) -> CopyKv[View]:
 
 
 def _check_copy_indices(problem: CopyKv[View], host: Host) -> None:
-    pages, block_size = problem.pairs[0][0].shape[:2]
-    sources, destinations = host(problem.sources), host(problem.destinations)
-    check_slots(sources, pages * block_size, "sources")
-    check_destinations(np.where(sources < 0, -1, destinations), pages * block_size, "destinations")
+    cache, sources, destinations = problem.pairs[0][0], host(problem.sources), host(problem.destinations)
+    check_slots(sources, cache, "sources")
+    check_destinations(np.where(sources < 0, -1, destinations), cache, "destinations")
 
 
 def _launch_copy(program: Program, problem: CopyKv[View]) -> None:

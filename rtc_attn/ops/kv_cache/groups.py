@@ -26,7 +26,6 @@ class Grouping(Generic[A]):
     clip_ratio: A | float
 
 
-@dataclass(frozen=True)
 class GroupingParams(Struct):
     rule: GroupRule
     channels: I32  # of a group: a power of two from 4 to 128

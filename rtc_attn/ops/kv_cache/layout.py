@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from rtc_attn.core.arguments import Arguments, Disjoint, check_broadcast, check_shape, check_writable
@@ -14,7 +12,6 @@ from rtc_attn.jit.structs import U32, Divisor, Struct, Tensor, divisor, tensor
 from rtc_attn.ops.operands import check_keys_and_values
 
 
-@dataclass(frozen=True)
 class PageTable(Struct):
     entries: Tensor  # [row, page]; with no data, row r is page r
     pages: U32
@@ -81,13 +78,14 @@ def disjoint_sides(keys: View, values: View, sources: tuple[View, View] | None =
     return Disjoint(values, keys, unless_same=sources if is_alike else None)
 
 
-def check_slots(slots: Array, capacity: int, name: str = "slots") -> None:
+def check_slots(slots: Array, cache: View, name: str = "slots") -> None:
+    capacity = cache.shape[0] * cache.shape[1]
     for token in np.flatnonzero(slots >= np.int64(capacity))[:1]:
         raise ValueError(f"{name}[{token}] is {slots[token]}; token {token} needs one of the cache's {capacity} slots")
 
 
-def check_destinations(slots: Array, capacity: int, name: str = "slots") -> None:
-    check_slots(slots, capacity, name)
+def check_destinations(slots: Array, cache: View, name: str = "slots") -> None:
+    check_slots(slots, cache, name)
     used, counts = np.unique(slots[slots >= 0], return_counts=True)
     for slot in used[counts > 1][:1]:
         first, second = np.flatnonzero(slots == slot)[:2]

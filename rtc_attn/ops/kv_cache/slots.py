@@ -16,7 +16,7 @@ from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
 from rtc_attn.jit.structs import Pointer, Struct, Tensor, tensor
 from rtc_attn.ops.kv_cache.layout import PageTable
-from rtc_attn.ops.varlen import Tokens, TokensParams, check_tokens, count_tokens, locate_tokens
+from rtc_attn.ops.varlen import Tokens, TokensParams
 from rtc_attn.runtime.host import Host
 from rtc_attn.runtime.inputs import lists_last
 from rtc_attn.runtime.operation import Operation
@@ -76,13 +76,12 @@ def _check(args: Arguments, block_size: object, num_tokens: object) -> CacheSlot
 
 
 def _check_indices(problem: CacheSlots[View], host: Host) -> None:
-    check_tokens(host(problem.tokens), "cu_seqlens_q")
+    host(problem.tokens).check("cu_seqlens_q")
 
 
 CACHE_SLOTS_KERNEL = HelperKernel("kv_cache/cache_slots.cu")
 
 
-@dataclass(frozen=True)
 class CacheSlotsParams(Struct):
     tokens: TokensParams
     table: PageTable
@@ -97,8 +96,8 @@ def _launch(program: Program, problem: CacheSlots[View]) -> None:
 
 
 def _reference(problem: CacheSlots[Array]) -> None:
-    sequence, index = locate_tokens(problem.tokens)
-    position = (problem.seq_lens - count_tokens(problem.tokens))[sequence] + index
+    sequence, index = problem.tokens.locate()
+    position = (problem.seq_lens - problem.tokens.counts())[sequence] + index
     tokens = np.flatnonzero((position >= 0) & (position < problem.row_slots))
     entry, offset = np.divmod(position[tokens], problem.block_size)
     page = problem.block_table[sequence[tokens], entry].astype(np.int64)

@@ -183,11 +183,6 @@ def sparse_mla_attention(
 MLA_ATTENTION = Operation(
     check_mla_attention, launch_mla, reference_mla, check_mla_indices, name="mla_attention", **ATTENTION_DECLARATIONS
 )
-SPARSE_MLA_ATTENTION = Operation(
-    check_sparse_mla_attention,
-    launch_mla,
-    reference_mla,
-    check_sparse_indices,
-    name="sparse_mla_attention",
-    **ATTENTION_DECLARATIONS,
+SPARSE_MLA_ATTENTION = MLA_ATTENTION.with_check(
+    check_sparse_mla_attention, "sparse_mla_attention", check_indices=check_sparse_indices
 )

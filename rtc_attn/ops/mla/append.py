@@ -9,20 +9,11 @@ from rtc_attn.core.dtypes import INDICES, QUANTIZED, Dtype
 from rtc_attn.core.formats import GroupRule
 from rtc_attn.core.views import View
 from rtc_attn.errors import listed
-from rtc_attn.ops.kv_cache.append import (
-    AppendKv,
-    AppendSide,
-    Dynamic,
-    check_append_indices,
-    check_side,
-    launch_append,
-    reference_append,
-)
+from rtc_attn.ops.kv_cache.append import APPEND_KV, AppendKv, AppendSide, Dynamic, check_side
 from rtc_attn.ops.kv_cache.groups import Grouping
 from rtc_attn.ops.kv_cache.layout import cache_scale, check_scales_to_find, disjoint_sides
 from rtc_attn.ops.mla.cache import CacheParts, check_latent_cache, with_heads
 from rtc_attn.ops.mla.pairs import Scale, halves_of, halves_of_scales, members, spread
-from rtc_attn.runtime.operation import Operation
 
 
 def append_mla_kv(
@@ -149,14 +140,4 @@ def _check_clip_ratio(ratio: Scale) -> View | float:
     return ratio or 1.0
 
 
-APPEND_MLA_KV = Operation(
-    _check,
-    launch_append,
-    reference_append,
-    check_append_indices,
-    name="append_mla_kv",
-    index_lists=("slots",),
-    float_lists=("k_scale",),
-    writes=("kv_cache",),
-    writes_if={"dynamic_scales": ("k_scale",)},
-)
+APPEND_MLA_KV = APPEND_KV.with_check(_check, "append_mla_kv", writes=("kv_cache",))

@@ -41,14 +41,14 @@ def check_mla_attention(
     chunk: object = None,
     **keywords: Any,
 ) -> Mla[View]:
-    """`keywords` are those of `check_mla`."""
+    """`keywords` are those of `_check_mla`."""
     parts = check_latent_cache(args, "kv_cache", kv_format, v_dim)
-    q = check_queries(args, query_layouts(args), parts)
+    q = _check_queries(args, query_layouts(args), parts)
     batch, table = check_paged_batch(args, q[0], parts.latent, causal, window, chunk)
-    return check_mla(args, batch, q, parts, table, **keywords)
+    return _check_mla(args, batch, q, parts, table, **keywords)
 
 
-def check_queries(args: Arguments, layouts: Sequence[str], parts: CacheParts) -> tuple[View, View]:
+def _check_queries(args: Arguments, layouts: Sequence[str], parts: CacheParts) -> tuple[View, View]:
     """The halves of "q", which went through `spread`, in the caller's layout."""
     given = [args.array(name, query_dtypes(args), *layouts) for name in members(args, "q")]
     for view, width in zip(given, parts.widths if len(given) == 2 else [sum(parts.widths)], strict=True):
@@ -74,7 +74,7 @@ def _check_dtypes(queries: list[View], keys: list[View]) -> None:
         raise TypeError(f"{wide[0].name} has the dtype {wide[0].dtype}; with an 8-bit q it needs 16 or 8 bits")
 
 
-def check_mla(
+def _check_mla(
     args: Arguments,
     batch: Batch[View],
     q: tuple[View, View],
@@ -98,12 +98,12 @@ def check_mla(
         **vars(replace(common, lse_form=LseForm.bare) if bare_lse else common),
         q_latent=q_latent,
         q_rope=q_rope,
-        cache=scaled_cache(args, batch, parts),
+        cache=_scaled_cache(args, batch, parts),
         max_logits=row_statistic(args, "max_logits", shape) if wants_max else None,
     )
 
 
-def scaled_cache(args: Arguments, batch: Batch[View], parts: CacheParts) -> LatentCache[View]:
+def _scaled_cache(args: Arguments, batch: Batch[View], parts: CacheParts) -> LatentCache[View]:
     """The parts of a cache under "k_scale"."""
     if parts.group_scales:
         _check_scale_of_packed_rows(args, parts)
@@ -158,17 +158,17 @@ def check_mla_indices(problem: Mla[View], host: Host) -> None:
 def check_sparse_mla_attention(
     args: Arguments, *, v_dim: object, kv_format: object = None, is_batched: bool = False, **keywords: Any
 ) -> Mla[View]:
-    """`keywords` are those of `check_mla`. With `is_batched`, q is [B, Sq, Hq, D], indices [B, Sq, topk] and their
+    """`keywords` are those of `_check_mla`. With `is_batched`, q is [B, Sq, Hq, D], indices [B, Sq, topk] and their
     lengths [B]. `args` may hold a second list of slots: "extra_kv_cache", "extra_indices" and "extra_topk_lens"."""
     parts = _check_one_head(check_latent_cache(args, "kv_cache", kv_format, v_dim))
-    q = check_queries(args, ["[B, Sq, Hq, D]" if is_batched else "[T, Hq, D]"], parts)
+    q = _check_queries(args, ["[B, Sq, Hq, D]" if is_batched else "[T, Hq, D]"], parts)
     batch, table = _check_sequences(args, q[0], parts)
-    problem = check_mla(args, batch, q, parts, table, **keywords)
+    problem = _check_mla(args, batch, q, parts, table, **keywords)
     lists = [_check_list(args, "", q[0], problem.cache)]
     if any(name.startswith("extra_") for name in args.given):
         extra = _check_one_head(check_latent_cache(args, "extra_kv_cache", kv_format, v_dim))
         _check_alike(extra, parts, table)
-        lists.append(_check_list(args, "extra_", q[0], scaled_cache(args, batch, extra)))
+        lists.append(_check_list(args, "extra_", q[0], _scaled_cache(args, batch, extra)))
     return replace(problem, lists=tuple(lists))
 
 

@@ -1,15 +1,19 @@
-"""The launches of MLA: one of its two kernels, and the combine of any splits."""
+"""The launches of MLA: the copies that it needs, one of its two kernels, and the combine of any splits."""
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
+from rtc_attn.core.dtypes import FLOAT16S, Dtype
 from rtc_attn.core.limits import MAX_LENGTH, MAX_PAGES, ceil_div
 from rtc_attn.core.targets import Chip
 from rtc_attn.core.views import Address, View, dense_strides
 from rtc_attn.jit.program import Program
 from rtc_attn.jit.structs import Tensor, divisor, tensor
+from rtc_attn.ops.attention.dispatch import readable_per_head, stand_in
 from rtc_attn.ops.attention.params import BatchParams, Output, Scoring, key_map, per_query
 from rtc_attn.ops.attention.problem import Batch, Packing, Scaled
 from rtc_attn.ops.attention.split_kv import (
@@ -20,9 +24,9 @@ from rtc_attn.ops.attention.split_kv import (
     even_partitions,
     launch_combine,
 )
+from rtc_attn.ops.convert import Convert, in_vectors, launch_convert
 from rtc_attn.ops.kv_cache.layout import check_cache_alignment
 from rtc_attn.ops.mla.config import GROUP_SCALES, GroupScales, MlaShape, MlaSpec, mla_spec, row_choices
-from rtc_attn.ops.mla.copies import readable
 from rtc_attn.ops.mla.params import BOUNDARY_KEYS, HopperMlaParams, KeyPool, MlaParams, QueryPart
 from rtc_attn.ops.mla.problem import KeyList, LatentCache, Mla
 from rtc_attn.ops.varlen import TokensParams
@@ -47,7 +51,7 @@ def launch_mla(program: Program, problem: Mla[View]) -> None:
         check_cache_alignment(cache.latent.values)
         check_cache_alignment(cache.rope.values)
     if problem.out.size:
-        with readable(program, problem) as taken:
+        with _readable(program, problem) as taken:
             _launch(program, taken)
 
 
@@ -227,3 +231,80 @@ def _with_maps(spec: MlaSpec, cache: LatentCache[View], mla: MlaParams) -> Hoppe
         return HopperMlaParams(None, None, 0, mla)
     latent_map, rope_map = (key_map(part if part.size else latent, box_keys) for part in (latent, rope))
     return HopperMlaParams(latent_map, rope_map, box_keys, mla)
+
+
+def _product_dtype(problem: Mla[View]) -> Dtype:
+    parts = (problem.q_latent, problem.q_rope, problem.cache.latent, problem.cache.rope)
+    return next((part.values.dtype for part in parts if part.values.dtype in FLOAT16S), Dtype.bf16)
+
+
+@contextlib.contextmanager
+def _readable(program: Program, problem: Mla[View]) -> Iterator[Mla[View]]:
+    """The problem as the kernels can take it. Leaving the block finishes the result.
+
+    The kernels know no scale that varies along the channels. Those of the keys multiply the queries and the result.
+    """
+    dtype, out, cache = _product_dtype(problem), problem.out, problem.cache
+    latent_scale, rope_scale = (_channel_scale(part, out.shape) for part in (cache.latent, cache.rope))
+    is_direct = out.dtype in (dtype, Dtype.fp32) and out.has_vector_rows and latent_scale is None
+    taken = replace(
+        problem,
+        q_latent=_queries(program, problem.q_latent, latent_scale, dtype),
+        q_rope=_queries(program, problem.q_rope, rope_scale, dtype),
+        cache=_keys(program, cache),
+        lists=tuple(replace(one, cache=_keys(program, one.cache)) for one in problem.lists),
+        sinks=readable_per_head(program, problem.sinks),
+        alibi_slopes=readable_per_head(program, problem.alibi_slopes),
+        out=out if is_direct else program.scratch(Dtype.fp32, *out.shape),
+    )
+    yield taken
+    if not is_direct:
+        _multiply(program, taken.out, latent_scale, out)
+
+
+def _varies_by_channel(part: Scaled[View]) -> bool:
+    return part.per_token is not None and part.per_token.shape[3] > 1
+
+
+def _channel_scale(part: Scaled[View], out_shape: tuple[int, ...]) -> View | None:
+    """A cache part's scales, as [row, token, KV head, query head of it, channel]."""
+    if part.per_token is None or not _varies_by_channel(part):
+        return None
+    (_, _, kv_heads, width), (_, _, head_stride, stride) = part.per_token.shape, part.per_token.strides
+    return part.per_token.relaid(
+        (*out_shape[:2], kv_heads, out_shape[2] // kv_heads, width), (0, 0, head_stride, 0, stride)
+    )
+
+
+def _multiply(program: Program, source: View, scale: View | None, result: View) -> View:
+    def like_scale(view: View) -> View:
+        if scale is None or scale.ndim == 4:
+            return view
+        rows, tokens, heads, channels = view.strides
+        return view.relaid(scale.shape, (rows, tokens, heads * scale.shape[3], heads, channels))
+
+    launch_convert(program, Convert(like_scale(source), like_scale(result), scale, divides=False))
+    return result
+
+
+def _queries(program: Program, q: Scaled[View], key_scale: View | None, dtype: Dtype) -> Scaled[View]:
+    values, own_scale = q.values, q.per_token if _varies_by_channel(q) else None
+    scales = [scale for scale in (own_scale, key_scale) if scale]
+    for scale in scales:
+        result = program.scratch(dtype if scale is scales[-1] else Dtype.fp32, *values.shape)
+        values = _multiply(program, values, scale, result)
+    values = in_vectors(program, values, dtype)
+    return Scaled(values, q.per_sequence, None if own_scale else q.per_token)
+
+
+def _keys(program: Program, cache: LatentCache[View]) -> LatentCache[View]:
+    def part(stored: Scaled[View]) -> Scaled[View]:
+        return replace(stored, per_token=None) if _varies_by_channel(stored) else stored
+
+    def no_pages(view: View) -> View:
+        return replace(stand_in(program, view), shape=view.shape)
+
+    if cache.latent.values.shape[0] == 0:
+        latent, rope = (Scaled(no_pages(stored.values)) for stored in (cache.latent, cache.rope))
+        return LatentCache(latent, rope, cache.group_scales and no_pages(cache.group_scales))
+    return replace(cache, latent=part(cache.latent), rope=part(cache.rope))

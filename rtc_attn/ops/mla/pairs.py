@@ -32,7 +32,7 @@ def members(args: Arguments, name: str) -> tuple[str, ...]:
 
 
 def halves_of(whole: View, first_width: int) -> tuple[View, View]:
-    return whole.channels(0, first_width), whole.channels(first_width, whole.shape[-1])
+    return whole.sliced(-1, 0, first_width), whole.sliced(-1, first_width, whole.shape[-1])
 
 
 def halves_of_scales(scales: list[Scale], rank: int, widths: tuple[int, int]) -> tuple[Scale, Scale]:

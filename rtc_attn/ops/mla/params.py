@@ -1,6 +1,5 @@
 """The MLA kernels' parameters."""
 
-from dataclasses import dataclass
 from typing import Annotated
 
 from rtc_attn.jit.structs import I32, I64, U32, Divisor, Map, Struct, Tensor
@@ -13,7 +12,6 @@ BOUNDARY_KEYS = 32  # the tile that schedules count in, so that a plan suits whi
 KERNEL_CONSTANTS = {"kBoundaryKeys": BOUNDARY_KEYS}
 
 
-@dataclass(frozen=True)
 class KeyPool(Struct):
     """A cache, and for sparse attention the lists of its keys."""
 
@@ -31,14 +29,12 @@ class KeyPool(Struct):
     lengths: Tensor  # [row]
 
 
-@dataclass(frozen=True)
 class QueryPart(Struct):
     values: Tensor  # [row, token, head, channel]
     scale: Tensor  # [sequence, KV head]
     token_scale: Tensor  # [row, token, head]
 
 
-@dataclass(frozen=True)
 class MlaParams(Struct):
     head_tiles: U32  # of a partition; each is a block
     group_rows: U32  # (token, head) pairs that read the same keys
@@ -62,7 +58,6 @@ class MlaParams(Struct):
     max_logits: Tensor
 
 
-@dataclass(frozen=True)
 class HopperMlaParams(Struct):
     latent_map: Map  # (channel, slot, head, page)
     rope_map: Map

@@ -10,7 +10,6 @@ from rtc_attn.core.numerics import Array
 from rtc_attn.ops.attention.problem import Batch
 from rtc_attn.ops.attention.reference import Index, RowResults, attend_batch, capped, dequantized
 from rtc_attn.ops.mla.problem import KeyList, LatentCache, Mla
-from rtc_attn.ops.varlen import Tokens, locate_tokens
 
 Token = tuple[int, int]  # an index into [q_rows, q_len]
 
@@ -56,7 +55,7 @@ def _attend_to_lists(problem: Mla[Array]) -> RowResults:
 
 def _tokens(batch: Batch[Array]) -> Iterator[tuple[int, Token]]:
     """Each query token's sequence, and its place in q."""
-    owners, _ = locate_tokens(Tokens(batch.sequences, batch.q_rows, batch.q_len, batch.cu_seqlens_q))
+    owners, _ = batch.tokens.locate()
     return ((sequence, divmod(number, batch.q_len)) for number, sequence in enumerate(owners.tolist()))
 
 

@@ -139,8 +139,7 @@ def _check(
 
 
 def _check_indices(problem: MlaProlog[View], host: Host) -> None:
-    pages, block_size = problem.write.latent.values.shape[:2]
-    check_destinations(host(problem.write.slots).ravel(), pages * block_size)
+    check_destinations(host(problem.write.slots).ravel(), problem.write.latent.values)
 
 
 MLA_PROLOG = Operation(

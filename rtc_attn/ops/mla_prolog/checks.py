@@ -25,7 +25,7 @@ from rtc_attn.ops.mla_prolog.problem import (
     Norm,
     QueryScale,
 )
-from rtc_attn.ops.mla_prolog.project_config import NOPE_DIMS, ROPE_DIMS
+from rtc_attn.ops.mla_prolog.project import NOPE_DIMS, ROPE_DIMS
 
 NARROW = (Dtype.int8, Dtype.fp8_e4m3)
 EXPONENTS = (Dtype.fp8_e8m0, Dtype.uint8, Dtype.int8)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Annotated
 
 from rtc_attn.core.dtypes import Dtype
@@ -40,7 +40,6 @@ PAGE_SLOTS_KERNEL = HelperKernel("mla_prolog/page_slots.cu")
 KERNEL_CONSTANTS = {"kMaxQueryRank": MAX_QUERY_RANK, "kMaxKeyRank": MAX_LATENT_DIM, "kMxGroupSize": MX_GROUP_SIZE}
 
 
-@dataclass(frozen=True)
 class RmsNorm(Struct):
     gamma: Pointer  # bf16
     width: I32
@@ -49,7 +48,6 @@ class RmsNorm(Struct):
     factor: F32
 
 
-@dataclass(frozen=True)
 class CqResult(Struct):
     """All arrays are dense. 8-bit values have scales or exponents."""
 
@@ -60,7 +58,6 @@ class CqResult(Struct):
     largest: F32
 
 
-@dataclass(frozen=True)
 class KeyPart(Struct):
     cache: Tensor  # [page, slot, segment, channel]
     scale: Tensor  # [page, slot, 0, channel of the row]
@@ -70,7 +67,6 @@ class KeyPart(Struct):
     is_plain: I32  # bf16 with no scale, in segments that are dense and aligned
 
 
-@dataclass(frozen=True)
 class PrologNormParams(Struct):
     down: Pointer  # fp32 [split, token, cq and latent and rope]
     split_stride: U32
@@ -90,7 +86,6 @@ class PrologNormParams(Struct):
     grouping: GroupingParams  # of 0 channels unless the rows are packed
 
 
-@dataclass(frozen=True)
 class QuantizeQueryParams(Struct):
     """All arrays are dense."""
 
@@ -106,7 +101,6 @@ class QuantizeQueryParams(Struct):
     largest: F32
 
 
-@dataclass(frozen=True)
 class PageSlotsParams(Struct):
     pages: Tensor  # [sequence, entry]; or with ends, [0, entry]
     ends: Tensor
@@ -135,7 +129,7 @@ def launch_prolog(program: Program, problem: MlaProlog[View]) -> None:
 
     rope_dim = problem.query_rope.shape[2]
     exact = program.scratch(Dtype.fp32, tokens, heads, latent_dim + rope_dim)
-    latent, rope = exact.channels(0, latent_dim), exact.channels(latent_dim, latent_dim + rope_dim)
+    latent, rope = exact.split(-1, latent_dim)
     launch_up(program, replace(up, query=latent, query_rope=rope))
     quantize = QuantizeQueryParams(
         source=exact.address,
