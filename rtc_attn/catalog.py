@@ -1,7 +1,5 @@
 """Every kernel that the package has, by family: what `rtc-attn compile` builds, and what a record may name."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import pkgutil

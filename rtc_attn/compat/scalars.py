@@ -4,8 +4,6 @@ They become Python values before they reach an operation, which keeps a prepared
 would know a tensor only by its identity. Reading one that is on a GPU waits, as it does upstream.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The checks that operations share. Each error names the argument, what it got and what it needs."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field

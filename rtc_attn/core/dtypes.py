@@ -1,7 +1,5 @@
 """The element types, under one name for every array library, the command line and the kernels."""
 
-from __future__ import annotations
-
 import enum
 from typing import Any
 

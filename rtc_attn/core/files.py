@@ -1,7 +1,5 @@
 """Writing a file atomically, and reading the JSON files that users hand to the command line."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

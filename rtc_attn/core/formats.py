@@ -1,7 +1,5 @@
 """The packed cache formats, whose rows of bytes hold values together with their own scales."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass, replace
 from typing import NamedTuple

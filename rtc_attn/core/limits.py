@@ -1,7 +1,5 @@
 """The sizes that the kernels can count, and the rounding that planning does with them."""
 
-from __future__ import annotations
-
 from rtc_attn.core.dtypes import Dtype
 
 # Lengths, windows and chunks stay below this, so sums of two fit 32 bits.

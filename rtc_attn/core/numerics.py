@@ -1,7 +1,5 @@
 """Stored values to real ones and back. Here a uint8 array is always "uint8_offset"."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """From a spec to a binary on disk."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

@@ -5,8 +5,6 @@ ignore what follows the binary. Entries appear by atomic rename and there are no
 build the same thing twice, and one that is killed holds nobody up.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

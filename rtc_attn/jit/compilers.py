@@ -1,7 +1,5 @@
 """NVRTC and hipRTC, and what they report of a kernel. Neither needs a GPU or a driver."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """The allocations and launches of one call, worked out once for all calls with the same signature."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from rtc_attn.core.dtypes import Dtype

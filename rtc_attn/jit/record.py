@@ -5,8 +5,6 @@ A full disk can cut a line short anywhere, and the next may then follow it with 
 Reading skips the cut one.
 """
 
-from __future__ import annotations
-
 import json
 import logging
 import os

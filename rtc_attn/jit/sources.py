@@ -4,8 +4,6 @@ Headers under "generated/" have no file. One that has the path of a Python modul
 declares that module's structs, enums and KERNEL_CONSTANTS. The others describe the spec and its target.
 """
 
-from __future__ import annotations
-
 import enum
 import functools
 import importlib

@@ -4,8 +4,6 @@ A compiler is chosen by the files on disk alone. Neither the libraries that a pr
 say, so a cache that is warmed without PyTorch or a GPU has the keys that the server will ask for.
 """
 
-from __future__ import annotations
-
 import ctypes
 import glob
 import os

@@ -1,7 +1,5 @@
 """Element-wise conversion between dtypes and layouts: the kernel of `quantize`, and every family's copies."""
 
-from __future__ import annotations
-
 import enum
 import math
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The arguments that mean the same in every operation: `out`, and arrays that may be quantised."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from rtc_attn.core.arguments import Arguments, check_dtype, check_shape, check_writable

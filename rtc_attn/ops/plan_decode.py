@@ -1,7 +1,5 @@
 """Scheduling a decode step once, for all its layers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial

@@ -1,7 +1,5 @@
 """Converting to and from 8 bits. CuPy cannot cast FP8, and these give the same bytes on every device."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from rtc_attn.core.arguments import Arguments, check_broadcast, check_dtype, check_integer

@@ -1,7 +1,5 @@
 """A paged KV cache that does its own bookkeeping."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import numbers

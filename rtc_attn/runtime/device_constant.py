@@ -1,7 +1,5 @@
 """Arrays that a mask or a variant holds between calls."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

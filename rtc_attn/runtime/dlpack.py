@@ -1,7 +1,5 @@
 """Reads a DLPack capsule in place. CuPy's importer would do, but it refuses FP8 and takes 20 us."""
 
-from __future__ import annotations
-
 import ctypes
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any

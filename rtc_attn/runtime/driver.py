@@ -3,8 +3,6 @@
 They go through ctypes, which costs nothing to import and is as quick to call as a compiled binding.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os

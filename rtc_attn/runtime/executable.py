@@ -1,7 +1,5 @@
 """A program made ready for one GPU, so that running it only fills in pointers and launches."""
 
-from __future__ import annotations
-
 from array import array
 from contextvars import ContextVar
 

@@ -1,7 +1,5 @@
 """A GPU, reached through CuPy: what it is, and the kernels loaded on it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import sys

@@ -1,7 +1,5 @@
 """Where results and scratch come from while a graph is captured."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import defaultdict
 from typing import Any

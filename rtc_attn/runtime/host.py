@@ -1,7 +1,5 @@
 """Views as NumPy arrays: in place for CPU memory, and as copies for a GPU's."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
 from types import SimpleNamespace

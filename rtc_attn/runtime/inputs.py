@@ -1,7 +1,5 @@
 """From what a caller passes to what an operation takes: DLPack producers and lists as arrays, and options."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -6,8 +6,6 @@ graph is destroyed or the stream has passed the call. They are released by a lat
 a full garbage collection.
 """
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import os

@@ -1,7 +1,5 @@
 """The check that an array which a call writes shares no memory with another that it uses."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 import numpy as np

@@ -3,8 +3,6 @@
 Reading one is no driver call. So unlike an event, it can be read on any thread and during anyone's graph capture.
 """
 
-from __future__ import annotations
-
 import ctypes
 from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
 from typing import Protocol

@@ -1,7 +1,5 @@
 """Keeps the calls on some memory in order when they come from several streams."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

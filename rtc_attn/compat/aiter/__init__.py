@@ -1,7 +1,5 @@
 """AMD aiter's paged attention."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

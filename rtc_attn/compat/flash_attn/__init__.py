@@ -1,7 +1,5 @@
 """FlashAttention-3's forward calls."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from rtc_attn.compat.flash_attn.forward import FORWARD, check_forward, check_window_size, longest, run_forward

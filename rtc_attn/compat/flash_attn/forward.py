@@ -1,7 +1,5 @@
 """The conventions that FlashAttention-3's attention calls share, with each other and with Paddle's port."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """`flash_attn_with_kvcache`, which rotates and appends the new keys and then attends to the cache."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, Generic

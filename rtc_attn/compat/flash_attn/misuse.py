@@ -4,8 +4,6 @@ The two agree on the leading arguments and differ after them, so one list of pos
 and mean two things. A call is refused if FlashAttention-2 would take it and read it differently.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import math

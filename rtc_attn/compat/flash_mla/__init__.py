@@ -1,7 +1,5 @@
 """FlashMLA's calls of 2025 and 2026, those of its DCU fork, and vLLM's wrappers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from rtc_attn.compat.flash_mla.dense import UPSTREAM, Form, dense_decode

@@ -1,7 +1,5 @@
 """The one operation behind FlashMLA's dense decode, the fork's entry points and vLLM's wrappers."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass, replace
 from typing import Any, Generic

@@ -4,8 +4,6 @@ All are like `flash_mla_with_kvcache`, and give its out and softmax_lse. `vcache
 first channels, or [pages, P, Hk, head_size_v]. `tile_scheduler_metadata` and `num_splits` are not read.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from rtc_attn.compat.flash_mla.dense import FORK, UPSTREAM, Form, dense_decode

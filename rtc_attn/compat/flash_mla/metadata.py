@@ -1,7 +1,5 @@
 """FlashMLA's metadata. It has upstream's shapes and meaning, but our kernels schedule themselves and never read it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial

@@ -1,7 +1,5 @@
 """FlashMLA's dense prefill. Its calls have FlashAttention-2's names, but signatures and results of their own."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

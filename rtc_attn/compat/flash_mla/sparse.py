@@ -1,7 +1,5 @@
 """The checks of FlashMLA's sparse decode and sparse prefill."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

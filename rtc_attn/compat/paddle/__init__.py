@@ -1,7 +1,5 @@
 """Paddle's attention calls."""
 
-from __future__ import annotations
-
 import numbers
 from typing import Any
 

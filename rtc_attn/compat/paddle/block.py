@@ -1,7 +1,5 @@
 """The checks of Paddle's `block_multihead_attention`."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from rtc_attn.core.arguments import (

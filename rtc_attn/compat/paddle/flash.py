@@ -1,7 +1,5 @@
 """Paddle's forms of FlashAttention: the calls of `paddle.nn.functional`, and the operators of version 3 under them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from rtc_attn.compat.flash_attn.forward import FORWARD, check_forward, check_no_dropout, longest, run_forward

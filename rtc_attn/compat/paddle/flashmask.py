@@ -1,7 +1,5 @@
 """The conventions of Paddle's FlashMask, on one device and across several."""
 
-from __future__ import annotations
-
 import math
 import sys
 from dataclasses import dataclass, replace

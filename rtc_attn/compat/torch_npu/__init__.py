@@ -1,7 +1,5 @@
 """The MLA prolog of Ascend's torch_npu."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The checks of torch_npu's MLA prolog: its numbered modes, and its ways to address a cache."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

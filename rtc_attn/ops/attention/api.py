@@ -1,7 +1,5 @@
 """Attention over contiguous keys and values, and over a paged KV cache."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from rtc_attn.ops.attention.checks import (

@@ -1,7 +1,5 @@
 """Which keys each query sees: the keywords that decide it, and what the lengths and tables then mean."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 

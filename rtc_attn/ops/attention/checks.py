@@ -1,7 +1,5 @@
 """From the arguments of an attention call to its problem. MLA and the compat modules share these checks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any

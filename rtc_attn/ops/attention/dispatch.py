@@ -1,7 +1,5 @@
 """Which kernels serve an attention problem, and the copies that they need first."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from rtc_attn.core.dtypes import FLOAT16S, FP8, Dtype

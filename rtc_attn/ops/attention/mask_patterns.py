@@ -1,7 +1,5 @@
 """The ranges [B, 1, Sk, W] of FlashMask's named masks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

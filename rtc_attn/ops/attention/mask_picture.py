@@ -1,7 +1,5 @@
 """A column mask as a PNG, with queries down and keys across, drawn without the dense mask."""
 
-from __future__ import annotations
-
 import itertools
 import struct
 import zlib

@@ -1,7 +1,5 @@
 """The launch that prepares a column mask for prefill."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 from rtc_attn.core.dtypes import Dtype

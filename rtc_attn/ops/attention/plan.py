@@ -1,7 +1,5 @@
 """The plan that `plan_decode` makes, as the attention calls take it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

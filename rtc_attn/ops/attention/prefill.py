@@ -1,7 +1,5 @@
 """The launches of prefill: its tile scheduler's plan, one of its two kernels, and the merge of any splits."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

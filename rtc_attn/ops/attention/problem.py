@@ -1,7 +1,5 @@
 """What attention has to compute, once its arguments are checked and in one standard form."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass
 from typing import Generic

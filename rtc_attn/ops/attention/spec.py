@@ -1,7 +1,5 @@
 """What the specs of the decode, prefill and MLA kernels have in common."""
 
-from __future__ import annotations
-
 import abc
 from dataclasses import dataclass
 from typing import Any

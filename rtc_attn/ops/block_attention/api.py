@@ -1,7 +1,5 @@
 """A layer's attention from its fused QKV: bias, rotation, the cache write, attention and the output stage."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from rtc_attn.ops.attention.checks import ATTENTION_DECLARATIONS

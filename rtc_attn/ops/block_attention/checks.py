@@ -1,7 +1,5 @@
 """From the arguments of `block_attention` to its problem. Paddle's form of it shares the public checks."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What block attention has to compute, once its arguments are checked and in one standard form."""
 
-from __future__ import annotations
-
 import enum
 import math
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Block attention: from a fused QKV to the cache, attention, and the output stage."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Reading tokens out of a paged KV cache, and copying them within it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, Generic
 

@@ -1,7 +1,5 @@
 """Where the newest tokens of each sequence go in a paged KV cache."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, Generic
 

@@ -1,7 +1,5 @@
 """Multi-head latent attention over a paged cache, and over the keys that each query token lists."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from rtc_attn.ops.attention.checks import ATTENTION_DECLARATIONS

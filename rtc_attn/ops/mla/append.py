@@ -1,7 +1,5 @@
 """Writing new tokens into an MLA cache."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from rtc_attn.core.arguments import Arguments, check_flag, check_one_value, check_shape, check_writable

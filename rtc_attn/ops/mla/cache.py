@@ -1,7 +1,5 @@
 """The forms of an MLA cache (whole, a pair, or packed rows) as one: a latent part, a rope part and group scales."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from rtc_attn.core.arguments import Arguments, check_integer, check_shape

@@ -1,8 +1,6 @@
 """From the arguments of an MLA call, dense or sparse, to its problem. Queries, cache and scales come as halves:
 one for the latent channels and one for the rope's."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """The launches of MLA: the copies that it needs, one of its two kernels, and the combine of any splits."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Iterator

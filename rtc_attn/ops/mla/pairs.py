@@ -1,7 +1,5 @@
 """Arguments of MLA that are one array, or a pair with a member for the latent channels and one for the rope's."""
 
-from __future__ import annotations
-
 import numbers
 from typing import Any
 

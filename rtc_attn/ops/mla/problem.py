@@ -1,7 +1,5 @@
 """What MLA has to compute, once its arguments are checked and in one standard form."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Generic
 

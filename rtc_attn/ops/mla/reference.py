@@ -1,7 +1,5 @@
 """MLA in float64, dense and sparse."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

@@ -1,7 +1,5 @@
 """All that comes before multi-head latent attention: from hidden states to its query and its cache."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from rtc_attn.core.arguments import Arguments, check_dtype, check_flag, check_shape

@@ -1,7 +1,5 @@
 """The checks of the MLA prolog, which its public call and torch_npu's share."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

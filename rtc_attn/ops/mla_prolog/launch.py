@@ -1,7 +1,5 @@
 """The launches of the MLA prolog: the down projections, the norms with the cache write, and the up projection."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import Annotated

@@ -1,7 +1,5 @@
 """The MLA prolog, in fp32 unless the arrays are fp64."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import ml_dtypes
