@@ -141,8 +141,8 @@ struct Attention {
         if (Mma::row(0) == 0) memory.result.denominators[m * Mma::kCols + Mma::col(c)] = total;
       }
 #pragma unroll
-      for (int n = 0; n < 4 * Stage::V::kFragments; ++n) {
-        const int f = n / 4, i = n % 4, c = Mma::lane_col(i);
+      for (int n = 0; n < Mma::kValues * Stage::V::kFragments; ++n) {
+        const int f = n / Mma::kValues, i = n % Mma::kValues, c = Mma::lane_col(i);
         memory.result.out[m * Mma::kCols + Mma::col(c)][Stage::V::channel(f, Mma::row(i))] =
             acc_o[m][f].v[i] * factor[c];
       }
