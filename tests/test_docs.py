@@ -1,73 +1,70 @@
 """The pages under docs/: their examples run, their links lead somewhere, and they name all that is public.
 
-A page's examples run in order and share their names. One that opens with ```python gpu runs only on a GPU, and one that
-opens with ```py is a sketch, and is only parsed.
+A page's examples run from top to bottom as a reader would paste them, starting with no names. One that opens with
+```python gpu runs only on a GPU. For a GPU, the line `CODE  # for a GPU: OTHER` of a page's setup becomes `OTHER`.
 """
 
-import doctest
 import importlib
 import inspect
+import json
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import rtc_attn
-from tests.backends import Torch, make_backend, missing
-from tests.doc_arrays import GIVEN, ON_THE_CPU
+from tests.backends import make_backend, missing
 
-DOCS = Path(__file__).parent.parent / "docs"
+ROOT = Path(__file__).parent.parent
+DOCS = ROOT / "docs"
 PAGES = {path.relative_to(DOCS).as_posix(): path.read_text() for path in sorted(DOCS.rglob("*.md"))}
+NOTEBOOKS = [f"../notebooks/{path.name}" for path in sorted(ROOT.glob("notebooks/*.ipynb"))]
 FUNCTIONS = [name for name in rtc_attn.__all__ if inspect.isfunction(getattr(rtc_attn, name))]
 FENCE = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.M | re.S)
+NEED_PYTORCH = ("distributed.md", "pytorch.md")
 
 
 def sections(text):
-    """The text under each heading of the first two levels."""
+    """The text under each heading of the second level."""
     prose = FENCE.sub(lambda fence: "." * len(fence[0]), text)
-    headings = list(re.finditer(r"^##? (.*)", prose, re.M))
+    headings = list(re.finditer(r"^## (.*)", prose, re.M))
     ends = [heading.start() for heading in headings[1:]] + [None]
     return {heading[1]: text[heading.end() : end] for heading, end in zip(headings, ends, strict=True)}
 
 
-def run_examples(page, backend, changes):
-    rng = np.random.default_rng(0)
-    names = {
-        "rtc_attn": rtc_attn,
-        "np": np,
-        "normal": lambda *shape: backend.put(rng.normal(size=shape).astype("bfloat16")),
-        "zeros": lambda shape, dtype: backend.put(np.zeros(shape, dtype)),
-        "ints": lambda values: backend.put(np.array(values, np.int32)),
-    }
-    for heading, text in sections(PAGES[page]).items():
-        exec(GIVEN.get(page, {}).get(heading, ""), names)
-        for kind, code in FENCE.findall(text):
-            if kind == "pycon":
-                code = "".join(example.source for example in doctest.DocTestParser().get_examples(code))
-            for old, new in changes.items():
-                code = code.replace(old, new)
-            if kind.startswith("py"):
-                compiled = compile(code, f"<{page}, {heading}>", "exec")
-                if kind != "py" and (kind != "python gpu" or backend.has_kernels):
-                    exec(compiled, names)
+def run_examples(page, on_gpu=False):
+    text, names = PAGES[page], {}
+    for fence in FENCE.finditer(text):
+        kind, code = fence.groups()
+        if kind.startswith("py"):
+            assert kind in ("python", "python gpu")
+            if on_gpu:
+                code = re.sub(r"^.*  # for a GPU: ", "", code, flags=re.M)
+            padding = "\n" * text.count("\n", 0, fence.start(2))  # so that a traceback shows the page's own lines
+            compiled = compile(padding + code, str(DOCS / page), "exec")
+            if on_gpu or kind == "python":
+                exec(compiled, names)
 
 
-@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```py" in text and page not in ON_THE_CPU])
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```py" in text and page not in NEED_PYTORCH])
 def test_the_examples_run(page):
-    run_examples(page, make_backend("reference"), {})
+    run_examples(page)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python gpu" in text])
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if re.search("```python gpu|cupy as xp", text)])
 def test_the_examples_run_on_a_gpu(page):
-    run_examples(page, make_backend("cupy"), {})
+    make_backend("cupy")  # skips if there is no GPU
+    run_examples(page, on_gpu=True)
 
 
-def test_the_distributed_examples_run_as_one_rank():
+def test_the_distributed_examples_run_as_one_rank(monkeypatch):
     distributed = pytest.importorskip("torch.distributed")
+    from_torchrun = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    for name, value in (from_torchrun | {"GLOO_SOCKET_IFNAME": "lo"}).items():
+        monkeypatch.setenv(name, value)
     try:
-        run_examples("distributed.md", Torch("cpu"), ON_THE_CPU["distributed.md"])
+        run_examples("distributed.md")
     finally:
         if distributed.is_initialized():
             distributed.destroy_process_group()
@@ -80,7 +77,7 @@ def test_the_pytorch_examples_run():
         hub.get_hf_file_metadata(hub.hf_hub_url("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json"), timeout=10)
     except Exception as error:
         missing(f"the Hugging Face hub cannot be reached ({type(error).__name__})")
-    run_examples("pytorch.md", Torch("cpu"), ON_THE_CPU["pytorch.md"])
+    run_examples("pytorch.md")
 
 
 def words_in_code(text):
@@ -94,7 +91,9 @@ def parameters(function):
 
 
 def section_of(name):
-    return next(text for heading, text in sections(PAGES["api.md"]).items() if name in heading.split())
+    """The section of a call, on the page that api.md links to for it."""
+    (page,) = set(re.findall(rf"\[[^]]*`{name}`[^]]*\]\((api/[^)#]*)", PAGES["api.md"]))
+    return next(text for heading, text in sections(PAGES[page]).items() if name in heading.split())
 
 
 def test_the_reference_has_every_public_name():
@@ -139,11 +138,27 @@ def test_a_page_on_moving_starts_with_its_import_and_has_every_call(page):
     assert set(importlib.import_module(module).__all__) <= words_in_code(PAGES[page])
 
 
-@pytest.mark.parametrize("page", ["../README.md", *PAGES])
+def links_of(page):
+    """The file and the anchor of each link that stays in the repository."""
+    text = page.read_text()
+    if page.suffix == ".ipynb":
+        cells = json.loads(text)["cells"]
+        text = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", FENCE.sub("", text))
+    return [((page.parent / file if file else page).resolve(), anchor) for file, anchor in links]
+
+
+@pytest.mark.parametrize("page", ["../README.md", "../CHANGELOG.md", *NOTEBOOKS, *PAGES])
 def test_every_link_leads_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", FENCE.sub("", (DOCS / page).read_text())):
-        target = (DOCS / page).parent / file if file else DOCS / page
+    for target, anchor in links_of(DOCS / page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", FENCE.sub("", target.read_text()), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_page_can_be_reached_from_the_readme():
+    reached = [(ROOT / "README.md").resolve()]
+    for page in reached:
+        reached += {target for target, _ in links_of(page) if target.suffix == ".md" and target not in reached}
+    assert {(DOCS / page).resolve() for page in PAGES} <= set(reached)

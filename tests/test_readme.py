@@ -1,5 +1,4 @@
 import re
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +9,11 @@ from tests.backends import make_backend
 
 
 @pytest.mark.parametrize("library", ["reference", pytest.param("cupy", marks=pytest.mark.gpu)])
-def test_the_example_runs(library, monkeypatch):
+def test_the_example_runs(library):
     backend, names = make_backend(library), {}
-    if library == "reference":
-        monkeypatch.setitem(sys.modules, "cupy", np)
     (example,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parent.parent / "README.md").read_text(), re.S)
+    if library == "cupy":
+        example = re.sub(r"^.*  # for a GPU: ", "", example, flags=re.M)
     exec(example, names)
     q, k, v, out = (backend.get(names[name]).astype(np.float64) for name in ("q", "k", "v", "out"))
     exact, plain = (oracle.attend(q, k, v, dtype)[0] for dtype in (None, oracle.FP16))
