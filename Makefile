@@ -8,7 +8,7 @@ EXTRA ?= $(shell if [ -n "$(DRIVER)" ]; then [ $(or $(DRIVER),0) -ge 580 ] && ec
 	elif [ -e /dev/kfd ]; then echo rocm; else echo cuda13; fi)
 INSTALLED := $(VENV)/installed-$(EXTRA)
 # These tests need the GPU to themselves.
-SIZES := $(VENV)/bin/pytest -m gpu tests/test_sizes.py
+SIZES := $(VENV)/bin/pytest -m gpu tests/stress/test_sizes.py
 
 .PHONY: demo test sizes asan lint notebooks install
 

@@ -18,7 +18,7 @@ from .errors import Stopped
 _COMMANDS = {
     "bench": "bench:bench",
     "cache": "cache:cache",
-    "compile": "warm:compile_command",
+    "compile": "compile:compile_command",
     "demo": "demo:demo",
     "info": "info:info",
 }

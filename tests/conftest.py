@@ -1,20 +1,20 @@
 import os
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
 from rtc_attn.jit.program import Program
-from tests.backends import make_backend
-from tests.programs import operation_of
+from tests.support import ROOT
+from tests.support.backends import make_backend
+from tests.support.programs import operation_of
 
-pytest.register_assert_rewrite("tests.oracle")  # so that a failure shows the error and its bound
+pytest.register_assert_rewrite("tests.support.oracle")  # so that a failure shows the error and its bound
 
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "torch")]
 WITH_KERNELS = ["emulated-sm_90a", "emulated-gfx942", *ON_GPU]
 
 # Keep the user's own cache out of it, but let one run profit from the last.
-os.environ.setdefault("RTC_ATTN_CACHE_DIR", str(Path(__file__).parent.parent / "build" / "test-cache"))
+os.environ.setdefault("RTC_ATTN_CACHE_DIR", str(ROOT / "build" / "test-cache"))
 # For the workers of pytest-xdist, which have a core each. Idle BLAS threads would spin on the others'.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 

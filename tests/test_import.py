@@ -4,13 +4,13 @@ import json
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import rtc_attn
 from rtc_attn.runtime.gpu import import_cupy
-from tests.installs import run_python
+from tests.support import ROOT
+from tests.support.installs import run_python
 
 IMPORT = """
 import json, sys, time
@@ -21,7 +21,7 @@ print(json.dumps([time.process_time() - began, list(sys.modules), dir(rtc_attn)]
 
 
 def in_new_process(code):
-    return json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parent.parent))
+    return json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT))
 
 
 def test_importing_is_quick_and_loads_no_array_library():

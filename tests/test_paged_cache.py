@@ -1,7 +1,6 @@
 """PagedKVCache, against a model that keeps each sequence's tokens in plain arrays."""
 
 import re
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -12,10 +11,10 @@ from rtc_attn.ops.attention.api import PAGED_ATTENTION
 from rtc_attn.paged_cache import _table
 from rtc_attn.runtime.arrays import LIBRARIES
 from rtc_attn.runtime.stream_order import StreamOrder
-from tests import emulator, oracle
-from tests.backends import Emulated, Torch, make_backend
-from tests.oracle import BF16
-from tests.test_streams import Lane
+from tests.runtime.test_streams import Lane
+from tests.support import ROOT, emulator, oracle
+from tests.support.backends import Emulated, Torch, make_backend
+from tests.support.oracle import BF16
 
 HEADS, KV_HEADS, DIM, PAGE = 8, 2, 64, 16
 
@@ -397,7 +396,7 @@ def test_it_shows_what_it_holds():
 
 
 def test_the_example_in_the_docs_prints_what_they_show(capsys):
-    page = (Path(__file__).parent.parent / "docs" / "kv-cache.md").read_text()
+    page = (ROOT / "docs" / "kv-cache.md").read_text()
     code, output = (re.search(f"(?s)```{kind}\n(.*?)```", page)[1] for kind in ("python", "text"))
     exec(code, {})
     assert capsys.readouterr().out == output

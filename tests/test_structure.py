@@ -5,13 +5,12 @@ import graphlib
 import inspect
 import re
 from collections import Counter
-from pathlib import Path
 
 import rtc_attn
 from rtc_attn.catalog import FAMILIES, helper_specs
 from rtc_attn.core.targets import TARGETS
+from tests.support import ROOT
 
-ROOT = Path(__file__).parent.parent
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts[1:]).removesuffix(".__init__"): ast.parse(path.read_text())
     for path in (ROOT / "rtc_attn").rglob("*.py")

@@ -1,0 +1,131 @@
+"""sparse_mla_attention against the oracle, and the faults of its lists."""
+
+import numpy as np
+import pytest
+
+from rtc_attn import sparse_mla_attention
+from tests.ops.attention.test_decode_edges import assert_empty, ints, normal
+from tests.support.backends import Torch
+from tests.support.decode_cases import junk
+from tests.support.mla_cases import SCALE, SPARSE, Case, SparseInputs, each_case_on_its_back_ends
+from tests.support.oracle import BF16, assert_lse_close, assert_same_bits
+
+
+@each_case_on_its_back_ends(SPARSE)
+def test_case(any_schedule, case):
+    inputs = SparseInputs(case)
+    inputs.check(*inputs.run(any_schedule, out=inputs.blank_out()))
+
+
+def test_cpu_tensors():
+    inputs = SparseInputs(Case("tensors", topk=40, packed="flashmla_656"))
+    inputs.check(*inputs.run(Torch("cpu")))
+
+
+def test_a_repeated_slot_counts_each_time(any_schedule):
+    cache = junk((2, 16, 576), BF16)
+    cache[0, 3], cache[1, 4] = 1, 5
+    arrays = (np.zeros((1, 16, 576), BF16), cache, ints([[3, -1, 20, 3, 32, 3]]))
+    out, lse = any_schedule.call(sparse_mla_attention, *arrays, scale=SCALE, return_lse=True)
+    assert (out == 2).all()
+    assert_lse_close(lse, np.full((1, 16), np.log(4)))
+
+
+def test_python_lists(backend):
+    inputs = SparseInputs(Case("lists", lengths=(30, 9), topk=20, by_position=True, q_len=(2, 1), topk_lens=(9, 20, 3)))
+    inputs.args[2] = inputs.args[2].tolist()
+    lists = {name: inputs.keywords[name].tolist() for name in ("block_table", "cu_seqlens_q", "topk_lens")}
+    inputs.check(*inputs.run(backend, **lists))
+
+
+def test_strided_indices_give_the_bits_of_dense_ones(backend):
+    inputs = SparseInputs(Case("strided", lengths=(90, 9), topk=70, topk_lens=(66, 30)))
+    expected = inputs.run(backend)
+    inputs.args[2] = np.asfortranarray(inputs.args[2])
+    for a, b in zip(inputs.run(backend, topk_lens=ints([66, 0, 30])[::2]), expected, strict=True):
+        assert_same_bits(a, b)
+
+
+def test_a_cache_of_no_pages(backend):
+    arrays = (normal(2, 16, 576), junk((0, 16, 576), BF16), ints([[0, -1, 5]] * 2))
+    assert_empty(*backend.call(sparse_mla_attention, *arrays, scale=SCALE, return_lse=True))
+
+
+def test_no_queries_at_all(backend):
+    arrays = (normal(0, 16, 576), junk((1, 16, 576), BF16), np.zeros((0, 8), np.int32))
+    out, lse = backend.call(sparse_mla_attention, *arrays, scale=SCALE, return_lse=True)
+    assert (out.shape, lse.shape) == ((0, 16, 512), (0, 16))
+
+
+def test_tokens_after_the_last_sequence_are_empty(backend):
+    inputs = SparseInputs(Case("padded", lengths=(9, 40), q_len=(2, 1), topk=20, by_position=True))
+    inputs.args[0] = np.concatenate([inputs.args[0], junk((2, 16, 576), BF16)])
+    inputs.args[2] = np.concatenate([inputs.args[2], np.zeros((2, 20), np.int32)])
+    out, lse = inputs.run(backend)
+    inputs.check(out[:3], lse[:3])
+    assert_empty(out[3:], lse[3:])
+
+
+def test_batch_invariant_bits_ignore_the_other_tokens(any_schedule):
+    inputs = SparseInputs(Case("invariant", lengths=(700, 40, 300), topk=600, options={"batch_invariant": True}))
+    together = inputs.run(any_schedule, out_dtype="fp32")
+    q, cache, indices = inputs.args
+    for t in range(3):
+        inputs.args = [q[t : t + 1], cache, indices[t : t + 1]]
+        for alone, among in zip(inputs.run(any_schedule, out_dtype="fp32", num_splits=t), together, strict=True):
+            assert_same_bits(alone[0], among[t])
+
+
+@pytest.fixture(params=[-1, 10**6, 2**32], ids=["negative page", "page past the cache", "page that wraps 32 bits"])
+def faulty(request):
+    """Token 2, the second of sequence 1, lists a position on a bad page."""
+    case = Case("faults", lengths=(50, 90, 70), q_len=(1, 3, 1), topk=300, by_position=True, index_dtype=np.int64)
+    inputs = SparseInputs(case)
+    inputs.table[1, -1] = request.param
+    inputs.args[2][2, 170] = inputs.table.shape[1] * 16 - 3
+    return inputs
+
+
+def test_a_token_that_lists_a_bad_page_gets_nan_and_touches_no_other(any_schedule, faulty):
+    if not any_schedule.has_kernels:
+        with pytest.raises(ValueError, match=r"sequence 1 has block_table\[1, 6\] = .* query token 2 lists"):
+            faulty.run(any_schedule)
+        return
+    out, lse = faulty.run(any_schedule)
+    assert np.isnan(out[2]).all()
+    assert np.isnan(lse[2]).all()
+    out[2], lse[2] = (part[2] for part in faulty.expected())
+    faulty.check(out, lse)
+
+
+def test_the_check_switch_names_the_sequence_before_anything_is_written(device, faulty, monkeypatch):
+    monkeypatch.setenv("RTC_ATTN_CHECK", "1")
+    out = device.put(np.ones((5, 16, 512), BF16))
+    with pytest.raises(ValueError, match="sequence 1 "):
+        faulty.run(device, out=out)
+    assert (device.get(out) == 1).all()
+
+
+def test_the_check_switch_passes_junk_that_is_never_read(device, monkeypatch):
+    monkeypatch.setenv("RTC_ATTN_CHECK", "1")
+    inputs = SparseInputs(Case("fine", lengths=(90, 9), topk=20, by_position=True, topk_lens=(11, 20)))
+    inputs.check(*inputs.run(device))
+
+
+def test_every_position_is_on_a_bad_page_if_the_cache_has_none(device):
+    arrays = (normal(2, 16, 576), junk((0, 16, 576), BF16), ints([[3, -1], [-1, 16]]))
+    out, lse = device.call(sparse_mla_attention, *arrays, block_table=ints([[0], [0]]), scale=SCALE, return_lse=True)
+    assert np.isnan(out[0]).all()
+    assert_empty(out[1], lse[1])
+
+
+@pytest.mark.parametrize("starts", [[0, 5, 2, 6], [-4, 1, 2, 99], [3, 3, 3, 3], [2**31 - 1, -(2**31), 0, 1]])
+def test_malformed_query_starts_are_clamped_or_named(backend, starts):
+    arrays = (normal(6, 16, 576), normal(3, 16, 576), ints([range(16)] * 6))
+    keywords = {"scale": SCALE, "block_table": ints([[0], [1], [2]]), "cu_seqlens_q": ints(starts)}
+    if backend.has_kernels:
+        out = backend.call(sparse_mla_attention, *arrays, **keywords)
+        assert (np.isfinite if starts == sorted(starts) else np.isnan)(out).all()
+    else:
+        with pytest.raises(ValueError, match=r"sequence \d has the rows .* cu_seqlens_q needs"):
+            backend.call(sparse_mla_attention, *arrays, **keywords)
