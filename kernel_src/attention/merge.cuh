@@ -42,7 +42,7 @@ struct Merger {
       const float weight = part.sum * factor(part, new_max);
       total.sum += weight;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) weighted[i] = part.is_empty() ? weighted[i] : weighted[i] + weight * states[n].out[i];
+      for (int i = 0; i < 4; ++i) weighted[i] = weight == 0 ? weighted[i] : weighted[i] + weight * states[n].out[i];
     }
   }
 
