@@ -24,7 +24,7 @@ from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.ops.attention.prefill_config import PrefillSpec
 from rtc_attn.runtime.gpu import current_gpu, import_cupy
 
-from .bench.timing import microseconds
+from .timing import microseconds
 
 BLOCK_SIZE = 16
 ALLOWED_ERROR = 2**-7  # of the largest output: twice what rounding it to bf16 can cost

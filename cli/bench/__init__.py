@@ -21,6 +21,7 @@ from rtc_attn.errors import listed
 from rtc_attn.jit.compilers import compiler_for
 from rtc_attn.runtime.gpu import current_gpu, import_cupy
 
+from ..timing import microseconds, microseconds_in_turns
 from .block import BLOCKS, Blocks
 from .custom_shapes import DEFAULTS, parse_shape
 from .decode import ALLOWED_ERROR, SHAPES, Shape, Workload, relative_error
@@ -34,7 +35,6 @@ from .plot import UNITS, Row, check_can_draw, draw, rows_of
 from .prefill import PROMPTS, VARIANTS, Prompts, PromptShape
 from .roofline import free_bytes, peak_rates
 from .sweeps import NEIGHBOURS
-from .timing import microseconds, microseconds_in_turns
 
 Work = TypeVar("Work", MaskedPrompts, Prompts, Latents, Blocks, Prologs)
 

@@ -209,7 +209,7 @@ def test_a_missing_gpu_is_one_message(command):
 @pytest.mark.parametrize("gpu", [pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True)
 def test_bench_prints_json(gpu, monkeypatch, capsys):
     monkeypatch.setattr("cli.bench.peers.importlib.util.find_spec", lambda name: None)
-    monkeypatch.setattr("cli.bench.timing.ROUNDS", 1)
+    monkeypatch.setattr("cli.timing.ROUNDS", 1)
     main(["bench", "D6", "M4", "--json"], standalone_mode=False)
     decode, mla = json.loads(capsys.readouterr().out)["shapes"].values()
     assert decode["gb_per_s"] == pytest.approx(2**25 / decode["us"] / 1e3)
