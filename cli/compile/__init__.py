@@ -6,6 +6,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,17 +27,9 @@ from rtc_attn.runtime.gpu import current_gpu
 from ..errors import BadFile, stop_on_signals
 from ..workers import run_in_workers
 from .model_config import read_model
-from .shapes import (
-    PROLOG_HEADS,
-    UNPAGED,
-    MlaRow,
-    dtype_pairs,
-    head_shapes,
-    mla_shapes,
-    model_shapes,
-    prolog_shapes,
-)
+from .shapes import PROLOG_HEADS, UNPAGED, MlaRow, dtype_pairs, head_shapes, mla_shapes, model_shapes, prolog_shapes
 
+Choice = TypeVar("Choice")
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
@@ -52,11 +45,16 @@ def _list_option(flag: str, parse: Callable[[str], Any], description: str) -> Ca
     return click.option(flag, multiple=True, callback=split, metavar="LIST", help=description)
 
 
-def _dtype(text: str) -> Dtype:
-    dtype = find_dtype(text)
-    if dtype is None or dtype not in (*FLOAT16S, *QUANTIZED):
-        raise ValueError(f"{text!r} is not one of {listed((*FLOAT16S, *QUANTIZED))}")
-    return dtype
+def _by_dtype(choices: dict[str, Choice], text: str) -> Choice:
+    """The choice that `text` names, under any of a dtype's names."""
+    name = str(find_dtype(text) or text)
+    if name not in choices:
+        raise ValueError(f"{text!r} is not one of {listed(choices)}")
+    return choices[name]
+
+
+_dtype = partial(_by_dtype, {str(dtype): dtype for dtype in (*FLOAT16S, *QUANTIZED)})
+_weight_format = partial(_by_dtype, WEIGHT_FORMATS)
 
 
 def _size(text: str) -> int:
@@ -70,8 +68,8 @@ def _block_size(text: str) -> int:
 
 
 def _head_dims(text: str) -> tuple[int, int]:
-    keys, slash, values = text.partition("/")
-    return _size(keys), _size(values if slash else keys)
+    head_dim, slash, v_dim = text.partition("/")
+    return _size(head_dim), _size(v_dim if slash else head_dim)
 
 
 def _mla_row(text: str) -> MlaRow:
@@ -88,13 +86,6 @@ def _prolog_head(text: str) -> tuple[int, int]:
     if text not in PROLOG_HEADS:
         raise ValueError(f"{text!r} is not one of the nope+rope head sizes {listed(PROLOG_HEADS)}")
     return PROLOG_HEADS[text]
-
-
-def _weight_format(text: str) -> ProjectionShape:
-    shape = WEIGHT_FORMATS.get(str(find_dtype(text) or text))
-    if shape is None:
-        raise ValueError(f"{text!r} is not one of {listed(WEIGHT_FORMATS)}")
-    return shape
 
 
 def _this_gpu() -> Target:
@@ -173,8 +164,8 @@ def compile_command(
     if config and (head_dim or gqa_ratio or mla or prolog):
         raise click.UsageError("--config gives the heads; leave out --head-dim, --gqa-ratio, --mla and --prolog.")
     mla = mla or bool(mla_row or rope_dtype)
-    projects = bool(prolog or weight_dtype)
-    if not (warm or config or record or mla or projects or any(lists)):
+    has_prolog = bool(prolog or weight_dtype)
+    if not (warm or config or record or mla or has_prolog or any(lists)):
         raise click.UsageError("Say what to build: --warm, --config FILE or --from FILE.")
     if mla and not (head_dim or config) and (block_size or gqa_ratio):
         raise click.UsageError(
@@ -191,10 +182,10 @@ def compile_command(
             shapes = model_shapes(model, dtype, block_size, rope_dtype, mla_row, weight_dtype)
             wanted += itertools.product(arch or [_this_gpu()], shapes)
             click.echo(f"{config}: {model.dtype or 'no 16-bit dtype'}; {'; '.join(map(str, model.layers))}")
-        elif mla or projects or any(lists) or not record:
+        elif mla or has_prolog or any(lists) or not record:
             shapes = [*mla_shapes(dtype_pairs(dtype), rope_dtype, mla_row)] if mla else []
-            shapes += prolog_shapes(prolog, weight_dtype) if projects else []
-            shapes += head_shapes(*lists) if head_dim or (not mla and (any(lists) or not projects)) else []
+            shapes += prolog_shapes(prolog, weight_dtype) if has_prolog else []
+            shapes += head_shapes(*lists) if head_dim or (not mla and (any(lists) or not has_prolog)) else []
             wanted += itertools.product(arch or [_this_gpu()], shapes)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
@@ -202,11 +193,11 @@ def compile_command(
     folder, began = cache.directory(), time.perf_counter()
     specs = [spec for target, shape in wanted if shape for spec in shape.specs(target)]
     specs = list(dict.fromkeys(specs + [spec for target, _ in wanted for spec in helper_specs(target)]))
-    absent = [spec for spec in specs if build.cached(spec) is None]
-    if absent:
-        _build_all(absent, jobs)
+    missing = [spec for spec in specs if build.cached(spec) is None]
+    if missing:
+        _build_all(missing, jobs)
     targets = ", ".join(dict.fromkeys(target.name for target, _ in wanted))
     click.echo(
         f"{len(specs)} kernels for {targets} are in {folder}: "
-        f"{len(absent)} built in {time.perf_counter() - began:.1f} s, {len(specs) - len(absent)} already there."
+        f"{len(missing)} built in {time.perf_counter() - began:.1f} s, {len(specs) - len(missing)} already there."
     )

@@ -123,7 +123,7 @@ def _take_renamed(rest: Config, kind: str) -> Members:
 
 
 def _take_lists(rest: Config) -> list[Members]:
-    """Members such as "num_key_value_heads_per_layer", as one object for each layer."""
+    """Members such as "num_key_value_heads_per_layer", as one object per layer."""
     keys = [key for key in rest if key.endswith("_per_layer") and key.removesuffix("_per_layer") in NAMES]
     lists = {key: values for key in keys if is_about_heads(key) and (values := _take_layers(rest, key))}
     if len(set(map(len, lists.values()))) > 1:

@@ -1,4 +1,4 @@
-"""The shapes that the lists of `rtc-attn compile`, or a model's config, come to."""
+"""The kernel shapes to build for the lists of `rtc-attn compile`, or for a model's config."""
 
 from __future__ import annotations
 
@@ -76,6 +76,7 @@ def mla_shapes(
 
 
 def prolog_shapes(heads: list[tuple[int, int]], formats: list[ProjectionShape]) -> list[ProjectionShape]:
+    """The down projection in each weight format, and the up projection for each head size too."""
     downs, heads = formats or [WEIGHT_FORMATS["bf16"]], heads or COMMON_PROLOG_HEADS
     return downs + [replace(down, nope_dim=nope, rope_dim=rope) for down in downs for nope, rope in heads]
 
