@@ -21,7 +21,7 @@ PAGES = {path.relative_to(DOCS).as_posix(): path.read_text() for path in sorted(
 NOTEBOOKS = [f"../notebooks/{path.name}" for path in sorted(ROOT.glob("notebooks/*.ipynb"))]
 FUNCTIONS = [name for name in rtc_attn.__all__ if inspect.isfunction(getattr(rtc_attn, name))]
 FENCE = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.M | re.S)
-NEED_PYTORCH = ("distributed.md", "pytorch.md")
+HAVE_OWN_TESTS = ("development.md", "distributed.md", "pytorch.md")
 
 
 def sections(text):
@@ -46,7 +46,7 @@ def run_examples(page, on_gpu=False):
                 exec(compiled, names)
 
 
-@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```py" in text and page not in NEED_PYTORCH])
+@pytest.mark.parametrize("page", [page for page in PAGES if "```py" in PAGES[page] and page not in HAVE_OWN_TESTS])
 def test_the_examples_run(page):
     run_examples(page)
 
