@@ -27,27 +27,28 @@ class Kernel:
 
     @property
     def label(self) -> str:
+        """The kernel's description, as in `rtc-attn cache list`. Its wording may change."""
         return self._spec.label
 
     @property
     def source(self) -> str:
-        """The C++ text with all its headers in place, so that it compiles alone."""
+        """The generated C++ with all headers inlined, so that it compiles on its own."""
         source = source_of(self._spec)
         return _expanded(source.text, dict(source.headers))
 
     @property
     def registers(self) -> int:
-        """Of a thread."""
+        """Registers per thread at launch; on AMD, vector registers."""
         return self._resources.registers
 
     @property
     def spilled_bytes(self) -> int:
-        """Of a thread: its stack frame, which holds all that did not stay in registers."""
+        """The stack frame per thread, which holds everything that did not stay in registers."""
         return self._resources.spilled
 
     @property
     def shared_bytes(self) -> int:
-        """Of a block."""
+        """Shared memory per thread block, static and dynamic together."""
         return self._resources.static_shared_bytes + self._spec.shared_bytes
 
     @functools.cached_property
@@ -62,11 +63,36 @@ class Kernel:
 
 
 class Kernels(tuple[Kernel, ...]):
-    """Kernels, each with `label`, `source`, `registers`, `spilled_bytes` and `shared_bytes`. They print as a table."""
+    """A tuple of kernels that prints as a table. Get one from `of_call` or `of_shape`.
+
+    Each kernel has a `label` and its C++ `source`, which need no compiler. It also has `registers` and `spilled_bytes`
+    per thread, and `shared_bytes` per thread block. Reading one of those numbers, or printing the table, compiles the
+    kernel unless it is cached.
+
+    Raises:
+        SetupError, CompileError: a number is read, and the compiler is missing or the kernel cannot be built.
+
+    Example:
+        >>> import numpy as np
+        >>> import rtc_attn
+        >>> kernels = rtc_attn.Kernels.of_shape("sm_90a", head_dim=128, gqa_ratio=4)
+        >>> "decode" in kernels[0].label, "__global__" in kernels[0].source
+        (True, True)
+        >>> q = np.ones((1, 4, 2, 64), np.float16)
+        >>> len(rtc_attn.Kernels.of_call(rtc_attn.attention, q, q, q, causal=True))  # the CPU launches no kernels
+        0
+    """
 
     @classmethod
     def of_call(cls, function: Callable[..., object], /, *args: Any, **keywords: Any) -> Kernels:
-        """Run any function, and list the kernels of ours that it launches on this thread, each once and in order."""
+        """Run `function(*args, **keywords)`, and list the rtc-attn kernels that it launches on this thread.
+
+        Any function works, from `rtc_attn.attention` to a model's `generate`. Its result is dropped, and its exceptions
+        pass through. Arrays on the CPU launch no kernels, and the replay of a graph is not seen.
+
+        Returns:
+            The `Kernels`, each once and in the order of its first launch.
+        """
         outer = LAUNCHED.get()
         launched: dict[Spec, None] = {}
         token = LAUNCHED.set(launched)
@@ -90,9 +116,23 @@ class Kernels(tuple[Kernel, ...]):
         block_size: int | None = 16,
         gqa_ratio: int = 1,
     ) -> Kernels:
-        """The decode and prefill kernels that calls of a shape pick from on `arch`, such as "sm_90a". Needs no GPU.
+        """List the decode and prefill kernels that attention calls of one shape choose from. It needs no GPU.
 
-        `dtype` is q's, and by default the cache's too. A `block_size` of None stands for keys that are not paged.
+        Args:
+            arch: the GPU architecture, such as "sm_90a" or "gfx942".
+            head_dim, v_dim: the head size of q and k, and of v. `v_dim` defaults to `head_dim`.
+            dtype: q's dtype, fp16 or bf16.
+            kv_dtype: the cache's dtype, which is q's by default, or an 8-bit dtype.
+            block_size: the tokens per page, or None for keys that are not paged.
+            gqa_ratio: the query heads per KV head.
+
+        Returns:
+            The `Kernels`, which are not compiled yet.
+
+        Raises:
+            TypeError: an argument has the wrong type, or a dtype is not supported.
+            ValueError: a size is not supported.
+            SetupError: `arch` is not supported.
         """
         if not isinstance(arch, str):
             raise TypeError(f'arch is {arch!r}; it needs a name such as "sm_90a"')

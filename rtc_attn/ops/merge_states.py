@@ -23,11 +23,38 @@ MAX_MERGED_ARRAYS = 8
 
 
 def merge_states(outs: Any, lses: Any) -> tuple[Any, Any]:
-    """The (out, lse) of attention over the union of the keys behind several results.
+    """Combine attention results over separate sets of keys into the result over all of them.
+
+    Summing over the results, lse = log(sum(exp(lses))) and out = sum(exp(lses - lse) * outs).
+
+    Notation:
+        LSE: the natural log of a softmax's denominator.
+        N: results.
+        Dv: the head size of the values.
+        "...": any axes, such as tokens and heads.
 
     Args:
-        outs: [N, ..., D], or a sequence of N arrays [..., D].
-        lses: fp32 [N, ...], or a sequence of N arrays. A part whose lse is -inf is ignored, whatever its out holds.
+        outs: floats [N, ..., Dv], or a sequence of N arrays [..., Dv].
+        lses: fp32 [N, ...], or a sequence of N arrays. A result whose LSE is -inf is ignored, whatever its out holds.
+
+    Returns:
+        (out, lse): out is [..., Dv] in the dtype of `outs`, and lse is fp32 [...].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: there are no results, or their shapes do not match.
+        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
+        SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
+
+    Example:
+        >>> import numpy as np
+        >>> import rtc_attn
+        >>> q, k, v = np.random.default_rng(0).normal(size=(3, 1, 20, 2, 64)).astype(np.float16)
+        >>> out1, lse1 = rtc_attn.attention(q, k[:, :10], v[:, :10], return_lse=True)
+        >>> out2, lse2 = rtc_attn.attention(q, k[:, 10:], v[:, 10:], return_lse=True)
+        >>> out, lse = rtc_attn.merge_states([out1, out2], [lse1, lse2])
+        >>> np.allclose(out, rtc_attn.attention(q, k, v), atol=0.01)
+        True
     """
     return _merge(outs, lses, LseForm.natural, LseForm.natural)
 

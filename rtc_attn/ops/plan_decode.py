@@ -47,16 +47,42 @@ def plan_decode(
     out: DecodePlan | None = None,
     mla: bool = False,
 ) -> DecodePlan:
-    """Divide the keys of a batch evenly over the GPU, for the `plan` of `paged_attention` or `mla_attention`.
+    """Compute the split-KV schedule of a decode step once, for all layers.
 
-    Without a plan, each call does this itself. A plan for other lengths or shapes gives the same result, more slowly.
+    The schedule divides the batch's keys evenly among the GPU's SMs. Without a plan, each attention call computes its
+    own. A plan for other lengths or sizes changes the result only by rounding, but may be slower. A plan that was made
+    only from lists or CPU arrays is ignored.
+
+    Notation:
+        B: sequences in the batch.
 
     Args:
-        seq_lens, window, chunk, kv_starts: as `paged_attention` will get them.
-        num_q_heads, num_kv_heads, head_dim, v_dim, q_len: the sizes of q and the caches.
-        kv_dtype: the caches' dtype or `kv_format`; of an MLA pair, the latent part's.
-        out: an earlier plan for the same sizes, to update in place, as a graph that captured it needs.
-        mla: plan for `mla_attention`. `head_dim` is then the whole key's width, and `v_dim` is 512 by default.
+        seq_lens: integers [B]. The keys of each sequence, as the attention calls will get them.
+        num_q_heads, num_kv_heads: the numbers of query heads and KV heads.
+        head_dim, v_dim: the head size of q and k, and of v. `v_dim` defaults to `head_dim`.
+        kv_dtype: the cache's dtype or its `kv_format`. For an MLA pair, that of the latent part.
+        q_len: the query tokens per sequence.
+        window, chunk, kv_starts: as the attention calls will get them; see `help(rtc_attn.paged_attention)`.
+        out: an earlier plan for the same sizes, to update in place. A CUDA graph that captured a plan needs this.
+        mla: plan for `mla_attention`. `head_dim` is then the width of a whole key, and `v_dim` defaults to 512.
+
+    Returns:
+        A `DecodePlan`, for the `plan` of `paged_attention`, `mla_attention` or `block_attention`. It is `out`, if
+        given.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, such as an `out` that is not a `DecodePlan`.
+        ValueError: a size is not supported, or `num_q_heads` is not a multiple of `num_kv_heads`.
+        SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
+
+    Example:
+        >>> import numpy as np
+        >>> import rtc_attn
+        >>> q, cache = np.ones((2, 8, 64), np.float16), np.ones((4, 16, 2, 64), np.float16)
+        >>> block_table, seq_lens = np.array([[0, 1], [2, 3]]), np.array([20, 9])
+        >>> plan = rtc_attn.plan_decode(seq_lens, num_q_heads=8, num_kv_heads=2, head_dim=64, kv_dtype="fp16")
+        >>> rtc_attn.paged_attention(q, cache, cache, block_table, seq_lens, plan=plan).shape  # in each layer
+        (2, 8, 64)
     """
     if out is not None and not isinstance(out, DecodePlan):
         raise TypeError(f"out is a {type(out).__name__}; it needs what plan_decode returns")

@@ -14,14 +14,33 @@ from rtc_attn.runtime.operation import Operation
 def quantize(
     x: Any, dtype: Any = "fp8_e4m3", *, scale: Any = None, axis: int | tuple[int, ...] | None = None
 ) -> tuple[Any, Any]:
-    """Return (values, scale) with x close to values * scale. Rounds to nearest-even and saturates.
+    """Convert floats to 8 bits: values = x / scale, rounded to nearest even and saturated.
 
     Args:
         x: floats of any shape.
-        dtype: an FP8 type, int8 or "uint8_offset".
+        dtype: an FP8 type, "int8", or "uint8_offset", in which a byte stands for byte - 128. In the two integer types,
+            NaN becomes 0.
         scale: a number, or fp32 that broadcasts to x. By default it is found from the largest finite magnitude.
-        axis: the axes along which values share a found scale, which keeps them with size 1. The default is all.
-            For a cache [pages, block_size, Hk, D], -1 gives per-token scales and (0, 1, 3) per-head ones.
+        axis: the axes along which values share a found scale. The default is all axes. For a cache of the shape
+            [pages, tokens, heads, channels], -1 gives a scale per token and head, and (0, 1, 3) gives one per head.
+
+    Returns:
+        (values, scale), where values has x's shape and x is close to values * scale. A found scale is fp32, and keeps
+        the axes in `axis` with the size 1.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or `dtype` is not 8-bit.
+        ValueError: `scale` does not broadcast to x, an axis is out of range, or both `scale` and `axis` are given.
+        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
+        SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
+
+    Example:
+        >>> import numpy as np
+        >>> import rtc_attn
+        >>> x = np.array([[254, -100], [2, 127]], np.float16)
+        >>> values, scale = rtc_attn.quantize(x, "int8", axis=-1)  # one scale per row
+        >>> values.tolist(), scale.tolist()
+        ([[127, -50], [2, 127]], [[2.0], [1.0]])
     """
     results = QUANTIZE({"x": x, "scale": scale}, {"dtype": dtype, "axis": hashable(axis)})
     return results["out"], results["scale"]
@@ -30,12 +49,30 @@ def quantize(
 def dequantize(
     x: Any, scale: Any = None, *, kv_format: str | None = None, out: Any = None, out_dtype: Any = None
 ) -> Any:
-    """Return x * scale as `out_dtype`, which is fp32 by default.
+    """Convert 8-bit values to floats: out = x * scale.
 
     Args:
-        x: 8-bit values, or floats to convert.
-        scale: a number, or fp32 that broadcasts to x.
-        kv_format: what the bytes of a uint8 x mean.
+        x: int8, uint8 or FP8 values of any shape, or floats to convert.
+        scale: a number, or fp32 that broadcasts to x by NumPy's rules. None stands for 1.
+        kv_format: what the bytes of a uint8 x mean: an FP8 type such as "fp8_e4m3", or "uint8_offset" if a byte stands
+            for byte - 128.
+        out: the array of x's shape to write and return.
+        out_dtype: a float dtype. The default is that of `out`, or else fp32.
+
+    Returns:
+        out, of x's shape.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or x is uint8 and has no `kv_format`.
+        ValueError: `scale` does not broadcast to x, or `out` has another shape.
+        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
+        SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
+
+    Example:
+        >>> import numpy as np
+        >>> import rtc_attn
+        >>> rtc_attn.dequantize(np.array([127, -50], np.int8), 0.5).tolist()
+        [63.5, -25.0]
     """
     return DEQUANTIZE({"x": x, "scale": scale, "out": out}, {"kv_format": kv_format, "out_dtype": out_dtype})["out"]
 

@@ -36,19 +36,48 @@ def apply_rope(
     interleaved: bool = False,
     out: Any = None,
 ) -> Any:
-    """Rotate the first R channels of every head by the angles of its token's position, and copy the others.
+    """Apply rotary position embeddings: rotate the first R channels of every head, and copy the others.
 
-    A pair of channels (a, b) becomes (a * cos - b * sin, a * sin + b * cos).
+    A pair of channels (a, b) becomes (a * cos - b * sin, a * sin + b * cos), with the angles of its token's position.
+
+    Notation:
+        B: sequences in the batch.
+        S: tokens per sequence.
+        H: heads.
+        D: the head size.
+        varlen: sequences concatenated along one axis.
+        T: tokens of all sequences together.
+        R: rotated channels, at most D.
 
     Args:
-        x: [B, S, H, D], or [T, H, D]. Floats, FP8 included.
-        cos, sin: [positions, R / 2], of any float type, with R <= D.
-        positions: broadcast to [B, S] or [T]. Without it, the tokens of each sequence count up from `starts`.
-        starts: [B], the position of each sequence's first token; 0 by default.
-        cu_seqlens: [B + 1], where each sequence starts in a packed x. Rows after the last one are copied.
-            Without it, each row of [T, H, D] is a sequence of one token.
-        interleaved: pair m is the channels (2m, 2m + 1), and not (m, m + R / 2).
-        out: like x. It may be x itself, but must not overlap it otherwise.
+        x: [B, S, H, D] or [T, H, D], of any float dtype, FP8 included. [T, H, D] needs at least one of `positions`,
+            `starts` and `cu_seqlens`.
+        cos, sin: [positions, R / 2], of any float dtype.
+        positions: integers broadcast to [B, S] or [T]. Each token's position. It excludes `starts` and `cu_seqlens`.
+            Without it, the tokens of each sequence count up from `starts`.
+        starts: integers [B]. The position of each sequence's first token, 0 by default.
+        cu_seqlens: integers [B + 1]. Where each sequence starts in a varlen x, and then where the last one ends. Rows
+            after that are copied. Without it, each row of [T, H, D] is a sequence of one token.
+        interleaved: if True, pair m is the channels (2m, 2m + 1). By default it is (m, m + R / 2).
+        out: an array like x to write and return. It may be x itself, but must not overlap it otherwise.
+
+    Returns:
+        out, of x's shape and dtype.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together. A position outside `cos` and `sin` raises it only on the CPU
+            or with RTC_ATTN_CHECK=1, and otherwise makes that token's rotated channels NaN.
+        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
+        SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
+
+    Example:
+        >>> import numpy as np
+        >>> import rtc_attn
+        >>> cos, sin = np.float32([[1], [0], [-1]]), np.float32([[0], [1], [0]])  # a quarter turn per position; R = 2
+        >>> x = np.tile(np.float16([1, 2, 3, 4]), (1, 3, 1, 1))  # three equal tokens
+        >>> rtc_attn.apply_rope(x, cos, sin)[0, :, 0].tolist()
+        [[1.0, 2.0, 3.0, 4.0], [-2.0, 1.0, 3.0, 4.0], [-1.0, -2.0, 3.0, 4.0]]
     """
     arrays = {"x": x, "cos": cos, "sin": sin, "positions": positions, "starts": starts, "cu_seqlens": cu_seqlens}
     return APPLY_ROPE(arrays | {"out": out}, {"interleaved": interleaved})["out"]

@@ -30,19 +30,40 @@ PLAIN_NAMES = frozenset((str, int))
 
 
 class PagedKVCache:
-    """The keys and values of named sequences, in pages that forks share.
+    """A paged KV cache that manages its own pages, block tables, lengths and scales.
+
+    Sequences have names, and forks share pages. It is meant for notebooks and small programs. Its bookkeeping runs on
+    the host, so a CUDA graph cannot capture it.
 
     Args:
-        num_pages, block_size: the cache has room for num_pages * block_size tokens in each layer.
-        like: any array of the library and on the device to use.
-        dtype: `like`'s by default, and then keys and values that it would round are refused. An 8-bit cache finds
-            and keeps a scale for each head of each token.
-        v_dim: the head size of the values, if it is not `head_dim`.
+        num_pages, block_size: each layer holds `num_pages` pages of `block_size` tokens, all allocated at once.
+        num_kv_heads: the number of KV heads.
+        head_dim, v_dim: the head size of the keys, and of the values. `v_dim` defaults to `head_dim`.
+        like: any array. The cache uses its library and its device.
+        dtype: fp16, bf16, int8 or an FP8 type; on the CPU also fp32 or fp64. An 8-bit cache finds and keeps a scale per
+            token and head. The default is the dtype of `like`, and `append` then refuses values that it would have to
+            round.
+        num_layers: the number of layers. Each has its own keys and values.
+
+    Raises:
+        TypeError: an argument has the wrong type, or the dtype is not supported.
+        ValueError: a size is not supported, such as a `head_dim` that is not a multiple of 8.
 
     Example:
-        cache = PagedKVCache(1024, num_kv_heads=8, head_dim=128, like=k)
-        cache.append(["a", "b"], k, v)  # [2, S, 8, 128]
-        out = cache.attend(["a", "b"], q)
+        >>> import numpy as np
+        >>> import rtc_attn
+        >>> q, k = np.ones((1, 40, 8, 64), np.float16), np.ones((1, 40, 2, 64), np.float16)  # a prompt of 40 tokens
+        >>> cache = rtc_attn.PagedKVCache(16, num_kv_heads=2, head_dim=64, like=k)
+        >>> cache.append(["a"], k, k)
+        >>> cache.attend(["a"], q).shape
+        (1, 40, 8, 64)
+        >>> cache.fork("a", "b")  # shares the prompt's 3 pages
+        >>> cache.append(["b"], k[:, 0], k[:, 0])  # one more token, for which the last page is copied
+        >>> cache.lengths, cache.free_pages
+        ({'a': 40, 'b': 41}, 12)
+        >>> cache.free("b")
+        >>> cache.free_pages
+        13
     """
 
     def __init__(
@@ -85,11 +106,12 @@ class PagedKVCache:
 
     @property
     def lengths(self) -> dict[Hashable, int]:
-        """The tokens of each sequence, in the layer that has the most."""
+        """A dict of each sequence's length, in the layer where it is longest."""
         return {name: holding.longest for name, holding in self._pages.holdings.items()}
 
     @property
     def free_pages(self) -> int:
+        """The number of pages that no sequence holds."""
         return len(self._pages.unused)
 
     def append(
@@ -97,12 +119,25 @@ class PagedKVCache:
     ) -> None:
         """Add tokens to one layer of some sequences. A new name starts a sequence.
 
+        Notation:
+            B: sequences in the batch.
+            S: tokens per sequence.
+            Hk: KV heads.
+            D: the head size.
+            T: tokens of all sequences together.
+
         Args:
-            sequences: a list of B names, such as strings or integers.
-            k, v: [B, Hk, D], one token each; [B, S, Hk, D]; or [T, Hk, D] with `counts`, a list of B integers.
+            sequences: a list of B different names, such as strings or integers.
+            k, v: [B, Hk, D] for one token per sequence, [B, S, Hk, D], or [T, Hk, D] with `counts`. The last axis of v
+                is `v_dim`.
+            layer: the index of the layer.
+            counts: a list of B integers. How many of the T tokens belong to each sequence, which may be 0.
 
         Raises:
-            MemoryError: if too few pages are free. The cache is then as it was, as after any other error.
+            MemoryError: too few pages are free. The cache is then unchanged, as after any other error.
+            TypeError: a name or an array has the wrong type, or k or v would be rounded to a dtype taken from `like`.
+            ValueError: a shape does not fit, a name is repeated, or `layer` is out of range.
+            RuntimeError: a graph is being captured.
         """
         names, arrays = _names(sequences), self._arrays(layer)
         if len(set(names)) < len(names):
@@ -136,14 +171,30 @@ class PagedKVCache:
         counts: Sequence[int] | None = None,
         **keywords: Any,
     ) -> Any:
-        """`paged_attention` from the newest tokens of some sequences, which have been appended to this layer.
+        """Run `paged_attention` from the newest tokens of some sequences. Append them to this layer first.
+
+        Notation:
+            B: sequences in the batch.
+            Sq: query tokens per sequence.
+            Hq: query heads.
+            D: the head size.
+            T: tokens of all sequences together.
 
         Args:
-            q: [B, Hq, D], one token each; [B, Sq, Hq, D]; or [T, Hq, D] with `counts`.
-            keywords: those of `paged_attention` that do not describe the cache, such as `window` or `return_lse`.
+            sequences: a list of B names.
+            q: [B, Hq, D] for one token per sequence, [B, Sq, Hq, D], or [T, Hq, D] with `counts`.
+            layer: the index of the layer.
+            counts: a list of B integers. How many of the T tokens belong to each sequence.
+            **keywords: those of `paged_attention` that do not describe the cache, such as `window` or `return_lse`.
+
+        Returns:
+            out, of q's shape with a last axis of `v_dim`. With `return_lse`, (out, lse).
 
         Raises:
-            ValueError: if the layer lacks those tokens. With `causal=False`, only if it has none and another has some.
+            TypeError: an argument has the wrong type or dtype, or a keyword describes the cache, such as `k_scale`.
+            ValueError: a name is unknown, a shape does not fit, or the layer has missed an `append`. With
+                `causal=False`, a layer has missed one only if it is empty while another is not.
+            RuntimeError: a graph is being captured.
         """
         holdings, arrays = self._pages.of_all(_names(sequences)), self._arrays(layer)
         each, lengths = _counts("q", q, len(holdings), counts), [held.lengths[layer] for held in holdings]
@@ -162,11 +213,21 @@ class PagedKVCache:
         return paged_attention(q, **arrays, **given | keywords)
 
     def fork(self, parent: Hashable, child: Hashable) -> None:
-        """Start `child` with the tokens of `parent`. They share their pages, and one is copied only to be written."""
+        """Start the sequence `child` with the tokens of `parent`. They share their pages, copy-on-write.
+
+        Raises:
+            TypeError: a name has the wrong type.
+            ValueError: `parent` is unknown, or `child` already exists.
+        """
         self._pages.fork(*_names((parent, child)))
 
     def free(self, sequence: Hashable) -> None:
-        """Forget a sequence, and take back the pages that no other shares."""
+        """Forget a sequence, and free those of its pages that no other sequence uses.
+
+        Raises:
+            TypeError: the name has the wrong type.
+            ValueError: `sequence` is unknown.
+        """
         self._pages.free(*_names((sequence,)))
 
     def __repr__(self) -> str:

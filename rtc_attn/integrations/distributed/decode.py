@@ -29,16 +29,53 @@ def sharded_paged_attention(
     group: Any = None,
     **keywords: Any,
 ) -> Any:
-    """`paged_attention` over the keys of all ranks. Every rank of the group has to call it, and gets the same bits.
+    """Run `paged_attention` over a cache whose tokens are spread over the ranks in any way.
+
+    Each rank attends to its own keys, and one all-gather exchanges the partial results. Every rank of the group must
+    call it. Ranks on the same GPU model get the same bits.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        D, Dv: the head size of the queries and keys, and of the values.
+        varlen: sequences concatenated along one axis.
+        T: tokens of all sequences together.
+        pages: pages in the cache.
+        block_size: tokens per page.
+        max_pages: the width of the block table.
 
     Args:
-        q: the same on all ranks.
-        k_cache, v_cache, block_table, seq_lens: this rank's own tokens, of which a sequence may have none.
-        holds_new: which query tokens have their keys on this rank, where they come last and in order: True for all,
-            False for none, or bool [Sq] or [B, Sq]. Required for several tokens under `causal` or a `tree_mask`.
-        keywords: those of `paged_attention` but `window`, `chunk`, `alibi_slopes`, `variant` and `out_scale`.
-            `sinks` and `tree_mask` are the same on all ranks. Scales, `bias`, `kv_starts` and `plan` describe this
-            rank's cache.
+        q: a tensor [B, Hq, D], [B, Sq, Hq, D], or varlen [T, Hq, D] with `cu_seqlens_q`. The same on all ranks.
+        k_cache, v_cache: tensors [pages, block_size, Hk, D or Dv]. This rank's own cache.
+        block_table, seq_lens: integers [B, max_pages] and [B]. This rank's own pages and lengths. A length may be 0.
+        holds_new: which query tokens have their keys on this rank: True for all, False for none, or bool [Sq] or
+            [B, Sq]. Those keys must come last in the rank's part of the sequence, in order. It is required with a
+            `tree_mask`, and under `causal` for several query tokens or a varlen q. A varlen q allows only True or
+            False.
+        group: a process group of torch.distributed. None stands for the default group.
+        **keywords: those in `help(rtc_attn.paged_attention)`, except `window`, `chunk`, `alibi_slopes`, `variant` and
+            `out_scale`. `sinks` and `tree_mask` are the same on all ranks. The cache's scales, `bias`, `kv_starts` and
+            `plan` describe this rank's own cache. The output must have at least 16 bits.
+
+    Returns:
+        out, of q's shape with a last axis of Dv, on every rank. With `return_lse`, (out, lse).
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together, a keyword is refused, or the ranks' shapes differ.
+        RuntimeError: torch.distributed is not initialised, or another rank refused its arguments.
+
+    Example:
+        >>> import torch
+        >>> import torch.distributed as dist
+        >>> from rtc_attn.integrations.distributed import sharded_paged_attention
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # one rank, for a notebook
+        >>> q = torch.randn(1, 8, 64, dtype=torch.float16)
+        >>> k_cache, v_cache = torch.randn(2, 2, 16, 2, 64, dtype=torch.float16)
+        >>> tuple(sharded_paged_attention(q, k_cache, v_cache, block_table=[[0, 1]], seq_lens=[20]).shape)
+        (1, 8, 64)
+        >>> dist.destroy_process_group()
     """
     return _decode(paged_attention, q, (k_cache, v_cache, block_table, seq_lens), holds_new, group, **keywords)
 
@@ -46,7 +83,52 @@ def sharded_paged_attention(
 def sharded_mla_attention(
     q: Any, kv_cache: Any, block_table: Any, seq_lens: Any, *, holds_new: Any = None, group: Any = None, **keywords: Any
 ) -> Any:
-    """`mla_attention` over the keys of all ranks, by the rules of `sharded_paged_attention`."""
+    """Run `mla_attention` over a cache whose tokens are spread over the ranks in any way.
+
+    It works as `sharded_paged_attention` does. Every rank of the group must call it.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq: query heads.
+        W: the width of a key, latent plus rope channels.
+        varlen: sequences concatenated along one axis.
+        T: tokens of all sequences together.
+        pages: pages in the cache.
+        block_size: tokens per page.
+        max_pages: the width of the block table.
+
+    Args:
+        q: a tensor [B, Hq, W], [B, Sq, Hq, W], or varlen [T, Hq, W] with `cu_seqlens_q`; or the pair (q_nope, q_rope).
+            The same on all ranks.
+        kv_cache: this rank's own cache, [pages, block_size, W] or any other format of `mla_attention`.
+        block_table, seq_lens: integers [B, max_pages] and [B]. This rank's own pages and lengths. A length may be 0.
+        holds_new: which query tokens have their keys on this rank: True for all, False for none, or bool [Sq] or
+            [B, Sq]. Those keys must come last in the rank's part of the sequence, in order. It is required with a
+            `tree_mask`, and under `causal` for several query tokens or a varlen q. A varlen q allows only True or
+            False.
+        group: a process group of torch.distributed. None stands for the default group.
+        **keywords: those in `help(rtc_attn.mla_attention)`, of which `scale` is required, except `window`, `chunk`,
+            `alibi_slopes` and `out_scale`. They follow the rules of `sharded_paged_attention`.
+
+    Returns:
+        out, of q's shape with a last axis of `v_dim`, on every rank. With `return_lse`, (out, lse).
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together, a keyword is refused, or the ranks' shapes differ.
+        RuntimeError: torch.distributed is not initialised, or another rank refused its arguments.
+
+    Example:
+        >>> import torch
+        >>> import torch.distributed as dist
+        >>> from rtc_attn.integrations.distributed import sharded_mla_attention
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # one rank, for a notebook
+        >>> q, kv_cache = torch.randn(1, 16, 576, dtype=torch.float16), torch.randn(1, 64, 576, dtype=torch.float16)
+        >>> tuple(sharded_mla_attention(q, kv_cache, block_table=[[0]], seq_lens=[20], scale=192**-0.5).shape)
+        (1, 16, 512)
+        >>> dist.destroy_process_group()
+    """
     return _decode(mla_attention, q, (kv_cache, block_table, seq_lens), holds_new, group, **keywords)
 
 

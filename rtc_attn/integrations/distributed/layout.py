@@ -15,7 +15,33 @@ from rtc_attn.integrations.distributed.ranks import Ranks
 
 
 def shard(x: Tensor, dim: int = 1, *, group: Any = None) -> Tensor:
-    """This rank's tokens of a whole sequence, whose length along `dim` is a multiple of twice the ranks."""
+    """Take this rank's tokens from a whole sequence, in the zigzag layout that `ring_attention` uses.
+
+    With n ranks, the sequence is divided into 2n equal chunks, and rank r holds the chunks r and 2n - 1 - r. The call
+    does not communicate.
+
+    Args:
+        x: a tensor of any dtype, whose length along `dim` is a multiple of 2n.
+        dim: the token axis.
+        group: a process group of torch.distributed. None stands for the default group.
+
+    Returns:
+        A new tensor with this rank's two chunks, which is 1 / n as long as x along `dim`.
+
+    Raises:
+        TypeError: x is not a tensor, or `group` is not a process group.
+        ValueError: the length is not a multiple of 2n.
+        RuntimeError: torch.distributed is not initialised.
+
+    Example:
+        >>> import torch
+        >>> import torch.distributed as dist
+        >>> from rtc_attn.integrations.distributed import shard
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # one rank, for a notebook
+        >>> shard(torch.arange(8), dim=0).tolist()  # of two ranks, rank 0 would get [0, 1, 6, 7]
+        [0, 1, 2, 3, 4, 5, 6, 7]
+        >>> dist.destroy_process_group()
+    """
     ranks = Ranks(group)
     length = check_tensor("x", x).size(dim)
     if length % (2 * ranks.size):
@@ -27,7 +53,30 @@ def shard(x: Tensor, dim: int = 1, *, group: Any = None) -> Tensor:
 
 
 def unshard(x: Tensor, dim: int = 1, *, group: Any = None) -> Tensor:
-    """The whole sequence on every rank, from each rank's shard of it."""
+    """Gather the whole sequence on every rank, which undoes `shard`. Every rank of the group must call it.
+
+    Args:
+        x: this rank's shard, a tensor of the same shape and dtype on all ranks.
+        dim: the token axis.
+        group: a process group of torch.distributed. None stands for the default group.
+
+    Returns:
+        A tensor with the tokens of all ranks along `dim`, in their original order.
+
+    Raises:
+        TypeError: x is not a tensor, or `group` is not a process group.
+        ValueError: the shard's length is odd, or the ranks' shapes or dtypes differ.
+        RuntimeError: torch.distributed is not initialised, or another rank refused its arguments.
+
+    Example:
+        >>> import torch
+        >>> import torch.distributed as dist
+        >>> from rtc_attn.integrations.distributed import shard, unshard
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # one rank, for a notebook
+        >>> unshard(shard(torch.arange(8), dim=0), dim=0).tolist()
+        [0, 1, 2, 3, 4, 5, 6, 7]
+        >>> dist.destroy_process_group()
+    """
     ranks = Ranks(group)
     with ranks.agreement() as terms:
         check_shard("x", check_tensor("x", x).size(dim))

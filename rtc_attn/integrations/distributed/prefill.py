@@ -36,16 +36,52 @@ def ring_attention(
     group: Any = None,
     **keywords: Any,
 ) -> Any:
-    """This rank's shard of `attention` over the whole sequence. Every rank of the group has to call it.
+    """Compute this rank's shard of `attention` over a sequence that is sharded across the ranks.
+
+    The shards of K and V travel around a ring, and each transfer overlaps the attention over the previous shard. Every
+    rank of the group must call it.
+
+    Notation:
+        B: sequences in the batch.
+        n: ranks in the group.
+        Hq, Hk: query heads and KV heads.
+        D, Dv: the head size of the queries and keys, and of the values.
+        LSE: the natural log of a softmax's denominator.
+        Sq, Sk: the queries and keys of the whole sequence, each a multiple of 2n.
 
     Args:
-        q, k, v: [B, S / n, H, D], this rank's tokens as `shard` gives them.
-        causal, window, chunk: count positions in the whole sequence, and need as many queries as keys.
-        mask: covers the whole sequence, and is the same on all ranks. Not with `window` or `chunk`.
-        sinks: the same on all ranks. Each row counts its sink once.
-        keywords: `scale`, `softcap`, `kv_format`, `batch_invariant` and the hints of `attention`; and `q_scale`,
-            `k_scale` and `v_scale`, which describe this rank's shards. Under NCCL, `sm_margin` by default leaves a few
-            SMs to each transfer.
+        q: a tensor [B, Sq / n, Hq, D]. This rank's queries, as `shard` gives them.
+        k, v: tensors [B, Sk / n, Hk, D or Dv], sharded in the same way.
+        causal, window, chunk: as in `attention`. They count positions in the whole sequence, and need Sq = Sk.
+        mask: a `ColumnMask` of the whole sequence, the same on all ranks. Not with `window` or `chunk`.
+        sinks: floats [Hq], the same on all ranks. A sink is counted once.
+        out, out_dtype: the tensor to write, or the result's dtype. It must have at least 16 bits.
+        return_lse: also return the LSE.
+        group: a process group of torch.distributed. None stands for the default group.
+        **keywords: `scale`, `softcap`, `kv_format`, `batch_invariant` and the performance hints, as in
+            `help(rtc_attn.paged_attention)`; and `q_scale`, `k_scale` and `v_scale`, which describe this rank's shards.
+            Under NCCL, `sm_margin` defaults to 8 in every step but the last, which leaves SMs for the transfers. The
+            other keywords of `attention` are refused.
+
+    Returns:
+        out [B, Sq / n, Hq, Dv]. With `return_lse`, (out, lse), where lse is fp32 [B, Sq / n, Hq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together, a keyword is refused, or the ranks' shapes differ.
+        RuntimeError: torch.distributed is not initialised, or another rank refused its arguments.
+
+    Example:
+        >>> import torch
+        >>> import torch.distributed as dist
+        >>> import rtc_attn
+        >>> from rtc_attn.integrations.distributed import ring_attention, shard, unshard
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # one rank, for a notebook
+        >>> q, k, v = torch.randn(3, 1, 32, 2, 64, dtype=torch.float16)
+        >>> out = ring_attention(shard(q), shard(k), shard(v), causal=True)
+        >>> torch.allclose(unshard(out), rtc_attn.attention(q, k, v, causal=True), atol=0.01)
+        True
+        >>> dist.destroy_process_group()
     """
     ranks = Ranks(group)
     with ranks.agreement() as terms:
@@ -86,12 +122,46 @@ def ring_attention(
 def rotated_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: ColumnMask, *, scale: float | None = None, group: Any = None
 ) -> tuple[Tensor, Tensor]:
-    """The (out, lse) of `attention` from q to the n ranks' keys, joined in Paddle's order: this rank's come last.
+    """Attend from this rank's queries to the keys of all ranks, concatenated in Paddle's order.
+
+    The m-th block of Sk keys belongs to rank (rank + 1 + m) % n, so this rank's own keys come last. This implements
+    `rank` and `nranks` in `compat.paddle.flashmask_attention`. Every rank of the group must call it.
+
+    Notation:
+        B: sequences in the batch.
+        n: ranks in the group.
+        Hq, Hk: query heads and KV heads.
+        D, Dv: the head size of the queries and keys, and of the values.
+        LSE: the natural log of a softmax's denominator.
+        Sq, Sk: the queries and keys on one rank.
 
     Args:
-        q: [B, Sq, Hq, D], this rank's queries.
-        k, v: [B, Sk, Hk, D], this rank's shard.
-        mask: has n * Sk keys and counts this rank's rows. Its m-th Sk keys are those of rank (rank + 1 + m) % n.
+        q: a tensor [B, Sq, Hq, D]. This rank's queries.
+        k, v: tensors [B, Sk, Hk, D or Dv]. This rank's shard.
+        mask: this rank's `ColumnMask` over all n * Sk keys, whose row numbers are those of its own queries. With a
+            block mask and several ranks, Sk must be a multiple of 128.
+        scale: multiplies dot(q, k). The default is D ** -0.5.
+        group: a process group of torch.distributed. None stands for the default group.
+
+    Returns:
+        (out, lse): out is [B, Sq, Hq, Dv], and the LSE is fp32 [B, Sq, Hq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: the shapes do not fit together or with the mask, or the ranks' shards differ in shape or dtype.
+        RuntimeError: torch.distributed is not initialised, or another rank refused its arguments.
+
+    Example:
+        >>> import torch
+        >>> import torch.distributed as dist
+        >>> from rtc_attn import ColumnMask
+        >>> from rtc_attn.integrations.distributed import rotated_attention
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # one rank, for a notebook
+        >>> q, k, v = torch.randn(3, 1, 32, 2, 64, dtype=torch.float16)
+        >>> out, lse = rotated_attention(q, k, v, ColumnMask.causal_documents([12, 20]))
+        >>> tuple(out.shape), tuple(lse.shape)
+        ((1, 32, 2, 64), (1, 32, 2))
+        >>> dist.destroy_process_group()
     """
     ranks = Ranks(group)
     with ranks.agreement() as terms:

@@ -105,7 +105,29 @@ class Ranks:
 
 
 def check_ranks(rank: int, nranks: int, group: Any = None) -> None:
-    """Raise unless these are the group's own. The other ranks learn of an error in the attention call that follows."""
+    """Check that `rank` and `nranks` are those of the process group.
+
+    Call it just before an attention call, because that is where the other ranks learn of an error.
+
+    Args:
+        rank, nranks: the expected rank of this process, and the expected number of ranks.
+        group: a process group of torch.distributed. None stands for the default group.
+
+    Returns:
+        None.
+
+    Raises:
+        TypeError: `rank` or `nranks` is not an integer, or `group` is not a process group.
+        ValueError: they are not those of the group.
+        RuntimeError: torch.distributed is not initialised.
+
+    Example:
+        >>> import torch.distributed as dist
+        >>> from rtc_attn.integrations.distributed import check_ranks
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # one rank, for a notebook
+        >>> check_ranks(rank=0, nranks=1)
+        >>> dist.destroy_process_group()
+    """
     ranks = Ranks(group)
     with ranks.sharing_errors():
         if (check_integer("rank", rank, 0), check_integer("nranks", nranks, 1)) != (ranks.rank, ranks.size):

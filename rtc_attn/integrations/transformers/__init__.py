@@ -1,4 +1,27 @@
-"""Importing this lets a transformers model load with `attn_implementation="rtc_attn"`."""
+"""An attention back end for transformers. Importing this module registers it as "rtc_attn".
+
+Load a model with `attn_implementation="rtc_attn"`, or switch a loaded one with
+`model.set_attn_implementation("rtc_attn")`. Call it under `torch.no_grad()`, as `generate` does itself.
+
+Raises:
+    ImportError: at import, if PyTorch or transformers is missing, or transformers is older than 5.4.
+    ValueError: a layer asks for what the back end lacks, such as dropout or `output_attentions`.
+    TypeError: the model computes in fp32 on a GPU, outside autocast.
+    RuntimeError: the model is called with gradients on.
+
+Example:
+    A tiny model with random weights. `from_pretrained` takes the same keyword.
+
+    >>> import torch
+    >>> from transformers import AutoModelForCausalLM, LlamaConfig
+    >>> import rtc_attn.integrations.transformers
+    >>> config = LlamaConfig(vocab_size=100, hidden_size=64, num_attention_heads=2, num_hidden_layers=1)
+    >>> model = AutoModelForCausalLM.from_config(config, attn_implementation="rtc_attn").eval()
+    >>> with torch.no_grad():
+    ...     logits = model(torch.tensor([[1, 5, 7]])).logits
+    >>> tuple(logits.shape)
+    (1, 3, 100)
+"""
 
 from __future__ import annotations
 

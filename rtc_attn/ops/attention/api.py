@@ -52,18 +52,64 @@ def attention(
     sm_margin: int = 0,
     variant: Variant | None = None,
 ) -> Any:
-    """Attend from each sequence's queries to its keys and values.
+    """Attend from each sequence's queries to its keys and values, which are not paged.
 
-    Query i of a sequence with Lq queries and Lk keys has the position p = i + Lk - Lq, so masks align to the bottom
-    right. A row that sees no key gives out = 0 and lse = -inf. The keywords not listed here are those of
-    `paged_attention`.
+    Per head, out = softmax(scale * q @ k.T) @ v over the visible keys. Query i has the position p = i + Lk - Lq, so the
+    last query lines up with the last key. A query that sees no key gives out = 0 and LSE = -inf.
+
+    Notation:
+        B: sequences in the batch.
+        Hq, Hk: query heads and KV heads.
+        Sq, Sk: the size of the token axis of the queries, and of the keys.
+        Lq, Lk: the actual numbers of queries and keys in one sequence.
+        D, Dv: the head size of the queries and keys, and of the values.
+        varlen: sequences concatenated along one axis.
+        Tq, Tk: queries and keys of all sequences together.
+        LSE: the natural log of a softmax's denominator.
 
     Args:
-        q, k, v: [B, S, H, D], or packed as [T, H, D]. k and v may have fewer heads, and v another last size.
-            If all three are e4m3, the softmax's probabilities may be rounded to e4m3 too.
-        cu_seqlens_q, cu_seqlens_k: [B + 1], where each sequence starts in packed arrays. Give both or neither.
-        seq_lens_q, seq_lens_k: [B], how many of a sequence's tokens count. Later queries see nothing.
-        mask: a `ColumnMask`; or bool, broadcast to [B, Hq, Sq, Sk], where True is visible. Not for packed arrays.
+        q: [B, Sq, Hq, D], or varlen [Tq, Hq, D]. fp16, bf16, int8 or FP8; on the CPU also fp32 or fp64.
+        k, v: [B, Sk, Hk, D or Dv], or varlen [Tk, Hk, D or Dv]. Both have q's dtype, or the same 8-bit dtype. Hq is a
+            multiple of Hk. D and Dv are multiples of 8 up to 512, or of 16 for 8-bit data. If q, k and v are all e4m3,
+            the softmax probabilities may be rounded to e4m3 too.
+        cu_seqlens_q, cu_seqlens_k: integers [B + 1]. Where each sequence starts in the varlen arrays, and then where
+            the last one ends. Give both or neither.
+        seq_lens_q, seq_lens_k: integers [B]. Lq and Lk, for sequences that are padded on the right. Queries beyond Lq
+            see no key.
+        causal: query i sees key j only if j <= p.
+        mask: a `ColumnMask`, or bool broadcast to [B, Hq, Sq, Sk], where True is visible. Not for varlen arrays.
+        scale: multiplies dot(q, k). The default is D ** -0.5.
+
+        The other keywords are explained in `help(rtc_attn.paged_attention)`:
+
+        alibi_slopes, softcap, variant, bias, sinks: change the scores.
+        window, chunk, kv_starts, tree_mask: hide keys.
+        q_scale, k_scale, v_scale, kv_format: describe quantised inputs.
+        out, out_dtype, out_scale, return_lse, batch_invariant: control the result.
+        max_seqlen_q, max_seqlen_k, num_splits, sm_margin: performance hints.
+
+    Returns:
+        out, of q's shape with a last axis of Dv. With `return_lse`, (out, lse), where lse is fp32 of the shape
+        out.shape[:-1].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together. A length out of range raises it only on the CPU or with
+            RTC_ATTN_CHECK=1, and otherwise gives NaN for that sequence.
+        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
+        SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
+
+    Example:
+        With equal scores, each query gets the mean of the values that it sees.
+
+        >>> import numpy as np
+        >>> import rtc_attn
+        >>> q, k = np.ones((1, 3, 8, 64), np.float16), np.ones((1, 3, 2, 64), np.float16)
+        >>> v = np.zeros_like(k)
+        >>> v[0, 0] = 6  # the values of the three tokens are 6, 0 and 0
+        >>> out = rtc_attn.attention(q, k, v, causal=True)
+        >>> out.shape, out[0, :, 0, 0].tolist()
+        ((1, 3, 8, 64), [6.0, 3.0, 2.0])
     """
     if (cu_seqlens_q is None) != (cu_seqlens_k is None):
         given, absent = ("q", "k") if cu_seqlens_k is None else ("k", "q")
@@ -149,33 +195,96 @@ def paged_attention(
 ) -> Any:
     """Attend from the newest tokens of each sequence to its keys and values in a paged cache.
 
-    Query i of a sequence with Lq queries and Lk keys has the position p = i + Lk - Lq. A row that sees no key
-    gives out = 0 and lse = -inf.
+    Per head, out = softmax(scale * q @ k.T) @ v over the visible keys. The new tokens must already be in the cache, so
+    call `append_kv` first. A query that sees no key gives out = 0 and LSE = -inf, or its sink's logit.
+
+    Notation:
+        B: sequences in the batch.
+        Hq, Hk: query heads and KV heads.
+        Sq, Sk: the size of the token axis of the queries, and of the keys.
+        Lq, Lk: the actual numbers of queries and keys in one sequence.
+        D, Dv: the head size of the queries and keys, and of the values.
+        varlen: sequences concatenated along one axis.
+        T: tokens of all sequences together.
+        pages: pages in the cache.
+        block_size: tokens per page.
+        max_pages: the width of the block table.
+        LSE: the natural log of a softmax's denominator.
+        i, j: the index of a query, and of a key, within its sequence.
+        p: the position of query i among the keys, i + Lk - Lq.
 
     Args:
-        q: [B, Hq, D], [B, Sq, Hq, D], or [T, Hq, D] with `cu_seqlens_q` [B + 1].
-        k_cache, v_cache: [pages, block_size, Hk, D] for `layout="NHD"`, [pages, Hk, block_size, D] for "HND".
-        block_table: [B, max_pages], the pages of each sequence.
-        seq_lens: [B], counting the query tokens, which are already in the cache.
-        causal: key j is visible if j <= p.
-        scale: multiplies <q, k>; D ** -0.5 by default.
-        q_scale, k_scale, v_scale: real value = stored value * scale. A number, or fp32 of one value, [Hk], [B, Hk],
-            or the array's own rank with each axis 1 or full.
-        kv_format: what the bytes of a uint8 cache mean, such as "fp8_e4m3".
-        alibi_slopes: [Hq]; the score falls by slope * abs(p - j).
-        softcap: the score then becomes softcap * tanh(score / softcap).
-        bias: is then added; it broadcasts to [B, Hq, Sq, Sk].
-        window: (left, right) keeps p - left <= j <= p + right; None or -1 leaves a side open.
-        chunk: keeps j // chunk == p // chunk.
-        kv_starts: [B], left padding; j and Lk count from it.
-        tree_mask: bool [Sq, Sq] or [B, Sq, Sq] over the last Sq keys, in place of the causal rule.
-        sinks: [Hq], one more logit per head, with a value of zero.
-        out, out_dtype, out_scale: where and how to store the result; stored = real / out_scale.
-        return_lse: return (out, lse), with the natural log of each softmax's sum in fp32.
-        batch_invariant: a sequence's bits do not depend on the rest of the batch.
-        max_seqlen_q, max_seqlen_k, num_splits, plan: hints for speed, which never change more than rounding.
-        sm_margin: a hint to leave this many SMs free for other work, such as communication.
-        variant: an `experimental.Variant`, which changes or hides scores after the softcap and before the bias.
+        q: [B, Hq, D], [B, Sq, Hq, D], or varlen [T, Hq, D]. fp16, bf16, int8 or FP8; on the CPU also fp32 or fp64.
+        k_cache, v_cache: [pages, block_size, Hk, D or Dv]. Both have q's dtype, or the same 8-bit dtype. Hq is a
+            multiple of Hk. D and Dv are multiples of 8 up to 512, or of 16 for 8-bit data.
+        block_table: integers [B, max_pages]. The pages of each sequence, in order.
+        seq_lens: integers [B]. Lk, which includes the query tokens.
+        layout: "NHD", or "HND" for caches of the shape [pages, Hk, block_size, D or Dv].
+        cu_seqlens_q: integers [B + 1]. Where each sequence starts in a varlen q, and then where the last one ends.
+
+        The score s of query i for key j is built in this order:
+
+        scale: s = scale * dot(q, k). The default is D ** -0.5.
+        alibi_slopes: floats [Hq]. s -= slope * abs(p - j).
+        softcap: s = softcap * tanh(s / softcap). None or 0 turns it off.
+        variant: an `experimental.Variant`, which changes s or hides the key. It needs a GPU.
+        bias: floats broadcast to [B, Hq, Sq, Sk], where Sk is at least the longest Lk. s += bias. Not for a varlen q.
+        sinks: floats [Hq]. Attention sinks: one extra logit per head, which joins the softmax's denominator and adds
+            nothing to out.
+
+        A query sees a key only if all of these allow it:
+
+        causal: requires j <= p.
+        window: (left, right) requires p - left <= j <= p + right. None or -1 leaves a side open.
+        chunk: requires j // chunk == p // chunk.
+        kv_starts: integers [B]. The tokens of left padding. `seq_lens` includes them, but j and Lk do not.
+        tree_mask: bool [Sq, Sq] or [B, Sq, Sq] over the last Sq keys, where True is visible. It replaces the causal
+            rule, for speculative decoding. Not for a varlen q.
+
+        Quantised inputs:
+
+        q_scale, k_scale, v_scale: real value = stored value * scale. Each is a number, or fp32 of one value, of [Hk],
+            of [B, Hk], or of its array's rank with each axis 1 or full. On a GPU it cannot vary along D.
+        kv_format: what the bytes of a uint8 cache mean: an FP8 type such as "fp8_e4m3", or "uint8_offset".
+
+        The result:
+
+        out: the array to write and return. It may be q itself.
+        out_dtype: q's dtype by default, or bf16 for an 8-bit q.
+        out_scale: one value; stored value = real value / out_scale. An int8 output requires it.
+        return_lse: also return the LSE.
+        batch_invariant: make a sequence's bits independent of the rest of the batch. This limits split-KV.
+
+        Performance hints, which change the result only by rounding:
+
+        max_seqlen_q, max_seqlen_k: the longest Lq and the longest Lk.
+        num_splits: the number of split-KV splits per sequence, in place of the automatic choice.
+        plan: a split-KV schedule from `plan_decode`.
+        sm_margin: the number of SMs to leave free for other work, such as communication.
+
+    Returns:
+        out, of q's shape with a last axis of Dv. With `return_lse`, (out, lse), where lse is fp32 of the shape
+        out.shape[:-1].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together, or a cache on a GPU is not aligned to 16 bytes. A length or a
+            page out of range raises it only on the CPU or with RTC_ATTN_CHECK=1, and otherwise gives NaN for that
+            sequence.
+        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
+        SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
+
+    Example:
+        A decode step for two sequences. With equal scores, each query gets the mean of its sequence's values.
+
+        >>> import numpy as np
+        >>> import rtc_attn
+        >>> k_cache, v_cache = np.zeros((2, 4, 16, 2, 64), np.float16)  # each has 4 pages of 16 tokens
+        >>> v_cache[0], v_cache[1], v_cache[2] = 1, 6, 7
+        >>> q = np.ones((2, 8, 64), np.float16)
+        >>> out = rtc_attn.paged_attention(q, k_cache, v_cache, block_table=[[0, 1], [2, 3]], seq_lens=[20, 9])
+        >>> out.shape, out[:, 0, 0].tolist()  # (16 * 1 + 4 * 6) / 20, and 7
+        ((2, 8, 64), [2.0, 7.0])
     """
     arrays = {
         "q": q,

@@ -23,14 +23,56 @@ BLOCK_DTYPES = (Dtype.boolean, *INDICES)
 
 
 class ColumnMask:
-    """FlashMask's mask: for each key, up to two ranges of query rows that do not see it.
+    """A mask in FlashMask's format: for each key, up to two ranges of query rows that do not see it.
+
+    Pass it as the `mask` of `attention`, which skips the tiles that it hides. Its memory is linear in the sequence
+    length, and a notebook displays it as a picture. The class methods make the common patterns.
+
+    Notation:
+        B: sequences in the batch.
+        Hq, Hk: query heads and KV heads.
+        Sq, Sk: the size of the token axis of the queries, and of the keys.
+        Hm: mask heads, which is 1, Hk or Hq.
+        W: entries per key.
+        i, j: the index of a query, and of a key.
 
     Args:
-        ranges: integers [B, Hm, Sk, W] or [Sk, W], where B may be 1 and Hm is 1, Hk or Hq. A key's entries e0, e1, ...
-            hide it from row i if i >= e0 (W = 1); if e0 <= i < e1 (W = 2, causal); if i >= e0 or i < e1 (W = 2, not
-            causal); or if e0 <= i < e1 or e2 <= i < e3 (W = 4).
-        causal: whether the causal rule applies too.
-        block_mask: bool or integers [B, Hm, ceil(Sq / 128), ceil(Sk / 128)], where 0 hides a 128 x 128 block.
+        ranges: int32 or int64 [B, Hm, Sk, W] or [Sk, W]; its B may be 1. A key's entries e0, e1, ... hide it from query
+            i in these cases:
+
+            W = 1                i >= e0
+            W = 2, causal        e0 <= i < e1
+            W = 2, not causal    i >= e0 or i < e1
+            W = 4                e0 <= i < e1 or e2 <= i < e3
+
+        causal: also hide the keys j > i + Sk - Sq. It selects the meaning of W = 2 as well.
+        block_mask: bool, int32 or int64 [B, Hm, ceil(Sq / 128), ceil(Sk / 128)]. A 0 hides a block of 128 x 128 scores.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: W is not 1, 2 or 4, or an array has the wrong shape.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn import ColumnMask, attention
+        >>> def rows(mask):  # one string per query, with 1 for a visible key
+        ...     return ["".join(map(str, row)) for row in mask.to_dense()[0, 0].astype(int)]
+        >>> rows(ColumnMask.documents([2, 2]))
+        ['1100', '1100', '0011', '0011']
+        >>> rows(ColumnMask.causal_documents([2, 2]))
+        ['1000', '1100', '0010', '0011']
+        >>> rows(ColumnMask.prefix_lm(4, 2))
+        ['1100', '1100', '1110', '1111']
+        >>> rows(ColumnMask.shared_question([2, 1, 1]))
+        ['1000', '1100', '1110', '1101']
+        >>> rows(ColumnMask.global_window(4, 1, (1, 0), causal=True))
+        ['1000', '1100', '1110', '1011']
+        >>> mask = ColumnMask([[4], [2], [4], [4]], causal=True)  # key 1 is hidden from query 2 on
+        >>> rows(mask), mask.ranges.shape, mask.causal, mask.block_mask
+        (['1000', '1100', '1010', '1011'], (4, 1), True, None)
+        >>> q = k = v = np.ones((1, 4, 2, 64), np.float16)
+        >>> attention(q, k, v, mask=mask).shape
+        (1, 4, 2, 64)
     """
 
     def __init__(self, ranges: Any, causal: bool = False, block_mask: Any = None) -> None:
@@ -44,24 +86,69 @@ class ColumnMask:
 
     @classmethod
     def documents(cls, lengths: Any) -> ColumnMask:
-        """Each token sees all of its own document. `lengths` lists the documents, or is one such list per sequence."""
+        """Make a mask in which each token sees all of its own document.
+
+        Args:
+            lengths: a list of the documents' lengths, or one such list per sequence. Each list adds up to the number of
+                keys, so count any padding as a last document.
+
+        Returns:
+            A `ColumnMask` for as many queries as keys, the same for all heads.
+
+        Raises:
+            TypeError: the lengths are not integers.
+            ValueError: a length is negative, or the sequences have different totals.
+        """
         return cls(mask_patterns.documents(lengths, causal=False))
 
     @classmethod
     def causal_documents(cls, lengths: Any) -> ColumnMask:
-        """Each token sees its own document, up to itself. `lengths` is as for `documents`."""
+        """Make a mask in which each token sees its own document, up to and including itself.
+
+        Args:
+            lengths: a list of the documents' lengths, or one such list per sequence. Each list adds up to the number of
+                keys, so count any padding as a last document.
+
+        Returns:
+            A `ColumnMask` for as many queries as keys, the same for all heads.
+
+        Raises:
+            TypeError: the lengths are not integers.
+            ValueError: a length is negative, or the sequences have different totals.
+        """
         return cls(mask_patterns.documents(lengths, causal=True), causal=True)
 
     @classmethod
     def prefix_lm(cls, lengths: Any, prefix_lengths: Any) -> ColumnMask:
-        """Causal documents, whose tokens also see all of their document's prefix. Two numbers give one document."""
+        """Make a mask of causal documents, in which each token also sees all of its document's prefix.
+
+        Args:
+            lengths: as for `documents`, or a number for one document.
+            prefix_lengths: the length of each document's prefix, in the same form.
+
+        Returns:
+            A `ColumnMask` for as many queries as keys, the same for all heads.
+
+        Raises:
+            TypeError: the lengths are not integers.
+            ValueError: as for `documents`, or there is not one prefix per document, or a prefix exceeds its document.
+        """
         return cls(mask_patterns.prefix_lm(lengths, prefix_lengths))
 
     @classmethod
     def shared_question(cls, lengths: Any) -> ColumnMask:
-        """Causal, with answers that see their question but not each other.
+        """Make a causal mask in which answers see their question, but not each other.
 
-        `lengths` is [question, answer, answer, ...], or one such list per sequence, or a list of them per sequence.
+        Args:
+            lengths: [question, answer, answer, ...], or one such list per sequence. For several questions in a
+                sequence, give a list of such lists per sequence.
+
+        Returns:
+            A `ColumnMask` for as many queries as keys, the same for all heads.
+
+        Raises:
+            TypeError: the lengths are not integers.
+            ValueError: a length is negative, or the sequences have different totals.
         """
         return cls(mask_patterns.shared_question(lengths), causal=True)
 
@@ -69,23 +156,52 @@ class ColumnMask:
     def global_window(
         cls, length: int, global_tokens: int, window: tuple[int | None, int | None], causal: bool = False
     ) -> ColumnMask:
-        """A window as in `attention`, while the first `global_tokens` see all and are seen by all."""
+        """Make a sliding-window mask whose first tokens are global: they see all tokens, and all tokens see them.
+
+        Args:
+            length: the number of tokens.
+            global_tokens: how many of the first tokens are global.
+            window: (left, right). Query i sees the keys from i - left to i + right. None or -1 leaves a side open.
+            causal: also hide the keys after the query, global or not.
+
+        Returns:
+            A `ColumnMask` for as many queries as keys, the same for all heads.
+
+        Raises:
+            TypeError: an argument has the wrong type.
+            ValueError: a number is out of range, such as more `global_tokens` than `length`.
+        """
         return cls(mask_patterns.global_window(length, global_tokens, window, check_flag("causal", causal)), causal)
 
     @property
     def ranges(self) -> Any:
+        """The array of ranges. A list or a NumPy array was copied when the mask was made."""
         return self._constants[RANGES].array
 
     @property
     def causal(self) -> bool:
+        """Whether the mask includes the causal rule."""
         return self._causal
 
     @property
     def block_mask(self) -> Any:
+        """The block mask, or None if there is none."""
         return self._constants[BLOCKS].array if BLOCKS in self._constants else None
 
     def to_dense(self, q_len: int | None = None) -> Array:
-        """NumPy bool [B, Hm, Sq, Sk], where True is visible. Sq is `q_len`, or else Sk."""
+        """Expand the mask to one bool per score. If its arrays are on a GPU, this synchronises with it.
+
+        Args:
+            q_len: the number of queries. The default is the number of keys.
+
+        Returns:
+            NumPy bool [sequences, mask heads, queries, keys], where True is visible. It includes the causal rule and
+            the block mask.
+
+        Raises:
+            TypeError: `q_len` is not an integer.
+            ValueError: `q_len` is negative, or does not match the rows of the block mask.
+        """
         sequences, heads, keys, _ = self._shape
         q_len = keys if q_len is None else check_integer("q_len", q_len, 0)
         mask, columns = self._on_host(), np.arange(keys)

@@ -8,7 +8,17 @@ from rtc_attn.runtime.inputs import capture_id_of
 
 
 class DecodePlan:
-    """How a decode step divides its keys over the GPU. Only `plan_decode` makes one."""
+    """The split-KV schedule of a decode step: how the batch's keys are divided among the GPU's SMs.
+
+    Only `plan_decode` makes one. Pass it as the `plan` of `paged_attention`, `mla_attention` or `block_attention`. It
+    has no public members.
+
+    Example:
+        >>> import rtc_attn
+        >>> plan = rtc_attn.plan_decode([20, 9], num_q_heads=8, num_kv_heads=2, head_dim=64, kv_dtype="fp16")
+        >>> isinstance(plan, rtc_attn.DecodePlan)
+        True
+    """
 
     def __init__(self, boundaries: Any, capture: int | None = None) -> None:
         self._boundaries = boundaries

@@ -20,20 +20,36 @@ _SMALLEST_FLOAT = 2.0**-126  # below it fp32 loses digits, and has no inverse
 
 
 class Variant:
-    """A change to the scores of `attention` and `paged_attention`, on a GPU.
+    """Your own score modification or mask, compiled into the kernels of `attention` and `paged_attention`.
 
-    The expressions are code: they are compiled and run as they are, so take them only from those you trust.
+    Pass it as their `variant`, which needs a GPU. It applies after `scale`, ALiBi and `softcap`, and before `bias`.
+
+    The expressions are code. They are compiled and run as they are, so accept them only from people you trust. They can
+    use your parameters and these names:
+
+        score          float: the score before the variant changes it
+        batch, head    int: the index of the sequence, and of the query head
+        q_pos, k_pos   int: the position of the query and of the key; the last query lines up with the last key
+        inf, abs, min, max, clamp, exp, exp2, log, log2, sigmoid, tanh, sqrt
 
     Args:
-        score: a C++ expression for the new score. What Python would read differently, such as `a // b`, is refused.
-        keep: one that is true where the key stays visible.
-        parameters: numbers and arrays, which the expressions use by name. They also see the float `score`, as it
-            was before the change, and the ints `batch`, `head`, `q_pos` and `k_pos`.
+        score: a C++ expression for the new score.
+        keep: a C++ expression that is true for the keys that stay visible. Give `score`, `keep` or both.
+        **parameters: values that the expressions read by name. Up to 16 are floats, ints or bools, of 32 bits. Up to 8
+            are arrays with at most 4 axes, read as `name[i][j]`, where each index is clamped to its axis.
+
+    Raises:
+        TypeError: there is no expression, or an argument has the wrong type or dtype.
+        ValueError: the text would mean something else in Python, such as `a // b`, or a parameter is beyond the limits.
+            Other mistakes in the text raise `CompileError` at the attention call.
 
     Example:
-        softcap = Variant(score="cap * tanh(score / cap)", cap=30.0)
-        attention(q, k, v, variant=softcap)
-        attention(q, k, v, variant=softcap.with_values(cap=50.0))  # compiles nothing
+        >>> from rtc_attn.experimental import Variant
+        >>> dilated = Variant(keep="(q_pos - k_pos) % step == 0", step=2)
+        >>> softcap = Variant(score="cap * tanh(score / cap)", cap=30.0)
+        >>> repr(softcap.with_values(cap=50.0))  # the same kernel serves both
+        "Variant(score='cap * tanh(score / cap)', cap=50.0)"
+        >>> # On a GPU: out = rtc_attn.attention(q, k, v, causal=True, variant=softcap)
     """
 
     def __init__(self, score: str | None = None, keep: str | None = None, **parameters: Any) -> None:
@@ -52,9 +68,15 @@ class Variant:
         check_text(self._code)
 
     def with_values(self, **parameters: Any) -> Variant:
-        """The same expressions with other values, which need no new kernel while their dtypes and ranks stay.
+        """Give some of the `parameters` other values. That needs no new kernel while their dtypes and ranks stay.
 
-        A float, an int or a bool stays one, since its type decides what an expression such as `q_pos / n` means.
+        Returns:
+            A new `Variant` with the same expressions. An int that you give for a float parameter becomes a float.
+
+        Raises:
+            TypeError: a name is unknown, or a value changes between float, int and bool in any other way. The type
+                decides what an expression such as `q_pos / n` means.
+            ValueError: a value is out of range.
         """
         kinds = self._code.kinds()
         for name, value in parameters.items():

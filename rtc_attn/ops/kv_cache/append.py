@@ -43,16 +43,47 @@ def append_kv(
     kv_format: str | None = None,
     dynamic_scales: bool = False,
 ) -> None:
-    """Store keys and values in a paged cache, in place, quantising them if the cache is 8-bit.
+    """Write keys and values to a paged cache in place, and quantise them if the cache is 8-bit.
+
+    Notation:
+        Hk: KV heads.
+        D, Dv: the head size of the queries and keys, and of the values.
+        pages: pages in the cache.
+        block_size: tokens per page.
+        slot: a token's place in the cache, page * block_size + offset.
+        T: tokens.
 
     Args:
-        k, v: [T, Hk, D], as floats, or already in the cache's 8-bit type and then with no scale.
-        k_cache, v_cache, layout, kv_format: as for `paged_attention`.
-        slots: [T], each page * block_size + offset. A negative slot is skipped. Two tokens must not share one.
-        k_scale, v_scale: stored = real / scale. A number, or fp32 of one value, [Hk], or the cache's rank with each
-            axis 1 or full. Floats need one for an integer cache.
-        dynamic_scales: find a scale for each head of each token, and write it to `k_scale` and `v_scale`, which then
-            have the cache's shape with a last axis of 1.
+        k, v: [T, Hk, D or Dv]. Floats, or values of the cache's 8-bit dtype, which are stored as they are and take no
+            scale.
+        k_cache, v_cache: [pages, block_size, Hk, D or Dv], 16-bit or 8-bit; on the CPU also fp32 or fp64.
+        slots: integers [T], as from `cache_slots`. A token with a negative slot is skipped. Two tokens must not have
+            the same slot.
+        layout: "NHD", or "HND" for caches of the shape [pages, Hk, block_size, D or Dv].
+        k_scale, v_scale: stored value = real value / scale. Each is a number, or fp32 of one value, of [Hk], or of the
+            cache's rank with each axis 1 or full. Writing floats to an integer cache requires them.
+        kv_format: what the bytes of a uint8 cache mean: an FP8 type such as "fp8_e4m3", or "uint8_offset".
+        dynamic_scales: find a scale per token and head, and write it to `k_scale` and `v_scale`. These then have the
+            cache's shape with a last axis of 1.
+
+    Returns:
+        None.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or a required scale is missing.
+        ValueError: shapes or options do not fit together, or a cache is read-only. A slot that is repeated or beyond
+            the cache raises it only on the CPU or with RTC_ATTN_CHECK=1.
+        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
+        SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
+
+    Example:
+        >>> import numpy as np
+        >>> import rtc_attn
+        >>> k_cache, v_cache = np.zeros((2, 2, 4, 2, 64), np.float16)  # each has 2 pages of 4 tokens
+        >>> k = v = np.ones((3, 2, 64), np.float16)
+        >>> rtc_attn.append_kv(k, v, k_cache, v_cache, slots=[3, 4, -1])  # the third token is padding
+        >>> k_cache[:, :, 0, 0].tolist()
+        [[0.0, 0.0, 0.0, 1.0], [1.0, 0.0, 0.0, 0.0]]
     """
     arrays = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
     options = {"layout": layout, "kv_format": kv_format, "dynamic_scales": dynamic_scales}

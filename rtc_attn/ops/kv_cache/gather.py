@@ -30,12 +30,43 @@ def gather_kv(
     kv_format: str | None = None,
     out_dtype: Any = None,
 ) -> tuple[Any, Any]:
-    """The keys and values in some slots of a paged cache, dequantised, as (k, v) of the shape [T, Hk, D].
+    """Read the keys and values in some slots of a paged cache, and dequantise them.
+
+    Notation:
+        Hk: KV heads.
+        D, Dv: the head size of the queries and keys, and of the values.
+        pages: pages in the cache.
+        block_size: tokens per page.
+        slot: a token's place in the cache, page * block_size + offset.
+        T: tokens.
 
     Args:
-        k_cache, v_cache, layout, kv_format, k_scale, v_scale: as for `append_kv`; real = stored * scale.
-        slots: [T], each page * block_size + offset. A negative slot gives zeros.
-        out_dtype: a float type; the cache's by default, or bf16 for an 8-bit cache.
+        k_cache, v_cache: [pages, block_size, Hk, D or Dv], 16-bit or 8-bit; on the CPU also fp32 or fp64.
+        slots: integers [T]. A negative slot gives zeros.
+        layout: "NHD", or "HND" for caches of the shape [pages, Hk, block_size, D or Dv].
+        k_scale, v_scale: real value = stored value * scale. Each is a number, or fp32 of one value, of [Hk], or of the
+            cache's rank with each axis 1 or full.
+        kv_format: what the bytes of a uint8 cache mean: an FP8 type such as "fp8_e4m3", or "uint8_offset".
+        out_dtype: a float dtype. The default is the cache's, or bf16 for an 8-bit cache.
+
+    Returns:
+        (k, v), of the shapes [T, Hk, D] and [T, Hk, Dv].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together. A slot beyond the cache raises it only on the CPU or with
+            RTC_ATTN_CHECK=1, and otherwise gives NaN.
+        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
+        SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
+
+    Example:
+        >>> import numpy as np
+        >>> import rtc_attn
+        >>> k_cache, v_cache = np.zeros((2, 2, 4, 2, 64), np.int8)  # each has 2 pages of 4 tokens
+        >>> k_cache[1] = 100
+        >>> k, v = rtc_attn.gather_kv(k_cache, v_cache, slots=[3, 4], k_scale=0.5, v_scale=0.5, out_dtype="fp16")
+        >>> k.shape, k[:, 0, 0].tolist()
+        ((2, 2, 64), [0.0, 50.0])
     """
     arrays = {"k_cache": k_cache, "v_cache": v_cache, "slots": slots, "k_scale": k_scale, "v_scale": v_scale}
     results = GATHER_KV(arrays, {"layout": layout, "kv_format": kv_format, "out_dtype": out_dtype})
@@ -113,13 +144,44 @@ def copy_kv(
     k_scale: Any = None,
     v_scale: Any = None,
 ) -> None:
-    """Copy tokens between the slots of a paged cache, bit for bit. Every source is read before any slot is written.
+    """Copy tokens between the slots of a paged cache, in place and bit for bit.
+
+    Every source is read before any slot is written, so sources and destinations may overlap in any way.
+
+    Notation:
+        Hk: KV heads.
+        D, Dv: the head size of the queries and keys, and of the values.
+        pages: pages in the cache.
+        block_size: tokens per page.
+        slot: a token's place in the cache, page * block_size + offset.
+        T: tokens.
 
     Args:
-        k_cache, v_cache, layout: as for `paged_attention`.
-        sources, destinations: [T], each page * block_size + offset. A pair with a negative slot is skipped.
-            Two tokens must not share a destination.
-        k_scale, v_scale: per-token scales, which move with their tokens: the cache's shape with a last axis of 1.
+        k_cache, v_cache: [pages, block_size, Hk, D or Dv], 16-bit or 8-bit; on the CPU also fp32 or fp64.
+        sources, destinations: integers [T], which are slots. A pair with a negative slot is skipped. Two tokens must
+            not have the same destination.
+        layout: "NHD", or "HND" for caches of the shape [pages, Hk, block_size, D or Dv].
+        k_scale, v_scale: per-token scales, which move with their tokens. They are fp32, of the cache's shape with a
+            last axis of 1.
+
+    Returns:
+        None.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes do not fit together, or a cache is read-only. A slot beyond the cache or a repeated
+            destination raises it only on the CPU or with RTC_ATTN_CHECK=1.
+        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
+        SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
+
+    Example:
+        >>> import numpy as np
+        >>> import rtc_attn
+        >>> k_cache, v_cache = np.zeros((2, 2, 4, 2, 64), np.float16)  # each has 2 pages of 4 tokens
+        >>> k_cache[0, :, 0, 0] = 1, 2, 3, 4
+        >>> rtc_attn.copy_kv(k_cache, v_cache, sources=[0, 3], destinations=[4, 5])
+        >>> k_cache[:, :, 0, 0].tolist()
+        [[1.0, 2.0, 3.0, 4.0], [1.0, 4.0, 0.0, 0.0]]
     """
     arrays = {"k_cache": k_cache, "v_cache": v_cache, "sources": sources, "destinations": destinations}
     COPY_KV(arrays | {"k_scale": k_scale, "v_scale": v_scale}, {"layout": layout})

@@ -23,16 +23,39 @@ from rtc_attn.runtime.operation import Operation
 def cache_slots(
     block_table: Any, seq_lens: Any, *, block_size: int, num_tokens: int | None = None, cu_seqlens_q: Any = None
 ) -> Any:
-    """The `slots` that `append_kv` takes for the newest tokens of each sequence, as int64 [num_tokens].
+    """Find the cache slots of the newest tokens of each sequence, ready for `append_kv`.
 
-    A token gets -1, which `append_kv` skips, if it belongs to no sequence, if its position is negative or beyond its
-    table row, or if its page is negative.
+    The token at position p of sequence b has the slot block_table[b, p // block_size] * block_size + p % block_size.
+
+    Notation:
+        B: sequences in the batch.
+        max_pages: the width of the block table.
 
     Args:
-        block_table, seq_lens, cu_seqlens_q: as for `paged_attention`, so a length counts the new tokens.
-        block_size: the slots of a page.
-        num_tokens: the new tokens of all sequences together; one each by default. Without `cu_seqlens_q`, every
-            sequence has the same number.
+        block_table: integers [B, max_pages]. The pages of each sequence, in order.
+        seq_lens: integers [B]. The length of each sequence, including its new tokens, as for `paged_attention`.
+        block_size: the tokens per page.
+        num_tokens: the new tokens of all sequences together. The default is one per sequence.
+        cu_seqlens_q: integers [B + 1]. Where each sequence starts among the new tokens, and then where the last one
+            ends. It requires `num_tokens`. Without it, all sequences have equally many new tokens.
+
+    Returns:
+        The slots, as int64 [num_tokens]. A token gets -1, which `append_kv` skips, if it belongs to no sequence, if its
+        position is negative or beyond its row of the table, or if its page is not in [0, 2^31).
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or `cu_seqlens_q` is given without `num_tokens`.
+        ValueError: the shapes and `num_tokens` do not fit together. A `cu_seqlens_q` that does not rise from 0 to at
+            most `num_tokens` raises it only on the CPU or with RTC_ATTN_CHECK=1.
+        SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
+
+    Example:
+        >>> import rtc_attn
+        >>> block_table = [[2, 0], [3, 1]]
+        >>> rtc_attn.cache_slots(block_table, [6, 3], block_size=4, num_tokens=9, cu_seqlens_q=[0, 6, 9]).tolist()
+        [8, 9, 10, 11, 0, 1, 12, 13, 14]
+        >>> rtc_attn.cache_slots(block_table, [7, 4], block_size=4).tolist()  # the decode step after those prompts
+        [2, 15]
     """
     arrays = {"block_table": block_table, "seq_lens": seq_lens, "cu_seqlens_q": cu_seqlens_q}
     return CACHE_SLOTS(lists_last(arrays), {"block_size": block_size, "num_tokens": num_tokens})["slots"]

@@ -48,33 +48,71 @@ def mla_attention(
     num_splits: int | None = None,
     plan: DecodePlan | None = None,
 ) -> Any:
-    """Attend from the newest tokens of each sequence to a paged cache whose keys also serve as the values.
+    """Attend from the newest tokens of each sequence to a paged latent cache, as DeepSeek-style models do.
 
-    This is MLA in its absorbed form. A key is `v_dim` latent channels and then the rope channels, W in all, and its
-    value is the latent ones. The result has q's shape with a last size of `v_dim`. A row that sees no key gives
-    out = 0 and lse = -inf.
+    This is multi-head latent attention (MLA) in its absorbed form. A key is `v_dim` latent channels followed by the
+    rope channels, and its value is the latent part: out = softmax(scale * q @ k.T) @ k[:, :v_dim]. A query that sees no
+    key gives out = 0 and LSE = -inf, or its sink's logit.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        W: the width of a key, latent plus rope channels.
+        varlen: sequences concatenated along one axis.
+        T: tokens of all sequences together.
+        pages: pages in the cache.
+        block_size: tokens per page.
+        max_pages: the width of the block table.
+        LSE: the natural log of a softmax's denominator.
 
     Args:
-        q: [B, Hq, W], [B, Sq, Hq, W], or [T, Hq, W] with `cu_seqlens_q` [B + 1]; or the pair (q_nope, q_rope),
-            divided as the cache is. It is fp16, bf16 or 8-bit, and one member of a pair may be 8-bit alone.
-        kv_cache: [pages, block_size, W] or [pages, block_size, Hk, W], or the pair (latent, rope). Each part has q's
-            16-bit type or an 8-bit one. The latent part is up to 512 wide and the rope part 0 to 576, each a multiple
-            of 8, or of 16 for 8 bits.
-        block_table: [B, max_pages], the pages of each sequence.
-        seq_lens: [B], counting the query tokens, which are already in the cache.
-        scale: multiplies <q, k>. It has no default, since it follows from the model's head size and not from W.
-        q_scale, k_scale: real value = stored value * scale. A number, or fp32 of one value, [Hk], [B, Hk], or the
-            array's own rank with each axis 1 or full; or a tuple of two such, or None, one for each half. On a GPU,
-            `k_scale` may vary along the slots or along the channels, but not along both.
-        kv_format: what the bytes of a uint8 cache mean, such as "fp8_e4m3"; or the packed rows "flashmla_656",
-            "flashmla_584" or "ascend_656" of a uint8, int8 or e4m3 cache. These hold their own scales, so a `k_scale`
-            can only be one value, [Hk] or [B, Hk].
-        causal, alibi_slopes, softcap, bias, window, chunk, kv_starts, tree_mask, sinks: as for `paged_attention`.
-        out, out_dtype, out_scale: where and how to store the result; stored = real / out_scale. The dtype defaults
-            to q's 16-bit type, or bf16 if it has none.
-        return_lse: return (out, lse), with the natural log of each softmax's sum in fp32.
-        batch_invariant: a sequence's bits do not depend on the rest of the batch.
-        max_seqlen_q, max_seqlen_k, num_splits, plan: hints for speed, which never change more than rounding.
+        q: [B, Hq, W], [B, Sq, Hq, W], or varlen [T, Hq, W]; or the pair (q_nope, q_rope), with the widths of the latent
+            and the rope part. fp16, bf16 or 8-bit. One member of a pair may be 8-bit while the other is not.
+        kv_cache: [pages, block_size, W] or [pages, block_size, Hk, W]; the pair (latent, rope) of two such arrays; or
+            packed rows, see `kv_format`. Each part has q's 16-bit dtype or an 8-bit dtype. The rope part is 0 to 576
+            wide. Each part's width is a multiple of 8, or of 16 for 8-bit data.
+        block_table: integers [B, max_pages]. The pages of each sequence, in order.
+        seq_lens: integers [B]. The keys of each sequence, including the query tokens, which are already in the cache.
+        scale: multiplies dot(q, k). It is required, because it follows from the model's head size and not from W.
+        v_dim: the width of the latent part, up to 512.
+        cu_seqlens_q: integers [B + 1]. Where each sequence starts in a varlen q, and then where the last one ends.
+        q_scale, k_scale: real value = stored value * scale. Each is a number, or fp32 of one value, of [Hk], of
+            [B, Hk], or of its array's rank with each axis 1 or full. A tuple gives each part its own scale, or None. On
+            a GPU, `k_scale` may vary by token or by channel, but not by both.
+        kv_format: what the bytes of a uint8 cache mean, such as "fp8_e4m3". Or it names the packed rows of a uint8,
+            int8 or e4m3 cache: "flashmla_656", "flashmla_584" or "ascend_656". Packed rows hold their own scales, and a
+            further `k_scale` can only be one value, [Hk] or [B, Hk].
+        out_dtype: q's 16-bit dtype by default, or bf16 if q is all 8-bit.
+
+        The other keywords are explained in `help(rtc_attn.paged_attention)`:
+
+        alibi_slopes, softcap, bias, sinks: change the scores.
+        causal, window, chunk, kv_starts, tree_mask: hide keys.
+        out, out_scale, return_lse, batch_invariant: control the result.
+        max_seqlen_q, max_seqlen_k, num_splits, plan: performance hints, which change the result only by rounding.
+
+    Returns:
+        out, of q's shape with a last axis of `v_dim`. With `return_lse`, (out, lse), where lse is fp32 of the shape
+        out.shape[:-1].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together, or a cache on a GPU is not aligned to 16 bytes. A length or a
+            page out of range raises it only on the CPU or with RTC_ATTN_CHECK=1, and otherwise gives NaN for that
+            sequence.
+        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
+        SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
+
+    Example:
+        >>> import numpy as np
+        >>> import rtc_attn
+        >>> kv_cache = np.ones((2, 64, 576), np.float16)  # 2 pages of 64 tokens, with 512 latent and 64 rope channels
+        >>> kv_cache[1] = 3
+        >>> q = np.ones((2, 16, 576), np.float16)
+        >>> out = rtc_attn.mla_attention(q, kv_cache, block_table=[[0], [1]], seq_lens=[20, 9], scale=192**-0.5)
+        >>> out.shape, out[:, 0, 0].tolist()
+        ((2, 16, 512), [1.0, 3.0])
     """
     arrays = {
         **spread("q", q),
@@ -134,22 +172,60 @@ def sparse_mla_attention(
     batch_invariant: bool = False,
     num_splits: int | None = None,
 ) -> Any:
-    """MLA in which each query token, of a decode step or a prompt, sees only the keys that it lists.
+    """Attend from each query token only to the keys that it lists in a latent cache, in decode or in prefill.
 
-    There is no causal rule. An index out of range is unused, wherever it stands, and a repeated one counts each time.
-    The result is [T, Hq, v_dim]. A token with no key gives out = 0 and lse = -inf.
+    This is `mla_attention` over a list of keys, with no causal rule. A token with no key gives out = 0 and LSE = -inf,
+    or its sink's logit.
+
+    Notation:
+        B: sequences in the batch.
+        Hq: query heads.
+        T: tokens of all sequences together.
+        W: the width of a key, latent plus rope channels.
+        topk: indices per query token.
+        pages: pages in the cache.
+        block_size: tokens per page.
+        max_pages: the width of the block table.
+        slot: a token's place in the cache, page * block_size + offset.
+        LSE: the natural log of a softmax's denominator.
 
     Args:
-        q: [T, Hq, W], or the pair (q_nope, q_rope), as for `mla_attention`.
-        kv_cache, scale, v_dim, kv_format: as for `mla_attention`, with one cache head.
-        indices: [T, topk], shared by all heads. Each is a slot, page * block_size + offset; or with `block_table`, a
-            position in the token's sequence.
-        topk_lens: [T], how many leading indices count, clamped to 0 and topk.
-        block_table: [B, max_pages], the pages of each sequence.
-        cu_seqlens_q: [B + 1], with `block_table`: the tokens of each sequence. Without it each token is a sequence.
-        q_scale, k_scale, softcap, sinks, out, out_dtype, out_scale, return_lse: as for `mla_attention`.
-        batch_invariant: a token's bits do not depend on the other tokens.
-        num_splits: a hint for speed, which never changes more than rounding.
+        q: [T, Hq, W], or the pair (q_nope, q_rope). fp16, bf16 or 8-bit.
+        kv_cache: [pages, block_size, W], or any other format of `mla_attention` with one KV head.
+        indices: integers [T, topk]. The slots that each token sees, the same for all its heads. An index out of range
+            is ignored wherever it stands, and a repeated one counts each time.
+        scale: multiplies dot(q, k).
+        v_dim: the width of the latent part, which is also the value.
+        topk_lens: integers [T]. How many of each token's leading indices count. It is clamped to [0, topk].
+        block_table: integers [B, max_pages]. The pages of each sequence. With it, `indices` holds positions in the
+            token's sequence, and not slots.
+        cu_seqlens_q: integers [B + 1]. Where each sequence starts in q, and then where the last one ends. Only with
+            `block_table`. Without it, each token is a sequence.
+        batch_invariant: make a token's bits independent of the other tokens.
+        q_scale, k_scale, kv_format, out_dtype: see `help(rtc_attn.mla_attention)`.
+        softcap, sinks, out, out_scale, return_lse, num_splits: see `help(rtc_attn.paged_attention)`.
+
+    Returns:
+        out [T, Hq, v_dim]. With `return_lse`, (out, lse), where lse is fp32 [T, Hq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together. A listed position on a page that is out of range raises it
+            only on the CPU or with RTC_ATTN_CHECK=1, and otherwise gives NaN for that token.
+        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
+        SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
+
+    Example:
+        With equal scores, each token gets the mean of the values that it lists.
+
+        >>> import numpy as np
+        >>> import rtc_attn
+        >>> kv_cache = np.zeros((2, 64, 576), np.float16)
+        >>> kv_cache[0, :, 0] = np.arange(64)  # the first channel holds the slot
+        >>> q = np.zeros((2, 16, 576), np.float16)
+        >>> out = rtc_attn.sparse_mla_attention(q, kv_cache, indices=[[2, 4, -1], [10, 20, 60]], scale=192**-0.5)
+        >>> out.shape, out[:, 0, 0].tolist()
+        ((2, 16, 512), [3.0, 30.0])
     """
     arrays = {
         **spread("q", q),

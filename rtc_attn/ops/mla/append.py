@@ -25,19 +25,52 @@ def append_mla_kv(
     dynamic_scales: bool = False,
     clip_ratio: Any = None,
 ) -> None:
-    """Store tokens in an MLA cache, in place, quantising the parts that it keeps in 8 bits.
+    """Write tokens to an MLA cache in place, and quantise the parts that it keeps in 8 bits.
+
+    Notation:
+        Hk: KV heads.
+        W: the width of a key, latent plus rope channels.
+        pages: pages in the cache.
+        block_size: tokens per page.
+        slot: a token's place in the cache, page * block_size + offset.
+        T: tokens.
 
     Args:
-        kv: [T, W] or [T, Hk, W], or the pair (latent, rope), whichever form the cache has. Floats; or, unless the rows
-            are packed, already in the cache's 8-bit type and then with no scale.
-        kv_cache, v_dim, kv_format: as for `mla_attention`.
-        slots: [T], each page * block_size + offset. A negative slot is skipped. Two tokens must not share one.
-        k_scale: stored = real / scale. A number, or fp32 of one value, [Hk], or the cache's rank with each axis 1 or
-            full. One scale covers both parts, and a pair has one for each. Packed rows hold their own.
-        dynamic_scales: find a scale for each head of each token, and write it to `k_scale`, which then has the cache's
-            shape with a last axis of 1. In a pair, only the scales of 8-bit parts are found.
-        clip_ratio: for "ascend_656" in int8, a number or one fp32 value. Each group of channels is clipped to this
-            multiple of its largest magnitude; 1 by default.
+        kv: [T, W], [T, Hk, W] or the pair (latent, rope), regardless of the cache's format. Floats; or, unless the rows
+            are packed, values of the cache's 8-bit dtype, which are stored as they are and take no scale.
+        kv_cache: [pages, block_size, W] or [pages, block_size, Hk, W]; the pair (latent, rope) of two such arrays; or
+            packed rows, whose last axis is the bytes of a row. See `help(rtc_attn.mla_attention)`.
+        slots: integers [T]. A token with a negative slot is skipped. Two tokens must not have the same slot.
+        v_dim: the width of the latent part.
+        k_scale: stored value = real value / scale. A number, or fp32 of one value, of [Hk], or of the cache's rank with
+            each axis 1 or full. A single scale divides both parts, and a tuple gives each part its own. Packed rows
+            hold their own scales and take none.
+        kv_format: what the bytes of a uint8 cache mean, such as "fp8_e4m3". Or it names the packed rows:
+            "flashmla_656", "flashmla_584" or "ascend_656".
+        dynamic_scales: find a scale per token and head, and write it to `k_scale`, which then has the cache's shape
+            with a last axis of 1. In a tuple, only the scales of 8-bit parts are found.
+        clip_ratio: for "ascend_656" in int8, a number or one fp32 value, 1 by default. Each group of 128 latent
+            channels is clipped to this multiple of its largest magnitude.
+
+    Returns:
+        None.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or a required scale is missing.
+        ValueError: shapes or options do not fit together, or a cache is read-only. A slot that is repeated or beyond
+            the cache raises it only on the CPU or with RTC_ATTN_CHECK=1.
+        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
+        SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
+
+    Example:
+        >>> import numpy as np
+        >>> import rtc_attn
+        >>> kv, kv_cache = np.ones((2, 576), np.float16), np.zeros((2, 4, 576), np.float16)  # 2 pages of 4 tokens
+        >>> rtc_attn.append_mla_kv(kv, kv_cache, slots=[3, 4])
+        >>> kv_cache[:, :, 0].tolist()
+        [[0.0, 0.0, 0.0, 1.0], [1.0, 0.0, 0.0, 0.0]]
+        >>> packed_rows = np.zeros((2, 4, 656), np.uint8)
+        >>> rtc_attn.append_mla_kv(kv, packed_rows, slots=[3, 4], kv_format="flashmla_656")
     """
     arrays = {**spread("kv", kv), **spread("kv_cache", kv_cache), "slots": slots, **spread("k_scale", k_scale)}
     options = {"v_dim": v_dim, "kv_format": kv_format, "dynamic_scales": dynamic_scales}

@@ -16,7 +16,29 @@ from rtc_attn.runtime.operation import Operation
 
 
 class PrologResult(NamedTuple):
-    """`q` and `q_scale` are those of `mla_attention` and `sparse_mla_attention`."""
+    """The named tuple that `mla_prolog` returns.
+
+    Pass its `q` and `q_scale` to `mla_attention` or `sparse_mla_attention` as they are.
+
+    Notation:
+        N: query heads.
+        Hckv, Dr: the widths of the latent and the rope part.
+        Hcq: the width of the compressed query, cq.
+        "...": the token axes of the prolog's x.
+
+    Attributes:
+        q: the pair [..., N, Hckv] and [..., N, Dr]. The query's latent and rope parts.
+        q_scale: fp32 [..., N, 1], the scale of both parts. None without `q_dtype`.
+        cq: [..., Hcq], in the dtype of `w_uq`. None without `return_cq`.
+        cq_scale: the scale of an 8-bit cq, or else None. fp32 [..., 1], or MXFP8 exponents [..., Hcq / 32].
+
+    Example:
+        `help(rtc_attn.mla_prolog)` shows a whole call. Its result unpacks in this order:
+
+        >>> import rtc_attn
+        >>> rtc_attn.PrologResult._fields
+        ('q', 'q_scale', 'cq', 'cq_scale')
+    """
 
     q: tuple[Any, Any]  # [..., N, Hckv] and [..., N, Dr]
     q_scale: Any  # fp32 [..., N, 1] for both members, or None unless the query is quantised
@@ -52,30 +74,84 @@ def mla_prolog(
     q_dtype: Any = None,
     return_cq: bool = False,
 ) -> PrologResult:
-    """Project hidden states to the absorbed query of MLA, and store their keys in its cache, in place.
+    """Project hidden states to MLA's absorbed query, and write their keys to its cache in place.
 
-        cq = q_factor * rms_norm(x @ w_dq)          [nope, rope] of head h = cq @ w_uq
-        q[h] = (nope @ w_uk[h], rotate(rope))
-        [latent, rope] = x @ w_dkv                  key = (kv_factor * rms_norm(latent), rotate(rope))
+    For each token, it computes:
 
-    Rotation reads adjacent pairs and writes two halves: rotate(x) = [even, odd] * cos + [-odd, even] * sin.
+        cq             = q_factor * rms_norm(x @ w_dq, q_gamma, q_eps)
+        [nope, rope]   = head h of cq @ w_uq
+        q[h]           = (nope @ w_uk[h], rotate(rope))
+
+        [latent, rope] = x @ w_dkv
+        key            = (kv_factor * rms_norm(latent, kv_gamma, kv_eps), rotate(rope))
+
+        rotate(v)      = [even, odd] * cos + [-odd, even] * sin, where even = v[0::2] and odd = v[1::2]
+
+    Notation:
+        B: sequences in the batch.
+        S: tokens per sequence.
+        T: tokens of all sequences together.
+        pages: pages in the cache.
+        block_size: tokens per page.
+        slot: a token's place in the cache, page * block_size + offset.
+        "...": the token axes, [T] or [B, S].
+        N: query heads.
+        He: the hidden size, a multiple of 64.
+        Hcq: the width of the compressed query cq, a multiple of 64 up to 2048.
+        Hckv: the width of the latent part, a multiple of 64 up to 512.
+        D: a head's channels without RoPE: 64, 128 or 192.
+        Dr: a head's channels with RoPE: 32 or 64.
 
     Args:
-        x: [T, He] or [B, S, He]; bf16, int8 or e4m3. He is a multiple of 64.
-        w_dq, w_dkv: [He, Hcq] and [He, Hckv + Dr], in x's dtype. Hcq and Hckv are multiples of 64, up to 2048 and 512.
-        w_uq: [Hcq, N * (D + Dr)]; bf16, int8 or e4m3. If it is 8-bit, cq is quantised to its type on the way.
-        w_uk: bf16 [N, D, Hckv]. D is 64, 128 or 192.
-        q_gamma, kv_gamma: bf16 [Hcq] and [Hckv], the weights of the norms, to which `q_eps` and `kv_eps` belong.
-        cos, sin: bf16 [..., Dr], a row for each token. Dr is 32 or 64.
-        kv_cache, k_scale, kv_format, clip_ratio: as for `append_mla_kv`, with one head. An 8-bit part that is not
-            in packed rows requires its scale.
-        slots: [T] or [B, S], each page * block_size + offset. A negative one is skipped, and none may repeat.
-        x_scale, w_dq_scale, w_dkv_scale, w_uq_scale: for each of those that is 8-bit; real = stored * scale. Either
-            fp32, [..., 1] for x and [out] for a weight, or one value. Or, for e4m3, MXFP8's exponents: an e8m0 or uint8
-            for every 32 values along the summed axis, [..., He / 32] for x and [out, in / 32] for a weight.
+        x: [..., He], the hidden states. bf16, int8 or e4m3. On the CPU, fp32 or fp64 may replace bf16 throughout.
+        w_dq, w_dkv: [He, Hcq] and [He, Hckv + Dr], in x's dtype. The down projections.
+        w_uq: [Hcq, N * (D + Dr)], in bf16, int8 or e4m3. If it is 8-bit, cq is quantised to the same dtype.
+        w_uk: bf16 [N, D, Hckv].
+        q_gamma, kv_gamma: bf16 [Hcq] and [Hckv]. The weights of the two RMS norms.
+        cos, sin: bf16 [..., Dr], with one row per token.
+        kv_cache: [pages, block_size, Hckv + Dr], or any other format of `append_mla_kv` with one KV head. Each part is
+            bf16 or 8-bit.
+        slots: integers [T] or [B, S]. A token with a negative slot is not cached, but still gets its query. Two tokens
+            must not have the same slot.
+        x_scale, w_dq_scale, w_dkv_scale, w_uq_scale: required for each 8-bit operand; real value = stored
+            value * scale. An fp32 scale is one value, [..., 1] for x, or [out] for a weight of the shape [in, out]. An
+            e4m3 operand may instead have MXFP8 exponents, as e8m0 or its bytes: [..., He / 32] for x, or
+            [out, in / 32].
         smooth: fp32 [Hcq], which multiplies cq before it is quantised. Fold its inverse into `w_uq`.
-        q_dtype: int8 or e4m3, to quantise the query with a scale for each head of each token. Its rope part stays bf16.
-        return_cq: also return cq as it enters the second product, for an indexer.
+        q_eps, kv_eps: the epsilons of the two norms.
+        q_factor, kv_factor: numbers that multiply the results of the two norms.
+        k_scale, kv_format, clip_ratio: see `help(rtc_attn.append_mla_kv)`. An 8-bit part of the cache requires its
+            `k_scale`, unless the rows are packed.
+        q_dtype: int8 or e4m3, to quantise the query with a scale per token and head. Its rope part stays bf16, but is
+            divided by the same scale.
+        return_cq: also return cq as it enters the product with `w_uq`, for an indexer.
+
+    Returns:
+        The `PrologResult` (q, q_scale, cq, cq_scale), where q is the pair [..., N, Hckv] and [..., N, Dr]. A member
+        that does not apply is None. Pass q and q_scale to `mla_attention` or `sparse_mla_attention`.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or a required scale is missing.
+        ValueError: shapes or options do not fit together, or a cache is read-only. A slot that is repeated or beyond
+            the cache raises it only on the CPU or with RTC_ATTN_CHECK=1.
+        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
+        SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
+
+    Example:
+        >>> import numpy as np
+        >>> import rtc_attn
+        >>> from ml_dtypes import bfloat16
+        >>> def ones(*shape):
+        ...     return np.ones(shape, bfloat16)
+        >>> T, He, Hcq, Hckv, N, D, Dr = 2, 256, 128, 512, 4, 128, 64
+        >>> weights = ones(He, Hcq), ones(He, Hckv + Dr), ones(Hcq, N * (D + Dr)), ones(N, D, Hckv)
+        >>> gammas, cos, sin = (ones(Hcq), ones(Hckv)), ones(T, Dr), ones(T, Dr)
+        >>> kv_cache = np.zeros((2, 64, Hckv + Dr), bfloat16)
+        >>> result = rtc_attn.mla_prolog(ones(T, He), *weights, *gammas, cos, sin, kv_cache, slots=[0, 64])
+        >>> [part.shape for part in result.q]
+        [(2, 4, 512), (2, 4, 64)]
+        >>> rtc_attn.mla_attention(result.q, kv_cache, [[0], [1]], [1, 1], scale=(D + Dr) ** -0.5).shape
+        (2, 4, 512)
     """
     arrays = {
         "x": x,
