@@ -47,11 +47,54 @@ def paged_attention_v1(
     mtp: int = 1,
     sliding_window: int = 0,
 ) -> Any:
-    """Decode over a paged cache, writing to `out` and returning it.
+    """aiter's decode over a paged cache, which writes its result to `out`.
 
-    With `cu_query_lens`, only sequences of exactly one query row are computed, and all other rows of `out` keep their
-    contents. With `mtp` > 1, the tokens of a sequence are causal among themselves. uint8 holds the device's own FP8:
-    e4m3fnuz on gfx90a and gfx942, and OCP e4m3 elsewhere. `workspace_buffer` needs upstream's size, but is unused.
+    Unlike upstream, it takes all sizes of `rtc_attn.paged_attention`, and a sequence with no key gives zeros. A uint8
+    array holds the GPU's native FP8: e4m3fnuz on gfx90a and gfx942, and OCP e4m3 elsewhere.
+
+    Notation:
+        B: sequences in the batch.
+        Hq, Hk: query heads and KV heads.
+        D: the head size.
+        pages: pages in the cache.
+        P: tokens per page.
+        max_pages: the width of the block table.
+        T: query tokens of all sequences together.
+
+    Args:
+        out, query: [T, Hq, D], fp16 or bf16. With `fp8_out_scale`, `out` is FP8 and is divided by that scale.
+        workspace_buffer: must have upstream's size, but is not used.
+        key_cache, value_cache: [pages, P, Hk, D] if `kv_cache_layout` is "NHD", or [pages, Hk, P, D] for "HND".
+        scale, alibi_slopes, logits_soft_cap: the softmax scale, floats [Hq] or None, and the soft cap or 0.
+        block_tables, context_lens: integers [B, max_pages] and [B]. The pages and the length of each sequence.
+        cu_query_lens: integers [B + 1], or None. With it, only sequences of exactly one query token are computed, and
+            all other rows of `out` keep their contents.
+        max_context_len, partition_size: are used only to check the table's width and the workspace's size.
+        kv_cache_dtype: "auto" for the dtype of `query`, or "fp8" or "fp8_e4m3".
+        k_scale, v_scale: one value each, read only for an FP8 cache.
+        mtp: the query tokens per sequence, which are causal among themselves. Above 1, `cu_query_lens` must be None.
+        sliding_window: how many keys stay visible, including the newest. 0 turns it off.
+
+    Returns:
+        `out`. Upstream's original launcher returns nothing.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or an FP8 cache has no scales.
+        ValueError: shapes or options do not fit together, or the workspace is too small. A length or a page out of
+            range raises it only on the CPU or with RTC_ATTN_CHECK=1, and otherwise gives NaN for that sequence.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.aiter import paged_attention_v1
+        >>> query, out = np.ones((2, 8, 64), np.float16), np.empty((2, 8, 64), np.float16)
+        >>> cache, workspace = np.full((4, 16, 2, 64), 3, np.float16), np.empty(4096, np.uint8)
+        >>> out = paged_attention_v1(
+        ...     out, workspace, query, cache, cache, scale=64**-0.5, block_tables=[[0, 1], [2, 3]], cu_query_lens=None,
+        ...     context_lens=np.array([20, 9]), max_context_len=20, alibi_slopes=None, kv_cache_dtype="auto",
+        ...     kv_cache_layout="NHD", logits_soft_cap=0.0, k_scale=None, v_scale=None,
+        ... )
+        >>> out[:, 0, 0].tolist()
+        [3.0, 3.0]
     """
     if kv_cache_dtype not in ("auto", "fp8", "fp8_e4m3"):
         raise ValueError(f'kv_cache_dtype is {kv_cache_dtype!r}; it needs "auto", "fp8" or "fp8_e4m3"')

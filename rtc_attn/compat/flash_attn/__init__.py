@@ -47,15 +47,45 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Attention over q [B, Sq, Hq, D], k [B, Sk, Hk, D] and v [B, Sk, Hk, Dv]. Masks align to the bottom right.
+    """FlashAttention-3's attention over a batch of sequences. Masks align to the bottom right.
+
+    Unlike upstream, it has no backward pass, and takes any head sizes that are multiples of 8 (16 for FP8) up to 512.
+
+    Notation:
+        B: sequences in the batch.
+        Hq, Hk: query heads and KV heads.
+        Sq, Sk: the size of the token axis of the queries, and of the keys.
+        D, Dv: the head size of the queries and keys, and of the values.
+        LSE: the natural log of a softmax's denominator.
 
     Args:
+        q, k, v: [B, Sq, Hq, D], [B, Sk, Hk, D] and [B, Sk, Hk, Dv], all fp16, all bf16 or all e4m3.
         softmax_scale: D ** -0.5 by default, or (D + Dv) ** -0.5 with `qv`.
-        qv: [B, Sq, Hq, Dv]; <qv, v> is added to <q, k>.
+        causal, window_size, attention_chunk, softcap: as upstream. A negative side of the window is open, and a chunk
+            or a cap of 0 or less is off.
+        qv: [B, Sq, Hq, Dv]. dot(qv, v) is added to dot(q, k). It needs D <= 64 and a 16-bit dtype.
         q_descale, k_descale, v_descale: fp32 [B, Hk], read only for FP8.
-        num_splits, pack_gqa, sm_margin: hints for speed.
-        deterministic: has no effect, since the same call always gives the same bits.
-        return_attn_probs: return (out, lse), with lse as fp32 [B, Hq, Sq].
+        num_splits, pack_gqa, sm_margin: performance hints. With few queries and many keys, pass `num_splits=0` for the
+            automatic choice.
+        deterministic: has no effect, because the same call always gives the same bits.
+        return_attn_probs: also return the LSE. No probabilities are returned.
+
+    Returns:
+        out [B, Sq, Hq, Dv], in q's dtype, or in bf16 for e4m3. With `return_attn_probs`, (out, lse), where lse is fp32
+        [B, Hq, Sq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or the call was written for FlashAttention-2 and would mean
+            something else here. To be safe, pass optional arguments by keyword.
+        ValueError: shapes or options do not fit together.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.flash_attn import flash_attn_func
+        >>> q, k, v = (np.ones((2, 20, heads, 64), np.float16) for heads in (8, 2, 2))
+        >>> out, lse = flash_attn_func(q, k, v, causal=True, return_attn_probs=True)
+        >>> out.shape, lse.shape
+        ((2, 20, 8, 64), (2, 8, 20))
     """
     return run_forward(
         {"q": q, "k": k, "v": v, "qv": qv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale},
@@ -87,7 +117,35 @@ def flash_attn_qkvpacked_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_func` for qkv [B, S, 3, H, D], or [B, S, Hq + 2 Hk, D] with Hq as `num_heads_q`."""
+    """FlashAttention-3's attention with q, k and v in one array.
+
+    The other arguments, and the differences from upstream, are those of `flash_attn_func`.
+
+    Notation:
+        B: sequences in the batch.
+        S: tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        D: the head size.
+        LSE: the natural log of a softmax's denominator.
+
+    Args:
+        qkv: [B, S, 3, Hq, D], or [B, S, Hq + 2 Hk, D] with `num_heads_q`.
+        num_heads_q: Hq.
+
+    Returns:
+        out [B, S, Hq, D]. With `return_attn_probs`, (out, lse), where the LSE is fp32 [B, Hq, S].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or the call was written for FlashAttention-2 and would mean
+            something else here. To be safe, pass optional arguments by keyword.
+        ValueError: shapes or options do not fit together.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.flash_attn import flash_attn_qkvpacked_func
+        >>> flash_attn_qkvpacked_func(np.ones((2, 20, 3, 8, 64), np.float16), causal=True).shape
+        (2, 20, 8, 64)
+    """
     return run_forward(
         {"qkv": qkv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale},
         _QKV_PACKED,
@@ -147,12 +205,39 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_func` over packed q [Tq, Hq, D], k [Tk, Hk, D] and v [Tk, Hk, Dv]. Its lse is [Hq, Tq].
+    """FlashAttention-3's attention over sequences that are concatenated along one axis.
+
+    The other arguments, and the other differences from upstream, are those of `flash_attn_func`.
+
+    Notation:
+        B: sequences in the batch.
+        Hq, Hk: query heads and KV heads.
+        D, Dv: the head size of the queries and keys, and of the values.
+        Tq, Tk: queries and keys of all sequences together.
+        LSE: the natural log of a softmax's denominator.
 
     Args:
-        cu_seqlens_q, cu_seqlens_k: [B + 1], where each sequence starts. With None, that side is batched.
-        max_seqlen_q, max_seqlen_k: hints for speed.
-        seqused_q, seqused_k: [B], how many of a sequence's tokens count.
+        q, k, v: [Tq, Hq, D], [Tk, Hk, D] and [Tk, Hk, Dv].
+        cu_seqlens_q, cu_seqlens_k: integers [B + 1], where each sequence starts. With None, that side is batched.
+        max_seqlen_q, max_seqlen_k: performance hints, where upstream needs upper bounds.
+        seqused_q, seqused_k: integers [B], how many of a sequence's tokens count. Later queries give out = 0 and
+            LSE = -inf, which upstream leaves unspecified.
+
+    Returns:
+        out [Tq, Hq, Dv]. With `return_attn_probs`, (out, lse), where lse is fp32 [Hq, Tq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or the call was written for FlashAttention-2 and would mean
+            something else here. To be safe, pass optional arguments by keyword.
+        ValueError: shapes or options do not fit together.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.flash_attn import flash_attn_varlen_func
+        >>> q, k, v = (np.ones((20, heads, 64), np.float16) for heads in (8, 2, 2))
+        >>> starts = np.array([0, 7, 20], np.int32)  # two sequences, of 7 and 13 tokens
+        >>> flash_attn_varlen_func(q, k, v, starts, starts, 13, 13, causal=True).shape
+        (20, 8, 64)
     """
     arrays = {
         "q": q,
@@ -216,22 +301,58 @@ def flash_attn_with_kvcache(
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """Append k and v to the caches in place, if they are given, and attend to the caches.
+    """FlashAttention-3's call that appends k and v to the caches in place, if they are given, and attends to them.
 
-    The arguments not listed here are those of `flash_attn_varlen_func`.
+    The other arguments, and the other differences from upstream, are those of `flash_attn_varlen_func`.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        D, Dv: the head size of the queries and keys, and of the values.
+        varlen: sequences concatenated along one axis.
+        pages: pages in the cache.
+        P: tokens per page.
+        max_pages: the width of the block table.
+        LSE: the natural log of a softmax's denominator.
+        Sn: new keys per sequence.
+        R: rotated channels, a multiple of 16.
+        rows: sequences that the cache can hold.
+        capacity: tokens per row.
 
     Args:
-        k_cache, v_cache: [rows, Smax, Hk, D or Dv], or [pages, P, Hk, D or Dv] with `page_table` [rows, max_pages].
-        k, v: [B, Sn, Hk, D or Dv], or packed with `cu_seqlens_k_new`.
-        rotary_cos, rotary_sin: [positions, R / 2]; they rotate the new keys, and the queries but not `q` itself.
-        cache_seqlens: [B] or an integer, where each sequence ends before the append. It is not updated. None means
-            that the caches are full.
+        q: [B, Sq, Hq, D], or varlen with `cu_seqlens_q` and `max_seqlen_q`.
+        k_cache, v_cache: [rows, capacity, Hk, D or Dv], or [pages, P, Hk, D or Dv] with `page_table`.
+        k, v: [B, Sn, Hk, D or Dv], or varlen with `cu_seqlens_k_new`.
+        rotary_cos, rotary_sin: [positions, R / 2]. They rotate the new keys and the queries; `q` is not modified.
+        cache_seqlens: [B] or an integer, where each sequence ends before the append. It is not updated. None means that
+            the caches are full.
         cache_batch_idx: [B], each sequence's row.
         cache_leftpad: [B], the slots before each sequence's first key.
-        rotary_seqlens: [B], the rotary position of the first new key and query; `cache_seqlens` by default. Unless
-            the call is causal, windowed or chunked, all queries of a sequence have that position.
+        page_table: [rows, max_pages], the pages of each row.
+        rotary_seqlens: [B], the rotary position of the first new key and query; `cache_seqlens` by default. Unless the
+            call is causal, windowed or chunked, all queries of a sequence have that position.
         scheduler_metadata: is not read.
-        return_softmax_lse: return (out, lse, None, None). The last two stand for upstream's split accumulators.
+
+    Returns:
+        out, of q's shape with a last axis of Dv. With `return_softmax_lse`, (out, lse, None, None), where the LSE of a
+        batched q is fp32 [B, Hq, Sq]. The last two stand for upstream's split accumulators.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or the call was written for FlashAttention-2 and would mean
+            something else here. To be safe, pass optional arguments by keyword.
+        ValueError: shapes or options do not fit together. A length or a page out of range raises it only on the CPU or
+            with RTC_ATTN_CHECK=1, and otherwise gives NaN for that sequence.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.flash_attn import flash_attn_with_kvcache
+        >>> k_cache, v_cache = np.zeros((2, 2, 32, 2, 64), np.float16)  # each has 2 rows of 32 tokens
+        >>> q, k, v = (np.ones((2, 1, heads, 64), np.float16) for heads in (8, 2, 2))
+        >>> flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=[20, 9], causal=True).shape
+        (2, 1, 8, 64)
+        >>> np.argwhere(k_cache[:, :, 0, 0]).tolist()  # the row and the position of each new key
+        [[0, 20], [1, 9]]
     """
     if cu_seqlens_q is not None and max_seqlen_q is None:
         raise ValueError("max_seqlen_q is None; a packed q needs it as well as cu_seqlens_q")
@@ -304,7 +425,22 @@ def get_scheduler_metadata(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
 ) -> Any:
-    """One int32 zero beside `cache_seqlens` [B]. Our kernels schedule themselves, so there is nothing to hand on."""
+    """Stand in for FlashAttention-3's scheduler metadata, which is not needed: our kernels schedule themselves.
+
+    Only `batch_size` and `cache_seqlens` are checked. The other arguments are not read.
+
+    Returns:
+        An int32 array of one zero, on the device of `cache_seqlens`. Upstream returns a schedule.
+
+    Raises:
+        TypeError: `batch_size` is not an integer, or `cache_seqlens` does not hold integers.
+        ValueError: `cache_seqlens` does not have the shape [batch_size].
+
+    Example:
+        >>> from rtc_attn.compat.flash_attn import get_scheduler_metadata
+        >>> get_scheduler_metadata(2, 1, 32, num_heads_q=8, num_heads_kv=2, headdim=64, cache_seqlens=[20, 9]).tolist()
+        [0]
+    """
     return _METADATA({"cache_seqlens": cache_seqlens}, {"batch_size": scalar("batch_size", batch_size)})["metadata"]
 
 
@@ -324,13 +460,36 @@ _METADATA = Operation(
 
 
 def flash_attn_combine(out_partial: Any, lse_partial: Any, out: Any = None, out_dtype: Any = None) -> tuple[Any, Any]:
-    """Merge N results over separate sets of keys into (out, lse).
+    """FlashAttention-3's merge of attention results over separate sets of keys.
+
+    Unlike upstream, it takes any number of splits, and any strides.
+
+    Notation:
+        B: sequences in the batch.
+        S: tokens per sequence.
+        H: heads.
+        LSE: the natural log of a softmax's denominator.
+        N: splits.
+        Dv: the head size of the values.
 
     Args:
-        out_partial, lse_partial: fp32 [N, B, S, H, Dv] and [N, B, S, H]. A split whose lse is -inf adds nothing.
-        out, out_dtype: the dtype is fp32 by default, and `out` needs to have it.
+        out_partial, lse_partial: fp32 [N, B, S, H, Dv] and [N, B, S, H]. A split whose LSE is -inf adds nothing.
+        out, out_dtype: the array to write, and the result's dtype. That is fp32 by default, and `out` must have it.
 
-    The lse [B, S, H] is a transposed view of [B, H, S].
+    Returns:
+        (out, lse): out is [B, S, H, Dv], and lse is fp32 [B, S, H], a transposed view of [B, H, S].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: the shapes do not match, or N or Dv is 0.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.flash_attn import flash_attn_combine
+        >>> out_partial = np.float32([1, 3]).reshape(2, 1, 1, 1, 1)
+        >>> out, lse = flash_attn_combine(out_partial, np.zeros((2, 1, 1, 1), np.float32))  # equal weights
+        >>> out.item()
+        2.0
     """
     results = _COMBINE({"out_partial": out_partial, "lse_partial": lse_partial, "out": out}, {"out_dtype": out_dtype})
     return results["out"], results["lse"].swapaxes(1, 2)

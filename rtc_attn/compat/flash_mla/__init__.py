@@ -73,23 +73,57 @@ def flash_mla_with_kvcache(
     topk_length: Any = None,
     extra_topk_length: Any = None,
 ) -> tuple[Any, Any]:
-    """Decode q [B, Sq, Hq, D] over a paged cache: all keys of each sequence, or with `indices` the listed ones.
+    """FlashMLA's decode over a paged cache: over all keys of each sequence, or with `indices` over the listed ones.
+
+    Unlike upstream, it takes any page size, head count and topk, and never reads the metadata.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        pages: pages in the cache.
+        P: tokens per page.
+        max_pages: the width of the block table.
+        topk: indices per query token.
+        LSE: the natural log of a softmax's denominator.
+        D: the width of a whole key, such as 576.
 
     Args:
-        k_cache: [pages, P, Hk, D] of q's dtype. With `indices` it holds packed tokens: [pages, P, 1, 656] for D = 576,
-            or [pages, P, 1, 584] for D = 512.
-        block_table, cache_seqlens: [B, max_pages] and [B]. With `indices` they are not read.
-        head_dim_v: a value is this many first channels of its key.
-        tile_scheduler_metadata, num_splits: never change the result. A new `FlashMLASchedMeta` is filled.
+        q: [B, Sq, Hq, D], fp16 or bf16.
+        k_cache: [pages, P, Hk, D], in q's dtype. With `indices` it holds packed rows: [pages, P, 1, 656] for D = 576,
+            or [pages, P, 1, 584] for D = 512. `rtc_attn.append_mla_kv` writes them.
+        block_table, cache_seqlens: integers [B, max_pages] and [B]. With `indices` they are not read.
+        head_dim_v: a value is the first `head_dim_v` channels of its key.
+        tile_scheduler_metadata, num_splits: never change the result, and may be None. A new `FlashMLASchedMeta` is
+            filled.
         softmax_scale: D ** -0.5 by default.
-        is_fp8_kvcache: True exactly when `indices` is given.
-        indices: [B, Sq, topk], each a slot, page * P + offset. One out of range is unused.
-        attn_sink: [Hq], one more logit per head, with a value of zero. It is left out of the LSE.
-        extra_k_cache, extra_indices_in_kvcache: a second pool of the same tokens, whose keys join the softmax.
-        topk_length, extra_topk_length: [B], how many leading indices count.
+        causal: aligns to the bottom right. It must be False with `indices`.
+        is_fp8_kvcache: must be True exactly when `indices` is given.
+        indices: integers [B, Sq, topk]. Each is a slot, page * P + offset. One out of range is ignored.
+        attn_sink: floats [Hq]. One extra logit per head, which joins the softmax's denominator and adds nothing to out.
+            It is left out of the LSE.
+        extra_k_cache, extra_indices_in_kvcache: a second cache of such packed rows, whose listed keys join the same
+            softmax.
+        topk_length, extra_topk_length: integers [B], how many leading indices count.
 
     Returns:
-        out [B, Sq, Hq, head_dim_v], and the natural LSE as fp32 [B, Hq, Sq]. A row that sees no key gives 0 and +inf.
+        (out, lse): out is [B, Sq, Hq, head_dim_v], and lse is fp32 [B, Hq, Sq]. A query that sees no key gives out = 0
+        and LSE = +inf.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together, or an argument after `indices` is given without it. A length
+            or a page out of range raises it only on the CPU or with RTC_ATTN_CHECK=1, and otherwise gives NaN for that
+            sequence.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.flash_mla import flash_mla_with_kvcache, get_mla_metadata
+        >>> q, k_cache = np.ones((2, 1, 16, 576), np.float16), np.ones((2, 64, 1, 576), np.float16)
+        >>> metadata, num_splits = get_mla_metadata()
+        >>> out, lse = flash_mla_with_kvcache(q, k_cache, [[0], [1]], [20, 9], 512, metadata, num_splits, causal=True)
+        >>> out.shape, lse.shape
+        ((2, 1, 16, 512), (2, 16, 1))
     """
     sparse = {
         "attn_sink": attn_sink,
@@ -120,16 +154,42 @@ def flash_mla_with_kvcache(
 def flash_mla_sparse_fwd(
     q: Any, kv: Any, indices: Any, sm_scale: float, d_v: int = 512, attn_sink: Any = None, topk_length: Any = None
 ) -> tuple[Any, Any, Any]:
-    """Prefill in which each token of q [Sq, Hq, D] sees the rows of kv [Skv, 1, D] that it lists.
+    """FlashMLA's sparse prefill, in which each query token sees only the keys that it lists.
+
+    Unlike upstream, it also takes fp16, and any head count and topk. max_logits and the LSE are in base e, as
+    upstream's have been since 2026.
+
+    Notation:
+        Hq: query heads.
+        topk: indices per query token.
+        LSE: the natural log of a softmax's denominator.
+        Sq, Sk: query tokens and keys.
+        D: the width of a whole key, such as 576.
 
     Args:
-        indices: [Sq, 1, topk]. One out of range is unused.
-        attn_sink: [Hq], one more logit per head, with a value of zero. It is left out of max_logits and the LSE.
-        topk_length: [Sq], how many leading indices count.
+        q, kv: [Sq, Hq, D] and [Sk, 1, D], both fp16 or both bf16.
+        indices: integers [Sq, 1, topk], which are rows of `kv`. One out of range is ignored.
+        sm_scale: the softmax scale.
+        d_v: a value is the first `d_v` channels of its key.
+        attn_sink: floats [Hq]. One extra logit per head, which joins the softmax's denominator and adds nothing to out.
+            It is left out of max_logits and the LSE.
+        topk_length: integers [Sq], how many leading indices count.
 
     Returns:
-        out [Sq, Hq, d_v], and max_logits and the LSE as fp32 [Sq, Hq] in natural units. A row that sees no key gives
+        (out, max_logits, lse): out is [Sq, Hq, d_v], and the others are fp32 [Sq, Hq]. A query that sees no key gives
         0, -inf and +inf.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.flash_mla import flash_mla_sparse_fwd
+        >>> q, kv = np.ones((2, 16, 576), np.float16), np.ones((20, 1, 576), np.float16)
+        >>> indices = np.array([[[0, 5, -1]], [[3, 4, 19]]], np.int32)
+        >>> [x.shape for x in flash_mla_sparse_fwd(q, kv, indices, sm_scale=192**-0.5)]
+        [(2, 16, 512), (2, 16), (2, 16)]
     """
     arrays = {"q": q, "kv": kv, "indices": indices, "attn_sink": attn_sink, "topk_length": topk_length}
     results = SPARSE_PREFILL(arrays, scalars({"sm_scale": sm_scale, "d_v": d_v}))
@@ -139,5 +199,31 @@ def flash_mla_sparse_fwd(
 def sparse_prefill_fwd(
     q: Any, kv: Any, indices: Any, sm_scale: float, d_v: int = 512, attn_sink: Any = None, topk_length: Any = None
 ) -> list[Any]:
-    """The extension's entry point under `flash_mla_sparse_fwd`."""
+    """The extension's entry point under `flash_mla_sparse_fwd`, with the same arguments and differences from upstream.
+
+    Notation:
+        Hq: query heads.
+        topk: indices per query token.
+        LSE: the natural log of a softmax's denominator.
+        Sq, Sk: query tokens and keys.
+        D: the width of a whole key, such as 576.
+
+    Args:
+        q, kv, indices: [Sq, Hq, D], [Sk, 1, D] and integers [Sq, 1, topk].
+
+    Returns:
+        The list [out, max_logits, lse]: out is [Sq, Hq, d_v], and the others are fp32 [Sq, Hq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.flash_mla import sparse_prefill_fwd
+        >>> q, kv = np.ones((2, 16, 576), np.float16), np.ones((20, 1, 576), np.float16)
+        >>> indices = np.array([[[0, 5, -1]], [[3, 4, 19]]], np.int32)
+        >>> [x.shape for x in sparse_prefill_fwd(q, kv, indices, sm_scale=192**-0.5)]
+        [(2, 16, 512), (2, 16), (2, 16)]
+    """
     return list(flash_mla_sparse_fwd(q, kv, indices, sm_scale, d_v, attn_sink, topk_length))

@@ -25,7 +25,46 @@ def fwd_kvcache_mla(
     is_fp8: bool = False,
     indices: Any = None,
 ) -> list[Any]:
-    """For a cache of q's dtype, or with `is_fp8` and `indices` the sparse decode of `flash_mla_with_kvcache`."""
+    """The DCU fork's entry point for MLA decode over a cache of q's dtype, or for sparse decode.
+
+    It attends as `flash_mla_with_kvcache` does. Unlike upstream, it never reads `tile_scheduler_metadata` or
+    `num_splits`, which may be None, and D need not be 576.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        pages: pages in the cache.
+        P: tokens per page.
+        max_pages: the width of the block table.
+        LSE: the natural log of a softmax's denominator.
+        D, Dv: the width of a whole key, and of a value.
+
+    Args:
+        q: [B, Sq, Hq, D], fp16 or bf16.
+        kcache: [pages, P, Hk, D], in q's dtype.
+        vcache, head_size_v: None and Dv, if a value is the first Dv channels of its key. Otherwise `vcache` holds the
+            values, as [pages, P, Hk, Dv].
+        block_table, seqlens_k: integers [B, max_pages] and [B]. The pages and the length of each sequence.
+        is_fp8, indices: give both for the sparse decode of `flash_mla_with_kvcache`, with `vcache=None`.
+
+    Returns:
+        The list [out, lse]: out is [B, Sq, Hq, Dv], and the LSE is fp32 [B, Hq, Sq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together. A length or a page out of range raises it only on the CPU or
+            with RTC_ATTN_CHECK=1, and otherwise gives NaN for that sequence.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.flash_mla import fwd_kvcache_mla
+        >>> q = np.ones((2, 1, 16, 576), np.float16)
+        >>> cache, table, lengths = np.ones((2, 64, 1, 576), np.float16), [[0], [1]], [20, 9]
+        >>> out, lse = fwd_kvcache_mla(q, cache, None, 512, lengths, table, 192**-0.5, True, None, None)
+        >>> out.shape, float(out[0, 0, 0, 0])
+        ((2, 1, 16, 512), 1.0)
+    """
     if flag("is_fp8", is_fp8) != (indices is not None):
         raise ValueError(f"is_fp8 is {is_fp8}; it needs to be True exactly when indices is given")
     if indices is None:
@@ -49,7 +88,48 @@ def fwd_kvcache_mla_nope_pe(
     tile_scheduler_metadata: Any,
     num_splits: Any,
 ) -> list[Any]:
-    """For q as its two halves, [B, Sq, Hq, 512] and [B, Sq, Hq, 64], and a cache of their dtype."""
+    """The DCU fork's entry point for MLA decode with q in two parts.
+
+    It attends as `flash_mla_with_kvcache` does. Unlike upstream, it never reads `tile_scheduler_metadata` or
+    `num_splits`, which may be None, and D need not be 576.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        pages: pages in the cache.
+        P: tokens per page.
+        max_pages: the width of the block table.
+        LSE: the natural log of a softmax's denominator.
+        D, Dv: the width of a whole key, and of a value.
+
+    Args:
+        q_nope, q_pe: the latent and the rope part of q, such as [B, Sq, Hq, 512] and [B, Sq, Hq, 64]. Both are fp16 or
+            bf16.
+        kcache: [pages, P, Hk, D], in q's dtype.
+        vcache, head_size_v: None and Dv, if a value is the first Dv channels of its key. Otherwise `vcache` holds the
+            values, as [pages, P, Hk, Dv].
+        block_table, seqlens_k: integers [B, max_pages] and [B]. The pages and the length of each sequence.
+
+    Returns:
+        The list [out, lse]: out is [B, Sq, Hq, Dv], and the LSE is fp32 [B, Hq, Sq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together. A length or a page out of range raises it only on the CPU or
+            with RTC_ATTN_CHECK=1, and otherwise gives NaN for that sequence.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.flash_mla import fwd_kvcache_mla_nope_pe
+        >>> q_nope, q_pe = np.ones((2, 1, 16, 512), np.float16), np.ones((2, 1, 16, 64), np.float16)
+        >>> cache, table, lengths = np.ones((2, 64, 1, 576), np.float16), [[0], [1]], [20, 9]
+        >>> out, lse = fwd_kvcache_mla_nope_pe(
+        ...     q_nope, q_pe, cache, None, 512, lengths, table, 192**-0.5, True, None, None
+        ... )
+        >>> out.shape, float(out[0, 0, 0, 0])
+        ((2, 1, 16, 512), 1.0)
+    """
     arrays = {
         "q_nope": q_nope,
         "q_pe": q_pe,
@@ -75,7 +155,50 @@ def fwd_kvcache_quantization_mla(
     k_scale: Any,
     kv_cache_dtype: str,
 ) -> list[Any]:
-    """For a cache whose bytes are "fp8_e4m3" or "fp8_e5m2", whatever its dtype. One `k_scale` multiplies K and V."""
+    """The DCU fork's entry point for MLA decode with a 16-bit q and an FP8 cache.
+
+    It attends as `flash_mla_with_kvcache` does. Unlike upstream, it never reads `tile_scheduler_metadata` or
+    `num_splits`, which may be None, and D need not be 576.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        pages: pages in the cache.
+        P: tokens per page.
+        max_pages: the width of the block table.
+        LSE: the natural log of a softmax's denominator.
+        D, Dv: the width of a whole key, and of a value.
+
+    Args:
+        q: [B, Sq, Hq, D], fp16 or bf16.
+        kcache: [pages, P, Hk, D], of any 8-bit dtype.
+        vcache, head_size_v: None and Dv, if a value is the first Dv channels of its key. Otherwise `vcache` holds the
+            values, as [pages, P, Hk, Dv].
+        block_table, seqlens_k: integers [B, max_pages] and [B]. The pages and the length of each sequence.
+        k_scale, kv_cache_dtype: both are required. The cache's bytes are read as "fp8_e4m3" or "fp8_e5m2", whatever its
+            dtype, and the one value of `k_scale` multiplies K and V.
+
+    Returns:
+        The list [out, lse]: out is [B, Sq, Hq, Dv], and the LSE is fp32 [B, Hq, Sq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or a scale is missing.
+        ValueError: shapes or options do not fit together. A length or a page out of range raises it only on the CPU or
+            with RTC_ATTN_CHECK=1, and otherwise gives NaN for that sequence.
+
+    Example:
+        >>> import numpy as np
+        >>> from ml_dtypes import float8_e4m3fn
+        >>> from rtc_attn.compat.flash_mla import fwd_kvcache_quantization_mla
+        >>> q = np.ones((2, 1, 16, 576), np.float16)
+        >>> cache, table, lengths = np.ones((2, 64, 1, 576), float8_e4m3fn), [[0], [1]], [20, 9]
+        >>> out, lse = fwd_kvcache_quantization_mla(
+        ...     q, cache, None, 512, lengths, table, 192**-0.5, True, None, None, k_scale=0.5, kv_cache_dtype="fp8_e4m3"
+        ... )
+        >>> out.shape, float(out[0, 0, 0, 0])
+        ((2, 1, 16, 512), 0.5)
+    """
     arrays = {
         "q": q,
         "kcache": kcache,
@@ -102,7 +225,52 @@ def fwd_kvcache_quantization_q_nope_pe_mla(
     k_scale: Any,
     kv_cache_dtype: str,
 ) -> list[Any]:
-    """`fwd_kvcache_quantization_mla` for q as its two halves."""
+    """The DCU fork's entry point for MLA decode with a 16-bit q in two parts and an FP8 cache.
+
+    It attends as `flash_mla_with_kvcache` does. Unlike upstream, it never reads `tile_scheduler_metadata` or
+    `num_splits`, which may be None, and D need not be 576.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        pages: pages in the cache.
+        P: tokens per page.
+        max_pages: the width of the block table.
+        LSE: the natural log of a softmax's denominator.
+        D, Dv: the width of a whole key, and of a value.
+
+    Args:
+        q_nope, q_pe: the latent and the rope part of q, such as [B, Sq, Hq, 512] and [B, Sq, Hq, 64]. Both are fp16 or
+            bf16.
+        kcache: [pages, P, Hk, D], of any 8-bit dtype.
+        vcache, head_size_v: None and Dv, if a value is the first Dv channels of its key. Otherwise `vcache` holds the
+            values, as [pages, P, Hk, Dv].
+        block_table, seqlens_k: integers [B, max_pages] and [B]. The pages and the length of each sequence.
+        k_scale, kv_cache_dtype: both are required. The cache's bytes are read as "fp8_e4m3" or "fp8_e5m2", whatever its
+            dtype, and the one value of `k_scale` multiplies K and V.
+
+    Returns:
+        The list [out, lse]: out is [B, Sq, Hq, Dv], and the LSE is fp32 [B, Hq, Sq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or a scale is missing.
+        ValueError: shapes or options do not fit together. A length or a page out of range raises it only on the CPU or
+            with RTC_ATTN_CHECK=1, and otherwise gives NaN for that sequence.
+
+    Example:
+        >>> import numpy as np
+        >>> from ml_dtypes import float8_e4m3fn
+        >>> from rtc_attn.compat.flash_mla import fwd_kvcache_quantization_q_nope_pe_mla
+        >>> q_nope, q_pe = np.ones((2, 1, 16, 512), np.float16), np.ones((2, 1, 16, 64), np.float16)
+        >>> cache, table, lengths = np.ones((2, 64, 1, 576), float8_e4m3fn), [[0], [1]], [20, 9]
+        >>> out, lse = fwd_kvcache_quantization_q_nope_pe_mla(
+        ...     q_nope, q_pe, cache, None, 512, lengths, table, 192**-0.5, True, None, None,
+        ...     k_scale=0.5, kv_cache_dtype="fp8_e4m3"
+        ... )
+        >>> out.shape, float(out[0, 0, 0, 0])
+        ((2, 1, 16, 512), 0.5)
+    """
     arrays = {
         "q_nope": q_nope,
         "q_pe": q_pe,
@@ -129,7 +297,51 @@ def fwd_kvcache_mla_fp8(
     descale_q: Any,
     descale_k: Any,
 ) -> list[Any]:
-    """For an e4m3 q and cache. Each descale is fp32 [1], and `descale_k` multiplies K and V. The output is bf16."""
+    """The DCU fork's entry point for MLA decode with an FP8 q and an FP8 cache.
+
+    It attends as `flash_mla_with_kvcache` does. Unlike upstream, it never reads `tile_scheduler_metadata` or
+    `num_splits`, which may be None, and D need not be 576.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        pages: pages in the cache.
+        P: tokens per page.
+        max_pages: the width of the block table.
+        LSE: the natural log of a softmax's denominator.
+        D, Dv: the width of a whole key, and of a value.
+
+    Args:
+        q: [B, Sq, Hq, D], e4m3.
+        kcache: [pages, P, Hk, D], e4m3 or uint8. An e5m2 cache works too, but with an fp16 or bf16 q.
+        vcache, head_size_v: None and Dv, if a value is the first Dv channels of its key. Otherwise `vcache` holds the
+            values, as [pages, P, Hk, Dv].
+        block_table, seqlens_k: integers [B, max_pages] and [B]. The pages and the length of each sequence.
+        descale_q, descale_k: both are required, as fp32 [1]. `descale_q` multiplies an e4m3 q, and has no effect on a
+            16-bit one. `descale_k` multiplies K and V.
+
+    Returns:
+        The list [out, lse]: out is [B, Sq, Hq, Dv], and the LSE is fp32 [B, Hq, Sq]. With an e4m3 q, out is bf16.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or a scale is missing.
+        ValueError: shapes or options do not fit together. A length or a page out of range raises it only on the CPU or
+            with RTC_ATTN_CHECK=1, and otherwise gives NaN for that sequence.
+
+    Example:
+        >>> import numpy as np
+        >>> from ml_dtypes import float8_e4m3fn
+        >>> from rtc_attn.compat.flash_mla import fwd_kvcache_mla_fp8
+        >>> q = np.ones((2, 1, 16, 576), float8_e4m3fn)
+        >>> cache, table, lengths = np.ones((2, 64, 1, 576), float8_e4m3fn), [[0], [1]], [20, 9]
+        >>> half = np.float32([0.5])
+        >>> out, lse = fwd_kvcache_mla_fp8(
+        ...     q, cache, None, 512, lengths, table, 192**-0.5, True, None, None, descale_q=half, descale_k=half
+        ... )
+        >>> out.shape, float(out[0, 0, 0, 0])
+        ((2, 1, 16, 512), 0.5)
+    """
     arrays = {
         "q": q,
         "kcache": kcache,
@@ -157,7 +369,53 @@ def fwd_kvcache_mla_fp8_with_cat(
     descale_q: Any,
     descale_k: Any,
 ) -> list[Any]:
-    """`fwd_kvcache_mla_fp8` for q as its two halves. They may also be bf16, and `descale_q` then has no effect."""
+    """The DCU fork's entry point for MLA decode with q in two parts and an FP8 cache.
+
+    It attends as `flash_mla_with_kvcache` does. Unlike upstream, it never reads `tile_scheduler_metadata` or
+    `num_splits`, which may be None, and D need not be 576.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        pages: pages in the cache.
+        P: tokens per page.
+        max_pages: the width of the block table.
+        LSE: the natural log of a softmax's denominator.
+        D, Dv: the width of a whole key, and of a value.
+
+    Args:
+        q_nope, q_pe: the latent and the rope part of q, such as [B, Sq, Hq, 512] and [B, Sq, Hq, 64]. Both are e4m3 or
+            bf16.
+        kcache: [pages, P, Hk, D], e4m3 or uint8. An e5m2 cache works too, but with an fp16 or bf16 q.
+        vcache, head_size_v: None and Dv, if a value is the first Dv channels of its key. Otherwise `vcache` holds the
+            values, as [pages, P, Hk, Dv].
+        block_table, seqlens_k: integers [B, max_pages] and [B]. The pages and the length of each sequence.
+        descale_q, descale_k: both are required, as fp32 [1]. `descale_q` multiplies an e4m3 q, and has no effect on a
+            16-bit one. `descale_k` multiplies K and V.
+
+    Returns:
+        The list [out, lse]: out is [B, Sq, Hq, Dv], and the LSE is fp32 [B, Hq, Sq]. With an e4m3 q, out is bf16.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or a scale is missing.
+        ValueError: shapes or options do not fit together. A length or a page out of range raises it only on the CPU or
+            with RTC_ATTN_CHECK=1, and otherwise gives NaN for that sequence.
+
+    Example:
+        >>> import numpy as np
+        >>> from ml_dtypes import float8_e4m3fn
+        >>> from rtc_attn.compat.flash_mla import fwd_kvcache_mla_fp8_with_cat
+        >>> q_nope, q_pe = np.ones((2, 1, 16, 512), float8_e4m3fn), np.ones((2, 1, 16, 64), float8_e4m3fn)
+        >>> cache, table, lengths = np.ones((2, 64, 1, 576), float8_e4m3fn), [[0], [1]], [20, 9]
+        >>> half = np.float32([0.5])
+        >>> out, lse = fwd_kvcache_mla_fp8_with_cat(
+        ...     q_nope, q_pe, cache, None, 512, lengths, table, 192**-0.5, True, None, None,
+        ...     descale_q=half, descale_k=half
+        ... )
+        >>> out.shape, float(out[0, 0, 0, 0])
+        ((2, 1, 16, 512), 0.5)
+    """
     arrays = {
         "q_nope": q_nope,
         "q_pe": q_pe,
@@ -183,7 +441,45 @@ def flash_mla_with_kvcache_q_nope_pe(
     softmax_scale: float | None = None,
     causal: bool = False,
 ) -> tuple[Any, Any]:
-    """The fork's wrapper of `fwd_kvcache_mla_nope_pe`."""
+    """The DCU fork's MLA decode with q in two parts, which wraps `fwd_kvcache_mla_nope_pe`.
+
+    It attends as `flash_mla_with_kvcache` does. Unlike upstream, it never reads `tile_scheduler_metadata` or
+    `num_splits`, which may be None, and D need not be 576.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        pages: pages in the cache.
+        P: tokens per page.
+        max_pages: the width of the block table.
+        LSE: the natural log of a softmax's denominator.
+        D, Dv: the width of a whole key, and of a value.
+
+    Args:
+        q_nope, q_pe: the latent and the rope part of q, such as [B, Sq, Hq, 512] and [B, Sq, Hq, 64]. Both are fp16 or
+            bf16.
+        k_cache: [pages, P, Hk, D], in q's dtype.
+        head_dim_v: Dv. A value is the first Dv channels of its key.
+        block_table, cache_seqlens: integers [B, max_pages] and [B]. The pages and the length of each sequence.
+
+    Returns:
+        (out, lse): out is [B, Sq, Hq, Dv], and the LSE is fp32 [B, Hq, Sq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together. A length or a page out of range raises it only on the CPU or
+            with RTC_ATTN_CHECK=1, and otherwise gives NaN for that sequence.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.flash_mla import flash_mla_with_kvcache_q_nope_pe
+        >>> q_nope, q_pe = np.ones((2, 1, 16, 512), np.float16), np.ones((2, 1, 16, 64), np.float16)
+        >>> cache, table, lengths = np.ones((2, 64, 1, 576), np.float16), [[0], [1]], [20, 9]
+        >>> out, lse = flash_mla_with_kvcache_q_nope_pe(q_nope, q_pe, cache, table, lengths, 512, None, None)
+        >>> out.shape, float(out[0, 0, 0, 0])
+        ((2, 1, 16, 512), 1.0)
+    """
     arrays = {
         "q_nope": q_nope,
         "q_pe": q_pe,
@@ -207,7 +503,49 @@ def flash_mla_with_kvcache_quantization(
     k_scale: Any = None,
     kv_cache_dtype: str | None = None,
 ) -> tuple[Any, Any]:
-    """The fork's wrapper of `fwd_kvcache_quantization_mla`. The last two arguments are required."""
+    """The DCU fork's MLA decode over an FP8 cache, which wraps `fwd_kvcache_quantization_mla`.
+
+    It attends as `flash_mla_with_kvcache` does. Unlike upstream, it never reads `tile_scheduler_metadata` or
+    `num_splits`, which may be None, and D need not be 576.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        pages: pages in the cache.
+        P: tokens per page.
+        max_pages: the width of the block table.
+        LSE: the natural log of a softmax's denominator.
+        D, Dv: the width of a whole key, and of a value.
+
+    Args:
+        q: [B, Sq, Hq, D], fp16 or bf16.
+        k_cache: [pages, P, Hk, D], of any 8-bit dtype.
+        head_dim_v: Dv. A value is the first Dv channels of its key.
+        block_table, cache_seqlens: integers [B, max_pages] and [B]. The pages and the length of each sequence.
+        k_scale, kv_cache_dtype: both are required. The cache's bytes are read as "fp8_e4m3" or "fp8_e5m2", whatever its
+            dtype, and the one value of `k_scale` multiplies K and V.
+
+    Returns:
+        (out, lse): out is [B, Sq, Hq, Dv], and the LSE is fp32 [B, Hq, Sq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or a scale is missing.
+        ValueError: shapes or options do not fit together. A length or a page out of range raises it only on the CPU or
+            with RTC_ATTN_CHECK=1, and otherwise gives NaN for that sequence.
+
+    Example:
+        >>> import numpy as np
+        >>> from ml_dtypes import float8_e4m3fn
+        >>> from rtc_attn.compat.flash_mla import flash_mla_with_kvcache_quantization
+        >>> q = np.ones((2, 1, 16, 576), np.float16)
+        >>> cache, table, lengths = np.ones((2, 64, 1, 576), float8_e4m3fn), [[0], [1]], [20, 9]
+        >>> out, lse = flash_mla_with_kvcache_quantization(
+        ...     q, cache, table, lengths, 512, None, None, k_scale=0.5, kv_cache_dtype="fp8_e4m3"
+        ... )
+        >>> out.shape, float(out[0, 0, 0, 0])
+        ((2, 1, 16, 512), 0.5)
+    """
     arrays = {
         "q": q,
         "k_cache": k_cache,
@@ -232,7 +570,50 @@ def flash_mla_with_kvcache_quantization_q_nope_pe(
     k_scale: Any = None,
     kv_cache_dtype: str | None = None,
 ) -> tuple[Any, Any]:
-    """The fork's wrapper of `fwd_kvcache_quantization_q_nope_pe_mla`. The last two arguments are required."""
+    """The DCU fork's wrapper of `fwd_kvcache_quantization_q_nope_pe_mla`: q in two parts, and an FP8 cache.
+
+    It attends as `flash_mla_with_kvcache` does. Unlike upstream, it never reads `tile_scheduler_metadata` or
+    `num_splits`, which may be None, and D need not be 576.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        pages: pages in the cache.
+        P: tokens per page.
+        max_pages: the width of the block table.
+        LSE: the natural log of a softmax's denominator.
+        D, Dv: the width of a whole key, and of a value.
+
+    Args:
+        q_nope, q_pe: the latent and the rope part of q, such as [B, Sq, Hq, 512] and [B, Sq, Hq, 64]. Both are fp16 or
+            bf16.
+        k_cache: [pages, P, Hk, D], of any 8-bit dtype.
+        head_dim_v: Dv. A value is the first Dv channels of its key.
+        block_table, cache_seqlens: integers [B, max_pages] and [B]. The pages and the length of each sequence.
+        k_scale, kv_cache_dtype: both are required. The cache's bytes are read as "fp8_e4m3" or "fp8_e5m2", whatever its
+            dtype, and the one value of `k_scale` multiplies K and V.
+
+    Returns:
+        (out, lse): out is [B, Sq, Hq, Dv], and the LSE is fp32 [B, Hq, Sq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or a scale is missing.
+        ValueError: shapes or options do not fit together. A length or a page out of range raises it only on the CPU or
+            with RTC_ATTN_CHECK=1, and otherwise gives NaN for that sequence.
+
+    Example:
+        >>> import numpy as np
+        >>> from ml_dtypes import float8_e4m3fn
+        >>> from rtc_attn.compat.flash_mla import flash_mla_with_kvcache_quantization_q_nope_pe
+        >>> q_nope, q_pe = np.ones((2, 1, 16, 512), np.float16), np.ones((2, 1, 16, 64), np.float16)
+        >>> cache, table, lengths = np.ones((2, 64, 1, 576), float8_e4m3fn), [[0], [1]], [20, 9]
+        >>> out, lse = flash_mla_with_kvcache_quantization_q_nope_pe(
+        ...     q_nope, q_pe, cache, table, lengths, 512, None, None, k_scale=0.5, kv_cache_dtype="fp8_e4m3"
+        ... )
+        >>> out.shape, float(out[0, 0, 0, 0])
+        ((2, 1, 16, 512), 0.5)
+    """
     arrays = {
         "q_nope": q_nope,
         "q_pe": q_pe,
@@ -257,7 +638,50 @@ def flash_mla_with_kvcache_fp8(
     descale_q: Any = None,
     descale_k: Any = None,
 ) -> tuple[Any, Any]:
-    """vLLM's form of `fwd_kvcache_mla_fp8`. Both descales are required."""
+    """vLLM's MLA decode with an FP8 q and an FP8 cache, which wraps `fwd_kvcache_mla_fp8`.
+
+    It attends as `flash_mla_with_kvcache` does. Unlike upstream, it never reads `tile_scheduler_metadata` or
+    `num_splits`, which may be None, and D need not be 576.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        pages: pages in the cache.
+        P: tokens per page.
+        max_pages: the width of the block table.
+        LSE: the natural log of a softmax's denominator.
+        D, Dv: the width of a whole key, and of a value.
+
+    Args:
+        q: [B, Sq, Hq, D], e4m3.
+        k_cache: [pages, P, Hk, D], e4m3 or uint8. An e5m2 cache works too, but with an fp16 or bf16 q.
+        head_dim_v: Dv. A value is the first Dv channels of its key.
+        block_table, cache_seqlens: integers [B, max_pages] and [B]. The pages and the length of each sequence.
+        descale_q, descale_k: both are required, as fp32 [1]. `descale_q` multiplies an e4m3 q, and has no effect on a
+            16-bit one. `descale_k` multiplies K and V.
+
+    Returns:
+        (out, lse): out is [B, Sq, Hq, Dv], and the LSE is fp32 [B, Hq, Sq]. With an e4m3 q, out is bf16.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or a scale is missing.
+        ValueError: shapes or options do not fit together. A length or a page out of range raises it only on the CPU or
+            with RTC_ATTN_CHECK=1, and otherwise gives NaN for that sequence.
+
+    Example:
+        >>> import numpy as np
+        >>> from ml_dtypes import float8_e4m3fn
+        >>> from rtc_attn.compat.flash_mla import flash_mla_with_kvcache_fp8
+        >>> q = np.ones((2, 1, 16, 576), float8_e4m3fn)
+        >>> cache, table, lengths = np.ones((2, 64, 1, 576), float8_e4m3fn), [[0], [1]], [20, 9]
+        >>> half = np.float32([0.5])
+        >>> out, lse = flash_mla_with_kvcache_fp8(
+        ...     q, cache, table, lengths, 512, None, None, descale_q=half, descale_k=half
+        ... )
+        >>> out.shape, float(out[0, 0, 0, 0])
+        ((2, 1, 16, 512), 0.5)
+    """
     arrays = {
         "q": q,
         "k_cache": k_cache,
@@ -283,7 +707,51 @@ def flash_mla_with_kvcache_fp8_with_cat(
     descale_q: Any = None,
     descale_k: Any = None,
 ) -> tuple[Any, Any]:
-    """vLLM's form of `fwd_kvcache_mla_fp8_with_cat`. Both descales are required."""
+    """vLLM's MLA decode with q in two parts and an FP8 cache, which wraps `fwd_kvcache_mla_fp8_with_cat`.
+
+    It attends as `flash_mla_with_kvcache` does. Unlike upstream, it never reads `tile_scheduler_metadata` or
+    `num_splits`, which may be None, and D need not be 576.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        pages: pages in the cache.
+        P: tokens per page.
+        max_pages: the width of the block table.
+        LSE: the natural log of a softmax's denominator.
+        D, Dv: the width of a whole key, and of a value.
+
+    Args:
+        q_nope, q_pe: the latent and the rope part of q, such as [B, Sq, Hq, 512] and [B, Sq, Hq, 64]. Both are e4m3 or
+            bf16.
+        k_cache: [pages, P, Hk, D], e4m3 or uint8. An e5m2 cache works too, but with an fp16 or bf16 q.
+        head_dim_v: Dv. A value is the first Dv channels of its key.
+        block_table, cache_seqlens: integers [B, max_pages] and [B]. The pages and the length of each sequence.
+        descale_q, descale_k: both are required, as fp32 [1]. `descale_q` multiplies an e4m3 q, and has no effect on a
+            16-bit one. `descale_k` multiplies K and V.
+
+    Returns:
+        (out, lse): out is [B, Sq, Hq, Dv], and the LSE is fp32 [B, Hq, Sq]. With an e4m3 q, out is bf16.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or a scale is missing.
+        ValueError: shapes or options do not fit together. A length or a page out of range raises it only on the CPU or
+            with RTC_ATTN_CHECK=1, and otherwise gives NaN for that sequence.
+
+    Example:
+        >>> import numpy as np
+        >>> from ml_dtypes import float8_e4m3fn
+        >>> from rtc_attn.compat.flash_mla import flash_mla_with_kvcache_fp8_with_cat
+        >>> q_nope, q_pe = np.ones((2, 1, 16, 512), float8_e4m3fn), np.ones((2, 1, 16, 64), float8_e4m3fn)
+        >>> cache, table, lengths = np.ones((2, 64, 1, 576), float8_e4m3fn), [[0], [1]], [20, 9]
+        >>> half = np.float32([0.5])
+        >>> out, lse = flash_mla_with_kvcache_fp8_with_cat(
+        ...     q_nope, q_pe, cache, table, lengths, 512, None, None, descale_q=half, descale_k=half
+        ... )
+        >>> out.shape, float(out[0, 0, 0, 0])
+        ((2, 1, 16, 512), 0.5)
+    """
     arrays = {
         "q_nope": q_nope,
         "q_pe": q_pe,

@@ -27,9 +27,19 @@ METADATA_SPLIT_COST = 5
 
 
 class FlashMLASchedMeta:
-    """The metadata of the 2026 calls, which the first decode call that gets it fills.
+    """The metadata of FlashMLA's 2026 calls. The first decode call that gets it fills it.
 
-    Its two arrays are computed when one is first read, so that a decode call pays nothing for them.
+    That call sets `have_initialized` and `config`. Unlike upstream, the two arrays are computed only when one is first
+    read, so a decode call pays nothing for them, and later calls may have other shapes and lengths.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.flash_mla import FlashMLASchedMeta, flash_mla_with_kvcache
+        >>> q, k_cache = np.ones((2, 1, 16, 576), np.float16), np.ones((2, 64, 1, 576), np.float16)
+        >>> metadata = FlashMLASchedMeta()
+        >>> out, lse = flash_mla_with_kvcache(q, k_cache, [[0], [1]], [20, 9], 512, metadata)
+        >>> metadata.config.h_q, metadata.tile_scheduler_metadata.shape, metadata.num_splits.tolist()
+        (16, (132, 8), [0, 1, 2])
     """
 
     @dataclass
@@ -58,10 +68,12 @@ class FlashMLASchedMeta:
 
     @cached_property
     def tile_scheduler_metadata(self) -> Any:
+        """The split-KV schedule, as int32 [partitions, 8]; see `get_mla_metadata`."""
         return self._arrays[0]
 
     @cached_property
     def num_splits(self) -> Any:
+        """The cumulative number of splits of the sequences, as int32 [sequences + 1]."""
         return self._arrays[1]
 
     @cached_property
@@ -94,17 +106,37 @@ def get_mla_metadata(
     is_fp8_kvcache: bool = False,
     topk: int | None = None,
 ) -> tuple[Any, Any]:
-    """With the first three arguments, the arrays of the 2025 call. Without them, (FlashMLASchedMeta(), None).
+    """Make FlashMLA's metadata for a decode step, in the form of its 2025 API or of its 2026 API.
+
+    The arrays hold upstream's split-KV schedule, but our kernels schedule themselves and never read them.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        partitions: upstream's "SM parts", among which the keys are divided.
 
     Args:
-        cache_seqlens: [B].
+        cache_seqlens: integers [B], the length of each sequence.
         num_q_tokens_per_head_k: Sq * Hq / Hk.
+        num_heads_k, num_heads_q: Hk and Hq.
         is_fp8_kvcache: has no effect.
         topk: for sparse attention, the length of every sequence. It needs `num_heads_q`.
 
     Returns:
-        tile_scheduler_metadata, int32 [partitions, 8]; and num_splits, int32 [B + 1], the running total of the
-        sequences' splits.
+        With the first three arguments, (tile_scheduler_metadata, num_splits) as in 2025. They are int32 [partitions, 8]
+        and int32 [B + 1], the cumulative number of splits of the sequences. Otherwise (FlashMLASchedMeta(), None), as
+        in 2026.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or `topk` is given without `num_heads_q`.
+        ValueError: a count is out of range, Hq is not a multiple of Hk, or the lengths do not have the shape [B].
+
+    Example:
+        >>> from rtc_attn.compat.flash_mla import get_mla_metadata
+        >>> metadata, num_splits = get_mla_metadata([20, 9], num_q_tokens_per_head_k=16, num_heads_k=1)
+        >>> metadata.shape, num_splits.tolist()
+        ((132, 8), [0, 1, 2])
     """
     if cache_seqlens is None or num_q_tokens_per_head_k is None or num_heads_k is None:
         return FlashMLASchedMeta(), None
@@ -113,13 +145,63 @@ def get_mla_metadata(
 
 
 def get_mla_decoding_metadata_dense_fp8(seqlens_k: Any, num_heads_per_head_k: int, num_heads_k: int) -> list[Any]:
-    """The fork's metadata for its FP8 calls. Despite its name, `num_heads_per_head_k` is Sq * Hq / Hk."""
+    """Make the metadata of the FP8 decodes of FlashMLA's DCU fork.
+
+    Our kernels schedule themselves and never read it. Unlike in the fork, there is always at least one partition.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        partitions: upstream's "SM parts", among which the keys are divided.
+
+    Args:
+        seqlens_k: integers [B], the length of each sequence.
+        num_heads_per_head_k: Sq * Hq / Hk, despite its name.
+        num_heads_k: Hk.
+
+    Returns:
+        The list [tile_scheduler_metadata, num_splits], of int32 [partitions, 8] and int32 [B + 1].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: a count is below 1, or the lengths do not have the shape [B].
+
+    Example:
+        >>> from rtc_attn.compat.flash_mla import get_mla_decoding_metadata_dense_fp8
+        >>> [x.shape for x in get_mla_decoding_metadata_dense_fp8([20, 9], 16, 1)]
+        [(264, 8), (3,)]
+    """
     rows = integer("num_heads_per_head_k", num_heads_per_head_k, 1)
     return list(_schedule("seqlens_k", seqlens_k, rows, num_heads_k, is_dense_fp8=True))
 
 
 def get_mla_metadata_dense_fp8(cache_seqlens: Any, num_q_tokens_per_head_k: int, num_heads_k: int) -> tuple[Any, Any]:
-    """vLLM's name for `get_mla_decoding_metadata_dense_fp8`."""
+    """vLLM's name for `get_mla_decoding_metadata_dense_fp8`. Our kernels never read the result.
+
+    Notation:
+        B: sequences in the batch.
+        Sq: query tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        partitions: upstream's "SM parts", among which the keys are divided.
+
+    Args:
+        cache_seqlens: integers [B], the length of each sequence.
+        num_q_tokens_per_head_k: Sq * Hq / Hk.
+        num_heads_k: Hk.
+
+    Returns:
+        (tile_scheduler_metadata, num_splits), of int32 [partitions, 8] and int32 [B + 1].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: a count is below 1, or the lengths do not have the shape [B].
+
+    Example:
+        >>> from rtc_attn.compat.flash_mla import get_mla_metadata_dense_fp8
+        >>> [x.shape for x in get_mla_metadata_dense_fp8([20, 9], 16, 1)]
+        [(264, 8), (3,)]
+    """
     rows = integer("num_q_tokens_per_head_k", num_q_tokens_per_head_k, 1)
     return _schedule("cache_seqlens", cache_seqlens, rows, num_heads_k, is_dense_fp8=True)
 

@@ -27,18 +27,41 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     is_varlen: bool = True,
 ) -> tuple[Any, Any]:
-    """Attention over packed q [Tq, Hq, D], k [Tk, Hk, D] and v [Tk, Hk, Dv]. `causal` aligns to the bottom right.
+    """FlashMLA's dense prefill, over sequences that are concatenated along one axis.
+
+    Unlike upstream, it also takes fp16, and any head sizes that are multiples of 8 up to 512.
+
+    Notation:
+        B: sequences in the batch.
+        Hq, Hk: query heads and KV heads.
+        D, Dv: the head size of the queries and keys, and of the values.
+        Tq, Tk: queries and keys of all sequences together.
+        LSE: the natural log of a softmax's denominator.
 
     Args:
-        cu_seqlens_qo, cu_seqlens_kv: [B + 1], where each sequence starts.
-        max_seqlen_qo, max_seqlen_kv: hints for speed.
-        dropout_p: needs to be 0.
+        q, k, v: [Tq, Hq, D], [Tk, Hk, D] and [Tk, Hk, Dv], all fp16 or all bf16.
+        cu_seqlens_qo, cu_seqlens_kv: integers [B + 1], where each sequence starts.
+        max_seqlen_qo, max_seqlen_kv: performance hints.
+        dropout_p: must be 0.
         softmax_scale: D ** -0.5 by default.
-        deterministic: has no effect, since the same call always gives the same bits.
+        causal: aligns to the bottom right.
+        deterministic: has no effect, because the same call always gives the same bits.
         is_varlen: with False, the tokens are divided into B equal sequences, and the starts are not read.
 
     Returns:
-        out [Tq, Hq, Dv], and the natural LSE as fp32 [Tq, Hq], which is a transposed view of [Hq, Tq].
+        (out, lse): out is [Tq, Hq, Dv], and lse is fp32 [Tq, Hq], a transposed view of [Hq, Tq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together, or `dropout_p` is not 0.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.flash_mla import flash_attn_varlen_func
+        >>> q, k, v = (np.ones((20, 4, width), np.float16) for width in (192, 192, 128))
+        >>> starts = np.array([0, 7, 20], np.int32)  # two sequences, of 7 and 13 tokens
+        >>> [x.shape for x in flash_attn_varlen_func(q, k, v, starts, starts, 13, 13, causal=True)]
+        [(20, 4, 128), (20, 4)]
     """
     arrays = {"q": q, "k": k, "v": v, "cu_seqlens_qo": cu_seqlens_qo, "cu_seqlens_kv": cu_seqlens_kv}
     hints = longest("max_seqlen_qo", max_seqlen_qo), longest("max_seqlen_kv", max_seqlen_kv)
@@ -56,7 +79,36 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     is_varlen: bool = True,
 ) -> tuple[Any, Any]:
-    """`flash_attn_varlen_func` for qkv [T, H, 2 D + Dv], whose heads each hold q, k and v. D is `head_dim_qk`."""
+    """FlashMLA's dense prefill with q, k and v in one array.
+
+    The other arguments, and the differences from upstream, are those of `flash_attn_varlen_func`.
+
+    Notation:
+        B: sequences in the batch.
+        H: heads.
+        T: tokens of all sequences together.
+        D, Dv: the head size of the queries and keys, and of the values.
+        LSE: the natural log of a softmax's denominator.
+
+    Args:
+        qkv: [T, H, 2 D + Dv]. Each head holds q, then k, then v.
+        cu_seqlens: integers [B + 1], where each sequence starts.
+        head_dim_qk: D.
+
+    Returns:
+        (out, lse): out is [T, H, Dv], and the LSE is fp32 [T, H].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together, or `dropout_p` is not 0.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.flash_mla import flash_attn_varlen_qkvpacked_func
+        >>> qkv = np.ones((20, 4, 2 * 192 + 128), np.float16)
+        >>> [x.shape for x in flash_attn_varlen_qkvpacked_func(qkv, [0, 7, 20], 13, head_dim_qk=192, causal=True)]
+        [(20, 4, 128), (20, 4)]
+    """
     arrays, hints = {"qkv": qkv, "cu_seqlens": cu_seqlens}, (longest("max_seqlen", max_seqlen),) * 2
     return _prefill(arrays, hints, head_dim_qk, dropout_p, softmax_scale, causal, is_varlen)
 
@@ -75,7 +127,36 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     is_varlen: bool = True,
 ) -> tuple[Any, Any]:
-    """`flash_attn_varlen_func` for kv [Tk, Hk, D + Dv], whose heads each hold k and v. D is `head_dim_qk`."""
+    """FlashMLA's dense prefill with k and v in one array.
+
+    The other arguments, and the differences from upstream, are those of `flash_attn_varlen_func`.
+
+    Notation:
+        Hq, Hk: query heads and KV heads.
+        D, Dv: the head size of the queries and keys, and of the values.
+        Tq, Tk: queries and keys of all sequences together.
+        LSE: the natural log of a softmax's denominator.
+
+    Args:
+        q: [Tq, Hq, D].
+        kv: [Tk, Hk, D + Dv]. Each head holds k and then v.
+        head_dim_qk: D.
+
+    Returns:
+        (out, lse): out is [Tq, Hq, Dv], and the LSE is fp32 [Tq, Hq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together, or `dropout_p` is not 0.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.flash_mla import flash_attn_varlen_kvpacked_func
+        >>> q, kv = np.ones((20, 4, 192), np.float16), np.ones((20, 4, 192 + 128), np.float16)
+        >>> starts = np.array([0, 7, 20], np.int32)  # two sequences, of 7 and 13 tokens
+        >>> [x.shape for x in flash_attn_varlen_kvpacked_func(q, kv, starts, starts, 13, 13, head_dim_qk=192)]
+        [(20, 4, 128), (20, 4)]
+    """
     arrays = {"q": q, "kv": kv, "cu_seqlens_qo": cu_seqlens_qo, "cu_seqlens_kv": cu_seqlens_kv}
     hints = longest("max_seqlen_qo", max_seqlen_qo), longest("max_seqlen_kv", max_seqlen_kv)
     return _prefill(arrays, hints, head_dim_qk, dropout_p, softmax_scale, causal, is_varlen)

@@ -59,10 +59,49 @@ def flashmask_attention(
     nranks: int | None = None,
     group: Any = None,
 ) -> Any:
-    """Attention under the ranges of a `rtc_attn.ColumnMask`. Returns out, or the list [out, lse].
+    """Paddle's FlashMask: attention under the ranges of a `rtc_attn.ColumnMask`.
 
-    With several ranks, each passes its own queries and its shard of the keys and values, and a mask over all shards
-    whose column block m is that of rank (rank + 1 + m) % nranks. `group` is one of torch.distributed.
+    Unlike upstream, it takes head sizes up to 512, applies `softmax_scale` even with no mask, and runs across ranks on
+    torch.distributed and not on NVSHMEM.
+
+    Notation:
+        B: sequences in the batch.
+        Hq, Hk: query heads and KV heads.
+        Sq, Sk: the size of the token axis of the queries, and of the keys.
+        D, Dv: the head size of the queries and keys, and of the values.
+        LSE: the natural log of a softmax's denominator.
+        Hm: mask heads, which is 1, Hk or Hq.
+        W: the mask's entries per key.
+
+    Args:
+        query, key, value: [B, Sq, Hq, D], [B, Sk, Hk, D] and [B, Sk, Hk, Dv], fp16 or bf16.
+        startend_row_indices, block_mask: the `ranges` [B, Hm, Sk, W] and the `block_mask` that
+            `help(rtc_attn.ColumnMask)` explains. W is 1 or 2 if `causal`, and otherwise 2 or 4.
+        window_size: (left, right), or one integer for both. It needs Sq = Sk and no `startend_row_indices`.
+        softmax_scale: D ** -0.5 by default.
+        dropout, return_seed_offset, fixed_seed_offset, rng_name, name: must keep their defaults.
+        training, unique_id: are not read.
+        rank, nranks, group: with several ranks, each passes its own queries and its shard of the keys and values. Its
+            mask covers all shards, and the m-th block of Sk columns belongs to rank (rank + 1 + m) % nranks. `group` is
+            a process group of torch.distributed.
+
+    Returns:
+        out [B, Sq, Hq, Dv]. With `return_softmax_lse`, the list [out, lse], where the LSE is fp32 [B, Hq, Sq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together, or an argument that must keep its default does not.
+        RuntimeError: a tensor requires a gradient; or, with several ranks, torch.distributed is not initialised or
+            another rank refused its arguments.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.paddle import flashmask_attention
+        >>> q, k, v = (np.ones((1, 20, heads, 64), np.float16) for heads in (8, 2, 2))
+        >>> ends = np.int32([8] * 8 + [20] * 12).reshape(1, 1, 20, 1)  # two documents, of 8 and 12 tokens
+        >>> v[:, 8:] = 5
+        >>> flashmask_attention(q, k, v, ends, causal=True)[0, 6:10, 0, 0].tolist()  # each sees only its own document
+        [1.0, 1.0, 5.0, 5.0]
     """
     for argument, given, default in (
         ("dropout", dropout, 0.0),
@@ -93,9 +132,40 @@ def flashmask_attention_v2(
     rank: int = 0,
     nranks: int = 1,
 ) -> tuple[Any, Any]:
-    """The operator under `flashmask_attention`. It takes every form of the ranges, and returns (out, lse).
+    """The operator under `flashmask_attention`, whose other arguments it shares.
 
-    Paddle 3.3.1 has no `unique_id`, and so passes the next two arguments one place earlier. That works too.
+    Unlike upstream, it checks the mask's shape, and the arguments from `block_mask` on have defaults. Paddle 3.3.1 has
+    no `unique_id`, and so passes the next two arguments one place earlier. That works too.
+
+    Notation:
+        B: sequences in the batch.
+        Hq, Hk: query heads and KV heads.
+        Sq, Sk: the size of the token axis of the queries, and of the keys.
+        D, Dv: the head size of the queries and keys, and of the values.
+        LSE: the natural log of a softmax's denominator.
+        Hm: mask heads, which is 1, Hk or Hq.
+        W: the mask's entries per key.
+
+    Args:
+        q, k, v: [B, Sq, Hq, D], [B, Sk, Hk, D] and [B, Sk, Hk, Dv], fp16 or bf16.
+        startend_row_indices: integers [B, Hm, Sk, W], where W is 1, 2 or 4, causal or not.
+
+    Returns:
+        (out, lse): out is [B, Sq, Hq, Dv], and the LSE is fp32 [B, Hq, Sq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together.
+        RuntimeError: a tensor requires a gradient; or, with several ranks, torch.distributed is not initialised or
+            another rank refused its arguments.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.paddle import flashmask_attention_v2
+        >>> q, k, v = (np.ones((1, 20, heads, 64), np.float16) for heads in (8, 2, 2))
+        >>> ends = np.int32([8] * 8 + [20] * 12).reshape(1, 1, 20, 1)  # two documents, of 8 and 12 tokens
+        >>> [x.shape for x in flashmask_attention_v2(q, k, v, ends, is_causal=True)]
+        [(1, 20, 8, 64), (1, 8, 20)]
     """
     scale: object = softmax_scale
     causal: object = is_causal
@@ -108,7 +178,19 @@ def flashmask_attention_v2(
 
 
 def flashmask_get_unique_id() -> Any:
-    """128 zero bytes, as in a build without NVSHMEM. Ranks meet through torch.distributed, so no call reads it."""
+    """Stand in for the id of Paddle's NVSHMEM session. Ranks meet through torch.distributed, so no call reads it.
+
+    Returns:
+        128 zero bytes in a NumPy array, as in a build of Paddle without NVSHMEM.
+
+    Raises:
+        Nothing.
+
+    Example:
+        >>> from rtc_attn.compat.paddle import flashmask_get_unique_id
+        >>> flashmask_get_unique_id().shape
+        (128,)
+    """
     return np.zeros(128, np.uint8)
 
 
@@ -150,9 +232,54 @@ def block_multihead_attention(
     compute_dtype: str = "default",
     rope_theta: float = 10000.0,
 ) -> tuple[Any, Any, Any, Any]:
-    """`rtc_attn.block_attention` with Paddle's conventions. Returns (out, qkv, key_cache, value_cache).
+    """Paddle's fused cache write and attention: `rtc_attn.block_attention` with Paddle's conventions.
 
-    `cu_seqlens_q` alone tells whose each row is, so the other arguments that say the same are not read.
+    The arguments not listed here have upstream's meaning. Unlike upstream, it takes all sizes of
+    `rtc_attn.paged_attention`, always applies `mask`, and fits dynamic cache scales to each prompt alone.
+
+    Notation:
+        B: sequences in the batch.
+        T: tokens of all sequences together.
+        Hq, Hk: query heads and KV heads.
+        D: the head size.
+        pages: pages in the cache.
+        block_size: tokens per page.
+        max_pages: the width of the block table.
+
+    Args:
+        qkv: [T, (Hq + 2 Hk) * D]; fp16, bf16 or int32. A floating-point qkv is updated in place: `qkv_bias` is added to
+            it, and `rope_emb` rotates the rows of prompts.
+        key_cache, value_cache: [pages, Hk, block_size, D], 16-bit or uint8. They are written in place.
+        seq_lens_encoder: integers [B] or [B, 1]. The length of each prompt, or 0 for a sequence that decodes.
+        seq_lens_decoder: likewise. The cached tokens of each sequence that decodes, or 0 for a prompt.
+        cu_seqlens_q: integers [B + 1], where each sequence starts in qkv.
+        block_tables: integers [B, max_pages], the pages of each sequence.
+        seq_lens_this_time, padding_offsets, cum_offsets, cu_seqlens_k, max_seq_len, max_dec_len_this_time: are not
+            read. `cu_seqlens_q` alone says which sequence a row belongs to.
+        max_enc_len_this_time: 0 says that the step has only decodes, which is faster. It is never computed, and is read
+            only if it is a number or an array on the host.
+
+    Returns:
+        (out, qkv, key_cache, value_cache), where out is [T, Hq * D] and the others are the arguments themselves.
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or a uint8 cache lacks one of its four scales.
+        ValueError: shapes or options do not fit together. A length or a page out of range raises it only on the CPU or
+            with RTC_ATTN_CHECK=1, and otherwise gives NaN for that sequence.
+        RuntimeError: a tensor requires a gradient. Call under `paddle.no_grad()`.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.paddle import block_multihead_attention
+        >>> qkv = np.ones((6, (8 + 2 * 2) * 64), np.float16)  # a prompt of 5 tokens, and a decode after 9
+        >>> key_cache, value_cache = np.zeros((2, 2, 2, 64, 64), np.float16)
+        >>> out, *_ = block_multihead_attention(
+        ...     qkv, key_cache, value_cache, seq_lens_encoder=[5, 0], seq_lens_decoder=[0, 9],
+        ...     seq_lens_this_time=None, padding_offsets=None, cum_offsets=None,
+        ...     cu_seqlens_q=[0, 5, 6], cu_seqlens_k=None, block_tables=[[0], [1]],
+        ... )
+        >>> out.shape
+        (6, 512)
     """
     arrays = {
         "qkv": qkv,
@@ -192,10 +319,30 @@ def block_multihead_attention(
 
 
 def blha_get_max_len(seq_lens_encoder: Any, seq_lens_decoder: Any, batch_size: Any) -> tuple[Any, Any]:
-    """The longest prompt and the longest cached length, as int32 [1] on the host. It waits, as upstream does.
+    """Find the two maximum lengths that Paddle's `block_multihead_attention` takes.
 
-    They are Paddle tensors if `seq_lens_encoder` is one, and otherwise NumPy arrays.
-    `batch_size` is an array whose first size is B, as upstream has it, or that number.
+    As upstream, it synchronises with the GPU if the lengths are there.
+
+    Notation:
+        B: sequences in the batch.
+
+    Args:
+        seq_lens_encoder, seq_lens_decoder: integers [B]. The lengths of the prompts, and the cached lengths.
+        batch_size: an array whose first axis has the size B, as upstream takes it, or the number B.
+
+    Returns:
+        (max_enc_len_this_time, max_dec_len_this_time), each int32 [1] on the host. They are Paddle tensors if
+        `seq_lens_encoder` is one, and otherwise NumPy arrays.
+
+    Raises:
+        TypeError: the lengths are not integers.
+        ValueError: there are fewer than B lengths.
+        RuntimeError: the lengths are on a GPU, and a graph is being captured.
+
+    Example:
+        >>> from rtc_attn.compat.paddle import blha_get_max_len
+        >>> [x.tolist() for x in blha_get_max_len([5, 0], [0, 9], batch_size=2)]
+        [[5], [9]]
     """
     count = integer("batch_size", next(iter(getattr(batch_size, "shape", ())), batch_size), 0)
     is_paddle = isinstance(wrap_tensor("seq_lens_encoder", seq_lens_encoder), PaddleTensor)

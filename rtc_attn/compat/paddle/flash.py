@@ -28,13 +28,39 @@ def flash_attention(
     name: str | None = None,
     softmax_scale: float | None = None,
 ) -> tuple[Any, None]:
-    """Attention over query [B, Sq, Hq, D], key [B, Sk, Hk, D] and value [B, Sk, Hk, Dv]. Returns (out, None).
+    """Paddle's FlashAttention over a batch of sequences.
+
+    Unlike upstream, it has no dropout and no backward pass. It takes Paddle tensors, and other libraries' arrays too.
+
+    Notation:
+        B: sequences in the batch.
+        Hq, Hk: query heads and KV heads.
+        Sq, Sk: the size of the token axis of the queries, and of the keys.
+        D, Dv: the head size of the queries and keys, and of the values.
 
     Args:
-        dropout: needs to be 0, unless `training` is False, which turns it off.
-        causal: aligns to the bottom right.
-        return_softmax: needs to be False.
+        query, key, value: [B, Sq, Hq, D], [B, Sk, Hk, D] and [B, Sk, Hk, Dv].
+        dropout: must be 0, unless `training` is False, which turns it off.
+        causal: aligns to the bottom right, as in Paddle's FlashAttention kernels.
+        return_softmax: must be False.
         fixed_seed_offset, rng_name, name: are not read.
+        softmax_scale: D ** -0.5 by default.
+
+    Returns:
+        (out, None), where out is [B, Sq, Hq, Dv].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes do not fit together, or dropout or `return_softmax` is asked for.
+        RuntimeError: a tensor requires a gradient. Call under `paddle.no_grad()`.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.paddle import flash_attention
+        >>> q, k, v = (np.ones((2, 20, heads, 64), np.float16) for heads in (8, 2, 2))
+        >>> out, _ = flash_attention(q, k, v, causal=True)
+        >>> out.shape
+        (2, 20, 8, 64)
     """
     _check_inference(dropout, return_softmax, training)
     arrays = wrap_tensors({"query": query, "key": key, "value": value})
@@ -52,7 +78,34 @@ def flash_attn_qkvpacked(
     training: bool = True,
     name: str | None = None,
 ) -> tuple[Any, None]:
-    """`flash_attention` for qkv [B, S, Hq / Hk + 2, Hk, D], which holds all query heads in order, then k and v."""
+    """Paddle's FlashAttention with q, k and v in one tensor.
+
+    The other arguments, and the differences from upstream, are those of `flash_attention`.
+
+    Notation:
+        B: sequences in the batch.
+        S: tokens per sequence.
+        Hq, Hk: query heads and KV heads.
+        D: the head size.
+
+    Args:
+        qkv: [B, S, Hq / Hk + 2, Hk, D]. It holds all query heads in order, evenly spaced in memory, then k and v.
+
+    Returns:
+        (out, None), where out is [B, S, Hq, D].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes do not fit together, or dropout or `return_softmax` is asked for.
+        RuntimeError: a tensor requires a gradient. Call under `paddle.no_grad()`.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.paddle import flash_attn_qkvpacked
+        >>> out, _ = flash_attn_qkvpacked(np.ones((2, 20, 4 + 2, 2, 64), np.float16), causal=True)
+        >>> out.shape
+        (2, 20, 8, 64)
+    """
     _check_inference(dropout, return_softmax, training)
     return run_forward(wrap_tensors({"qkv": qkv}), _QKV_PACKED, causal=causal), None
 
@@ -74,7 +127,39 @@ def flash_attn_unpadded(
     training: bool = True,
     name: str | None = None,
 ) -> tuple[Any, None]:
-    """`flash_attention` over the packed tensors of `flash_attn_varlen_func`."""
+    """Paddle's FlashAttention over sequences that are concatenated along one axis.
+
+    The other arguments, and the differences from upstream, are those of `flash_attention`.
+
+    Notation:
+        B: sequences in the batch.
+        Hq, Hk: query heads and KV heads.
+        D, Dv: the head size of the queries and keys, and of the values.
+        Tq, Tk: queries and keys of all sequences together.
+
+    Args:
+        query, key, value: [Tq, Hq, D], [Tk, Hk, D] and [Tk, Hk, Dv].
+        cu_seqlens_q, cu_seqlens_k: integers [B + 1], where each sequence starts.
+        max_seqlen_q, max_seqlen_k: performance hints.
+        scale: the softmax scale, which has no default.
+
+    Returns:
+        (out, None), where out is [Tq, Hq, Dv].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes do not fit together, or dropout or `return_softmax` is asked for.
+        RuntimeError: a tensor requires a gradient. Call under `paddle.no_grad()`.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.paddle import flash_attn_unpadded
+        >>> q, k, v = (np.ones((20, heads, 64), np.float16) for heads in (8, 2, 2))
+        >>> starts = np.array([0, 7, 20], np.int32)  # two sequences, of 7 and 13 tokens
+        >>> out, _ = flash_attn_unpadded(q, k, v, starts, starts, 13, 13, scale=64**-0.5, causal=True)
+        >>> out.shape
+        (20, 8, 64)
+    """
     _check_inference(dropout, return_softmax, training)
     arrays = {"query": query, "key": key, "value": value, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
     out = run_forward(
@@ -111,7 +196,40 @@ def flash_attn_varlen_func(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
 ) -> Any:
-    """`compat.flash_attn.flash_attn_varlen_func` under Paddle's names. It always returns (out, lse)."""
+    """Paddle's FlashAttention-3 over concatenated sequences. It is also named `flash_attention_v3_varlen`.
+
+    It is `compat.flash_attn.flash_attn_varlen_func` under Paddle's names, and the other arguments are explained there.
+    FP8, `qv`, the descales, `softcap`, `num_splits`, `pack_gqa` and `sm_margin` work, though upstream refuses them.
+
+    Notation:
+        B: sequences in the batch.
+        Hq, Hk: query heads and KV heads.
+        D, Dv: the head size of the queries and keys, and of the values.
+        Tq, Tk: queries and keys of all sequences together.
+        LSE: the natural log of a softmax's denominator.
+
+    Args:
+        query, key, value: [Tq, Hq, D], [Tk, Hk, D] and [Tk, Hk, Dv].
+        cu_seqlens_q, cu_seqlens_k: integers [B + 1], where each sequence starts.
+        max_seqlen_q, max_seqlen_k: performance hints.
+
+    Returns:
+        (out, lse): out is [Tq, Hq, Dv], and the LSE is fp32 [Hq, Tq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or the call was written for FlashAttention-2 and would mean
+            something else here. To be safe, pass optional arguments by keyword.
+        ValueError: shapes or options do not fit together.
+        RuntimeError: a tensor requires a gradient. Call under `paddle.no_grad()`.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.paddle import flash_attn_varlen_func
+        >>> q, k, v = (np.ones((20, heads, 64), np.float16) for heads in (8, 2, 2))
+        >>> starts = np.array([0, 7, 20], np.int32)  # two sequences, of 7 and 13 tokens
+        >>> [x.shape for x in flash_attn_varlen_func(q, k, v, starts, starts, 13, 13, causal=True)]
+        [(20, 8, 64), (8, 20)]
+    """
     arrays = {
         "query": query,
         "key": key,
@@ -163,7 +281,38 @@ def flash_attn_v3(
     pack_gqa_: bool = False,
     sm_margin: int = 0,
 ) -> Any:
-    """The operator that is `compat.flash_attn.flash_attn_func` under Paddle's names. It returns (out, lse)."""
+    """The operator of `paddle._C_ops` for FlashAttention-3 over a batch of sequences.
+
+    It is `compat.flash_attn.flash_attn_func` under Paddle's names, and the other arguments are explained there. Unlike
+    upstream, it takes windows, and its optional arguments have defaults.
+
+    Notation:
+        B: sequences in the batch.
+        Hq, Hk: query heads and KV heads.
+        Sq, Sk: the size of the token axis of the queries, and of the keys.
+        D, Dv: the head size of the queries and keys, and of the values.
+        LSE: the natural log of a softmax's denominator.
+
+    Args:
+        q, k, v: [B, Sq, Hq, D], [B, Sk, Hk, D] and [B, Sk, Hk, Dv].
+        pack_gqa_: a performance hint, read only with `manual_set_pack_gqa`.
+
+    Returns:
+        (out, lse): out is [B, Sq, Hq, Dv], and the LSE is fp32 [B, Hq, Sq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype, or the call was written for FlashAttention-2 and would mean
+            something else here. To be safe, pass optional arguments by keyword.
+        ValueError: shapes or options do not fit together.
+        RuntimeError: a tensor requires a gradient. Call under `paddle.no_grad()`.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.paddle import flash_attn_v3
+        >>> q, k, v = (np.ones((2, 20, heads, 64), np.float16) for heads in (8, 2, 2))
+        >>> [x.shape for x in flash_attn_v3(q, k, v, is_causal=True)]
+        [(2, 20, 8, 64), (2, 8, 20)]
+    """
     descales = {"q_descale_": q_descale_, "k_descale_": k_descale_, "v_descale_": v_descale_}
     return run_forward(
         wrap_tensors({"q": q, "k": k, "v": v, "q_v_": q_v_, **descales}),
@@ -203,7 +352,40 @@ def flash_attn_v3_varlen(
     pack_gqa: bool = False,
     sm_margin: int = 0,
 ) -> Any:
-    """The operator under `flash_attn_varlen_func`. It returns (out, lse)."""
+    """The operator of `paddle._C_ops` under `flash_attn_varlen_func`, whose other arguments it shares.
+
+    Unlike upstream, the arguments after `max_seqlen_k` have defaults.
+
+    Notation:
+        B: sequences in the batch.
+        Hq, Hk: query heads and KV heads.
+        D, Dv: the head size of the queries and keys, and of the values.
+        Tq, Tk: queries and keys of all sequences together.
+        LSE: the natural log of a softmax's denominator.
+
+    Args:
+        q, k, v: [Tq, Hq, D], [Tk, Hk, D] and [Tk, Hk, Dv].
+        cu_seqlens_q, cu_seqlens_k: integers [B + 1], where each sequence starts.
+        max_seqlen_q, max_seqlen_k: performance hints.
+        seqused_q, seqused_k, qv, q_descale, k_descale, v_descale: must be passed, but may be None.
+        pack_gqa: a performance hint, read only with `manual_set_pack_gqa`.
+
+    Returns:
+        (out, lse): out is [Tq, Hq, Dv], and the LSE is fp32 [Hq, Tq].
+
+    Raises:
+        TypeError: an argument has the wrong type or dtype.
+        ValueError: shapes or options do not fit together.
+        RuntimeError: a tensor requires a gradient. Call under `paddle.no_grad()`.
+
+    Example:
+        >>> import numpy as np
+        >>> from rtc_attn.compat.paddle import flash_attn_v3_varlen
+        >>> q, k, v = (np.ones((20, heads, 64), np.float16) for heads in (8, 2, 2))
+        >>> starts = np.array([0, 7, 20], np.int32)  # two sequences, of 7 and 13 tokens
+        >>> [x.shape for x in flash_attn_v3_varlen(q, k, v, starts, starts, *[None] * 6, 13, 13, causal=True)]
+        [(20, 8, 64), (8, 20)]
+    """
     lengths = {
         "cu_seqlens_q": cu_seqlens_q,
         "cu_seqlens_k": cu_seqlens_k,
