@@ -6,12 +6,12 @@ import contextlib
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rtc_attn.runtime.gpu import import_cupy
 
-CALLS_IN_A_GRAPH = 8
+CALLS_PER_GRAPH = 8
 REPLAYS = 15
 ROUNDS = 3
 REST_SECONDS = 0.3  # or twice the last measurement, if that is shorter
@@ -40,7 +40,7 @@ def microseconds(calls: Sequence[Callable[[], Any]]) -> float:
             call()
         stream.synchronize()
         is_long = milliseconds(calls[0]) > LONG_CALL_MS
-        cycle = calls[:1] if is_long else list(calls) * max(1, CALLS_IN_A_GRAPH // len(calls))
+        cycle = calls[:1] if is_long else list(calls) * max(1, CALLS_PER_GRAPH // len(calls))
         stream.begin_capture()
         try:
             for call in cycle:
@@ -52,13 +52,13 @@ def microseconds(calls: Sequence[Callable[[], Any]]) -> float:
     return statistics.median(times[-REPLAYS:]) * 1e3 / len(cycle)
 
 
-def microseconds_in_turns(rivals: dict[str, Sequence[Callable[[], Any]]]) -> dict[str, float]:
+def microseconds_interleaved(candidates: Mapping[str, Sequence[Callable[[], Any]]]) -> dict[str, float]:
     """For work that reaches the GPU's power limit, whose clock then depends on what ran before."""
-    times = {name: list[float]() for name in rivals}
+    times = {name: list[float]() for name in candidates}
     busy_seconds = 0.0
     for _ in range(ROUNDS):
-        for name, calls in rivals.items():
+        for name, calls in candidates.items():
             time.sleep(min(REST_SECONDS, 2 * busy_seconds))
             times[name].append(microseconds(calls))
-            busy_seconds = times[name][-1] * 1e-6 * CALLS_IN_A_GRAPH * REPLAYS
+            busy_seconds = times[name][-1] * 1e-6 * CALLS_PER_GRAPH * REPLAYS
     return {name: statistics.median(values) for name, values in times.items()}

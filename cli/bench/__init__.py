@@ -6,12 +6,10 @@ import contextlib
 import gc
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
@@ -21,162 +19,42 @@ from rtc_attn.errors import listed
 from rtc_attn.jit.compilers import compiler_for
 from rtc_attn.runtime.gpu import current_gpu, import_cupy
 
-from ..timing import microseconds, microseconds_in_turns
-from .block import BLOCKS, Blocks
+from .block import BlockWorkload
 from .custom_shapes import DEFAULTS, parse_shape
-from .decode import ALLOWED_ERROR, SHAPES, Shape, Workload, relative_error
+from .decode import DecodeWorkload
 from .host import measure_host_costs
 from .llama import measure_generation
-from .masks import MASKS, MaskedPrompts, MaskShape
-from .mla import LATENTS, Latents, LatentShape
-from .mla_prolog import PROLOGS, Prologs, PrologShape
-from .peers import Calls, mask_peers, mla_peers_for, peers_for, prefill_peers_for, prolog_peers_for
+from .masks import MaskWorkload
+from .mla import MlaWorkload
+from .mla_prolog import MlaPrologWorkload
 from .plot import UNITS, Row, check_can_draw, draw, rows_of
-from .prefill import PROMPTS, VARIANTS, Prompts, PromptShape
+from .prefill import PrefillWorkload, VariantWorkload
 from .roofline import free_bytes, peak_rates
-from .sweeps import NEIGHBOURS
+from .sweeps import SWEEPS
+from .workload import Workload, brief_reason, measure
 
-Work = TypeVar("Work", MaskedPrompts, Prompts, Latents, Blocks, Prologs)
+_Kind = type[Workload[Any]]
+
+# Every kind of row, in the order of the table.
+WORKLOADS: list[_Kind] = [
+    DecodeWorkload,
+    BlockWorkload,
+    PrefillWorkload,
+    VariantWorkload,
+    MaskWorkload,
+    MlaWorkload,
+    MlaPrologWorkload,
+]
+_CUSTOM_KINDS: dict[str, _Kind] = {"decode": DecodeWorkload, "prefill": PrefillWorkload, "mla": MlaWorkload}
+_STANDARD_ROWS = {name: workload for workload in WORKLOADS for name in workload.standard_shapes}
+_NAMES = (*_STANDARD_ROWS, "host", "llama")
 
 _HEADINGS = ("", "batch x length, heads, cache", "us", "rate", "no plan", "peer / us", "peers, us")
 _ROW = "{:10} {:46} {:>7} {:>22} {:>8} {:>10}  {}"
 MAX_REPORT_BYTES = 16 << 20
-EIGHT_BIT_ALLOWANCE = 16  # times the error, where q and the weights may be rounded to 8 bits
 
 
-def _check(shape: object, error: float, allowed: float) -> None:
-    if not error <= allowed:
-        raise click.ClickException(f"wrong result for {shape}: relative error {error:.2g}")
-
-
-def _reason(error: Exception) -> str:
-    return " ".join(str(error).split())[-200:]
-
-
-def _comparison(shape: object, ours: float, peers: dict[str, float], failures: dict[str, str]) -> dict[str, Any]:
-    ratio = min(peers.values()) / ours if peers else None
-    return {
-        "description": str(shape),
-        "us": ours,
-        "peers_us": peers,
-        "peer_failures": failures,
-        "fastest_peer_over_ours": ratio,
-    }
-
-
-def measure(shape: Shape) -> dict[str, Any]:
-    work = Workload(shape)
-    rows, expected = work.expected()
-
-    def checked_time(calls: Calls, allowed: float) -> float:
-        _check(shape, relative_error(calls[0](), rows, expected), allowed)
-        return microseconds(calls)
-
-    planned, unplanned = (checked_time(work.calls(planned), ALLOWED_ERROR) for planned in (True, False))
-    peers, failures = {}, {}
-    allowance = EIGHT_BIT_ALLOWANCE if shape.kv_dtype.itemsize == 1 else 1
-    for name, make_calls in peers_for(work).items():
-        try:
-            peers[name] = checked_time(make_calls(work), ALLOWED_ERROR * allowance)
-        except Exception as error:  # a peer's failure must not cost our figures
-            failures[name] = _reason(error)
-    return _comparison(shape, planned, peers, failures) | {
-        "block_size": shape.block_size,
-        "us_without_plan": unplanned,
-        "gb_per_s": shape.cache_bytes / planned / 1e3,
-    }
-
-
-def _in_turns(
-    work: Work, ours: dict[str, Calls], peers: dict[str, Callable[[Work], Calls]], allowed: float
-) -> tuple[dict[str, float], dict[str, str]]:
-    """The times of our calls and the peers', each checked first, and why any peer has none."""
-
-    def checked(calls: Calls) -> Calls:
-        _check(work.shape, work.relative_error(calls[0]()), allowed)
-        return calls
-
-    rivals, failures = {name: checked(calls) for name, calls in ours.items()}, {}
-    for name, make_calls in peers.items():
-        try:
-            rivals[name] = checked(make_calls(work))
-        except Exception as error:
-            failures[name] = _reason(error)
-    return microseconds_in_turns({**rivals}), failures
-
-
-def measure_prefill(shape: PromptShape) -> dict[str, Any]:
-    work = Prompts(shape)
-    allowance = EIGHT_BIT_ALLOWANCE if shape.dtype.itemsize == 1 else 1
-    times, failures = _in_turns(work, {"ours": work.calls()}, prefill_peers_for(work), ALLOWED_ERROR * allowance)
-    ours = times.pop("ours")
-    return _comparison(shape, ours, times, failures) | {"tflop_per_s": shape.flops / ours / 1e6}
-
-
-def measure_variant(shape: PromptShape) -> dict[str, Any]:
-    """The peer is our own soft cap. A wide cap barely moves these scores, so the variant is first checked with 1."""
-    tight = Prompts(replace(shape, softcap=1.0))
-    _check(tight.shape, tight.relative_error(tight.variant_calls()[0]()), ALLOWED_ERROR)
-    work = Prompts(shape)
-    times, _ = _in_turns(work, {"ours": work.variant_calls(), "built-in softcap": work.calls()}, {}, ALLOWED_ERROR)
-    ours = times.pop("ours")
-    return _comparison(shape, ours, times, {}) | {"tflop_per_s": shape.flops / ours / 1e6}
-
-
-def measure_mask(shape: MaskShape) -> dict[str, Any]:
-    work = MaskedPrompts(shape)
-    times, failures = _in_turns(work, {"ours": work.calls(mask=shape.mask())}, mask_peers(), ALLOWED_ERROR)
-    ours = times.pop("ours")
-    return _comparison(shape, ours, times, failures) | {"tflop_per_s": shape.flops / ours / 1e6}
-
-
-def measure_mla(shape: LatentShape) -> dict[str, Any]:
-    work = Latents(shape)
-    calls = {"us": work.calls(planned=True)} | ({} if shape.topk else {"us_without_plan": work.calls(planned=False)})
-    times, failures = _in_turns(work, calls, mla_peers_for(work), ALLOWED_ERROR)
-    ours = {name: times.pop(name) for name in calls}
-    rates = {"gb_per_s": shape.moved_bytes / ours["us"] / 1e3, "tflop_per_s": shape.flops / ours["us"] / 1e6}
-    return _comparison(shape, ours["us"], times, failures) | ours | rates
-
-
-def measure_block(shape: Shape) -> dict[str, Any]:
-    """The peer is our own attention, without the steps around it. Neither has a plan."""
-    work = Blocks(shape)
-    times, _ = _in_turns(work, {"ours": work.calls(), "paged_attention": work.plain_calls()}, {}, ALLOWED_ERROR)
-    ours = times.pop("ours")
-    return _comparison(shape, ours, times, {}) | {
-        "block_size": shape.block_size,
-        "us_over_paged_attention": ours - times["paged_attention"],
-        "gb_per_s": shape.cache_bytes / ours / 1e3,
-    }
-
-
-def measure_prolog(shape: PrologShape) -> dict[str, Any]:
-    work = Prologs(shape)
-    times, failures = _in_turns(work, {"ours": work.calls()}, prolog_peers_for(work), ALLOWED_ERROR)
-    ours = times.pop("ours")
-    rates = {"gb_per_s": shape.weight_bytes / ours / 1e3, "tflop_per_s": shape.flops / ours / 1e6}
-    return _comparison(shape, ours, times, failures) | rates
-
-
-_MEASUREMENTS: dict[str, partial[dict[str, Any]]] = {
-    **{name: partial(measure, shape) for name, shape in SHAPES.items()},
-    **{name: partial(measure_block, shape) for name, shape in BLOCKS.items()},
-    **{name: partial(measure_prefill, shape) for name, shape in PROMPTS.items()},
-    **{name: partial(measure_variant, shape) for name, shape in VARIANTS.items()},
-    **{name: partial(measure_mask, shape) for name, shape in MASKS.items()},
-    **{name: partial(measure_mla, shape) for name, shape in LATENTS.items()},
-    **{name: partial(measure_prolog, shape) for name, shape in PROLOGS.items()},
-}
-_OWN_MEASURES: dict[type, Callable[[Any], dict[str, Any]]] = {
-    Shape: measure,
-    PromptShape: measure_prefill,
-    LatentShape: measure_mla,
-}
-_NAMES = (*_MEASUREMENTS, "host", "llama")
-
-
-def _row(name: str, result: dict[str, Any]) -> str:
+def format_row(name: str, result: dict[str, Any]) -> str:
     peers = [f"{peer} {us:.1f}" for peer, us in result["peers_us"].items()]
     peers += [f"{peer} failed ({why})" for peer, why in result["peer_failures"].items()]
     rates = ", ".join(f"{result[key]:.0f} {unit}" for key, unit in UNITS.items() if key in result)
@@ -193,18 +71,17 @@ def _generation_rows(result: dict[str, Any]) -> Iterator[str]:
         yield _ROW.format("", case, *figures)
 
 
-def _measurement(name: str) -> partial[dict[str, Any]]:
-    if name in _MEASUREMENTS:
-        return _MEASUREMENTS[name]
-    shape = parse_shape(name)
-    return partial(_OWN_MEASURES[type(shape)], shape)
+def _workload(name: str) -> Workload[Any]:
+    if workload := _STANDARD_ROWS.get(name):
+        return workload(workload.standard_shapes[name])
+    return _CUSTOM_KINDS[name.partition(":")[0]](parse_shape(name))
 
 
 def _check_names(ctx: click.Context, param: click.Parameter, names: tuple[str, ...]) -> tuple[str, ...]:
-    names = tuple(row for name in names for row in NEIGHBOURS.get(name, [name]))
+    names = tuple(row for name in names for row in SWEEPS.get(name, [name]))
     for name in (name for name in names if name not in _NAMES):
         if ":" not in name:
-            known = listed((*_NAMES, *NEIGHBOURS))
+            known = listed((*_NAMES, *SWEEPS))
             raise click.BadParameter(f"{name!r} is no shape like decode:64x4096, and not one of {known}")
         try:
             parse_shape(name)
@@ -240,14 +117,12 @@ def _add_row(name: str, report: dict[str, Any]) -> str:
     if name == "llama":
         report["llama"] = measure_generation()
         return "\n".join(_generation_rows(report["llama"]))
-    measurement = _measurement(name)
-    (shape,) = measurement.args
-    limits = peak_rates(is_fp8=isinstance(shape, PromptShape) and shape.dtype.itemsize == 1)
     try:
-        result = report["shapes"][name] = measurement() | {"limits": limits}
+        work = _workload(name)
+        result = report["shapes"][name] = measure(work) | {"limits": peak_rates(work.uses_fp8_mma)}
     except MemoryError as error:
         raise click.ClickException(f"{name} ran out of memory: {error}") from error
-    return _row(name.partition(":")[0], result)
+    return format_row(name.partition(":")[0], result)
 
 
 def _run(names: tuple[str, ...]) -> dict[str, Any]:
@@ -287,7 +162,7 @@ def _help() -> str:
     shapes = "\n".join(
         ["\b", "Your own shape is KIND:BATCHxLENGTH, then any settings. These are the defaults:", *kinds]
     )
-    named = f"llama runs only if it is named, and so do the sets {', '.join(NEIGHBOURS)}."
+    named = f"llama runs only if it is named, and so do the sets {', '.join(SWEEPS)}."
     return f"The standard rows are {', '.join(_NAMES)}. {named}\n\n{shapes}"
 
 
@@ -323,7 +198,7 @@ def bench(names: tuple[str, ...], as_json: bool, plot: Path | None, saved: tuple
     else:
         # With --json, the table and whatever the peers print go to stderr.
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
-            report = _run(names or (*_MEASUREMENTS, "host"))
+            report = _run(names or (*_STANDARD_ROWS, "host"))
         if as_json:
             click.echo(json.dumps(report, indent=2))
         rows = rows_of(report)
@@ -331,4 +206,4 @@ def bench(names: tuple[str, ...], as_json: bool, plot: Path | None, saved: tuple
         try:
             draw(rows, plot)
         except Exception as error:
-            raise click.ClickException(f"{plot} was not drawn: {_reason(error)}") from error
+            raise click.ClickException(f"{plot} was not drawn: {brief_reason(error)}") from error

@@ -1,4 +1,4 @@
-"""The user's own rows of `rtc-attn bench`, written as in `decode:64x4096,heads=32/8,dtype=int8`."""
+"""The custom rows of `rtc-attn bench`, written as in `decode:64x4096,heads=32/8,dtype=int8`."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.limits import MAX_HEAD_DIM, MAX_LENGTH, check_head_dim
 from rtc_attn.errors import listed
 
-from .decode import Shape
-from .mla import PACKED_FORMAT, LatentShape
-from .prefill import CHECKED_TOKENS, PromptShape
+from .decode import DecodeBenchShape
+from .mla import PACKED_FORMAT, MlaBenchShape
+from .prefill import CHECKED_TOKENS, PrefillBenchShape
 
-OwnShape = Shape | PromptShape | LatentShape
+CustomShape = DecodeBenchShape | PrefillBenchShape | MlaBenchShape
 
 DEFAULTS = {
     "decode": {"heads": "32/8", "head_dim": "128", "dtype": "bf16", "block_size": "16"},
@@ -19,10 +19,10 @@ DEFAULTS = {
 }
 # The host draws data and checks results too, and these keep its part small.
 MAX_HEADS = 256
-MAX_COUNT = 2**16  # sequences, or tokens in a page
+MAX_COUNT = 2**16  # sequences, or tokens per page
 
 
-def parse_shape(text: str) -> OwnShape:
+def parse_shape(text: str) -> CustomShape:
     """Raises a ValueError that names the wrong part."""
     kind, _, rest = text.partition(":")
     if kind not in DEFAULTS:
@@ -42,14 +42,16 @@ def parse_shape(text: str) -> OwnShape:
     return make(_integer("the batch", batch, MAX_COUNT), length, DEFAULTS[kind] | given)
 
 
-def _decode(batch: int, length: str, settings: dict[str, str]) -> OwnShape:
+def _decode(batch: int, length: str, settings: dict[str, str]) -> CustomShape:
     dtype = _dtype(settings["dtype"], "bf16", "fp16", "fp8_e4m3", "int8")
     lengths = (_integer("the length", length),) * batch
     block_size = _integer("block_size", settings["block_size"], MAX_COUNT)
-    return Shape(lengths, *_heads(settings["heads"]), _head_dim(settings["head_dim"], dtype), dtype, block_size)
+    return DecodeBenchShape(
+        lengths, *_heads(settings["heads"]), _head_dim(settings["head_dim"], dtype), dtype, block_size
+    )
 
 
-def _prefill(batch: int, length: str, settings: dict[str, str]) -> OwnShape:
+def _prefill(batch: int, length: str, settings: dict[str, str]) -> CustomShape:
     dtype = _dtype(settings["dtype"], "bf16", "fp16", "fp8_e4m3")
     tokens = _integer("the length", length, least=2 * CHECKED_TOKENS)
     head_dim, v_dim = (_head_dim(size, dtype) for size in _pair(settings["head_dim"]))
@@ -57,14 +59,14 @@ def _prefill(batch: int, length: str, settings: dict[str, str]) -> OwnShape:
     block_size = _integer("block_size", settings["block_size"], MAX_COUNT, least=0)
     if block_size and tokens % block_size:
         raise ValueError(f"block_size is {block_size}; it needs to divide the length")
-    return PromptShape(batch, tokens, *_heads(settings["heads"]), head_dim, v_dim, causal, dtype, block_size)
+    return PrefillBenchShape(batch, tokens, *_heads(settings["heads"]), head_dim, v_dim, causal, dtype, block_size)
 
 
-def _mla(batch: int, length: str, settings: dict[str, str]) -> OwnShape:
+def _mla(batch: int, length: str, settings: dict[str, str]) -> CustomShape:
     dtype = _dtype(settings["dtype"], "bf16", "fp8_e4m3", PACKED_FORMAT)
     keys, heads = _integer("the length", length), _integer("heads", settings["heads"], MAX_HEADS)
     q_len, topk = _integer("q_len", settings["q_len"], keys), _integer("topk", settings["topk"], keys, least=0)
-    return LatentShape(batch, keys, heads, q_len, dtype, topk)
+    return MlaBenchShape(batch, keys, heads, q_len, dtype, topk)
 
 
 def _integer(name: str, text: str, most: int = MAX_LENGTH, least: int = 1) -> int:

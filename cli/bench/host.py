@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import statistics
 import tempfile
@@ -18,19 +17,21 @@ from rtc_attn.core.dtypes import Dtype
 from rtc_attn.runtime.gpu import import_cupy
 
 from ..workers import run_in_workers
+from .data import to_device
 from .mla import BLOCK_SIZE, HEAD_DIM, SCALE
+from .peers import is_installed
 
 MakeCall = Callable[[], Callable[[], Any]]
 
 
 def _ones(*shape: int) -> Any:
-    return import_cupy().asarray(np.ones(shape, Dtype.bf16.numpy))
+    return to_device(np.ones(shape, Dtype.bf16.numpy))
 
 
 def _one_page(batch: int, length: int, block_size: int) -> list[Any]:
     """A table whose every entry points at page 0, and the lengths."""
     table, lengths = np.zeros((batch, length // block_size), np.int32), np.full(batch, length, np.int32)
-    return [import_cupy().asarray(array) for array in (table, lengths)]
+    return [to_device(array) for array in (table, lengths)]
 
 
 def _arrays(batch: int, length: int) -> list[Any]:
@@ -39,7 +40,7 @@ def _arrays(batch: int, length: int) -> list[Any]:
 
 
 def _host_microseconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
-    """In turns, and in bursts short enough that the launch queue never fills and makes the host wait."""
+    """Interleaved, and in bursts short enough that the launch queue never fills and makes the host wait."""
     burst, times = 100, {name: list[float]() for name in calls}
     for _ in range(21):
         for name, call in calls.items():
@@ -52,10 +53,10 @@ def _host_microseconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
 
 
 def _warm_calls() -> dict[str, Callable[[], Any]]:
-    """A long table takes two launches, the second to merge, and a short one takes one."""
+    """A long table takes two launches, for split-KV and its merge, and a short one takes one."""
     arrays = _arrays(8, 4096)
     calls: dict[str, Callable[[], Any]] = {"warm call on CuPy arrays, us": partial(paged_attention, *arrays)}
-    if importlib.util.find_spec("torch"):
+    if is_installed("torch"):
         import torch
 
         if torch.cuda.is_available():

@@ -26,7 +26,7 @@ CAPACITY = PROMPT + 64  # with room for the steps, and aligned as SDPA likes its
 
 
 def measure_generation() -> dict[str, Any]:
-    """Tokens a second, by case and then by attention implementation. The weights are random."""
+    """Tokens per second, by case and then by attention implementation. The weights are random."""
     import torch
     import transformers
 

@@ -1,4 +1,4 @@
-"""The standard masks, over the random data of prefill."""
+"""The mask rows: prefill under a `ColumnMask`, beside FlexAttention."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ import numpy as np
 
 from rtc_attn import ColumnMask
 
-from .prefill import CHECKED_TOKENS, Prompts, PromptShape
+from .peers import as_tensor, is_installed
+from .prefill import CHECKED_TOKENS, PrefillBenchShape, PrefillWorkload
+from .workload import Calls, Peers
 
 
 @dataclass(frozen=True)
-class MaskShape(PromptShape):
+class MaskBenchShape(PrefillBenchShape):
     documents: tuple[int, ...] = ()
     window: int = 0  # without documents: the last keys that a query sees, its own among them
 
@@ -31,7 +33,7 @@ class MaskShape(PromptShape):
             return (ColumnMask.causal_documents if self.causal else ColumnMask.documents)(self.documents)
         return ColumnMask.global_window(self.length, 0, (self.window - 1, 0), causal=True)
 
-    def rule(self, as_array: Callable[[Any], Any]) -> Callable[[Any, Any, Any, Any], Any]:
+    def mask_mod(self, as_array: Callable[[Any], Any]) -> Callable[[Any, Any, Any, Any], Any]:
         """The same mask as FlexAttention takes it: whether query i sees key j."""
         if window := self.window:
             return lambda batch, head, i, j: (i >= j) & (i - j < window)
@@ -46,20 +48,43 @@ class MaskShape(PromptShape):
 
 
 _DOCUMENTS = (4000, 300, 2500, 1200, 5000, 84, 3300)
-MASKS = {
-    "F1": MaskShape(1, 16384, documents=_DOCUMENTS),
-    "F2": MaskShape(1, 16384, causal=False, documents=_DOCUMENTS),
-    "F3": MaskShape(1, 16384, window=1024),
+MASK_SHAPES = {
+    "F1": MaskBenchShape(1, 16384, documents=_DOCUMENTS),
+    "F2": MaskBenchShape(1, 16384, causal=False, documents=_DOCUMENTS),
+    "F3": MaskBenchShape(1, 16384, window=1024),
 }
 
 
-class MaskedPrompts(Prompts):
-    shape: MaskShape
+class MaskWorkload(PrefillWorkload):
+    shape: MaskBenchShape
+    standard_shapes = MASK_SHAPES
+
+    def our_calls(self) -> dict[str, Calls]:
+        return {"us": self.calls(mask=self.shape.mask())}
 
     @functools.cached_property
     def _expected(self) -> list[tuple[int, slice, Any]]:
-        """At the start, middle and end, and across the mask's edges. It follows the rule, not the `ColumnMask`."""
-        shape, keys, sees = self.shape, np.arange(self.shape.length), self.shape.rule(np.asarray)
+        """At the start, middle and end, and across the mask's edges. It follows `mask_mod`, not the `ColumnMask`."""
+        shape, keys, visible = self.shape, np.arange(self.shape.length), self.shape.mask_mod(np.asarray)
         edges = np.cumsum(shape.documents[:-1] or [shape.window]) + CHECKED_TOKENS // 2
         ends = (CHECKED_TOKENS, shape.length // 2, shape.length, *edges.tolist())
-        return [self._exact(0, end, sees(0, 0, keys[end - CHECKED_TOKENS : end, None], keys)) for end in ends]
+        return [self._exact(0, end, visible(0, 0, keys[end - CHECKED_TOKENS : end, None], keys)) for end in ends]
+
+    def peers(self) -> Peers:
+        return {"FlexAttention": self._flex_attention} if is_installed("torch") else {}
+
+    def _flex_attention(self) -> Calls:
+        """It gets copies in its own layout, and its block mask is made ahead of the timing."""
+        import torch
+        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+        inputs = [[as_tensor(x).transpose(1, 2).contiguous() for x in qkv] for qkv in self.inputs]
+        length, device = self.shape.length, inputs[0][0].device
+        mask_mod = self.shape.mask_mod(functools.partial(torch.tensor, device=device))
+        block_mask = create_block_mask(mask_mod, None, None, length, length, device=device)
+        compiled = torch.compile(flex_attention, dynamic=False)
+
+        def run(*qkv: Any) -> Any:
+            return compiled(*qkv, block_mask=block_mask, enable_gqa=True).transpose(1, 2)
+
+        return [functools.partial(run, *qkv) for qkv in inputs]

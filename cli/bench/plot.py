@@ -50,9 +50,8 @@ def rows_of(report: dict[str, Any]) -> Iterator[Row]:
     for name, result in report["shapes"].items():
         limits = result.get("limits", {})
         _, key = max((result[key] / (TYPICAL_LIMITS | limits)[key], key) for key in UNITS if key in result)
-        rates = {
-            rival: result[key] * result["us"] / us for rival, us in {OURS: result["us"], **result["peers_us"]}.items()
-        }
+        times = {OURS: result["us"], **result["peers_us"]}
+        rates = {library: result[key] * result["us"] / us for library, us in times.items()}
         label = name if ":" in name else f"{name}: {result['description']}"
         yield Row(report["gpu"], UNITS[key], name, label, rates, limits.get(key))
     for case, rates in report.get("llama", {}).get("tokens_per_s", {}).items():
@@ -68,9 +67,8 @@ def draw(rows: Iterable[Row], path: Path) -> None:
         panels.setdefault((row.gpu, row.unit), []).append(row)
     heights = [sum(len(row.rates) + GAP for row in panel) for panel in panels.values()]
     figure = _figure_type()(figsize=(10, 0.16 * sum(heights) + 1.2 * len(heights)), layout="constrained")
-    for axes, panel in zip(
-        figure.subplots(len(heights), squeeze=False, height_ratios=heights), panels.values(), strict=True
-    ):
+    grid = figure.subplots(len(heights), squeeze=False, height_ratios=heights)
+    for axes, panel in zip(grid, panels.values(), strict=True):
         _draw_panel(axes[0], panel)
     figure.get_layout_engine().set(h_pad=0.12)
     picture, file = io.BytesIO(), path.resolve()
@@ -79,14 +77,13 @@ def draw(rows: Iterable[Row], path: Path) -> None:
 
 
 def _draw_panel(axes: Any, rows: list[Row]) -> None:
-    rivals = list(dict.fromkeys(rival for row in rows for rival in row.rates))
+    libraries = list(dict.fromkeys(library for row in rows for library in row.rates))
     legend, centres, top = {}, [], 0.0
     for row in rows:
-        for place, (rival, rate) in enumerate(row.rates.items()):
-            legend[rival] = axes.barh(
-                top + place, rate, 0.9, color=f"C{rivals.index(rival)}", alpha=1 if rival == OURS else 0.55
-            )
-            axes.bar_label(legend[rival], [f"{rate:,.{0 if rate >= 10 else 2}f}"], padding=2, fontsize=7)
+        for index, (library, rate) in enumerate(row.rates.items()):
+            color, alpha = f"C{libraries.index(library)}", 1 if library == OURS else 0.55
+            legend[library] = axes.barh(top + index, rate, 0.9, color=color, alpha=alpha)
+            axes.bar_label(legend[library], [f"{rate:,.{0 if rate >= 10 else 2}f}"], padding=2, fontsize=7)
         bottom = top + len(row.rates) - 1
         if row.limit:
             reach = (1 + GAP) / 2  # so that equal limits join into one line
@@ -98,16 +95,9 @@ def _draw_panel(axes: Any, rows: list[Row]) -> None:
     axes.margins(x=0.08)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel(f"{rows[0].unit} on {rows[0].gpu}")
-    names = sorted(legend, key=lambda name: name not in rivals)
-    axes.legend(
-        [legend[name] for name in names],
-        names,
-        loc="lower left",
-        bbox_to_anchor=(0, 1),
-        ncols=3,
-        fontsize=8,
-        frameon=False,
-    )
+    names = sorted(legend, key=lambda name: name not in libraries)
+    handles = [legend[name] for name in names]
+    axes.legend(handles, names, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, fontsize=8, frameon=False)
 
 
 def _figure_type() -> Any:

@@ -1,10 +1,11 @@
-"""The standard prefill shapes, and random data for them."""
+"""The prefill rows, beside FlashAttention, cuDNN and FlashInfer, and a user's variant beside the built-in soft cap."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,15 +14,17 @@ import numpy as np
 from rtc_attn import attention, paged_attention
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.experimental import Variant
-from rtc_attn.runtime.gpu import import_cupy
 
-from .decode import CYCLED_BYTES, DISTINCT_TOKENS, distance, repeated, to_host
+from .data import DISTINCT_TOKENS, copies_to_cycle, distance, repeated, to_device, to_host
+from .peers import as_tensor, flashinfer_backend, int32_tensor, is_installed, workspace
+from .workload import ALLOWED_8_BIT_ERROR, Calls, Peers, Workload
 
-CHECKED_TOKENS = 8  # at each of three places
+CHECKED_TOKENS = 8  # at each of three positions
+FA3_MODULES = ("fa3_fwd_interface", "flash_attn_interface")  # a forward-only build, and upstream's
 
 
 @dataclass(frozen=True)
-class PromptShape:
+class PrefillBenchShape:
     batch: int
     length: int
     heads: int = 32
@@ -39,12 +42,12 @@ class PromptShape:
 
     @property
     def input_bytes(self) -> int:
-        token = (self.heads + self.kv_heads) * self.head_dim + self.kv_heads * self.v_dim
-        return self.batch * self.length * token * self.dtype.itemsize
+        per_token = (self.heads + self.kv_heads) * self.head_dim + self.kv_heads * self.v_dim
+        return self.batch * self.length * per_token * self.dtype.itemsize
 
     @property
     def copies(self) -> int:
-        return min(-(-CYCLED_BYTES // self.input_bytes), 8)
+        return copies_to_cycle(self.input_bytes, most=8)
 
     @property
     def device_bytes(self) -> int:
@@ -53,22 +56,23 @@ class PromptShape:
 
     def __str__(self) -> str:
         dims = self.head_dim if self.head_dim == self.v_dim else f"{self.head_dim}/{self.v_dim}"
-        notes = " causal" * self.causal + " paged" * bool(self.block_size) + " capped" * bool(self.softcap)
+        features = {"causal": self.causal, "paged": self.block_size, "capped": self.softcap}
+        notes = "".join(f" {name}" for name, value in features.items() if value)
         return f"{self.batch} x {self.length}{notes}, {self.heads}/{self.kv_heads} x {dims}, {self.dtype}"
 
 
-PROMPTS = {
-    "P1": PromptShape(4, 4096),
-    "P2": PromptShape(4, 4096, causal=False),
-    "P3": PromptShape(1, 16384),
-    "P4": PromptShape(16, 1024),
-    "P5": PromptShape(4, 4096, head_dim=64, v_dim=64),
-    "P6": PromptShape(4, 4096, heads=16, head_dim=256, v_dim=256),
-    "P7": PromptShape(4, 4096, heads=16, kv_heads=16, head_dim=192),
-    "P3-fp8": PromptShape(1, 16384, dtype=Dtype.fp8_e4m3),
-    "P1-paged": PromptShape(4, 4096, block_size=16),
+PREFILL_SHAPES = {
+    "P1": PrefillBenchShape(4, 4096),
+    "P2": PrefillBenchShape(4, 4096, causal=False),
+    "P3": PrefillBenchShape(1, 16384),
+    "P4": PrefillBenchShape(16, 1024),
+    "P5": PrefillBenchShape(4, 4096, head_dim=64, v_dim=64),
+    "P6": PrefillBenchShape(4, 4096, heads=16, head_dim=256, v_dim=256),
+    "P7": PrefillBenchShape(4, 4096, heads=16, kv_heads=16, head_dim=192),
+    "P3-fp8": PrefillBenchShape(1, 16384, dtype=Dtype.fp8_e4m3),
+    "P1-paged": PrefillBenchShape(4, 4096, block_size=16),
 }
-VARIANTS = {"P1-softcap": PromptShape(4, 4096, softcap=30.0)}
+VARIANT_SHAPES = {"P1-softcap": PrefillBenchShape(4, 4096, softcap=30.0)}
 
 
 @functools.lru_cache(8)
@@ -76,12 +80,17 @@ def _pool(seed: int, tokens: int, heads: int, width: int, dtype: Dtype) -> Any:
     return np.random.default_rng(seed).standard_normal((tokens, heads, width), np.float32).astype(dtype.numpy)
 
 
-class Prompts:
+class PrefillWorkload(Workload[PrefillBenchShape]):
     """A shape's arrays on the GPU, in as many copies as it takes. In a paged shape, the pages are shuffled."""
 
-    def __init__(self, shape: PromptShape) -> None:
-        cupy, tokens = import_cupy(), shape.batch * shape.length
-        self.shape = shape
+    standard_shapes: Mapping[str, PrefillBenchShape] = PREFILL_SHAPES
+
+    def __init__(self, shape: PrefillBenchShape) -> None:
+        super().__init__(shape, flops=shape.flops)
+        if shape.dtype.itemsize == 1:
+            self.uses_fp8_mma = True
+            self.allowed_error = self.allowed_peer_error = ALLOWED_8_BIT_ERROR
+        tokens = shape.batch * shape.length
         sizes = ((shape.heads, shape.head_dim), (shape.kv_heads, shape.head_dim), (shape.kv_heads, shape.v_dim))
         self._pools = [_pool(seed, DISTINCT_TOKENS, *size, shape.dtype) for seed, size in enumerate(sizes)]
         self.inputs = [
@@ -92,9 +101,12 @@ class Prompts:
         if shape.block_size:
             table = np.random.default_rng(0).permutation(tokens // shape.block_size).reshape(shape.batch, -1)
             self._key_rows = self._key_rows.reshape(-1, shape.block_size)[table].reshape(shape.batch, -1)
-            self.pages = [cupy.asarray(x.astype(np.int32)) for x in (table, np.full(shape.batch, shape.length))]
+            self.pages = [to_device(x.astype(np.int32)) for x in (table, np.full(shape.batch, shape.length))]
 
-    def calls(self, **keywords: Any) -> list[Callable[[], Any]]:
+    def our_calls(self) -> dict[str, Calls]:
+        return {"us": self.calls()}
+
+    def calls(self, **keywords: Any) -> Calls:
         shape = self.shape
         keywords = {"causal": shape.causal, "softcap": shape.softcap} | keywords
         if not shape.block_size:
@@ -102,19 +114,15 @@ class Prompts:
         caches = ((q, *(x.reshape(-1, shape.block_size, *x.shape[2:]) for x in kv)) for q, *kv in self.inputs)
         return [partial(paged_attention, *qkv, *self.pages, **keywords) for qkv in caches]
 
-    def variant_calls(self) -> list[Callable[[], Any]]:
-        """With the shape's soft cap written as a user would."""
-        return self.calls(softcap=None, variant=Variant(score="cap * tanh(score / cap)", cap=self.shape.softcap))
-
     @functools.cached_property
     def _expected(self) -> list[tuple[int, slice, Any]]:
         """The reference's result at the start, middle and end of the batch, for the last KV head."""
         shape = self.shape
-        places = ((0, CHECKED_TOKENS), (shape.batch // 2, shape.length // 2), (shape.batch - 1, shape.length))
-        return [self._exact(row, end) for row, end in places]
+        ends = ((0, CHECKED_TOKENS), (shape.batch // 2, shape.length // 2), (shape.batch - 1, shape.length))
+        return [self._exact(row, end) for row, end in ends]
 
     def _exact(self, row: int, end: int, mask: Any = None) -> tuple[int, slice, Any]:
-        """For the run of tokens before `end`. A mask covers all keys, and takes the place of the causal rule."""
+        """For the checked tokens before `end`. A mask covers all keys, and takes the place of the causal rule."""
         shape, (q, k, v), tokens = self.shape, self._pools, slice(end - CHECKED_TOKENS, end)
         causal = shape.causal and mask is None
         queries = (row * shape.length + np.arange(shape.length)[tokens]) % len(q)
@@ -123,6 +131,76 @@ class Prompts:
         return row, tokens, attention(*arrays, causal=causal, mask=mask, softcap=shape.softcap, out_dtype="fp32")[0]
 
     def relative_error(self, out: Any) -> float:
-        return max(
-            distance(to_host(out[row, tokens])[:, -exact.shape[1] :], exact) for row, tokens, exact in self._expected
+        group = self.shape.heads // self.shape.kv_heads
+        return max(distance(to_host(out[row, tokens])[:, -group:], exact) for row, tokens, exact in self._expected)
+
+    def peers(self) -> Peers:
+        shape = self.shape
+        is_16_bit, has_one_head_dim = shape.dtype.itemsize == 2, shape.head_dim == shape.v_dim
+        peers: Peers = {}
+        if shape.block_size:
+            if is_16_bit and has_one_head_dim and is_installed("flashinfer"):
+                peers["FlashInfer"] = self._flashinfer
+        elif is_installed("torch"):
+            for module in filter(is_installed, FA3_MODULES):
+                peers["FA3"] = partial(self._flash_attention_3, module)
+            if is_16_bit:
+                peers["cuDNN"] = partial(self._sdpa, "CUDNN_ATTENTION")
+            if is_16_bit and has_one_head_dim:
+                peers["PyTorch's FA2"] = partial(self._sdpa, "FLASH_ATTENTION")
+        return peers
+
+    def _flash_attention_3(self, module: str) -> Calls:
+        run = importlib.import_module(module).flash_attn_func
+        return [partial(run, *map(as_tensor, qkv), causal=self.shape.causal) for qkv in self.inputs]
+
+    def _sdpa(self, backend: str) -> Calls:
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+        from torch.nn.functional import scaled_dot_product_attention
+
+        def run(*qkv: Any) -> Any:
+            with sdpa_kernel(getattr(SDPBackend, backend)):
+                return scaled_dot_product_attention(*qkv, is_causal=self.shape.causal, enable_gqa=True).transpose(1, 2)
+
+        return [partial(run, *(as_tensor(x).transpose(1, 2) for x in qkv)) for qkv in self.inputs]
+
+    def _flashinfer(self) -> Calls:
+        import flashinfer
+
+        shape, starts = self.shape, np.arange(self.shape.batch + 1)
+        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
+            workspace("prefill"), "NHD", backend=flashinfer_backend()
         )
+        page_starts = starts * (shape.length // shape.block_size)
+        pages = (page_starts, self.pages[0].get().ravel(), [shape.block_size] * shape.batch)
+        sizes = (shape.heads, shape.kv_heads, shape.head_dim, shape.block_size)
+        dtype = as_tensor(self.inputs[0][0]).dtype
+        indices = map(int32_tensor, (starts * shape.length, *pages))
+        wrapper.plan(*indices, *sizes, causal=shape.causal, q_data_type=dtype)
+
+        def run(q: Any, *kv: Any) -> Any:
+            caches = tuple(x.view(-1, shape.block_size, *x.shape[2:]) for x in kv)
+            return wrapper.run(q.flatten(0, 1), caches).view(q.shape)
+
+        return [partial(run, *map(as_tensor, qkv)) for qkv in self.inputs]
+
+
+class VariantWorkload(PrefillWorkload):
+    """The shape's soft cap, written as a user would, against the built-in one."""
+
+    standard_shapes = VARIANT_SHAPES
+
+    def our_calls(self) -> dict[str, Calls]:
+        """A wide cap barely moves these scores, so the variant is first checked with a cap of 1."""
+        tight = VariantWorkload(replace(self.shape, softcap=1.0))
+        tight.check(tight._variant_calls(), self.allowed_error)
+        return {"us": self._variant_calls()}
+
+    def _variant_calls(self) -> Calls:
+        return self.calls(softcap=None, variant=Variant(score="cap * tanh(score / cap)", cap=self.shape.softcap))
+
+    def baselines(self) -> dict[str, Calls]:
+        return {"built-in softcap": self.calls()}
+
+    def peers(self) -> Peers:
+        return {}

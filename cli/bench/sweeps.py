@@ -1,4 +1,4 @@
-"""The shapes around the standard rows, where a kernel that was tuned to those alone would show a cliff."""
+"""Sweeps of the shapes around the standard rows, where a kernel tuned to those alone would show a cliff."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def _each(name: str, values: str) -> str:
 
 _GQA = _each("heads", "32/32 16/8 28/4 16/1 128/8")
 
-NEIGHBOURS = {
+SWEEPS = {
     "decode-neighbours": [
         *_rows("decode", "1x128 1x1024 1x8192 1x131072 4x512 8x128 8x16384 32x256 32x2048"),
         *_rows("decode", "128x128 128x512 512x128 512x512 512x4096"),

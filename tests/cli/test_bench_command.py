@@ -1,61 +1,23 @@
-"""`rtc-attn bench` as a whole: own shapes, progress and plots, with NumPy as an H100 whose calls all take 10 us."""
+"""`rtc-attn bench` as a whole: custom shapes, progress and plots."""
 
 import json
 import os
 import resource
 import sys
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from cli import bench, main
 from cli.bench.custom_shapes import parse_shape
-from cli.bench.decode import SHAPES
-from cli.bench.mla import LATENTS
+from cli.bench.decode import DECODE_SHAPES
+from cli.bench.mla import MLA_SHAPES
 from cli.bench.plot import rows_of
-from cli.bench.prefill import PROMPTS
+from cli.bench.prefill import PREFILL_SHAPES
 from rtc_attn.core.targets import TARGETS, Chip
 
 SMALL = "decode:2x50,heads=4/2,head_dim=32"
-ATTRIBUTES = {
-    "MultiProcessorCount": 132,
-    "ClockRate": 1980000,
-    "MemoryClockRate": 2619000,
-    "GlobalMemoryBusWidth": 5120,
-}
-GENERATION = {"description": "Llama", "tokens_per_s": {"decode, left-padded": {"rtc_attn": 900.0, "sdpa": 600.0}}}
-
-
-@pytest.fixture(autouse=True)
-def h100(monkeypatch):
-    gpu = SimpleNamespace(name="H100", chip=Chip(TARGETS["sm_90a"], 132))
-    device = SimpleNamespace(attributes=ATTRIBUTES, mem_info=(79 << 30, 80 << 30))
-    cupy = SimpleNamespace(
-        asarray=np.asarray,
-        cuda=SimpleNamespace(Device=lambda: device),
-        get_default_memory_pool=lambda: SimpleNamespace(free_all_blocks=lambda: None),
-    )
-    stand_ins = {
-        "import_cupy": lambda: cupy,
-        "current_gpu": lambda: gpu,
-        "compiler_for": lambda target: SimpleNamespace(version="NVRTC"),
-        "CYCLED_BYTES": 1,
-        "DISTINCT_TOKENS": 70,
-        "repeated": lambda pool, count: pool[np.arange(count) % len(pool)],
-        "to_host": lambda out: out.astype(np.float32),
-        "microseconds": lambda calls: 10.0,
-        "microseconds_in_turns": lambda rivals: dict.fromkeys(rivals, 10.0),
-        "measure_generation": lambda: GENERATION,
-        "find_spec": lambda name: True,
-        **dict.fromkeys(("peers_for", "prefill_peers_for", "mla_peers_for"), lambda work: {}),
-    }
-    for module in (sys.modules[f"cli.bench{name}"] for name in ("", ".roofline", ".decode", ".prefill", ".mla")):
-        for name in stand_ins.keys() & vars(module).keys():
-            monkeypatch.setattr(module, name, stand_ins[name])
-    yield gpu
-    sys.modules["cli.bench.mla"]._page_pool.cache_clear()
+pytestmark = pytest.mark.usefixtures("h100")
 
 
 def run(*arguments, status=0):
@@ -77,9 +39,9 @@ def report(tmp_path):
 
 
 def test_the_defaults_are_those_of_the_standard_rows():
-    assert parse_shape("decode:64x4096") == SHAPES["D1"]
-    assert parse_shape("prefill:4x4096,heads=16,head_dim=192/128") == PROMPTS["P7"]
-    assert parse_shape("mla:128x32768,q_len=2,topk=2048,dtype=flashmla_656") == LATENTS["M6"]
+    assert parse_shape("decode:64x4096") == DECODE_SHAPES["D1"]
+    assert parse_shape("prefill:4x4096,heads=16,head_dim=192/128") == PREFILL_SHAPES["P7"]
+    assert parse_shape("mla:128x32768,q_len=2,topk=2048,dtype=flashmla_656") == MLA_SHAPES["M6"]
 
 
 @pytest.mark.parametrize(

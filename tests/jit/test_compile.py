@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from cli.bench.mla import LATENT_DIM, LATENTS, ROPE_DIM
-from cli.bench.mla_prolog import NOPE_DIM, PROLOGS
-from cli.bench.prefill import PROMPTS
+from cli.bench.mla import LATENT_DIM, MLA_SHAPES, ROPE_DIM
+from cli.bench.mla_prolog import MLA_PROLOG_SHAPES, NOPE_DIM
+from cli.bench.prefill import PREFILL_SHAPES
 from rtc_attn import CompileError, SetupError
 from rtc_attn.catalog import helper_specs
 from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
@@ -41,7 +41,9 @@ AWKWARD = [
     DecodeShape(Dtype.fp16, Dtype.fp8_e5m2fnuz, 80, 16, 1, 24),
 ]
 AWKWARD_PREFILL = PrefillShape(Dtype.fp16, Dtype.fp8_e5m2fnuz, 80, 16)
-BENCHMARKED_PREFILL = list(dict.fromkeys(PrefillShape(p.dtype, p.dtype, p.head_dim, p.v_dim) for p in PROMPTS.values()))
+BENCHMARKED_PREFILL = list(
+    dict.fromkeys(PrefillShape(p.dtype, p.dtype, p.head_dim, p.v_dim) for p in PREFILL_SHAPES.values())
+)
 # For their last specs: e4m3 products where the chip has them, the widest heads, and a value query.
 EXTREME_PREFILL = [
     PrefillShape(Dtype.fp8_e4m3, Dtype.fp8_e4m3, 208, 80),
@@ -150,7 +152,7 @@ def test_benchmarked_masks_do_not_spill(target):
     assert assert_fits(spec).spilled == 0
 
 
-@on_main_targets(LATENTS.values(), lambda row: next(name for name in LATENTS if LATENTS[name] is row))
+@on_main_targets(MLA_SHAPES.values(), lambda row: next(name for name in MLA_SHAPES if MLA_SHAPES[name] is row))
 def test_benchmarked_mla_does_not_spill(target, row):
     plain = MlaShape(Dtype.bf16, row.kv_dtype, row.kv_dtype, LATENT_DIM, ROPE_DIM, LATENT_DIM)
     (shape,) = packed_shapes(Dtype.bf16)[row.kv_format] if row.kv_format else [plain]
@@ -160,7 +162,7 @@ def test_benchmarked_mla_does_not_spill(target, row):
         assert assert_fits(form).spilled == 0, form.label
 
 
-@on_main_targets(dict.fromkeys(row.layer.dtype for row in PROLOGS.values()))
+@on_main_targets(dict.fromkeys(row.layer.dtype for row in MLA_PROLOG_SHAPES.values()))
 def test_benchmarked_projections_do_not_spill(target, row):
     """The 8-bit rows have few tokens, and so take the first tile. Most targets build only the up projection."""
     down = ProjectionShape(row, has_exponents=row is Dtype.fp8_e4m3)
