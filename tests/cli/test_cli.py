@@ -13,8 +13,10 @@ from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.targets import TARGETS
 from rtc_attn.jit import build, cache
 from rtc_attn.jit.record import record
+from rtc_attn.jit.spec import HelperSpec
 from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.ops.attention.prefill_config import PrefillShape, prefill_specs
+from rtc_attn.ops.attention.split_kv import MERGE_PIECES_KERNEL
 from rtc_attn.ops.mla.config import MlaShape, packed_shapes
 from rtc_attn.ops.mla_prolog.project import ProjectionShape
 from tests.jit.test_compile import needs_compiler
@@ -83,11 +85,11 @@ def test_the_format_of_a_record(tmp_path, monkeypatch):
     needs_compiler(TARGETS["sm_90a"])
     path, hopper = tmp_path / "specs.jsonl", TARGETS["sm_90a"]
     monkeypatch.setenv("RTC_ATTN_RECORD", str(path))
-    record(helper_specs(hopper)[0])
+    record(HelperSpec(hopper, MERGE_PIECES_KERNEL))
     build.obtain(SHAPE.specs(hopper)[0])
     record(prefill_specs(hopper, PrefillShape(Dtype.fp8_e4m3, Dtype.fp8_e4m3, 32, 16))[-1])
     record(MlaShape(Dtype.fp16, Dtype.int8, Dtype.fp16, 48, 24, 48).specs(TARGETS["sm_80"])[0])
-    record(*packed_shapes(Dtype.fp16)["flashmla_584"].specs(hopper)[-1])
+    record(packed_shapes(Dtype.fp16)["flashmla_584"][0].specs(hopper)[-1])
     record(ProjectionShape(Dtype.fp8_e4m3, True, 128, 64).specs(hopper)[0])
     assert path.read_text() == RECORD + PREFILL_RECORD + MLA_RECORD + PROLOG_RECORD
 

@@ -28,7 +28,8 @@ SPEC = HelperSpec(TARGETS["sm_90a"], PLAN_DECODE_KERNEL)
 OBTAIN = """
 from rtc_attn.jit.spec import HelperSpec
 from rtc_attn.core.targets import TARGETS
-from rtc_attn.runtime import build
+from rtc_attn.jit import build
+from rtc_attn.ops.plan_decode import PLAN_DECODE_KERNEL
 assert build.obtain(HelperSpec(TARGETS["sm_90a"], PLAN_DECODE_KERNEL)).code.startswith(b"\\x7fELF")
 """
 
@@ -239,7 +240,7 @@ def test_with_no_home_calls_work_and_commands_say_what_to_set(home, default_fold
 
 TEMPORARY = """
 import multiprocessing
-from rtc_attn.runtime import cache
+from rtc_attn.jit import cache
 
 def write():
     path = cache.write_temporary("name", b"code", {}).path

@@ -122,7 +122,8 @@ for path in sys.argv[2:]:
     ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
 from rtc_attn.jit.spec import HelperSpec
 from rtc_attn.core.targets import TARGETS
-from rtc_attn.runtime import build
+from rtc_attn.jit import build
+from rtc_attn.ops.merge_states import MERGE_STATES_KERNEL
 entry = build.build(HelperSpec(TARGETS[sys.argv[1]], MERGE_STATES_KERNEL))
 print(json.dumps([entry.about["compiler"], entry.path.name, hashlib.sha256(entry.code).hexdigest()]))
 """
