@@ -3,15 +3,12 @@ from collections import Counter
 
 import pytest
 
+from rtc_attn.jit import build
 from rtc_attn.jit.program import Program
 from tests.support import ROOT
-from tests.support.backends import make_backend
+from tests.support.backends import ON_GPU, WITH_KERNELS, make_backend
+from tests.support.commands import run_command
 from tests.support.programs import operation_of
-
-pytest.register_assert_rewrite("tests.support.oracle")  # so that a failure shows the error and its bound
-
-ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "torch")]
-WITH_KERNELS = ["emulated-sm_90a", "emulated-gfx942", *ON_GPU]
 
 # Keep the user's own cache out of it, but let one run profit from the last.
 os.environ.setdefault("RTC_ATTN_CACHE_DIR", str(ROOT / "build" / "test-cache"))
@@ -91,6 +88,20 @@ def as_if_large(monkeypatch, unprepared):
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("RTC_ATTN_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def warmed(monkeypatch):
+    """The specs that a command line builds."""
+
+    def warmed(*args):
+        built = set()
+        monkeypatch.setattr(build, "cached", lambda spec: None)
+        monkeypatch.setattr("cli.compile._build_all", lambda specs, jobs: built.update(specs))
+        run_command(*args)
+        return built
+
+    return warmed
 
 
 def seed_range(text):

@@ -10,7 +10,7 @@ import pytest
 import rtc_attn
 from rtc_attn.runtime.gpu import import_cupy
 from tests.support import ROOT
-from tests.support.installs import run_python
+from tests.support.commands import run_python
 
 IMPORT = """
 import json, sys, time

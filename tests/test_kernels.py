@@ -9,9 +9,9 @@ from rtc_attn.jit.sources import Source
 from rtc_attn.jit.spec import HelperSpec
 from rtc_attn.kernels import Kernel
 from rtc_attn.ops.kv_cache.slots import CACHE_SLOTS_KERNEL
-from tests.cli.test_warm import idle_backend
-from tests.jit.test_compile import assert_fits, needs_compiler
+from tests.support.compiling import assert_fits, needs_compiler
 from tests.support.oracle import BF16
+from tests.support.picked_kernels import idle_backend
 
 
 def layer(backend, tokens):

@@ -11,10 +11,10 @@ from rtc_attn.ops.attention.api import PAGED_ATTENTION
 from rtc_attn.paged_cache import _table
 from rtc_attn.runtime.arrays import LIBRARIES
 from rtc_attn.runtime.stream_order import StreamOrder
-from tests.runtime.test_streams import Lane
 from tests.support import ROOT, emulator, oracle
 from tests.support.backends import Emulated, Torch, make_backend
 from tests.support.oracle import BF16
+from tests.support.streams import Lane
 
 HEADS, KV_HEADS, DIM, PAGE = 8, 2, 64, 16
 

@@ -1,14 +1,16 @@
-"""The package's layers, whose imports run one way, and the lists that have to keep up with its tree."""
+"""The layers of the package, the kernels and the tests, and the lists that have to keep up with the tree."""
 
 import ast
 import graphlib
 import inspect
 import re
 from collections import Counter
+from pathlib import PurePosixPath
 
 import rtc_attn
 from rtc_attn.catalog import FAMILIES, helper_specs
 from rtc_attn.core.targets import TARGETS
+from rtc_attn.jit import sources
 from tests.support import ROOT
 
 MODULES = {
@@ -92,3 +94,35 @@ def test_the_wheel_has_every_package():
     folders = [path.parent.relative_to(ROOT) for top in ("rtc_attn", "cli") for path in ROOT.glob(f"{top}/**/*.py")]
     packages = {"rtc_attn." + ".".join(folder.parts) for folder in folders} | {"rtc_attn.kernel_src"}
     assert set(ast.literal_eval(listed[1])) == {name.replace("rtc_attn.rtc_attn", "rtc_attn") for name in packages}
+
+
+KERNEL_LAYERS = [
+    *("base", "target", "target/amd", "target/nvidia", "target/hopper", "tile", "elementwise", "kv_cache"),
+    *("attention", "attention/decode", "attention/prefill", "mla", "mla_prolog", "block_attention", "compat"),
+]
+
+
+def kernel_layer(name):
+    return KERNEL_LAYERS.index(str(PurePosixPath(name).parent))
+
+
+def test_a_file_includes_only_from_its_own_layer_and_those_below():
+    includes = {
+        (path.relative_to(sources.ROOT).as_posix(), header)
+        for path in sources.ROOT.rglob("*.cu*")
+        for header in re.findall(r'^#include "(?!generated/)(.+)"', path.read_text(), re.MULTILINE)
+    }
+    assert {(name, header) for name, header in includes if kernel_layer(header) > kernel_layer(name)} == set()
+
+
+def test_no_two_kernel_files_have_one_name():
+    assert len({path.stem for path in sources.ROOT.rglob("*.cu")}) == len(list(sources.ROOT.rglob("*.cu")))
+
+
+def test_no_file_imports_a_test_file():
+    """What two files share belongs in tests/support, or in a conftest.py."""
+    for path in ROOT.glob("tests/**/*.py"):
+        imports = [
+            node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Import | ast.ImportFrom)
+        ]
+        assert [line for line in map(ast.unparse, imports) if re.search(r"\btest_", line)] == [], path

@@ -4,7 +4,6 @@ import sys
 from dataclasses import replace
 
 import pytest
-from click.testing import CliRunner
 
 from cli import main
 from rtc_attn import CompileError
@@ -19,38 +18,13 @@ from rtc_attn.ops.attention.prefill_config import PrefillShape, prefill_specs
 from rtc_attn.ops.attention.split_kv import MERGE_PIECES_KERNEL
 from rtc_attn.ops.mla.config import MlaShape, packed_shapes
 from rtc_attn.ops.mla_prolog.project import ProjectionShape
-from tests.jit.test_compile import needs_compiler
 from tests.support import ROOT
 from tests.support.backends import why_no_gpu
+from tests.support.commands import run_command
+from tests.support.compiling import needs_compiler
+from tests.support.records import MLA_RECORD, PREFILL_RECORD, PROLOG_RECORD, RECORD, SHAPE
 
-SHAPE = DecodeShape(Dtype.fp16, Dtype.fp8_e4m3, 32, 16, 5, 16)
-# As format 1 was released. Later releases must still read it.
-RECORD = """\
-{"format": 1, "kernel": "merge_pieces", "arch": "sm_90a"}
-{"format": 1, "kernel": "paged_decode", "arch": "sm_90a", "dtype": "fp16", "kv_dtype": "fp8_e4m3", "head_dim": 32, \
-"v_dim": 16, "block_size": 5, "gqa_ratio": 16}
-"""
-PREFILL_RECORD = """\
-{"format": 1, "kernel": "prefill_hopper", "arch": "sm_90a", "dtype": "fp8_e4m3", "kv_dtype": "fp8_e4m3", \
-"head_dim": 32, "v_dim": 16}
-"""
-MLA_RECORD = """\
-{"format": 1, "kernel": "mla", "arch": "sm_80", "dtype": "fp16", "kv_dtype": "int8", "rope_dtype": "fp16", \
-"latent_dim": 48, "rope_dim": 24, "v_dim": 48, "group_scales": "none"}
-{"format": 1, "kernel": "mla_hopper", "arch": "sm_90a", "dtype": "fp16", "kv_dtype": "fp8_e4m3", "rope_dtype": "bf16", \
-"latent_dim": 448, "rope_dim": 64, "v_dim": 512, "group_scales": "exponents"}
-"""
-PROLOG_RECORD = (
-    '{"format": 1, "kernel": "project", "arch": "sm_90a", "dtype": "fp8_e4m3", "has_exponents": true, '
-    '"nope_dim": 128, "rope_dim": 64}\n'
-)
 BROKEN_TEXT = json.dumps({"score": "score\ud800", "keep": None, "scalars": {}, "arrays": {}})
-
-
-def run(*args, status=0):
-    result = CliRunner().invoke(main, [str(arg) for arg in args], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.output
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
@@ -67,17 +41,17 @@ def test_the_command_that_a_miss_prints_cures_it(arch, empty_cache, monkeypatch)
     with pytest.raises(CompileError) as miss:
         build.obtain(specs[0])
     command = str(miss.value).splitlines()[-1].split()[1:]
-    output = run(*command)
+    output = run_command(*command)
     assert len(cache.entry_paths()) == 3
     assert "3 built" in output
     assert all(build.obtain(spec).code for spec in specs)
-    assert "0 built in" in run(*command)
+    assert "0 built in" in run_command(*command)
 
-    listing = run("cache", "list")
+    listing = run_command("cache", "list")
     assert f"{arch:8} paged_decode q=fp16 kv=fp16 head_dim=32/16 block_size=5 gqa_ratio=16" in listing
     assert "q=fp16 kv=fp16 head_dim=32/16 score_mods=dense" in listing
     (empty_cache / "notes.txt").write_text("mine")
-    assert "Removed 3 files" in run("cache", "clear")
+    assert "Removed 3 files" in run_command("cache", "clear")
     assert [path.name for path in empty_cache.iterdir()] == ["notes.txt"]
 
 
@@ -138,7 +112,7 @@ def test_a_record_is_read_as_editors_save_it(tmp_path, encoding):
 )
 def test_a_bad_record_is_refused_by_line(tmp_path, text, message):
     (tmp_path / "specs").write_text(text)
-    (line,) = run("compile", "--from", tmp_path / "specs", status=2).splitlines()
+    (line,) = run_command("compile", "--from", tmp_path / "specs", status=2).splitlines()
     assert line.startswith(f"Error: {tmp_path / 'specs'}") and message in line
 
 
@@ -161,7 +135,7 @@ def test_a_bad_record_is_refused_by_line(tmp_path, text, message):
     ],
 )
 def test_bad_compile_options_build_nothing(args, message, empty_cache):
-    assert message in run("compile", *args.split(), status=2)
+    assert message in run_command("compile", *args.split(), status=2)
     assert not empty_cache.exists()
 
 
@@ -169,22 +143,22 @@ def test_warming_an_unwritable_cache_fails(empty_cache, monkeypatch):
     needs_compiler(TARGETS["sm_80"])
     monkeypatch.setattr(DecodeShape, "specs", lambda *args: [])  # the small kernels fail sooner
     empty_cache.write_text("a file in the way")
-    assert "Cannot write to" in run("compile", "--warm", "--arch", "sm_80", "--head-dim", 8, "-j", 1, status=1)
+    assert "Cannot write to" in run_command("compile", "--warm", "--arch", "sm_80", "--head-dim", 8, "-j", 1, status=1)
 
 
 def test_a_path_that_is_not_text_is_still_printed(tmp_path, monkeypatch):
     monkeypatch.setenv("RTC_ATTN_CACHE_DIR", f"{tmp_path}/caf\udce9")
-    assert run("cache", "list") == f"0 kernels in {tmp_path}/caf\\udce9\n"
+    assert run_command("cache", "list") == f"0 kernels in {tmp_path}/caf\\udce9\n"
 
 
 def test_the_help_lists_every_command():
-    commands = run("--help").partition("Commands:")[2]
+    commands = run_command("--help").partition("Commands:")[2]
     assert all(f"\n  {name} " in commands for name in ("bench", "cache", "compile", "demo", "info"))
-    assert "No such command" in run("warm", status=2)
+    assert "No such command" in run_command("warm", status=2)
 
 
 def test_demo():
-    output = run("demo")
+    output = run_command("demo")
     assert "largest error" in output
     assert "GB/s" in output
     assert "TFLOP/s" in output
@@ -196,7 +170,7 @@ def test_demo():
 
 
 def test_info(empty_cache):
-    output = run("info")
+    output = run_command("info")
     assert f"{empty_cache}, 0 kernels" in output
     assert ("missing: " + why_no_gpu() if why_no_gpu() else "GPU 0") in output
 
@@ -205,7 +179,7 @@ def test_info(empty_cache):
 def test_a_missing_gpu_is_one_message(command):
     if not why_no_gpu():
         pytest.skip("there is a GPU")
-    assert why_no_gpu() in run(*command.split(), status=1)
+    assert why_no_gpu() in run_command(*command.split(), status=1)
 
 
 @pytest.mark.parametrize("gpu", [pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True)

@@ -13,8 +13,8 @@ import pytest
 
 from cli.workers import run_in_workers
 from rtc_attn.core.targets import TARGETS
-from tests.jit.test_compile import needs_compiler
 from tests.support import ROOT
+from tests.support.compiling import needs_compiler
 
 # A background job inherits SIGINT as ignored, and one under nohup SIGHUP.
 MAIN = """

@@ -1,6 +1,5 @@
 """What `rtc-attn compile` would build, against what calls pick. Nothing is compiled or run."""
 
-import functools
 import itertools
 from dataclasses import astuple, replace
 
@@ -12,61 +11,19 @@ from rtc_attn.catalog import helper_specs
 from rtc_attn.compat.flash_attn import flash_attn_func
 from rtc_attn.core.dtypes import FLOAT16S, Dtype, find_dtype
 from rtc_attn.core.targets import TARGETS
-from rtc_attn.jit import build
 from rtc_attn.jit.build import warm_command
 from rtc_attn.jit.record import record
 from rtc_attn.ops.attention.decode import DecodeShape, DecodeSpec
 from rtc_attn.ops.attention.prefill_config import PrefillSpec
 from rtc_attn.ops.mla.config import MlaShape, MlaSpec, packed_shapes
 from rtc_attn.ops.mla_prolog.project import ProjectionSpec
-from tests.cli.test_cli import PREFILL_RECORD, RECORD, run
-from tests.compat.test_paddle_block import PaddleLayer
-from tests.support import decode_cases, emulator, flash_cases, mla_cases, plain_rope, prefill_cases, prolog_cases
-from tests.support.backends import Emulated
-from tests.support.block_cases import UINT8, Layer
+from tests.support import decode_cases, flash_cases, mla_cases, plain_rope, prefill_cases, prolog_cases
+from tests.support.block_cases import Layer, PaddleLayer
 from tests.support.decode_cases import Inputs
-from tests.support.oracle import BF16, E4M3, FP16
+from tests.support.oracle import BF16, E4M3, FP16, UINT8
+from tests.support.picked_kernels import ARCHS, picked
 from tests.support.prefill_cases import UnpagedInputs
-
-ARCHS = ["sm_90a", "sm_80", "gfx942"]
-
-
-class IdleGpu(emulator.EmulatedGpu):
-    def launcher(self, spec, blocks):
-        return lambda params, stream: self.launched.append(spec)
-
-
-@functools.cache
-def idle_backend(arch):
-    """A device of its own, because an operation keeps the launchers of each device that it has met."""
-    backend = Emulated(arch)
-    backend.gpu = IdleGpu(len(emulator.GPUS), TARGETS[arch])
-    emulator.GPUS.append(backend.gpu)
-    return backend
-
-
-def picked(arch, *calls):
-    """The specs that functions of a back end launch."""
-    backend = idle_backend(arch)
-    backend.gpu.launched.clear()
-    for call in calls:
-        call(backend)
-    assert backend.gpu.launched
-    return set(backend.gpu.launched)
-
-
-@pytest.fixture
-def warmed(monkeypatch):
-    """The specs that a command line builds."""
-
-    def warmed(*args):
-        built = set()
-        monkeypatch.setattr(build, "cached", lambda spec: None)
-        monkeypatch.setattr("cli.compile._build_all", lambda specs, jobs: built.update(specs))
-        run(*args)
-        return built
-
-    return warmed
+from tests.support.records import PREFILL_RECORD, RECORD
 
 
 def flags(case):

@@ -1,7 +1,5 @@
 """`rtc-attn compile --config`: which kernels a model's config.json comes to. Only the GPU's test compiles any."""
 
-# ruff: noqa: F811
-
 import json
 import os
 import subprocess
@@ -14,11 +12,11 @@ from cli.compile.model_config import MAX_FILE_BYTES, Layer, read_model
 from rtc_attn import PagedKVCache, attention, mla_attention
 from rtc_attn.catalog import helper_specs
 from rtc_attn.core.targets import TARGETS
-from tests.cli.test_cli import run
-from tests.cli.test_warm import ARCHS, picked, warmed  # noqa: F401
 from tests.support import ROOT
+from tests.support.arrays import zeros
 from tests.support.backends import make_backend
-from tests.support.oracle import BF16
+from tests.support.commands import run_command
+from tests.support.picked_kernels import ARCHS, picked
 
 LLAMA = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 8, "torch_dtype": "bfloat16"}
 DEEPSEEK = LLAMA | {"num_key_value_heads": 32, "head_dim": 64, "q_lora_rank": 1536, "kv_lora_rank": 512}
@@ -152,9 +150,6 @@ def test_an_8_bit_cache_goes_with_the_models_q_and_leaves_unpaged_keys_alone(war
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_a_config_covers_its_models_calls(arch, warmed, saved):
-    def zeros(*shape):
-        return np.zeros(shape, BF16)
-
     def unpaged(backend, kv_heads, head_dim, v_dim):
         k, v, starts = zeros(1, 50, kv_heads, head_dim), zeros(1, 50, kv_heads, v_dim), np.array([3])
         for tokens in (1, 3, 50):
@@ -231,19 +226,19 @@ def test_a_config_covers_its_models_calls(arch, warmed, saved):
     ],
 )
 def test_a_bad_config_is_refused_with_its_cause(saved, config, options, message):
-    assert message in run("compile", "--arch", "sm_80", "--config", saved(config), *options.split(), status=2)
+    assert message in run_command("compile", "--arch", "sm_80", "--config", saved(config), *options.split(), status=2)
 
 
 def test_a_config_that_cannot_be_read_is_one_line(saved):
     path = saved(b"[" * 100_000)
-    assert run("compile", "--config", path, status=2) == f"Error: {path}: nested too deeply\n"
+    assert run_command("compile", "--config", path, status=2) == f"Error: {path}: nested too deeply\n"
 
 
 def test_a_wrong_path_is_refused_with_its_cause(saved, tmp_path):
-    assert "has no config.json" in run("compile", "--config", tmp_path, status=2)
+    assert "has no config.json" in run_command("compile", "--config", tmp_path, status=2)
     os.truncate(saved(LLAMA), MAX_FILE_BYTES + 1)
-    assert "over 16 MiB, too large for a model's config.json" in run("compile", "--config", tmp_path, status=2)
-    assert "it needs --config" in run("compile", "--warm", "--tp", "2", status=2)
+    assert "over 16 MiB, too large for a model's config.json" in run_command("compile", "--config", tmp_path, status=2)
+    assert "it needs --config" in run_command("compile", "--warm", "--tp", "2", status=2)
 
 
 GENERATE = """

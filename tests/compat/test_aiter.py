@@ -3,39 +3,15 @@ import pytest
 
 from rtc_attn.compat.aiter import paged_attention_v1
 from tests.support import oracle
+from tests.support.arrays import junk
 from tests.support.backends import Reference
-from tests.support.decode_cases import Case, Inputs, junk, slopes
+from tests.support.decode_cases import Case, Inputs, slopes
 from tests.support.oracle import BF16, E4M3, E4M3_FNUZ, FP16
-
-
-def upstream_arguments(inputs, **changes):
-    """In upstream's order, with a workspace of exactly upstream's size."""
-    q, k, v, table, lengths = inputs.args
-    q, mtp, longest, get = q.reshape(-1, *q.shape[-2:]), changes.get("mtp", 1), int(lengths.max()), inputs.keywords.get
-    workspace = np.empty(len(lengths) * mtp * q.shape[1] * -(-longest // 256) * (q.shape[2] * 2 + 8), np.uint8)
-    unread = np.array([np.nan], np.float32)
-    return {
-        "out": junk(q.shape, q.dtype),
-        "workspace_buffer": workspace,
-        "query": q,
-        "key_cache": k,
-        "value_cache": v,
-        "scale": q.shape[2] ** -0.5,
-        "block_tables": table,
-        "cu_query_lens": get("cu_seqlens_q"),
-        "context_lens": lengths,
-        "max_context_len": longest,
-        "alibi_slopes": get("alibi_slopes"),
-        "kv_cache_dtype": "auto" if k.itemsize == 2 else "fp8",
-        "kv_cache_layout": inputs.case.layout,
-        "logits_soft_cap": get("softcap", 0.0),
-        "k_scale": get("k_scale", unread),
-        "v_scale": get("v_scale", unread),
-    } | changes
+from tests.support.upstream_arguments import aiter_arguments
 
 
 def run(backend, inputs, **changes):
-    arguments = {name: backend.put(x) for name, x in upstream_arguments(inputs, **changes).items()}
+    arguments = {name: backend.put(x) for name, x in aiter_arguments(inputs, **changes).items()}
     positional = [arguments.pop(name) for name in list(arguments)[:16]]
     assert paged_attention_v1(*positional, **arguments) is positional[0]
     return backend.get(positional[0])

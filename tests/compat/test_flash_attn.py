@@ -16,17 +16,20 @@ from rtc_attn.compat.flash_attn import (
 from rtc_attn.compat.flash_attn.forward import FORWARD
 from rtc_attn.jit.program import Program
 from tests.support import emulator, oracle
+from tests.support.arrays import junk, random
 from tests.support.backends import Emulated, Reference, Torch
-from tests.support.decode_cases import junk
-from tests.support.flash_cases import HEAD_DIM, HEADS, KV_HEADS, assert_sequence, descales, random
+from tests.support.flash_cases import (
+    HEAD_DIM,
+    HEADS,
+    KV_HEADS,
+    STARTS_K,
+    STARTS_Q,
+    assert_sequence,
+    descales,
+    partials,
+    qkv,
+)
 from tests.support.oracle import BF16, E4M3, E5M2, FP16
-
-STARTS_Q, STARTS_K = np.array([0, 20, 20, 25, 31], np.int32), np.array([0, 70, 75, 75, 78], np.int32)
-
-
-def qkv(q_rows, k_rows, dtype=BF16, v_dim=HEAD_DIM):
-    shapes = ((*q_rows, HEADS, HEAD_DIM), (*k_rows, KV_HEADS, HEAD_DIM), (*k_rows, KV_HEADS, v_dim))
-    return [random(np.random.default_rng(n), *shape, dtype=dtype) for n, shape in enumerate(shapes)]
 
 
 def test_the_tuning_arguments_shape_the_launch(monkeypatch):
@@ -215,14 +218,6 @@ def test_scheduler_metadata(backend):
     oracle.assert_same_bits(metadata, np.zeros(1, np.int32))
     with pytest.raises(ValueError, match=r"cache_seqlens has the shape .* to match batch_size"):
         backend.call(get_scheduler_metadata, 2, 1, 96, HEADS, KV_HEADS, HEAD_DIM, np.zeros(3, np.int32))
-
-
-def partials():
-    rng = np.random.default_rng(0)
-    outs, lses = random(rng, 9, 2, 5, 3, 40, dtype=np.float32), random(rng, 9, 2, 3, 5, dtype=np.float32).swapaxes(2, 3)
-    lses[4:, 0] = lses[:, 1, 2] = -np.inf
-    outs[lses == -np.inf] = np.nan
-    return outs, lses
 
 
 @pytest.mark.parametrize("dtype", [None, FP16, BF16], ids=str)

@@ -5,12 +5,12 @@ import pytest
 
 from rtc_attn.compat.flash_attn import flash_attn_with_kvcache
 from rtc_attn.compat.flash_attn.kvcache import WITH_KVCACHE
-from tests.runtime.test_streams import Lane, overwrite
+from tests.support.arrays import junk
 from tests.support.backends import Emulated, Reference, Torch
-from tests.support.decode_cases import junk
 from tests.support.flash_cases import CAPACITY, HEAD_DIM, HEADS, KV_HEADS, PAGE, Step, StepInputs
 from tests.support.oracle import BF16, E4M3, FP16, assert_same_bits
 from tests.support.plain_rope import tables
+from tests.support.streams import Lane, overwrite
 
 CAUSAL = {"causal": True}
 PACKED = {"q_len": (20, 1, 0), "new": (18, 0, 2)}

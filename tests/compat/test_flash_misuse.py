@@ -10,9 +10,10 @@ from rtc_attn.compat.flash_attn import (
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
 )
-from tests.compat.test_flash_attn import STARTS_K, STARTS_Q, qkv
 from tests.support import plain_rope
-from tests.support.flash_cases import HEAD_DIM, KV_HEADS, random
+from tests.support.arrays import random
+from tests.support.dlpack_producers import Foreign
+from tests.support.flash_cases import HEAD_DIM, KV_HEADS, STARTS_K, STARTS_Q, qkv
 from tests.support.oracle import BF16, assert_same_bits
 
 BATCHED, PACKED = qkv((2, 3), (2, 5)), (*qkv((31,), (78,)), STARTS_Q, STARTS_K, 20, 70)
@@ -106,14 +107,7 @@ def test_a_scale_of_zero_by_keyword():
     assert_same_bits(flash_attn_func(*BATCHED, softmax_scale=0.0)[:, 0, 0], mean[:, 0])
 
 
-class Opaque:
-    """A DLPack producer that does not tell its shape."""
-
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
-
-@pytest.mark.parametrize("form", [np.array, list, lambda x: Opaque(np.array(x))], ids=["array", "list", "dlpack"])
+@pytest.mark.parametrize("form", [np.array, list, lambda x: Foreign(np.array(x))], ids=["array", "list", "dlpack"])
 def test_positional_lengths_of_a_single_sequence(form):
     arrays = (*qkv((3,), (5,)), [0, 3], [0, 5], 3, 5)
     expected = flash_attn_varlen_func(*arrays, seqused_q=[0], softmax_scale=0.3)

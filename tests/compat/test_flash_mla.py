@@ -6,7 +6,6 @@ import pytest
 from rtc_attn import append_mla_kv, mla_attention
 from rtc_attn.compat import flash_mla
 from rtc_attn.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
-from tests.runtime.test_streams import Lane, overwrite
 from tests.support import oracle
 from tests.support.backends import Emulated, Torch
 from tests.support.flash_mla_cases import (
@@ -19,9 +18,9 @@ from tests.support.flash_mla_cases import (
     normal,
     random_indices,
 )
-from tests.support.oracle import BF16, E4M3, E5M2, FP16, INT8, assert_same_bits
+from tests.support.oracle import BF16, E4M3, E5M2, FP16, INT8, UINT8, assert_same_bits
+from tests.support.streams import Lane, overwrite
 
-UINT8 = np.dtype(np.uint8)
 SINKS = np.float32([2, -np.inf, 5, np.inf, -1])
 DESCALE_Q, DESCALE_K = np.float32([0.7]), np.float32([1.3])
 

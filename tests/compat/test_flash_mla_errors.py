@@ -4,28 +4,21 @@ import numpy as np
 import pytest
 
 from rtc_attn.compat import flash_mla
-from tests.support.oracle import BF16, E4M3, FP16
-
-
-def zeros(*shape, dtype=BF16):
-    return np.zeros(shape, dtype)
-
-
-def ints(*shape):
-    return zeros(*shape, dtype=np.int32)
-
+from tests.support.arrays import int_zeros, zeros
+from tests.support.oracle import E4M3, FP16
 
 ONE = np.ones(1, np.float32)
 METADATA = {"tile_scheduler_metadata": None, "num_splits": None}
 DENSE = METADATA | {"q": zeros(2, 1, 4, 576), "k_cache": zeros(3, 8, 1, 576), "head_dim_v": 512}
-DENSE |= {"block_table": ints(2, 1), "cache_seqlens": ints(2)}
-SPARSE = DENSE | {"k_cache": zeros(3, 8, 1, 656, dtype=E4M3), "is_fp8_kvcache": True, "indices": ints(2, 1, 7)}
-EXTRA = {"extra_k_cache": SPARSE["k_cache"], "extra_indices_in_kvcache": ints(2, 1, 5)}
+DENSE |= {"block_table": int_zeros(2, 1), "cache_seqlens": int_zeros(2)}
+SPARSE = DENSE | {"k_cache": zeros(3, 8, 1, 656, dtype=E4M3), "is_fp8_kvcache": True, "indices": int_zeros(2, 1, 7)}
+EXTRA = {"extra_k_cache": SPARSE["k_cache"], "extra_indices_in_kvcache": int_zeros(2, 1, 5)}
 COMMON = METADATA | {"kcache": zeros(3, 8, 1, 576, dtype=E4M3), "vcache": None, "head_size_v": 512}
-COMMON |= {"seqlens_k": ints(2), "block_table": ints(2, 1), "softmax_scale": 0.1, "is_causal": False}
+COMMON |= {"seqlens_k": int_zeros(2), "block_table": int_zeros(2, 1), "softmax_scale": 0.1, "is_causal": False}
 HALVES = {"q_nope": zeros(2, 1, 4, 512), "q_pe": zeros(2, 1, 4, 64)}
 FP8 = {"q": zeros(2, 1, 4, 576, dtype=E4M3), "descale_q": ONE, "descale_k": ONE}
 FORK_SPARSE = {"q": DENSE["q"], "kcache": SPARSE["k_cache"], "is_fp8": True, "indices": SPARSE["indices"]}
+SPARSE_PREFILL = {"q": zeros(2, 4, 576), "kv": zeros(9, 1, 576), "indices": int_zeros(2, 1, 7), "sm_scale": 1}
 PREFILL = {"q": zeros(4, 4, 64), "cu_seqlens_qo": [0, 1, 4], "cu_seqlens_kv": [0, 2, 6]}
 PREFILL |= {"max_seqlen_qo": 3, "max_seqlen_kv": 4}
 
@@ -38,7 +31,7 @@ CALLS = [
         ({"k_cache": zeros(3, 8, 3, 576)}, ValueError, "q has 4 heads; it needs a multiple of the 3 heads of k_cache"),
         ({"head_dim_v": 576}, ValueError, "head_dim_v is 576; bf16 needs a multiple of 8 up to 512"),
         ({"cache_seqlens": None}, TypeError, "cache_seqlens is None"),
-        ({"cache_seqlens": ints(3)}, ValueError, r"cache_seqlens has the shape \[3\]; it needs \[2\]"),
+        ({"cache_seqlens": int_zeros(3)}, ValueError, r"cache_seqlens has the shape \[3\]; it needs \[2\]"),
         ({"cache_seqlens": [9, 0]}, ValueError, "sequence 0 .*block_table"),
         ({"softmax_scale": True}, TypeError, "softmax_scale is a bool"),
         ({"is_fp8_kvcache": True}, ValueError, "is_fp8_kvcache is True without indices"),
@@ -53,21 +46,21 @@ CALLS = [
         ({"q": zeros(2, 1, 4, 512)}, ValueError, r"k_cache has the shape .* \[3, 8, 1, 584\] for a head size of 512"),
         ({"k_cache": zeros(3, 8, 2, 656, dtype=E4M3)}, ValueError, r"k_cache has the shape .* \[3, 8, 1, 656\]"),
         ({"k_cache": DENSE["k_cache"]}, TypeError, "k_cache has the dtype bf16"),
-        ({"indices": ints(2, 2, 7)}, ValueError, r"indices has the shape \[2, 2, 7\]; it needs \[2, 1, 7\]"),
-        ({"topk_length": ints(2, 1)}, ValueError, r"topk_length has the shape \[2, 1\]; it needs \[B\]"),
+        ({"indices": int_zeros(2, 2, 7)}, ValueError, r"indices has the shape \[2, 2, 7\]; it needs \[2, 1, 7\]"),
+        ({"topk_length": int_zeros(2, 1)}, ValueError, r"topk_length has the shape \[2, 1\]; it needs \[B\]"),
         ({"attn_sink": [0.0]}, ValueError, r"attn_sink has the shape \[1\]; it needs \[4\]"),
-        ({"extra_topk_length": ints(2)}, TypeError, "extra_k_cache is None"),
+        ({"extra_topk_length": int_zeros(2)}, TypeError, "extra_k_cache is None"),
         (EXTRA | {"extra_indices_in_kvcache": None}, TypeError, "extra_indices_in_kvcache is None"),
         (EXTRA | {"extra_topk_length": [1]}, ValueError, r"extra_topk_length has the shape \[1\]"),
         (EXTRA | {"extra_k_cache": zeros(3, 8, 1, 584, dtype=E4M3)}, ValueError, "extra_k_cache has the shape"),
     ]),
-    ("flash_mla_sparse_fwd", {"q": zeros(2, 4, 576), "kv": zeros(9, 1, 576), "indices": ints(2, 1, 7), "sm_scale": 1}, [
+    ("flash_mla_sparse_fwd", SPARSE_PREFILL, [
         ({"kv": zeros(9, 2, 576)}, ValueError, r"kv has the shape \[9, 2, 576\]; it needs \[9, 1, 576\]"),
         ({"kv": zeros(9, 1, 576, dtype=E4M3)}, TypeError, "kv has the dtype fp8_e4m3"),
-        ({"indices": ints(2, 2, 7)}, ValueError, r"indices has the shape \[2, 2, 7\]; it needs \[2, 1, 7\]"),
+        ({"indices": int_zeros(2, 2, 7)}, ValueError, r"indices has the shape \[2, 2, 7\]; it needs \[2, 1, 7\]"),
         ({"sm_scale": None}, TypeError, "sm_scale is a NoneType"),
         ({"d_v": 100}, ValueError, "d_v is 100"),
-        ({"topk_length": ints(3)}, ValueError, r"topk_length has the shape \[3\]; it needs \[2\]"),
+        ({"topk_length": int_zeros(3)}, ValueError, r"topk_length has the shape \[3\]; it needs \[2\]"),
     ]),
     ("fwd_kvcache_quantization_q_nope_pe_mla", COMMON | HALVES | {"k_scale": ONE, "kv_cache_dtype": "fp8_e5m2"}, [
         ({"q_pe": zeros(2, 1, 4, 64, dtype=FP16)}, TypeError, "q_pe has the dtype fp16; it needs bf16"),
@@ -79,7 +72,7 @@ CALLS = [
         ({"k_scale": None}, TypeError, "k_scale is None"),
         ({"k_scale": np.ones(2, np.float32)}, ValueError, r"k_scale has the shape \[2\]; it needs one value"),
         ({"head_size_v": 8}, ValueError, "head_size_v is 8"),
-        ({"seqlens_k": ints(2, 1)}, ValueError, r"seqlens_k has the shape \[2, 1\]"),
+        ({"seqlens_k": int_zeros(2, 1)}, ValueError, r"seqlens_k has the shape \[2, 1\]"),
         ({"is_causal": "yes"}, TypeError, "is_causal is 'yes'"),
     ]),
     ("fwd_kvcache_mla", COMMON | {"q": DENSE["q"], "kcache": DENSE["k_cache"]}, [
@@ -113,7 +106,7 @@ CALLS = [
         ({"descale_q": None}, TypeError, "descale_q is None"),
         ({"k_cache": DENSE["k_cache"]}, TypeError, "k_cache has the dtype bf16"),
     ]),
-    ("get_mla_metadata", {"cache_seqlens": ints(2), "num_q_tokens_per_head_k": 4, "num_heads_k": 2}, [
+    ("get_mla_metadata", {"cache_seqlens": int_zeros(2), "num_q_tokens_per_head_k": 4, "num_heads_k": 2}, [
         ({"cache_seqlens": ONE}, TypeError, "cache_seqlens has the dtype fp32"),
         ({"num_q_tokens_per_head_k": 0}, ValueError, "num_q_tokens_per_head_k is 0"),
         ({"num_heads_k": 1.5}, TypeError, "num_heads_k is 1.5"),

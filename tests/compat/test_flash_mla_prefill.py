@@ -10,8 +10,8 @@ from rtc_attn.compat.flash_mla import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from tests.compat.test_flash_attn import STARTS_K, STARTS_Q, qkv
-from tests.support.flash_cases import HEAD_DIM, HEADS, assert_sequence, random
+from tests.support.arrays import random
+from tests.support.flash_cases import HEAD_DIM, HEADS, STARTS_K, STARTS_Q, assert_sequence, qkv
 
 
 def assert_packed(results, q, k, v, starts_q, starts_k, **keywords):

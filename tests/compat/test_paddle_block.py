@@ -3,70 +3,23 @@
 import numpy as np
 import pytest
 
-from rtc_attn.compat.paddle import blha_get_max_len, block_multihead_attention
+from rtc_attn.compat.paddle import blha_get_max_len
+from tests.support.arrays import starts_of
 from tests.support.backends import Emulated
 from tests.support.block_cases import (
-    BLOCK_SIZE,
     HEAD_DIM,
     HEADS,
     KV_HEADS,
-    UINT8,
     WIDTH,
-    Layer,
+    PaddleLayer,
     angles,
     assert_attends,
     real,
-    starts_of,
     steps_apart,
     to_bytes,
     to_half,
 )
-from tests.support.oracle import BF16, E4M3, INT8, assert_same_bits
-
-PROMPT_POSITIONS = 24  # an interleaved table covers no more
-
-
-class PaddleLayer(Layer):
-    def __init__(self, backend, sequences=3, **options):
-        super().__init__(backend, sequences, layout="HND", **options)
-        tables = np.stack([self.cos, self.sin])[:, None, :, None]
-        self.rope_emb = tables[:, :, :PROMPT_POSITIONS].copy() if self.interleaved else np.tile(tables, 2)
-
-    def arguments(self, qkv, counts):
-        cached = np.array([max(history.shape[1] - self.prefix.shape[2], 0) for history in self.history], np.int32)
-        counts, starts = np.array(counts, np.int32), starts_of(counts)
-        offsets = np.arange(len(counts), dtype=np.int32) * 64 - starts[:-1]
-        arguments = {"qkv": qkv, "key_cache": self.caches[0], "value_cache": self.caches[1]}
-        arguments |= {"seq_lens_encoder": (counts * (cached == 0))[:, None], "seq_lens_decoder": cached[:, None]}
-        arguments |= {"seq_lens_this_time": counts, "padding_offsets": offsets.repeat(counts), "cum_offsets": offsets}
-        arguments |= {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "block_tables": self.table, "max_seq_len": 64}
-        arguments |= {"qkv_out_scale": self.qkv_scale, "qkv_bias": self.qkv_bias, "compute_dtype": "bf16"}
-        arguments |= {"rope_emb": self.rope_emb, "use_neox_style": not self.interleaved, "block_size": BLOCK_SIZE}
-        if self.prefix.size:
-            arguments |= {"pre_key_cache": self.laid(self.prefix[0]), "pre_value_cache": self.laid(self.prefix[1])}
-        if self.is_quantised:
-            names = [f"cache_{side}_{kind}_scales" for kind in ("quant", "dequant") for side in "kv"]
-            arguments |= dict(zip(names, self.quant_scales + self.device_scales, strict=True))
-        return arguments | {"use_dynamic_cachekv_quant": self.is_dynamic}
-
-    def call(self, qkv, counts, host=None, **keywords):
-        """`host` holds arguments that stay on the host."""
-        given = self.placed(self.arguments(qkv, counts) | keywords)
-        out, *same = block_multihead_attention(**given, **host or {})
-        assert all(x is given[name] for x, name in zip(same, ("qkv", "key_cache", "value_cache"), strict=True))
-        self.qkv_after = self.backend.get(given["qkv"])
-        return self.backend.get(out)
-
-    def quantised(self, x):
-        return to_bytes(x, UINT8, low=-127)
-
-    def check_attention(self, got, sequence, q, keys, mask=None, tgt_mask=None, **_):
-        history = self.history[sequence]
-        is_prompt = history.shape[1] == self.prefix.shape[2] + len(q)
-        keys = history if is_prompt else np.concatenate([keys[:, :-1], history[:, -1:]], axis=1)
-        bias = mask if is_prompt else tgt_mask
-        super().check_attention(got, sequence, q, keys, bias, causal=bias is None)
-
+from tests.support.oracle import BF16, E4M3, INT8, UINT8, assert_same_bits
 
 LAYERS = {
     "neox": {},

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from rtc_attn.compat import flash_attn, paddle
-from tests.compat.test_flash_attn import STARTS_K, STARTS_Q, qkv
-from tests.support.decode_cases import junk
-from tests.support.flash_cases import HEAD_DIM, HEADS, KV_HEADS, descales, random
-from tests.support.oracle import BF16, E4M3, assert_same_bits
+from tests.support.arrays import junk, random
+from tests.support.flash_cases import HEAD_DIM, HEADS, KV_HEADS, STARTS_K, STARTS_Q, descales, qkv
+from tests.support.oracle import BF16, E4M3, assert_same_bits, assert_same_results
 
 
 def out_of(function):
@@ -17,11 +16,6 @@ def out_of(function):
         return out
 
     return call
-
-
-def assert_same_results(got, expected):
-    for result, right in zip(got, expected, strict=True):
-        assert_same_bits(result, right)
 
 
 def test_flash_attention_has_dropout_and_then_causal(backend):

@@ -10,11 +10,10 @@ import pytest
 from rtc_attn.compat import paddle as ours
 from rtc_attn.compat.paddle_tensors import Paddle
 from rtc_attn.runtime.executable import Executable
-from tests.compat.test_flash_attn import qkv
-from tests.compat.test_paddle_mask import assert_attends, told  # noqa: F401
-from tests.ops.attention.test_masks import dense_rule, random_ranges
 from tests.support.backends import Emulated, missing
+from tests.support.column_masks import dense_mask, random_ranges
 from tests.support.compat_calls import CALLS, PACKED, SQUARE, name_of, results_of
+from tests.support.flash_cases import assert_masked, qkv
 from tests.support.oracle import E4M3, assert_same_bits
 
 PADDLE_CALLS = [call for call in CALLS if name_of(call).startswith("paddle")]
@@ -137,10 +136,10 @@ def test_tensors_that_cannot_be_read(paddle):
             ours.flash_attention(q, k, value)
 
 
-def test_across_ranks(paddle, told):  # noqa: F811
+def test_across_ranks(paddle, told):
     (q, k, v), rows = qkv((2, 20), (2, 70)), random_ranges(2, 1, 20, 140, 2)
     results = ours.flashmask_attention_v2(*map(put, (q, k, v, rows)), nranks=2)
-    assert_attends(*map(memory_of, results), q, np.hstack([k, k]), np.hstack([v, v]), dense_rule(rows, False, 20))
+    assert_masked(*map(memory_of, results), q, np.hstack([k, k]), np.hstack([v, v]), dense_mask(rows, False, 20))
 
 
 class GpuBuild:

@@ -9,53 +9,13 @@ import pytest
 
 from rtc_attn import mla_attention
 from rtc_attn.compat.torch_npu import npu_mla_prolog_v3, npu_mla_prolog_v3_functional
-from tests.ops.mla_prolog.test_prolog import MODES, PER_TOKEN, on
-from tests.support.backends import Torch, make_backend
+from tests.support.arrays import filled
+from tests.support.backends import Torch, make_backend, on_backends
 from tests.support.oracle import BF16, INT8, assert_same_bits, attend
-from tests.support.prolog_cases import (
-    F32,
-    F64,
-    Exact,
-    assert_ascend_rows,
-    assert_part,
-    assert_queries,
-    draw,
-    junk,
-    real,
-)
+from tests.support.prolog_cases import F32, F64, MODES, assert_ascend_rows, assert_part, assert_queries, real
+from tests.support.upstream_arguments import NPU_NAMES, PAGE_SIZE, PAGES, npu_arguments
 
 E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
-PAGES, P = 9, 4
-THEIR_NAMES = {
-    **{"x": "token_x", "w_dq": "weight_dq", "w_uq": "weight_uq_qr", "w_uk": "weight_uk", "w_dkv": "weight_dkv_kr"},
-    **{"q_gamma": "rmsnorm_gamma_cq", "kv_gamma": "rmsnorm_gamma_ckv", "sin": "rope_sin", "cos": "rope_cos"},
-    **{"x_scale": "dequant_scale_x", "w_dq_scale": "dequant_scale_w_dq", "w_uq_scale": "dequant_scale_w_uq_qr"},
-    **{"w_dkv_scale": "dequant_scale_w_dkv_kr", "smooth": "smooth_scales_cq", "q_factor": "qc_qr_scale"},
-    **{"kv_factor": "kc_scale", "q_eps": "rmsnorm_epsilon_cq", "kv_eps": "rmsnorm_epsilon_ckv"},
-}
-
-
-def arguments(weights, kv_mode, leading=(2, 3), rows=(PAGES, P)):
-    """Upstream's arguments, with shuffled slots, and the oracle for them."""
-    a, rng = draw(weights, int(np.prod(leading))), np.random.default_rng(3)
-    exact, narrow = Exact(a), a["w_uq"].dtype
-    a = a | {name: a[name].reshape(*leading, a[name].shape[1]) for name in PER_TOKEN if name != "x_scale"}
-    given = {THEIR_NAMES[name]: x for name, x in a.items()} | {
-        "kv_cache": junk((*rows, 1, 656 if kv_mode == 3 else 512), narrow if kv_mode else BF16),
-        "kr_cache": junk((0,) if kv_mode == 3 else (*rows, 1, 64), INT8 if kv_mode == 2 else BF16),
-        "cache_index": rng.permutation(PAGES * P)[: len(exact.cq)].reshape(leading),
-        "query_norm_flag": True,
-        "weight_quant_mode": weights,
-        "kv_cache_quant_mode": kv_mode,
-    }
-    if kv_mode == 1:
-        given |= {"query_quant_mode": 1, "quant_scale_ckv": np.array([15], F32)}
-    elif kv_mode == 2:
-        given |= {f"quant_scale_{n}": rng.uniform(10, 15, (1, w)).astype(F32) for n, w in (("ckv", 512), ("ckr", 64))}
-    elif kv_mode == 3:
-        given |= {"ckvkr_repo_mode": 1, "quant_scale_repo_mode": 1}
-        given |= {"k_nope_clip_alpha": np.array([0.875], F32)} if narrow == INT8 else {}
-    return given, exact
 
 
 def from_nz(cache):
@@ -94,23 +54,25 @@ def check(backend, given, exact, slots=None, functional=False):
 
 
 @pytest.mark.parametrize("functional", [False, True])
-@pytest.mark.parametrize(("place", "weights", "kv_mode"), on(MODES, sm_90a=[(1, 2), (2, 1), (3, 3)], gfx942=[(2, 3)]))
+@pytest.mark.parametrize(
+    ("place", "weights", "kv_mode"), on_backends(MODES, sm_90a=[(1, 2), (2, 1), (3, 3)], gfx942=[(2, 3)])
+)
 def test_every_mode_in_both_forms(place, weights, kv_mode, functional):
-    check(make_backend(place), *arguments(weights, kv_mode), functional=functional)
+    check(make_backend(place), *npu_arguments(weights, kv_mode), functional=functional)
 
 
 @pytest.mark.parametrize(
-    ("place", "weights", "kv_mode"), on([(0, 0), (1, 2), (3, 1)], sm_90a=[(0, 0), (1, 2)], gfx942=[(3, 1)])
+    ("place", "weights", "kv_mode"), on_backends([(0, 0), (1, 2), (3, 1)], sm_90a=[(0, 0), (1, 2)], gfx942=[(3, 1)])
 )
 def test_nz_pages_and_slots_out_of_range(place, weights, kv_mode):
-    given, exact = arguments(weights, kv_mode, (6,))
-    given["cache_index"][[1, 3, 4]] = -1, PAGES * P, 2**32
+    given, exact = npu_arguments(weights, kv_mode, (6,))
+    given["cache_index"][[1, 3, 4]] = -1, PAGES * PAGE_SIZE, 2**32
     check(make_backend(place), given | {"cache_mode": "PA_NZ"}, exact)
 
 
 @pytest.mark.parametrize("cache_mode", ["PA_BLK_BSND", "PA_BLK_NZ"])
 def test_pages_for_a_batch(backend, cache_mode):
-    given, exact = arguments(0, 0, (3, 6))
+    given, exact = npu_arguments(0, 0, (3, 6))
     given |= {"cache_mode": cache_mode, "cache_index": np.array([[8, 2], [-1, 0], [5, PAGES]])}
     check(backend, given, exact, [[32, 33, 34, 35, 8, 9], [-1, -1, -1, -1, 0, 1], [20, 21, 22, 23, -1, -1]])
 
@@ -126,31 +88,31 @@ def test_pages_for_a_batch(backend, cache_mode):
     ],
 )
 def test_pages_for_packed_sequences(backend, ends, pages, slots):
-    given, exact = arguments(0, 0, (10,))
+    given, exact = npu_arguments(0, 0, (10,))
     given |= {"cache_index": np.array(pages, np.int64), "actual_seq_len": np.array(ends, np.int32)}
     check(backend, given | {"cache_mode": "PA_BLK_BSND"}, exact, slots)
 
 
 @pytest.mark.parametrize("leading", [(2, 3), (5,), (2, 0), (0,)], ids=str)
-@pytest.mark.parametrize(("place", "weights", "kv_mode"), on([(0, 0), (2, 3)], sm_90a=[(0, 0), (2, 3)]))
+@pytest.mark.parametrize(("place", "weights", "kv_mode"), on_backends([(0, 0), (2, 3)], sm_90a=[(0, 0), (2, 3)]))
 def test_caches_with_a_row_for_each_token(place, weights, kv_mode, leading):
-    given, exact = arguments(weights, kv_mode, leading, rows=leading)
+    given, exact = npu_arguments(weights, kv_mode, leading, rows=leading)
     given |= {"cache_mode": "BSND" if len(leading) == 2 else "TND", "cache_index": None}
     check(make_backend(place), given, exact, np.arange(len(exact.cq)), functional=len(leading) == 2)
 
 
 def test_the_functional_form_keeps_the_other_rows(backend):
-    given, _ = arguments(0, 0)
-    given["kv_cache"] = np.random.default_rng(4).normal(size=(PAGES, P, 1, 1024)).astype(BF16)[..., :512]
+    given, _ = npu_arguments(0, 0)
+    given["kv_cache"] = np.random.default_rng(4).normal(size=(PAGES, PAGE_SIZE, 1, 1024)).astype(BF16)[..., :512]
     *_, kv_cache, _ = backend.call(npu_mla_prolog_v3_functional, **given)
-    others = np.delete(np.arange(PAGES * P), given["cache_index"].ravel())
+    others = np.delete(np.arange(PAGES * PAGE_SIZE), given["cache_index"].ravel())
     assert_same_bits(kv_cache.reshape(-1, 512)[others], given["kv_cache"].reshape(-1, 512)[others])
 
 
 @pytest.mark.parametrize("place", ["reference", "cpu-torch", pytest.param("torch", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [E8M0, INT8])
 def test_exponents_come_back_in_the_dtype_that_they_were_given_in(place, dtype):
-    backend, (given, _) = Torch("cpu") if place == "cpu-torch" else make_backend(place), arguments(3, 0)
+    backend, (given, _) = Torch("cpu") if place == "cpu-torch" else make_backend(place), npu_arguments(3, 0)
     expected = backend.call(npu_mla_prolog_v3, **given)
     given |= {name: x.view(dtype) for name, x in given.items() if name.startswith("dequant_scale")}
     results = backend.call(npu_mla_prolog_v3, **given)
@@ -159,13 +121,13 @@ def test_exponents_come_back_in_the_dtype_that_they_were_given_in(place, dtype):
 
 
 def test_what_does_not_apply_has_the_shape_0():
-    given, _ = arguments(2, 0)
+    given, _ = npu_arguments(2, 0)
     assert [x.shape for x in npu_mla_prolog_v3(**given | {"query_norm_flag": False})[2:]] == [(0,)] * 3
 
 
 @pytest.mark.parametrize("weights", [2, 4])
 def test_one_factor_gives_the_true_score_of_a_quantised_query(weights):
-    given, exact = arguments(weights, 1, (8,))
+    given, exact = npu_arguments(weights, 1, (8,))
     given["quant_scale_ckv"][0] = 127 / np.abs(exact.latent).max()  # so that nothing saturates
     query, query_rope, sigma, _, _ = npu_mla_prolog_v3(**given | {"cache_index": range(8)})
     out, lse = mla_attention(
@@ -189,7 +151,7 @@ def test_the_signatures_are_upstreams():
     for function in (npu_mla_prolog_v3, npu_mla_prolog_v3_functional):
         parameters = inspect.signature(function).parameters.values()
         positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-        assert positional == [*list(THEIR_NAMES.values())[:9], "kv_cache", "kr_cache"]
+        assert positional == [*list(NPU_NAMES.values())[:9], "kv_cache", "kr_cache"]
         assert len(parameters) == 38
 
 
@@ -201,14 +163,14 @@ def refused(given, error, message):
 
 @pytest.mark.parametrize(("weights", "kv_mode"), sorted({*itertools.product(range(5), range(5))} - {*MODES}))
 def test_other_pairs_of_modes_are_refused(weights, kv_mode):
-    given = arguments(weights, 0)[0] | {"kv_cache_quant_mode": kv_mode}
+    given = npu_arguments(weights, 0)[0] | {"kv_cache_quant_mode": kv_mode}
     refused(given, ValueError, f"kv_cache_quant_mode is {kv_mode}; weight_quant_mode {weights} needs 0")
 
 
 @pytest.mark.parametrize(("weights", "kv_mode"), MODES)
 def test_each_missing_or_needless_scale_and_wrong_flag_is_named(weights, kv_mode):
-    given, _ = arguments(weights, kv_mode)
-    scales = [name for name in THEIR_NAMES.values() if name.startswith("dequant")]
+    given, _ = npu_arguments(weights, kv_mode)
+    scales = [name for name in NPU_NAMES.values() if name.startswith("dequant")]
     for name in (*scales, "quant_scale_ckv", "quant_scale_ckr", "k_nope_clip_alpha"):
         if given.get(name) is None:
             refused(given | {name: np.ones(1, F32)}, ValueError, f"{name} was given; .*_mode . needs None")
@@ -238,20 +200,20 @@ REFUSALS = [
     (0, 0, {"cache_mode": "PA_BLK_NZ"}, ValueError, r"cache_index has the shape \[2, 3\]; it needs \[2, 1\]"),
     (0, 0, {"cache_index": None}, TypeError, "cache_index is None; cache_mode 'PA_BSND' needs an array"),
     (0, 0, {"rmsnorm_epsilon_ckv": -1}, ValueError, "rmsnorm_epsilon_ckv is -1"),
-    (0, 0, {"kr_cache": junk((9, 4, 1, 64), INT8)}, TypeError, "kr_cache has the dtype int8; .* needs bf16"),
-    (0, 0, {"cache_mode": "PA_NZ", "kr_cache": junk((9, 4, 1, 96), BF16)[..., :64]}, ValueError, "needs dense pages"),
+    (0, 0, {"kr_cache": filled((9, 4, 1, 64), INT8)}, TypeError, "kr_cache has the dtype int8; .* needs bf16"),
+    (0, 0, {"cache_mode": "PA_NZ", "kr_cache": filled((9, 4, 1, 96), BF16)[..., :64]}, ValueError, "needs dense pages"),
     (2, 1, {"quant_scale_ckv": np.ones((1, 512), F32)}, ValueError, "quant_scale_ckv has the shape .* needs one value"),
     (2, 3, {"cache_mode": "PA_NZ"}, ValueError, "cache_mode is 'PA_NZ'; kv_cache_quant_mode 3 needs 'PA_BSND'"),
-    (2, 3, {"kr_cache": junk((9, 4, 1, 64), BF16)}, ValueError, "kr_cache has the shape .* needs an empty array"),
+    (2, 3, {"kr_cache": filled((9, 4, 1, 64), BF16)}, ValueError, "kr_cache has the shape .* needs an empty array"),
     (2, 3, {"tile_size": 64}, ValueError, "tile_size is 64; kv_cache_quant_mode 3 needs 128"),
 ]
 
 
 @pytest.mark.parametrize(("weights", "kv_mode", "changes", "error", "message"), REFUSALS, ids=[r[4] for r in REFUSALS])
 def test_a_refusal_names_the_argument_and_leaves_the_caches(weights, kv_mode, changes, error, message):
-    refused(arguments(weights, kv_mode)[0] | changes, error, message)
+    refused(npu_arguments(weights, kv_mode)[0] | changes, error, message)
 
 
 def test_packed_pages_need_their_lengths():
-    given = arguments(0, 0, (6,))[0] | {"cache_mode": "PA_BLK_BSND"}
+    given = npu_arguments(0, 0, (6,))[0] | {"cache_mode": "PA_BLK_BSND"}
     refused(given, TypeError, "actual_seq_len is None; cache_mode 'PA_BLK_BSND' with a token_x of")

@@ -1,36 +1,14 @@
 """The emulator itself: its MFMA against AMD's tables, its barriers, and that it notices planted bugs."""
 
 import json
-import struct
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from rtc_attn.core.targets import TARGETS
-from rtc_attn.jit.sources import source_of
-from rtc_attn.jit.spec import HelperSpec
-from rtc_attn.ops.convert import CONVERT_KERNEL
 from tests.support import emulator
-from tests.support.backends import Emulated
+from tests.support.emulator.probe import run_probe
 from tests.support.oracle import BF16, FP16
-
-KERNEL = """
-#include "target/target.cuh"
-namespace rtc {{
-struct Buffers {{ u32 *a, *b; float* c; }};
-RTC_KERNEL(probe, Buffers, {warps}) {{ {body} }}
-}}
-"""
-
-
-def run(target, body, *buffers, warps=1, blocks=1, shared_bytes=1024):
-    backend = Emulated(target)
-    source = replace(source_of(HelperSpec(TARGETS[target], CONVERT_KERNEL)), text=KERNEL.format(body=body, warps=warps))
-    arrays = [backend.put(x).values for x in buffers]
-    params = np.frombuffer(struct.pack("3Q", *(x.ctypes.data for x in arrays)), np.uint64)
-    emulator.load(source, TARGETS[target])(params.ctypes.data, blocks, warps, shared_bytes)
-    return arrays[-1]
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("fp16", FP16), ("bf16", BF16)])
@@ -45,7 +23,7 @@ def test_mfma_has_amds_published_layout(name, dtype):
       const u32 a[2] = {{p.a[2 * lane()], p.a[2 * lane() + 1]}}, b[2] = {{p.b[2 * lane()], p.b[2 * lane() + 1]}};
       mfma_16x16x16<Dtype::{name}>(*reinterpret_cast<float(*)[4]>(p.c + 4 * lane()), a, b);"""
     operands = (in_lanes(a, "A").astype(dtype), in_lanes(b, "B").astype(dtype), in_lanes(c, "CD").astype(np.float32))
-    np.testing.assert_array_equal(run("gfx942", body, *operands), in_lanes(a @ b + c, "CD"))
+    np.testing.assert_array_equal(run_probe("gfx942", body, *operands), in_lanes(a @ b + c, "CD"))
 
 
 ONES = (np.ones(128, np.float32),) * 3
@@ -62,7 +40,7 @@ ONES = (np.ones(128, np.float32),) * 3
 )
 def test_planted_faults_are_reported(body, message):
     with pytest.raises(emulator.KernelFault, match=message):
-        run("sm_80", body, *ONES)
+        run_probe("sm_80", body, *ONES)
 
 
 @pytest.mark.parametrize(("wait", "sync"), [(0, True), (1, True), (0, False)])
@@ -75,12 +53,12 @@ def test_a_copy_is_seen_only_after_its_wait_and_a_sync(wait, sync):
       wait_for_copies<{wait}>();
       {"sync_warp();" * sync}
       p.c[lane()] = read<float>(shared_memory() + 4 * (lane() ^ 1));"""
-    assert (run("sm_80", body, *ONES) == 1).all() == (wait == 0 and sync)
+    assert (run_probe("sm_80", body, *ONES) == 1).all() == (wait == 0 and sync)
 
 
 def test_a_write_between_shared_memory_and_its_guard_page_is_reported():
     with pytest.raises(emulator.KernelFault, match="out of bounds, to shared byte 128"):
-        run("sm_80", "shared_memory()[128] = 0;", *ONES, shared_bytes=128)
+        run_probe("sm_80", "shared_memory()[128] = 0;", *ONES, shared_bytes=128)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])
@@ -100,10 +78,10 @@ def test_warps_see_each_others_copies_only_after_a_block_barrier(target, sync):
       {"sync_block();" * sync}
       p.c[thread_index()] = read<float>(shared_memory() + 4 * ({threads - 1} - thread_index()));"""
     x = np.arange(threads, dtype=np.float32)
-    assert (run(target, body, x, x, x, warps=16, shared_bytes=4096) == x[::-1]).all() == sync
+    assert (run_probe(target, body, x, x, x, warps=16, shared_bytes=4096) == x[::-1]).all() == sync
 
 
 def test_blocks_run_backwards_and_their_warps_in_both_orders():
     body = "if (lane() == 0) p.c[atomic_add(p.a, 1)] = 10 * block_index() + thread_index() / kLanes;"
-    order = run("sm_80", body, *(np.zeros(6, np.float32),) * 3, warps=3, blocks=2)
+    order = run_probe("sm_80", body, *(np.zeros(6, np.float32),) * 3, warps=3, blocks=2)
     assert order.tolist() == [12, 11, 10, 0, 1, 2]

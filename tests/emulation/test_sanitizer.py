@@ -7,9 +7,9 @@ import pytest
 
 from rtc_attn import copy_kv
 from rtc_attn.jit.program import Program
-from tests.emulation.test_emulator import run
 from tests.support.backends import Emulated
 from tests.support.emulator import sanitizer
+from tests.support.emulator.probe import run_probe
 
 pytestmark = pytest.mark.skipif(not sanitizer.IS_ON, reason="only for make asan")
 
@@ -49,7 +49,7 @@ def assert_reports(capfd, work, report):
 @pytest.mark.parametrize("name", PLANTED)
 def test_a_planted_overrun_is_reported(name, capfd):
     body, report = PLANTED[name]
-    assert_reports(capfd, lambda: run("sm_80", body, *[np.ones(3, np.float32)] * 3, shared_bytes=128), report)
+    assert_reports(capfd, lambda: run_probe("sm_80", body, *[np.ones(3, np.float32)] * 3, shared_bytes=128), report)
 
 
 def test_an_overrun_from_one_temporary_towards_the_next_is_reported(capfd, monkeypatch):

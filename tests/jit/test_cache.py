@@ -21,8 +21,8 @@ from rtc_attn.jit.spec import HelperSpec
 from rtc_attn.ops.kv_cache.slots import CACHE_SLOTS_KERNEL
 from rtc_attn.ops.mla_prolog.launch import PAGE_SLOTS_KERNEL
 from rtc_attn.ops.plan_decode import PLAN_DECODE_KERNEL
-from tests.cli.test_cli import run
-from tests.jit.test_compile import needs_compiler
+from tests.support.commands import run_command
+from tests.support.compiling import needs_compiler
 
 SPEC = HelperSpec(TARGETS["sm_90a"], PLAN_DECODE_KERNEL)
 OBTAIN = """
@@ -169,10 +169,10 @@ def test_only_our_own_files_are_listed_and_cleared(empty_cache, tmp_path):
     special[1].symlink_to("saved.bin")
     os.mkfifo(special[2])
 
-    listing = run("cache", "list")
+    listing = run_command("cache", "list")
     assert (listing.count("damaged  "), listing.count("sm_90a   plan_decode")) == (3, 2)
     assert "5 kernels in" in listing
-    assert "Removed 7 files" in run("cache", "clear")
+    assert "Removed 7 files" in run_command("cache", "clear")
     assert {path.name: path.read_bytes() for path in empty_cache.iterdir() if path not in special} == others
     assert all(path.exists() for path in special)
 
@@ -230,7 +230,7 @@ def test_with_no_home_calls_work_and_commands_say_what_to_set(home, default_fold
     assert cache.read(build.obtain(SPEC).path)
     assert "Set RTC_ATTN_CACHE_DIR" in caplog.text
     for command in ("cache list", "cache clear", "compile --warm --arch sm_90a"):
-        (line,) = run(*command.split(), status=1).splitlines()
+        (line,) = run_command(*command.split(), status=1).splitlines()
         assert "needs a home" in line and "Set RTC_ATTN_CACHE_DIR" in line
     monkeypatch.setenv("RTC_ATTN_NO_COMPILE", "1")
     with pytest.raises(CompileError, match="Set RTC_ATTN_CACHE_DIR"):

@@ -1,8 +1,6 @@
 """Every kernel builds for every target, with no GPU, within the chip's registers and shared memory."""
 
-import io
 import itertools
-import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -16,9 +14,7 @@ from cli.bench.prefill import PREFILL_SHAPES
 from rtc_attn import CompileError, SetupError
 from rtc_attn.catalog import helper_specs
 from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
-from rtc_attn.core.targets import TARGETS, Vendor, find_target
-from rtc_attn.jit import build
-from rtc_attn.jit.compilers import compiler_for, resources_of
+from rtc_attn.core.targets import TARGETS, find_target
 from rtc_attn.jit.sources import Source, source_of
 from rtc_attn.jit.spec import HelperSpec
 from rtc_attn.ops.attention.decode import DecodeShape, decode_specs
@@ -28,7 +24,8 @@ from rtc_attn.ops.mla.config import MAX_LATENT_DIM, MAX_ROPE_DIM, MlaShape, mla_
 from rtc_attn.ops.mla_prolog.project import NOPE_DIMS, ROPE_DIMS, WEIGHT_FORMATS, ProjectionShape
 from rtc_attn.runtime.gpu import target_of
 from tests.support import emulator
-from tests.support.backends import make_backend, missing
+from tests.support.backends import make_backend
+from tests.support.compiling import ONE_OF_A_KIND, assert_fits, compiled, needs_compiler
 
 BENCHMARKED = [
     DecodeShape(Dtype.bf16, Dtype.bf16, 128, 128, 16, 4),
@@ -57,7 +54,6 @@ AWKWARD_MLA = [
     MlaShape(Dtype.fp16, Dtype.fp16, Dtype.int8, 504, 576, 504),
 ]
 MAIN_TARGETS = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120", "gfx90a", "gfx942"]
-ONE_OF_A_KIND = ["sm_89", "sm_90a", "gfx942"]  # mma.sync in the least shared memory, wgmma, and MFMA
 # Each gets the same source as a main target, and comes out with the same registers or nearly so.
 TWINS = {"sm_87": "sm_80", "sm_103": "sm_100", "sm_110": "sm_100", "sm_121": "sm_120"}
 
@@ -75,55 +71,6 @@ def on_main_targets(rows, name=str):
         return pytest.param(target, row, id=f"{target}-{name(row)}", marks=marks)
 
     return pytest.mark.parametrize(("target", "row"), [case(target, row) for target in MAIN_TARGETS for row in rows])
-
-
-def needs_compiler(target):
-    try:
-        return compiler_for(target)
-    except SetupError as error:
-        missing(str(error))
-
-
-def compiled(spec):
-    compiler = needs_compiler(spec.target)
-    if spec.target.name == "gfx950" and compiler.version.startswith("hipRTC 6"):
-        pytest.skip(f"{compiler.version} does not know gfx950")
-    try:
-        return build.obtain(spec)
-    except SetupError as error:  # an NVRTC older than the chip
-        pytest.skip(str(error)) if compiler.version.startswith("NVRTC 12") else missing(str(error))
-
-
-def amd_metadata(entry):
-    try:
-        import msgpack
-        from elftools.elf.elffile import ELFFile
-    except ImportError as error:
-        missing(str(error))
-    notes = ELFFile(io.BytesIO(entry.path.read_bytes())).get_section_by_name(".note").iter_notes()
-    (kernel,) = msgpack.unpackb(next(n for n in notes if n["n_name"] == "AMDGPU")["n_descdata"])["amdhsa.kernels"]
-    return kernel
-
-
-def assert_fits(spec):
-    entry = compiled(spec)
-    used, log = resources_of(entry, spec.target), entry.about["log"]
-    if spec.target.vendor is Vendor.amd:
-        kernel = amd_metadata(entry)
-        assert (kernel[".name"], kernel[".wavefront_size"], log) == (spec.kernel, 64, "")
-        assert [arg[".value_kind"] for arg in kernel[".args"] if "hidden" not in arg[".value_kind"]] == ["by_value"]
-        assert used == (
-            kernel[".vgpr_count"],
-            kernel[".private_segment_fixed_size"],
-            kernel[".group_segment_fixed_size"],
-        )
-    else:
-        assert not re.search(r"warning|C75\d\d", log), log
-        assert f" {used.spilled} bytes stack frame" in log
-    registers_of_a_processor = 4 * 512 * 64 if spec.target.vendor is Vendor.amd else 65536
-    assert 0 < used.registers * spec.warps * spec.target.warp_size <= registers_of_a_processor
-    assert used.static_shared_bytes + spec.shared_bytes <= spec.target.shared_bytes
-    return used
 
 
 @pytest.mark.parametrize("target", [name for name in TARGETS if name not in TWINS])

@@ -11,7 +11,7 @@ from rtc_attn.core.targets import TARGETS
 from rtc_attn.jit.record import record
 from rtc_attn.jit.spec import HelperSpec
 from rtc_attn.ops.attention.split_kv import MERGE_PIECES_KERNEL
-from tests.cli.test_cli import RECORD, SHAPE
+from tests.support.records import RECORD, SHAPE
 
 SPEC = HelperSpec(TARGETS["sm_90a"], MERGE_PIECES_KERNEL)
 HELPER, DECODE = RECORD.splitlines(keepends=True)

@@ -12,8 +12,9 @@ from rtc_attn.core.targets import TARGETS
 from rtc_attn.jit import toolkits
 from rtc_attn.jit.compiler_api import compile_text
 from rtc_attn.jit.compilers import Nvrtc
-from tests.jit.test_compile import needs_compiler
-from tests.support.installs import build_library, extra_wheel, link, pretend_installed, run_python
+from tests.support.commands import run_python
+from tests.support.compiling import needs_compiler
+from tests.support.installs import build_library, extra_wheel, link, pretend_installed
 
 CU12, CU13 = "site/nvidia/cuda_nvrtc/lib", "site/nvidia/cu13/lib"
 VARIABLES = ("CONDA_PREFIX", "CUDA_PATH", "CUDA_HOME", "ROCM_PATH", "ROCM_HOME", "LD_LIBRARY_PATH")

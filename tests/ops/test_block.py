@@ -4,26 +4,25 @@ import numpy as np
 import pytest
 
 from rtc_attn import append_kv, block_attention, paged_attention
-from tests.runtime.test_streams import Lane, overwrite
+from tests.support.arrays import starts_of, zeros
 from tests.support.backends import Emulated, Reference
 from tests.support.block_cases import (
     HEAD_DIM,
     HEADS,
     KV_HEADS,
     ROW_SLOTS,
-    UINT8,
     WIDTH,
     Layer,
     angles,
     assert_attends,
     real,
     rotate,
-    starts_of,
     steps_apart,
     to_bytes,
     to_half,
 )
-from tests.support.oracle import BF16, E4M3, FP16, INT8, assert_same_bits
+from tests.support.oracle import BF16, E4M3, FP16, INT8, UINT8, assert_same_bits
+from tests.support.streams import Lane, overwrite
 
 CACHES = {
     "bf16": {},
@@ -246,10 +245,6 @@ def test_hostile_indices_cause_no_stray_access(device):
         layer.call(layer.draw(20), (0,) * 4, **{name: spoiled(x) for name, x in arrays.items()})
     untouched = layer.stored()[:, 3, np.repeat(layer.table[3] != 0, 16)]  # page 0 is among the extremes
     assert (untouched == 0x7F).all()
-
-
-def zeros(*shape, dtype=BF16):
-    return np.zeros(shape, dtype)
 
 
 @pytest.mark.parametrize(

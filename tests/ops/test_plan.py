@@ -5,19 +5,18 @@ import pytest
 
 from rtc_attn import plan_decode
 from rtc_attn.ops import plan_decode as planning
-from tests.runtime.test_streams import Lane, overwrite
 from tests.support import mla_cases
 from tests.support.backends import Emulated, Reference
-from tests.support.decode_cases import Case, Inputs
+from tests.support.decode_cases import PLAN_SIZES, Case, Inputs
 from tests.support.oracle import BF16, E4M3
 from tests.support.programs import operation_of
+from tests.support.streams import Lane, overwrite
 
-SIZES = {"num_q_heads": 8, "num_kv_heads": 2, "head_dim": 64, "kv_dtype": "bf16"}
 CASE = Case("planned", lengths=(700, 0, 33, 260, 1, 90))
 
 
 def plan_for(backend, lengths, **keywords):
-    return plan_decode(backend.put(np.array(lengths, np.int32)), **SIZES | keywords)
+    return plan_decode(backend.put(np.array(lengths, np.int32)), **PLAN_SIZES | keywords)
 
 
 @pytest.mark.parametrize("count", [0, 1, 7, 65, 5000])
@@ -74,11 +73,11 @@ def test_a_wrong_plan_changes_nothing(device, lengths, keywords):
 
 def test_a_plan_from_cpu_lengths_is_harmless(backend):
     inputs = Inputs(CASE)
-    inputs.check(*inputs.run(backend, plan=plan_decode(list(CASE.lengths), **SIZES)))
+    inputs.check(*inputs.run(backend, plan=plan_decode(list(CASE.lengths), **PLAN_SIZES)))
 
 
 def test_a_list_of_lengths_updates_a_device_plan(backend):
-    plan = plan_decode(list(CASE.lengths), **SIZES, out=plan_for(backend, (1,) * 6))
+    plan = plan_decode(list(CASE.lengths), **PLAN_SIZES, out=plan_for(backend, (1,) * 6))
     np.testing.assert_array_equal(
         backend.get(plan._boundaries), backend.get(plan_for(backend, CASE.lengths)._boundaries)
     )
@@ -117,7 +116,7 @@ def test_a_plan_from_a_capture_is_used_only_there_until_it_is_updated_outside(mo
 def test_a_plan_from_a_graph_that_has_not_run_changes_nothing(gpu):
     inputs, lane = Inputs(Case("unplanned", lengths=(7000, 33, 2600))), Lane(gpu)
     lengths = gpu.put(inputs.args[-1])
-    plan, _ = lane.capture(lambda: plan_decode(lengths, **SIZES))
+    plan, _ = lane.capture(lambda: plan_decode(lengths, **PLAN_SIZES))
     overwrite(gpu, plan._boundaries, np.random.default_rng(0).integers(3, size=plan._boundaries.shape, dtype=np.int32))
     inputs.check(*inputs.run(gpu, plan=plan))
 

@@ -2,12 +2,10 @@ import numpy as np
 import pytest
 
 from rtc_attn import apply_rope
+from tests.support.arrays import junk
 from tests.support.backends import Torch, span
-from tests.support.decode_cases import junk
-from tests.support.oracle import BF16, E4M3, FP16, assert_same_bits
+from tests.support.oracle import BF16, E4M3, FP16, FP32, assert_same_bits
 from tests.support.plain_rope import assert_rounded_once, rotate, tables
-
-FP32 = np.dtype(np.float32)
 
 
 def tokens(*shape, dtype=BF16):

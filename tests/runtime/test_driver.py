@@ -19,8 +19,8 @@ from rtc_attn.jit.structs import TensorMap
 from rtc_attn.ops.mla_prolog.launch import PAGE_SLOTS_KERNEL
 from rtc_attn.runtime import driver
 from rtc_attn.runtime.gpu import CupyGpu, device_count, torch_gpu
-from tests.jit.test_compile import needs_compiler
 from tests.support.backends import missing
+from tests.support.compiling import needs_compiler
 from tests.support.installs import build_library
 
 STAND_IN = r"""

@@ -8,7 +8,7 @@ from rtc_attn.core.targets import Vendor
 from rtc_attn.runtime import driver
 from rtc_attn.runtime.gpu import current_gpu
 from tests.support.backends import make_backend
-from tests.support.installs import run_python
+from tests.support.commands import run_python
 
 pytestmark = pytest.mark.gpu
 

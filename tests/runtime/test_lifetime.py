@@ -15,11 +15,12 @@ from rtc_attn.compat.paddle import flashmask_attention
 from rtc_attn.runtime import dlpack
 from rtc_attn.runtime.arrays import LIBRARIES
 from rtc_attn.runtime.graph_pools import GraphPool
-from tests.ops.attention.test_decode_edges import normal
-from tests.runtime.test_streams import Foreign, Lane, Relabelled
 from tests.support import emulator
+from tests.support.arrays import normal
 from tests.support.backends import Emulated, make_backend
+from tests.support.dlpack_producers import Foreign, Relabelled
 from tests.support.oracle import BF16, assert_same_bits
+from tests.support.streams import Lane
 
 GRAPH_NUMBERS = itertools.count(1)
 

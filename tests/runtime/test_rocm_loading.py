@@ -7,9 +7,10 @@ import shutil
 import pytest
 
 from rtc_attn.core.targets import TARGETS
-from tests.jit.test_compile import needs_compiler
 from tests.support import mock_rocm
-from tests.support.installs import build_library, extra_wheel, link, run_python
+from tests.support.commands import run_python
+from tests.support.compiling import needs_compiler
+from tests.support.installs import build_library, extra_wheel, link
 
 # The mock's hipRTC compiles nothing, so every process is given this machine's.
 PRELUDE = """

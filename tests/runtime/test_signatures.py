@@ -17,8 +17,8 @@ from rtc_attn import (
     quantize,
 )
 from rtc_attn.compat.flash_attn import flash_attn_with_kvcache
-from tests.ops.attention.test_decode_edges import normal
 from tests.support import plain_rope
+from tests.support.arrays import normal
 from tests.support.backends import Torch
 from tests.support.oracle import assert_same_bits
 

@@ -1,7 +1,5 @@
 """Streams, graphs, threads and DLPack."""
 
-import contextlib
-import ctypes
 import os
 import subprocess
 import sys
@@ -15,60 +13,14 @@ from rtc_attn.core.dtypes import Dtype
 from rtc_attn.runtime import dlpack
 from rtc_attn.runtime.arrays import LIBRARIES, borrow
 from rtc_attn.runtime.arrays import Torch as TorchLibrary
-from tests.support.backends import Cupy, Emulated, Torch, span
-from tests.support.decode_cases import Case, Inputs, junk
+from tests.support.arrays import junk
+from tests.support.backends import Emulated, Torch
+from tests.support.decode_cases import Case, Inputs
+from tests.support.dlpack_producers import Foreign, Relabelled, Unversioned
 from tests.support.emulator import DeviceArray, EmulatedGpu
 from tests.support.oracle import BF16, E4M3, assert_same_bits
 from tests.support.prefill_cases import UnpagedInputs, ragged
-
-
-class Lane:
-    """A new stream of the back end's library."""
-
-    def __init__(self, backend):
-        self.backend, self.is_cupy = backend, isinstance(backend, Cupy)
-        self.cuda = backend.cupy.cuda if self.is_cupy else backend.torch.cuda
-        self.stream = self.cuda.Stream(non_blocking=True) if self.is_cupy else self.cuda.Stream()
-
-    @contextlib.contextmanager
-    def current(self):
-        (self.cuda.Device() if self.is_cupy else self.cuda).synchronize()
-        with self.stream if self.is_cupy else self.cuda.stream(self.stream):
-            yield
-        self.stream.synchronize()
-
-    def capture(self, work):
-        """What `work` returns, and a function that replays it on this stream without waiting."""
-        with self.current():
-            if self.is_cupy:
-                self.stream.begin_capture()
-                try:
-                    result = work()
-                finally:
-                    graph = self.stream.end_capture()
-                return result, lambda: graph.launch(self.stream)
-            graph = self.cuda.CUDAGraph()
-            with self.cuda.graph(graph, stream=self.stream):
-                result = work()
-
-        def replay():
-            with self.cuda.stream(self.stream):
-                graph.replay()
-
-        return result, replay
-
-
-def overwrite(backend, array, values):
-    raw = array.view(np.uint8 if isinstance(backend, Cupy) else backend.torch.uint8).reshape(-1)
-    backend.write(raw, 0, span(values))
-
-
-def refill(backend, arrays, blanks, contents):
-    """Overwrite each array with its blank, and a corner of it with new values."""
-    for array, blank, values in zip(arrays, blanks, contents, strict=True):
-        filled = blank.copy()
-        filled[tuple(map(slice, values.shape))] = values
-        overwrite(backend, array, filled)
+from tests.support.streams import Lane, refill
 
 
 @pytest.mark.parametrize("planned", [False, True])
@@ -232,13 +184,6 @@ def test_threads(backend, q_len):
         assert_same_bits(backend.get(out), inputs.run(backend)[0])
 
 
-class Foreign:
-    """An array of a library that we know only through DLPack."""
-
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
-
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_other_dlpack_producers_are_used_in_place(place):
     backend, inputs = Torch(place), Inputs(Case("foreign", kv_dtype=E4M3, layout="HND"))
@@ -261,14 +206,6 @@ def test_a_read_only_dlpack_export_is_not_written():
         dequantize(np.ones(4, np.int8), out=Foreign(out))
 
 
-class Unversioned(Foreign):
-    """As JAX exports its arrays, which are immutable."""
-
-    def __init__(self, array):
-        self.__dlpack__ = lambda stream, max_version: array.__dlpack__(stream=stream)
-        self.__dlpack_device__ = array.__dlpack_device__
-
-
 def test_an_unversioned_dlpack_capsule_is_read_but_not_written():
     k, caches = np.ones((1, 2, 8), np.float16), np.zeros((2, 1, 4, 2, 8), np.float16)
     with pytest.raises(ValueError, match=r"v_cache is read-only.*DLPack capsule from before version 1\.0"):
@@ -278,24 +215,6 @@ def test_an_unversioned_dlpack_capsule_is_read_but_not_written():
     assert not caches.any()
     append_kv(Unversioned(k), Unversioned(k), *caches, [0])
     assert (caches[:, 0, 0] == 1).all()
-
-
-class Relabelled(Foreign):
-    """A NumPy array that claims another device, or whose capsule has bytes changed at offsets into its struct."""
-
-    def __init__(self, array, device=(1, 0), changes=()):
-        self.array, self.device, self.changes, self.asked = array, device, dict(changes), []
-
-    def __dlpack_device__(self):
-        return self.device
-
-    def __dlpack__(self, *, stream, max_version):
-        self.asked.append((stream, EmulatedGpu.current.index))
-        capsule = self.array.__dlpack__(max_version=max_version)
-        address = dlpack._capsule_pointer(capsule, b"dltensor_versioned")
-        for offset, byte in self.changes.items():
-            ctypes.c_uint8.from_address(address + offset).value = byte
-        return capsule
 
 
 @pytest.mark.parametrize("device_type", [3, 11], ids=["CUDA", "ROCm"])

@@ -14,14 +14,14 @@ from rtc_attn.compat.flash_attn import flash_attn_varlen_func, flash_attn_with_k
 from rtc_attn.compat.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from rtc_attn.compat.torch_npu import npu_mla_prolog_v3
 from rtc_attn.ops.attention.plan import DecodePlan
-from tests.compat import test_torch_npu
-from tests.ops.attention.test_column_mask import FORMS, dense
-from tests.ops.mla_prolog.test_prolog import Cache
-from tests.ops.test_plan import SIZES
 from tests.support import block_cases, emulator, flash_cases, flash_mla_cases, mla_cases, plain_rope, prolog_cases
-from tests.support.decode_cases import Case, Inputs, junk, key_bias
+from tests.support.arrays import by_slot, junk, random
+from tests.support.column_masks import FORMS, dense_without_causal
+from tests.support.decode_cases import PLAN_SIZES, Case, Inputs, key_bias
 from tests.support.oracle import BF16, E4M3, assert_same_bits
 from tests.support.prefill_cases import OPEN, UnpagedInputs, long, ragged
+from tests.support.prolog_cases import Cache
+from tests.support.upstream_arguments import npu_arguments
 
 both_widths = pytest.mark.parametrize("width", [np.int32, np.int64], ids=["int32", "int64"])
 
@@ -58,10 +58,6 @@ def scrambled(good, width, rng):
     return np.choose(rng.integers(3, size=good.shape), choices).astype(width)
 
 
-def normal(rng, *shape):
-    return rng.normal(size=shape).astype(BF16)
-
-
 def call(device, function, *args, written=(), **keywords):
     """The results, then the `written` keywords afterwards. No other array may change, nor a row beside those."""
     fenced = {name: np.concatenate([x[:1], x, x[:1]]) for name in written for x in [keywords.pop(name)]}
@@ -91,7 +87,7 @@ def assert_only_these_are_nan(inputs, sequences, out, lse):
     inputs.check(out, lse)
 
 
-MLA_SIZES = SIZES | {"num_q_heads": 2, "num_kv_heads": 1, "head_dim": 576, "mla": True}
+MLA_SIZES = PLAN_SIZES | {"num_q_heads": 2, "num_kv_heads": 1, "head_dim": 576, "mla": True}
 MIXED = (1, 9, 3, 20)
 ATTENTION = {
     "decode": (Inputs, Case("")),
@@ -235,7 +231,7 @@ def test_each_bad_page_in_a_list_spoils_its_own_token_alone(device, width, rng):
 @pytest.mark.parametrize("is_mla", [False, True])
 def test_a_plan_for_junk_changes_nothing(device, is_mla, width, rng):
     inputs = batch_of("mla" if is_mla else "decode", 6, width)
-    sizes = MLA_SIZES if is_mla else SIZES
+    sizes = MLA_SIZES if is_mla else PLAN_SIZES
     for count, has_padding in ((6, False), (6, True), (2, False), (300, False)):
         seq_lens, kv_starts = (device.put(scrambled(rng.integers(999, size=count), width, rng)) for _ in range(2))
         plan = rtc_attn.plan_decode(seq_lens, **sizes, kv_starts=kv_starts if has_padding else None)
@@ -246,7 +242,7 @@ def test_a_plan_for_junk_changes_nothing(device, is_mla, width, rng):
 def test_a_plan_that_holds_junk_causes_no_stray_access(device, form, rng):
     """As one does that a kernel peeks at while it is being written."""
     inputs = batch_of(form, 6, np.int32)
-    plan = rtc_attn.plan_decode(device.put(inputs.args[-1]), **MLA_SIZES if form == "mla" else SIZES)
+    plan = rtc_attn.plan_decode(device.put(inputs.args[-1]), **MLA_SIZES if form == "mla" else PLAN_SIZES)
     for _ in range(12):
         attend(device, inputs, plan=DecodePlan(device.put(scrambled(device.get(plan._boundaries), np.int32, rng))))
     inputs.check(*attend(device, inputs, plan=plan))
@@ -274,7 +270,7 @@ def test_junk_in_a_column_mask_is_only_compared(device, causal, entries, rng):
     keys = inputs.args[1].shape[1]
     ranges = scrambled(rng.integers(40, size=(2, 1, keys, entries)), width, rng)
     blocks = rng.choice(outside(1, width, rng), (2, 1, 1, 2))
-    inputs.keywords["mask"] = dense(ranges, causal, 40)
+    inputs.keywords["mask"] = dense_without_causal(ranges, causal, 40)
     inputs.keywords["seq_lens_k"][1] = keys + 1
     mask = rtc_attn.ColumnMask(device.put(ranges), causal=causal, block_mask=device.put(blocks))
     assert_only_these_are_nan(inputs, [1], *attend(device, inputs, mask=mask))
@@ -287,15 +283,11 @@ def slots_among_bad_ones(capacity, width, rng):
     return slots, (slots >= 0) & (slots < capacity)
 
 
-def by_slot(cache):
-    return cache.reshape(-1, *cache.shape[2:])
-
-
 @both_widths
 def test_append_copy_and_gather_touch_only_good_slots(device, width, rng):
-    caches = {name: normal(rng, 5, 7, 2, 32) for name in ("k_cache", "v_cache")}
+    caches = {name: random(rng, 5, 7, 2, 32) for name in ("k_cache", "v_cache")}
     (slots, good), (targets, lands) = (slots_among_bad_ones(35, width, rng) for _ in range(2))
-    tokens = normal(rng, 2, len(slots), 2, 32)
+    tokens = random(rng, 2, len(slots), 2, 32)
     appended = call(device, rtc_attn.append_kv, *tokens, **caches, slots=slots, written=caches)
     copied = call(device, rtc_attn.copy_kv, **caches, sources=slots, destinations=targets, written=caches)
     gathered = call(device, rtc_attn.gather_kv, **caches, slots=slots)
@@ -313,7 +305,7 @@ def test_append_copy_and_gather_touch_only_good_slots(device, width, rng):
 @pytest.mark.parametrize("kv_format", ["fp8_e4m3", "flashmla_656", "flashmla_584", "ascend_656"])
 def test_bad_slots_leave_an_mla_cache_and_its_scales_as_if_their_tokens_were_not_there(device, kv_format, width, rng):
     slots, good = slots_among_bad_ones(24, width, rng)
-    is_packed, kv = kv_format != "fp8_e4m3", normal(rng, len(slots), 512 if kv_format == "flashmla_584" else 576)
+    is_packed, kv = kv_format != "fp8_e4m3", random(rng, len(slots), 512 if kv_format == "flashmla_584" else 576)
     arrays = {"kv_cache": np.full((6, 4, int(kv_format[-3:]) if is_packed else 576), 0xFF, np.uint8)}
     arrays |= {} if is_packed else {"k_scale": junk((6, 4, 1), np.float32)}
     keywords = {"kv_format": kv_format, "dynamic_scales": not is_packed, "written": arrays, **arrays}
@@ -356,7 +348,7 @@ def test_cache_slots_gives_minus_one_for_all_that_it_cannot_find(device, width, 
 @pytest.mark.parametrize("name", ["positions", "starts"])
 def test_each_bad_position_spoils_the_rotated_channels_of_its_own_token_alone(device, name, width, rng):
     (starts, _), (cos, sin) = slots_among_bad_ones(12, width, rng), plain_rope.tables(12, 16)
-    x, positions = normal(rng, len(starts), 2, 2, 32), starts.astype(object)[:, None] + [0, name == "starts"]
+    x, positions = random(rng, len(starts), 2, 2, 32), starts.astype(object)[:, None] + [0, name == "starts"]
     given = starts if name == "starts" else positions.astype(width)
     out, _ = call(device, rtc_attn.apply_rope, x, cos, sin, **{name: given}, out=junk(x.shape, BF16), written=["out"])
     good = (positions >= 0) & (positions < 12)
@@ -386,7 +378,7 @@ def test_flashmlas_metadata_clamps_its_lengths(device, width, rng):
 
 
 def rope_call(rng):
-    x, (cos, sin) = normal(rng, 20, 2, 32), plain_rope.tables(12, 16)
+    x, (cos, sin) = random(rng, 20, 2, 32), plain_rope.tables(12, 16)
     given = {"x": x, "cos": cos, "sin": sin, "starts": np.arange(4), "cu_seqlens": np.array([0, 5, 5, 12, 19])}
     return rtc_attn.apply_rope, given | {"out": x}, ["out"]
 
@@ -402,7 +394,7 @@ def flash_step_call(paged):
 
 
 def flash_varlen_call(rng):
-    q, (k, v) = normal(rng, 40, flash_cases.HEADS, 64), normal(rng, 2, 90, flash_cases.KV_HEADS, 64)
+    q, (k, v) = random(rng, 40, flash_cases.HEADS, 64), random(rng, 2, 90, flash_cases.KV_HEADS, 64)
     given = {"q": q, "k": k, "v": v, "cu_seqlens_q": np.array([0, 1, 30, 40]), "cu_seqlens_k": np.array([0, 9, 50, 90])}
     used = {"seqused_q": np.array([1, 20, 10]), "seqused_k": np.array([9, 30, 33])}
     return flash_attn_varlen_func, given | used | {"max_seqlen_q": 29, "max_seqlen_k": 41}, []
@@ -410,14 +402,14 @@ def flash_varlen_call(rng):
 
 def flash_mla_call(rng):
     pool, extra = (flash_mla_cases.Pool(576, size, (3, 1, 40), (40, 9, 33)) for size in (5, 2))
-    given = {"q": normal(rng, 3, 1, 5, 576), "k_cache": pool.cache, "block_table": None, "cache_seqlens": None}
+    given = {"q": random(rng, 3, 1, 5, 576), "k_cache": pool.cache, "block_table": None, "cache_seqlens": None}
     given |= {"head_dim_v": 512, "tile_scheduler_metadata": None, "is_fp8_kvcache": True, "indices": pool.indices}
     given |= {"topk_length": pool.lengths, "extra_k_cache": extra.cache, "extra_topk_length": extra.lengths}
     return flash_mla_with_kvcache, given | {"extra_indices_in_kvcache": extra.indices}, []
 
 
 def npu_pages_call(rng):
-    given = test_torch_npu.arguments(0, 0, (10,))[0] | {"cache_mode": "PA_BLK_NZ"}
+    given = npu_arguments(0, 0, (10,))[0] | {"cache_mode": "PA_BLK_NZ"}
     given |= {"cache_index": np.array([3, 1, 7, 0]), "actual_seq_len": np.array([5, 5, 6, 10])}
     return npu_mla_prolog_v3, given, ["kv_cache", "kr_cache"]
 

@@ -10,11 +10,10 @@ import pytest
 
 import rtc_attn
 from rtc_attn import Kernels
-from tests.ops.attention.test_prefill import run_into_junk
-from tests.ops.attention.test_prefill_large import noise
-from tests.stress.test_properties import failure_of
 from tests.support import decode_cases, mla_cases, prefill_cases
+from tests.support.arrays import noise
 from tests.support.programs import program_of
+from tests.support.random_families import failure_of
 
 GPU = pytest.param("cupy", marks=pytest.mark.gpu)
 
@@ -44,7 +43,7 @@ TALL_CASES = [replace(case, dims=(128, 128)) for case in prefill_cases.CASES if 
 @on_gpu_or_named(TALL_CASES, "llama", "gqa 7 and block 53", "packed with window and padding", "block 24")
 def test_tall_prefill(hopper, as_if_large, case, kind):
     inputs = kind(case)
-    assert " tile_m_192" in labels_of(lambda: inputs.check(*run_into_junk(inputs, hopper)))
+    assert " tile_m_192" in labels_of(lambda: inputs.check(*inputs.run(hopper, out=inputs.blank_out())))
 
 
 @on_gpu_or_named([case for case in mla_cases.DENSE if case.heads[0] <= 16], "one long sequence", "three splits")

@@ -14,16 +14,15 @@ import rtc_attn
 from rtc_attn.compat.flash_attn import flash_attn_with_kvcache
 from rtc_attn.compat.flash_mla import get_mla_metadata
 from rtc_attn.compat.torch_npu import npu_mla_prolog_v3
-from tests.compat.test_torch_npu import THEIR_NAMES
-from tests.ops.attention.test_column_mask import random_ranges
-from tests.ops.attention.test_prefill_large import noise
 from tests.support import ROOT, prolog_cases
+from tests.support.arrays import noise, starts_of
 from tests.support.backends import Cupy, make_backend
-from tests.support.block_cases import Layer, starts_of
+from tests.support.block_cases import Layer
+from tests.support.column_masks import ranges_in_runs
 from tests.support.mla_cases import SCALE, packed_pages, quantise_rows
-from tests.support.oracle import BF16, E4M3, INT8
+from tests.support.oracle import BF16, E4M3, INT8, UINT8
 from tests.support.plain_rope import tables
-from tests.support.random_draws import UINT8
+from tests.support.upstream_arguments import NPU_NAMES
 
 REPEATS, PAGES = 1000, 512
 WORKLOADS = {}
@@ -97,7 +96,7 @@ def tall_prefill(backend, size):
 def masked(backend, size):
     keys, heads, head_dim = size(600, 40_000), size(2, 16), size(64, 128)
     q, k, v = noise(0, 1, 300, heads, head_dim), *(noise(seed, 1, keys, 2, head_dim) for seed in (1, 2))
-    mask = rtc_attn.ColumnMask(random_ranges(np.random.default_rng(0), (1, heads, keys, 4), 300, 170))
+    mask = rtc_attn.ColumnMask(ranges_in_runs(np.random.default_rng(0), (1, heads, keys, 4), 300, 170))
     return placed(backend, rtc_attn.attention, q, k, v, mask=mask, num_splits=5), []
 
 
@@ -157,7 +156,7 @@ def prolog(backend, size, tokens, mode=0, **keywords):
 @launches("page_slots")
 def prolog_by_pages(backend, size):
     sequences = size(2, 200)
-    given = {THEIR_NAMES[name]: x for name, x in prolog_cases.draw(0, 3 * sequences).items()}
+    given = {NPU_NAMES[name]: x for name, x in prolog_cases.draw(0, 3 * sequences).items()}
     caches = backend.put(tuple(np.zeros((sequences, 4, 1, width), BF16) for width in (512, 64)))
     given |= {"kv_cache": caches[0], "kr_cache": caches[1], "cache_mode": "PA_BLK_BSND"}
     given |= {"cache_index": np.arange(sequences), "actual_seq_len": starts_of([3] * sequences)[1:]}

@@ -13,8 +13,8 @@ import pytest
 import rtc_attn
 from rtc_attn.compat.flash_attn import flash_attn_with_kvcache
 from rtc_attn.core.views import dense_strides
-from tests.ops.attention.test_prefill_large import noise
 from tests.support import oracle, prolog_cases
+from tests.support.arrays import noise
 from tests.support.backends import span
 from tests.support.mla_cases import SCALE
 from tests.support.oracle import BF16, assert_same_bits

@@ -11,6 +11,9 @@ from rtc_attn.core.targets import TARGETS, Chip
 from rtc_attn.runtime.gpu import current_gpu
 from tests.support import emulator
 
+ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "torch")]
+WITH_KERNELS = ["emulated-sm_90a", "emulated-gfx942", *ON_GPU]
+
 
 def missing(reason):
     """Skip for lack of a compiler or library. CI installs them all, so there it fails."""
@@ -149,3 +152,10 @@ def make_backend(name):
             pytest.skip(why_no_gpu())
         return Cupy() if name == "cupy" else Torch()
     return Reference() if name == "reference" else Emulated(name.removeprefix("emulated-"))
+
+
+def on_backends(unemulated, **emulated):
+    """Parameters (back end, *case): all of `unemulated` for the reference and the GPU, and a list for each chip."""
+    cases = [("reference", *case) for case in unemulated]
+    cases += [pytest.param(*gpu.values, *case, marks=gpu.marks) for gpu in ON_GPU for case in unemulated]
+    return cases + [(f"emulated-{target}", *case) for target, listed in emulated.items() for case in listed]

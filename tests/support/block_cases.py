@@ -7,13 +7,14 @@ import ml_dtypes
 import numpy as np
 
 from rtc_attn import block_attention
+from rtc_attn.compat.paddle import block_multihead_attention
 from tests.support import oracle
-from tests.support.oracle import BF16, E4M3
+from tests.support.arrays import starts_of
+from tests.support.oracle import BF16, E4M3, UINT8
 
 HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE, ROW_PAGES = SIZES = 8, 2, 64, 16, 6
 WIDTH, ROW_SLOTS = (HEADS + 2 * KV_HEADS) * HEAD_DIM, ROW_PAGES * BLOCK_SIZE
 RULES = ("causal", "scale", "window", "chunk", "softcap", "alibi_slopes", "sinks")
-UINT8 = np.dtype(np.uint8)
 
 
 def real(x):
@@ -57,10 +58,6 @@ def rotate(x, cos, sin, interleaved):
     out[..., first] = x[..., first] * cos - x[..., second] * sin
     out[..., second] = x[..., second] * cos + x[..., first] * sin
     return out
-
-
-def starts_of(counts):
-    return np.cumsum([0, *counts]).astype(np.int32)
 
 
 def assert_attends(got, q, k, v, dtype, **keywords):
@@ -195,3 +192,50 @@ class Layer:
             keys = self.checked_keys(sequence, stored)
             if count:
                 self.check_attention(out.reshape(-1, self.heads * self.head_dim)[rows], sequence, q, keys, **keywords)
+
+
+PROMPT_POSITIONS = 24  # an interleaved table covers no more
+
+
+class PaddleLayer(Layer):
+    """The same layer through block_multihead_attention, with Paddle's rules in the oracle."""
+
+    def __init__(self, backend, sequences=3, **options):
+        super().__init__(backend, sequences, layout="HND", **options)
+        tables = np.stack([self.cos, self.sin])[:, None, :, None]
+        self.rope_emb = tables[:, :, :PROMPT_POSITIONS].copy() if self.interleaved else np.tile(tables, 2)
+
+    def arguments(self, qkv, counts):
+        cached = np.array([max(history.shape[1] - self.prefix.shape[2], 0) for history in self.history], np.int32)
+        counts, starts = np.array(counts, np.int32), starts_of(counts)
+        offsets = np.arange(len(counts), dtype=np.int32) * 64 - starts[:-1]
+        arguments = {"qkv": qkv, "key_cache": self.caches[0], "value_cache": self.caches[1]}
+        arguments |= {"seq_lens_encoder": (counts * (cached == 0))[:, None], "seq_lens_decoder": cached[:, None]}
+        arguments |= {"seq_lens_this_time": counts, "padding_offsets": offsets.repeat(counts), "cum_offsets": offsets}
+        arguments |= {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "block_tables": self.table, "max_seq_len": 64}
+        arguments |= {"qkv_out_scale": self.qkv_scale, "qkv_bias": self.qkv_bias, "compute_dtype": "bf16"}
+        arguments |= {"rope_emb": self.rope_emb, "use_neox_style": not self.interleaved, "block_size": BLOCK_SIZE}
+        if self.prefix.size:
+            arguments |= {"pre_key_cache": self.laid(self.prefix[0]), "pre_value_cache": self.laid(self.prefix[1])}
+        if self.is_quantised:
+            names = [f"cache_{side}_{kind}_scales" for kind in ("quant", "dequant") for side in "kv"]
+            arguments |= dict(zip(names, self.quant_scales + self.device_scales, strict=True))
+        return arguments | {"use_dynamic_cachekv_quant": self.is_dynamic}
+
+    def call(self, qkv, counts, host=None, **keywords):
+        """`host` holds arguments that stay on the host."""
+        given = self.placed(self.arguments(qkv, counts) | keywords)
+        out, *same = block_multihead_attention(**given, **host or {})
+        assert all(x is given[name] for x, name in zip(same, ("qkv", "key_cache", "value_cache"), strict=True))
+        self.qkv_after = self.backend.get(given["qkv"])
+        return self.backend.get(out)
+
+    def quantised(self, x):
+        return to_bytes(x, UINT8, low=-127)
+
+    def check_attention(self, got, sequence, q, keys, mask=None, tgt_mask=None, **_):
+        history = self.history[sequence]
+        is_prompt = history.shape[1] == self.prefix.shape[2] + len(q)
+        keys = history if is_prompt else np.concatenate([keys[:, :-1], history[:, -1:]], axis=1)
+        bias = mask if is_prompt else tgt_mask
+        super().check_attention(got, sequence, q, keys, bias, causal=bias is None)

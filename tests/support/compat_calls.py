@@ -6,16 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from rtc_attn.compat import aiter, flash_attn, flash_mla, paddle, torch_npu
-from tests.compat import test_aiter, test_torch_npu
-from tests.compat.test_flash_attn import STARTS_K, STARTS_Q, partials, qkv
-from tests.compat.test_paddle_block import PaddleLayer
-from tests.ops.attention.test_masks import random_ranges
+from tests.support.arrays import random
 from tests.support.backends import Reference
-from tests.support.block_cases import UINT8
+from tests.support.block_cases import PaddleLayer
+from tests.support.column_masks import random_ranges
 from tests.support.decode_cases import Case, Inputs
-from tests.support.flash_cases import HEAD_DIM, HEADS, KV_HEADS, Step, StepInputs, random
+from tests.support.flash_cases import HEAD_DIM, HEADS, KV_HEADS, STARTS_K, STARTS_Q, Step, StepInputs, partials, qkv
 from tests.support.flash_mla_cases import Dense, Pool
-from tests.support.oracle import BF16, E4M3
+from tests.support.oracle import BF16, E4M3, UINT8
+from tests.support.upstream_arguments import aiter_arguments, npu_arguments
 
 MODULES = aiter, flash_attn, flash_mla, paddle, torch_npu
 
@@ -109,9 +108,9 @@ def _paddle():
 
 
 def _others():
-    arguments = test_aiter.upstream_arguments(Inputs(Case("every scalar")), sliding_window=9)
+    arguments = aiter_arguments(Inputs(Case("every scalar")), sliding_window=9)
     yield call(aiter.paged_attention_v1, **arguments, writes=("out",))
-    arguments = test_torch_npu.arguments(0, 0)[0]
+    arguments = npu_arguments(0, 0)[0]
     yield call(torch_npu.npu_mla_prolog_v3, **arguments, writes=("kv_cache", "kr_cache"))
     yield call(torch_npu.npu_mla_prolog_v3_functional, **arguments)
 

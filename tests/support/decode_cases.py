@@ -11,6 +11,7 @@ import numpy as np
 
 from rtc_attn import paged_attention
 from tests.support import oracle
+from tests.support.arrays import junk
 from tests.support.oracle import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, FP16, INT8
 
 
@@ -60,6 +61,7 @@ def trees(rng, b, hq, sq, sk):
     return masks
 
 
+PLAN_SIZES = {"num_q_heads": 8, "num_kv_heads": 2, "head_dim": 64, "kv_dtype": "bf16"}  # of a default Case
 LONG = (300, 40, 129)
 CASES = [
     Case("plain"),
@@ -138,10 +140,6 @@ CASES = [
     Case("one split", options={"num_splits": 1}),
     Case("wrong hints", lengths=(900, 20), options={"num_splits": 1000, "max_seqlen_k": 1, "max_seqlen_q": 0}),
 ]
-
-
-def junk(shape, dtype):
-    return np.full(shape, 77 if dtype == INT8 else np.nan).astype(dtype)
 
 
 def _store(rng, real, dtype, kind, kv_heads):
@@ -253,6 +251,11 @@ class Inputs:
             results.append(oracle.attend(*qkv, weight_dtype, **keywords))
         out, lse = (self._join(part) for part in zip(*results, strict=True))
         return out / self.keywords.get("out_scale", 1), lse
+
+    def blank_out(self):
+        case = self.case
+        out_dtype = case.options.get("out_dtype", case.dtype if case.dtype.itemsize > 1 else BF16)
+        return junk((*self.args[0].shape[:-1], case.dims[1]), out_dtype)
 
     def run(self, backend, **more):
         return backend.call(self.function, *self.args, **self.keywords | more)

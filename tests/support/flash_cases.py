@@ -7,15 +7,27 @@ import numpy as np
 
 from rtc_attn.compat.flash_attn import flash_attn_with_kvcache
 from tests.support import oracle, plain_rope
-from tests.support.decode_cases import junk
+from tests.support.arrays import junk, random
 from tests.support.oracle import BF16, E4M3
 
 HEADS, KV_HEADS, HEAD_DIM = 8, 2, 64  # one shape, because each costs the emulator a build
 PAGE, CAPACITY = 16, 96
 
 
-def random(rng, *shape, dtype=BF16):
-    return rng.normal(size=shape).astype(dtype)
+STARTS_Q, STARTS_K = np.array([0, 20, 20, 25, 31], np.int32), np.array([0, 70, 75, 75, 78], np.int32)
+
+
+def qkv(q_rows, k_rows, dtype=BF16, v_dim=HEAD_DIM):
+    shapes = ((*q_rows, HEADS, HEAD_DIM), (*k_rows, KV_HEADS, HEAD_DIM), (*k_rows, KV_HEADS, v_dim))
+    return [random(np.random.default_rng(n), *shape, dtype=dtype) for n, shape in enumerate(shapes)]
+
+
+def partials():
+    rng = np.random.default_rng(0)
+    outs, lses = random(rng, 9, 2, 5, 3, 40, dtype=np.float32), random(rng, 9, 2, 3, 5, dtype=np.float32).swapaxes(2, 3)
+    lses[4:, 0] = lses[:, 1, 2] = -np.inf
+    outs[lses == -np.inf] = np.nan
+    return outs, lses
 
 
 def descales(rng, count):
@@ -46,6 +58,17 @@ def assert_sequence(out, lse, q, k, v, qv, sequence, keywords):
         np.testing.assert_allclose(lse.T, exact_lse, rtol=0, atol=2e-3, equal_nan=False)
     else:
         oracle.assert_lse_close(lse.T, exact_lse)
+
+
+def assert_masked(out, lse, q, k, v, visible, **keywords):
+    """`visible` is [B, Hm, Sq, Sk], or broadcasts to that."""
+    visible = np.broadcast_to(visible, np.broadcast_shapes(visible.shape, (len(q), 1, 1, 1)))
+    assert (out.dtype, lse.shape) == (q.dtype, (len(q), HEADS, q.shape[1]))
+    for b, mask in enumerate(visible.repeat(HEADS // visible.shape[1], 1)):
+        arrays, meaning = [x[b].astype(np.float64) for x in (q, k, v)], {"mask": mask, "causal": False, **keywords}
+        exact, exact_lse = oracle.attend(*arrays, **meaning)
+        oracle.assert_as_good_as_plain(out[b], exact, oracle.attend(*arrays, q.dtype, **meaning)[0].astype(q.dtype))
+        oracle.assert_lse_close(lse[b].T, exact_lse)
 
 
 @dataclass(frozen=True)

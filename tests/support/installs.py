@@ -1,11 +1,9 @@
-"""Other ways that CUDA and ROCm may be installed: real wheels, mock libraries, and a new process to try them in."""
+"""Other ways that CUDA and ROCm may be installed: real wheels and mock libraries."""
 
 import os
 import subprocess
-import sys
 from pathlib import Path
 
-from tests.support import ROOT
 from tests.support.backends import missing
 from tests.support.emulator import COMPILER
 
@@ -36,12 +34,3 @@ def build_library(path, source, *flags, soname=None):
     command = [COMPILER, "-x", "c", "-", "-x", "none", "-shared", "-fPIC", f"-Wl,-soname,{soname or path.name}"]
     subprocess.run([*command, "-o", path, *flags], input=source, text=True, check=True)
     return path
-
-
-def run_python(*arguments, **variables):
-    """What a new process prints."""
-    environment = os.environ | {name: str(value) for name, value in variables.items()}
-    command, root = [sys.executable, *arguments], ROOT
-    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout

@@ -11,11 +11,11 @@ import pytest
 
 from rtc_attn import mla_attention, sparse_mla_attention
 from tests.support import decode_cases, oracle
-from tests.support.decode_cases import full_bias, junk, key_bias, sinks, slopes, trees
-from tests.support.oracle import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, FP16, INT8
+from tests.support.arrays import filled, junk
+from tests.support.decode_cases import full_bias, key_bias, sinks, slopes, trees
+from tests.support.oracle import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, FP16, FP32, INT8
 
 SCALE = 192**-0.5
-FP32 = np.dtype(np.float32)
 # A byte to fill unused memory with. The first makes NaN of most types, and the second nearly their largest value.
 NAN_BYTE, LARGE_BYTE = 0xFF, 0x7B
 
@@ -218,10 +218,6 @@ def each_case_on_its_back_ends(cases):
 
 def halves(x):
     return x if isinstance(x, tuple) else (x, x)
-
-
-def filled(shape, dtype, byte):
-    return np.full((*shape[:-1], shape[-1] * dtype.itemsize), byte, np.uint8).view(dtype)
 
 
 def quantise_rows(keys, packing, latent_dtype=E4M3):

@@ -6,7 +6,7 @@ import numpy as np
 BF16, FP16 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)
 E4M3, E5M2 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)
 E4M3_FNUZ, E5M2_FNUZ = np.dtype(ml_dtypes.float8_e4m3fnuz), np.dtype(ml_dtypes.float8_e5m2fnuz)
-INT8 = np.dtype(np.int8)
+INT8, UINT8, FP32 = np.dtype(np.int8), np.dtype(np.uint8), np.dtype(np.float32)
 FP8_TYPES = {"fp8_e4m3": E4M3, "fp8_e5m2": E5M2, "fp8_e4m3fnuz": E4M3_FNUZ, "fp8_e5m2fnuz": E5M2_FNUZ}
 
 
@@ -87,3 +87,13 @@ def assert_lse_close(got, exact):
 def assert_same_bits(a, b):
     assert (a.shape, a.dtype) == (b.shape, b.dtype)
     np.testing.assert_array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))
+
+
+def assert_same_results(got, expected):
+    for a, b in zip(got, expected, strict=True):
+        assert_same_bits(a, b)
+
+
+def assert_empty(out, lse):
+    assert (out == 0).all()
+    assert np.isneginf(lse).all()

@@ -9,7 +9,8 @@ import numpy as np
 
 from rtc_attn import attention
 from tests.support import oracle
-from tests.support.decode_cases import Case, Inputs, full_bias, junk, key_bias, sinks, slopes, trees
+from tests.support.arrays import junk
+from tests.support.decode_cases import Case, Inputs, full_bias, key_bias, sinks, slopes, trees
 from tests.support.oracle import BF16, E4M3, E5M2_FNUZ, FP16, INT8
 
 

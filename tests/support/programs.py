@@ -6,6 +6,7 @@ from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.targets import TARGETS, Chip
 from rtc_attn.core.views import Address, View
 from rtc_attn.jit.program import Program
+from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.runtime.operation import OPERATIONS
 
 
@@ -22,3 +23,8 @@ def program_of(target, name, options, **shapes):
     program = Program(chip)
     operation.launch(program, operation.check(Arguments(given, chip), **options))
     return program
+
+
+def specs_of(variant, target):
+    """Of the decode and prefill kernels for heads of 128."""
+    return DecodeShape(Dtype.bf16, Dtype.bf16, 128, 128, 16, 4, variant._code).specs(TARGETS[target])

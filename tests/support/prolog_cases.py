@@ -1,13 +1,21 @@
-"""Random layers for the MLA prolog, and what they should give, in float64. It shares no code with the package."""
+"""Random layers for mla_prolog, and what they should give. The float64 oracle shares no code with the package."""
+
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from rtc_attn import mla_prolog
+from tests.support.arrays import filled
 from tests.support.oracle import BF16, E4M3, INT8, rounded
 
 F32, F64 = np.float32, np.float64
 LARGEST = {INT8: 127, E4M3: 448}
 # By torch_npu's numbers: the type of x and the down weights, that of w_uq, and whether the scales are exponents.
 WEIGHT_MODES = [(BF16, BF16, False), (BF16, INT8, False), (INT8, INT8, False), (E4M3, E4M3, True), (E4M3, E4M3, False)]
+CACHE_MODES = [(0,), (0, 2, 3), (0, 1, 3), (0, 1, 3), (0, 1, 3)]
+MODES = [(weights, cache) for weights, caches in enumerate(CACHE_MODES) for cache in caches]
+PER_TOKEN = ("x", "x_scale", "cos", "sin")
+BLOCK_SIZE = 7
 BF16_STEP = 2.0**-8  # the most that rounding to bf16 changes a value, relative to it
 SUM_ERROR = 2.0**-17  # of a row's largest value, for sums in fp32
 
@@ -164,11 +172,6 @@ def assert_queries(exact, q, q_scale, cq, cq_scale, rope_factor=1.0):
     assert_stored(q[1], rope * factor, slack * factor)
 
 
-def junk(shape, dtype):
-    """Bytes of 0xff, which are NaN in every float type."""
-    return np.full((*shape[:-1], shape[-1] * dtype.itemsize), 0xFF, np.uint8).view(dtype)
-
-
 def written_rows(cache, slots):
     """The rows at the slots that are in range, and which those are. All other rows must still be junk."""
     rows = cache.reshape(-1, cache.shape[-1])
@@ -191,3 +194,53 @@ def assert_ascend_rows(cache, slots, exact, clip_ratio=1.0):
     np.testing.assert_allclose(rows[:, 640:].view(F32), scales[..., 0], rtol=SUM_ERROR)
     assert_stored(rows[:, :512], (np.clip(groups, -limit, limit) / scales).reshape(-1, 512))
     assert_stored(rows[:, 512:640].view(BF16), exact.rope[kept])
+
+
+@dataclass
+class Cache:
+    """The keywords of a cache for `tokens` tokens, with shuffled slots, in the manner of torch_npu's mode."""
+
+    arrays: object
+    slots: np.ndarray
+    keywords: dict = field(default_factory=dict)  # which attention takes too
+    options: dict = field(default_factory=dict)
+
+    @staticmethod
+    def of(a, mode=0):
+        rng, dtype, (latent, rope) = np.random.default_rng(1), a["w_uq"].dtype, (a["w_uk"].shape[2], a["cos"].shape[-1])
+        rows = (len(a["x"]) // BLOCK_SIZE + 2, BLOCK_SIZE)
+        slots = rng.permutation(rows[0] * BLOCK_SIZE)[: len(a["x"])]
+        if mode == 0:
+            return Cache(filled((*rows, latent + rope), BF16), slots)
+        if mode == 1:
+            pair = filled((*rows, latent), dtype), filled((*rows, rope), BF16)
+            return Cache(pair, slots, {"k_scale": (np.array([0.07], F32), None)}, {"q_dtype": dtype})
+        if mode == 2:
+            scale = rng.uniform(0.07, 0.1, (1, 1, latent + rope)).astype(F32)
+            return Cache(filled((*rows, latent + rope), dtype), slots, {"k_scale": scale})
+        clipping = {"clip_ratio": 0.9} if dtype == INT8 else {}
+        return Cache(filled((*rows, 656), dtype), slots, {"kv_format": "ascend_656"}, clipping)
+
+    def run(self, backend, a, **options):
+        """The results, flat, with the cache brought back too."""
+        arrays = backend.put(self.arrays)
+
+        def call(**given):
+            q, *rest = mla_prolog(kv_cache=arrays, **given)
+            return (*q, *(np.nan if x is None else x for x in rest))
+
+        results = backend.call(
+            call, **a, slots=self.slots, **self.keywords, **{"return_cq": True, **self.options, **options}
+        )
+        self.arrays = tuple(map(backend.get, arrays)) if isinstance(arrays, tuple) else backend.get(arrays)
+        return results[:2], *(None if isinstance(x, float) else x for x in results[2:])
+
+    def assert_holds(self, exact):
+        if "kv_format" in self.keywords:
+            return assert_ascend_rows(self.arrays, self.slots, exact, self.options.get("clip_ratio", 1))
+        scale = self.keywords.get("k_scale", 1.0)
+        if isinstance(self.arrays, tuple):
+            assert_part(self.arrays[0], self.slots, exact.latent / scale[0])
+            assert_part(self.arrays[1], self.slots, exact.rope)
+        else:
+            assert_part(self.arrays, self.slots, np.hstack([exact.latent, exact.rope]) / np.ravel(scale))

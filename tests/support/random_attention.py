@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from rtc_attn import ColumnMask, plan_decode
-from tests.ops.attention.test_column_mask import dense, random_ranges
-from tests.support.decode_cases import Case, Inputs, junk, sinks, slopes, trees
-from tests.support.oracle import BF16, E4M3, FP8_TYPES, FP16, INT8
+from tests.support.arrays import junk
+from tests.support.column_masks import dense_without_causal, ranges_in_runs
+from tests.support.decode_cases import Case, Inputs, sinks, slopes, trees
+from tests.support.oracle import BF16, E4M3, FP8_TYPES, FP16, FP32, INT8
 from tests.support.prefill_cases import UnpagedInputs
-from tests.support.random_draws import FP32
 
 BLOCK_SIZES = (1, 2, 3, 8, 16, 16, 24, 32, 53, 64, 128, 256)
 SHARED_SCALES = ("number", "one", "head", "sequence")
@@ -261,7 +261,7 @@ def masked(backend, dice, rules="plain", **fixed):
     inputs = _unpaged_inputs(dice, _prefill_case(dice, rules, True, **fixed))
     case, keys, causal = inputs.case, inputs.args[1].shape[1], dice.chance()
     shape = (dice.pick(1, len(case.lengths)), dice.pick(1, *case.heads), keys, dice.pick(1, 2, 4))
-    ranges = random_ranges(dice.rng, shape, case.q_len, dice.pick(1, 1, 20, 170)).astype(dice.index_dtype())
+    ranges = ranges_in_runs(dice.rng, shape, case.q_len, dice.pick(1, 1, 20, 170)).astype(dice.index_dtype())
     blocks = None
     if dice.chance(0.3):
         blocks = dice.rng.random((*shape[:2], -(-case.q_len // 128), -(-keys // 128))) < 0.7
@@ -270,7 +270,7 @@ def masked(backend, dice, rules="plain", **fixed):
     place = dice.pick(backend.put, backend.put, lambda on_host: on_host)
     results = _run(backend, dice, inputs, mask=ColumnMask(place(ranges), causal, place(blocks)))
 
-    visible = dense(ranges, causal, case.q_len, blocks).repeat(case.heads[0] // shape[1], axis=1)
+    visible = dense_without_causal(ranges, causal, case.q_len, blocks).repeat(case.heads[0] // shape[1], axis=1)
     inputs.keywords["mask"] = np.broadcast_to(visible, (len(case.lengths), *visible.shape[1:]))
     inputs.keywords["causal"] |= causal
     inputs.check(*results)

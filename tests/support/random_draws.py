@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tests.support.backends import Backend
+from tests.support.oracle import UINT8
 
-UINT8, FP32 = np.dtype(np.uint8), np.dtype(np.float32)
 GAP_BYTE = 0xFF  # NaN in every float type but the fnuz ones, and -1 as an index
 
 

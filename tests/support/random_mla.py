@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from tests.ops.mla_prolog.test_prolog import CACHE_MODES, PER_TOKEN, Cache
 from tests.support import prolog_cases
 from tests.support.decode_cases import sinks
 from tests.support.mla_cases import LARGE_BYTE, NAN_BYTE, Case, halves, inputs_of
-from tests.support.oracle import BF16, E4M3, FP16, INT8
+from tests.support.oracle import BF16, E4M3, FP16, FP32, INT8
+from tests.support.prolog_cases import CACHE_MODES, PER_TOKEN, Cache
 from tests.support.random_attention import (
     BLOCK_SIZES,
     SHARED_SCALES,
@@ -18,7 +18,6 @@ from tests.support.random_attention import (
     run,
     with_keywords,
 )
-from tests.support.random_draws import FP32
 
 
 def _draw_forms(dice, **fixed):

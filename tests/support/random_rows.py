@@ -4,12 +4,11 @@ import ml_dtypes
 import numpy as np
 
 import rtc_attn
-from tests.ops.mla.test_append_mla import fitting
 from tests.support import oracle, packed_rows, plain_rope
-from tests.support.block_cases import real, starts_of, to_bytes
-from tests.support.decode_cases import junk
-from tests.support.oracle import BF16, E4M3, FP8_TYPES, FP16, INT8, assert_same_bits
-from tests.support.random_draws import FP32, UINT8
+from tests.support.append_cases import dynamic_scale
+from tests.support.arrays import junk, starts_of
+from tests.support.block_cases import real, to_bytes
+from tests.support.oracle import BF16, E4M3, FP8_TYPES, FP16, FP32, INT8, UINT8, assert_same_bits
 
 FLOATS = (BF16, FP16, FP32)
 EIGHT_BITS = {**FP8_TYPES, "int8": INT8, "uint8_offset": UINT8}
@@ -86,7 +85,7 @@ def append_kv(backend, dice):
         given[side], given[cache] = dice.normal(shape, dice.pick(*FLOATS), 3), pages.laid(before)
         values = given[side].astype(FP32)
         if is_dynamic:
-            divisor, old_scales = fitting(values, _largest(pages.dtype)), pages.bits(1, FP32)
+            divisor, old_scales = dynamic_scale(values, _largest(pages.dtype)), pages.bits(1, FP32)
             given[scale], writes[scale] = pages.laid(old_scales), (old_scales, slots, divisor)
         elif not pages.kv_format and dice.chance(0.2):
             given[side] = dice.bits(shape, pages.dtype)
@@ -114,7 +113,7 @@ def append_mla_kv(backend, dice):
     values, is_dynamic = [kv[..., part].astype(FP32) for part in parts], pages.dtype.itemsize == 1 and dice.chance(0.3)
     if is_dynamic:
         old_scales = pages.bits(1, FP32)
-        found = np.maximum(*(fitting(x, _largest(dtype)) for x, dtype in zip(values, dtypes, strict=True)))
+        found = np.maximum(*(dynamic_scale(x, _largest(dtype)) for x, dtype in zip(values, dtypes, strict=True)))
         k_scale, divisors = pages.laid(old_scales), (found, found)
     elif dice.chance():
         k_scale, per_slot = zip(pages.scale(v_dim), pages.scale(rope_dim), strict=True)
@@ -265,7 +264,7 @@ def quantize(backend, dice):
     if dice.chance():
         axis = dice.pick(None, -1, tuple(axis for axis in range(x.ndim) if dice.chance()))
         top = np.abs(values).max(axis=axis, keepdims=True)
-        keywords, scale = {"axis": axis}, fitting(top[..., None], _largest(dtype))[..., 0]
+        keywords, scale = {"axis": axis}, dynamic_scale(top[..., None], _largest(dtype))[..., 0]
     else:
         scale = np.asarray(dice.rng.uniform(0.01, 2, dice.narrowed(shape)[dice.between(0, x.ndim) :]), FP32)
         keywords = {"scale": scale if scale.ndim else float(scale)}

@@ -7,32 +7,11 @@ import pytest
 
 from rtc_attn import ColumnMask, attention
 from tests.support import oracle
-from tests.support.decode_cases import Case, full_bias, junk, sinks, slopes
+from tests.support.arrays import junk
+from tests.support.column_masks import FORMS, dense_without_causal, ranges_in_runs
+from tests.support.decode_cases import Case, full_bias, sinks, slopes
 from tests.support.oracle import BF16, E4M3, FP16
 from tests.support.prefill_cases import OPEN, UnpagedInputs, long
-
-FORMS = [(causal, width) for causal in (True, False) for width in (1, 2, 4)]
-
-
-def dense(ranges, causal, q_len, blocks=None):
-    """Without the causal rule, which the oracle applies."""
-    i, e = np.arange(q_len)[:, None], np.moveaxis(ranges[:, :, None], -1, 0)
-    if len(e) == 1:
-        hidden = i >= e[0]
-    elif len(e) == 2 and not causal:
-        hidden = (i >= e[0]) | (i < e[1])
-    else:
-        hidden = ((e[0::2] <= i) & (i < e[1::2])).any(axis=0)
-    if blocks is not None:
-        hidden |= blocks.repeat(128, 2).repeat(128, 3)[:, :, :q_len, : ranges.shape[2]] == 0
-    return ~hidden
-
-
-def random_ranges(rng, shape, q_len, run):
-    """Keys come in runs with the same entries, some of them beyond the rows, so that tiles of every kind occur."""
-    *rest, keys, width = shape
-    entries = rng.integers(-q_len // 2, q_len * 3 // 2 + 2, (*rest, keys // run + 2, width))
-    return entries.repeat(run, axis=2)[:, :, run // 3 :][:, :, :keys].astype(np.int32)
 
 
 @dataclass(frozen=True)
@@ -87,14 +66,14 @@ OTHER_KERNELS = [
 def check(backend, spec):
     case, inputs = spec.case, UnpagedInputs(spec.case)
     rng, keys, count = inputs.rng, inputs.args[1].shape[1], len(case.lengths)
-    ranges = random_ranges(rng, (spec.sequences or count, spec.heads, keys, spec.width), case.q_len, spec.run)
+    ranges = ranges_in_runs(rng, (spec.sequences or count, spec.heads, keys, spec.width), case.q_len, spec.run)
     ranges = np.asfortranarray(ranges, spec.dtype)
     blocks = None
     if spec.blocks:
         blocks = (rng.random((*ranges.shape[:2], -(-case.q_len // 128), -(-keys // 128))) < 0.6).astype(spec.blocks)
     out, lse = inputs.run(backend, mask=ColumnMask(backend.put(ranges), spec.causal, backend.put(blocks)))
 
-    visible = dense(ranges, spec.causal, case.q_len, blocks).repeat(case.heads[0] // spec.heads, axis=1)
+    visible = dense_without_causal(ranges, spec.causal, case.q_len, blocks).repeat(case.heads[0] // spec.heads, axis=1)
     inputs.keywords |= {"mask": np.broadcast_to(visible, (count, *visible.shape[1:])), "causal": spec.causal}
     inputs.check(out, lse)
     assert np.isfinite(lse).any()
@@ -150,7 +129,7 @@ def test_extreme_entries_are_only_compared(any_schedule):
     ranges = rng.choice([big.min, -(2**31), -1, 30, 2**30, 2**31, 2**32 + 5, big.max], (1, 1, 200, 4))
     out = any_schedule.call(attention, q, k, v, mask=ColumnMask(ranges))
     real = [x[0].astype(np.float64) for x in (q, k, v)]
-    visible = dense(ranges, False, 70)[0].repeat(2, axis=0)
+    visible = dense_without_causal(ranges, False, 70)[0].repeat(2, axis=0)
     exact, plain = (oracle.attend(*real, weights, causal=False, mask=visible)[0] for weights in (None, BF16))
     oracle.assert_as_good_as_plain(out[0], exact, oracle.rounded(plain, BF16))
 

@@ -5,8 +5,8 @@ import pytest
 
 from rtc_attn.core.targets import TARGETS
 from tests.support.backends import Emulated, Reference, Torch
-from tests.support.decode_cases import CASES, Case, Inputs, junk
-from tests.support.oracle import BF16, E4M3
+from tests.support.decode_cases import CASES, Case, Inputs
+from tests.support.oracle import E4M3
 
 by_name = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
@@ -14,8 +14,7 @@ by_name = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 @by_name
 def test_case(backend, case):
     inputs = Inputs(case)
-    out_dtype = case.options.get("out_dtype", case.dtype if case.dtype.itemsize > 1 else BF16)
-    inputs.check(*inputs.run(backend, out=junk((*inputs.args[0].shape[:-1], case.dims[1]), out_dtype)))
+    inputs.check(*inputs.run(backend, out=inputs.blank_out()))
 
 
 @by_name

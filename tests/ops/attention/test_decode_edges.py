@@ -6,22 +6,11 @@ import numpy as np
 import pytest
 
 from rtc_attn import paged_attention, plan_decode
+from tests.support.arrays import ints, junk, normal, padded
 from tests.support.backends import Emulated, Reference
-from tests.support.decode_cases import Case, Inputs, junk, sinks, slopes, trees
-from tests.support.oracle import BF16, E4M3, FP8_TYPES, FP16, INT8, assert_same_bits
-
-
-def ints(values):
-    return np.array(values, np.int32)
-
-
-def normal(*shape, dtype=BF16):
-    return np.random.default_rng(sum(shape)).normal(size=shape).astype(dtype)
-
-
-def assert_empty(out, lse):
-    assert (out == 0).all()
-    assert np.isneginf(lse).all()
+from tests.support.decode_cases import Case, Inputs, sinks, slopes, trees
+from tests.support.faults import FAULTS
+from tests.support.oracle import BF16, E4M3, FP8_TYPES, FP16, INT8, assert_empty, assert_same_bits
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
@@ -99,16 +88,6 @@ def test_every_byte_of_an_8_bit_cache_has_its_value(backend, dtype):
     np.testing.assert_array_equal(out, v.view(dtype)[:, 0].astype(np.float32))
 
 
-def padded(x, axis, extra, start=0):
-    """The same values as a view of a larger array of junk."""
-    shape, part = list(x.shape), [slice(None)] * x.ndim
-    shape[axis] += extra
-    part[axis] = slice(start, start + x.shape[axis])
-    view = junk(shape, x.dtype if x.dtype.kind != "i" else INT8).astype(x.dtype)[tuple(part)]
-    view[...] = x
-    return view
-
-
 def test_strided_arrays_give_the_bits_of_dense_ones(backend):
     inputs = Inputs(Case("strided", kv_dtype=E4M3, kv_scales="token", q_len=2, arrays={"sinks": sinks(BF16)}))
     expected = inputs.run(backend)
@@ -167,32 +146,6 @@ def test_batch_invariant_bits_ignore_the_batch_the_width_and_the_pages(backend):
         inputs.args = [q[b : b + 1], k[pages], v[pages], ints([range(len(pages))]), lengths[b : b + 1]]
         for alone, among in zip(inputs.run(backend, out_dtype="fp32", num_splits=b), together, strict=True):
             assert_same_bits(alone[0], among[b])
-
-
-def _page(value):
-    def spoil(inputs):
-        inputs.args[3][1, 9] = value
-
-    return spoil
-
-
-def _length(value):
-    def spoil(inputs):
-        inputs.args[4][1] = value
-
-    return spoil
-
-
-FAULTS = {
-    "negative page": _page(-1),
-    "page past the cache": _page(10**6),
-    "page that wraps 32 bits": _page(2**32),
-    "longer than the table row": _length(10**4),
-    "length that wraps 32 bits": _length(2**32 + 5),
-    "negative length": _length(-3),
-    "negative padding": lambda inputs: inputs.keywords.update(kv_starts=ints([0, -1, 0])),
-    "longer than the bias": lambda inputs: inputs.keywords.update(bias=np.zeros(100, np.float32)),
-}
 
 
 @pytest.fixture(params=FAULTS)

@@ -10,27 +10,11 @@ import pytest
 
 from rtc_attn import ColumnMask, attention
 from rtc_attn.ops.attention.mask_picture import GAP, HIDDEN, VISIBLE, visible_fractions
-from tests.compat.test_flash_attn import qkv
-from tests.ops.attention.test_column_mask import dense
 from tests.support import oracle
+from tests.support.arrays import int_zeros, zeros
 from tests.support.backends import Emulated, Torch
-
-FORMS = [(causal, width) for causal in (False, True) for width in (1, 2, 4)]
-
-
-def random_ranges(sequences, heads, q_len, keys, width):
-    """Some are empty or backwards, and some pass either end."""
-    return np.random.default_rng(width).integers(-3, q_len + 4, (sequences, heads, keys, width), np.int32)
-
-
-def random_blocks(ranges, q_len):
-    shape = (*ranges.shape[:2], -(-q_len // 128), -(-ranges.shape[2] // 128))
-    return (np.random.default_rng(1).random(shape) < 0.7).astype(np.int32)
-
-
-def dense_rule(ranges, causal, q_len, blocks=None):
-    keys, visible = ranges.shape[2], dense(ranges, causal, q_len, blocks)
-    return visible & np.tri(q_len, keys, keys - q_len, bool) if causal else visible
+from tests.support.column_masks import FORMS, dense_mask, random_blocks, random_ranges
+from tests.support.flash_cases import qkv
 
 
 def assert_shows(mask, *rules):
@@ -94,7 +78,7 @@ def test_the_dense_form_follows_the_table(causal, width, q_len, monkeypatch):
     ranges = random_ranges(2, 3, rows, 200, width)
     for blocks in (None, random_blocks(ranges, rows)):
         dense = ColumnMask(ranges, causal, blocks).to_dense(q_len)
-        np.testing.assert_array_equal(dense, dense_rule(ranges, causal, rows, blocks), strict=True)
+        np.testing.assert_array_equal(dense, dense_mask(ranges, causal, rows, blocks), strict=True)
 
 
 def test_a_mask_on_a_device_is_used_in_place_and_shows_the_same(device):
@@ -145,7 +129,7 @@ def test_the_picture_has_a_panel_for_each_of_the_first_sequences():
 def test_a_cell_counts_its_visible_pairs(causal, width, q_len, keys, step):
     ranges = random_ranges(1, 2, q_len, keys, width)
     blocks = random_blocks(ranges, q_len)
-    dense = dense_rule(ranges, causal, q_len, blocks)[0, 1]
+    dense = dense_mask(ranges, causal, q_len, blocks)[0, 1]
     means = [[dense[i : i + step, j : j + step].mean() for j in range(0, keys, step)] for i in range(0, q_len, step)]
     shares = visible_fractions(ColumnMask(ranges, causal, blocks)._on_host(), (0, 1), causal, q_len, keys, step)
     np.testing.assert_allclose(shares, means, rtol=1e-15)
@@ -192,29 +176,35 @@ def test_a_mask_pickles_without_its_copies():
     assert not again.ranges.flags.writeable
 
 
-def zeros(*shape, dtype=np.int32):
-    return np.zeros(shape, dtype)
-
-
 @pytest.mark.parametrize(
     ("make", "arguments", "error", "message"),
     [
-        (ColumnMask, [zeros(9)], ValueError, r"mask.ranges has the shape \[9\]; it needs \[Sk, W\] or"),
-        (ColumnMask, [zeros(9, 3)], ValueError, "mask.ranges has 3 entries for each key"),
+        (ColumnMask, [int_zeros(9)], ValueError, r"mask.ranges has the shape \[9\]; it needs \[Sk, W\] or"),
+        (ColumnMask, [int_zeros(9, 3)], ValueError, "mask.ranges has 3 entries for each key"),
         (ColumnMask, [zeros(9, 2, dtype="f4")], TypeError, "mask.ranges has the dtype fp32; it needs int32 or int64"),
         (ColumnMask, [[[1], [1, 2]]], ValueError, "mask.ranges is a list that is not a rectangle"),
         (ColumnMask, [None], TypeError, "mask.ranges is a NoneType"),
-        (ColumnMask, [zeros(9, 2), "yes"], TypeError, "causal is 'yes'"),
-        (ColumnMask, [zeros(9, 2), False, zeros(1, 2)], ValueError, "mask.block_mask has the shape"),
-        (ColumnMask, [zeros(9, 2), False, zeros(1, 1, dtype="f4")], TypeError, "mask.block_mask has the dtype fp32"),
-        (ColumnMask(zeros(9, 2), False, zeros(2, 1)).to_dense, [], ValueError, "q_len is 9; .* the 2 rows of mask.bl"),
-        (ColumnMask(zeros(9, 2)).to_dense, [-1], ValueError, "q_len is -1"),
+        (ColumnMask, [int_zeros(9, 2), "yes"], TypeError, "causal is 'yes'"),
+        (ColumnMask, [int_zeros(9, 2), False, int_zeros(1, 2)], ValueError, "mask.block_mask has the shape"),
+        (
+            ColumnMask,
+            [int_zeros(9, 2), False, zeros(1, 1, dtype="f4")],
+            TypeError,
+            "mask.block_mask has the dtype fp32",
+        ),
+        (
+            ColumnMask(int_zeros(9, 2), False, int_zeros(2, 1)).to_dense,
+            [],
+            ValueError,
+            "q_len is 9; .* the 2 rows of mask.bl",
+        ),
+        (ColumnMask(int_zeros(9, 2)).to_dense, [-1], ValueError, "q_len is -1"),
         (ColumnMask.documents, [[3, -1]], ValueError, "lengths has the length -1"),
         (ColumnMask.documents, [[3, 1.5]], TypeError, "lengths holds float64"),
         (ColumnMask.documents, [None], TypeError, "lengths holds object"),
         (ColumnMask.documents, [[3, [1]]], ValueError, "lengths mixes numbers and lists"),
         (ColumnMask.documents, [[[[3]]]], ValueError, r"lengths\[0\] has the shape \[1, 1\]"),
-        (ColumnMask.documents, [zeros(0, 3)], ValueError, "lengths has no sequences"),
+        (ColumnMask.documents, [int_zeros(0, 3)], ValueError, "lengths has no sequences"),
         (ColumnMask.documents, [[2**29] * 4], ValueError, "lengths adds up to 2147483648; the limit"),
         (ColumnMask.causal_documents, [[[3, 4], [8]]], ValueError, r"lengths\[1\] adds up to 8 and lengths\[0\] to 7"),
         (ColumnMask.prefix_lm, [[3, 4], 2], ValueError, r"prefix_lengths has \[1\] entries .* \[2\]"),
@@ -236,7 +226,7 @@ def test_a_bad_mask_is_refused_by_name(make, arguments, error, message):
         ((3, 1, 30, 2), None, {}, "mask.ranges has 3 sequences; it needs 1 or 2"),
         ((2, 4, 30, 2), None, {}, "mask.ranges has 4 heads; it needs 1, 2 or 8"),
         ((20, 2), None, {}, "mask.ranges has 20 keys; it needs 30"),
-        ((30, 2), zeros(2, 1), {}, r"mask.block_mask has the shape \[1, 1, 2, 1\]; it needs \[1, 1, 1, 1\]"),
+        ((30, 2), int_zeros(2, 1), {}, r"mask.block_mask has the shape \[1, 1, 2, 1\]; it needs \[1, 1, 1, 1\]"),
         ((30, 2), None, {"tree_mask": np.tri(20, dtype=bool)}, "mask.ranges was given with tree_mask"),
         ((30, 2), None, {"cu_seqlens_q": [0, 20], "cu_seqlens_k": [0, 30]}, "mask.ranges was given with cu_seqlens_q"),
     ],
@@ -244,4 +234,4 @@ def test_a_bad_mask_is_refused_by_name(make, arguments, error, message):
 def test_a_mask_that_does_not_fit_its_call_is_refused_by_name(backend, shape, blocks, keywords, message):
     arrays = qkv((20,), (30,)) if "cu_seqlens_q" in keywords else qkv((2, 20), (2, 30))
     with pytest.raises(ValueError, match=message):
-        backend.call(attention, *arrays, mask=ColumnMask(zeros(*shape), block_mask=blocks), **keywords)
+        backend.call(attention, *arrays, mask=ColumnMask(int_zeros(*shape), block_mask=blocks), **keywords)

@@ -6,12 +6,12 @@ import pytest
 from cli.demo import ALLOWED_ERROR, load_activations
 from rtc_attn import append_kv, attention, cache_slots, paged_attention
 from rtc_attn.core.dtypes import Dtype
-from tests.conftest import WITH_KERNELS
-from tests.ops.attention.test_decode_edges import FAULTS, assert_empty, ints, normal, padded
 from tests.support import emulator
-from tests.support.backends import Emulated, Reference, make_backend, span
-from tests.support.decode_cases import Inputs, junk, sinks
-from tests.support.oracle import BF16, E4M3, FP16, assert_same_bits
+from tests.support.arrays import ints, junk, normal, padded
+from tests.support.backends import WITH_KERNELS, Emulated, Reference, make_backend, span
+from tests.support.decode_cases import Inputs, sinks
+from tests.support.faults import FAULTS
+from tests.support.oracle import BF16, E4M3, FP16, assert_empty, assert_same_bits, assert_same_results
 from tests.support.prefill_cases import OPEN, UnpagedInputs, fp8, long, ragged, wide
 from tests.support.programs import program_of
 
@@ -43,11 +43,6 @@ def backend(request):
 @pytest.fixture(params=SCHEDULES)
 def device(request):
     return prefilling(request.param)
-
-
-def assert_same_results(got, expected):
-    for a, b in zip(got, expected, strict=True):
-        assert_same_bits(a, b)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])

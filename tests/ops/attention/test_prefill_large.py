@@ -6,6 +6,7 @@ import pytest
 from rtc_attn import attention, paged_attention
 from rtc_attn.ops.attention.prefill_config import fits_hopper
 from tests.support import oracle
+from tests.support.arrays import noise
 from tests.support.oracle import BF16, E4M3
 from tests.support.prefill_cases import UnpagedInputs, ragged
 
@@ -13,12 +14,6 @@ LONG, SHORT = 128 * 1024, 4096
 SEQUENCES = 70_000
 
 pytestmark = pytest.mark.parametrize("gpu", [pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True)
-
-
-def noise(seed, *shape, mean=0, dtype=BF16):
-    """Quick to make. It repeats after a prime number of values, so no two of a million rows are alike."""
-    period = min(np.prod(shape), 1_000_003)
-    return np.resize(np.random.default_rng(seed).normal(mean, size=period).astype(dtype), shape)
 
 
 def softmax(q, k, positions):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from rtc_attn import attention
-from tests.ops.attention.test_decode_edges import normal
 from tests.support import oracle
+from tests.support.arrays import normal
 from tests.support.oracle import BF16, E4M3, FP16, assert_same_bits
 
 

@@ -8,19 +8,17 @@ import pytest
 
 from rtc_attn import ColumnMask, CompileError, attention
 from rtc_attn.catalog import read_record
-from rtc_attn.core.dtypes import Dtype
-from rtc_attn.core.targets import TARGETS
 from rtc_attn.experimental import Variant
 from rtc_attn.jit import build
 from rtc_attn.jit.build import warm_command
 from rtc_attn.jit.record import record
-from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.ops.attention.variant import add_variant
-from tests.cli.test_warm import picked, warmed  # noqa: F401
-from tests.jit.test_compile import ONE_OF_A_KIND, assert_fits, compiled
+from tests.support.compiling import ONE_OF_A_KIND, assert_fits, compiled
 from tests.support.decode_cases import Case, Inputs, full_bias, slopes, trees
 from tests.support.oracle import BF16
+from tests.support.picked_kernels import picked
 from tests.support.prefill_cases import UnpagedInputs, long, ragged
+from tests.support.programs import specs_of
 
 SOFTCAP = Variant(score="cap * tanh(score / cap)", cap=30.0)
 # Every kind of parameter and every function, in one text, since each text costs the emulator its builds.
@@ -120,10 +118,6 @@ def run_with(variant, case=CASES[0]):
     return lambda backend: Inputs(case).run(backend, variant=variant)
 
 
-def specs_of(variant, target):
-    return DecodeShape(Dtype.bf16, Dtype.bf16, 128, 128, 16, 4, variant._code).specs(TARGETS[target])
-
-
 @pytest.mark.parametrize("target", ONE_OF_A_KIND)
 def test_variants_build_with_the_real_compilers(target):
     every = Variant(**EVERYTHING, cap=1.0, first=1, all=True, relative=[[1.0]], gain=1.0, group=[[1]], open=[True])
@@ -149,7 +143,7 @@ def test_a_typo_shows_at_the_call(gpu):
         run_with(Variant("2 * scroe"))(gpu)
 
 
-def test_a_record_builds_the_variant(warmed, tmp_path, monkeypatch):  # noqa: F811
+def test_a_record_builds_the_variant(warmed, tmp_path, monkeypatch):
     path, variant = tmp_path / "record", Variant("score * gain[head]", "k_pos % n", n=2, gain=np.ones(8, BF16))
     monkeypatch.setenv("RTC_ATTN_RECORD", str(path))
     specs = picked("sm_90a", run_with(variant), run_with(variant, long("prompt")))

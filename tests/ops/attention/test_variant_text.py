@@ -9,9 +9,8 @@ import pytest
 from rtc_attn.catalog import read_record
 from rtc_attn.experimental import Variant
 from rtc_attn.ops.attention.variant import add_variant
-from tests.cli.test_warm import warmed  # noqa: F401
-from tests.jit.test_compile import compiled
-from tests.ops.attention.test_variant import specs_of
+from tests.support.compiling import compiled
+from tests.support.programs import specs_of
 
 PARAMETERS = {"n": 16, "w": 0.1, "on": True, "gain": [0.1], "doc": [1], "seen": [[True]]}
 
@@ -125,7 +124,7 @@ def test_other_mistakes_are_left_to_the_compiler(text):
     assert Variant(text)._code.score == text
 
 
-def test_a_record_with_refused_text_still_builds(warmed, tmp_path):  # noqa: F811
+def test_a_record_with_refused_text_still_builds(warmed, tmp_path):
     path = tmp_path / "record"
     line = {"format": 1, "kernel": "paged_decode", "arch": "sm_80", "dtype": "bf16", "kv_dtype": "bf16"}
     line |= {"head_dim": 64, "v_dim": 64, "block_size": 16, "gqa_ratio": 4}

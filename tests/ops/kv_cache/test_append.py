@@ -4,11 +4,9 @@ import pytest
 from cli.demo import ALLOWED_ERROR, load_activations
 from rtc_attn import append_kv, paged_attention
 from tests.support import oracle
+from tests.support.append_cases import KEPT, SLOTS, with_rows
 from tests.support.backends import span
 from tests.support.oracle import BF16, E4M3, FP8_TYPES, FP16, INT8, assert_same_bits
-
-SLOTS = np.array([7, -1, 0, 29, 13, -(2**40), 14])
-KEPT = SLOTS >= 0
 
 
 def tokens(dtype=BF16, dims=(72, 200)):
@@ -17,12 +15,6 @@ def tokens(dtype=BF16, dims=(72, 200)):
 
 def blank(dtype, dims=(72, 200)):
     return [np.ones((6, 5, 3, d), dtype) for d in dims]
-
-
-def with_rows(cache, rows):
-    expected = cache.copy()
-    expected[SLOTS[KEPT] // 5, SLOTS[KEPT] % 5] = rows[KEPT]
-    return expected
 
 
 def append(backend, sources, caches, slots=SLOTS, **keywords):

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from rtc_attn import copy_kv, gather_kv
-from tests.support.block_cases import UINT8, real
-from tests.support.oracle import BF16, E4M3, FP16, INT8, assert_same_bits
+from tests.support.arrays import by_slot
+from tests.support.block_cases import real
+from tests.support.oracle import BF16, E4M3, FP16, INT8, UINT8, assert_same_bits
 
 SHAPE, SLOTS = (5, 4, 3), 20  # pages, block_size and heads
 
@@ -16,10 +17,6 @@ def random_bits(dtype, width, seed):
 
 def laid(x, layout):
     return np.ascontiguousarray(x.swapaxes(1, 2)) if layout == "HND" else x
-
-
-def by_slot(x):
-    return x.reshape(SLOTS, *x.shape[2:])
 
 
 @pytest.mark.parametrize(("dtype", "layout"), [(BF16, "NHD"), (UINT8, "HND"), (E4M3, "NHD")], ids=str)

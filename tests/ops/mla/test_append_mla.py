@@ -2,13 +2,12 @@ import numpy as np
 import pytest
 
 from rtc_attn import append_mla_kv
-from tests.ops.kv_cache.test_append import KEPT, SLOTS, with_rows
 from tests.support import packed_rows
+from tests.support.append_cases import KEPT, SLOTS, dynamic_scale, with_rows
 from tests.support.backends import span
-from tests.support.oracle import BF16, E4M3, E5M2, FP16, INT8, assert_same_bits, rounded
+from tests.support.oracle import BF16, E4M3, E5M2, FP16, FP32, INT8, UINT8, assert_same_bits, rounded
 from tests.support.packed_rows import LATENT_DIMS, ROW_BYTES
 
-UINT8, FP32 = np.dtype(np.uint8), np.dtype(np.float32)
 V_DIM, WIDTH = 160, 208
 PACKINGS = [("flashmla_656", E4M3), ("flashmla_584", UINT8), ("ascend_656", UINT8), ("ascend_656", INT8)]
 
@@ -92,17 +91,13 @@ def test_a_quantised_part_is_stored_as_it_is(backend):
     assert_same_bits(got[1], with_rows(before[1], (rope.astype(FP32) / 2).astype(BF16)))
 
 
-def fitting(rows, largest):
-    return np.maximum(np.abs(rows).max(axis=-1, keepdims=True) / np.float32(largest), np.float32(2**-60))
-
-
 @pytest.mark.parametrize(("rope_dtype", "rope_largest"), [(E4M3, 448), (INT8, 127), (FP16, 65504)], ids=str)
 def test_one_dynamic_scale_fits_both_parts(backend, rope_dtype, rope_largest):
     kv, ones = tokens(2, WIDTH).astype(FP32), blank(2, 1, dtype=FP32)
     kv[0, 1], kv[2, :, :V_DIM], kv[3, 0, -1] = 0, 0, 9000
     before = blank(2, V_DIM, dtype=E4M3), blank(2, WIDTH - V_DIM, dtype=rope_dtype)
     got, scale = append(backend, halves(kv), before, k_scale=ones, dynamic_scales=True)
-    found = np.maximum(*map(fitting, halves(kv), (448, rope_largest)))
+    found = np.maximum(*map(dynamic_scale, halves(kv), (448, rope_largest)))
     assert_same_bits(scale, with_rows(ones, found))
     for part, was, rows in zip(got, before, halves(kv / found), strict=True):
         assert_same_bits(part, with_rows(was, rounded(rows, was.dtype)))
@@ -115,7 +110,7 @@ def test_a_pair_of_dynamic_scales_is_found_for_its_8_bit_parts(backend, rope_dty
     before = blank(V_DIM, dtype=E4M3), blank(WIDTH - V_DIM, dtype=rope_dtype)
     got, scales = append(backend, kv, before, k_scale=(ones, ones if rope_dtype == INT8 else 2), dynamic_scales=True)
     for part, scale, was, rows, largest in zip(got, scales, before, halves(kv), (448, 127), strict=True):
-        found = 2 if was.dtype == BF16 else fitting(rows, largest)
+        found = 2 if was.dtype == BF16 else dynamic_scale(rows, largest)
         assert_same_bits(part, with_rows(was, rounded(rows / found, was.dtype)))
         if was.dtype != BF16:
             assert_same_bits(scale, with_rows(ones, found))

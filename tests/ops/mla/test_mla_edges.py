@@ -6,20 +6,15 @@ import numpy as np
 import pytest
 
 from rtc_attn import merge_states, mla_attention, sparse_mla_attention
-from tests.ops.attention.test_decode_edges import assert_empty, ints, normal, padded
-from tests.support.decode_cases import junk, sinks
+from tests.support.arrays import ints, junk, normal, padded
+from tests.support.decode_cases import sinks
 from tests.support.mla_cases import LARGE_BYTE, NAN_BYTE, PAIR, SCALE, Case, Inputs, inputs_of
-from tests.support.oracle import BF16, assert_same_bits
+from tests.support.oracle import BF16, assert_empty, assert_same_bits, assert_same_results
 from tests.support.programs import program_of
 
 
 def attend(backend, *arrays, **keywords):
     return backend.call(mla_attention, *arrays, scale=SCALE, return_lse=True, **keywords)
-
-
-def assert_same_results(a, b):
-    for ours, theirs in zip(a, b, strict=True):
-        assert_same_bits(ours, theirs)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])

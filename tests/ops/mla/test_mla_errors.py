@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rtc_attn import mla_attention, sparse_mla_attention
-from tests.ops.attention.test_errors import floats, ints, zeros
+from tests.support.arrays import float_ones, int_zeros, zeros
 from tests.support.backends import Emulated, Reference
 from tests.support.oracle import E4M3, FP16, INT8
 
@@ -21,8 +21,8 @@ NOPE, ROPE = zeros(2, 8, 512), zeros(2, 8, 64)
 LATENTS, ROPES = zeros(4, 16, 512), zeros(4, 16, 64)
 BOTH = {"q": zeros(2, 8, 576), "kv_cache": zeros(4, 16, 576), "scale": 0.1}
 VALID = {
-    mla_attention: BOTH | {"block_table": ints(2, 3), "seq_lens": ints(2)},
-    sparse_mla_attention: BOTH | {"indices": ints(2, 5)},
+    mla_attention: BOTH | {"block_table": int_zeros(2, 3), "seq_lens": int_zeros(2)},
+    sparse_mla_attention: BOTH | {"indices": int_zeros(2, 5)},
 }
 FLASHMLA = packed("flashmla_656", 4, 16, 656)
 
@@ -37,7 +37,7 @@ SHARED_ERRORS = [
     ({"q": (NOPE, ROPE[:, :4])}, ValueError, r"q\[1\] has the shape \[2, 4, 64\]; it needs \[2, 8, 64\]"),
     ({"q": (NOPE, ROPE.astype(FP16))}, TypeError, r"q\[1\] has the dtype fp16 and q\[0\] has bf16"),
     ({"q": zeros(2, 8, 576, dtype=FP16)}, TypeError, "kv_cache has the dtype bf16 and q has fp16"),
-    ({"q": ints(2, 8, 576)}, TypeError, "q has the dtype int32"),
+    ({"q": int_zeros(2, 8, 576)}, TypeError, "q has the dtype int32"),
     ({"q": zeros(2, 0, 576)}, ValueError, "q has 0 heads"),
     ({"q": zeros(2, 8, 520, dtype=E4M3), "kv_cache": zeros(4, 16, 520)}, ValueError, "rope width of q is 8; .* of 16"),
     ({"kv_cache": zeros(64, 576)}, ValueError, r"kv_cache has the shape \[64, 576\]; it needs \[pages, block_size, W"),
@@ -62,35 +62,43 @@ SHARED_ERRORS = [
     (FLASHMLA | {"kv_cache": (LATENTS, ROPES)}, ValueError, "kv_cache is a pair; .* one array of packed rows"),
     (FLASHMLA | {"v_dim": 448}, ValueError, "v_dim is 448; kv_format 'flashmla_656' needs 512"),
     (FLASHMLA | {"k_scale": (1.0, 2.0)}, ValueError, "k_scale is a pair; the packed rows"),
-    (FLASHMLA | {"k_scale": floats(4, 16, 1)}, ValueError, r"k_scale has the shape \[4, 16, 1\]; the packed rows"),
-    (FLASHMLA | {"k_scale": floats(1, 1, 576)}, ValueError, r"k_scale has the shape \[1, 1, 576\]; the packed rows"),
-    ({"k_scale": floats(1, 1, 512)}, ValueError, "k_scale has the shape .* needs to be 1 or 576"),
-    ({"k_scale": (None, floats(1, 1, 576))}, ValueError, r"k_scale\[1\] .* broadcast to \[4, 16, 64\]"),
-    ({"k_scale": floats(4, 16, 1, 1)}, ValueError, "k_scale has the shape .* the 3 axes of kv_cache"),
+    (FLASHMLA | {"k_scale": float_ones(4, 16, 1)}, ValueError, r"k_scale has the shape \[4, 16, 1\]; the packed rows"),
+    (
+        FLASHMLA | {"k_scale": float_ones(1, 1, 576)},
+        ValueError,
+        r"k_scale has the shape \[1, 1, 576\]; the packed rows",
+    ),
+    ({"k_scale": float_ones(1, 1, 512)}, ValueError, "k_scale has the shape .* needs to be 1 or 576"),
+    ({"k_scale": (None, float_ones(1, 1, 576))}, ValueError, r"k_scale\[1\] .* broadcast to \[4, 16, 64\]"),
+    ({"k_scale": float_ones(4, 16, 1, 1)}, ValueError, "k_scale has the shape .* the 3 axes of kv_cache"),
     ({"q_scale": (zeros(1), None)}, TypeError, r"q_scale\[0\] has the dtype bf16; it needs fp32"),
     ({"q_scale": (1.0, float("inf"))}, ValueError, r"q_scale\[1\] is inf"),
-    ({"sinks": floats(7)}, ValueError, r"sinks has the shape \[7\]; it needs \[8\]"),
+    ({"sinks": float_ones(7)}, ValueError, r"sinks has the shape \[7\]; it needs \[8\]"),
     ({"softcap": -1.0}, ValueError, "softcap is -1.0"),
     ({"out": zeros(2, 8, 576)}, ValueError, r"out has the shape \[2, 8, 576\]; it needs \[2, 8, 512\]"),
 ]
 DENSE_ERRORS = [
     ({"kv_cache": zeros(4, 16, 3, 576)}, ValueError, "q has 8 heads; it needs a multiple of the 3 heads of kv_cache"),
-    ({"seq_lens": ints(3)}, ValueError, r"seq_lens has the shape \[3\]; it needs \[2\] to match q"),
-    ({"block_table": ints(3, 3)}, ValueError, r"block_table has the shape \[3, 3\]; it needs \[2, 3\]"),
-    ({"cu_seqlens_q": ints(3), "bias": floats(9)}, ValueError, "bias was given with cu_seqlens_q"),
+    ({"seq_lens": int_zeros(3)}, ValueError, r"seq_lens has the shape \[3\]; it needs \[2\] to match q"),
+    ({"block_table": int_zeros(3, 3)}, ValueError, r"block_table has the shape \[3, 3\]; it needs \[2, 3\]"),
+    ({"cu_seqlens_q": int_zeros(3), "bias": float_ones(9)}, ValueError, "bias was given with cu_seqlens_q"),
     ({"window": 128}, TypeError, "window is 128; it needs a pair"),
     ({"plan": 3}, TypeError, "plan is a int"),
 ]
 SPARSE_ERRORS = [
     ({"q": zeros(2, 1, 8, 576)}, ValueError, r"q has the shape .* it needs \[T, Hq, D\]"),
     ({"kv_cache": zeros(4, 16, 2, 576)}, ValueError, "kv_cache has 2 heads; sparse attention needs 1"),
-    ({"indices": ints(3, 5)}, ValueError, r"indices has the shape \[3, 5\]; it needs \[2, 5\] to match q"),
-    ({"indices": ints(2, 1, 5)}, ValueError, r"indices has the shape .* it needs \[T, topk\]"),
-    ({"indices": floats(2, 5)}, TypeError, "indices has the dtype fp32"),
-    ({"topk_lens": ints(1)}, ValueError, r"topk_lens has the shape \[1\]; it needs \[2\]"),
-    ({"cu_seqlens_q": ints(2)}, ValueError, "cu_seqlens_q was given without block_table"),
-    ({"block_table": ints(1, 3)}, ValueError, r"block_table has the shape \[1, 3\]; it needs \[2, 3\] with a row"),
-    ({"block_table": ints(1, 3), "cu_seqlens_q": ints(3)}, ValueError, r"cu_seqlens_q .* 1 sequences of block_table"),
+    ({"indices": int_zeros(3, 5)}, ValueError, r"indices has the shape \[3, 5\]; it needs \[2, 5\] to match q"),
+    ({"indices": int_zeros(2, 1, 5)}, ValueError, r"indices has the shape .* it needs \[T, topk\]"),
+    ({"indices": float_ones(2, 5)}, TypeError, "indices has the dtype fp32"),
+    ({"topk_lens": int_zeros(1)}, ValueError, r"topk_lens has the shape \[1\]; it needs \[2\]"),
+    ({"cu_seqlens_q": int_zeros(2)}, ValueError, "cu_seqlens_q was given without block_table"),
+    ({"block_table": int_zeros(1, 3)}, ValueError, r"block_table has the shape \[1, 3\]; it needs \[2, 3\] with a row"),
+    (
+        {"block_table": int_zeros(1, 3), "cu_seqlens_q": int_zeros(3)},
+        ValueError,
+        r"cu_seqlens_q .* 1 sequences of block_table",
+    ),
     ({"causal": True}, TypeError, "causal"),
 ]
 
@@ -115,9 +123,9 @@ def test_bad_arguments(function, changes, error, message):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"q": floats(2, 8, 576), "kv_cache": floats(4, 16, 576)}, TypeError, "q has the dtype fp32"),
-        ({"k_scale": floats(1, 16, 576)}, ValueError, "k_scale varies along the channels and also along the pages"),
-        ({"k_scale": (None, floats(4, 1, 64))}, ValueError, r"k_scale\[1\] varies along the channels"),
+        ({"q": float_ones(2, 8, 576), "kv_cache": float_ones(4, 16, 576)}, TypeError, "q has the dtype fp32"),
+        ({"k_scale": float_ones(1, 16, 576)}, ValueError, "k_scale varies along the channels and also along the pages"),
+        ({"k_scale": (None, float_ones(4, 1, 64))}, ValueError, r"k_scale\[1\] varies along the channels"),
         ({"kv_cache": zeros(4, 16, 580)[..., :576]}, ValueError, "kv_cache .* never copied"),
         ({"kv_cache": (LATENTS, zeros(4, 16, 72)[..., 1:65])}, ValueError, r"kv_cache\[1\] .* never copied"),
         ({"kv_cache": zeros(4, 16, 1152)[..., ::2]}, ValueError, "kv_cache .* never copied"),

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 from rtc_attn import mla_attention, sparse_mla_attention
-from tests.ops.attention.test_prefill_large import noise
-from tests.runtime.test_streams import Lane, refill
 from tests.support import oracle
-from tests.support.decode_cases import junk
+from tests.support.arrays import junk, noise
 from tests.support.mla_cases import SCALE, Case, assert_lse_as_good_as_plain, inputs_of, packed_pages, quantise_rows
 from tests.support.oracle import BF16, E4M3
+from tests.support.streams import Lane, refill
 
 SLOTS, ROWS_CHECKED = 8192, 384
 only_cupy = pytest.mark.parametrize("gpu", [pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True)

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from rtc_attn import sparse_mla_attention
-from tests.ops.attention.test_decode_edges import assert_empty, ints, normal
+from tests.support.arrays import ints, junk, normal
 from tests.support.backends import Torch
-from tests.support.decode_cases import junk
 from tests.support.mla_cases import SCALE, SPARSE, Case, SparseInputs, each_case_on_its_back_ends
-from tests.support.oracle import BF16, assert_lse_close, assert_same_bits
+from tests.support.oracle import BF16, assert_empty, assert_lse_close, assert_same_bits
 
 
 @each_case_on_its_back_ends(SPARSE)

@@ -1,90 +1,30 @@
 """mla_prolog against the oracle, and its results as the inputs of both MLA calls."""
 
-from dataclasses import dataclass, field
-
 import numpy as np
 import pytest
 
 from rtc_attn import mla_attention, mla_prolog, sparse_mla_attention
-from tests.conftest import ON_GPU
 from tests.support import packed_rows
-from tests.support.backends import make_backend
+from tests.support.arrays import filled
+from tests.support.backends import make_backend, on_backends
 from tests.support.oracle import BF16, E4M3, E5M2, INT8, assert_same_bits, attend
 from tests.support.prolog_cases import (
+    BLOCK_SIZE,
+    CACHE_MODES,
     F32,
     F64,
+    MODES,
+    PER_TOKEN,
     WEIGHT_MODES,
+    Cache,
     Exact,
-    assert_ascend_rows,
     assert_part,
     assert_queries,
     draw,
-    junk,
     real,
 )
 
-BLOCK_SIZE = 7
 TOKEN_COUNTS = [0, 1, 8, 17, 64, 65, 130, 300]
-PER_TOKEN = ("x", "x_scale", "cos", "sin")
-CACHE_MODES = [(0,), (0, 2, 3), (0, 1, 3), (0, 1, 3), (0, 1, 3)]
-MODES = [(weights, cache) for weights, caches in enumerate(CACHE_MODES) for cache in caches]
-
-
-def on(unemulated, **emulated):
-    """Parameters (back end, *case): all of `unemulated` for the reference and the GPU, and a list for each chip."""
-    cases = [("reference", *case) for case in unemulated]
-    cases += [pytest.param(*gpu.values, *case, marks=gpu.marks) for gpu in ON_GPU for case in unemulated]
-    return cases + [(f"emulated-{target}", *case) for target, listed in emulated.items() for case in listed]
-
-
-@dataclass
-class Cache:
-    """The keywords of a cache for `tokens` tokens, with shuffled slots, in the manner of torch_npu's mode."""
-
-    arrays: object
-    slots: np.ndarray
-    keywords: dict = field(default_factory=dict)  # which attention takes too
-    options: dict = field(default_factory=dict)
-
-    @staticmethod
-    def of(a, mode=0):
-        rng, dtype, (latent, rope) = np.random.default_rng(1), a["w_uq"].dtype, (a["w_uk"].shape[2], a["cos"].shape[-1])
-        rows = (len(a["x"]) // BLOCK_SIZE + 2, BLOCK_SIZE)
-        slots = rng.permutation(rows[0] * BLOCK_SIZE)[: len(a["x"])]
-        if mode == 0:
-            return Cache(junk((*rows, latent + rope), BF16), slots)
-        if mode == 1:
-            pair = junk((*rows, latent), dtype), junk((*rows, rope), BF16)
-            return Cache(pair, slots, {"k_scale": (np.array([0.07], F32), None)}, {"q_dtype": dtype})
-        if mode == 2:
-            scale = rng.uniform(0.07, 0.1, (1, 1, latent + rope)).astype(F32)
-            return Cache(junk((*rows, latent + rope), dtype), slots, {"k_scale": scale})
-        clipping = {"clip_ratio": 0.9} if dtype == INT8 else {}
-        return Cache(junk((*rows, 656), dtype), slots, {"kv_format": "ascend_656"}, clipping)
-
-    def run(self, backend, a, **options):
-        """The results, flat, with the cache brought back too."""
-        arrays = backend.put(self.arrays)
-
-        def call(**given):
-            q, *rest = mla_prolog(kv_cache=arrays, **given)
-            return (*q, *(np.nan if x is None else x for x in rest))
-
-        results = backend.call(
-            call, **a, slots=self.slots, **self.keywords, **{"return_cq": True, **self.options, **options}
-        )
-        self.arrays = tuple(map(backend.get, arrays)) if isinstance(arrays, tuple) else backend.get(arrays)
-        return results[:2], *(None if isinstance(x, float) else x for x in results[2:])
-
-    def assert_holds(self, exact):
-        if "kv_format" in self.keywords:
-            return assert_ascend_rows(self.arrays, self.slots, exact, self.options.get("clip_ratio", 1))
-        scale = self.keywords.get("k_scale", 1.0)
-        if isinstance(self.arrays, tuple):
-            assert_part(self.arrays[0], self.slots, exact.latent / scale[0])
-            assert_part(self.arrays[1], self.slots, exact.rope)
-        else:
-            assert_part(self.arrays, self.slots, np.hstack([exact.latent, exact.rope]) / np.ravel(scale))
 
 
 def check(backend, a, cache):
@@ -96,7 +36,7 @@ def check(backend, a, cache):
 
 @pytest.mark.parametrize(
     ("place", "weights", "cache"),
-    on(MODES, sm_90a=[(1, 2), (2, 1), (2, 3), (3, 1), (3, 3)], sm_80=[(4, 1)], gfx942=[(2, 3), (3, 1)]),
+    on_backends(MODES, sm_90a=[(1, 2), (2, 1), (2, 3), (3, 1), (3, 3)], sm_80=[(4, 1)], gfx942=[(2, 3), (3, 1)]),
 )
 def test_every_mode(place, weights, cache):
     a = draw(weights, 5)
@@ -116,7 +56,7 @@ def test_any_number_of_quantised_tokens(unemulated, weights, tokens):
     check(unemulated, a, Cache.of(a, CACHE_MODES[weights][1]))
 
 
-@pytest.mark.parametrize(("place", "weights"), on([(0,), (2,), (3,)], sm_90a=[(2,)], gfx942=[(0,)]))
+@pytest.mark.parametrize(("place", "weights"), on_backends([(0,), (2,), (3,)], sm_90a=[(2,)], gfx942=[(0,)]))
 def test_the_widest_cq_and_many_splits(place, weights):
     a = draw(weights, 2, hidden=1088, q_rank=2048, heads=1, latent_dim=192)
     check(make_backend(place), a, Cache.of(a))
@@ -124,7 +64,7 @@ def test_the_widest_cq_and_many_splits(place, weights):
 
 @pytest.mark.parametrize(
     ("place", "weights", "nope_dim", "rope_dim"),
-    on([(0, 192, 32), (0, 128, 64), (0, 192, 64), (2, 64, 32), (3, 128, 32)], sm_90a=[(0, 192, 32)]),
+    on_backends([(0, 192, 32), (0, 128, 64), (0, 192, 64), (2, 64, 32), (3, 128, 32)], sm_90a=[(0, 192, 32)]),
 )
 def test_other_head_sizes(place, weights, nope_dim, rope_dim):
     a = draw(weights, 9, nope_dim=nope_dim, rope_dim=rope_dim, latent_dim=320)
@@ -134,7 +74,7 @@ def test_other_head_sizes(place, weights, nope_dim, rope_dim):
 SPREAD = {"sm_90a": [(0, 0), (2, 1), (3, 3)], "gfx942": [(2, 3), (3, 1)]}
 
 
-@pytest.mark.parametrize(("place", "weights", "cache"), on(MODES, **SPREAD))
+@pytest.mark.parametrize(("place", "weights", "cache"), on_backends(MODES, **SPREAD))
 def test_an_all_zero_token_gives_zeros_and_finite_scales(place, weights, cache):
     a = draw(weights, 3) | {"q_eps": 0.0, "kv_eps": 0.0}
     a["x"][1] = 0
@@ -144,7 +84,7 @@ def test_an_all_zero_token_gives_zeros_and_finite_scales(place, weights, cache):
     assert cq_scale is None or (cq_scale[1] == (weights != 3)).all()
 
 
-@pytest.mark.parametrize(("place", "weights"), on([(2,), (3,), (4,)], sm_90a=[(2,), (3,)]))
+@pytest.mark.parametrize(("place", "weights"), on_backends([(2,), (3,), (4,)], sm_90a=[(2,), (3,)]))
 def test_overflow_saturates(place, weights):
     a = draw(weights, 3) | {"kv_factor": 1e6}
     a["w_uk"] = (a["w_uk"].astype(F32) * 1e-16).astype(BF16)  # a tiny scale, which the rope part is divided by
@@ -195,7 +135,7 @@ def test_a_slot_past_the_end_is_not_written(device, monkeypatch):
             cache.run(backend, a)
 
 
-@pytest.mark.parametrize(("place", "weights"), on([(0,), (2,), (3,)], sm_90a=[(2,), (3,)]))
+@pytest.mark.parametrize(("place", "weights"), on_backends([(0,), (2,), (3,)], sm_90a=[(2,), (3,)]))
 def test_cq_need_not_be_returned(place, weights):
     backend, a = make_backend(place), draw(weights, 5)
     (q, *_), (plain, *others) = (Cache.of(a).run(backend, a, return_cq=wanted) for wanted in (True, False))
@@ -203,7 +143,7 @@ def test_cq_need_not_be_returned(place, weights):
     assert_same_bits(np.concatenate(plain, -1), np.concatenate(q, -1))
 
 
-@pytest.mark.parametrize(("place", "weights"), on([(0,), (2,), (3,)], sm_90a=[(2,), (3,)], gfx942=[(0,)]))
+@pytest.mark.parametrize(("place", "weights"), on_backends([(0,), (2,), (3,)], sm_90a=[(2,), (3,)], gfx942=[(0,)]))
 def test_batched_and_strided_inputs_give_the_same_bits(place, weights):
     backend, a = make_backend(place), draw(weights, 6)
     flat, batched = (Cache.of(a, min(weights, 1)) for _ in range(2))
@@ -231,7 +171,9 @@ def test_batched_and_strided_inputs_give_the_same_bits(place, weights):
 def test_weights_may_be_slices_of_wider_ones(backend):
     """As a model keeps them: both down weights side by side, and w_uk beside the value projection."""
     a = draw(0, 5)
-    down, per_head = backend.put((np.hstack([a["w_dq"], a["w_dkv"]]), np.hstack([a["w_uk"], junk((3, 8, 512), BF16)])))
+    down, per_head = backend.put(
+        (np.hstack([a["w_dq"], a["w_dkv"]]), np.hstack([a["w_uk"], filled((3, 8, 512), BF16)]))
+    )
     cache, exact = Cache.of(a), Exact(a)
     assert_queries(
         exact, *cache.run(backend, a | {"w_dq": down[:, :192], "w_dkv": down[:, 192:], "w_uk": per_head[:, :64]})
@@ -250,7 +192,7 @@ def test_a_transposed_weight_is_refused_before_the_cache_is_written(device, name
 
 def test_a_cache_may_have_gaps_and_be_misaligned(backend):
     a = draw(0, 5)
-    cache, memory = Cache.of(a), junk((2, BLOCK_SIZE, 1153), BF16)
+    cache, memory = Cache.of(a), filled((2, BLOCK_SIZE, 1153), BF16)
     placed = backend.put(memory)
     given = {name: backend.put(x) for name, x in a.items()}
     mla_prolog(**given, kv_cache=(placed[..., 1:1024:2], placed[..., 1025:1089]), slots=cache.slots.tolist())
@@ -270,7 +212,9 @@ def test_one_value_serves_as_a_scale(unemulated):
 def test_flashmlas_packed_rows(backend, kv_format):
     latent_dim, row_bytes = packed_rows.LATENT_DIMS[kv_format], packed_rows.ROW_BYTES[kv_format]
     a = draw(0, 5, latent_dim=latent_dim)
-    cache = Cache(junk((2, BLOCK_SIZE, 1, row_bytes), np.dtype(np.uint8)), Cache.of(a).slots, {"kv_format": kv_format})
+    cache = Cache(
+        filled((2, BLOCK_SIZE, 1, row_bytes), np.dtype(np.uint8)), Cache.of(a).slots, {"kv_format": kv_format}
+    )
     expected, exact = cache.arrays.copy(), Exact(a)
     for slot, key in zip(cache.slots, np.hstack([exact.latent, exact.rope]), strict=True):
         packed_rows.store(expected, slot, 0, key, kv_format)
@@ -283,7 +227,7 @@ def test_flashmlas_packed_rows(backend, kv_format):
 def test_a_scale_for_each_slot_of_an_e5m2_cache(backend):
     a = draw(0, 5)
     scale = np.random.default_rng(2).uniform(0.5, 2, (2, BLOCK_SIZE, 1)).astype(F32)
-    cache = Cache(junk((2, BLOCK_SIZE, 576), E5M2), Cache.of(a).slots, {"k_scale": scale})
+    cache = Cache(filled((2, BLOCK_SIZE, 576), E5M2), Cache.of(a).slots, {"k_scale": scale})
     cache.run(backend, a)
     exact = Exact(a)
     assert_part(cache.arrays, cache.slots, np.hstack([exact.latent, exact.rope]) / scale.reshape(-1, 1)[cache.slots])
@@ -364,10 +308,10 @@ REFUSALS = [
     (0, {"kv_cache": lambda c: c[..., :512]}, ValueError, "kv_cache has the shape .* 512 latent and 64 rope channels"),
     (0, {"kv_cache": lambda c: c.view(np.float16)}, TypeError, "kv_cache has the dtype fp16; it needs bf16 or 8 bits"),
     (0, {"kv_cache": lambda c: c[None]}, ValueError, "kv_cache has 7 heads; the prolog needs 1"),
-    (0, {"kv_cache": junk((2, 7, 584), E4M3), "kv_format": "flashmla_584"}, ValueError, r"packs 448 \+ 64 channels"),
+    (0, {"kv_cache": filled((2, 7, 584), E4M3), "kv_format": "flashmla_584"}, ValueError, r"packs 448 \+ 64 channels"),
     (1, {"w_uq_scale": None}, TypeError, "w_uq_scale is None; w_uq is int8, so it needs an array of scales"),
-    (0, {"kv_cache": junk((2, 7, 576), INT8)}, TypeError, "k_scale is None; kv_cache is int8, so it needs a scale"),
-    (0, {"kv_cache": junk((2, 7, 576), E4M3), "k_scale": (0.1, None)}, TypeError, r"k_scale\[1\] is None"),
+    (0, {"kv_cache": filled((2, 7, 576), INT8)}, TypeError, "k_scale is None; kv_cache is int8, so it needs a scale"),
+    (0, {"kv_cache": filled((2, 7, 576), E4M3), "k_scale": (0.1, None)}, TypeError, r"k_scale\[1\] is None"),
     (2, {"x_scale": None}, TypeError, "x_scale is None; x is int8"),
     (2, {"x_scale": lambda s: s[:3]}, ValueError, r"x_scale has the shape \[3, 1\]; it needs \[4, 1\]"),
     (2, {"w_dkv": lambda w: w.view(E4M3)}, TypeError, "w_dkv has the dtype fp8_e4m3; it needs int8"),
