@@ -91,6 +91,13 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def record_path(tmp_path, monkeypatch):
+    """Where the test's calls are recorded."""
+    monkeypatch.setenv("RTC_ATTN_RECORD", str(tmp_path / "specs.jsonl"))
+    return tmp_path / "specs.jsonl"
+
+
+@pytest.fixture
 def warmed(monkeypatch):
     """The specs that a command line builds."""
 

@@ -2,14 +2,12 @@
 
 import json
 import runpy
-import subprocess
 import sys
 
 import pytest
 
 import rtc_attn
 from rtc_attn.runtime.gpu import import_cupy
-from tests.support import ROOT
 from tests.support.commands import run_python
 
 IMPORT = """
@@ -20,19 +18,15 @@ print(json.dumps([time.process_time() - began, list(sys.modules), dir(rtc_attn)]
 """
 
 
-def in_new_process(code):
-    return json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT))
-
-
 def test_importing_is_quick_and_loads_no_array_library():
-    seconds, modules, names = zip(*(in_new_process(IMPORT) for _ in range(3)), strict=True)
+    seconds, modules, names = zip(*(json.loads(run_python("-c", IMPORT)) for _ in range(3)), strict=True)
     assert min(seconds) < 0.3
     assert not {"torch", "cupy", "numpy", "ml_dtypes"} & set(modules[0])
     assert set(rtc_attn.__all__) <= set(names[0])
 
 
 def test_all_names_together_load_neither_torch_nor_cupy():
-    modules = in_new_process("from rtc_attn import *; import json, sys; print(json.dumps(list(sys.modules)))")
+    modules = run_python("-c", "from rtc_attn import *; import sys; print(*sys.modules)").split()
     assert not {"torch", "cupy"} & set(modules)
 
 

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -18,9 +16,8 @@ from rtc_attn.ops.attention.prefill_config import PrefillShape, prefill_specs
 from rtc_attn.ops.attention.split_kv import MERGE_PIECES_KERNEL
 from rtc_attn.ops.mla.config import MlaShape, packed_shapes
 from rtc_attn.ops.mla_prolog.project import ProjectionShape
-from tests.support import ROOT
-from tests.support.backends import why_no_gpu
-from tests.support.commands import run_command
+from tests.support.backends import only_cupy, why_no_gpu
+from tests.support.commands import run_command, run_python
 from tests.support.compiling import needs_compiler
 from tests.support.records import MLA_RECORD, PREFILL_RECORD, PROLOG_RECORD, RECORD, SHAPE
 
@@ -55,17 +52,16 @@ def test_the_command_that_a_miss_prints_cures_it(arch, empty_cache, monkeypatch)
     assert [path.name for path in empty_cache.iterdir()] == ["notes.txt"]
 
 
-def test_the_format_of_a_record(tmp_path, monkeypatch):
+def test_the_format_of_a_record(record_path):
     needs_compiler(TARGETS["sm_90a"])
-    path, hopper = tmp_path / "specs.jsonl", TARGETS["sm_90a"]
-    monkeypatch.setenv("RTC_ATTN_RECORD", str(path))
+    hopper = TARGETS["sm_90a"]
     record(HelperSpec(hopper, MERGE_PIECES_KERNEL))
     build.obtain(SHAPE.specs(hopper)[0])
     record(prefill_specs(hopper, PrefillShape(Dtype.fp8_e4m3, Dtype.fp8_e4m3, 32, 16))[-1])
     record(MlaShape(Dtype.fp16, Dtype.int8, Dtype.fp16, 48, 24, 48).specs(TARGETS["sm_80"])[0])
     record(packed_shapes(Dtype.fp16)["flashmla_584"][0].specs(hopper)[-1])
     record(ProjectionShape(Dtype.fp8_e4m3, True, 128, 64).specs(hopper)[0])
-    assert path.read_text() == RECORD + PREFILL_RECORD + MLA_RECORD + PROLOG_RECORD
+    assert record_path.read_text() == RECORD + PREFILL_RECORD + MLA_RECORD + PROLOG_RECORD
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -182,7 +178,7 @@ def test_a_missing_gpu_is_one_message(command):
     assert why_no_gpu() in run_command(*command.split(), status=1)
 
 
-@pytest.mark.parametrize("gpu", [pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True)
+@only_cupy
 def test_bench_prints_json(gpu, monkeypatch, capsys):
     monkeypatch.setattr("cli.bench.peers.importlib.util.find_spec", lambda name: None)
     monkeypatch.setattr("cli.timing.ROUNDS", 1)
@@ -193,17 +189,12 @@ def test_bench_prints_json(gpu, monkeypatch, capsys):
     assert mla["us_without_plan"] > 0
 
 
-def python(code):
-    root = ROOT
-    return subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True, check=True).stdout
-
-
 def test_with_nothing_optional_installed_the_demo_runs_and_gives_the_install_line():
     hide = (
         "import sys; sys.modules.update(cupy=None, torch=None); "
         "import rtc_attn.jit.toolkits as toolkits; toolkits._search_path = lambda *_: []"
     )
-    output = python(f"{hide}; from cli import main; main(['demo'])")
+    output = run_python("-c", f"{hide}; from cli import main; main(['demo'])")
     assert "CuPy is not installed" in output
     assert "largest error" in output
     assert "NVRTC is missing" in output
@@ -211,4 +202,7 @@ def test_with_nothing_optional_installed_the_demo_runs_and_gives_the_install_lin
 
 
 def test_importing_the_package_imports_no_gpu_library():
-    assert python("import sys, rtc_attn.compat; print({'cupy', 'torch', 'cuda'} & set(sys.modules))") == "set()\n"
+    assert (
+        run_python("-c", "import sys, rtc_attn.compat; print({'cupy', 'torch', 'cuda'} & set(sys.modules))")
+        == "set()\n"
+    )

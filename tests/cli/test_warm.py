@@ -43,9 +43,7 @@ def test_a_shapes_flags_cover_its_paged_and_unpaged_calls(warmed):
             assert picked(arch, *calls) <= warmed("compile", "--warm", "--arch", arch, *flags(case)), case.name
 
 
-def test_the_command_and_the_record_of_an_mla_call_cover_it(warmed, tmp_path, monkeypatch):
-    path = tmp_path / "specs.jsonl"
-    monkeypatch.setenv("RTC_ATTN_RECORD", str(path))
+def test_the_command_and_the_record_of_an_mla_call_cover_it(warmed, record_path):
     for case in mla_cases.DENSE + mla_cases.SPARSE:
         call = mla_cases.inputs_of(case).run
         for arch in ARCHS:
@@ -53,17 +51,13 @@ def test_the_command_and_the_record_of_an_mla_call_cover_it(warmed, tmp_path, mo
             (main,) = (spec for spec in specs if isinstance(spec, MlaSpec))
             assert specs <= warmed(*warm_command(main).split()[1:]), case.name
             record(main)
-            assert specs <= warmed("compile", "--from", path), case.name
-            path.unlink()
+            assert specs <= warmed("compile", "--from", record_path), case.name
+            record_path.unlink()
 
 
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("weights", range(len(prolog_cases.WEIGHT_MODES)))
-def test_the_command_and_the_record_of_a_prolog_cover_any_number_of_tokens(
-    arch, weights, warmed, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("RTC_ATTN_RECORD", str(tmp_path / "specs.jsonl"))
-
+def test_the_command_and_the_record_of_a_prolog_cover_any_number_of_tokens(arch, weights, warmed, record_path):
     def launched(tokens):
         a = prolog_cases.draw(weights, tokens, nope_dim=192, rope_dim=32)
         a |= {"kv_cache": np.zeros((1, 1, 544), BF16), "slots": [-1] * tokens, "q_dtype": "int8"}
@@ -76,7 +70,7 @@ def test_the_command_and_the_record_of_a_prolog_cover_any_number_of_tokens(
     up, down = sorted(products, key=lambda spec: -spec.shape.nope_dim)
     assert specs <= warmed(*warm_command(up).split()[1:])
     assert down in warmed(*warm_command(down).split()[1:])
-    assert specs <= warmed("compile", "--from", tmp_path / "specs.jsonl")
+    assert specs <= warmed("compile", "--from", record_path)
 
 
 def test_the_prolog_is_built_only_when_asked_for(warmed):
@@ -131,9 +125,8 @@ def test_a_caches_flags_cover_block_attention_and_moving_tokens(arch, warmed):
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-def test_every_spec_is_built_by_its_command_and_from_its_record(arch, warmed, tmp_path, monkeypatch):
-    target, path = TARGETS[arch], tmp_path / "specs.jsonl"
-    monkeypatch.setenv("RTC_ATTN_RECORD", str(path))
+def test_every_spec_is_built_by_its_command_and_from_its_record(arch, warmed, record_path):
+    target = TARGETS[arch]
     shapes = [
         DecodeShape(dtype, kv_dtype, *dims, block_size, 3)
         for dtype in FLOAT16S
@@ -152,8 +145,8 @@ def test_every_spec_is_built_by_its_command_and_from_its_record(arch, warmed, tm
     for spec in specs + helper_specs(target):
         assert spec in warmed(*warm_command(spec).split()[1:])
         record(spec)
-        assert spec in warmed("compile", "--from", path)
-        path.unlink()
+        assert spec in warmed("compile", "--from", record_path)
+        record_path.unlink()
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -169,13 +162,12 @@ def test_a_record_covers_other_lengths_and_other_targets(arch, warmed, tmp_path)
     assert picked(arch, fp8.run) <= warmed("compile", "--warm", "--from", tmp_path / "prefill", "--arch", arch)
 
 
-def test_a_record_of_prompts_covers_decoding(warmed, tmp_path, monkeypatch):
-    monkeypatch.setenv("RTC_ATTN_RECORD", str(tmp_path / "record"))
+def test_a_record_of_prompts_covers_decoding(warmed, record_path):
     short = decode_cases.Case("short", lengths=(90, 7), block_size=11)
     for q_len in (70, 71):
         picked("sm_80", Inputs(replace(short, q_len=q_len)).run)
-    assert len((tmp_path / "record").read_text().splitlines()) == 1
-    assert picked("sm_80", Inputs(short).run) <= warmed("compile", "--from", tmp_path / "record")
+    assert len(record_path.read_text().splitlines()) == 1
+    assert picked("sm_80", Inputs(short).run) <= warmed("compile", "--from", record_path)
 
 
 def test_a_block_size_of_none_leaves_the_paged_kernels_out(warmed):

@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -12,10 +10,9 @@ from cli.compile.model_config import MAX_FILE_BYTES, Layer, read_model
 from rtc_attn import PagedKVCache, attention, mla_attention
 from rtc_attn.catalog import helper_specs
 from rtc_attn.core.targets import TARGETS
-from tests.support import ROOT
 from tests.support.arrays import zeros
 from tests.support.backends import make_backend
-from tests.support.commands import run_command
+from tests.support.commands import run_command, run_python
 from tests.support.picked_kernels import ARCHS, picked
 
 LLAMA = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 8, "torch_dtype": "bfloat16"}
@@ -266,14 +263,9 @@ def test_a_warmed_model_generates_without_compiling(empty_cache, tmp_path):
     config.dtype = "bfloat16"
     config.save_pretrained(tmp_path)
 
-    def python(*args, **switches):
-        command, root = [sys.executable, *map(str, args)], ROOT
-        done = subprocess.run(command, cwd=root, env=os.environ | switches, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-
-    python("-m", "cli", "compile", "--warm", "--config", tmp_path / "config.json")
+    run_python("-m", "cli", "compile", "--warm", "--config", tmp_path / "config.json")
     entries, record = set(empty_cache.iterdir()), tmp_path / "specs.jsonl"
-    python("-c", GENERATE, tmp_path, "cuda", RTC_ATTN_NO_COMPILE="1", RTC_ATTN_RECORD=str(record))
+    run_python("-c", GENERATE, tmp_path, "cuda", RTC_ATTN_NO_COMPILE="1", RTC_ATTN_RECORD=str(record))
     kernels = {json.loads(line)["kernel"] for line in record.read_text().splitlines()}
     assert "paged_decode" in kernels and kernels & {"prefill", "prefill_hopper"}
     assert set(empty_cache.iterdir()) == entries

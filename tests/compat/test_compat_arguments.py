@@ -6,9 +6,9 @@ import pytest
 from rtc_attn.compat import flash_attn, flash_mla, paddle
 from rtc_attn.runtime.operation import Operation
 from tests.support.backends import Emulated
-from tests.support.compat_calls import CALLS, MODULES, PACKED, SQUARE, name_of, results_of
-from tests.support.flash_cases import Step, StepInputs
-from tests.support.oracle import BF16, assert_same_bits
+from tests.support.compat_calls import CALLS, MODULES, SQUARE, name_of, results_of
+from tests.support.flash_cases import PACKED, Step, StepInputs
+from tests.support.oracle import BF16, assert_same_bits, assert_same_results
 
 every_call = pytest.mark.parametrize("call", CALLS, ids=name_of)
 
@@ -44,8 +44,7 @@ def test_scalars_may_be_arrays_and_leave_the_call_warm(call, form, monkeypatch):
     ]
     monkeypatch.setattr(Operation, "_prepare", lambda *_: pytest.fail("the call was prepared again"))
     got = call.function(**call.copied() | {name: FORMS[form](call.arguments[name]) for name in names})
-    for result, right in zip(results_of(got), expected, strict=True):
-        assert_same_bits(result, right)
+    assert_same_results(results_of(got), expected)
 
 
 @pytest.mark.parametrize("call", [c for c in CALLS if any("max_seqlen" in name for name in c.arguments)], ids=name_of)
@@ -53,8 +52,7 @@ def test_scalars_may_be_arrays_and_leave_the_call_warm(call, form, monkeypatch):
 def test_the_longest_lengths_may_be_arrays(call, form):
     longest = {name: FORMS[form](x) for name, x in call.arguments.items() if "max_seqlen" in name and x is not None}
     got, expected = (results_of(call.function(**call.copied() | changes)) for changes in (longest, {}))
-    for result, right in zip(got, expected, strict=True):
-        assert_same_bits(result, right)
+    assert_same_results(got, expected)
 
 
 def test_a_tensor_that_changes_in_place_is_read_again():

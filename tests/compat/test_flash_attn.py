@@ -14,7 +14,6 @@ from rtc_attn.compat.flash_attn import (
     get_scheduler_metadata,
 )
 from rtc_attn.compat.flash_attn.forward import FORWARD
-from rtc_attn.jit.program import Program
 from tests.support import emulator, oracle
 from tests.support.arrays import junk, random
 from tests.support.backends import Emulated, Reference, Torch
@@ -32,19 +31,12 @@ from tests.support.flash_cases import (
 from tests.support.oracle import BF16, E4M3, E5M2, FP16
 
 
-def test_the_tuning_arguments_shape_the_launch(monkeypatch):
-    tilings, launch = [], Program.launch
-
-    def spy(program, kernel, warps, params):
-        if hasattr(params, "common"):
-            tilings.append(params.common.tiling)
-        launch(program, kernel, warps, params)
-
-    monkeypatch.setattr(Program, "launch", spy)
-    arrays = qkv((2, 37), (2, 401))
+def test_the_tuning_arguments_shape_the_launch(launches):
+    arrays, launched = qkv((2, 37), (2, 401)), []
     for keywords in ({"pack_gqa": True, "num_splits": 3}, {"pack_gqa": False, "sm_margin": 2}):
         Emulated("sm_90a").call(flash_attn_func, *arrays, **keywords)
-    launched = [(tiling.packed_heads, tiling.splits.value, tiling.blocks) for tiling in tilings]
+        tiling = launches.pop("prefill_hopper").common.tiling
+        launched.append((tiling.packed_heads, tiling.splits.value, tiling.blocks))
     assert launched == [(HEADS // KV_HEADS, 3, emulator.PROCESSORS), (1, 1, emulator.PROCESSORS - 2)]
 
 

@@ -240,6 +240,5 @@ def test_a_graph_replays_with_other_lengths(gpu, paged):
         for name, values in inputs.given.items():
             if isinstance(values, np.ndarray):
                 overwrite(gpu, given[name], values)
-        with lane.current():
-            replay()
+        lane.run(replay)
         inputs.check(*map(gpu.get, (out, lse, given["k_cache"], given["v_cache"])))

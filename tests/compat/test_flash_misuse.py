@@ -13,10 +13,9 @@ from rtc_attn.compat.flash_attn import (
 from tests.support import plain_rope
 from tests.support.arrays import random
 from tests.support.dlpack_producers import Foreign
-from tests.support.flash_cases import HEAD_DIM, KV_HEADS, STARTS_K, STARTS_Q, qkv
-from tests.support.oracle import BF16, assert_same_bits
+from tests.support.flash_cases import BATCHED, HEAD_DIM, KV_HEADS, PACKED, qkv
+from tests.support.oracle import BF16, assert_same_bits, assert_same_results
 
-BATCHED, PACKED = qkv((2, 3), (2, 5)), (*qkv((31,), (78,)), STARTS_Q, STARTS_K, 20, 70)
 STACKED = [random(np.random.default_rng(0), 2, 5, 3, KV_HEADS, HEAD_DIM)]
 NO_CACHE = {
     "batched": (flash_attn_func, BATCHED),
@@ -135,8 +134,7 @@ def test_the_order_of_version_2_with_a_cache(positional, keywords, theirs):
         TypeError, match=f"FlashAttention-3's signature, .* where it is {theirs}. .* after v by keyword"
     ):
         flash_attn_with_kvcache(*arrays, *positional, **keywords)
-    for cache, before in zip(arrays, qkv((2, 1), (2, 16)), strict=True):
-        assert_same_bits(cache, before)
+    assert_same_results(arrays, qkv((2, 1), (2, 16)))
 
 
 @pytest.mark.parametrize(

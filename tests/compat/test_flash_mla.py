@@ -7,6 +7,7 @@ from rtc_attn import append_mla_kv, mla_attention
 from rtc_attn.compat import flash_mla
 from rtc_attn.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
 from tests.support import oracle
+from tests.support.arrays import random
 from tests.support.backends import Emulated, Torch
 from tests.support.flash_mla_cases import (
     Dense,
@@ -15,10 +16,9 @@ from tests.support.flash_mla_cases import (
     attend,
     check_sparse_decode,
     listed,
-    normal,
     random_indices,
 )
-from tests.support.oracle import BF16, E4M3, E5M2, FP16, INT8, UINT8, assert_same_bits
+from tests.support.oracle import BF16, E4M3, E5M2, FP16, INT8, UINT8, assert_same_bits, assert_same_results
 from tests.support.streams import Lane, overwrite
 
 SINKS = np.float32([2, -np.inf, 5, np.inf, -1])
@@ -60,8 +60,7 @@ def test_no_metadata_changes_the_result(unemulated):
     hand_made = np.int32([[0, 0, 3, 1, 0, 0, 0, 0]]), np.zeros(5, np.int32)
     made_for = (get_mla_metadata(unemulated.put(lengths), 10, 1) for lengths in (x.lengths, np.int32([9999])))
     for metadata in (*made_for, hand_made, get_mla_metadata(), used):
-        for got, expected in zip(dense(unemulated, x, metadata), plain, strict=True):
-            assert_same_bits(got, expected)
+        assert_same_results(dense(unemulated, x, metadata), plain)
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
@@ -100,7 +99,7 @@ def sparse(backend, q, pool, extra=None, metadata=None, **keywords):
 
 
 def queries(*shape, dtype=BF16):
-    return normal(np.random.default_rng(0), shape, dtype)
+    return random(np.random.default_rng(0), *shape, dtype=dtype)
 
 
 @pytest.mark.parametrize(("tokens", "topk"), [((3, 2), 37), ((2, 1), 700)], ids=["whole", "split"])
@@ -132,26 +131,14 @@ def test_sparse_decode_reads_what_append_mla_kv_wrote(backend, dim, row_bytes):
     kv = queries(2, dim, dtype=E4M3).astype(BF16)  # which a scale that is a power of two keeps exact
     cache = backend.put(np.full((3, 4, 1, row_bytes), 0xFF, UINT8))
     append_mla_kv(backend.put(kv), cache, [9, 2], kv_format=f"flashmla_{row_bytes}")
-    out, _ = backend.call(
-        flash_mla_with_kvcache,
-        queries(2, 1, 5, dim),
-        cache,
-        None,
-        None,
-        512,
-        None,
-        None,
-        0.1,
-        False,
-        True,
-        [[[9]], [[2]]],
-    )
+    keywords = {"softmax_scale": 0.1, "is_fp8_kvcache": True, "indices": [[[9]], [[2]]]}
+    out, _ = backend.call(flash_mla_with_kvcache, queries(2, 1, 5, dim), cache, None, None, 512, None, **keywords)
     np.testing.assert_array_equal(out[:, 0], np.broadcast_to(kv[:, None, :512], (2, 5, 512)))
 
 
 def check_sparse_prefill(backend, q, topk, v_dim=512, sinks=None, lengths=None, function=flash_mla_sparse_fwd):
     rng = np.random.default_rng(1)
-    kv = normal(rng, (90, 1, q.shape[2]), q.dtype)
+    kv = random(rng, 90, 1, q.shape[2], dtype=q.dtype)
     kv[60:80] = np.nan
     indices = random_indices(rng, (len(q), 1, topk), [*range(60), *range(80, 90)], len(kv))
     out, max_logits, lse = backend.call(function, q, kv, indices, 0.06, v_dim, sinks, lengths)
@@ -184,19 +171,8 @@ def test_the_extensions_sparse_prefill(unemulated):
 
 
 def fork(backend, name, x, q, *more, cache=None, values=None, v_dim=512, causal=True):
-    arrays = (
-        *q,
-        x.cache if cache is None else cache,
-        values,
-        v_dim,
-        x.lengths,
-        x.table,
-        0.05,
-        causal,
-        None,
-        None,
-        *more,
-    )
+    cache = x.cache if cache is None else cache
+    arrays = (*q, cache, values, v_dim, x.lengths, x.table, 0.05, causal, None, None, *more)
     results = getattr(flash_mla, name)(*map(backend.put, arrays))
     assert type(results) is list
     return [backend.get(result) for result in results]
@@ -286,8 +262,7 @@ def test_a_graph_of_metadata_and_decode_replays_with_other_lengths(gpu):
     full = x.places
     for now in ((5, 0, 700), (640, 65, 1)):
         overwrite(gpu, lengths, np.int32(now))
-        with lane.current():
-            replay()
+        lane.run(replay)
         out, lse, num_splits = map(gpu.get, (*results, metadata[1]))
         x.places = [(pages[:length], offsets[:length]) for (pages, offsets), length in zip(full, now, strict=True)]
         x.check((out, lse), causal=True)
@@ -301,6 +276,5 @@ def test_a_sparse_graph_replays_with_other_indices(gpu):
         lambda: flash_mla_with_kvcache(*arrays, None, None, 512, *get_mla_metadata(), None, False, True, indices)
     )
     overwrite(gpu, indices, pool.indices)
-    with lane.current():
-        replay()
+    lane.run(replay)
     check_sparse_decode([gpu.get(result) for result in results], q, [pool])

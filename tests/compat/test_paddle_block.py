@@ -13,13 +13,12 @@ from tests.support.block_cases import (
     WIDTH,
     PaddleLayer,
     angles,
-    assert_attends,
     real,
     steps_apart,
     to_bytes,
     to_half,
 )
-from tests.support.oracle import BF16, E4M3, INT8, UINT8, assert_same_bits
+from tests.support.oracle import BF16, E4M3, INT8, UINT8, assert_attends, assert_same_bits
 
 LAYERS = {
     "neox": {},
@@ -124,7 +123,7 @@ def test_after_an_all_zero_prompt_the_scales_are_finite_and_a_new_token_is_still
 
     out = layer.call(qkv, (1,), **plain, seq_lens_encoder=np.array([0]), seq_lens_decoder=np.array([2]))
     q, *new = np.split(real(qkv).reshape(1, -1, HEAD_DIM), [HEADS, HEADS + KV_HEADS], axis=1)
-    assert_attends(out, q, *(np.pad(x, [(2, 0), (0, 0), (0, 0)]) for x in new), BF16)
+    assert_attends(out.reshape(q.shape), q, *(np.pad(x, [(2, 0), (0, 0), (0, 0)]) for x in new), BF16)
 
 
 @pytest.mark.parametrize(("bound", "dtype"), [(127.0, INT8), (448.0, E4M3)])
@@ -196,11 +195,7 @@ def test_hostile_indices_cause_no_stray_access(device):
     ],
 )
 def test_bad_input_is_refused_by_name_before_any_write(kv_dtype, keywords, message):
-    layer, keywords = PaddleLayer(Emulated("sm_90a"), kv_dtype=kv_dtype), dict(keywords)
-    before = layer.stored()
-    with pytest.raises((TypeError, ValueError), match=message):
-        layer.call(keywords.pop("qkv", layer.draw(3)), (1, 1, 1), **keywords)
-    assert_same_bits(layer.stored(), before)
+    PaddleLayer(Emulated("sm_90a"), kv_dtype=kv_dtype).assert_refuses(message, **keywords)
 
 
 def test_the_longest_lengths_come_to_the_host(backend):

@@ -5,7 +5,7 @@ import pytest
 
 from rtc_attn.compat import flash_attn, paddle
 from tests.support.arrays import junk, random
-from tests.support.flash_cases import HEAD_DIM, HEADS, KV_HEADS, STARTS_K, STARTS_Q, descales, qkv
+from tests.support.flash_cases import BATCHED, HEAD_DIM, HEADS, KV_HEADS, PACKED, STARTS_K, STARTS_Q, descales, qkv
 from tests.support.oracle import BF16, E4M3, assert_same_bits, assert_same_results
 
 
@@ -75,7 +75,6 @@ def test_the_packed_operator(unemulated):
     )
 
 
-BATCHED, PACKED = qkv((2, 3), (2, 5)), (*qkv((31,), (78,)), STARTS_Q, STARTS_K, 20, 70)
 STACKED = junk((2, 5, 6, KV_HEADS, HEAD_DIM), BF16)
 
 

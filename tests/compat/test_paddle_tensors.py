@@ -12,9 +12,9 @@ from rtc_attn.compat.paddle_tensors import Paddle
 from rtc_attn.runtime.executable import Executable
 from tests.support.backends import Emulated, missing
 from tests.support.column_masks import dense_mask, random_ranges
-from tests.support.compat_calls import CALLS, PACKED, SQUARE, name_of, results_of
-from tests.support.flash_cases import assert_masked, qkv
-from tests.support.oracle import E4M3, assert_same_bits
+from tests.support.compat_calls import CALLS, SQUARE, name_of, results_of
+from tests.support.flash_cases import PACKED, assert_masked, qkv
+from tests.support.oracle import E4M3, assert_same_bits, assert_same_results
 
 PADDLE_CALLS = [call for call in CALLS if name_of(call).startswith("paddle")]
 BLOCK = next(call for call in PADDLE_CALLS if call.function is ours.block_multihead_attention)
@@ -100,8 +100,7 @@ def test_a_parameter_and_caches_behind_an_array_of_another_library(paddle):
     with paddle.no_grad():
         out, _, *caches = BLOCK.function(**BLOCK.copied() | tensors)
     expected, _, *expected_caches = BLOCK.function(**BLOCK.copied())
-    for got, right in zip((out, *map(memory_of, caches)), (expected, *expected_caches), strict=True):
-        assert_same_bits(got, right)
+    assert_same_results((out, *map(memory_of, caches)), (expected, *expected_caches))
 
 
 def test_views_and_lists(paddle):

@@ -14,19 +14,12 @@ from tests.support.backends import make_backend
 def run_ranks(size, device, folder, seconds):
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": path}
-    command = [
-        sys.executable,
-        "-m",
-        "tests.support.distributed_worker",
-        (folder / "store").as_uri(),
-        device,
-        str(seconds),
-    ]
+    command = [sys.executable, "-m", "tests.support.distributed_worker", (folder / "store").as_uri(), device]
     logs, ranks, deadline = [folder / f"{rank}.log" for rank in range(size)], [], time.monotonic() + seconds
     try:
         for rank, log in enumerate(logs):
             with log.open("w") as file:
-                arguments = [*command, str(rank), str(size)]
+                arguments = [*command, str(seconds), str(rank), str(size)]
                 ranks.append(subprocess.Popen(arguments, cwd=ROOT, env=env, stdout=file, stderr=subprocess.STDOUT))
         while None in (codes := [rank.poll() for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
             time.sleep(0.05)

@@ -21,7 +21,7 @@ from rtc_attn.jit.spec import HelperSpec
 from rtc_attn.ops.kv_cache.slots import CACHE_SLOTS_KERNEL
 from rtc_attn.ops.mla_prolog.launch import PAGE_SLOTS_KERNEL
 from rtc_attn.ops.plan_decode import PLAN_DECODE_KERNEL
-from tests.support.commands import run_command
+from tests.support.commands import run_command, run_python
 from tests.support.compiling import needs_compiler
 
 SPEC = HelperSpec(TARGETS["sm_90a"], PLAN_DECODE_KERNEL)
@@ -256,7 +256,7 @@ assert mine.exists()
 
 
 def test_temporary_entries_go_with_their_process():
-    folders = subprocess.check_output([sys.executable, "-c", TEMPORARY], text=True).split()
+    folders = run_python("-c", TEMPORARY).split()
     assert [os.path.exists(folder) for folder in folders] == [False, False]
 
 

@@ -20,49 +20,47 @@ VARIANT = {"score": '[&] { return score; }() /* {"format": 1, "kernel": \\ */', 
 WITH_VARIANT = json.dumps(json.loads(DECODE) | {"variant": VARIANT | {"arrays": {}}}) + "\n"
 
 
-@pytest.fixture
-def path(tmp_path, monkeypatch):
-    monkeypatch.setenv("RTC_ATTN_RECORD", str(tmp_path / "specs.jsonl"))
-    return tmp_path / "specs.jsonl"
-
-
 @pytest.mark.parametrize("room", [0, 1, 10, 40])
-def test_a_short_write_is_a_warning_and_costs_one_line(path, room, caplog):
-    path.write_text(DECODE)
+def test_a_short_write_is_a_warning_and_costs_one_line(record_path, room, caplog):
+    record_path.write_text(DECODE)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(DECODE) + room, limits[1]))
     try:
         record(SPEC)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert f"merge_pieces is missing from rtc_attn_RECORD={path}" in caplog.text
+    assert f"merge_pieces is missing from rtc_attn_RECORD={record_path}" in caplog.text
     record(SPEC)
-    assert path.read_text().splitlines() == [line.rstrip("\n") for line in (DECODE, HELPER[:room], HELPER) if line]
-    assert read_record(path) == BOTH[::-1]
+    assert record_path.read_text().splitlines() == [
+        line.rstrip("\n") for line in (DECODE, HELPER[:room], HELPER) if line
+    ]
+    assert read_record(record_path) == BOTH[::-1]
 
 
 @pytest.mark.parametrize(
     "layout",
     ["{helper}{cut}{decode}", "{helper}{decode}{cut}", "{cut}{cut}{helper}{decode}", "{cut}\n{helper}{decode}"],
 )
-def test_every_whole_line_is_read_wherever_another_was_cut(path, layout, caplog):
+def test_every_whole_line_is_read_wherever_another_was_cut(record_path, layout, caplog):
     for length in range(1, len(WITH_VARIANT) - 1):
         caplog.clear()
-        path.write_text(layout.format(helper=HELPER, decode=DECODE, cut=WITH_VARIANT[:length]))
-        assert read_record(path) == BOTH, length
+        record_path.write_text(layout.format(helper=HELPER, decode=DECODE, cut=WITH_VARIANT[:length]))
+        assert read_record(record_path) == BOTH, length
         number = layout.partition("{cut}")[0].count("{") + 1
-        assert caplog.messages == [f"{path}, line {number}: skipped a spec that was cut short, as by a full disk"]
+        assert caplog.messages == [
+            f"{record_path}, line {number}: skipped a spec that was cut short, as by a full disk"
+        ]
 
 
 @pytest.mark.parametrize("between", ["", "\r", "\n\ufeff", HELPER[:5]])
-def test_lines_that_were_joined_are_both_read(path, between):
-    path.write_text(HELPER.rstrip() + between + DECODE, encoding="utf-8")
-    assert read_record(path) == BOTH
+def test_lines_that_were_joined_are_both_read(record_path, between):
+    record_path.write_text(HELPER.rstrip() + between + DECODE, encoding="utf-8")
+    assert read_record(record_path) == BOTH
 
 
-def test_a_variant_may_hold_anything(path, caplog):
-    path.write_text(WITH_VARIANT)
-    ((_, shape),) = read_record(path)
+def test_a_variant_may_hold_anything(record_path, caplog):
+    record_path.write_text(WITH_VARIANT)
+    ((_, shape),) = read_record(record_path)
     assert (shape.variant.score, caplog.text) == (VARIANT["score"], "")
 
 
@@ -79,12 +77,12 @@ def test_a_variant_may_hold_anything(path, caplog):
         pytest.param(WITH_VARIANT.replace("return", "return" + " " * 10_000), id="a long line"),
     ],
 )
-def test_a_record_is_appended_to_however_it_was_left(path, before, caplog):
-    path.write_bytes(before.encode())
+def test_a_record_is_appended_to_however_it_was_left(record_path, before, caplog):
+    record_path.write_bytes(before.encode())
     record(SPEC)
     assert caplog.text == ""
-    assert path.read_bytes().startswith(before.encode()) and path.read_bytes().endswith(HELPER.encode())
-    assert ("sm_90a", None) in read_record(path)
+    assert record_path.read_bytes().startswith(before.encode()) and record_path.read_bytes().endswith(HELPER.encode())
+    assert ("sm_90a", None) in read_record(record_path)
 
 
 @pytest.mark.parametrize(
@@ -101,17 +99,17 @@ def test_a_record_is_appended_to_however_it_was_left(path, before, caplog):
     ],
 )
 @pytest.mark.parametrize("is_link", [False, True])
-def test_another_file_is_left_as_it_is(path, content, is_link, caplog):
+def test_another_file_is_left_as_it_is(record_path, content, is_link, caplog):
     if is_link:
-        path.symlink_to("theirs")
-    path.write_bytes(content)
+        record_path.symlink_to("theirs")
+    record_path.write_bytes(content)
     record(SPEC)
-    assert path.read_bytes() == content
+    assert record_path.read_bytes() == content
     assert "is not a record" in caplog.text
 
 
-def test_a_record_may_be_a_pipe(path):
-    os.mkfifo(path)
-    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+def test_a_record_may_be_a_pipe(record_path):
+    os.mkfifo(record_path)
+    with open(os.open(record_path, os.O_RDONLY | os.O_NONBLOCK)) as reader:
         record(SPEC)
         assert reader.read() == HELPER

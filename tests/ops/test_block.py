@@ -14,14 +14,13 @@ from tests.support.block_cases import (
     WIDTH,
     Layer,
     angles,
-    assert_attends,
     real,
-    rotate,
     steps_apart,
     to_bytes,
     to_half,
 )
-from tests.support.oracle import BF16, E4M3, FP16, INT8, UINT8, assert_same_bits
+from tests.support.oracle import BF16, E4M3, FP16, INT8, UINT8, assert_attends, assert_same_bits
+from tests.support.plain_rope import rotate
 from tests.support.streams import Lane, overwrite
 
 CACHES = {
@@ -121,10 +120,10 @@ def test_other_head_sizes(backend, head_dim, pairs, dtype):
     out = block_attention(fused, *caches, [[0]], [position + 1], qkv_bias=flat_bias, **tables)
 
     x = to_half(real(qkv) + real(bias), dtype)
-    x[:, :-KV_HEADS] = to_half(rotate(x[:, :-KV_HEADS], cos[[position]], sin[[position]], False), dtype)
+    x[:, :-KV_HEADS] = to_half(rotate(x[:, :-KV_HEADS], cos, sin, [position], False), dtype)
     old[:, 0, position] = x[0, HEADS:].reshape(2, KV_HEADS, head_dim)
     assert steps_apart(np.stack([backend.get(cache) for cache in caches]), old) <= 1
-    assert_attends(backend.get(out), x[:, :HEADS], *real(old[:, 0, : position + 1]), dtype)
+    assert_attends(backend.get(out).reshape(1, HEADS, head_dim), x[:, :HEADS], *real(old[:, 0, : position + 1]), dtype)
 
 
 @pytest.mark.parametrize("causal", [True, False])
@@ -280,11 +279,7 @@ def test_hostile_indices_cause_no_stray_access(device):
 )
 @pytest.mark.parametrize("place", [Reference, lambda: Emulated("sm_90a")], ids=["reference", "emulated"])
 def test_bad_input_is_refused_by_name_before_any_write(place, options, keywords, message):
-    layer, keywords = Layer(place(), **options), dict(keywords)
-    before = layer.stored()
-    with pytest.raises((TypeError, ValueError), match=message):
-        layer.call(keywords.pop("qkv", layer.draw(3)), (1, 1, 1), **keywords)
-    assert_same_bits(layer.stored(), before)
+    Layer(place(), **options).assert_refuses(message, **keywords)
 
 
 @pytest.mark.parametrize("cache", ["bf16", "dynamic offset uint8"])
@@ -303,6 +298,5 @@ def test_a_graph_replays_with_other_lengths(gpu, cache):
         rows, used = layer.draw(40), sum(counts)
         for array, values in ((qkv, rows), (lengths, layer.lengths(counts)), (starts, starts_of(counts))):
             overwrite(gpu, array, values)
-        with lane.current():
-            replay()
+        lane.run(replay)
         layer.check(gpu.get(out)[:used], rows[:used], counts)

@@ -3,7 +3,7 @@ import pytest
 
 from rtc_attn import merge_states
 from tests.support import oracle
-from tests.support.oracle import BF16, FP16, assert_same_bits
+from tests.support.oracle import BF16, FP16, assert_empty, assert_same_results
 
 
 def merge(backend, outs, lses):
@@ -34,11 +34,9 @@ def test_parts_merge_to_attention_over_all_keys(backend, dtype, count, forms):
 def test_empty_states_are_ignored_whatever_they_hold(backend):
     nan, nothing = np.full((3, 8), np.nan, np.float32), np.full(3, -np.inf, np.float32)
     out, lse = merge(backend, [nan, nan], [nothing, nothing])
-    assert (out == 0).all()
-    assert np.isneginf(lse).all()
+    assert_empty(out, lse)
     real = np.random.default_rng(0).normal(size=(3, 8)).astype(np.float32), np.array([-900, 0.3, 77], np.float32)
-    for got, expected in zip(merge(backend, [out, real[0], nan], [lse, real[1], nothing]), real, strict=True):
-        assert_same_bits(got, expected)
+    assert_same_results(merge(backend, [out, real[0], nan], [lse, real[1], nothing]), real)
 
 
 def test_a_faulty_state_stays_visible(backend):

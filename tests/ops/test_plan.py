@@ -67,13 +67,11 @@ def test_a_plan_gives_the_bits_of_no_plan(backend):
     ],
 )
 def test_a_wrong_plan_changes_nothing(device, lengths, keywords):
-    inputs = Inputs(CASE)
-    inputs.check(*inputs.run(device, plan=plan_for(device, lengths, **keywords)))
+    Inputs(CASE).run_and_check(device, plan=plan_for(device, lengths, **keywords))
 
 
 def test_a_plan_from_cpu_lengths_is_harmless(backend):
-    inputs = Inputs(CASE)
-    inputs.check(*inputs.run(backend, plan=plan_decode(list(CASE.lengths), **PLAN_SIZES)))
+    Inputs(CASE).run_and_check(backend, plan=plan_decode(list(CASE.lengths), **PLAN_SIZES))
 
 
 def test_a_list_of_lengths_updates_a_device_plan(backend):
@@ -101,7 +99,7 @@ def test_a_plan_is_updated_in_place(backend):
 def test_a_plan_from_a_capture_is_used_only_there_until_it_is_updated_outside(monkeypatch, launches):
     def is_used(plan):
         monkeypatch.setitem(vars(operation_of("paged_attention")), "_prepared", {})
-        inputs.check(*inputs.run(chip, plan=plan))
+        inputs.run_and_check(chip, plan=plan)
         return launches["paged_decode"].schedule.plan is not None
 
     chip, inputs = Emulated("sm_90a", processors=3), Inputs(CASE)
@@ -118,7 +116,7 @@ def test_a_plan_from_a_graph_that_has_not_run_changes_nothing(gpu):
     lengths = gpu.put(inputs.args[-1])
     plan, _ = lane.capture(lambda: plan_decode(lengths, **PLAN_SIZES))
     overwrite(gpu, plan._boundaries, np.random.default_rng(0).integers(3, size=plan._boundaries.shape, dtype=np.int32))
-    inputs.check(*inputs.run(gpu, plan=plan))
+    inputs.run_and_check(gpu, plan=plan)
 
 
 def test_a_short_batch_leaves_no_part_an_empty_piece():
@@ -139,7 +137,7 @@ def test_an_mla_plan_is_used_and_a_wrong_one_changes_nothing(device, heads, kv_d
     np.testing.assert_array_equal(planned, unplanned)
 
     wrong = plan_for(device, (200,), **sizes)
-    inputs.check(*inputs.run(device, plan=wrong))
+    inputs.run_and_check(device, plan=wrong)
     assert (inputs.run(device, out_dtype="fp32", plan=wrong)[0] != unplanned).any()  # other cuts round otherwise
 
 
@@ -164,6 +162,6 @@ def test_a_plan_made_without_the_window_keeps_all_its_parts(launches):
     """Or the last part would get the work of all those after it."""
     chip, case = Emulated("sm_90a", processors=132), Case("", lengths=(4000, 4000), options={"window": (1100, 0)})
     inputs, plan = Inputs(case), plan_for(chip, case.lengths)
-    inputs.check(*inputs.run(chip, plan=plan))
+    inputs.run_and_check(chip, plan=plan)
     busy_parts = np.count_nonzero(chip.get(plan._boundaries)[:, 0] < len(case.lengths))
     assert launches["paged_decode"].schedule.num_partitions >= busy_parts > 50

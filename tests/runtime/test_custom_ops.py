@@ -1,8 +1,6 @@
 """The public calls inside torch.compile(fullgraph=True), against the same calls outside it."""
 
 import functools
-import subprocess
-import sys
 
 import pytest
 
@@ -12,6 +10,7 @@ from rtc_attn.compat.flash_attn import flash_attn_func
 from rtc_attn.experimental import Variant
 from rtc_attn.runtime.operation import OPERATIONS
 from tests.support.backends import make_backend, missing
+from tests.support.commands import run_python
 
 try:
     import torch
@@ -169,7 +168,7 @@ with torch.no_grad():
     traced = torch._dynamo.explain(lambda x: quantize(x)[1])(torch.ones(4, requires_grad=True))
 walked = [guard.name for guard in traced.out_guards if ".modules" in guard.name]
 print(traced.graph_count, traced.graph_break_count, walked)"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1 0 []\n"
+    assert run_python("-c", program) == "1 0 []\n"
 
 
 @pytest.mark.parametrize("inside", ["import rtc_attn", "from rtc_attn import quantize; import rtc_attn", "pass"])
@@ -184,7 +183,7 @@ def later(x):
     import rtc_attn
     return rtc_attn.merge_states(x, x[..., 0])[0]
 print([torch.compile(f, fullgraph=True, backend="aot_eager")(torch.ones(2, 8)).sum().item() for f in (step, later)])"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[16.0, 8.0]\n"
+    assert run_python("-c", program) == "[16.0, 8.0]\n"
 
 
 @pytest.mark.parametrize("make", STEPS)

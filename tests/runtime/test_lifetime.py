@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import multiprocessing
 import os
 import time
@@ -19,7 +20,7 @@ from tests.support import emulator
 from tests.support.arrays import normal
 from tests.support.backends import Emulated, make_backend
 from tests.support.dlpack_producers import Foreign, Relabelled
-from tests.support.oracle import BF16, assert_same_bits
+from tests.support.oracle import assert_same_bits
 from tests.support.streams import Lane
 
 GRAPH_NUMBERS = itertools.count(1)
@@ -146,7 +147,11 @@ def cupy_gpu():
 def dropping_calls(backend):
     """Calls that write to memory which nobody holds afterwards. Each returns what is kept."""
     q, k = backend.put((normal(1, 512, 4, 64), normal(512, 4, 64)))
-    slots, new = backend.put(np.arange(512)), lambda *shape: backend.view(*dense(backend, shape))
+    slots = backend.put(np.arange(512))
+
+    def new(*shape):
+        return backend.dense_view(backend.allocate(2 * math.prod(shape)), 0, shape)
+
     return {
         "an LSE that the call drops": lambda: flashmask_attention(q, q, q, causal=True),
         "an LSE that the caller drops": lambda: attention(q, q, q, return_lse=True)[0],
@@ -155,11 +160,6 @@ def dropping_calls(backend):
         "out": lambda: [attention(q, q, q, out=new(*q.shape)), attention(q, q, q)][1],
         "caches": lambda: append_kv(k, k, new(32, 16, 4, 64), new(32, 16, 4, 64), slots) or attention(q, q, q),
     }
-
-
-def dense(backend, shape):
-    blank = np.empty(shape, BF16)
-    return backend.allocate(blank.nbytes), 0, shape, blank.strides, BF16
 
 
 DROPPED = ["an LSE that the call drops", "an LSE that the caller drops", "a scale", "scratch", "out", "caches"]
@@ -236,8 +236,7 @@ def test_a_graph_reuses_what_the_caller_drops_and_nothing_that_it_keeps(gpu):
 
     (kept, dropped), replay = lane.capture(calls)
     assert len(dropped - {pointer(kept)}) == len(dropped) == 1
-    with lane.current():
-        replay()
+    lane.run(replay)
     assert_same_bits(gpu.get(kept), gpu.get(attention(q, q, q, causal=True))[0])
 
 

@@ -14,11 +14,12 @@ from rtc_attn.runtime import dlpack
 from rtc_attn.runtime.arrays import LIBRARIES, borrow
 from rtc_attn.runtime.arrays import Torch as TorchLibrary
 from tests.support.arrays import junk
-from tests.support.backends import Emulated, Torch
+from tests.support.backends import Emulated, Torch, only_cupy
+from tests.support.commands import run_python
 from tests.support.decode_cases import Case, Inputs
 from tests.support.dlpack_producers import Foreign, Relabelled, Unversioned
 from tests.support.emulator import DeviceArray, EmulatedGpu
-from tests.support.oracle import BF16, E4M3, assert_same_bits
+from tests.support.oracle import BF16, E4M3, assert_empty, assert_same_bits
 from tests.support.prefill_cases import UnpagedInputs, ragged
 from tests.support.streams import Lane, refill
 
@@ -37,8 +38,7 @@ def test_a_graph_replays_with_other_lengths(gpu, planned):
     for lengths in ((5, 900) + (0,) * 22, (0,) * 23 + (6000,), tuple(range(1, 240, 10))):
         inputs = Inputs(Case("replayed", lengths=lengths))
         refill(gpu, arrays, blanks, inputs.args)
-        with lane.current():
-            replay()
+        lane.run(replay)
         inputs.check(gpu.get(out), gpu.get(lse))
 
 
@@ -47,14 +47,8 @@ def test_a_prefill_graph_replays_with_other_lengths(gpu, is_paged):
     """600 packed rows and 24 sequences, of which most are padding at first."""
     keys, lengths = junk((150, 16, 2, 64) if is_paged else (2400, 2, 64), BF16), np.zeros(24, np.int32)
     starts = np.zeros(25, np.int32)
-    blanks = [
-        junk((600, 4, 64), BF16),
-        keys,
-        keys,
-        np.full((24, 70), -1, np.int32) if is_paged else starts,
-        lengths,
-        starts,
-    ]
+    lookup = np.full((24, 70), -1, np.int32) if is_paged else starts
+    blanks = [junk((600, 4, 64), BF16), keys, keys, lookup, lengths, starts]
     arrays, lane = [gpu.put(x) for x in blanks], Lane(gpu)
 
     def step():
@@ -72,12 +66,10 @@ def test_a_prefill_graph_replays_with_other_lengths(gpu, is_paged):
         inputs = (Inputs if is_paged else UnpagedInputs)(ragged("replayed", lengths, q_lens))
         named = ["cu_seqlens_q"] if is_paged else ["cu_seqlens_k", "seq_lens_k", "cu_seqlens_q"]
         refill(gpu, arrays, blanks, [*inputs.args, *(inputs.keywords[name] for name in named)])
-        with lane.current():
-            replay()
+        lane.run(replay)
         (out, lse), used = map(gpu.get, results), sum(q_lens)
         inputs.check(out[:used], lse[:used])
-        assert (out[used:] == 0).all()
-        assert np.isneginf(lse[used:]).all()
+        assert_empty(out[used:], lse[used:])
 
 
 # Prefill has more items here than a GPU has processors, so that its blocks take them from a counter.
@@ -115,8 +107,7 @@ def test_each_call_sees_the_append_before_it(gpu):
         return [append_kv(zeros, v, *caches, slots) or paged_attention(q, *caches, table, length) for v in values]
 
     outs, replay = lane.capture(work)
-    with lane.current():
-        replay()
+    lane.run(replay)
     assert all((gpu.get(out) == step).all() for step, out in enumerate(outs))
 
 
@@ -135,8 +126,7 @@ def test_each_call_sees_the_table_and_length_written_just_before_it(gpu):
         return paged_attention(q, k, v, table, length)
 
     outs, replay = lane.capture(lambda: [step(row) for row in rows])
-    with lane.current():
-        replay()
+    lane.run(replay)
     for page, out in enumerate(outs):
         assert (gpu.get(out) == page + page % 4).all()
 
@@ -154,8 +144,7 @@ def test_each_step_of_block_attention_sees_the_qkv_written_just_before_it(gpu):
         return block_attention(qkv, *caches, table, lengths)
 
     outs, replay = lane.capture(lambda: [step(row) for row in rows])
-    with lane.current():
-        replay()
+    lane.run(replay)
     assert all((gpu.get(out) == 4 + step).all() for step, out in enumerate(outs))
 
 
@@ -300,11 +289,11 @@ from tests.support.decode_cases import Case, Inputs, slopes
 for lengths in ((1,), (700, 3), (20,) * 300):
     for more in ({}, {"q_len": 5}, {"arrays": {"alibi_slopes": slopes}}, {"options": {"batch_invariant": True}}):
         inputs = Inputs(Case("served", lengths=lengths, heads=(4, 1), **more))
-        inputs.check(*inputs.run(Cupy()))
+        inputs.run_and_check(Cupy())
 """
 
 
-@pytest.mark.parametrize("gpu", [pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True)
+@only_cupy
 def test_a_warmed_cache_serves_any_batch_without_compiling(gpu, empty_cache):
     def serve():
         environment = os.environ | {"RTC_ATTN_NO_COMPILE": "1"}
@@ -312,5 +301,5 @@ def test_a_warmed_cache_serves_any_batch_without_compiling(gpu, empty_cache):
 
     command = serve().stderr.splitlines()[-1].split()
     assert command[:3] == ["rtc-attn", "compile", "--warm"]
-    subprocess.run([sys.executable, "-m", "cli", *command[1:]], check=True)
+    run_python("-m", "cli", *command[1:])
     assert serve().returncode == 0

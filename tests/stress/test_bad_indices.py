@@ -18,7 +18,8 @@ from tests.support import block_cases, emulator, flash_cases, flash_mla_cases, m
 from tests.support.arrays import by_slot, junk, random
 from tests.support.column_masks import FORMS, dense_without_causal
 from tests.support.decode_cases import PLAN_SIZES, Case, Inputs, key_bias
-from tests.support.oracle import BF16, E4M3, assert_same_bits
+from tests.support.faults import assert_nan_only_in
+from tests.support.oracle import BF16, E4M3, assert_empty, assert_same_bits, assert_same_results
 from tests.support.prefill_cases import OPEN, UnpagedInputs, long, ragged
 from tests.support.prolog_cases import Cache
 from tests.support.upstream_arguments import npu_arguments
@@ -74,17 +75,14 @@ def call(device, function, *args, written=(), **keywords):
 
 
 def attend(device, inputs, **more):
-    blank = inputs.blank_out() if hasattr(inputs, "blank_out") else junk(inputs.args[0].shape, BF16)
+    blank = inputs.blank_out()
     return call(device, inputs.function, *inputs.args, **inputs.keywords | more, out=blank, written=["out"])[:2]
 
 
 def assert_only_these_are_nan(inputs, sequences, out, lse):
     is_faulty = np.isin(np.arange(len(inputs.q_lens)), sequences)
     rows = np.repeat(is_faulty, inputs.q_lens) if inputs.is_packed else is_faulty
-    assert np.isnan(out[rows]).all()
-    assert np.isnan(lse[rows]).all()
-    out[rows], lse[rows] = (part[rows] for part in inputs.expected())
-    inputs.check(out, lse)
+    assert_nan_only_in(rows, inputs, out, lse)
 
 
 MLA_SIZES = PLAN_SIZES | {"num_q_heads": 2, "num_kv_heads": 1, "head_dim": 576, "mla": True}
@@ -167,9 +165,7 @@ def test_padding_beyond_the_length_hides_every_key(device, form, width, rng):
     inputs = batch_of(form, 6, width)
     starts = outside(400, width, rng)
     inputs.keywords["kv_starts"] = np.resize(starts[starts > 0][::-1], 6)
-    out, lse = attend(device, inputs)
-    assert (out == 0).all()
-    assert (lse == -np.inf).all()
+    assert_empty(*attend(device, inputs))
 
 
 def is_indices(x):
@@ -373,8 +369,7 @@ def test_block_attention_writes_nothing_for_each_bad_length_or_page(device, widt
 def test_flashmlas_metadata_clamps_its_lengths(device, width, rng):
     lengths = scrambled(rng.integers(5000, size=70), width, rng)
     got, expected = (call(device, get_mla_metadata, x, 16, 1) for x in (lengths, lengths.clip(1, 2**30 - 1)))
-    for ours, clamped in zip(got, expected, strict=True):
-        assert_same_bits(ours, clamped)
+    assert_same_results(got, expected)
 
 
 def rope_call(rng):
@@ -431,5 +426,4 @@ def test_other_calls_stay_inside_their_arrays_whatever_those_hold(device, name, 
     before = call(device, function, **given, written=written)
     for arguments in rounds_of_junk(given, width, rng):
         call(device, function, **arguments, written=written)
-    for after, first in zip(call(device, function, **given, written=written), before, strict=True):
-        assert_same_bits(after, first)
+    assert_same_results(call(device, function, **given, written=written), before)

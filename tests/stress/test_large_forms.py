@@ -12,10 +12,9 @@ import rtc_attn
 from rtc_attn import Kernels
 from tests.support import decode_cases, mla_cases, prefill_cases
 from tests.support.arrays import noise
+from tests.support.backends import ON_GPU
 from tests.support.programs import program_of
 from tests.support.random_families import failure_of
-
-GPU = pytest.param("cupy", marks=pytest.mark.gpu)
 
 
 def on_gpu_or_named(cases, *names):
@@ -49,10 +48,10 @@ def test_tall_prefill(hopper, as_if_large, case, kind):
 @on_gpu_or_named([case for case in mla_cases.DENSE if case.heads[0] <= 16], "one long sequence", "three splits")
 def test_few_heads_of_mla(hopper, as_if_large, case):
     inputs = mla_cases.Inputs(case)
-    inputs.check(*inputs.run(hopper, out=inputs.blank_out()))
+    inputs.run_and_check(hopper, out=inputs.blank_out())
 
 
-@pytest.mark.parametrize("hopper", [GPU], indirect=True)
+@pytest.mark.parametrize("hopper", ON_GPU[:1], indirect=True)
 @pytest.mark.parametrize("family", ["prefill_128", "prefill_128_fp16", "prefill_128_e4m3", "prefill_fp16_72", "mla"])
 def test_random_cases(hopper, as_if_large, family):
     assert [failure for seed in range(20) if (failure := failure_of(hopper, family, seed))] == []
@@ -119,7 +118,7 @@ def test_with_batch_invariant_no_size_picks_the_kernel(make):
     assert main_spec(make(1, 256, batch_invariant=True)) == main_spec(make(64, 8192, batch_invariant=True))
 
 
-@pytest.mark.parametrize("hopper", [GPU], indirect=True)
+@pytest.mark.parametrize("hopper", ON_GPU[:1], indirect=True)
 def test_after_a_small_call_a_large_one_compiles_nothing(hopper, unprepared, empty_cache, monkeypatch):
     def attend(length):
         q, keys = noise(0, 1, length, 32, 128), noise(1, 1, length, 8, 128)

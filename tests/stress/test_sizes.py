@@ -12,7 +12,6 @@ import pytest
 
 import rtc_attn
 from rtc_attn.compat.flash_attn import flash_attn_with_kvcache
-from rtc_attn.core.views import dense_strides
 from tests.support import oracle, prolog_cases
 from tests.support.arrays import noise
 from tests.support.backends import span
@@ -33,10 +32,6 @@ def skips_without_memory(test):
         pytest.skip(reason)
 
     return guarded
-
-
-def dense(device, memory, start, shape):
-    return device.view(memory, start, shape, dense_strides(shape, 2), BF16)
 
 
 def ints(device, values):
@@ -125,7 +120,7 @@ def test_pages_beyond_2_to_the_32_elements_give_the_bits_of_a_small_cache(device
     memory = device.allocate(first * page_bytes + far.nbytes)
     device.write(memory, 0, span(near))
     device.write(memory, first * page_bytes, span(far))
-    large = [dense(device, memory, side * far[0].nbytes, (first + USED, *page)) for side in range(sides)]
+    large = [device.dense_view(memory, side * far[0].nbytes, (first + USED, *page)) for side in range(sides)]
     small = [device.put(side[:USED]) for side in far]
 
     for got, expected in zip(call(device, first, *large), call(device, 0, *small), strict=True):
@@ -146,8 +141,8 @@ class Rows:
         self.pool, self.shape = noise(seed, PERIOD, shape[-1]), shape
         repeated = np.broadcast_to(self.pool, (-(-math.prod(shape[:-1]) // PERIOD), *self.pool.shape))
         memory = device.allocate(repeated.nbytes)
-        rtc_attn.dequantize(device.put(repeated), out=dense(device, memory, 0, repeated.shape))
-        self.array = dense(device, memory, 0, shape)
+        rtc_attn.dequantize(device.put(repeated), out=device.dense_view(memory, 0, repeated.shape))
+        self.array = device.dense_view(memory, 0, shape)
 
     def numbers(self, *index):
         """Those of the pool's rows that lie at an index."""

@@ -8,11 +8,14 @@ import pytest
 
 from rtc_attn import SetupError
 from rtc_attn.core.targets import TARGETS, Chip
+from rtc_attn.core.views import dense_strides
 from rtc_attn.runtime.gpu import current_gpu
 from tests.support import emulator
+from tests.support.oracle import BF16
 
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "torch")]
 WITH_KERNELS = ["emulated-sm_90a", "emulated-gfx942", *ON_GPU]
+only_cupy = pytest.mark.parametrize("gpu", ON_GPU[:1], indirect=True)
 
 
 def missing(reason):
@@ -55,6 +58,10 @@ class Backend:
     def put_backwards(self, x):
         flip = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in x.strides)
         return self.put(x[flip])[flip]
+
+    def dense_view(self, memory, start, shape):
+        """Of bf16."""
+        return self.view(memory, start, shape, dense_strides(shape, 2), BF16)
 
     def call(self, function, *args, **kwargs):
         """Call with copies of NumPy arrays, and return NumPy arrays."""

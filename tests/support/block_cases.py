@@ -5,12 +5,14 @@ Nothing here shares code with the package. Pages are shuffled, and unused slots 
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 from rtc_attn import block_attention
 from rtc_attn.compat.paddle import block_multihead_attention
 from tests.support import oracle
 from tests.support.arrays import starts_of
-from tests.support.oracle import BF16, E4M3, UINT8
+from tests.support.oracle import BF16, E4M3, UINT8, assert_attends
+from tests.support.plain_rope import rotate
 
 HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE, ROW_PAGES = SIZES = 8, 2, 64, 16, 6
 WIDTH, ROW_SLOTS = (HEADS + 2 * KV_HEADS) * HEAD_DIM, ROW_PAGES * BLOCK_SIZE
@@ -47,23 +49,6 @@ def steps_apart(a, b):
 
 def angles(positions, pairs, theta=10000.0):
     return np.arange(positions)[:, None] * theta ** (-np.arange(pairs) / pairs)
-
-
-def rotate(x, cos, sin, interleaved):
-    """x is [tokens, heads, D], and the tables have a row for each token."""
-    pairs, out = cos.shape[1], x.copy()
-    first = np.arange(pairs) * (2 if interleaved else 1)
-    second = first + (1 if interleaved else pairs)
-    cos, sin = real(cos)[:, None], real(sin)[:, None]
-    out[..., first] = x[..., first] * cos - x[..., second] * sin
-    out[..., second] = x[..., second] * cos + x[..., first] * sin
-    return out
-
-
-def assert_attends(got, q, k, v, dtype, **keywords):
-    exact = oracle.attend(q, k, v, **keywords)[0]
-    plain = oracle.attend(q, k, v, weight_dtype=dtype, **keywords)[0].astype(dtype)
-    oracle.assert_as_good_as_plain(got.reshape(exact.shape), exact, plain)
 
 
 class Layer:
@@ -128,6 +113,13 @@ class Layer:
         out = block_attention(self.backend.put(qkv), *self.caches, **self.placed(arrays | self.keywords() | keywords))
         return tuple(map(self.backend.get, out)) if isinstance(out, tuple) else self.backend.get(out)
 
+    def assert_refuses(self, message, qkv=None, **keywords):
+        """A decode step, and before anything is written."""
+        before = self.stored()
+        with pytest.raises((TypeError, ValueError), match=message):
+            self.call(self.draw(3) if qkv is None else qkv, (1, 1, 1), **keywords)
+        oracle.assert_same_bits(self.stored(), before)
+
     def stored(self):
         """Both caches as [2, sequences, slots, Hk, D]."""
         caches = np.stack([self.laid(self.backend.get(cache)) for cache in self.caches])
@@ -139,7 +131,7 @@ class Layer:
 
     def projected(self, rows, first):
         x, positions = self.biased(rows), slice(first, first + len(rows))
-        turned = rotate(x[:, : -self.kv_heads], self.cos[positions], self.sin[positions], self.interleaved)
+        turned = rotate(x[:, : -self.kv_heads], self.cos, self.sin, positions, self.interleaved)
         return np.concatenate([to_half(turned, self.dtype), x[:, -self.kv_heads :]], axis=1)
 
     def remember(self, sequence, rows):
@@ -175,7 +167,7 @@ class Layer:
         if bias is not None:
             bias = np.broadcast_to(bias[sequence], (self.heads, max(len(q), bias.shape[2]), bias.shape[3]))
         rules = {name: self.options[name] for name in RULES if name in self.options}
-        assert_attends(got, q, *keys, self.dtype, **{"bias": bias, "causal": causal} | rules)
+        assert_attends(got.reshape(q.shape), q, *keys, self.dtype, **{"bias": bias, "causal": causal} | rules)
 
     def step(self, counts, qkv=None, **keywords):
         qkv = self.draw(sum(counts)) if qkv is None else qkv

@@ -11,7 +11,7 @@ from tests.support.backends import Reference
 from tests.support.block_cases import PaddleLayer
 from tests.support.column_masks import random_ranges
 from tests.support.decode_cases import Case, Inputs
-from tests.support.flash_cases import HEAD_DIM, HEADS, KV_HEADS, STARTS_K, STARTS_Q, Step, StepInputs, partials, qkv
+from tests.support.flash_cases import HEAD_DIM, HEADS, KV_HEADS, PACKED, STARTS_Q, Step, StepInputs, partials, qkv
 from tests.support.flash_mla_cases import Dense, Pool
 from tests.support.oracle import BF16, E4M3, UINT8
 from tests.support.upstream_arguments import aiter_arguments, npu_arguments
@@ -116,7 +116,7 @@ def _others():
 
 
 RULES = {"softmax_scale": 0.25, "window_size": (5, 1), "softcap": 1.5}
-SQUARE, PACKED = qkv((2, 20), (2, 20), BF16), (*qkv((31,), (78,)), STARTS_Q, STARTS_K, 20, 70)
+SQUARE = qkv((2, 20), (2, 20), BF16)
 CALLS = [*_flash_attn(), *_flash_mla(), *_paddle(), *_others()]
 
 

@@ -8,6 +8,7 @@ import zlib
 from dataclasses import dataclass, field
 
 import numpy as np
+import pytest
 
 from rtc_attn import paged_attention
 from tests.support import oracle
@@ -142,6 +143,10 @@ CASES = [
 ]
 
 
+def by_name(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
 def _store(rng, real, dtype, kind, kv_heads):
     """Quantise each sequence's [tokens, heads, D]. Returns the stored values, their scales and the shared scale."""
     top = max(np.abs(x).max(initial=1e-30) for x in real)
@@ -170,16 +175,19 @@ class Inputs:
         self.padding = case.padding or (0,) * len(case.lengths)
         sizes = (len(case.lengths), case.heads[0], max(self.q_lens, default=1), max(case.lengths, default=0))
         self.keywords = {name: make(self.rng, *sizes) for name, make in case.arrays.items()} | case.options
-        self.keywords |= {"layout": case.layout, "return_lse": True}
+        self.keywords["return_lse"] = True
         if case.padding:
             self.keywords["kv_starts"] = np.array(case.padding, case.index_dtype)
         if self.is_packed:
             self.keywords["cu_seqlens_q"] = np.cumsum([0, *self.q_lens]).astype(case.index_dtype)
 
-        self.real = {}
-        table = self._make_table()
+        self.real, self.table = {}, self._make_table()
         seq_lens = np.add(case.lengths, self.padding).astype(case.index_dtype)
-        self.args = [self._make_q(), self._make_cache("k", table), self._make_cache("v", table), table, seq_lens]
+        self.args = [*self._make_q_and_caches(), self.table, seq_lens]
+
+    def _make_q_and_caches(self):
+        self.keywords["layout"] = self.case.layout
+        return self._make_q(), self._make_cache("k"), self._make_cache("v")
 
     def _used_keys(self, b):
         """The positions that some query may see."""
@@ -218,7 +226,7 @@ class Inputs:
             self.keywords["q_scale"] = self._join(scales)
         return self._join(stored)
 
-    def _make_cache(self, name, table):
+    def _make_cache(self, name):
         case = self.case
         shape, dtype = (case.heads[1], case.dims[name == "v"]), case.kv_dtype or case.dtype
         magnitude = case.v_magnitude if name == "v" else 1
@@ -229,7 +237,7 @@ class Inputs:
             for b, values in enumerate(per_sequence):
                 keys = self._used_keys(b)
                 entries, offsets = np.divmod(keys + self.padding[b], case.block_size)
-                cache[table[b, entries], offsets] = values[keys]
+                cache[self.table[b, entries], offsets] = values[keys]
             return cache if case.layout == "NHD" else np.ascontiguousarray(cache.swapaxes(1, 2))
 
         if case.kv_scales == "token":
@@ -238,17 +246,20 @@ class Inputs:
             return paged(stored).view(np.uint8) ^ np.uint8(0x80 * (dtype == INT8))
         return paged(stored)
 
+    def _keywords_of(self, b):
+        """As the oracle takes them for one sequence."""
+        keywords = dict(self.keywords, change=self.change and functools.partial(self.change, b))
+        for name, rank in (("bias", 4), ("mask", 4), ("tree_mask", 3)):
+            if name in keywords and keywords[name].ndim == rank:
+                keywords[name] = keywords[name][b]
+        for name in {"bias", "mask"} & set(keywords):
+            dense = keywords[name]
+            keywords[name] = np.broadcast_to(dense, (self.case.heads[0], self.q_lens[b], dense.shape[-1]))
+        return keywords
+
     def expected(self, weight_dtype=None):
-        results = []
-        for b, qkv in enumerate(zip(*(self.real[name] for name in "qkv"), strict=True)):
-            keywords = dict(self.keywords, change=self.change and functools.partial(self.change, b))
-            for name, rank in (("bias", 4), ("mask", 4), ("tree_mask", 3)):
-                if name in keywords and keywords[name].ndim == rank:
-                    keywords[name] = keywords[name][b]
-            for name in {"bias", "mask"} & set(keywords):
-                dense = keywords[name]
-                keywords[name] = np.broadcast_to(dense, (self.case.heads[0], self.q_lens[b], dense.shape[-1]))
-            results.append(oracle.attend(*qkv, weight_dtype, **keywords))
+        sequences = zip(*(self.real[name] for name in "qkv"), strict=True)
+        results = [oracle.attend(*qkv, weight_dtype, **self._keywords_of(b)) for b, qkv in enumerate(sequences)]
         out, lse = (self._join(part) for part in zip(*results, strict=True))
         return out / self.keywords.get("out_scale", 1), lse
 
@@ -259,6 +270,9 @@ class Inputs:
 
     def run(self, backend, **more):
         return backend.call(self.function, *self.args, **self.keywords | more)
+
+    def run_and_check(self, backend, **more):
+        self.check(*self.run(backend, **more))
 
     def check(self, out, lse):
         """`lse` is None for a call that returns none."""

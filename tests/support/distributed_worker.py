@@ -21,6 +21,7 @@ from rtc_attn.integrations import distributed as cp
 from rtc_attn.integrations.distributed import notes, ranks, ring
 from tests.support import oracle
 from tests.support.backends import Torch
+from tests.support.column_masks import dense_mask
 from tests.support.oracle import BF16, E4M3, FP16
 
 HEADS, KV_HEADS, DIM, PAGE = 4, 2, 64, 16
@@ -73,19 +74,9 @@ def random_mask(world, q_len, k_len, causal, width, lead=(2, KV_HEADS), has_bloc
     ranges = np.sort(world.rng.integers(-3, q_len + 4, (*lead, k_len, width), np.int32))
     if (causal, width) == (False, 2):
         ranges = ranges[..., ::-1].copy()
-    i, e = np.arange(q_len)[:, None], np.moveaxis(ranges, -1, 0)[..., None, :]
-    if width == 1:
-        visible = i < e[0]
-    elif width == 2 and not causal:
-        visible = (i < e[0]) & (i >= e[1])
-    else:
-        visible = np.all([(i < begin) | (i >= end) for begin, end in zip(e[::2], e[1::2], strict=True)], axis=0)
     blocks = world.rng.integers(0, 2, (*lead, -(-q_len // 128), -(-k_len // 128)), np.int32) if has_blocks else None
-    if has_blocks:
-        visible &= blocks.repeat(128, -2).repeat(128, -1)[..., :q_len, :k_len] != 0
-    if causal:
-        visible &= causal_rule(q_len, k_len)
-    return ranges, blocks, visible.repeat(HEADS // lead[1], 1) if lead else visible
+    visible = dense_mask(np.array(ranges, ndmin=4), causal, q_len, np.array(blocks, ndmin=4) if has_blocks else None)
+    return ranges, blocks, visible.repeat(HEADS // visible.shape[1], 1)
 
 
 def check_ring(world, arrays, visible, dtype=BF16, rules=None, **keywords):

@@ -22,6 +22,9 @@ def qkv(q_rows, k_rows, dtype=BF16, v_dim=HEAD_DIM):
     return [random(np.random.default_rng(n), *shape, dtype=dtype) for n, shape in enumerate(shapes)]
 
 
+BATCHED, PACKED = qkv((2, 3), (2, 5)), (*qkv((31,), (78,)), STARTS_Q, STARTS_K, 20, 70)
+
+
 def partials():
     rng = np.random.default_rng(0)
     outs, lses = random(rng, 9, 2, 5, 3, 40, dtype=np.float32), random(rng, 9, 2, 3, 5, dtype=np.float32).swapaxes(2, 3)

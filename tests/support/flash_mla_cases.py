@@ -3,13 +3,10 @@
 import numpy as np
 
 from tests.support import oracle, packed_rows
-from tests.support.oracle import BF16, rounded
+from tests.support.arrays import random
+from tests.support.oracle import BF16
 
 BAD_PAGE = 2147480000
-
-
-def normal(rng, shape, dtype):
-    return rounded(rng.normal(size=shape), dtype)
 
 
 def attend(q, k, v, dtype, sinks=None, **keywords):
@@ -42,13 +39,13 @@ class Dense:
             (row[np.arange(length) // block_size], np.arange(length) % block_size)
             for row, length in zip(self.table, lengths, strict=True)
         ]
-        self.q = normal(rng, (len(lengths), q_len, heads[0], dim), dtypes[0])
+        self.q = random(rng, len(lengths), q_len, heads[0], dim, dtype=dtypes[0])
         self.cache = self.new_cache((sum(counts) + 1, block_size, heads[1], dim), dtypes[1])
 
     def new_cache(self, shape, dtype):
         cache = np.full(shape, np.nan).astype(dtype)
         for place in self.places:
-            cache[place] = normal(self.rng, cache[place].shape, dtype)
+            cache[place] = random(self.rng, *cache[place].shape, dtype=dtype)
         return cache
 
     @property

@@ -3,7 +3,6 @@
 Pages are shuffled. Every cache byte, scale, table entry and index that must not be read holds NaN or is invalid.
 """
 
-import zlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -256,27 +255,14 @@ class Inputs(decode_cases.Inputs):
 
     function = staticmethod(mla_attention)
 
-    def __init__(self, case):
-        self.case, self.rng = case, np.random.default_rng(zlib.crc32(case.name.encode()))
-        self.is_packed = isinstance(case.q_len, tuple)
-        self.q_lens = case.q_len if self.is_packed else (case.q_len or 1,) * len(case.lengths)
-        self.padding = case.padding or (0,) * len(case.lengths)
+    def _make_q_and_caches(self):
+        case = self.case
         self.dtype = next((dtype for dtype in halves(case.dtype) if dtype.itemsize > 1), BF16)
         self.v_dim = 512 if case.packed else case.dims[0]
-        self.channels = slice(case.dims[0]), slice(case.dims[0], None)
-        sizes = (len(case.lengths), case.heads[0], max(self.q_lens), max(case.lengths))
-        self.keywords = {"scale": SCALE, "v_dim": self.v_dim, "return_lse": True}
-        self.keywords |= {name: make(self.rng, *sizes) for name, make in case.arrays.items()} | case.options
-        if case.padding:
-            self.keywords["kv_starts"] = np.array(case.padding, case.index_dtype)
-        if self.is_packed:
-            self.keywords["cu_seqlens_q"] = np.cumsum([0, *self.q_lens]).astype(case.index_dtype)
-
-        self.table = self._make_table()
-        self.real, self.plain = {}, {}
+        self.channels, self.plain = (slice(case.dims[0]), slice(case.dims[0], None)), {}
+        self.keywords = {"scale": SCALE, "v_dim": self.v_dim} | self.keywords
         q, k = self._draw()
-        seq_lens = np.add(case.lengths, self.padding).astype(case.index_dtype)
-        self.args = [self._make_q(q), self._make_cache(k), self.table, seq_lens]
+        return self._make_q(q), self._make_cache(k)
 
     def _draw(self):
         """The tokens of all sequences, end to end."""
@@ -371,13 +357,7 @@ class Inputs(decode_cases.Inputs):
         return given
 
     def _attend(self, b, q, k, weight_dtype):
-        keywords = dict(self.keywords)
-        for name, rank in (("bias", 4), ("tree_mask", 3)):
-            if name in keywords and keywords[name].ndim == rank:
-                keywords[name] = keywords[name][b]
-        if "bias" in keywords:
-            keywords["bias"] = np.broadcast_to(keywords["bias"], (q.shape[1], len(q), keywords["bias"].shape[-1]))
-        return oracle.attend(q, k, k[..., : self.v_dim], weight_dtype, **keywords)
+        return oracle.attend(q, k, k[..., : self.v_dim], weight_dtype, **self._keywords_of(b))
 
     def expected(self, weight_dtype=None):
         """Exact, or as a plain implementation computes it in `weight_dtype`."""

@@ -79,6 +79,13 @@ def assert_as_good_as_plain(got, exact, plain):
     assert np.abs(got - exact).max(initial=0) <= allowed
 
 
+def assert_attends(got, q, k, v, dtype, **keywords):
+    """`got` is one sequence's out, from a call in `dtype`."""
+    q, k, v = (x.astype(np.float64) for x in (q, k, v))
+    exact, plain = (attend(q, k, v, weight_dtype, **keywords)[0] for weight_dtype in (None, dtype))
+    assert_as_good_as_plain(got, exact, plain.astype(dtype))
+
+
 def assert_lse_close(got, exact):
     assert got.dtype == np.float32
     np.testing.assert_allclose(got, exact, rtol=1e-5, atol=2e-5, equal_nan=False)

@@ -147,23 +147,17 @@ def undo_broadcasts(keywords):
     return {name: x[tuple(slice(None if stride else 1) for stride in x.strides)] for name, x in given.items()}
 
 
-def run(backend, dice, inputs, out_shape, out_dtype, **more):
+def run(backend, dice, inputs, **more):
     """With a new output, a given one or q itself, and with or without the LSE."""
-    q, form = inputs.args[0], dice.pick("new", "new", "given", "q")
-    if form == "q" and not isinstance(q, tuple) and (q.shape, q.dtype) == (out_shape, out_dtype):
+    q, blank, form = inputs.args[0], inputs.blank_out(), dice.pick("new", "new", "given", "q")
+    if form == "q" and not isinstance(q, tuple) and (q.shape, q.dtype) == (blank.shape, blank.dtype):
         inputs.args[0] = more["out"] = backend.put(q)
     elif form != "new":
-        more["out"] = junk(out_shape, out_dtype)
+        more["out"] = blank
     more = undo_broadcasts(inputs.keywords) | more | {"return_lse": dice.chance(0.8)}
     dice.note(out_is=form, **more)
     results = inputs.run(backend, **more)
     return results if more["return_lse"] else (results, None)
-
-
-def _run(backend, dice, inputs, **more):
-    case = inputs.case
-    out_dtype = case.options.get("out_dtype", case.dtype if case.dtype.itemsize > 1 else BF16)
-    return run(backend, dice, inputs, (*inputs.args[0].shape[:-1], case.dims[1]), out_dtype, **more)
 
 
 def _check_with_idle_rows(backend, dice, inputs, idle, **more):
@@ -172,7 +166,7 @@ def _check_with_idle_rows(backend, dice, inputs, idle, **more):
         if np.ndim(x) == 3:
             more[name] = np.insert(x, idle, junk(x.shape[1:], x.dtype), axis=0)
     inputs.args[0], added = more.pop("q"), idle + np.arange(len(idle))
-    out, lse = _run(backend, dice, inputs, **more)
+    out, lse = run(backend, dice, inputs, **more)
     assert not out[added].astype(FP32).any()
     assert lse is None or "sinks" in inputs.keywords or np.isneginf(lse[added]).all()
     inputs.check(*(x if x is None else np.delete(x, added, axis=0) for x in (out, lse)))
@@ -189,7 +183,7 @@ def _check_paged(backend, dice, case, is_planned=False):
         more["plan"] = plan_decode(lengths, kv_dtype=case.kv_dtype or case.dtype, q_len=q_len, **sizes)
     if inputs.is_packed and dice.chance(0.3):
         return _check_with_idle_rows(backend, dice, inputs, np.full(dice.size(1, 40), sum(case.q_len)), **more)
-    inputs.check(*_run(backend, dice, inputs, **more))
+    inputs.check(*run(backend, dice, inputs, **more))
 
 
 def _unpaged_inputs(dice, case):
@@ -211,7 +205,7 @@ def _check_unpaged(backend, dice, case):
         q_lens, spare = np.array(case.q_len, case.index_dtype), dice.rng.integers(0, 4, len(case.q_len))
         lengths = {"seq_lens_q": q_lens, "cu_seqlens_q": np.cumsum([0, *(q_lens + spare)])}
         return _check_with_idle_rows(backend, dice, inputs, np.cumsum(q_lens).repeat(spare), **lengths)
-    inputs.check(*_run(backend, dice, inputs))
+    inputs.check(*run(backend, dice, inputs))
 
 
 def decode(backend, dice, tokens=(1, 2), gqa=4, rules="plain", paged=True, **fixed):
@@ -268,7 +262,7 @@ def masked(backend, dice, rules="plain", **fixed):
         blocks = blocks.astype(dice.pick(bool, np.int32, np.int64))
     dice.note(ranges=ranges, causal=causal, blocks=blocks)
     place = dice.pick(backend.put, backend.put, lambda on_host: on_host)
-    results = _run(backend, dice, inputs, mask=ColumnMask(place(ranges), causal, place(blocks)))
+    results = run(backend, dice, inputs, mask=ColumnMask(place(ranges), causal, place(blocks)))
 
     visible = dense_without_causal(ranges, causal, case.q_len, blocks).repeat(case.heads[0] // shape[1], axis=1)
     inputs.keywords["mask"] = np.broadcast_to(visible, (len(case.lengths), *visible.shape[1:]))

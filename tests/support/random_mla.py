@@ -41,8 +41,7 @@ def _check(backend, dice, case):
     dice.note(case=case)
     inputs = inputs_of(case)
     inputs.args[1] = backend.put(inputs.args[1], "pages" if case.packed == "flashmla_584" else "rows")
-    blank = inputs.blank_out()
-    inputs.check(*run(backend, dice, inputs, blank.shape, blank.dtype))
+    inputs.check(*run(backend, dice, inputs))
 
 
 def dense(backend, dice, rows=(1, 128), rules="plain", **fixed):

@@ -8,7 +8,7 @@ from tests.support import oracle, packed_rows, plain_rope
 from tests.support.append_cases import dynamic_scale
 from tests.support.arrays import junk, starts_of
 from tests.support.block_cases import real, to_bytes
-from tests.support.oracle import BF16, E4M3, FP8_TYPES, FP16, FP32, INT8, UINT8, assert_same_bits
+from tests.support.oracle import BF16, E4M3, FP8_TYPES, FP16, FP32, INT8, UINT8, assert_same_bits, assert_same_results
 
 FLOATS = (BF16, FP16, FP32)
 EIGHT_BITS = {**FP8_TYPES, "int8": INT8, "uint8_offset": UINT8}
@@ -181,8 +181,7 @@ def gather_kv(backend, dice):
         tokens = np.where(slots[:, None, None] < 0, 0, _at(real(cache).astype(FP32) * per_slot, slots))
         expected.append(tokens.astype(out_dtype or (pages.dtype if pages.dtype.itemsize > 1 else BF16)))
     dice.note(slots=slots, **given)
-    for got, tokens in zip(backend.call(rtc_attn.gather_kv, slots=slots, **given), expected, strict=True):
-        assert_same_bits(got, tokens)
+    assert_same_results(backend.call(rtc_attn.gather_kv, slots=slots, **given), expected)
 
 
 def cache_slots(backend, dice):

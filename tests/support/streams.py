@@ -22,6 +22,11 @@ class Lane:
             yield
         self.stream.synchronize()
 
+    def run(self, work):
+        """After all earlier work on the device. It waits for the end."""
+        with self.current():
+            return work()
+
     def capture(self, work):
         """What `work` returns, and a function that replays it on this stream without waiting."""
         with self.current():

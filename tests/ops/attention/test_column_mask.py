@@ -10,7 +10,7 @@ from tests.support import oracle
 from tests.support.arrays import junk
 from tests.support.column_masks import FORMS, dense_without_causal, ranges_in_runs
 from tests.support.decode_cases import Case, full_bias, sinks, slopes
-from tests.support.oracle import BF16, E4M3, FP16
+from tests.support.oracle import BF16, E4M3, FP16, assert_attends, assert_empty
 from tests.support.prefill_cases import OPEN, UnpagedInputs, long
 
 
@@ -106,11 +106,9 @@ def test_hidden_tiles_are_never_loaded(any_schedule, kind):
         mask = ColumnMask(np.full((length, 1), q_len), block_mask=shown[None, ::128])
     if not any_schedule.has_kernels:
         v[0, ~shown] = 0  # the NumPy path multiplies all values
-    real = [x.astype(np.float64) for x in (q[0], k[0, shown], v[0, shown])]
-    exact, plain = (oracle.attend(*real, weights, causal=False)[0] for weights in (None, BF16))
     for splits in (1, 5):
         out = any_schedule.call(attention, q, k, v, mask=mask, num_splits=splits)
-        oracle.assert_as_good_as_plain(out[0], exact, oracle.rounded(plain, BF16))
+        assert_attends(out[0], q[0], k[0, shown], v[0, shown], BF16, causal=False)
 
 
 def test_a_mask_that_hides_everything_gives_zeros(any_schedule):
@@ -118,9 +116,7 @@ def test_a_mask_that_hides_everything_gives_zeros(any_schedule):
     v = k if any_schedule.has_kernels else np.zeros_like(k)
     for keys in (300, 0):
         mask = ColumnMask(np.zeros((keys, 1), np.int32))
-        out, lse = any_schedule.call(attention, q, k[:, :keys], v[:, :keys], mask=mask, return_lse=True)
-        assert not out.astype(np.float32).any()
-        assert np.isneginf(lse).all()
+        assert_empty(*any_schedule.call(attention, q, k[:, :keys], v[:, :keys], mask=mask, return_lse=True))
 
 
 def test_extreme_entries_are_only_compared(any_schedule):
@@ -128,10 +124,8 @@ def test_extreme_entries_are_only_compared(any_schedule):
     q, k, v = normal(rng, 1, 70, 2, 64), *normal(rng, 2, 1, 200, 1, 64)
     ranges = rng.choice([big.min, -(2**31), -1, 30, 2**30, 2**31, 2**32 + 5, big.max], (1, 1, 200, 4))
     out = any_schedule.call(attention, q, k, v, mask=ColumnMask(ranges))
-    real = [x[0].astype(np.float64) for x in (q, k, v)]
     visible = dense_without_causal(ranges, False, 70)[0].repeat(2, axis=0)
-    exact, plain = (oracle.attend(*real, weights, causal=False, mask=visible)[0] for weights in (None, BF16))
-    oracle.assert_as_good_as_plain(out[0], exact, oracle.rounded(plain, BF16))
+    assert_attends(out[0], q[0], k[0], v[0], BF16, causal=False, mask=visible)
 
 
 def test_documents_of_128k_tokens_match_separate_calls(gpu):

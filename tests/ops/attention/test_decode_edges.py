@@ -9,8 +9,13 @@ from rtc_attn import paged_attention, plan_decode
 from tests.support.arrays import ints, junk, normal, padded
 from tests.support.backends import Emulated, Reference
 from tests.support.decode_cases import Case, Inputs, sinks, slopes, trees
-from tests.support.faults import FAULTS
-from tests.support.oracle import BF16, E4M3, FP8_TYPES, FP16, INT8, assert_empty, assert_same_bits
+from tests.support.faults import (
+    FAULTS,
+    assert_named_before_any_write,
+    assert_nan_only_in,
+    assert_zero_in_an_integer_output,
+)
+from tests.support.oracle import BF16, E4M3, FP8_TYPES, FP16, INT8, assert_empty, assert_same_bits, assert_same_results
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
@@ -27,8 +32,7 @@ def test_nan_in_unused_slots_gives_the_bits_that_zeros_give(backend):
     with_nan = inputs.run(backend)
     for cache in inputs.args[1:3]:
         cache[np.isnan(cache)] = 0
-    for a, b in zip(with_nan, inputs.run(backend), strict=True):
-        assert_same_bits(a, b)
+    assert_same_results(with_nan, inputs.run(backend))
 
 
 @pytest.mark.parametrize("causal", [True, False])
@@ -96,15 +100,14 @@ def test_strided_arrays_give_the_bits_of_dense_ones(backend):
     for name in ("k_scale", "v_scale"):
         inputs.keywords[name] = padded(inputs.keywords[name], 1, 5)
     inputs.keywords["sinks"] = inputs.keywords["sinks"].repeat(3)[::3]
-    for a, b in zip(inputs.run(backend), expected, strict=True):
-        assert_same_bits(a, b)
+    assert_same_results(inputs.run(backend), expected)
 
 
 @pytest.mark.parametrize("relay", [lambda x: padded(x, 2, 3, start=1), np.asfortranarray], ids=["odd", "transposed"])
 def test_q_and_out_may_lie_any_way(backend, relay):
     inputs = Inputs(Case("awkward"))
     inputs.args[0] = relay(inputs.args[0])
-    inputs.check(*inputs.run(backend, out=relay(junk(inputs.args[0].shape, BF16))))
+    inputs.run_and_check(backend, out=relay(junk(inputs.args[0].shape, BF16)))
 
 
 def test_out_is_returned_and_may_be_q(backend):
@@ -118,12 +121,12 @@ def test_out_is_returned_and_may_be_q(backend):
 def test_python_lists(backend):
     inputs = Inputs(Case("lists", kv_dtype=E4M3, kv_scales="head", arrays={"sinks": sinks(np.float32)}))
     inputs.args[3:] = [x.tolist() for x in inputs.args[3:]]
-    inputs.check(*inputs.run(backend, **{name: inputs.keywords[name].tolist() for name in ("k_scale", "sinks")}))
+    inputs.run_and_check(backend, **{name: inputs.keywords[name].tolist() for name in ("k_scale", "sinks")})
 
 
 def test_one_scale_may_have_any_rank(backend):
     inputs = Inputs(Case("rank 3", kv_dtype=E4M3, kv_scales="one"))
-    inputs.check(*inputs.run(backend, k_scale=inputs.keywords["k_scale"].reshape(1, 1, 1)))
+    inputs.run_and_check(backend, k_scale=inputs.keywords["k_scale"].reshape(1, 1, 1))
 
 
 def test_packed_rows_with_no_sequence_at_all(backend):
@@ -134,7 +137,7 @@ def test_packed_rows_with_no_sequence_at_all(backend):
 
 def test_a_head_scale_of_the_caches_rank(backend):
     inputs = Inputs(Case("rank 4", kv_dtype=E4M3, kv_scales="head", layout="HND"))
-    inputs.check(*inputs.run(backend, k_scale=inputs.keywords["k_scale"].reshape(1, -1, 1, 1)))
+    inputs.run_and_check(backend, k_scale=inputs.keywords["k_scale"].reshape(1, -1, 1, 1))
 
 
 def test_batch_invariant_bits_ignore_the_batch_the_width_and_the_pages(backend):
@@ -157,17 +160,12 @@ def faulty(request):
 
 def test_a_faulty_sequence_gets_nan_and_touches_no_other(device, faulty):
     out, lse = faulty.run(device)
-    assert np.isnan(out[1]).all()
-    assert np.isnan(lse[1]).all()
     faulty.keywords.pop("bias", None)
-    out[1], lse[1] = (part[1] for part in faulty.expected())
-    faulty.check(out, lse)
+    assert_nan_only_in(1, faulty, out, lse)
 
 
 def test_a_faulty_sequence_is_zero_in_an_integer_output(device, faulty):
-    out, _ = faulty.run(device, out_dtype="int8", out_scale=0.01)
-    assert not out[1].any()
-    assert out[0].any()
+    assert_zero_in_an_integer_output(device, faulty)
 
 
 def test_the_cpu_path_names_the_faulty_sequence(faulty):
@@ -176,17 +174,12 @@ def test_the_cpu_path_names_the_faulty_sequence(faulty):
 
 
 def test_the_check_switch_names_it_before_anything_is_written(device, faulty, monkeypatch):
-    monkeypatch.setenv("RTC_ATTN_CHECK", "1")
-    out = device.put(np.ones((3, 8, 64), BF16))
-    with pytest.raises(ValueError, match="sequence 1 "):
-        faulty.run(device, out=out)
-    assert (device.get(out) == 1).all()
+    assert_named_before_any_write(device, faulty, monkeypatch)
 
 
 def test_the_check_switch_passes_junk_that_is_never_read(device, monkeypatch):
     monkeypatch.setenv("RTC_ATTN_CHECK", "1")
-    inputs = Inputs(Case("fine", q_len=2, options={"window": (20, 0)}))
-    inputs.check(*inputs.run(device))
+    Inputs(Case("fine", q_len=2, options={"window": (20, 0)})).run_and_check(device)
 
 
 @pytest.mark.parametrize("starts", [[0, 5, 2, 6], [-4, 1, 2, 99], [3, 3, 3, 3], [2**31 - 1, -(2**31), 0, 1]])
@@ -244,19 +237,14 @@ def test_each_schedule_has_the_same_bits_with_a_plan(large_chip, scheduled):
     inputs.check(*unplanned)
     sizes = dict(zip(("num_q_heads", "num_kv_heads"), scheduled.heads, strict=True))
     plan = plan_decode(large_chip.put(inputs.args[4]), head_dim=64, kv_dtype="bf16", **sizes)
-    for a, b in zip(inputs.run(large_chip, plan=plan), unplanned, strict=True):
-        assert_same_bits(a, b)
+    assert_same_results(inputs.run(large_chip, plan=plan), unplanned)
 
 
 @pytest.mark.parametrize("entry", [0, 9, -1])
 def test_one_warps_bad_page_spoils_its_whole_sequence_in_each_schedule(large_chip, scheduled, entry):
     inputs = Inputs(scheduled)
     inputs.args[3][1, : -(-scheduled.lengths[1] // 16)][entry] = -1
-    out, lse = inputs.run(large_chip)
-    assert np.isnan(out[1]).all()
-    assert np.isnan(lse[1]).all()
-    out[1], lse[1] = (part[1] for part in inputs.expected())
-    inputs.check(out, lse)
+    assert_nan_only_in(1, inputs, *inputs.run(large_chip))
 
 
 @pytest.mark.parametrize(("longest", "is_cut"), [(300, False), (1300, True)])
@@ -264,7 +252,7 @@ def test_joined_warps_take_a_tree_of_several_row_tiles(large_chip, launches, lon
     """The nodes of the second sequence lie in two tiles of keys, which go to different warps."""
     arrays = {"tree_mask": trees, "alibi_slopes": slopes}
     inputs = Inputs(Case("joined tree", lengths=(longest, 35), heads=(4, 1), dims=(128, 128), q_len=7, arrays=arrays))
-    inputs.check(*inputs.run(large_chip))
+    inputs.run_and_check(large_chip)
     decode = launches["paged_decode"]
     assert (decode.split_k_warps.value > 1, decode.kv_head_tiles, "merge_pieces" in launches) == (True, 2, is_cut)
 

@@ -15,6 +15,7 @@ from tests.support.arrays import int_zeros, zeros
 from tests.support.backends import Emulated, Torch
 from tests.support.column_masks import FORMS, dense_mask, random_blocks, random_ranges
 from tests.support.flash_cases import qkv
+from tests.support.oracle import BF16, assert_attends
 
 
 def assert_shows(mask, *rules):
@@ -96,11 +97,7 @@ def test_the_dense_form_is_what_attention_applies(unemulated):
     arrays, mask = qkv((2, 40), (2, 40)), ColumnMask.prefix_lm([[30, 10], [40]], [[5, 10], [17]])
     out = unemulated.call(attention, *arrays, mask=mask)
     for b, visible in enumerate(mask.to_dense()):
-        exact, plain = (
-            oracle.attend(*(x[b].astype(float) for x in arrays), dtype, causal=False, mask=visible.repeat(8, 0))[0]
-            for dtype in (None, oracle.BF16)
-        )
-        oracle.assert_as_good_as_plain(out[b], exact, plain.astype(oracle.BF16))
+        assert_attends(out[b], *(x[b] for x in arrays), BF16, causal=False, mask=visible.repeat(8, 0))
 
 
 def pixels_of(png):

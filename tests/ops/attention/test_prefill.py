@@ -1,25 +1,19 @@
 """attention, and paged_attention with many query tokens, against the oracle."""
 
-import pytest
-
-from tests.support.decode_cases import Inputs
+from tests.support.decode_cases import Inputs, by_name
 from tests.support.prefill_cases import CASES, FP8_CASES, ONLY_UNPAGED, UnpagedInputs
-
-
-def by_name(cases):
-    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
 @by_name(CASES + FP8_CASES[:1])
 def test_paged(any_schedule, case):
     inputs = Inputs(case)
-    inputs.check(*inputs.run(any_schedule, out=inputs.blank_out()))
+    inputs.run_and_check(any_schedule, out=inputs.blank_out())
 
 
 @by_name(CASES + ONLY_UNPAGED)
 def test_unpaged(any_schedule, case):
     inputs = UnpagedInputs(case)
-    inputs.check(*inputs.run(any_schedule, out=inputs.blank_out()))
+    inputs.run_and_check(any_schedule, out=inputs.blank_out())
 
 
 @by_name(FP8_CASES)

@@ -9,8 +9,13 @@ from rtc_attn.core.dtypes import Dtype
 from tests.support import emulator
 from tests.support.arrays import ints, junk, normal, padded
 from tests.support.backends import WITH_KERNELS, Emulated, Reference, make_backend, span
-from tests.support.decode_cases import Inputs, sinks
-from tests.support.faults import FAULTS
+from tests.support.decode_cases import Inputs, by_name, sinks
+from tests.support.faults import (
+    FAULTS,
+    assert_named_before_any_write,
+    assert_nan_only_in,
+    assert_zero_in_an_integer_output,
+)
 from tests.support.oracle import BF16, E4M3, FP16, assert_empty, assert_same_bits, assert_same_results
 from tests.support.prefill_cases import OPEN, UnpagedInputs, fp8, long, ragged, wide
 from tests.support.programs import program_of
@@ -173,12 +178,9 @@ def test_many_tiny_weights_count_where_the_matrix_unit_flushes_subnormals():
 
 
 @pytest.mark.parametrize("target", ["sm_86", "sm_120", "gfx90a"])
-@pytest.mark.parametrize(
-    "case", [ragged("e4m3 keys", kv_dtype=E4M3, kv_scales="head"), wide("head 256", (256, 256))], ids=lambda c: c.name
-)
+@by_name([ragged("e4m3 keys", kv_dtype=E4M3, kv_scales="head"), wide("head 256", (256, 256))])
 def test_other_targets(target, case):
-    inputs = Inputs(case)
-    inputs.check(*inputs.run(prefilling(f"emulated-{target}")))
+    Inputs(case).run_and_check(prefilling(f"emulated-{target}"))
 
 
 def backwards(x, axes):
@@ -358,13 +360,9 @@ def faulty(request):
 
 def test_a_faulty_sequence_gets_nan_and_touches_no_other(device, faulty):
     out, lse = faulty.run(device)
-    rows = slice(20, 170) if faulty.is_packed else 1
-    assert np.isnan(out[rows]).all()
-    assert np.isnan(lse[rows]).all()
     for name in ("bias", "mask"):
         faulty.keywords.pop(name, None)
-    out[rows], lse[rows] = (part[rows] for part in faulty.expected())
-    faulty.check(out, lse)
+    assert_nan_only_in(slice(20, 170) if faulty.is_packed else 1, faulty, out, lse)
 
 
 def test_the_cpu_path_names_the_faulty_sequence(faulty):
@@ -374,26 +372,19 @@ def test_the_cpu_path_names_the_faulty_sequence(faulty):
 
 @pytest.mark.parametrize("device", ["emulated-sm_90a", *WITH_KERNELS[2:]], indirect=True)
 def test_the_check_switch_names_it_before_anything_is_written(device, faulty, monkeypatch):
-    monkeypatch.setenv("RTC_ATTN_CHECK", "1")
-    out = device.put(np.ones_like(faulty.args[0]))
-    with pytest.raises(ValueError, match="sequence 1 "):
-        faulty.run(device, out=out)
-    assert (device.get(out) == 1).all()
+    assert_named_before_any_write(device, faulty, monkeypatch)
 
 
 @both_calls
 def test_the_check_switch_passes_junk_that_is_never_read(device, make, monkeypatch):
     monkeypatch.setenv("RTC_ATTN_CHECK", "1")
-    inputs = make(ragged("fine", options={"window": (20, 0)}))
-    inputs.check(*inputs.run(device))
+    make(ragged("fine", options={"window": (20, 0)})).run_and_check(device)
 
 
 def test_a_faulty_sequence_is_zero_in_an_integer_output(device):
     inputs = Inputs(long("integer", lengths=(50, 200)))
     FAULTS["negative page"](inputs)
-    out, _ = inputs.run(device, out_dtype="int8", out_scale=0.01)
-    assert not out[1].any()
-    assert out[0].any()
+    assert_zero_in_an_integer_output(device, inputs)
 
 
 def run_with_starts(backend, name, starts):
@@ -436,7 +427,7 @@ def test_a_prompt_among_decodes_with_gqa_7_and_block_53(backend):
     inputs = Inputs(
         ragged("mixed", (*lengths, 230, *lengths), (*[1] * 20, 230, *[1] * 20), heads=(7, 1), block_size=53)
     )
-    inputs.check(*inputs.run(backend))
+    inputs.run_and_check(backend)
 
 
 def test_fp8_arrays_may_lie_any_way(backend):
@@ -475,7 +466,7 @@ def test_every_item_is_taken_whether_dealt_or_counted(launches, processors, is_s
     """Ten items: dealt in two rounds, in two full ones and in four, or taken from the counter."""
     inputs = UnpagedInputs(long("dealt", lengths=(200,), q_len=200, heads=(5, 5)), spare=0)
     del inputs.keywords["seq_lens_k"]
-    inputs.check(*inputs.run(Emulated("sm_90a", processors), out=junk((1, 200, 5, 64), BF16), num_splits=1))
+    inputs.run_and_check(Emulated("sm_90a", processors), out=junk((1, 200, 5, 64), BF16), num_splits=1)
     assert launches["prefill_hopper"].common.tiling.uniform_work_tiles == 10
     assert ("plan_prefill" not in launches) == is_static
 

@@ -7,13 +7,14 @@ from rtc_attn import attention, paged_attention
 from rtc_attn.ops.attention.prefill_config import fits_hopper
 from tests.support import oracle
 from tests.support.arrays import noise
+from tests.support.backends import only_cupy
 from tests.support.oracle import BF16, E4M3
 from tests.support.prefill_cases import UnpagedInputs, ragged
 
 LONG, SHORT = 128 * 1024, 4096
 SEQUENCES = 70_000
 
-pytestmark = pytest.mark.parametrize("gpu", [pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True)
+pytestmark = only_cupy
 
 
 def softmax(q, k, positions):

@@ -14,7 +14,7 @@ from rtc_attn.jit.build import warm_command
 from rtc_attn.jit.record import record
 from rtc_attn.ops.attention.variant import add_variant
 from tests.support.compiling import ONE_OF_A_KIND, assert_fits, compiled
-from tests.support.decode_cases import Case, Inputs, full_bias, slopes, trees
+from tests.support.decode_cases import Case, Inputs, by_name, full_bias, slopes, trees
 from tests.support.oracle import BF16
 from tests.support.picked_kernels import picked
 from tests.support.prefill_cases import UnpagedInputs, long, ragged
@@ -59,10 +59,10 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@by_name(CASES)
 def test_a_variant_changes_and_hides_scores(device, case):
     inputs = Inputs(case)
-    inputs.check(*inputs.run(device, variant=with_everything(inputs, device)))
+    inputs.run_and_check(device, variant=with_everything(inputs, device))
 
 
 # A divisor in brackets gets the compiler's own division. 41 * (1 / 41) < 1 in fp32, and so for 47 and 55.
@@ -78,7 +78,7 @@ def test_division_is_correctly_rounded_and_any_float_is_an_index(device, q_len):
     inputs = Inputs(long("blocks", lengths=(42, 83, 111, 165), q_len=q_len))
     inputs.change = lambda b, s, h, p, j: np.where(p // 41 == j // 41, s, -np.inf)
     variant = Variant(keep=DIVIDING, w=41.0, n=55, zero=0.0, huge=np.inf, first=[True, False])
-    inputs.check(*inputs.run(device, variant=variant))
+    inputs.run_and_check(device, variant=variant)
 
 
 def test_a_variant_goes_with_a_column_mask_and_a_bias(gpu):
@@ -103,7 +103,7 @@ def test_new_values_need_no_new_kernel(device, monkeypatch):
     variant = with_everything(inputs, device).with_values(cap=2, first=7, all=True)
     with_everything(inputs, device, cap=2.0, first=7, everyone=True)
     monkeypatch.setattr(build, "build", None)
-    inputs.check(*inputs.run(device, variant=variant))
+    inputs.run_and_check(device, variant=variant)
     assert picked("sm_80", run_with(SOFTCAP)) == picked("sm_80", run_with(SOFTCAP.with_values(cap=2)))
 
 
@@ -143,16 +143,15 @@ def test_a_typo_shows_at_the_call(gpu):
         run_with(Variant("2 * scroe"))(gpu)
 
 
-def test_a_record_builds_the_variant(warmed, tmp_path, monkeypatch):
-    path, variant = tmp_path / "record", Variant("score * gain[head]", "k_pos % n", n=2, gain=np.ones(8, BF16))
-    monkeypatch.setenv("RTC_ATTN_RECORD", str(path))
+def test_a_record_builds_the_variant(warmed, record_path):
+    variant = Variant("score * gain[head]", "k_pos % n", n=2, gain=np.ones(8, BF16))
     specs = picked("sm_90a", run_with(variant), run_with(variant, long("prompt")))
     for spec in specs:
         record(spec)
         assert ("--from" in warm_command(spec)) == bool(spec.shape and spec.shape.variant)
-    assert specs <= warmed("compile", "--from", path)
+    assert specs <= warmed("compile", "--from", record_path)
 
-    line = next(line for line in map(json.loads, path.read_text().splitlines()) if "variant" in line)
+    line = next(line for line in map(json.loads, record_path.read_text().splitlines()) if "variant" in line)
     assert line["variant"] == {
         "score": "score * gain[head]",
         "keep": "k_pos % n",
@@ -160,9 +159,9 @@ def test_a_record_builds_the_variant(warmed, tmp_path, monkeypatch):
         "arrays": {"gain": ["bf16", 1]},
     }
     for damaged in (None, {}, line["variant"] | {"scalars": {"n": "char"}}, line["variant"] | {"arrays": {"x": 1}}):
-        path.write_text(json.dumps(line | {"variant": damaged}))
+        record_path.write_text(json.dumps(line | {"variant": damaged}))
         with pytest.raises(ValueError, match='line 1: "variant"'):
-            read_record(path)
+            read_record(record_path)
 
 
 @pytest.mark.parametrize(

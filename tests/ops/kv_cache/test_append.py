@@ -4,7 +4,7 @@ import pytest
 from cli.demo import ALLOWED_ERROR, load_activations
 from rtc_attn import append_kv, paged_attention
 from tests.support import oracle
-from tests.support.append_cases import KEPT, SLOTS, with_rows
+from tests.support.append_cases import KEPT, SLOTS, dynamic_scale, with_rows
 from tests.support.backends import span
 from tests.support.oracle import BF16, E4M3, FP8_TYPES, FP16, INT8, assert_same_bits
 
@@ -61,7 +61,7 @@ def test_dynamic_scales(backend, dtype, largest):
     k, v, *scales = append(backend, sources, blank(dtype), k_scale=ones, v_scale=ones.copy(), dynamic_scales=True)
     for got, got_scale, before, rows in zip((k, v), scales, blank(dtype), sources, strict=True):
         rows = rows.astype(np.float32)
-        scale = np.maximum(np.abs(rows).max(axis=2, keepdims=True) / np.float32(largest), np.float32(2**-60))
+        scale = dynamic_scale(rows, largest)
         assert_same_bits(got_scale, with_rows(ones, scale))
         assert_same_bits(got, with_rows(before, oracle.rounded(rows / scale, dtype)))
     assert (k[1, 2, 1] == 0).all()

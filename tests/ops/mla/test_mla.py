@@ -6,6 +6,7 @@ import pytest
 from rtc_attn import attention, mla_attention
 from tests.support import oracle
 from tests.support.backends import Reference, Torch
+from tests.support.decode_cases import by_name
 from tests.support.mla_cases import DENSE, SCALE, Case, Inputs, each_case_on_its_back_ends
 from tests.support.oracle import BF16
 
@@ -13,26 +14,24 @@ from tests.support.oracle import BF16
 @each_case_on_its_back_ends(DENSE)
 def test_case(any_schedule, case):
     inputs = Inputs(case)
-    inputs.check(*inputs.run(any_schedule, out=inputs.blank_out()))
+    inputs.run_and_check(any_schedule, out=inputs.blank_out())
 
 
-@pytest.mark.parametrize("case", [case for case in DENSE if len(case.emulated) < 3], ids=lambda case: case.name)
+@by_name([case for case in DENSE if len(case.emulated) < 3])
 def test_each_type_on_cpu_tensors(case):
-    inputs = Inputs(case)
-    inputs.check(*inputs.run(Torch("cpu")))
+    Inputs(case).run_and_check(Torch("cpu"))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_the_cpu_path_takes_wide_floats(dtype):
-    inputs = Inputs(Case("wide", dtype=np.dtype(dtype)))
-    inputs.check(*inputs.run(Reference()))
+    Inputs(Case("wide", dtype=np.dtype(dtype))).run_and_check(Reference())
 
 
 def test_the_cpu_path_takes_a_scale_for_each_value():
     inputs = Inputs(Case("each value", dtype=np.dtype(np.float64)))
     k_scale = np.exp2(inputs.rng.integers(-3, 4, inputs.args[1].shape)).astype(np.float32)
     inputs.args[1] = inputs.args[1] / k_scale
-    inputs.check(*inputs.run(Reference(), k_scale=k_scale))
+    inputs.run_and_check(Reference(), k_scale=k_scale)
 
 
 def test_absorbed_mla_equals_attention_over_expanded_keys_and_values(any_schedule):

@@ -8,6 +8,12 @@ import pytest
 from rtc_attn import merge_states, mla_attention, sparse_mla_attention
 from tests.support.arrays import ints, junk, normal, padded
 from tests.support.decode_cases import sinks
+from tests.support.faults import (
+    PAGING_FAULTS,
+    assert_named_before_any_write,
+    assert_nan_only_in,
+    assert_zero_in_an_integer_output,
+)
 from tests.support.mla_cases import LARGE_BYTE, NAN_BYTE, PAIR, SCALE, Case, Inputs, inputs_of
 from tests.support.oracle import BF16, assert_empty, assert_same_bits, assert_same_results
 from tests.support.programs import program_of
@@ -110,7 +116,7 @@ def test_strided_arrays_give_the_bits_of_dense_ones(any_schedule, block_size):
 def test_q_and_out_may_lie_any_way(backend, relay):
     inputs = Inputs(Case("awkward"))
     inputs.args[0] = relay(inputs.args[0])
-    inputs.check(*inputs.run(backend, out=relay(inputs.blank_out())))
+    inputs.run_and_check(backend, out=relay(inputs.blank_out()))
 
 
 @pytest.mark.parametrize("topk", [None, 300])
@@ -129,7 +135,7 @@ def test_python_lists(backend):
     )
     inputs.args = [list(backend.put(inputs.args[0])), inputs.args[1], *(x.tolist() for x in inputs.args[2:])]
     q_scale, k_scale = inputs.keywords["q_scale"][0].tolist(), inputs.keywords["k_scale"].tolist()
-    inputs.check(*inputs.run(backend, q_scale=(q_scale, None), k_scale=k_scale))
+    inputs.run_and_check(backend, q_scale=(q_scale, None), k_scale=k_scale)
 
 
 @pytest.mark.parametrize("is_sparse", [False, True])
@@ -167,26 +173,15 @@ def test_batch_invariant_bits_of_a_packed_sequence_ignore_the_others(any_schedul
     assert_same_results(alone, (x[9:] for x in together))
 
 
-FAULTS = {
-    "negative page": (2, (1, 9), -1),
-    "page past the cache": (2, (1, 9), 10**6),
-    "page that wraps 32 bits": (2, (1, 9), 2**32),
-    "longer than the table row": (3, 1, 10**4),
-    "length that wraps 32 bits": (3, 1, 2**32 + 5),
-    "negative length": (3, 1, -3),
-}
-
-
 def spoiled(fault, **changes):
     inputs = Inputs(replace(Case("faults", lengths=(50, 200, 70), index_dtype=np.int64), **changes))
-    argument, index, value = FAULTS[fault]
-    inputs.args[argument][index] = value
+    PAGING_FAULTS[fault](inputs)
     return inputs
 
 
 @pytest.mark.parametrize(
     ("fault", "changes"),
-    [(fault, {}) for fault in FAULTS] + [("page past the cache", {"block_size": 64, "lengths": (50, 640, 70)})],
+    [(fault, {}) for fault in PAGING_FAULTS] + [("page past the cache", {"block_size": 64, "lengths": (50, 640, 70)})],
     ids=str,
 )
 def test_a_faulty_sequence_gets_nan_and_touches_no_other(any_schedule, fault, changes):
@@ -195,26 +190,16 @@ def test_a_faulty_sequence_gets_nan_and_touches_no_other(any_schedule, fault, ch
         with pytest.raises(ValueError, match="sequence 1 "):
             inputs.run(any_schedule)
         return
-    out, lse = inputs.run(any_schedule)
-    assert np.isnan(out[1]).all()
-    assert np.isnan(lse[1]).all()
-    out[1], lse[1] = (part[1] for part in inputs.expected())
-    inputs.check(out, lse)
+    assert_nan_only_in(1, inputs, *inputs.run(any_schedule))
 
 
 def test_a_faulty_sequence_is_zero_in_an_integer_output(device):
-    out, _ = spoiled("negative page").run(device, out_dtype="int8", out_scale=0.01)
-    assert not out[1].any()
-    assert out[0].any()
+    assert_zero_in_an_integer_output(device, spoiled("negative page"))
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", PAGING_FAULTS)
 def test_the_check_switch_names_it_before_anything_is_written(device, fault, monkeypatch):
-    monkeypatch.setenv("RTC_ATTN_CHECK", "1")
-    out = device.put(np.ones((3, 16, 512), BF16))
-    with pytest.raises(ValueError, match="sequence 1 "):
-        spoiled(fault).run(device, out=out)
-    assert (device.get(out) == 1).all()
+    assert_named_before_any_write(device, spoiled(fault), monkeypatch)
 
 
 @pytest.mark.parametrize("starts", [[0, 5, 2, 6], [-4, 1, 2, 99], [3, 3, 3, 3], [2**31 - 1, -(2**31), 0, 1]])

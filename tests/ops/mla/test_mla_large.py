@@ -6,12 +6,12 @@ import pytest
 from rtc_attn import mla_attention, sparse_mla_attention
 from tests.support import oracle
 from tests.support.arrays import junk, noise
+from tests.support.backends import only_cupy
 from tests.support.mla_cases import SCALE, Case, assert_lse_as_good_as_plain, inputs_of, packed_pages, quantise_rows
 from tests.support.oracle import BF16, E4M3
 from tests.support.streams import Lane, refill
 
 SLOTS, ROWS_CHECKED = 8192, 384
-only_cupy = pytest.mark.parametrize("gpu", [pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True)
 
 
 def make_cache(form, block_size):
@@ -111,6 +111,5 @@ def test_a_graph_replays_with_other_lengths(gpu, topk):
         if topk:
             inputs.args[2][inputs.args[2] >= inputs.pages * 64] = -1  # the graph's cache has more pages
         refill(gpu, arrays, blanks, inputs.args)
-        with lane.current():
-            replay()
+        lane.run(replay)
         inputs.check(*map(gpu.get, results))

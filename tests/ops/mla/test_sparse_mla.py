@@ -6,19 +6,19 @@ import pytest
 from rtc_attn import sparse_mla_attention
 from tests.support.arrays import ints, junk, normal
 from tests.support.backends import Torch
+from tests.support.faults import assert_named_before_any_write, assert_nan_only_in
 from tests.support.mla_cases import SCALE, SPARSE, Case, SparseInputs, each_case_on_its_back_ends
-from tests.support.oracle import BF16, assert_empty, assert_lse_close, assert_same_bits
+from tests.support.oracle import BF16, assert_empty, assert_lse_close, assert_same_bits, assert_same_results
 
 
 @each_case_on_its_back_ends(SPARSE)
 def test_case(any_schedule, case):
     inputs = SparseInputs(case)
-    inputs.check(*inputs.run(any_schedule, out=inputs.blank_out()))
+    inputs.run_and_check(any_schedule, out=inputs.blank_out())
 
 
 def test_cpu_tensors():
-    inputs = SparseInputs(Case("tensors", topk=40, packed="flashmla_656"))
-    inputs.check(*inputs.run(Torch("cpu")))
+    SparseInputs(Case("tensors", topk=40, packed="flashmla_656")).run_and_check(Torch("cpu"))
 
 
 def test_a_repeated_slot_counts_each_time(any_schedule):
@@ -34,15 +34,14 @@ def test_python_lists(backend):
     inputs = SparseInputs(Case("lists", lengths=(30, 9), topk=20, by_position=True, q_len=(2, 1), topk_lens=(9, 20, 3)))
     inputs.args[2] = inputs.args[2].tolist()
     lists = {name: inputs.keywords[name].tolist() for name in ("block_table", "cu_seqlens_q", "topk_lens")}
-    inputs.check(*inputs.run(backend, **lists))
+    inputs.run_and_check(backend, **lists)
 
 
 def test_strided_indices_give_the_bits_of_dense_ones(backend):
     inputs = SparseInputs(Case("strided", lengths=(90, 9), topk=70, topk_lens=(66, 30)))
     expected = inputs.run(backend)
     inputs.args[2] = np.asfortranarray(inputs.args[2])
-    for a, b in zip(inputs.run(backend, topk_lens=ints([66, 0, 30])[::2]), expected, strict=True):
-        assert_same_bits(a, b)
+    assert_same_results(inputs.run(backend, topk_lens=ints([66, 0, 30])[::2]), expected)
 
 
 def test_a_cache_of_no_pages(backend):
@@ -90,25 +89,16 @@ def test_a_token_that_lists_a_bad_page_gets_nan_and_touches_no_other(any_schedul
         with pytest.raises(ValueError, match=r"sequence 1 has block_table\[1, 6\] = .* query token 2 lists"):
             faulty.run(any_schedule)
         return
-    out, lse = faulty.run(any_schedule)
-    assert np.isnan(out[2]).all()
-    assert np.isnan(lse[2]).all()
-    out[2], lse[2] = (part[2] for part in faulty.expected())
-    faulty.check(out, lse)
+    assert_nan_only_in(2, faulty, *faulty.run(any_schedule))
 
 
 def test_the_check_switch_names_the_sequence_before_anything_is_written(device, faulty, monkeypatch):
-    monkeypatch.setenv("RTC_ATTN_CHECK", "1")
-    out = device.put(np.ones((5, 16, 512), BF16))
-    with pytest.raises(ValueError, match="sequence 1 "):
-        faulty.run(device, out=out)
-    assert (device.get(out) == 1).all()
+    assert_named_before_any_write(device, faulty, monkeypatch)
 
 
 def test_the_check_switch_passes_junk_that_is_never_read(device, monkeypatch):
     monkeypatch.setenv("RTC_ATTN_CHECK", "1")
-    inputs = SparseInputs(Case("fine", lengths=(90, 9), topk=20, by_position=True, topk_lens=(11, 20)))
-    inputs.check(*inputs.run(device))
+    SparseInputs(Case("fine", lengths=(90, 9), topk=20, by_position=True, topk_lens=(11, 20))).run_and_check(device)
 
 
 def test_every_position_is_on_a_bad_page_if_the_cache_has_none(device):
