@@ -5,10 +5,11 @@ import pytest
 
 from rtc_attn.jit import build
 from rtc_attn.jit.program import Program
+from rtc_attn.runtime.operation import Operation
 from tests.support import ROOT
 from tests.support.backends import ON_GPU, WITH_KERNELS, make_backend
 from tests.support.commands import run_command
-from tests.support.programs import operation_of
+from tests.support.internals import forget_prepared_calls
 
 # Keep the user's own cache out of it, but let one run profit from the last.
 os.environ.setdefault("RTC_ATTN_CACHE_DIR", str(ROOT / "build" / "test-cache"))
@@ -74,7 +75,15 @@ def launches(monkeypatch):
 @pytest.fixture
 def unprepared(monkeypatch):
     for name in ("attention", "paged_attention", "mla_attention"):
-        monkeypatch.setitem(vars(operation_of(name)), "_prepared", {})
+        forget_prepared_calls(monkeypatch, name)
+
+
+@pytest.fixture
+def preparations(monkeypatch):
+    """The name of the operation, for each call of the test that was not warm."""
+    names, prepare = [], Operation._prepare
+    monkeypatch.setattr(Operation, "_prepare", lambda self, *call: names.append(self.name) or prepare(self, *call))
+    return names
 
 
 @pytest.fixture

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from rtc_attn import Kernels, SetupError, attention
+from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.targets import TARGETS
 from rtc_attn.jit.sources import Source
 from rtc_attn.jit.spec import HelperSpec
 from rtc_attn.kernels import Kernel
+from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.ops.kv_cache.slots import CACHE_SLOTS_KERNEL
 from tests.support.compiling import assert_fits, needs_compiler
 from tests.support.oracle import BF16
@@ -47,11 +49,12 @@ def test_a_call_shows_its_kernels_or_why_it_has_none(unemulated):
 @pytest.mark.parametrize("arch", ["sm_90a", "gfx942"])
 def test_a_shape_shows_its_numbers_with_no_gpu(arch):
     kernel = Kernels.of_shape(arch, head_dim=128, kv_dtype="fp8_e4m3", gqa_ratio=4)[0]
-    used = assert_fits(kernel._spec)
-    numbers = used.registers, used.spilled, used.static_shared_bytes + kernel._spec.shared_bytes
+    spec = DecodeShape(Dtype.bf16, Dtype.fp8_e4m3, 128, 128, 16, 4).specs(TARGETS[arch])[0]
+    used = assert_fits(spec)
+    numbers = used.registers, used.spilled, used.static_shared_bytes + spec.shared_bytes
     titles, row = repr(Kernels([kernel])).splitlines()
     assert titles.split()[:2] == ["target", "registers"]
-    assert row.split() == ["0", arch, *map(str, numbers), *kernel.label.split()]
+    assert row.split() == ["0", arch, *map(str, numbers), *spec.label.split()]
     assert "registers={}, spilled_bytes={}, shared_bytes={}".format(*numbers) in repr(kernel)
 
 

@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 
 from rtc_attn import PagedKVCache, dequantize, quantize
-from rtc_attn.ops.attention.api import PAGED_ATTENTION
-from rtc_attn.paged_cache import _table
 from rtc_attn.runtime.arrays import LIBRARIES
 from rtc_attn.runtime.stream_order import StreamOrder
 from tests.support import ROOT, emulator, oracle
@@ -299,20 +297,33 @@ def test_arrays_on_another_device_are_refused():
     assert checked.cache.lengths == {0: 1}
 
 
-def test_a_call_on_another_stream_waits_for_the_one_before(monkeypatch):
-    backend, streams, current = make_backend("emulated-sm_90a"), [mock.Mock(), mock.Mock()], [0]
-    monkeypatch.setattr(emulator.Library, "stream", lambda self, device: current[0])
-    monkeypatch.setattr(StreamOrder, "_current", lambda self: streams[current[0]])
-    checked = Checked(backend)
+def spy_on_uploads(monkeypatch, array_type):
+    library = LIBRARIES[array_type]
+    monkeypatch.setattr(library, "upload", mock.Mock(wraps=library.upload))
+    return library.upload.call_args_list
+
+
+@pytest.fixture
+def mock_streams(monkeypatch):
+    """Two, of which `current_stream` of the emulator's library picks one."""
+    library, streams = LIBRARIES[emulator.DeviceArray], [mock.Mock(), mock.Mock()]
+    monkeypatch.setattr(library, "current_stream", 0)
+    monkeypatch.setattr(StreamOrder, "_current", lambda self: streams[library.current_stream])
+    return streams
+
+
+def test_a_call_on_another_stream_waits_for_the_one_before(mock_streams, monkeypatch):
+    checked, uploads = Checked(make_backend("emulated-sm_90a")), spy_on_uploads(monkeypatch, emulator.DeviceArray)
     checked.append([0])
     checked.attend([0])
-    assert not any(stream.mock_calls for stream in streams)
-    for current[0], before in ((1, 0), (0, 1)):
-        table = checked.cache._uploads[_table][1]
+    assert not any(stream.mock_calls for stream in mock_streams)
+    for now, before in ((1, 0), (0, 1)):
+        LIBRARIES[emulator.DeviceArray].current_stream = now
+        uploads.clear()
         checked.attend([0])
+        assert any(call.args[0].ndim == 2 for call in uploads)  # the block table, though it has not changed
         checked.append([0])
-        streams[current[0]].wait_event.assert_called_once_with(streams[before].record.return_value)
-        assert checked.cache._uploads[_table][1] is not table
+        mock_streams[now].wait_event.assert_called_once_with(mock_streams[before].record.return_value)
 
 
 def test_an_array_of_another_library_is_ordered_with_the_caches_stream(monkeypatch):
@@ -361,18 +372,16 @@ def test_a_bad_cache_is_refused_by_name(change, error, message):
         PagedKVCache(**{"num_pages": 1, "num_kv_heads": 1, "head_dim": 8, "like": np.zeros(1)} | change)
 
 
-def test_calls_stay_warm_and_layers_share_their_uploads(monkeypatch):
-    checked, uploads = Checked(make_backend("reference"), pages=16, layers=3), []
-    monkeypatch.setattr(checked.cache._library, "upload", lambda values, device: uploads.append(values) or values)
+def test_calls_stay_warm_and_layers_share_their_uploads(unprepared, preparations, monkeypatch):
+    checked, uploads = Checked(make_backend("reference"), pages=16, layers=3), spy_on_uploads(monkeypatch, np.ndarray)
     for layer in range(3):
         checked.append([0], 129, layer)
     uploads.clear()
-    PAGED_ATTENTION._prepared.clear()
     for _ in range(5):
         for layer in range(3):
             checked.append([0], PAGE, layer)
             checked.attend([0], layer=layer)
-    assert len(PAGED_ATTENTION._prepared) == 1
+    assert preparations.count("paged_attention") == 1
     assert len(uploads) == 5 * 3  # slots, a table and lengths
 
 

@@ -28,6 +28,11 @@ PLANNING = {"config", "decode", "dispatch", "launch", "mask_summary", "params", 
 PLANNING |= {"spec", "split_kv"}
 
 
+def home_of(name):
+    is_public = name in rtc_attn.__all__
+    return getattr(rtc_attn, name).__module__.removeprefix("rtc_attn.") if is_public else name.rpartition(".")[0]
+
+
 def imports_of(tree):
     """Lazy imports count, and those for type checkers do not."""
     hidden = [node for node in tree.body if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"]
@@ -36,8 +41,7 @@ def imports_of(tree):
             name = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
             if name.startswith("rtc_attn."):
                 name = name.removeprefix("rtc_attn.")
-                home = rtc_attn._HOMES.get(name, f"rtc_attn.{name.rpartition('.')[0]}")
-                yield name if name in MODULES else home.removeprefix("rtc_attn.")
+                yield name if name in MODULES else home_of(name)
 
 
 IMPORTS = {(module, imported) for module, tree in MODULES.items() for imported in imports_of(tree)}

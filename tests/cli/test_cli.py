@@ -19,6 +19,7 @@ from rtc_attn.ops.mla_prolog.project import ProjectionShape
 from tests.support.backends import only_cupy, why_no_gpu
 from tests.support.commands import run_command, run_python
 from tests.support.compiling import needs_compiler
+from tests.support.internals import HIDE_COMPILERS
 from tests.support.records import MLA_RECORD, PREFILL_RECORD, PROLOG_RECORD, RECORD, SHAPE
 
 BROKEN_TEXT = json.dumps({"score": "score\ud800", "keep": None, "scalars": {}, "arrays": {}})
@@ -190,10 +191,7 @@ def test_bench_prints_json(gpu, monkeypatch, capsys):
 
 
 def test_with_nothing_optional_installed_the_demo_runs_and_gives_the_install_line():
-    hide = (
-        "import sys; sys.modules.update(cupy=None, torch=None); "
-        "import rtc_attn.jit.toolkits as toolkits; toolkits._search_path = lambda *_: []"
-    )
+    hide = f"import sys; sys.modules.update(cupy=None, torch=None); {HIDE_COMPILERS}"
     output = run_python("-c", f"{hide}; from cli import main; main(['demo'])")
     assert "CuPy is not installed" in output
     assert "largest error" in output

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from rtc_attn.compat import flash_attn, flash_mla, paddle
-from rtc_attn.runtime.operation import Operation
 from tests.support.backends import Emulated
 from tests.support.compat_calls import CALLS, MODULES, SQUARE, name_of, results_of
 from tests.support.flash_cases import PACKED, Step, StepInputs
@@ -37,14 +36,15 @@ FORMS = {
 
 @every_call
 @pytest.mark.parametrize("form", FORMS)
-def test_scalars_may_be_arrays_and_leave_the_call_warm(call, form, monkeypatch):
+def test_scalars_may_be_arrays_and_leave_the_call_warm(call, form, preparations):
     expected = results_of(call.function(**call.copied()))
     names = [
         name for name, x in call.arguments.items() if isinstance(x, int | float | tuple) and "max_seqlen" not in name
     ]
-    monkeypatch.setattr(Operation, "_prepare", lambda *_: pytest.fail("the call was prepared again"))
+    preparations.clear()
     got = call.function(**call.copied() | {name: FORMS[form](call.arguments[name]) for name in names})
     assert_same_results(results_of(got), expected)
+    assert not preparations
 
 
 @pytest.mark.parametrize("call", [c for c in CALLS if any("max_seqlen" in name for name in c.arguments)], ids=name_of)

@@ -13,7 +13,6 @@ from rtc_attn.compat.flash_attn import (
     flash_attn_varlen_func,
     get_scheduler_metadata,
 )
-from rtc_attn.compat.flash_attn.forward import FORWARD
 from tests.support import emulator, oracle
 from tests.support.arrays import junk, random
 from tests.support.backends import Emulated, Reference, Torch
@@ -153,12 +152,12 @@ def test_no_queries(backend, q_rows):
     assert (out.shape, lse.shape) == ((*q_rows, HEADS, HEAD_DIM), (q_rows[0], HEADS, q_rows[1]))
 
 
-def test_the_longest_lengths_stay_out_of_the_signature_and_may_be_arrays():
-    arrays, prepared = (*qkv((31,), (78,)), STARTS_Q, STARTS_K), FORWARD._prepared
+def test_the_longest_lengths_stay_out_of_the_signature_and_may_be_arrays(preparations):
+    arrays = (*qkv((31,), (78,)), STARTS_Q, STARTS_K)
     out = flash_attn_varlen_func(*arrays, 20, 70)
-    count = len(prepared)
+    preparations.clear()
     flash_attn_varlen_func(*arrays, 21, np.int32(71))
-    assert len(prepared) == count
+    assert not preparations
     oracle.assert_same_bits(flash_attn_varlen_func(*arrays, np.array([20]), np.array(70)), out)
 
 

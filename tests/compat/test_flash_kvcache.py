@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from rtc_attn.compat.flash_attn import flash_attn_with_kvcache
-from rtc_attn.compat.flash_attn.kvcache import WITH_KVCACHE
 from tests.support.arrays import junk
 from tests.support.backends import Emulated, Reference, Torch
 from tests.support.flash_cases import CAPACITY, HEAD_DIM, HEADS, KV_HEADS, PAGE, Step, StepInputs
@@ -79,12 +78,12 @@ def test_an_empty_cache_gives_an_lse_of_plus_infinity(backend):
     assert (lse == np.inf).all()
 
 
-def test_an_integer_length_stays_out_of_the_signature(backend):
+def test_an_integer_length_stays_out_of_the_signature(backend, preparations):
     counts = []
     for length in (33, 64, 50):
         inputs = StepInputs(Step("growing", lengths=length, new=1, rotary=32))
         inputs.check(*inputs.run(backend))
-        counts.append(len(WITH_KVCACHE._prepared))
+        counts.append(len(preparations))
     assert len(set(counts)) == 1
 
 

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 from rtc_attn import plan_decode
-from rtc_attn.ops import plan_decode as planning
 from tests.support import mla_cases
 from tests.support.backends import Emulated, Reference
 from tests.support.decode_cases import PLAN_SIZES, Case, Inputs
+from tests.support.internals import boundaries_of, forget_prepared_calls, plan_on_the_cpu_for
 from tests.support.oracle import BF16, E4M3
-from tests.support.programs import operation_of
 from tests.support.streams import Lane, overwrite
 
 CASE = Case("planned", lengths=(700, 0, 33, 260, 1, 90))
@@ -22,14 +21,13 @@ def plan_for(backend, lengths, **keywords):
 @pytest.mark.parametrize("count", [0, 1, 7, 65, 5000])
 @pytest.mark.parametrize("keywords", [{}, {"window": (900, 0)}, {"chunk": 512}, {"kv_starts": None}], ids=str)
 def test_the_kernel_cuts_where_the_reference_does(device, count, keywords, monkeypatch):
-    monkeypatch.setattr(planning, "_CPU_PLANS_FOR", device.gpu.chip)
-    monkeypatch.setattr(planning, "PLAN_DECODE", replace(planning.PLAN_DECODE))
+    plan_on_the_cpu_for(monkeypatch, device.gpu.chip)
     rng = np.random.default_rng(count)
     lengths, padding = rng.integers(0, 3000, count) * rng.integers(0, 2, count), rng.integers(0, 40, count)
     cuts = []
     for backend in (device, Reference()):
         given = {"kv_starts": backend.put(padding)} if "kv_starts" in keywords else keywords
-        cuts.append(backend.get(plan_for(backend, lengths, q_len=2, **given)._boundaries))
+        cuts.append(backend.get(boundaries_of(plan_for(backend, lengths, q_len=2, **given))))
     np.testing.assert_array_equal(*cuts)
 
 
@@ -40,7 +38,7 @@ def test_the_kernel_cuts_where_the_reference_does(device, count, keywords, monke
 )
 def test_shares_of_a_ragged_batch_are_even(count, longest, parts, slice_cost):
     lengths = np.geomspace(128, longest, count).astype(int)
-    cuts = plan_for(Reference(), lengths, num_q_heads=64, num_kv_heads=8, head_dim=128)._boundaries
+    cuts = boundaries_of(plan_for(Reference(), lengths, num_q_heads=64, num_kv_heads=8, head_dim=128))
     tiles = np.cumsum([0, *(-(-lengths // 16))])
     tiles_before = tiles[cuts[:, 0]] + cuts[:, 1]
     assert tiles_before[parts] == tiles[-1]
@@ -77,7 +75,7 @@ def test_a_plan_from_cpu_lengths_is_harmless(backend):
 def test_a_list_of_lengths_updates_a_device_plan(backend):
     plan = plan_decode(list(CASE.lengths), **PLAN_SIZES, out=plan_for(backend, (1,) * 6))
     np.testing.assert_array_equal(
-        backend.get(plan._boundaries), backend.get(plan_for(backend, CASE.lengths)._boundaries)
+        backend.get(boundaries_of(plan)), backend.get(boundaries_of(plan_for(backend, CASE.lengths)))
     )
 
 
@@ -89,16 +87,16 @@ def test_a_plan_of_sequences_is_not_used_for_packed_tokens(device):
 
 def test_a_plan_is_updated_in_place(backend):
     plan = plan_for(backend, (1,) * 6)
-    cuts = plan._boundaries
+    cuts = boundaries_of(plan)
     assert plan_for(backend, CASE.lengths, out=plan) is plan
-    np.testing.assert_array_equal(backend.get(cuts), backend.get(plan_for(backend, CASE.lengths)._boundaries))
+    np.testing.assert_array_equal(backend.get(cuts), backend.get(boundaries_of(plan_for(backend, CASE.lengths))))
     with pytest.raises(ValueError, match="planned for other sizes"):
         plan_for(backend, CASE.lengths, num_kv_heads=8, out=plan)
 
 
 def test_a_plan_from_a_capture_is_used_only_there_until_it_is_updated_outside(monkeypatch, launches):
     def is_used(plan):
-        monkeypatch.setitem(vars(operation_of("paged_attention")), "_prepared", {})
+        forget_prepared_calls(monkeypatch, "paged_attention")
         inputs.run_and_check(chip, plan=plan)
         return launches["paged_decode"].schedule.plan is not None
 
@@ -115,12 +113,14 @@ def test_a_plan_from_a_graph_that_has_not_run_changes_nothing(gpu):
     inputs, lane = Inputs(Case("unplanned", lengths=(7000, 33, 2600))), Lane(gpu)
     lengths = gpu.put(inputs.args[-1])
     plan, _ = lane.capture(lambda: plan_decode(lengths, **PLAN_SIZES))
-    overwrite(gpu, plan._boundaries, np.random.default_rng(0).integers(3, size=plan._boundaries.shape, dtype=np.int32))
+    overwrite(
+        gpu, boundaries_of(plan), np.random.default_rng(0).integers(3, size=boundaries_of(plan).shape, dtype=np.int32)
+    )
     inputs.run_and_check(gpu, plan=plan)
 
 
 def test_a_short_batch_leaves_no_part_an_empty_piece():
-    cuts = plan_for(Reference(), (100,))._boundaries
+    cuts = boundaries_of(plan_for(Reference(), (100,)))
     tiles = cuts[cuts[:, 0] == 0, 1]
     np.testing.assert_array_equal(tiles, range(4))
 
@@ -143,7 +143,7 @@ def test_an_mla_plan_is_used_and_a_wrong_one_changes_nothing(device, heads, kv_d
 
 def test_an_mla_plan_takes_a_packed_format_and_refuses_a_narrow_key():
     sizes = MLA_SIZES | {"num_q_heads": 16, "kv_dtype": "flashmla_656"}
-    assert plan_decode([4096] * 128, **sizes)._boundaries.tolist() == [[min(task, 128), 0] for task in range(133)]
+    assert boundaries_of(plan_decode([4096] * 128, **sizes)).tolist() == [[min(task, 128), 0] for task in range(133)]
     with pytest.raises(ValueError, match="head_dim is 192; with mla it needs v_dim, 512"):
         plan_decode([5], **sizes | {"kv_dtype": "bf16", "head_dim": 192})
     with pytest.raises(ValueError, match="flashmla_656 needs 576 and 512"):
@@ -163,5 +163,5 @@ def test_a_plan_made_without_the_window_keeps_all_its_parts(launches):
     chip, case = Emulated("sm_90a", processors=132), Case("", lengths=(4000, 4000), options={"window": (1100, 0)})
     inputs, plan = Inputs(case), plan_for(chip, case.lengths)
     inputs.run_and_check(chip, plan=plan)
-    busy_parts = np.count_nonzero(chip.get(plan._boundaries)[:, 0] < len(case.lengths))
+    busy_parts = np.count_nonzero(chip.get(boundaries_of(plan))[:, 0] < len(case.lengths))
     assert launches["paged_decode"].schedule.num_partitions >= busy_parts > 50

@@ -11,6 +11,7 @@ from rtc_attn.experimental import Variant
 from rtc_attn.runtime.operation import OPERATIONS
 from tests.support.backends import make_backend, missing
 from tests.support.commands import run_python
+from tests.support.internals import boundaries_of
 
 try:
     import torch
@@ -146,7 +147,7 @@ def test_one_graph_serves_all_sizes(place, make):
 def test_one_graph_plans_for_batches_that_are_cut_in_different_ways(place, mla, kv_heads, head_dim):
     def step(lens):
         sizes = {"num_q_heads": 32, "num_kv_heads": kv_heads, "head_dim": head_dim}
-        return rtc_attn.plan_decode(lens, **sizes, kv_dtype=torch.bfloat16, mla=mla)._boundaries
+        return boundaries_of(rtc_attn.plan_decode(lens, **sizes, kv_dtype=torch.bfloat16, mla=mla))
 
     def lengths(batch):
         return [torch.randint(1, 5000, (batch,), device=place, dtype=torch.int32)]

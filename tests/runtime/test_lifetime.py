@@ -20,6 +20,7 @@ from tests.support import emulator
 from tests.support.arrays import normal
 from tests.support.backends import Emulated, make_backend
 from tests.support.dlpack_producers import Foreign, Relabelled
+from tests.support.internals import arrays_beside
 from tests.support.oracle import assert_same_bits
 from tests.support.streams import Lane
 
@@ -46,7 +47,7 @@ def test_an_emulated_graph_keeps_all_that_its_calls_use_until_it_is_destroyed(em
         made.extend([weakref.ref(memory.base)] * (alignment == 16))  # and not a block's shared memory
         return memory
 
-    (uploaded,) = mask._arrays_beside(q).values()
+    (uploaded,) = arrays_beside(mask, q).values()
     monkeypatch.setattr(emulator, "guarded_bytes", noting)
     emulated.gpu.capturing = next(GRAPH_NUMBERS)
     for _ in range(3):
@@ -126,7 +127,7 @@ def test_a_mask_has_a_copy_for_each_stream(emulated, monkeypatch):
     q, mask, copies = emulated.put(normal(1, 40, 2, 64)), ColumnMask.causal_documents([10, 30]), []
     for stream in (1, 2, 1):
         monkeypatch.setattr(LIBRARIES[emulator.DeviceArray], "current_stream", stream)
-        copies += mask._arrays_beside(q).values()
+        copies += arrays_beside(mask, q).values()
     assert copies[0] is copies[2] is not copies[1]
 
 

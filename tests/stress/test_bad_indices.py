@@ -19,6 +19,7 @@ from tests.support.arrays import by_slot, junk, random
 from tests.support.column_masks import FORMS, dense_without_causal
 from tests.support.decode_cases import PLAN_SIZES, Case, Inputs, key_bias
 from tests.support.faults import assert_nan_only_in
+from tests.support.internals import boundaries_of
 from tests.support.oracle import BF16, E4M3, assert_empty, assert_same_bits, assert_same_results
 from tests.support.prefill_cases import OPEN, UnpagedInputs, long, ragged
 from tests.support.prolog_cases import Cache
@@ -240,7 +241,7 @@ def test_a_plan_that_holds_junk_causes_no_stray_access(device, form, rng):
     inputs = batch_of(form, 6, np.int32)
     plan = rtc_attn.plan_decode(device.put(inputs.args[-1]), **MLA_SIZES if form == "mla" else PLAN_SIZES)
     for _ in range(12):
-        attend(device, inputs, plan=DecodePlan(device.put(scrambled(device.get(plan._boundaries), np.int32, rng))))
+        attend(device, inputs, plan=DecodePlan(device.put(scrambled(device.get(boundaries_of(plan)), np.int32, rng))))
     inputs.check(*attend(device, inputs, plan=plan))
 
 

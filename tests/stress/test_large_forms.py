@@ -13,6 +13,7 @@ from rtc_attn import Kernels
 from tests.support import decode_cases, mla_cases, prefill_cases
 from tests.support.arrays import noise
 from tests.support.backends import ON_GPU
+from tests.support.internals import forget_loaded_kernels
 from tests.support.programs import program_of
 from tests.support.random_families import failure_of
 
@@ -124,7 +125,7 @@ def test_after_a_small_call_a_large_one_compiles_nothing(hopper, unprepared, emp
         q, keys = noise(0, 1, length, 32, 128), noise(1, 1, length, 8, 128)
         return labels_of(lambda: hopper.call(rtc_attn.attention, q, keys, keys, seq_lens_k=np.array([length])))
 
-    monkeypatch.setattr(hopper.gpu, "_kernels", {})
+    forget_loaded_kernels(monkeypatch, hopper.gpu)
     assert " tile_m_192" not in attend(64)
     monkeypatch.setenv("RTC_ATTN_NO_COMPILE", "1")
     assert " tile_m_192" in attend(4096)

@@ -2,8 +2,10 @@
 
 import ctypes
 
-from rtc_attn.runtime import dlpack
 from tests.support.emulator import EmulatedGpu
+
+capsule_pointer = ctypes.pythonapi["PyCapsule_GetPointer"]
+capsule_pointer.argtypes, capsule_pointer.restype = (ctypes.py_object, ctypes.c_char_p), ctypes.c_void_p
 
 
 class Foreign:
@@ -33,7 +35,7 @@ class Relabelled(Foreign):
     def __dlpack__(self, *, stream, max_version):
         self.asked.append((stream, EmulatedGpu.current.index))
         capsule = self.array.__dlpack__(max_version=max_version)
-        address = dlpack._capsule_pointer(capsule, b"dltensor_versioned")
+        address = capsule_pointer(capsule, b"dltensor_versioned")
         for offset, byte in self.changes.items():
             ctypes.c_uint8.from_address(address + offset).value = byte
         return capsule

@@ -1,5 +1,7 @@
 """What a call would launch and allocate, from the shapes of its arrays alone."""
 
+import numpy as np
+
 import rtc_attn
 from rtc_attn.core.arguments import Arguments
 from rtc_attn.core.dtypes import Dtype
@@ -7,6 +9,7 @@ from rtc_attn.core.targets import TARGETS, Chip
 from rtc_attn.core.views import Address, View
 from rtc_attn.jit.program import Program
 from rtc_attn.ops.attention.decode import DecodeShape
+from rtc_attn.ops.attention.variant import add_variant
 from rtc_attn.runtime.operation import OPERATIONS
 
 
@@ -25,6 +28,12 @@ def program_of(target, name, options, **shapes):
     return program
 
 
+def code_of(variant):
+    """What a call makes part of its kernels' specs."""
+    add_variant(variant, {"q": np.zeros(1)}, options := {})
+    return options["variant"][0]
+
+
 def specs_of(variant, target):
     """Of the decode and prefill kernels for heads of 128."""
-    return DecodeShape(Dtype.bf16, Dtype.bf16, 128, 128, 16, 4, variant._code).specs(TARGETS[target])
+    return DecodeShape(Dtype.bf16, Dtype.bf16, 128, 128, 16, 4, code_of(variant)).specs(TARGETS[target])

@@ -15,6 +15,7 @@ from tests.support.faults import (
     assert_nan_only_in,
     assert_zero_in_an_integer_output,
 )
+from tests.support.internals import boundaries_of
 from tests.support.oracle import BF16, E4M3, FP8_TYPES, FP16, INT8, assert_empty, assert_same_bits, assert_same_results
 
 
@@ -261,5 +262,5 @@ def test_joined_warps_survive_a_plan_whose_cuts_fall_within_a_task(large_chip):
     """So they may to a kernel that guesses while the plan is being updated."""
     inputs = Inputs(Case("torn", lengths=(4000,), heads=(4, 1)))
     plan = plan_decode(large_chip.put(inputs.args[4]), num_q_heads=4, num_kv_heads=1, head_dim=64, kv_dtype="bf16")
-    plan._boundaries.values[1] = (0, 100)
+    boundaries_of(plan).values[1] = (0, 100)
     assert np.isfinite(inputs.run(large_chip, plan=plan)[0]).all()

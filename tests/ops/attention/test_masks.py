@@ -15,6 +15,7 @@ from tests.support.arrays import int_zeros, zeros
 from tests.support.backends import Emulated, Torch
 from tests.support.column_masks import FORMS, dense_mask, random_blocks, random_ranges
 from tests.support.flash_cases import qkv
+from tests.support.internals import arrays_beside, ranges_on_host
 from tests.support.oracle import BF16, assert_attends
 
 
@@ -128,7 +129,7 @@ def test_a_cell_counts_its_visible_pairs(causal, width, q_len, keys, step):
     blocks = random_blocks(ranges, q_len)
     dense = dense_mask(ranges, causal, q_len, blocks)[0, 1]
     means = [[dense[i : i + step, j : j + step].mean() for j in range(0, keys, step)] for i in range(0, q_len, step)]
-    shares = visible_fractions(ColumnMask(ranges, causal, blocks)._on_host(), (0, 1), causal, q_len, keys, step)
+    shares = visible_fractions(ranges_on_host(ColumnMask(ranges, causal, blocks)), (0, 1), causal, q_len, keys, step)
     np.testing.assert_allclose(shares, means, rtol=1e-15)
 
 
@@ -155,18 +156,18 @@ def test_a_numpy_mask_is_copied_and_goes_to_a_device_once(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match=r"mask\.ranges is not on the GPU yet"):
         patch.setattr(first.gpu, "capturing", True)
         attention(*arrays, mask=mask)
-    (copy,) = mask._arrays_beside(arrays[0]).values()
+    (copy,) = arrays_beside(mask, arrays[0]).values()
     np.testing.assert_array_equal(first.get(copy), ranges - 1)
     monkeypatch.setattr(first.gpu, "capturing", True)
-    assert mask._arrays_beside(arrays[0])["mask.ranges"] is copy
-    assert mask._arrays_beside(second.put(ranges))["mask.ranges"].device == second.gpu.index
+    assert arrays_beside(mask, arrays[0])["mask.ranges"] is copy
+    assert arrays_beside(mask, second.put(ranges))["mask.ranges"].device == second.gpu.index
 
 
 def test_a_mask_pickles_without_its_copies():
     ranges = random_ranges(2, 1, 200, 200, 2)
     mask = ColumnMask(ranges, True, random_blocks(ranges, 200))
     before = pickle.dumps(mask)
-    mask._arrays_beside(Emulated("sm_80").put(ranges))
+    arrays_beside(mask, Emulated("sm_80").put(ranges))
     assert pickle.dumps(mask) == before
     again = pickle.loads(before)
     np.testing.assert_array_equal(again.to_dense(), mask.to_dense())

@@ -10,7 +10,7 @@ from rtc_attn.catalog import read_record
 from rtc_attn.experimental import Variant
 from rtc_attn.ops.attention.variant import add_variant
 from tests.support.compiling import compiled
-from tests.support.programs import specs_of
+from tests.support.programs import code_of, specs_of
 
 PARAMETERS = {"n": 16, "w": 0.1, "on": True, "gain": [0.1], "doc": [1], "seen": [[True]]}
 
@@ -105,7 +105,7 @@ def test_the_error_quotes_the_part_at_fault():
 
 
 def test_and_gives_an_operand_only_where_the_value_counts():
-    assert Variant(keep="k_pos % n or head", n=2)._code.keep
+    assert code_of(Variant(keep="k_pos % n or head", n=2)).keep
     with pytest.raises(ValueError, match="gives 0 or 1"):
         Variant(score="k_pos % n or head", n=2)
 
@@ -121,7 +121,7 @@ def test_plain_cpp_is_taken_and_builds():
     "text", ["(score", "score)", "score +", "~", "a ^", "/ 2", "f(1 / 0)", "()", "? :", "not", "'"]
 )
 def test_other_mistakes_are_left_to_the_compiler(text):
-    assert Variant(text)._code.score == text
+    assert code_of(Variant(text)).score == text
 
 
 def test_a_record_with_refused_text_still_builds(warmed, tmp_path):

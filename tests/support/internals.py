@@ -1,0 +1,37 @@
+"""The package's private names that tests need. The others are in fixtures, each in one, and never in a test."""
+
+from dataclasses import replace
+
+from rtc_attn.ops import plan_decode as planning
+from tests.support.programs import operation_of
+
+# Code for a new process.
+HIDE_COMPILERS = "import rtc_attn.jit.toolkits as toolkits; toolkits._search_path = lambda *_: []"
+
+
+def boundaries_of(plan):
+    """[partitions + 1, 2]: the sequence and the KV tile at which each partition of a DecodePlan begins."""
+    return plan._boundaries
+
+
+def arrays_beside(mask, q):
+    """A ColumnMask's arrays by name, as a call with this q would get them."""
+    return mask._arrays_beside(q)
+
+
+def ranges_on_host(mask):
+    return mask._on_host()
+
+
+def forget_prepared_calls(monkeypatch, name):
+    monkeypatch.setitem(vars(operation_of(name)), "_prepared", {})
+
+
+def plan_on_the_cpu_for(monkeypatch, chip):
+    """The copy of the operation has prepared no call for the usual chip."""
+    monkeypatch.setattr(planning, "_CPU_PLANS_FOR", chip)
+    monkeypatch.setattr(planning, "PLAN_DECODE", replace(planning.PLAN_DECODE))
+
+
+def forget_loaded_kernels(monkeypatch, gpu):
+    monkeypatch.setattr(gpu, "_kernels", {})
