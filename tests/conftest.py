@@ -7,7 +7,7 @@ from rtc_attn.jit import build
 from rtc_attn.jit.program import Program
 from rtc_attn.runtime.operation import Operation
 from tests.support import ROOT
-from tests.support.backends import ON_GPU, WITH_KERNELS, make_backend
+from tests.support.backends import ON_GPU, WITH_KERNELS, backend_fixture, make_backend
 from tests.support.commands import run_command
 from tests.support.internals import forget_prepared_calls
 
@@ -23,32 +23,13 @@ def _no_switches(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-@pytest.fixture(params=["reference", *WITH_KERNELS])
-def backend(request):
-    return make_backend(request.param)
-
-
-@pytest.fixture(params=["reference", "emulated-sm_80", *WITH_KERNELS])
-def any_schedule(request):
-    """For prefill, where sm_90a has a kernel of its own and so leaves the warp-level one untested at 32 lanes."""
-    return make_backend(request.param)
-
-
-@pytest.fixture(params=WITH_KERNELS)
-def device(request):
-    """A back end that runs the kernels."""
-    return make_backend(request.param)
-
-
-@pytest.fixture(params=["reference", *ON_GPU])
-def unemulated(request):
-    """For cases that would each cost the emulator a long build, and show nothing new about a kernel."""
-    return make_backend(request.param)
-
-
-@pytest.fixture(params=ON_GPU)
-def gpu(request):
-    return make_backend(request.param)
+backend = backend_fixture(["reference", *WITH_KERNELS])
+# For prefill, where sm_90a has a kernel of its own and so leaves the warp-level one untested at 32 lanes.
+any_schedule = backend_fixture(["reference", "emulated-sm_80", *WITH_KERNELS])
+device = backend_fixture(WITH_KERNELS)
+# For cases that would each cost the emulator a long build, and show nothing new about a kernel.
+unemulated = backend_fixture(["reference", *ON_GPU])
+gpu = backend_fixture(ON_GPU)
 
 
 @pytest.fixture(params=["emulated-sm_90a", ON_GPU[0]])

@@ -1,5 +1,6 @@
 """What `rtc-attn compile` would build, against what calls pick. Nothing is compiled or run."""
 
+import functools
 import itertools
 from dataclasses import astuple, replace
 
@@ -74,9 +75,7 @@ def test_the_command_and_the_record_of_a_prolog_cover_any_number_of_tokens(arch,
 
 
 def test_the_prolog_is_built_only_when_asked_for(warmed):
-    def built(*args):
-        return warmed("compile", "--warm", "--arch", "sm_80", *args)
-
+    built = functools.partial(warmed, "compile", "--warm", "--arch", "sm_80")
     assert not any(isinstance(spec, ProjectionSpec) for spec in built() | built("--mla"))
     prolog = built("--prolog", "128+64") - set(helper_specs(TARGETS["sm_80"]))
     assert {astuple(spec.shape) for spec in prolog} == {(Dtype.bf16, False, 0, 0), (Dtype.bf16, False, 128, 64)}
@@ -176,9 +175,7 @@ def test_a_block_size_of_none_leaves_the_paged_kernels_out(warmed):
 
 
 def test_mla_and_the_other_kernels_are_built_only_when_asked_for(warmed):
-    def built(*args):
-        return warmed("compile", "--warm", "--arch", "sm_80", *args)
-
+    built = functools.partial(warmed, "compile", "--warm", "--arch", "sm_80")
     assert not any(isinstance(spec, MlaSpec) for spec in built())
     mla = built("--mla") - set(helper_specs(TARGETS["sm_80"]))
     assert {spec.shape for spec in mla} == {MlaShape(dtype, dtype, dtype, 512, 64, 512) for dtype in FLOAT16S}

@@ -1,5 +1,6 @@
 """`rtc-attn compile --config`: which kernels a model's config.json comes to. Only the GPU's test compiles any."""
 
+import functools
 import json
 import os
 
@@ -132,9 +133,7 @@ GQA, EXPANDED = "--head-dim 64 --gqa-ratio 4", "--head-dim 192/128 --gqa-ratio 1
     ],
 )
 def test_a_config_builds_what_its_flags_would_and_no_more(warmed, saved, config, options, same):
-    def built(*args):
-        return warmed("compile", "--warm", "--arch", "sm_90a,gfx942", *args)
-
+    built = functools.partial(warmed, "compile", "--warm", "--arch", "sm_90a,gfx942")
     assert built("--config", saved(config), *options.split()) == built(*same.split())
 
 

@@ -92,9 +92,7 @@ def test_the_append_and_both_rotations_take_one_launch_and_nothing_is_read_back(
     monkeypatch.setattr(backend.gpu, "download", None)
 
     def kernels(step):
-        before = len(backend.gpu.launched)
-        StepInputs(step).run(backend)
-        return [spec.kernel for spec, _ in backend.gpu.launched[before:]]
+        return [spec.kernel for spec in backend.specs_launched(StepInputs(step).run, backend)]
 
     assert kernels(Step("append", new=1, rotary=32)) == ["extend_cache", *kernels(Step("no append"))]
 

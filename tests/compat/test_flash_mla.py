@@ -66,16 +66,10 @@ def test_no_metadata_changes_the_result(unemulated):
 @pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
 def test_a_decode_launches_only_what_our_own_call_does(target):
     backend, x = Emulated(target), Dense()
-
-    def launches(call):
-        backend.gpu.launched.clear()
-        call()
-        return list(backend.gpu.launched)
-
-    ours = launches(lambda: backend.call(mla_attention, x.q, x.cache, x.table, x.lengths, scale=1, causal=False))
+    ours = backend.specs_launched(backend.call, mla_attention, x.q, x.cache, x.table, x.lengths, scale=1, causal=False)
     assert ours
-    assert launches(lambda: dense(backend, x, get_mla_metadata())) == ours
-    assert launches(lambda: fork(backend, "fwd_kvcache_mla_nope_pe", x, x.q_halves, causal=False)) == ours
+    assert backend.specs_launched(dense, backend, x, get_mla_metadata()) == ours
+    assert backend.specs_launched(fork, backend, "fwd_kvcache_mla_nope_pe", x, x.q_halves, causal=False) == ours
 
 
 def test_an_empty_batch(backend):

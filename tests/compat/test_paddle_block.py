@@ -6,19 +6,9 @@ import pytest
 from rtc_attn.compat.paddle import blha_get_max_len
 from tests.support.arrays import starts_of
 from tests.support.backends import Emulated
-from tests.support.block_cases import (
-    HEAD_DIM,
-    HEADS,
-    KV_HEADS,
-    WIDTH,
-    PaddleLayer,
-    angles,
-    real,
-    steps_apart,
-    to_bytes,
-    to_half,
-)
+from tests.support.block_cases import HEAD_DIM, HEADS, KV_HEADS, WIDTH, PaddleLayer, angles
 from tests.support.oracle import BF16, E4M3, INT8, UINT8, assert_attends, assert_same_bits
+from tests.support.rounding import real, steps_apart, to_bytes, to_half
 
 LAYERS = {
     "neox": {},

@@ -10,7 +10,7 @@ import pytest
 from rtc_attn.compat import paddle as ours
 from rtc_attn.compat.paddle_tensors import Paddle
 from rtc_attn.runtime.executable import Executable
-from tests.support.backends import Emulated, missing
+from tests.support.backends import Emulated, needs_module
 from tests.support.column_masks import dense_mask, random_ranges
 from tests.support.compat_calls import CALLS, SQUARE, name_of, results_of
 from tests.support.flash_cases import PACKED, assert_masked, qkv
@@ -22,11 +22,7 @@ BLOCK = next(call for call in PADDLE_CALLS if call.function is ours.block_multih
 
 @pytest.fixture
 def paddle():
-    try:
-        import paddle
-    except ImportError:
-        missing("paddlepaddle is not installed")
-    return paddle
+    return needs_module("paddle")
 
 
 def put(x, stop_gradient=True):

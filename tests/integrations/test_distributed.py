@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import ROOT
 from tests.support.backends import make_backend
+from tests.support.commands import run_python
 
 
 def run_ranks(size, device, folder, seconds):
@@ -54,4 +55,4 @@ def test_a_call_needs_a_process_group():
 
 def test_the_package_does_not_import_torch():
     code = "import sys, rtc_attn.compat, rtc_attn.integrations; sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, timeout=60)
+    run_python("-c", code)

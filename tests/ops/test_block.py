@@ -6,21 +6,10 @@ import pytest
 from rtc_attn import append_kv, block_attention, paged_attention
 from tests.support.arrays import starts_of, zeros
 from tests.support.backends import Emulated, Reference
-from tests.support.block_cases import (
-    HEAD_DIM,
-    HEADS,
-    KV_HEADS,
-    ROW_SLOTS,
-    WIDTH,
-    Layer,
-    angles,
-    real,
-    steps_apart,
-    to_bytes,
-    to_half,
-)
+from tests.support.block_cases import HEAD_DIM, HEADS, KV_HEADS, ROW_SLOTS, WIDTH, Layer, angles
 from tests.support.oracle import BF16, E4M3, FP16, INT8, UINT8, assert_attends, assert_same_bits
 from tests.support.plain_rope import rotate
+from tests.support.rounding import real, steps_apart, to_bytes, to_half
 from tests.support.streams import Lane, overwrite
 
 CACHES = {
@@ -197,9 +186,7 @@ def test_overflow_saturates(backend):
 def test_a_decode_step_adds_one_launch_and_one_for_an_output_stage(cache, options, after):
     backend = Emulated("sm_90a")
     layer = Layer(backend, **CACHES[cache])
-    backend.gpu.launched.clear()
-    layer.call(layer.draw(3), (1, 1, 1), **options)
-    kernels = [spec.kernel for spec, _ in backend.gpu.launched]
+    kernels = [spec.kernel for spec in backend.specs_launched(layer.call, layer.draw(3), (1, 1, 1), **options)]
     assert kernels == ["block_input", "paged_decode", *after]  # so short a table needs no merge
 
 

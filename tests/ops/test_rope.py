@@ -2,14 +2,10 @@ import numpy as np
 import pytest
 
 from rtc_attn import apply_rope
-from tests.support.arrays import junk
+from tests.support.arrays import junk, normal
 from tests.support.backends import Torch, span
 from tests.support.oracle import BF16, E4M3, FP16, FP32, assert_same_bits
 from tests.support.plain_rope import assert_rounded_once, rotate, tables
-
-
-def tokens(*shape, dtype=BF16):
-    return np.random.default_rng(shape).normal(size=shape).astype(dtype)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -26,7 +22,7 @@ def tokens(*shape, dtype=BF16):
     ],
 )
 def test_each_token_turns_by_its_position(backend, interleaved, dtype, table_dtype, heads, head_dim, width):
-    x, (cos, sin) = tokens(2, 7, heads, head_dim, dtype=dtype), tables(50, width, table_dtype)
+    x, (cos, sin) = normal(2, 7, heads, head_dim, dtype=dtype), tables(50, width, table_dtype)
     positions = np.random.default_rng(0).permutation(50)[:14].reshape(2, 7)
     for table in (cos, sin):
         table[np.setdiff1d(np.arange(50), positions)] = np.nan
@@ -48,13 +44,13 @@ def test_each_token_turns_by_its_position(backend, interleaved, dtype, table_dty
     ],
 )
 def test_ways_to_give_positions(backend, shape, keywords, positions):
-    x, (cos, sin) = tokens(*shape, 3, 32), tables(20, 32)
+    x, (cos, sin) = normal(*shape, 3, 32), tables(20, 32)
     assert_rounded_once(backend.call(apply_rope, x, cos, sin, **keywords), rotate(x, cos, sin, positions, False))
 
 
 @pytest.mark.parametrize("cu_seqlens", [[0, 1, 3], [0]])
 def test_rows_of_no_sequence_are_copied(backend, cu_seqlens):
-    x, starts = tokens(5, 2, 32), np.zeros(len(cu_seqlens) - 1, np.int32)
+    x, starts = normal(5, 2, 32), np.zeros(len(cu_seqlens) - 1, np.int32)
     out = backend.call(apply_rope, x, *tables(2, 32), cu_seqlens=cu_seqlens, starts=starts)
     assert_same_bits(out[cu_seqlens[-1] :], x[cu_seqlens[-1] :])
 
@@ -62,7 +58,7 @@ def test_rows_of_no_sequence_are_copied(backend, cu_seqlens):
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("channels", [slice(8, 72), slice(1, 65), slice(0, 128, 2)], ids=["dense", "odd", "strided"])
 def test_in_place_inside_a_larger_array(backend, interleaved, channels):
-    whole, both = tokens(4, 9, 128), np.stack(tables(4, 48), axis=-1)
+    whole, both = normal(4, 9, 128), np.stack(tables(4, 48), axis=-1)
     cos, sin, part = both[..., 0], both[..., 1], (slice(None), slice(2, 7), channels)
     memory, start = backend.allocate(whole.nbytes), whole[part].ctypes.data - whole.ctypes.data
     backend.write(memory, 0, span(whole))
@@ -76,24 +72,24 @@ def test_in_place_inside_a_larger_array(backend, interleaved, channels):
 
 
 def test_out_keeps_its_own_strides(backend):
-    x, (cos, sin) = tokens(2, 3, 5, 32), tables(3, 16)
+    x, (cos, sin) = normal(2, 3, 5, 32), tables(3, 16)
     out = backend.call(apply_rope, x, cos, sin, out=junk((2, 5, 3, 32), BF16).swapaxes(1, 2))
     assert_rounded_once(out, rotate(x, cos, sin, [0, 1, 2], False))
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 2, 32), (2, 0, 2, 32), (2, 3, 0, 32)])
 def test_empty_arrays(backend, shape):
-    assert backend.call(apply_rope, tokens(*shape), *tables(3, 32)).shape == shape
+    assert backend.call(apply_rope, normal(*shape), *tables(3, 32)).shape == shape
 
 
 def test_cpu_tensors():
-    x, (cos, sin) = tokens(2, 3, 2, 32), tables(3, 32)
+    x, (cos, sin) = normal(2, 3, 2, 32), tables(3, 32)
     assert_rounded_once(Torch("cpu").call(apply_rope, x, cos, sin), rotate(x, cos, sin, [0, 1, 2], False))
 
 
 @pytest.mark.parametrize("position", [-1, 4, 2**32, -(2**63)])
 def test_a_position_outside_the_tables(backend, position, monkeypatch):
-    x, (cos, sin), positions = tokens(3, 2, 32), tables(4, 16), np.array([3, position, 0])
+    x, (cos, sin), positions = normal(3, 2, 32), tables(4, 16), np.array([3, position, 0])
     if backend.has_kernels:
         out = backend.call(apply_rope, x, cos, sin, positions)
         assert np.isnan(out[1, :, :16]).all()
@@ -105,7 +101,7 @@ def test_a_position_outside_the_tables(backend, position, monkeypatch):
 
 @pytest.mark.parametrize("cu_seqlens", [[0, 4, 2, 5], [-3, 1, 2, 3], [0, 1, 2, 2**40]])
 def test_malformed_cu_seqlens(backend, cu_seqlens, monkeypatch):
-    arguments = (tokens(5, 2, 32), *tables(5, 32))
+    arguments = (normal(5, 2, 32), *tables(5, 32))
     if backend.has_kernels:
         assert np.isfinite(backend.call(apply_rope, *arguments, cu_seqlens=cu_seqlens)).all()
     monkeypatch.setenv("RTC_ATTN_CHECK", "1")
@@ -117,9 +113,9 @@ def test_malformed_cu_seqlens(backend, cu_seqlens, monkeypatch):
     ("changes", "error", "message"),
     [
         ({"x": np.zeros((2, 3, 2, 32), np.int8)}, TypeError, "x has the dtype int8"),
-        ({"x": tokens(3, 32)}, ValueError, r"x has the shape \[3, 32\]"),
-        ({"x": tokens(3, 2, 32)}, ValueError, "needs positions or cu_seqlens"),
-        ({"x": tokens(2, 3, 2, 24)}, ValueError, "cos has the shape .* head size of x, 24"),
+        ({"x": normal(3, 32)}, ValueError, r"x has the shape \[3, 32\]"),
+        ({"x": normal(3, 2, 32)}, ValueError, "needs positions or cu_seqlens"),
+        ({"x": normal(2, 3, 2, 24)}, ValueError, "cos has the shape .* head size of x, 24"),
         ({"sin": None}, TypeError, "sin is None"),
         ({"sin": tables(9, 32)[1]}, ValueError, "sin has the shape .* to match cos"),
         ({"positions": [0, 1]}, ValueError, r"positions has the shape \[2\]"),
@@ -127,13 +123,13 @@ def test_malformed_cu_seqlens(backend, cu_seqlens, monkeypatch):
         ({"positions": [0], "starts": [0, 0]}, ValueError, "positions was given with starts"),
         ({"starts": [0]}, ValueError, "starts has the shape .* to match x"),
         ({"cu_seqlens": [0, 6]}, ValueError, r"it needs \[T, H, D\] with cu_seqlens"),
-        ({"x": tokens(3, 2, 32), "cu_seqlens": []}, ValueError, "cu_seqlens is empty"),
+        ({"x": normal(3, 2, 32), "cu_seqlens": []}, ValueError, "cu_seqlens is empty"),
         ({"interleaved": "yes"}, TypeError, "interleaved is 'yes'"),
-        ({"out": tokens(2, 3, 2, 32, dtype=FP16)}, TypeError, "out has the dtype fp16"),
-        ({"out": tokens(2, 3, 2, 16)}, ValueError, "out has the shape"),
+        ({"out": normal(2, 3, 2, 32, dtype=FP16)}, TypeError, "out has the dtype fp16"),
+        ({"out": normal(2, 3, 2, 16)}, ValueError, "out has the shape"),
     ],
 )
 def test_errors(changes, error, message):
     cos, sin = tables(8, 32)
     with pytest.raises(error, match=message):
-        apply_rope(**{"x": tokens(2, 3, 2, 32), "cos": cos, "sin": sin} | changes)
+        apply_rope(**{"x": normal(2, 3, 2, 32), "cos": cos, "sin": sin} | changes)

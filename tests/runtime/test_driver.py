@@ -7,9 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from click.testing import CliRunner
 
-from cli import main
 from rtc_attn import SetupError
 from rtc_attn.core.targets import TARGETS
 from rtc_attn.core.views import Address
@@ -20,6 +18,7 @@ from rtc_attn.ops.mla_prolog.launch import PAGE_SLOTS_KERNEL
 from rtc_attn.runtime import driver
 from rtc_attn.runtime.gpu import CupyGpu, device_count, torch_gpu
 from tests.support.backends import missing
+from tests.support.commands import run_command
 from tests.support.compiling import needs_compiler
 from tests.support.installs import build_library
 
@@ -206,7 +205,7 @@ def test_pytorch_for_rocm_beside_cupy_for_cuda_is_refused(monkeypatch):
 
 def test_info_shows_the_driver_and_the_compilers_path(chip, library):
     set_variable(library, "version", 13010)
-    output = CliRunner().invoke(main, ["info"]).output
+    output = run_command("info")
     assert "NVIDIA driver    supports CUDA 13.1\n" in output
     assert "H100, sm_90a, 132 processors, 80 GiB, PDL on\n" in output
     assert f"NVIDIA compiler  {chip.compiler.version}, {chip.compiler.path}\n" in output

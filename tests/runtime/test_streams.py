@@ -218,10 +218,8 @@ def test_a_dlpack_producer_is_asked_with_its_device_current():
     producer, before = Relabelled(np.zeros(4, np.int8), (dlpack.ROCM, backend.gpu.index)), EmulatedGpu.current.index
     assert before != backend.gpu.index
     borrow("x", producer, LIBRARIES[DeviceArray])
-    assert (producer.asked, EmulatedGpu.current.index) == (
-        [(LIBRARIES[DeviceArray].current_stream, backend.gpu.index)],
-        before,
-    )
+    assert producer.asked == [(LIBRARIES[DeviceArray].current_stream, backend.gpu.index)]
+    assert EmulatedGpu.current.index == before
 
 
 def test_another_major_version_of_dlpack_is_not_read():

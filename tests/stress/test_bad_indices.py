@@ -4,6 +4,7 @@ A stray access is caught by the emulator's guard pages, by `make asan`, or by co
 The cases keep to kernels that other tests build.
 """
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -36,14 +37,8 @@ def rng():
 @pytest.fixture(autouse=True)
 def _random_scratch(monkeypatch):
     """As on a GPU. The emulator's usual bytes read as -1, which a kernel that trusted its scratch might survive."""
-    allocate, rng = emulator.guarded_bytes, np.random.default_rng(0)
-
-    def filled(*arguments):
-        memory = allocate(*arguments)
-        memory[:] = np.resize(rng.integers(128, size=251, dtype=np.uint8), memory.size)
-        return memory
-
-    monkeypatch.setattr(emulator, "guarded_bytes", filled)
+    noise = functools.partial(np.random.default_rng(0).integers, 128, size=251, dtype=np.uint8)
+    emulator.on_allocation(monkeypatch, lambda memory: np.copyto(memory, np.resize(noise(), memory.size)))
 
 
 def outside(end, width, rng):

@@ -42,14 +42,12 @@ TALL_CASES = [replace(case, dims=(128, 128)) for case in prefill_cases.CASES if 
 @pytest.mark.parametrize("kind", [decode_cases.Inputs, prefill_cases.UnpagedInputs], ids=["paged", "unpaged"])
 @on_gpu_or_named(TALL_CASES, "llama", "gqa 7 and block 53", "packed with window and padding", "block 24")
 def test_tall_prefill(hopper, as_if_large, case, kind):
-    inputs = kind(case)
-    assert " tile_m_192" in labels_of(lambda: inputs.check(*inputs.run(hopper, out=inputs.blank_out())))
+    assert " tile_m_192" in labels_of(kind(case).run_into_junk_and_check, hopper)
 
 
 @on_gpu_or_named([case for case in mla_cases.DENSE if case.heads[0] <= 16], "one long sequence", "three splits")
 def test_few_heads_of_mla(hopper, as_if_large, case):
-    inputs = mla_cases.Inputs(case)
-    inputs.run_and_check(hopper, out=inputs.blank_out())
+    mla_cases.Inputs(case).run_into_junk_and_check(hopper)
 
 
 @pytest.mark.parametrize("hopper", ON_GPU[:1], indirect=True)

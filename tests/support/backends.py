@@ -1,6 +1,7 @@
 """The places that a test runs: the NumPy reference, the emulator as some chip, and a GPU from CuPy or PyTorch."""
 
 import functools
+import importlib
 import os
 
 import numpy as np
@@ -21,6 +22,13 @@ only_cupy = pytest.mark.parametrize("gpu", ON_GPU[:1], indirect=True)
 def missing(reason):
     """Skip for lack of a compiler or library. CI installs them all, so there it fails."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def needs_module(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        missing(str(error))
 
 
 @functools.cache
@@ -101,6 +109,11 @@ class Emulated(Reference):
             self.gpu.chip = Chip(TARGETS[target], processors)
             emulator.GPUS.append(self.gpu)
 
+    def specs_launched(self, function, *args, **keywords):
+        before = len(self.gpu.launched)
+        function(*args, **keywords)
+        return [spec for spec, _ in self.gpu.launched[before:]]
+
     def view(self, *layout):
         return emulator.DeviceArray(super().view(*layout), self.gpu.index)
 
@@ -166,3 +179,8 @@ def on_backends(unemulated, **emulated):
     cases = [("reference", *case) for case in unemulated]
     cases += [pytest.param(*gpu.values, *case, marks=gpu.marks) for gpu in ON_GPU for case in unemulated]
     return cases + [(f"emulated-{target}", *case) for target, listed in emulated.items() for case in listed]
+
+
+def backend_fixture(names, make=make_backend):
+    """A fixture that runs a test on each of these back ends."""
+    return pytest.fixture(params=names)(lambda request: make(request.param))

@@ -9,7 +9,7 @@ from rtc_attn import SetupError
 from rtc_attn.core.targets import Vendor
 from rtc_attn.jit import build
 from rtc_attn.jit.compilers import compiler_for, resources_of
-from tests.support.backends import missing
+from tests.support.backends import missing, needs_module
 
 ONE_OF_A_KIND = ["sm_89", "sm_90a", "gfx942"]  # mma.sync in the least shared memory, wgmma, and MFMA
 
@@ -32,12 +32,8 @@ def compiled(spec):
 
 
 def amd_metadata(entry):
-    try:
-        import msgpack
-        from elftools.elf.elffile import ELFFile
-    except ImportError as error:
-        missing(str(error))
-    notes = ELFFile(io.BytesIO(entry.path.read_bytes())).get_section_by_name(".note").iter_notes()
+    msgpack, elffile = needs_module("msgpack"), needs_module("elftools.elf.elffile")
+    notes = elffile.ELFFile(io.BytesIO(entry.path.read_bytes())).get_section_by_name(".note").iter_notes()
     (kernel,) = msgpack.unpackb(next(n for n in notes if n["n_name"] == "AMDGPU")["n_descdata"])["amdhsa.kernels"]
     return kernel
 
@@ -49,11 +45,8 @@ def assert_fits(spec):
         kernel = amd_metadata(entry)
         assert (kernel[".name"], kernel[".wavefront_size"], log) == (spec.kernel, 64, "")
         assert [arg[".value_kind"] for arg in kernel[".args"] if "hidden" not in arg[".value_kind"]] == ["by_value"]
-        assert used == (
-            kernel[".vgpr_count"],
-            kernel[".private_segment_fixed_size"],
-            kernel[".group_segment_fixed_size"],
-        )
+        sizes = (".vgpr_count", ".private_segment_fixed_size", ".group_segment_fixed_size")
+        assert used == tuple(kernel[name] for name in sizes)
     else:
         assert not re.search(r"warning|C75\d\d", log), log
         assert f" {used.spilled} bytes stack frame" in log

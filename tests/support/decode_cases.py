@@ -274,6 +274,9 @@ class Inputs:
     def run_and_check(self, backend, **more):
         self.check(*self.run(backend, **more))
 
+    def run_into_junk_and_check(self, backend):
+        self.run_and_check(backend, out=self.blank_out())
+
     def check(self, out, lse):
         """`lse` is None for a call that returns none."""
         dtype = self.case.dtype if self.case.dtype.itemsize > 1 else BF16

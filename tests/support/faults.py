@@ -1,9 +1,10 @@
-"""Bad lengths and pages, which only the device can see, and what must come of them."""
+"""Bad lengths, bad pages and stray rows, which only the device can see, and what must come of them."""
 
 import numpy as np
 import pytest
 
-from tests.support.arrays import ints
+from tests.support.arrays import ints, junk
+from tests.support.oracle import assert_empty
 
 
 def _spoiling(argument, index, value):
@@ -49,3 +50,12 @@ def assert_zero_in_an_integer_output(device, inputs):
     out, _ = inputs.run(device, out_dtype="int8", out_scale=0.01)
     assert not out[1].any()
     assert out[0].any()
+
+
+def assert_extra_rows_are_empty(backend, inputs, count):
+    """`count` rows of NaN go after the last sequence of a packed q."""
+    q = inputs.args[0]
+    inputs.args[0] = np.concatenate([q, junk((count, *q.shape[1:]), q.dtype)])
+    out, lse = inputs.run(backend)
+    inputs.check(out[: len(q)], lse[: len(q)])
+    assert_empty(out[len(q) :], lse[len(q) :])

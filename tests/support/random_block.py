@@ -1,9 +1,10 @@
 """Random layers for block_attention, each served for a few steps. A family fixes what picks the attention kernels."""
 
-from tests.support.block_cases import Layer, real, steps_apart, to_bytes, to_half
+from tests.support.block_cases import Layer
 from tests.support.decode_cases import sinks, slopes
 from tests.support.oracle import BF16, E4M3, FP16, FP32, INT8
 from tests.support.random_attention import draw_hints, draw_visibility
+from tests.support.rounding import real, steps_apart, to_bytes, to_half
 
 STEPS, LONGEST_STEP, LONGEST_PREFIX = 3, 40, 20
 

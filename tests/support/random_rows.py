@@ -7,8 +7,8 @@ import rtc_attn
 from tests.support import oracle, packed_rows, plain_rope
 from tests.support.append_cases import dynamic_scale
 from tests.support.arrays import junk, starts_of
-from tests.support.block_cases import real, to_bytes
 from tests.support.oracle import BF16, E4M3, FP8_TYPES, FP16, FP32, INT8, UINT8, assert_same_bits, assert_same_results
+from tests.support.rounding import real, to_bytes
 
 FLOATS = (BF16, FP16, FP32)
 EIGHT_BITS = {**FP8_TYPES, "int8": INT8, "uint8_offset": UINT8}

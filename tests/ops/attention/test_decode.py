@@ -11,8 +11,7 @@ from tests.support.oracle import E4M3
 
 @by_name(CASES)
 def test_case(backend, case):
-    inputs = Inputs(case)
-    inputs.run_and_check(backend, out=inputs.blank_out())
+    Inputs(case).run_into_junk_and_check(backend)
 
 
 @by_name(CASES)

@@ -11,6 +11,7 @@ from tests.support.backends import Emulated, Reference
 from tests.support.decode_cases import Case, Inputs, sinks, slopes, trees
 from tests.support.faults import (
     FAULTS,
+    assert_extra_rows_are_empty,
     assert_named_before_any_write,
     assert_nan_only_in,
     assert_zero_in_an_integer_output,
@@ -75,11 +76,7 @@ def test_many_tiny_weights_count_where_the_matrix_unit_flushes_subnormals(dtype,
 
 
 def test_rows_after_the_last_packed_sequence_are_empty(backend):
-    inputs = Inputs(Case("padded", lengths=(9, 40), q_len=(2, 1)))
-    inputs.args[0] = np.concatenate([inputs.args[0], junk((2, 8, 64), BF16)])
-    out, lse = inputs.run(backend)
-    inputs.check(out[:3], lse[:3])
-    assert_empty(out[3:], lse[3:])
+    assert_extra_rows_are_empty(backend, Inputs(Case("padded", lengths=(9, 40), q_len=(2, 1))), 2)
 
 
 @pytest.mark.parametrize("dtype", [*FP8_TYPES.values(), INT8], ids=str)

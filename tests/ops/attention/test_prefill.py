@@ -6,14 +6,12 @@ from tests.support.prefill_cases import CASES, FP8_CASES, ONLY_UNPAGED, UnpagedI
 
 @by_name(CASES + FP8_CASES[:1])
 def test_paged(any_schedule, case):
-    inputs = Inputs(case)
-    inputs.run_and_check(any_schedule, out=inputs.blank_out())
+    Inputs(case).run_into_junk_and_check(any_schedule)
 
 
 @by_name(CASES + ONLY_UNPAGED)
 def test_unpaged(any_schedule, case):
-    inputs = UnpagedInputs(case)
-    inputs.run_and_check(any_schedule, out=inputs.blank_out())
+    UnpagedInputs(case).run_into_junk_and_check(any_schedule)
 
 
 @by_name(FP8_CASES)

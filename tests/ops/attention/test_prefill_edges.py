@@ -8,10 +8,11 @@ from rtc_attn import append_kv, attention, cache_slots, paged_attention
 from rtc_attn.core.dtypes import Dtype
 from tests.support import emulator
 from tests.support.arrays import ints, junk, normal, padded
-from tests.support.backends import WITH_KERNELS, Emulated, Reference, make_backend, span
+from tests.support.backends import WITH_KERNELS, Emulated, Reference, backend_fixture, make_backend, span
 from tests.support.decode_cases import Inputs, by_name, sinks
 from tests.support.faults import (
     FAULTS,
+    assert_extra_rows_are_empty,
     assert_named_before_any_write,
     assert_nan_only_in,
     assert_zero_in_an_integer_output,
@@ -40,14 +41,8 @@ def prefilling(name):
     return backend
 
 
-@pytest.fixture(params=["reference", *SCHEDULES])
-def backend(request):
-    return prefilling(request.param)
-
-
-@pytest.fixture(params=SCHEDULES)
-def device(request):
-    return prefilling(request.param)
+backend = backend_fixture(["reference", *SCHEDULES], prefilling)
+device = backend_fixture(SCHEDULES, prefilling)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
@@ -122,11 +117,7 @@ def test_packed_rows_with_no_sequence_at_all(backend):
 
 @both_calls
 def test_rows_after_the_last_packed_sequence_are_empty(backend, make):
-    inputs = make(ragged("padded", lengths=(90, 40), q_len=(50, 1)))
-    inputs.args[0] = np.concatenate([inputs.args[0], junk((150, 4, 64), BF16)])
-    out, lse = inputs.run(backend)
-    inputs.check(out[:51], lse[:51])
-    assert_empty(out[51:], lse[51:])
+    assert_extra_rows_are_empty(backend, make(ragged("padded", lengths=(90, 40), q_len=(50, 1))), 150)
 
 
 def test_many_causal_queries_and_one_key(backend):
@@ -281,14 +272,8 @@ def test_batch_invariant_bits_ignore_the_batch_the_width_and_the_pages(backend, 
 def test_scratch_may_hold_anything(target, byte, monkeypatch):
     """The emulator's own junk is 0xff."""
     backend, inputs = prefilling(f"emulated-{target}"), Inputs(ragged("junk", options={"num_splits": 2}))
-    expected, allocate = inputs.run(backend), emulator.guarded_bytes
-
-    def filled(*size):
-        memory = allocate(*size)
-        memory[:] = byte
-        return memory
-
-    monkeypatch.setattr(emulator, "guarded_bytes", filled)
+    expected = inputs.run(backend)
+    emulator.on_allocation(monkeypatch, lambda memory: memory.fill(byte))
     assert_same_results(inputs.run(backend), expected)
 
 

@@ -67,9 +67,8 @@ def test_a_huge_bias_in_paged_decode_and_a_sink_of_the_same_size(backend, hints,
 def test_a_huge_bias_in_mla(backend, heads, num_splits, bias):
     kv = rising_values(576)
     keywords = {"bias": np.full(KEYS, bias, np.float32), "scale": 0.1, "out_dtype": "fp32", "num_splits": num_splits}
-    assert_is_the_mean(
-        backend.call(mla_attention, np.zeros((1, heads, 576), BF16), *paged(kv, 64), **keywords), kv[:, :512]
-    )
+    out = backend.call(mla_attention, np.zeros((1, heads, 576), BF16), *paged(kv, 64), **keywords)
+    assert_is_the_mean(out, kv[:, :512])
 
 
 @splits
@@ -77,9 +76,8 @@ def test_a_huge_bias_in_mla(backend, heads, num_splits, bias):
 def test_a_variant_that_masks_with_the_most_negative_float(device, q_len, num_splits):
     q, v = np.zeros((1, q_len, 2, 64), BF16), rising_values(2, 64)
     keys, variant = np.concatenate([v[:300], v])[None], Variant(score="low", keep="k_pos >= 300", low=LOWEST)
-    assert_is_the_mean(
-        device.call(attention, q, keys, keys, variant=variant, num_splits=num_splits, out_dtype="fp32"), v
-    )
+    out = device.call(attention, q, keys, keys, variant=variant, num_splits=num_splits, out_dtype="fp32")
+    assert_is_the_mean(out, v)
 
 
 @huge_biases
@@ -104,14 +102,10 @@ huge_scales = pytest.mark.parametrize("scale", [1.1e5, -1.3e7, 1.7e12], ids=str)
 @pytest.mark.parametrize("q_len", [1, 40], ids=["decode", "prefill"])
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_equal_keys_with_a_huge_product(any_schedule, dtype, q_len, num_splits, scale):
-    q, k, v = (
-        np.full((1, q_len, 2, 64), 3, dtype),
-        np.full((1, KEYS, 2, 64), 7, dtype),
-        rising_values(2, 64, dtype=dtype),
-    )
-    assert_is_the_mean(
-        any_schedule.call(attention, q, k, v[None], scale=scale, num_splits=num_splits, out_dtype="fp32"), v
-    )
+    q, k = np.full((1, q_len, 2, 64), 3, dtype), np.full((1, KEYS, 2, 64), 7, dtype)
+    v = rising_values(2, 64, dtype=dtype)
+    out = any_schedule.call(attention, q, k, v[None], scale=scale, num_splits=num_splits, out_dtype="fp32")
+    assert_is_the_mean(out, v)
 
 
 @huge_scales

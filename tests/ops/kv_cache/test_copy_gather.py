@@ -5,8 +5,8 @@ import pytest
 
 from rtc_attn import copy_kv, gather_kv
 from tests.support.arrays import by_slot
-from tests.support.block_cases import real
-from tests.support.oracle import BF16, E4M3, FP16, INT8, UINT8, assert_same_bits
+from tests.support.oracle import BF16, E4M3, FP16, FP32, INT8, UINT8, assert_same_bits
+from tests.support.rounding import real
 
 SHAPE, SLOTS = (5, 4, 3), 20  # pages, block_size and heads
 
@@ -24,11 +24,8 @@ def test_a_copy_reads_every_source_before_it_writes(backend, dtype, layout):
     """A shift up, a shift down, a swap, a slot onto itself, one source twice, and skipped pairs."""
     sources = np.array([0, 1, 2, 7, 6, 10, 11, 12, 0, -1, 19], np.int32)
     destinations = np.array([1, 2, 3, 6, 5, 11, 10, 12, 19, 15, -1])
-    arrays = [
-        random_bits(dtype, 264, 0),
-        random_bits(dtype, 6, 1),
-        *(random_bits(np.dtype("f4"), 1, n) for n in (2, 3)),
-    ]
+    scales = [random_bits(FP32, 1, seed) for seed in (2, 3)]
+    arrays = [random_bits(dtype, 264, 0), random_bits(dtype, 6, 1), *scales]
     k, v, k_scale, v_scale = placed = [backend.put(laid(x, layout)) for x in arrays]
     copy_kv(k, v, backend.put(sources), backend.put(destinations), layout=layout, k_scale=k_scale, v_scale=v_scale)
     for got, before in zip(placed, arrays, strict=True):

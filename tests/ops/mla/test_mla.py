@@ -13,8 +13,7 @@ from tests.support.oracle import BF16
 
 @each_case_on_its_back_ends(DENSE)
 def test_case(any_schedule, case):
-    inputs = Inputs(case)
-    inputs.run_and_check(any_schedule, out=inputs.blank_out())
+    Inputs(case).run_into_junk_and_check(any_schedule)
 
 
 @by_name([case for case in DENSE if len(case.emulated) < 3])

@@ -10,6 +10,7 @@ from tests.support.arrays import ints, junk, normal, padded
 from tests.support.decode_cases import sinks
 from tests.support.faults import (
     PAGING_FAULTS,
+    assert_extra_rows_are_empty,
     assert_named_before_any_write,
     assert_nan_only_in,
     assert_zero_in_an_integer_output,
@@ -87,11 +88,7 @@ def test_huge_logits_pick_one_value(any_schedule):
 
 
 def test_rows_after_the_last_packed_sequence_are_empty(backend):
-    inputs = Inputs(Case("padded", lengths=(9, 40), q_len=(2, 1)))
-    inputs.args[0] = np.concatenate([inputs.args[0], junk((2, 16, 576), BF16)])
-    out, lse = inputs.run(backend)
-    inputs.check(out[:3], lse[:3])
-    assert_empty(out[3:], lse[3:])
+    assert_extra_rows_are_empty(backend, Inputs(Case("padded", lengths=(9, 40), q_len=(2, 1))), 2)
 
 
 def test_two_halves_of_the_keys_merge_into_the_whole(backend):

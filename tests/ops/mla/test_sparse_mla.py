@@ -6,15 +6,14 @@ import pytest
 from rtc_attn import sparse_mla_attention
 from tests.support.arrays import ints, junk, normal
 from tests.support.backends import Torch
-from tests.support.faults import assert_named_before_any_write, assert_nan_only_in
+from tests.support.faults import assert_extra_rows_are_empty, assert_named_before_any_write, assert_nan_only_in
 from tests.support.mla_cases import SCALE, SPARSE, Case, SparseInputs, each_case_on_its_back_ends
 from tests.support.oracle import BF16, assert_empty, assert_lse_close, assert_same_bits, assert_same_results
 
 
 @each_case_on_its_back_ends(SPARSE)
 def test_case(any_schedule, case):
-    inputs = SparseInputs(case)
-    inputs.run_and_check(any_schedule, out=inputs.blank_out())
+    SparseInputs(case).run_into_junk_and_check(any_schedule)
 
 
 def test_cpu_tensors():
@@ -57,11 +56,8 @@ def test_no_queries_at_all(backend):
 
 def test_tokens_after_the_last_sequence_are_empty(backend):
     inputs = SparseInputs(Case("padded", lengths=(9, 40), q_len=(2, 1), topk=20, by_position=True))
-    inputs.args[0] = np.concatenate([inputs.args[0], junk((2, 16, 576), BF16)])
     inputs.args[2] = np.concatenate([inputs.args[2], np.zeros((2, 20), np.int32)])
-    out, lse = inputs.run(backend)
-    inputs.check(out[:3], lse[:3])
-    assert_empty(out[3:], lse[3:])
+    assert_extra_rows_are_empty(backend, inputs, 2)
 
 
 def test_batch_invariant_bits_ignore_the_other_tokens(any_schedule):

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from rtc_attn import mla_attention, mla_prolog
-from tests.support.backends import make_backend, missing
+from tests.support.backends import make_backend, needs_module
 
 SEQUENCES, PROMPT, STEPS, BLOCK_SIZE = 2, 70, 3, 64
 SMALL = {"hidden_size": 256, "q_lora_rank": 192, "num_attention_heads": 4, "num_key_value_heads": 4}
@@ -35,10 +35,7 @@ class Model:
     """DeepSeek-V3's sizes on a GPU, and small ones on the CPU."""
 
     def __init__(self, torch, device):
-        try:
-            from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
-        except ImportError:
-            missing("transformers is not installed")
+        deepseek = needs_module("transformers.models.deepseek_v3.modeling_deepseek_v3")
         self.torch, self.device, length = torch, device, PROMPT + STEPS
         config = deepseek.DeepseekV3Config(**SMALL if device == "cpu" else {}, attn_implementation="eager")
         torch.manual_seed(0)

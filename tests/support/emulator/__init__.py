@@ -62,6 +62,17 @@ def guarded_bytes(size, alignment=16):
     return data
 
 
+def on_allocation(monkeypatch, action):
+    """`action` gets each new block of guarded bytes before its user does."""
+    allocate = guarded_bytes
+
+    def noted(*arguments):
+        action(memory := allocate(*arguments))
+        return memory
+
+    monkeypatch.setitem(globals(), "guarded_bytes", noted)
+
+
 def _build(mains, files, flags):
     """Compile, or reuse the library that the same text gave before."""
     flags = [*flags, *sanitizer.FLAGS]
