@@ -12,7 +12,7 @@ from rtc_attn.runtime.stream_order import StreamOrder
 from tests.support import ROOT, emulator, oracle
 from tests.support.backends import Emulated, Torch, make_backend
 from tests.support.oracle import BF16
-from tests.support.streams import Lane
+from tests.support.streams import Stream
 
 HEADS, KV_HEADS, DIM, PAGE = 8, 2, 64, 16
 
@@ -43,18 +43,18 @@ class Checked:
         return self.normal(*leading, heads, width), len(names), {}
 
     def append(self, names, counts=None, layer=0):
-        kv, cuts, packing = self.draw(names, counts, KV_HEADS, DIM + self.v_dim)
+        kv, sections, packing = self.draw(names, counts, KV_HEADS, DIM + self.v_dim)
         k, v = kv[..., :DIM], kv[..., DIM:]
         self.cache.append(names, self.backend.put(k), self.backend.put(v), layer=layer, **packing)
         rows = np.concatenate([self.stored(k), self.stored(v)], -1).astype(float).reshape(-1, *kv.shape[-2:])
-        for name, new in zip(names, np.split(rows, cuts), strict=True):
+        for name, new in zip(names, np.split(rows, sections), strict=True):
             self.layers[layer][name] = np.concatenate([self.tokens(layer, name), new])
 
     def attend(self, names, counts=None, layer=0, **keywords):
-        q, cuts, packing = self.draw(names, counts, HEADS, DIM)
+        q, sections, packing = self.draw(names, counts, HEADS, DIM)
         out, lse = self.backend.call(self.cache.attend, names, q, layer=layer, return_lse=True, **packing, **keywords)
         assert out.shape == (*q.shape[:-1], self.v_dim)
-        queries = np.split(q.astype(float).reshape(-1, HEADS, DIM), cuts)
+        queries = np.split(q.astype(float).reshape(-1, HEADS, DIM), sections)
         inputs = [(x, *np.split(self.tokens(layer, name), [DIM], -1)) for name, x in zip(names, queries, strict=True)]
         (exact, exact_lse), (plain, _) = (
             map(np.concatenate, zip(*(oracle.attend(*x, weights, **keywords) for x in inputs), strict=True))
@@ -344,14 +344,14 @@ def test_an_array_of_another_library_is_ordered_with_the_caches_stream(monkeypat
 def test_a_page_is_not_reused_while_another_stream_reads_it(gpu):
     cache = PagedKVCache(2048, num_kv_heads=KV_HEADS, head_dim=DIM, like=gpu.put(np.zeros(1, BF16)))
     ones, twos = (gpu.put(np.full((1, 2048 * PAGE, KV_HEADS, DIM), value, BF16)) for value in (1, 2))
-    q, reader, writer = gpu.put(np.zeros((1, 2048 * PAGE, HEADS, DIM), BF16)), Lane(gpu), Lane(gpu)
+    q, reader, writer = gpu.put(np.zeros((1, 2048 * PAGE, HEADS, DIM), BF16)), Stream(gpu), Stream(gpu)
     cache.append(["old"], ones, ones)
     cache.attend(["old"], q)  # compiles
     with writer.current(), reader.current():
         for _ in range(30):
             out = cache.attend(["old"], q)
         cache.free("old")
-        with writer.stream if writer.is_cupy else writer.cuda.stream(writer.stream):
+        with writer.native if writer.is_cupy else writer.cuda.stream(writer.native):
             cache.append(["new"], twos, twos)
     assert (gpu.get(out) == 1).all()
 

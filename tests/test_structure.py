@@ -126,7 +126,6 @@ def test_no_two_kernel_files_have_one_name():
 def test_no_file_imports_a_test_file():
     """What two files share belongs in tests/support, or in a conftest.py."""
     for path in ROOT.glob("tests/**/*.py"):
-        imports = [
-            node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Import | ast.ImportFrom)
-        ]
-        assert [line for line in map(ast.unparse, imports) if re.search(r"\btest_", line)] == [], path
+        nodes = ast.walk(ast.parse(path.read_text()))
+        imports = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+        assert [line for line in imports if re.search(r"\btest_", line)] == [], path

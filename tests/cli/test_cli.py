@@ -200,7 +200,5 @@ def test_with_nothing_optional_installed_the_demo_runs_and_gives_the_install_lin
 
 
 def test_importing_the_package_imports_no_gpu_library():
-    assert (
-        run_python("-c", "import sys, rtc_attn.compat; print({'cupy', 'torch', 'cuda'} & set(sys.modules))")
-        == "set()\n"
-    )
+    code = "import sys, rtc_attn.compat; print({'cupy', 'torch', 'cuda'} & set(sys.modules))"
+    assert run_python("-c", code) == "set()\n"

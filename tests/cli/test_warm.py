@@ -102,9 +102,9 @@ def test_the_defaults_cover_flash_attention_and_the_small_operations(arch, warme
     defaults = warmed("compile", "--warm", "--arch", arch)
     assert picked(arch, *calls) <= defaults
     masked = {spec for spec in defaults if isinstance(spec, PrefillSpec) and spec.masked}
-    tall = {spec for spec in defaults if isinstance(spec, PrefillSpec) and spec.tile_m_192}
-    assert len(defaults - masked - tall - set(helper_specs(TARGETS[arch]))) <= 110  # at over a second each
-    assert len(tall) == 2 * TARGETS[arch].wgmma  # for two dtypes, with heads of 128
+    m192 = {spec for spec in defaults if isinstance(spec, PrefillSpec) and spec.tile_m_192}
+    assert len(defaults - masked - m192 - set(helper_specs(TARGETS[arch]))) <= 110  # at over a second each
+    assert len(m192) == 2 * TARGETS[arch].wgmma  # for two dtypes, with heads of 128
     assert len(masked) == 3 * 4  # for two dtypes and two head sizes
 
 

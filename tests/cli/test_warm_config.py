@@ -149,8 +149,8 @@ def test_a_config_covers_its_models_calls(arch, warmed, saved):
     def unpaged(backend, kv_heads, head_dim, v_dim):
         k, v, starts = zeros(1, 50, kv_heads, head_dim), zeros(1, 50, kv_heads, v_dim), np.array([3])
         for tokens in (1, 3, 50):
-            for rules in ({}, {"kv_starts": starts, "softcap": 50.0}, {"mask": np.ones((tokens, 50), bool)}):
-                backend.call(attention, zeros(1, tokens, 32, head_dim), k, v, causal=True, **rules)
+            for mods in ({}, {"kv_starts": starts, "softcap": 50.0}, {"mask": np.ones((tokens, 50), bool)}):
+                backend.call(attention, zeros(1, tokens, 32, head_dim), k, v, causal=True, **mods)
 
     def llama(backend):
         unpaged(backend, 8, 64, 64)

@@ -36,7 +36,7 @@ def test_the_tuning_arguments_shape_the_launch(launches):
         Emulated("sm_90a").call(flash_attn_func, *arrays, **keywords)
         tiling = launches.pop("prefill_hopper").common.tiling
         launched.append((tiling.packed_heads, tiling.splits.value, tiling.blocks))
-    assert launched == [(HEADS // KV_HEADS, 3, emulator.PROCESSORS), (1, 1, emulator.PROCESSORS - 2)]
+    assert launched == [(HEADS // KV_HEADS, 3, emulator.NUM_SMS), (1, 1, emulator.NUM_SMS - 2)]
 
 
 def assert_batch(backend, q, k, v, **keywords):

@@ -9,7 +9,7 @@ from tests.support.backends import Emulated, Reference, Torch
 from tests.support.flash_cases import CAPACITY, HEAD_DIM, HEADS, KV_HEADS, PAGE, Step, StepInputs
 from tests.support.oracle import BF16, E4M3, FP16, assert_same_bits
 from tests.support.plain_rope import tables
-from tests.support.streams import Lane, overwrite
+from tests.support.streams import Stream, overwrite
 
 CAUSAL = {"causal": True}
 PACKED = {"q_len": (20, 1, 0), "new": (18, 0, 2)}
@@ -230,12 +230,12 @@ def test_a_cache_is_never_copied(device, paged):
 @pytest.mark.parametrize("paged", [False, True])
 def test_a_graph_replays_with_other_lengths(gpu, paged):
     step = Step("captured", new=1, paged=paged, rows=(4, 0, 2), rotary=32)
-    given, lane = {name: gpu.put(x) for name, x in StepInputs(step).given.items()}, Lane(gpu)
-    (out, lse, _, _), replay = lane.capture(lambda: flash_attn_with_kvcache(**given, return_softmax_lse=True))
+    given, stream = {name: gpu.put(x) for name, x in StepInputs(step).given.items()}, Stream(gpu)
+    (out, lse, _, _), replay = stream.capture(lambda: flash_attn_with_kvcache(**given, return_softmax_lse=True))
     for lengths, rows in (((0, 95, 16), (0, 1, 2)), ((63, 15, 1), (3, 4, 1))):
         inputs = StepInputs(replace(step, name=f"replayed {lengths}", lengths=lengths, rows=rows))
         for name, values in inputs.given.items():
             if isinstance(values, np.ndarray):
                 overwrite(gpu, given[name], values)
-        lane.run(replay)
+        stream.run(replay)
         inputs.check(*map(gpu.get, (out, lse, given["k_cache"], given["v_cache"])))

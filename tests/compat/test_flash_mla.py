@@ -1,5 +1,7 @@
 """FlashMLA's attention calls. Those on `backend` need five kernels of an emulated chip between them."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ from rtc_attn.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcac
 from tests.support import oracle
 from tests.support.arrays import random
 from tests.support.backends import Emulated, Torch
+from tests.support.flash_cases import list_as_tuple
 from tests.support.flash_mla_cases import (
     Dense,
     Pool,
@@ -19,7 +22,7 @@ from tests.support.flash_mla_cases import (
     random_indices,
 )
 from tests.support.oracle import BF16, E4M3, E5M2, FP16, INT8, UINT8, assert_same_bits, assert_same_results
-from tests.support.streams import Lane, overwrite
+from tests.support.streams import Stream, overwrite
 
 SINKS = np.float32([2, -np.inf, 5, np.inf, -1])
 DESCALE_Q, DESCALE_K = np.float32([0.7]), np.float32([1.3])
@@ -156,20 +159,14 @@ def test_sparse_prefill_of_other_shapes_with_lengths(unemulated, dim, v_dim, dty
 
 
 def test_the_extensions_sparse_prefill(unemulated):
-    def as_tuple(*arguments):
-        results = flash_mla.sparse_prefill_fwd(*arguments)
-        assert type(results) is list
-        return tuple(results)
-
-    check_sparse_prefill(unemulated, queries(3, 5, 576), 70, sinks=SINKS, lengths=[70, 5, 33], function=as_tuple)
+    function = functools.partial(list_as_tuple, flash_mla.sparse_prefill_fwd)
+    check_sparse_prefill(unemulated, queries(3, 5, 576), 70, sinks=SINKS, lengths=[70, 5, 33], function=function)
 
 
 def fork(backend, name, x, q, *more, cache=None, values=None, v_dim=512, causal=True):
     cache = x.cache if cache is None else cache
     arrays = (*q, cache, values, v_dim, x.lengths, x.table, 0.05, causal, None, None, *more)
-    results = getattr(flash_mla, name)(*map(backend.put, arrays))
-    assert type(results) is list
-    return [backend.get(result) for result in results]
+    return backend.call(list_as_tuple, getattr(flash_mla, name), *arrays)
 
 
 FORKS = {"causal": True, "scale": 0.05}
@@ -245,18 +242,18 @@ def test_separate_fp8_values_share_the_descale(unemulated):
 
 
 def test_a_graph_of_metadata_and_decode_replays_with_other_lengths(gpu):
-    x, lane = Dense((700, 700, 700)), Lane(gpu)
+    x, stream = Dense((700, 700, 700)), Stream(gpu)
     q, cache, table, lengths = map(gpu.put, (x.q, x.cache, x.table, x.lengths))
 
     def step():
         metadata = get_mla_metadata(lengths, 10, 1)
         return *flash_mla_with_kvcache(q, cache, table, lengths, 512, *metadata, causal=True), metadata
 
-    (*results, metadata), replay = lane.capture(step)
+    (*results, metadata), replay = stream.capture(step)
     full = x.places
     for now in ((5, 0, 700), (640, 65, 1)):
         overwrite(gpu, lengths, np.int32(now))
-        lane.run(replay)
+        stream.run(replay)
         out, lse, num_splits = map(gpu.get, (*results, metadata[1]))
         x.places = [(pages[:length], offsets[:length]) for (pages, offsets), length in zip(full, now, strict=True)]
         x.check((out, lse), causal=True)
@@ -264,11 +261,11 @@ def test_a_graph_of_metadata_and_decode_replays_with_other_lengths(gpu):
 
 
 def test_a_sparse_graph_replays_with_other_indices(gpu):
-    q, pool, lane = queries(3, 2, 5, 576), Pool(576, 53, (3, 2, 200)), Lane(gpu)
+    q, pool, stream = queries(3, 2, 5, 576), Pool(576, 53, (3, 2, 200)), Stream(gpu)
     arrays, indices = (gpu.put(q), gpu.put(pool.cache)), gpu.put(np.full_like(pool.indices, -1))
-    results, replay = lane.capture(
+    results, replay = stream.capture(
         lambda: flash_mla_with_kvcache(*arrays, None, None, 512, *get_mla_metadata(), None, False, True, indices)
     )
     overwrite(gpu, indices, pool.indices)
-    lane.run(replay)
+    stream.run(replay)
     check_sparse_decode([gpu.get(result) for result in results], q, [pool])

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -14,7 +16,7 @@ from tests.support.oracle import BF16, assert_same_bits
 
 
 def planned(lengths, parts):
-    """The part of every tile of every sequence, handed out a tile at a time."""
+    """The SM part of every tile of every sequence, handed out a tile at a time."""
     tiles = [max(-(-length // 64), 1) for length in lengths]
     payload = -(-sum(count + 5 for count in tiles) // parts) + 5
     owners, part, left = [], 0, payload
@@ -30,17 +32,17 @@ def planned(lengths, parts):
 
 
 def assert_plan(metadata, lengths):
-    shares, num_splits = metadata
-    owners = planned(lengths, len(shares))
+    scheduler, num_splits = metadata
+    owners = planned(lengths, len(scheduler))
     assert_same_bits(num_splits, np.cumsum([0, *(len(set(parts)) for parts in owners)], dtype=np.int32))
     starts = {}
     for sequence, parts in enumerate(owners):
         for tile, part in enumerate(parts):
             starts.setdefault(part, (sequence, tile, part - parts[0]))
-    assert len(starts) <= len(shares)
-    cuts = [starts.get(part, (len(lengths), 0, 0)) for part in range(len(shares) + 1)]
-    rows = [(*cuts[part][:2], *cuts[part + 1][:2], cuts[part][2], 0, 0, 0) for part in range(len(shares))]
-    assert_same_bits(shares, np.int32(rows))
+    assert len(starts) <= len(scheduler)
+    boundaries = [starts.get(part, (len(lengths), 0, 0)) for part in range(len(scheduler) + 1)]
+    rows = [(*begin[:2], *end[:2], begin[2], 0, 0, 0) for begin, end in itertools.pairwise(boundaries)]
+    assert_same_bits(scheduler, np.int32(rows))
 
 
 LENGTHS = [[], [0], [100_000], [64, 65, -3, 9000, 0, 1], np.random.default_rng(0).integers(0, 3000, 150).tolist()]
@@ -69,21 +71,21 @@ def test_a_sparse_plan_counts_topk_and_reads_no_length(backend):
     ],
     ids=str,
 )
-def test_the_parts_of_an_h100(arguments, parts):
+def test_the_sm_parts_of_an_h100(arguments, parts):
     assert get_mla_metadata([5], *arguments)[0].shape == (parts, 8)
 
 
 @pytest.mark.parametrize(
     ("rows", "kv_heads", "parts"), [(16, 1, 264), (17, 1, 132), (32, 2, 66), (65, 1, 66), (999, 99, 1)]
 )
-def test_the_parts_of_dense_fp8(rows, kv_heads, parts):
+def test_the_sm_parts_of_dense_fp8(rows, kv_heads, parts):
     metadata = get_mla_decoding_metadata_dense_fp8(seqlens_k=[5], num_heads_per_head_k=rows, num_heads_k=kv_heads)
     assert type(metadata) is list
     assert metadata[0].shape == (parts, 8)
 
 
 @pytest.mark.parametrize(("target", "heads", "parts"), [("sm_90a", None, 3), ("gfx942", None, 1), ("gfx942", 64, 3)])
-def test_amd_chips_have_the_forks_parts(target, heads, parts):
+def test_amd_chips_have_the_forks_sm_parts(target, heads, parts):
     assert Emulated(target).call(get_mla_metadata, np.int32([5]), 64, 1, heads)[0].shape == (parts, 8)
 
 

@@ -81,8 +81,8 @@ def test_an_interleaved_decode_takes_its_angles_from_rope_theta(backend):
     qkv, table = np.tile([1, 0], (1, WIDTH // 2)).astype(BF16), np.full((1, 256), layer.table[0, 0])
     lengths = {"seq_lens_encoder": np.array([0]), "seq_lens_decoder": np.array([position])}
     layer.call(qkv, (1,), **lengths, block_tables=table, qkv_bias=None, rope_theta=5e5)
-    turns = angles(position + 1, HEAD_DIM // 2, 5e5)[-1]
-    expected = np.stack([np.cos(turns), np.sin(turns)], axis=1).ravel()
+    theta = angles(position + 1, HEAD_DIM // 2, 5e5)[-1]
+    expected = np.stack([np.cos(theta), np.sin(theta)], axis=1).ravel()
     assert steps_apart(layer.stored()[0, 0, 0, 0], expected.astype(BF16)) <= 1
 
 

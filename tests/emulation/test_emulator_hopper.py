@@ -202,7 +202,7 @@ def test_a_result_is_nan_until_its_wait():
     assert np.isnan(run_pipeline(PIPELINE.replace(WAIT, STORE + WAIT).removesuffix(STORE))).all()
 
 
-def take_turns(count):
+def ping_pong(count):
     """Two pairs of warps take turns as in a ping-pong schedule, and note whose turn it was."""
     body = f"""
       const int pair = warp / 2;
@@ -216,9 +216,9 @@ def take_turns(count):
 
 
 def test_named_barriers_order_warps_and_a_wrong_count_deadlocks():
-    assert take_turns(4) == [0, 0, 1, 1] * 3
+    assert ping_pong(4) == [0, 0, 1, 1] * 3
     with pytest.raises(emulator.KernelFault, match=r"(?s)deadlock.*warp 3 waits for named barrier 2, with 2 of 5"):
-        take_turns(5)
+        ping_pong(5)
 
 
 def test_floats_are_packed_as_e4m3_permuted_and_stored_as_matrices():

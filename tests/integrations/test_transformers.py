@@ -364,7 +364,7 @@ def test_a_mask_of_the_users_overrules_positions():
         assert attend(q, k, v, mask, **packing("position_ids")).equal(attend(q, k, v, mask))
 
 
-def test_documents_are_looked_for_once_a_prompt_and_never_in_a_decode_step():
+def test_documents_are_looked_for_once_per_prompt_and_never_in_a_decode_step():
     model, tokens = tiny("llama"), batch("none")[0][:1]
     with mock.patch.object(transformers_documents, "is_tracing", return_value=False) as before_a_wait:
         cache = model(tokens).past_key_values

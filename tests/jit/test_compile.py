@@ -88,7 +88,7 @@ def test_helper_kernels_do_not_spill(target):
 @on_main_targets(BENCHMARKED_PREFILL, lambda s: f"{s.dtype}-{s.head_dim}-{s.v_dim}")
 def test_benchmarked_prefill_does_not_spill(target, row):
     plain = [spec for spec in prefill_specs(TARGETS[target], row) if spec.score_mods is ScoreMods.none]
-    last = plain[-1]  # it multiplies e4m3 or is tall, where the chip can
+    last = plain[-1]  # it multiplies e4m3 or has tile_m 192, where the chip can
     for spec in {last, replace(last, tile_m_192=False)}:
         assert assert_fits(spec).spilled == 0, spec.label
 
@@ -169,12 +169,12 @@ def test_the_tiles_of_every_allowed_shape_fit_every_chip():
                 assert spec.shared_bytes <= target.shared_bytes
 
 
-@pytest.mark.parametrize("rules", ScoreMods, ids=lambda rules: rules.name)
-def test_hopper_asks_for_all_the_shared_memory_that_fp8_prefill_declares(rules):
+@pytest.mark.parametrize("mods", ScoreMods, ids=lambda mods: mods.name)
+def test_hopper_asks_for_all_the_shared_memory_that_fp8_prefill_declares(mods):
     """The header asserts it, and g++ reads that alone far sooner than NVRTC builds a kernel."""
     target = make_backend("emulated-sm_90a").gpu.chip.target
     for head_dim, v_dim in itertools.product((128, 256), range(16, 257, 16)):
-        spec = PrefillSpec(target, PrefillShape(Dtype.fp8_e4m3, Dtype.fp8_e4m3, head_dim, v_dim), rules)
+        spec = PrefillSpec(target, PrefillShape(Dtype.fp8_e4m3, Dtype.fp8_e4m3, head_dim, v_dim), mods)
         header = '#include "attention/prefill/prefill_hopper_shared.cuh"'
         assert emulator.build(replace(source_of(spec), text=header), target)
         assert spec.shared_bytes <= target.shared_bytes

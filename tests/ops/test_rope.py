@@ -21,7 +21,7 @@ from tests.support.plain_rope import assert_rounded_once, rotate, tables
         (E4M3, E4M3, 2, 64, 48),
     ],
 )
-def test_each_token_turns_by_its_position(backend, interleaved, dtype, table_dtype, heads, head_dim, width):
+def test_each_token_is_rotated_by_its_position(backend, interleaved, dtype, table_dtype, heads, head_dim, width):
     x, (cos, sin) = normal(2, 7, heads, head_dim, dtype=dtype), tables(50, width, table_dtype)
     positions = np.random.default_rng(0).permutation(50)[:14].reshape(2, 7)
     for table in (cos, sin):

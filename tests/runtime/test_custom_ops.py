@@ -144,7 +144,7 @@ def test_one_graph_serves_all_sizes(place, make):
 
 
 @pytest.mark.parametrize(("mla", "kv_heads", "head_dim"), [(False, 8, 128), (True, 1, 576)])
-def test_one_graph_plans_for_batches_that_are_cut_in_different_ways(place, mla, kv_heads, head_dim):
+def test_one_graph_plans_for_batches_that_are_partitioned_in_different_ways(place, mla, kv_heads, head_dim):
     def step(lens):
         sizes = {"num_q_heads": 32, "num_kv_heads": kv_heads, "head_dim": head_dim}
         return boundaries_of(rtc_attn.plan_decode(lens, **sizes, kv_dtype=torch.bfloat16, mla=mla))

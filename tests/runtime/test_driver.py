@@ -113,7 +113,7 @@ def chip(library, monkeypatch):
     return seen
 
 
-def test_a_dependent_launch_keeps_all_64_bits_of_its_pointers(library):
+def test_a_pdl_launch_keeps_all_64_bits_of_its_pointers(library):
     driver.pdl_launcher(0x7F00000000F0, 132, 256, 200_000)(0x7F00000000A0, 0x7F0000000050)
     seen = ctypes.string_at(library.seen).decode()
     assert seen == "132,1,1 256,1,1 200000 0x7f0000000050 0x7f00000000f0 0x7f00000000a0 1"

@@ -22,14 +22,14 @@ from tests.support.backends import Emulated, make_backend
 from tests.support.dlpack_producers import Foreign, Relabelled
 from tests.support.internals import arrays_beside
 from tests.support.oracle import assert_same_bits
-from tests.support.streams import Lane
+from tests.support.streams import Stream
 
 GRAPH_NUMBERS = itertools.count(1)
 
 
 @pytest.fixture
 def emulated():
-    return Emulated("sm_90a", processors=3)
+    return Emulated("sm_90a", num_sms=3)
 
 
 def alive(references):
@@ -168,11 +168,11 @@ DROPPED = ["an LSE that the call drops", "an LSE that the caller drops", "a scal
 
 @pytest.mark.parametrize("dropped", DROPPED)
 def test_a_replay_writes_to_nothing_that_was_given_back(gpu, dropped):
-    call, lane = dropping_calls(gpu)[dropped], Lane(gpu)
+    call, stream = dropping_calls(gpu)[dropped], Stream(gpu)
     expected = gpu.get(call())
-    result, replay = lane.capture(call)
+    result, replay = stream.capture(call)
     gc.collect()
-    with lane.current():
+    with stream.current():
         later = bystanders(gpu)
         replay()
     assert_untouched(gpu, later)
@@ -183,10 +183,10 @@ def test_a_replay_writes_to_nothing_that_was_given_back(gpu, dropped):
 @pytest.mark.parametrize("dropped", DROPPED)
 def test_nor_does_one_of_pytorchs_stream_that_cupy_captured(cupy_gpu, dropped):
     tensors = make_backend("torch")
-    call, lane = dropping_calls(tensors)[dropped], Lane(cupy_gpu)
-    with tensors.torch.cuda.stream(tensors.torch.cuda.ExternalStream(lane.stream.ptr)):
+    call, stream = dropping_calls(tensors)[dropped], Stream(cupy_gpu)
+    with tensors.torch.cuda.stream(tensors.torch.cuda.ExternalStream(stream.native.ptr)):
         expected = tensors.get(call())
-        result, replay = lane.capture(call)
+        result, replay = stream.capture(call)
         later = bystanders(tensors)
         replay()
         assert_untouched(tensors, later)
@@ -194,12 +194,12 @@ def test_nor_does_one_of_pytorchs_stream_that_cupy_captured(cupy_gpu, dropped):
 
 
 def test_a_graph_keeps_the_copy_of_a_mask_that_was_dropped(gpu):
-    q, masks, lane = gpu.put(normal(1, 512, 2, 64)), [ColumnMask.causal_documents([200, 312])], Lane(gpu)
-    with lane.current():
+    q, masks, stream = gpu.put(normal(1, 512, 2, 64)), [ColumnMask.causal_documents([200, 312])], Stream(gpu)
+    with stream.current():
         expected = gpu.get(attention(q, q, q, mask=masks[0]))
-    out, replay = lane.capture(lambda: attention(q, q, q, mask=masks.pop()))
+    out, replay = stream.capture(lambda: attention(q, q, q, mask=masks.pop()))
     gc.collect()
-    with lane.current():
+    with stream.current():
         _later = bystanders(gpu)
         replay()
     assert_same_bits(gpu.get(out), expected)
@@ -217,7 +217,7 @@ def eventually(condition):
 def test_a_cupy_graph_gives_its_memory_back(cupy_gpu):
     pool, calls = cupy_gpu.cupy.cuda.MemoryPool(), dropping_calls(cupy_gpu)
     with cupy_gpu.cupy.cuda.using_allocator(pool.malloc):
-        replay = Lane(cupy_gpu).capture(lambda: [calls["scratch"]() for _ in range(3)])[1]
+        replay = Stream(cupy_gpu).capture(lambda: [calls["scratch"]() for _ in range(3)])[1]
     replay()
     gc.collect()
     assert pool.used_bytes() > 0
@@ -226,7 +226,7 @@ def test_a_cupy_graph_gives_its_memory_back(cupy_gpu):
 
 
 def test_a_graph_reuses_what_the_caller_drops_and_nothing_that_it_keeps(gpu):
-    q, lane = gpu.put(normal(1, 512, 2, 64)), Lane(gpu)
+    q, stream = gpu.put(normal(1, 512, 2, 64)), Stream(gpu)
 
     def pointer(x):
         return LIBRARIES[type(x)].describe("out", x)[0]
@@ -235,9 +235,9 @@ def test_a_graph_reuses_what_the_caller_drops_and_nothing_that_it_keeps(gpu):
         kept = attention(q, q, q, causal=True)[0]
         return kept, {pointer(attention(q, q, q)) for _ in range(8)}
 
-    (kept, dropped), replay = lane.capture(calls)
+    (kept, dropped), replay = stream.capture(calls)
     assert len(dropped - {pointer(kept)}) == len(dropped) == 1
-    lane.run(replay)
+    stream.run(replay)
     assert_same_bits(gpu.get(kept), gpu.get(attention(q, q, q, causal=True))[0])
 
 
@@ -245,17 +245,17 @@ def test_a_graph_reuses_what_the_caller_drops_and_nothing_that_it_keeps(gpu):
 @pytest.mark.parametrize("wrap", [Foreign, lambda x: x], ids=["DLPack", "a tensor among CuPy arrays"])
 def test_a_temporary_of_another_library_outlives_the_queued_kernel(cupy_gpu, wrap):
     """CuPy's stream is busy, so PyTorch's would reuse the temporary long before the call runs."""
-    tensors, lane = make_backend("torch"), Lane(cupy_gpu)
+    tensors, stream = make_backend("torch"), Stream(cupy_gpu)
     torch, q = tensors.torch, cupy_gpu.put(normal(1, 512, 2, 64))
     k = tensors.put(normal(1, 512, 2, 64))
     expected = cupy_gpu.get(attention(q, wrap(k * 2), q))
     torch.cuda._sleep(1)
-    with lane.current(), torch.cuda.stream(torch.cuda.Stream()):
+    with stream.current(), torch.cuda.stream(torch.cuda.Stream()):
         before = torch.cuda.memory_allocated()
-        with torch.cuda.stream(torch.cuda.ExternalStream(lane.stream.ptr)):
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream.native.ptr)):
             torch.cuda._sleep(10**9)
         out = attention(q, wrap(k * 2), q)
-        assert not lane.stream.done
+        assert not stream.native.done
         for _ in range(4):
             torch.full_like(k, torch.nan)
     assert_same_bits(cupy_gpu.get(out), expected)
@@ -264,11 +264,11 @@ def test_a_temporary_of_another_library_outlives_the_queued_kernel(cupy_gpu, wra
 
 @pytest.mark.gpu
 def test_a_call_waits_for_the_other_librarys_stream_and_that_for_the_call(cupy_gpu):
-    tensors, lane = make_backend("torch"), Lane(cupy_gpu)
+    tensors, stream = make_backend("torch"), Stream(cupy_gpu)
     torch, x = tensors.torch, cupy_gpu.put(np.ones(4, np.int8))
     scale, out = tensors.put((np.zeros(1, np.float32), np.zeros(4, np.float32)))
     dequantize(x, scale.fill_(0), out=out)
-    with lane.current(), torch.cuda.stream(torch.cuda.Stream()):
+    with stream.current(), torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**8)
         dequantize(x, scale.fill_(3), out=out)
         assert out.tolist() == [3] * 4

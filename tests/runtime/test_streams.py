@@ -21,24 +21,24 @@ from tests.support.dlpack_producers import Foreign, Relabelled, Unversioned
 from tests.support.emulator import DeviceArray, EmulatedGpu
 from tests.support.oracle import BF16, E4M3, assert_empty, assert_same_bits
 from tests.support.prefill_cases import UnpagedInputs, ragged
-from tests.support.streams import Lane, refill
+from tests.support.streams import Stream, refill
 
 
 @pytest.mark.parametrize("planned", [False, True])
 def test_a_graph_replays_with_other_lengths(gpu, planned):
     shapes = [(24, 8, 64), (500, 16, 2, 64), (500, 16, 2, 64), (24, 400), (24,)]
     blanks = [np.full(shape, -1 if len(shape) == 2 else 0, BF16 if len(shape) > 2 else np.int32) for shape in shapes]
-    arrays, lane = [gpu.put(x) for x in blanks], Lane(gpu)
+    arrays, stream = [gpu.put(x) for x in blanks], Stream(gpu)
 
     def step():
         plan = plan_decode(arrays[4], num_q_heads=8, num_kv_heads=2, head_dim=64, kv_dtype=BF16) if planned else None
         return paged_attention(*arrays, plan=plan, return_lse=True), plan
 
-    ((out, lse), _plan), replay = lane.capture(step)
+    ((out, lse), _plan), replay = stream.capture(step)
     for lengths in ((5, 900) + (0,) * 22, (0,) * 23 + (6000,), tuple(range(1, 240, 10))):
         inputs = Inputs(Case("replayed", lengths=lengths))
         refill(gpu, arrays, blanks, inputs.args)
-        lane.run(replay)
+        stream.run(replay)
         inputs.check(gpu.get(out), gpu.get(lse))
 
 
@@ -49,7 +49,7 @@ def test_a_prefill_graph_replays_with_other_lengths(gpu, is_paged):
     starts = np.zeros(25, np.int32)
     lookup = np.full((24, 70), -1, np.int32) if is_paged else starts
     blanks = [junk((600, 4, 64), BF16), keys, keys, lookup, lengths, starts]
-    arrays, lane = [gpu.put(x) for x in blanks], Lane(gpu)
+    arrays, stream = [gpu.put(x) for x in blanks], Stream(gpu)
 
     def step():
         if is_paged:
@@ -57,7 +57,7 @@ def test_a_prefill_graph_replays_with_other_lengths(gpu, is_paged):
         named = dict(zip(("cu_seqlens_k", "seq_lens_k", "cu_seqlens_q"), arrays[3:], strict=True))
         return attention(*arrays[:3], **named, causal=True, return_lse=True)
 
-    results, replay = lane.capture(step)
+    results, replay = stream.capture(step)
     for lengths, q_lens in (
         ((5, 900) + (0,) * 22, (1, 200) + (0,) * 22),
         ((0,) * 23 + (600,), (0,) * 23 + (600,)),
@@ -66,28 +66,28 @@ def test_a_prefill_graph_replays_with_other_lengths(gpu, is_paged):
         inputs = (Inputs if is_paged else UnpagedInputs)(ragged("replayed", lengths, q_lens))
         named = ["cu_seqlens_q"] if is_paged else ["cu_seqlens_k", "seq_lens_k", "cu_seqlens_q"]
         refill(gpu, arrays, blanks, [*inputs.args, *(inputs.keywords[name] for name in named)])
-        lane.run(replay)
+        stream.run(replay)
         (out, lse), used = map(gpu.get, results), sum(q_lens)
         inputs.check(out[:used], lse[:used])
         assert_empty(out[used:], lse[used:])
 
 
-# Prefill has more items here than a GPU has processors, so that its blocks take them from a counter.
+# Prefill has more work tiles here than a GPU has SMs, so that its blocks take them from a counter.
 @pytest.mark.parametrize("shape", [{}, {"q_len": 1200, "heads": (16, 2)}], ids=["decode", "prefill"])
 def test_two_graphs_at_once_share_nothing_with_each_other_or_later_arrays(gpu, shape):
     runs = []
     for name in ("one", "two"):
-        inputs, lane = Inputs(Case(name, lengths=(3000, 500), **shape)), Lane(gpu)
+        inputs, stream = Inputs(Case(name, lengths=(3000, 500), **shape)), Stream(gpu)
         arrays = [gpu.put(x) for x in inputs.args]
-        results, replay = lane.capture(lambda a=arrays: [paged_attention(*a) for _ in range(4)])
-        with lane.current():
+        results, replay = stream.capture(lambda a=arrays: [paged_attention(*a) for _ in range(4)])
+        with stream.current():
             bystanders = [gpu.put(np.full(size, 7, np.uint8)) for size in (1 << 12, 1 << 19, 1 << 20)]
-        runs.append((lane, replay, results, gpu.get(paged_attention(*arrays)), bystanders, arrays))
+        runs.append((stream, replay, results, gpu.get(paged_attention(*arrays)), bystanders, arrays))
     for _ in range(50):
         for run in runs:
             run[1]()
-    for lane, _, results, expected, bystanders, _ in runs:
-        lane.stream.synchronize()
+    for stream, _, results, expected, bystanders, _ in runs:
+        stream.native.synchronize()
         for result in results:
             assert_same_bits(gpu.get(result), expected)
         assert all((gpu.get(x) == 7).all() for x in bystanders)
@@ -95,7 +95,7 @@ def test_two_graphs_at_once_share_nothing_with_each_other_or_later_arrays(gpu, s
 
 def test_each_call_sees_the_append_before_it(gpu):
     """In a graph the kernels follow one another as closely as they can."""
-    steps, lane = 40, Lane(gpu)
+    steps, stream = 40, Stream(gpu)
     caches = [gpu.put(np.zeros((64, 16, 2, 64), BF16)) for _ in "kv"]
     zeros = gpu.put(np.zeros((1024, 2, 64), BF16))
     values = [gpu.put(np.full((1024, 2, 64), step, BF16)) for step in range(steps)]
@@ -106,14 +106,14 @@ def test_each_call_sees_the_append_before_it(gpu):
     def work():
         return [append_kv(zeros, v, *caches, slots) or paged_attention(q, *caches, table, length) for v in values]
 
-    outs, replay = lane.capture(work)
-    lane.run(replay)
+    outs, replay = stream.capture(work)
+    stream.run(replay)
     assert all((gpu.get(out) == step).all() for step, out in enumerate(outs))
 
 
 def test_each_call_sees_the_table_and_length_written_just_before_it(gpu):
-    """The decode kernel peeks at both before the kernel that writes them has ended."""
-    lane, steps = Lane(gpu), 60
+    """The decode kernel prefetches both before its PDL wait, while the kernel that writes them still runs."""
+    stream, steps = Stream(gpu), 60
     values = (np.zeros((1, 64)) + np.add.outer(np.arange(steps), np.arange(16))[..., None, None]).astype(BF16)
     q, k, v = map(gpu.put, (np.ones((1, 4, 64), BF16), np.zeros_like(values), values))
     rows = [gpu.put(np.array([step, 1 + 2 * (step % 4)], np.int32).view(np.float32)) for step in range(steps)]
@@ -125,15 +125,15 @@ def test_each_call_sees_the_table_and_length_written_just_before_it(gpu):
         dequantize(row, out=both)  # copies the bits
         return paged_attention(q, k, v, table, length)
 
-    outs, replay = lane.capture(lambda: [step(row) for row in rows])
-    lane.run(replay)
+    outs, replay = stream.capture(lambda: [step(row) for row in rows])
+    stream.run(replay)
     for page, out in enumerate(outs):
         assert (gpu.get(out) == page + page % 4).all()
 
 
 def test_each_step_of_block_attention_sees_the_qkv_written_just_before_it(gpu):
-    """Its first kernel warms_icache on the qkv of the step before, and the merge on that step's pieces."""
-    lane, steps, length = Lane(gpu), 60, 8192
+    """Before their PDL wait, its first kernel and the merge warm the icache on the last step's qkv and splits."""
+    stream, steps, length = Stream(gpu), 60, 8192
     caches = [gpu.put(np.zeros((length // 16, 16, 2, 64), BF16)) for _ in "kv"]
     table, lengths = gpu.put(np.arange(length // 16)[None]), gpu.put(np.array([length]))
     rows = [gpu.put(np.full((1, 12 * 64), 4 + step, BF16)) for step in range(steps)]  # the new key takes all weight
@@ -143,8 +143,8 @@ def test_each_step_of_block_attention_sees_the_qkv_written_just_before_it(gpu):
         dequantize(row, out=qkv)
         return block_attention(qkv, *caches, table, lengths)
 
-    outs, replay = lane.capture(lambda: [step(row) for row in rows])
-    lane.run(replay)
+    outs, replay = stream.capture(lambda: [step(row) for row in rows])
+    stream.run(replay)
     assert all((gpu.get(out) == 4 + step).all() for step, out in enumerate(outs))
 
 
@@ -153,7 +153,7 @@ def test_a_list_is_refused_during_capture(gpu):
     inputs = Inputs(Case("list"))
     arrays = [gpu.put(x) for x in inputs.args[:4]]
     with pytest.raises(TypeError, match="seq_lens is a Python list"):
-        Lane(gpu).capture(lambda: paged_attention(*arrays, inputs.args[4].tolist()))
+        Stream(gpu).capture(lambda: paged_attention(*arrays, inputs.args[4].tolist()))
 
 
 def test_a_list_is_refused_during_an_emulated_capture(monkeypatch):

@@ -85,7 +85,7 @@ MLA_SIZES = PLAN_SIZES | {"num_q_heads": 2, "num_kv_heads": 1, "head_dim": 576, 
 MIXED = (1, 9, 3, 20)
 ATTENTION = {
     "decode": (Inputs, Case("")),
-    "decode, padded, in fixed pieces": (Inputs, Case("", q_len=2, padding=(3,), options={"batch_invariant": True})),
+    "decode, padded, in fixed splits": (Inputs, Case("", q_len=2, padding=(3,), options={"batch_invariant": True})),
     "decode, a scale for each token": (Inputs, Case("", kv_dtype=E4M3, kv_scales="token", layout="HND")),
     "decode, packed": (Inputs, Case("", q_len=(1,))),
     "decode, unpaged": (UnpagedInputs, long("", q_len=1, padding=(0, 2))),
@@ -111,7 +111,7 @@ SPARSE = {
 
 
 def batch_of(form, count, width):
-    """The form's tuples repeat. The second sequence is long enough to be cut."""
+    """The form's tuples repeat. The second sequence is long enough to be split."""
     kind, case = (ATTENTION | SPARSE | LARGE)[form]
     repeated = {
         name: tuple(np.resize(value, count).tolist())
@@ -129,13 +129,13 @@ def entries_of(inputs, b, rng):
     """Where sequence b has a value to spoil: the array, the place in it, and the least that is too large."""
     keywords, case = inputs.keywords, inputs.case
     if isinstance(inputs, UnpagedInputs):
-        room = np.diff(keywords["cu_seqlens_k"])[b] if inputs.is_packed else inputs.args[1].shape[1]
-        entries = [(keywords["seq_lens_k"], b, room + 1)]
+        capacity = np.diff(keywords["cu_seqlens_k"])[b] if inputs.is_packed else inputs.args[1].shape[1]
+        entries = [(keywords["seq_lens_k"], b, capacity + 1)]
         return entries + [(keywords["seq_lens_q"], b, inputs.q_lens[b] + 1) for _ in {"seq_lens_q"} & set(keywords)]
     table, seq_lens = inputs.args[-2:]
-    room = keywords["bias"].shape[-1] if "bias" in keywords else table.shape[1] * case.block_size
+    capacity = keywords["bias"].shape[-1] if "bias" in keywords else table.shape[1] * case.block_size
     seen_by_all = inputs.padding[b] + rng.integers(case.lengths[b] - inputs.q_lens[b] + 1)
-    return [(table, (b, seen_by_all // case.block_size), inputs.pages), (seq_lens, b, room + 1)]
+    return [(table, (b, seen_by_all // case.block_size), inputs.pages), (seq_lens, b, capacity + 1)]
 
 
 @both_widths
@@ -232,7 +232,7 @@ def test_a_plan_for_junk_changes_nothing(device, is_mla, width, rng):
 
 @pytest.mark.parametrize("form", ["decode", "decode, packed", "mla"])
 def test_a_plan_that_holds_junk_causes_no_stray_access(device, form, rng):
-    """As one does that a kernel peeks at while it is being written."""
+    """As one does that a kernel prefetches while it is being written."""
     inputs = batch_of(form, 6, np.int32)
     plan = rtc_attn.plan_decode(device.put(inputs.args[-1]), **MLA_SIZES if form == "mla" else PLAN_SIZES)
     for _ in range(12):

@@ -36,12 +36,12 @@ def fits_tile_m_192(case):
     return max(case.dims) <= 128 and not (needs_score_mods or is_scaled_by_token or is_ruled_out)
 
 
-TALL_CASES = [replace(case, dims=(128, 128)) for case in prefill_cases.CASES if fits_tile_m_192(case)]
+TILE_M_192_CASES = [replace(case, dims=(128, 128)) for case in prefill_cases.CASES if fits_tile_m_192(case)]
 
 
 @pytest.mark.parametrize("kind", [decode_cases.Inputs, prefill_cases.UnpagedInputs], ids=["paged", "unpaged"])
-@on_gpu_or_named(TALL_CASES, "llama", "gqa 7 and block 53", "packed with window and padding", "block 24")
-def test_tall_prefill(hopper, as_if_large, case, kind):
+@on_gpu_or_named(TILE_M_192_CASES, "llama", "gqa 7 and block 53", "packed with window and padding", "block 24")
+def test_prefill_with_tile_m_192(hopper, as_if_large, case, kind):
     assert " tile_m_192" in labels_of(kind(case).run_into_junk_and_check, hopper)
 
 
@@ -71,13 +71,13 @@ def main_spec(program):
     return spec
 
 
-def test_tall_tiles_are_for_many_items_with_many_keys():
+def test_tile_m_192_is_for_many_work_tiles_with_many_keys():
     assert all(main_spec(program).tile_m_192 for program in (prefill_of(1, 8192), prefill_of(16, 1024)))
     others = prefill_of(1, 1024), prefill_of(512, 128), prefill_of(4, 2048, 32), prefill_of(1, 8192, window=(128, 0))
     assert not any(main_spec(program).tile_m_192 for program in (*others, prefill_of(1, 8192, chunk=128)))
 
 
-def test_many_short_prompts_are_not_tall_when_packed():
+def test_many_short_packed_prompts_do_not_get_tile_m_192():
     shapes = {"q": (32 * 256, 32, 128), "k": (32 * 256, 4, 128), "v": (32 * 256, 4, 128)}
     assert not main_spec(
         program_of("sm_90a", "attention", {}, **shapes, cu_seqlens_q=(33,), cu_seqlens_k=(33,))
@@ -99,7 +99,7 @@ def launched_by(program):
 
 
 @pytest.mark.parametrize("make", [decode_of, mla_of])
-def test_a_call_too_short_to_cut_loads_the_merge(make):
+def test_a_call_too_short_to_split_loads_the_merge(make):
     short, long = make(1, 64), make(1, 8192)
     assert "merge_pieces" in {spec.kernel for spec in launched_by(long) - launched_by(short)}
     assert launched_by(long) <= launched_by(short) | set(short.alternatives)

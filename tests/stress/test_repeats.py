@@ -87,7 +87,7 @@ def prefill(backend, size, dtype=BF16, kv_dtype=None, head_dim=128, **keywords):
 
 
 @launches("prefill_hopper")
-def tall_prefill(backend, size):
+def prefill_tile_m_192(backend, size):
     q, k, v = (noise(seed, size(1, 3), size(1030, 3000), heads, 128) for seed, heads in enumerate((size(4, 16), 1, 1)))
     return placed(backend, rtc_attn.attention, q, k, v, causal=True, return_lse=True), []
 

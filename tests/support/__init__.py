@@ -1,4 +1,4 @@
-"""What the tests share: back ends, oracles, case lists and the emulator."""
+"""What the tests share: back ends, oracles, inputs, case lists and the emulator. No module here is a test."""
 
 from pathlib import Path
 

@@ -99,14 +99,14 @@ class Reference(Backend):
 class Emulated(Reference):
     has_kernels = True
 
-    def __init__(self, target, processors=None):
-        """With `processors` it is a new device, for which no call has been prepared yet."""
+    def __init__(self, target, num_sms=None):
+        """With `num_sms` it is a new device, for which no call has been prepared yet."""
         if emulator.COMPILER is None:
             missing("the emulator needs g++")
         self.gpu = emulator.GPUS[list(TARGETS).index(target)]
-        if processors:
+        if num_sms:
             self.gpu = emulator.EmulatedGpu(len(emulator.GPUS), TARGETS[target])
-            self.gpu.chip = Chip(TARGETS[target], processors)
+            self.gpu.chip = Chip(TARGETS[target], num_sms)
             emulator.GPUS.append(self.gpu)
 
     def specs_launched(self, function, *args, **keywords):

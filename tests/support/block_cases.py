@@ -17,7 +17,7 @@ from tests.support.rounding import real, steps_apart, to_bytes, to_half
 
 HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE, ROW_PAGES = SIZES = 8, 2, 64, 16, 6
 WIDTH, ROW_SLOTS = (HEADS + 2 * KV_HEADS) * HEAD_DIM, ROW_PAGES * BLOCK_SIZE
-RULES = ("causal", "scale", "window", "chunk", "softcap", "alibi_slopes", "sinks")
+ORACLE_KEYWORDS = ("causal", "scale", "window", "chunk", "softcap", "alibi_slopes", "sinks")
 
 
 def angles(positions, pairs, theta=10000.0):
@@ -43,8 +43,8 @@ class Layer:
         self.qkv_scale = rng.uniform(5e-4, 1e-3, self.width).astype(np.float32) if options.pop("int32", False) else None
         self.qkv_bias = rng.normal(scale=0.3, size=self.width).astype(dtype)
         self.interleaved, table_dtype = options.pop("interleaved", False), options.pop("table_dtype", np.float32)
-        turns = angles(self.row_slots, options.pop("rotary", self.head_dim) // 2)
-        self.cos, self.sin = np.cos(turns).astype(table_dtype), np.sin(turns).astype(table_dtype)
+        theta = angles(self.row_slots, options.pop("rotary", self.head_dim) // 2)
+        self.cos, self.sin = np.cos(theta).astype(table_dtype), np.sin(theta).astype(table_dtype)
         self.scales = np.broadcast_to(rng.uniform(0.03, 0.04, (2, 1, self.kv_heads)), (2, sequences, self.kv_heads))
         self.scales = self.scales.astype(np.float32, order="C")
         given = np.full_like(self.scales, np.nan) if self.is_dynamic else self.scales[:, 0]
@@ -104,8 +104,8 @@ class Layer:
 
     def projected(self, rows, first):
         x, positions = self.biased(rows), slice(first, first + len(rows))
-        turned = rotate(x[:, : -self.kv_heads], self.cos, self.sin, positions, self.interleaved)
-        return np.concatenate([to_half(turned, self.dtype), x[:, -self.kv_heads :]], axis=1)
+        rotated = rotate(x[:, : -self.kv_heads], self.cos, self.sin, positions, self.interleaved)
+        return np.concatenate([to_half(rotated, self.dtype), x[:, -self.kv_heads :]], axis=1)
 
     def remember(self, sequence, rows):
         """Add a sequence's rows of qkv to its history, and return their q."""
@@ -139,8 +139,8 @@ class Layer:
     def check_attention(self, got, sequence, q, keys, bias=None, causal=True, **_hints):
         if bias is not None:
             bias = np.broadcast_to(bias[sequence], (self.heads, max(len(q), bias.shape[2]), bias.shape[3]))
-        rules = {name: self.options[name] for name in RULES if name in self.options}
-        assert_attends(got.reshape(q.shape), q, *keys, self.dtype, **{"bias": bias, "causal": causal} | rules)
+        options = {name: self.options[name] for name in ORACLE_KEYWORDS if name in self.options}
+        assert_attends(got.reshape(q.shape), q, *keys, self.dtype, **{"bias": bias, "causal": causal} | options)
 
     def step(self, counts, qkv=None, **keywords):
         qkv = self.draw(sum(counts)) if qkv is None else qkv

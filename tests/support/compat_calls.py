@@ -41,11 +41,11 @@ def results_of(returned):
 
 def _flash_attn():
     step = Step("every scalar", (70, 0, 31), (3, 0, 2), (3, 0, 2), rotary=32)
-    yield call(flash_attn.flash_attn_func, *qkv((2, 20), (2, 13)), **RULES, attention_chunk=6, pack_gqa=True)
-    yield call(flash_attn.flash_attn_qkvpacked_func, np.concatenate(SQUARE, axis=2), **RULES, num_heads_q=HEADS)
-    yield call(flash_attn.flash_attn_varlen_func, *PACKED, **RULES, return_attn_probs=True)
+    yield call(flash_attn.flash_attn_func, *qkv((2, 20), (2, 13)), **OPTIONS, attention_chunk=6, pack_gqa=True)
+    yield call(flash_attn.flash_attn_qkvpacked_func, np.concatenate(SQUARE, axis=2), **OPTIONS, num_heads_q=HEADS)
+    yield call(flash_attn.flash_attn_varlen_func, *PACKED, **OPTIONS, return_attn_probs=True)
     yield call(flash_attn.flash_attn_with_kvcache, *qkv((2, 1), (2, 16)), cache_seqlens=9, return_softmax_lse=True)
-    yield call(flash_attn.flash_attn_with_kvcache, **StepInputs(step).given, **RULES, writes=("k_cache", "v_cache"))
+    yield call(flash_attn.flash_attn_with_kvcache, **StepInputs(step).given, **OPTIONS, writes=("k_cache", "v_cache"))
     yield call(flash_attn.get_scheduler_metadata, 3, 1, 96, HEADS, KV_HEADS, HEAD_DIM, np.zeros(3, np.int32))
     yield call(flash_attn.flash_attn_combine, *partials(), np.zeros((2, 5, 3, 40), np.float32), writes=("out",))
 
@@ -85,7 +85,7 @@ def _paddle():
     yield call(paddle.flash_attention, *SQUARE, softmax_scale=0.25)
     yield call(paddle.flash_attn_qkvpacked, stacked)
     yield call(paddle.flash_attn_unpadded, *PACKED, 0.25)
-    yield call(paddle.flash_attn_varlen_func, *PACKED, **RULES)
+    yield call(paddle.flash_attn_varlen_func, *PACKED, **OPTIONS)
     yield call(paddle.flash_attn_v3, *SQUARE, softmax_scale=0.25, window_size_left=5, manual_set_pack_gqa=True)
     yield call(paddle.flash_attn_v3_varlen, *PACKED[:5], *[None] * 6, 20, 70, 0.25, manual_set_pack_gqa=True)
     yield call(paddle.flashmask_attention, *SQUARE, window_size=5, softmax_scale=0.25, rank=0, nranks=1)
@@ -115,7 +115,7 @@ def _others():
     yield call(torch_npu.npu_mla_prolog_v3_functional, **arguments)
 
 
-RULES = {"softmax_scale": 0.25, "window_size": (5, 1), "softcap": 1.5}
+OPTIONS = {"softmax_scale": 0.25, "window_size": (5, 1), "softcap": 1.5}
 SQUARE = qkv((2, 20), (2, 20), BF16)
 CALLS = [*_flash_attn(), *_flash_mla(), *_paddle(), *_others()]
 

@@ -50,7 +50,7 @@ def assert_fits(spec):
     else:
         assert not re.search(r"warning|C75\d\d", log), log
         assert f" {used.spilled} bytes stack frame" in log
-    registers_of_a_processor = 4 * 512 * 64 if spec.target.vendor is Vendor.amd else 65536
-    assert 0 < used.registers * spec.warps * spec.target.warp_size <= registers_of_a_processor
+    registers_per_sm = 4 * 512 * 64 if spec.target.vendor is Vendor.amd else 65536
+    assert 0 < used.registers * spec.warps * spec.target.warp_size <= registers_per_sm
     assert used.static_shared_bytes + spec.shared_bytes <= spec.target.shared_bytes
     return used

@@ -71,7 +71,7 @@ CASES = [
     Case("hnd", layout="HND", index_dtype=np.int64),
     Case("one long sequence", lengths=(2000,), heads=(4, 1)),
     Case("more sequences than lanes", lengths=tuple(n * 7 % 45 for n in range(150)), heads=(4, 1)),
-    Case("more columns than warps", lengths=(40, 3), heads=(160, 40)),
+    Case("more head tiles than warps", lengths=(40, 3), heads=(160, 40)),
     Case("sharp softmax", q_magnitude=30),
     Case("negative scale", options={"scale": -0.2}),
     Case("mha", heads=(3, 3), block_size=1),

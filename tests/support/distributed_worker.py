@@ -79,10 +79,10 @@ def random_mask(world, q_len, k_len, causal, width, lead=(2, KV_HEADS), has_bloc
     return ranges, blocks, visible.repeat(HEADS // visible.shape[1], 1)
 
 
-def check_ring(world, arrays, visible, dtype=BF16, rules=None, **keywords):
-    """`visible` says what `rules` allow. The oracle takes the other keywords itself."""
+def check_ring(world, arrays, visible, dtype=BF16, masking=None, **keywords):
+    """`visible` says what `masking` allows. The oracle takes the other keywords itself."""
     q, k, v = arrays
-    given = {name: world.put(x) for name, x in keywords.items()} | (rules or {})
+    given = {name: world.put(x) for name, x in keywords.items()} | (masking or {})
     result = cp.ring_attention(*world.shards(*arrays), return_lse=True, group=world.group, **given)
     rows = world.own(q.shape[1])
     visible = np.broadcast_to(visible, (len(q), HEADS, q.shape[1], k.shape[1]))
@@ -102,9 +102,9 @@ def prefill(world):
     length = 80 * world.size
     arrays = world.qkv(length, length)
     check_ring(world, arrays, True)
-    check_ring(world, arrays, causal_rule(length, length), rules={"causal": True})
+    check_ring(world, arrays, causal_rule(length, length), masking={"causal": True})
     check_ring(
-        world, arrays, causal_rule(length, length), rules={"causal": True}, sinks=world.normal(HEADS) + BF16.type(3)
+        world, arrays, causal_rule(length, length), masking={"causal": True}, sinks=world.normal(HEADS) + BF16.type(3)
     )
 
 
@@ -114,10 +114,12 @@ def masked_prefill(world):
     for causal, width in itertools.product([False, True], [1, 2, 4]):
         lead = {1: (), 2: (2, KV_HEADS), 4: (1, HEADS)}[width]
         ranges, _, visible = random_mask(world, length, length, causal, width, lead)
-        check_ring(world, arrays, visible, rules={"mask": ColumnMask(world.put(ranges) if causal else ranges, causal)})
+        check_ring(
+            world, arrays, visible, masking={"mask": ColumnMask(world.put(ranges) if causal else ranges, causal)}
+        )
     length = 256 * world.size
     ranges, blocks, visible = random_mask(world, length, length, True, 2, (1, 1), has_blocks=True)
-    check_ring(world, world.qkv(length, length, 1), visible, rules={"mask": ColumnMask(ranges, True, blocks)})
+    check_ring(world, world.qkv(length, length, 1), visible, masking={"mask": ColumnMask(ranges, True, blocks)})
 
 
 def rotated(world, attend=cp.rotated_attention):
@@ -236,7 +238,7 @@ def prefill_keywords(world):
     ranges, _, visible = random_mask(world, length, length, False, 2)
     check_ring(world, arrays, visible & (j <= i), FP16, {"causal": True, "mask": ColumnMask(ranges)})
     ranges, _, visible = random_mask(world, length // 3, length, False, 4)
-    check_ring(world, world.qkv(length // 3, length), visible, rules={"mask": ColumnMask(ranges)})
+    check_ring(world, world.qkv(length // 3, length), visible, masking={"mask": ColumnMask(ranges)})
     check_ring(world, world.qkv(length, 0), True, sinks=[1, 2, 3, 4])
 
     q, k, v = world.shards(*arrays)

@@ -15,7 +15,7 @@ def _spoiling(argument, index, value):
 
 
 # Each spoils sequence 1 of three, in a call whose last two arguments are the block table and the lengths.
-PAGING_FAULTS = {
+PAGING = {
     "negative page": _spoiling(-2, (1, 9), -1),
     "page past the cache": _spoiling(-2, (1, 9), 10**6),
     "page that wraps 32 bits": _spoiling(-2, (1, 9), 2**32),
@@ -23,7 +23,7 @@ PAGING_FAULTS = {
     "length that wraps 32 bits": _spoiling(-1, 1, 2**32 + 5),
     "negative length": _spoiling(-1, 1, -3),
 }
-FAULTS = PAGING_FAULTS | {
+ALL = PAGING | {
     "negative padding": lambda inputs: inputs.keywords.update(kv_starts=ints([0, -1, 0])),
     "longer than the bias": lambda inputs: inputs.keywords.update(bias=np.zeros(100, np.float32)),
 }

@@ -33,6 +33,13 @@ def partials():
     return outs, lses
 
 
+def list_as_tuple(function, *arguments, **keywords):
+    """For a call that returns a list, as upstream's does. A back end fetches only tuples."""
+    results = function(*arguments, **keywords)
+    assert type(results) is list
+    return tuple(results)
+
+
 def descales(rng, count):
     """Strided, as upstream's tests pass them."""
     return {f"{name}_descale": rng.uniform(0.3, 1.5, (KV_HEADS, count)).astype(np.float32).T for name in "qkv"}

@@ -34,7 +34,7 @@ class Case(decode_cases.Case):
     topk: int | None = None  # makes the case sparse
     by_position: bool = False
     topk_lens: tuple | None = None
-    unused: float = 0.2  # the share of indices that are out of range
+    unused: float = 0.2  # the fraction of indices that are out of range
 
 
 def on(*targets):
@@ -43,7 +43,7 @@ def on(*targets):
 
 PAIR = (BF16, BF16)
 LONG = (300, 40, 129)
-WITH_EXTRAS = {"heads": (20, 1), "lengths": (70, 7, 0, 131)}
+WITH_MODS = {"heads": (20, 1), "lengths": (70, 7, 0, 131)}
 DENSE = [
     Case("plain"),
     Case("128 heads", heads=(128, 1), lengths=(130, 0, 5), block_size=64, head_axis=True),
@@ -91,10 +91,10 @@ DENSE = [
     Case("one split", options={"num_splits": 1}),
     Case("three splits", lengths=(800, 20), arrays={"sinks": sinks(FP32)}, options={"num_splits": 3}),
     Case("wrong hints", lengths=(600, 20), options={"num_splits": 1000, "max_seqlen_k": 1, "max_seqlen_q": 0}),
-    Case("alibi", q_len=2, arrays={"alibi_slopes": slopes}, **WITH_EXTRAS),
-    Case("softcap", q_magnitude=8, options={"softcap": 5.0}, **WITH_EXTRAS),
-    Case("bias", q_len=2, arrays={"bias": full_bias}, **WITH_EXTRAS),
-    Case("bias of the most negative float", arrays={"bias": key_bias}, **WITH_EXTRAS),
+    Case("alibi", q_len=2, arrays={"alibi_slopes": slopes}, **WITH_MODS),
+    Case("softcap", q_magnitude=8, options={"softcap": 5.0}, **WITH_MODS),
+    Case("bias", q_len=2, arrays={"bias": full_bias}, **WITH_MODS),
+    Case("bias of the most negative float", arrays={"bias": key_bias}, **WITH_MODS),
     Case("tree", heads=(10, 1), lengths=(130, 7, 66), q_len=7, arrays={"tree_mask": trees}),
     Case(
         "tree with window and alibi",
@@ -105,15 +105,13 @@ DENSE = [
         options={"window": (2, 0)},
     ),
     Case("small tree", heads=(4, 1), lengths=(66, 4), q_len=4, arrays={"tree_mask": trees}, **on("sm_90a")),
-    Case("16-bit cache scaled by token", kv_scales="token", **WITH_EXTRAS),
-    Case("16-bit cache scaled by part", kv_scales=("sequence", None), **WITH_EXTRAS),
-    Case("16-bit cache scaled by channel", kv_scales="channel", **WITH_EXTRAS),
-    Case("latents by channel, ropes by token", kv_scales=("channel", "token"), **WITH_EXTRAS),
+    Case("16-bit cache scaled by token", kv_scales="token", **WITH_MODS),
+    Case("16-bit cache scaled by part", kv_scales=("sequence", None), **WITH_MODS),
+    Case("16-bit cache scaled by channel", kv_scales="channel", **WITH_MODS),
+    Case("latents by channel, ropes by token", kv_scales=("channel", "token"), **WITH_MODS),
     Case("latents by head, ropes by channel", kv_scales=("head", "channel"), heads=(40, 2), lengths=(70, 9)),
-    Case("a scale for each half of q", dtype=PAIR, q_scales=("token", "number"), **WITH_EXTRAS),
-    Case(
-        "packed, scaled by channel", kv_scales="channel", q_len=(2, 0, 0, 3), options={"num_splits": 2}, **WITH_EXTRAS
-    ),
+    Case("a scale for each half of q", dtype=PAIR, q_scales=("token", "number"), **WITH_MODS),
+    Case("packed, scaled by channel", kv_scales="channel", q_len=(2, 0, 0, 3), options={"num_splits": 2}, **WITH_MODS),
     Case("fp16", dtype=FP16, **on("sm_90a")),
     Case("widths 256 and 32", dims=(256, 32), q_len=2, **on("sm_90a")),
     Case("widths 512 and 0", dims=(512, 0), **on("sm_90a")),
@@ -250,7 +248,7 @@ def packed_pages(rows, packing, filler=NAN_BYTE):
 class Inputs(decode_cases.Inputs):
     """`args` and `keywords` for mla_attention, and what it should return.
 
-    `real` holds the queries and keys of each sequence, and `plain` the same with the roundings that api.md allows.
+    `real` holds the queries and keys of each sequence, and `plain` the same rounded as docs/api/mla.md allows.
     """
 
     function = staticmethod(mla_attention)

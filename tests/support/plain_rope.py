@@ -15,9 +15,9 @@ def rotate(x, cos, sin, positions, interleaved):
     """x [..., H, D] in float64, with one position for each token."""
     x, pair = x.astype(np.float64), np.arange(cos.shape[1])
     real, imaginary = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + len(pair))
-    turn = cos.astype(np.float64)[positions] + 1j * sin.astype(np.float64)[positions]
-    turned = (x[..., real] + 1j * x[..., imaginary]) * turn[..., None, :]
-    x[..., real], x[..., imaginary] = turned.real, turned.imag
+    phase = cos.astype(np.float64)[positions] + 1j * sin.astype(np.float64)[positions]
+    rotated = (x[..., real] + 1j * x[..., imaginary]) * phase[..., None, :]
+    x[..., real], x[..., imaginary] = rotated.real, rotated.imag
     return x
 
 

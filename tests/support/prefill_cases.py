@@ -123,7 +123,9 @@ FP8_CASES = [
     fp8(wide("fp8, head 208/80", (208, 80))),
     fp8(wide("fp8, head 256", (256, 256))),
     fp8(
-        long("fp8, head 256, banked twice", lengths=(2400,), q_len=40, heads=(1, 1), dims=(256, 256), options=ONE_SPLIT)
+        long(
+            "fp8, head 256, promoted twice", lengths=(2400,), q_len=40, heads=(1, 1), dims=(256, 256), options=ONE_SPLIT
+        )
     ),
 ]
 
@@ -137,14 +139,14 @@ class UnpagedInputs(Inputs):
         super().__init__(case)
         q, k_cache, v_cache, table, seq_lens = self.args
         self.keywords |= {"causal": case.options.get("causal", True), "seq_lens_k": seq_lens}
-        room = seq_lens + spare if self.is_packed else np.full_like(seq_lens, seq_lens.max() + spare)
+        capacity = seq_lens + spare if self.is_packed else np.full_like(seq_lens, seq_lens.max() + spare)
         if self.is_packed:
-            self.keywords["cu_seqlens_k"] = np.cumsum([0, *room]).astype(case.index_dtype)
+            self.keywords["cu_seqlens_k"] = np.cumsum([0, *capacity]).astype(case.index_dtype)
         is_hnd = self.keywords.pop("layout") == "HND"
 
         def unpaged(cache):
             pages = cache.swapaxes(1, 2) if is_hnd else cache
-            rows = [junk((n, *pages.shape[2:]), pages.dtype if pages.dtype != np.uint8 else INT8) for n in room]
+            rows = [junk((n, *pages.shape[2:]), pages.dtype if pages.dtype != np.uint8 else INT8) for n in capacity]
             for b, row in enumerate(rows):
                 slots = self._used_keys(b) + self.padding[b]
                 row[slots] = pages[table[b, slots // case.block_size], slots % case.block_size].view(row.dtype)

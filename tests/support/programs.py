@@ -19,7 +19,7 @@ def operation_of(name):
 
 
 def program_of(target, name, options, **shapes):
-    """On a chip of 132 processors. Arrays of three or more axes are bf16, and the others int32."""
+    """On a chip of 132 SMs. Arrays of three or more axes are bf16, and the others int32."""
     chip, operation = Chip(TARGETS[target], 132), operation_of(name)
     dtypes = {array: Dtype.bf16 if len(shape) > 2 else Dtype.int32 for array, shape in shapes.items()}
     given = {array: View.dense(array, dtypes[array], shape, Address(array)) for array, shape in shapes.items()}

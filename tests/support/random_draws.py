@@ -1,4 +1,4 @@
-"""What all random cases draw on: dice that remember what they chose, and a back end that picks each array's strides."""
+"""What all random cases use: seeded draws that are noted for a failure's report, and random strides."""
 
 import zlib
 from dataclasses import dataclass
@@ -8,20 +8,21 @@ import numpy as np
 from tests.support.backends import Backend
 from tests.support.oracle import UINT8
 
+SALT = 0x85CB544A  # or the draws would repeat those of a Case with the same name
 GAP_BYTE = 0xFF  # NaN in every float type but the fnuz ones, and -1 as an index
 
 
-class Dice:
+class Draws:
     """The name decides every draw."""
 
     def __init__(self, name):
-        self.name, self.rng, self.notes = name, np.random.default_rng(zlib.crc32(f"dice {name}".encode())), []
+        self.name, self.rng, self.notes = name, np.random.default_rng(zlib.crc32(name.encode(), SALT)), []
 
     def note(self, **choices):
         self.notes.append(", ".join(f"{name}={_brief(value)}" for name, value in choices.items()))
 
-    def chance(self, share=0.5):
-        return bool(self.rng.random() < share)
+    def chance(self, probability=0.5):
+        return bool(self.rng.random() < probability)
 
     def pick(self, *choices):
         return choices[self.rng.integers(len(choices))]
@@ -37,8 +38,8 @@ class Dice:
             size = round(size / tile) * tile + self.between(-1, 1)
         return min(max(size, low), high)
 
-    def some(self, share, **choices):
-        return {name: value for name, value in choices.items() if self.chance(share)}
+    def some(self, probability, **choices):
+        return {name: value for name, value in choices.items() if self.chance(probability)}
 
     def index_dtype(self):
         return self.pick(np.int32, np.int64)
@@ -73,33 +74,33 @@ class Layout:
     def size(self):
         return self.start + int(np.dot(np.subtract(self.shape, 1), self.strides)) + self.dtype.itemsize
 
-    def turned(self, x):
+    def flipped(self, x):
         flips = tuple(slice(None, None, -1 if axis in self.backwards else 1) for axis in range(len(self.shape)))
         return x[flips] if self.backwards else x
 
     def over(self, data):
-        return self.turned(np.ndarray(self.shape, self.dtype, data, self.start, self.strides))
+        return self.flipped(np.ndarray(self.shape, self.dtype, data, self.start, self.strides))
 
 
-def draw_layout(dice, x, kind):
+def draw_layout(draw, x, kind):
     """Dense, or with axes that are swapped, padded, stepped over or reversed.
 
     The `kind` "rows" keeps rows dense and on multiples of 16 bytes, as a cache must. "weights" also reverses no axis,
     and "pages" only pads pages.
     """
-    kind = dice.pick("dense", "rows", "rows", "any", "any") if kind is None else kind
+    kind = draw.pick("dense", "rows", "rows", "any", "any") if kind is None else kind
     unit, axes = x.itemsize if kind in ("any", "dense") else 16, list(range(x.ndim))
     free = {"any": axes, "rows": axes[:-1], "weights": axes[:-1], "pages": axes[:1], "dense": []}[kind]
-    if dice.chance(0.4):
-        axes = [*dice.rng.permutation(free).tolist(), *axes[len(free) :]]
+    if draw.chance(0.4):
+        axes = [*draw.rng.permutation(free).tolist(), *axes[len(free) :]]
     strides, stride = [0] * x.ndim, x.itemsize
     for axis in reversed(axes):
         if axis in free:
             stride = -(-stride // unit) * unit
-            stride += dice.pick(unit, 3 * unit, stride) if dice.chance(0.25) else 0
+            stride += draw.pick(unit, 3 * unit, stride) if draw.chance(0.25) else 0
         strides[axis], stride = stride, stride * x.shape[axis]
-    backwards = tuple(axis for axis in free if dice.chance(0.04) and kind != "weights")
-    return Layout(x.shape, x.dtype, unit * dice.pick(0, 0, 1, 3), tuple(strides), backwards)
+    backwards = tuple(axis for axis in free if draw.chance(0.04) and kind != "weights")
+    return Layout(x.shape, x.dtype, unit * draw.pick(0, 0, 1, 3), tuple(strides), backwards)
 
 
 class Scattered(Backend):
@@ -108,8 +109,8 @@ class Scattered(Backend):
     An array that a case never reads back must keep its bytes, and so must the gaps in the others.
     """
 
-    def __init__(self, backend, dice):
-        self.backend, self.dice, self.has_kernels = backend, dice, backend.has_kernels
+    def __init__(self, backend, draw):
+        self.backend, self.draw, self.has_kernels = backend, draw, backend.has_kernels
         self.placed, self.unread = {}, set()
 
     def put(self, x, kind=None):
@@ -119,12 +120,12 @@ class Scattered(Backend):
             return x
         if x.size == 0:
             return self.backend.put(x.copy())
-        layout = draw_layout(self.dice, x, kind)
-        self.dice.note(put=x, start=layout.start, strides=layout.strides, backwards=layout.backwards)
+        layout = draw_layout(self.draw, x, kind)
+        self.draw.note(put=x, start=layout.start, strides=layout.strides, backwards=layout.backwards)
         data, memory = np.full(layout.size, GAP_BYTE, UINT8), self.backend.allocate(layout.size)
         layout.over(data)[...] = x
         self.backend.write(memory, 0, data)
-        array = layout.turned(self.backend.view(memory, layout.start, x.shape, layout.strides, x.dtype))
+        array = layout.flipped(self.backend.view(memory, layout.start, x.shape, layout.strides, x.dtype))
         self.placed[id(array)] = array, memory, layout, data
         self.unread.add(id(array))
         return array

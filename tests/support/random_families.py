@@ -9,16 +9,16 @@ from tests.support import random_rows
 from tests.support.oracle import BF16, E4M3, E4M3_FNUZ, E5M2, FP16, INT8, UINT8
 from tests.support.random_attention import decode, fp8_prefill, masked, packed, prefill
 from tests.support.random_block import block
-from tests.support.random_draws import Dice, Scattered
+from tests.support.random_draws import Draws, Scattered
 from tests.support.random_mla import dense, prolog, sparse
 
 family = functools.partial
 # Other tests build all of their kernels for the emulator too.
 QUICK = {
     "decode": decode,
-    "decode_extras": family(decode, rules="extras"),
+    "decode_extras": family(decode, mods="computed"),
     "prefill": prefill,
-    "prefill_dense": family(prefill, rules="dense"),
+    "prefill_dense": family(prefill, mods="dense"),
     "packed": packed,
     "masked": masked,
     "mla": dense,
@@ -38,10 +38,10 @@ QUICK = {
 LLAMA, FLASHMLA_584 = {"dims": (128, 128)}, {"packed": "flashmla_584", "dims": (448, 64)}
 FAMILIES = QUICK | {
     "decode_tokens": family(decode, tokens=(3, 8)),
-    "decode_tokens_extras": family(decode, tokens=(3, 8), rules="extras"),
+    "decode_tokens_extras": family(decode, tokens=(3, 8), mods="computed"),
     "decode_128": family(decode, **LLAMA),
     "decode_128_e4m3": family(decode, kv_dtype=E4M3, **LLAMA),
-    "decode_e4m3_extras": family(decode, kv_dtype=E4M3, rules="extras"),
+    "decode_e4m3_extras": family(decode, kv_dtype=E4M3, mods="computed"),
     "decode_int8": family(decode, kv_dtype=INT8),
     "decode_fnuz": family(decode, kv_dtype=E4M3_FNUZ),
     "decode_fp16_e5m2": family(decode, dtype=FP16, kv_dtype=E5M2),
@@ -52,13 +52,13 @@ FAMILIES = QUICK | {
     "decode_gqa_7_block_53": family(decode, tokens=(2, 4), gqa=7, block_size=53),
     "decode_gqa_24_block_256": family(decode, tokens=(1, 1), gqa=24, block_size=256),
     "decode_unpaged": family(decode, tokens=(1, 4), gqa=2, paged=False),
-    "decode_unpaged_extras": family(decode, tokens=(1, 4), gqa=2, paged=False, rules="extras"),
-    "prefill_extras": family(prefill, rules="extras"),
+    "decode_unpaged_extras": family(decode, tokens=(1, 4), gqa=2, paged=False, mods="computed"),
+    "prefill_extras": family(prefill, mods="computed"),
     "prefill_128": family(prefill, **LLAMA),
-    "prefill_128_dense": family(prefill, rules="dense", **LLAMA),
+    "prefill_128_dense": family(prefill, mods="dense", **LLAMA),
     "prefill_128_fp16": family(prefill, dtype=FP16, **LLAMA),
     "prefill_128_e4m3": family(prefill, kv_dtype=E4M3, **LLAMA),
-    "prefill_e4m3_extras": family(prefill, kv_dtype=E4M3, rules="extras"),
+    "prefill_e4m3_extras": family(prefill, kv_dtype=E4M3, mods="computed"),
     "prefill_fp16_72": family(prefill, dtype=FP16, dims=(72, 72)),
     "prefill_192_128": family(prefill, dims=(192, 128)),
     "prefill_256": family(prefill, dims=(256, 256)),
@@ -66,14 +66,14 @@ FAMILIES = QUICK | {
     "prefill_512": family(prefill, dims=(512, 512)),
     "prefill_fp8": family(fp8_prefill, **LLAMA),
     "prefill_fp8_256": family(fp8_prefill, dims=(256, 256)),
-    "packed_extras": family(packed, rules="extras"),
+    "packed_extras": family(packed, mods="computed"),
     "packed_int8": family(packed, gqa=2, kv_dtype=INT8),
     "packed_unpaged": family(packed, gqa=2, paged=False),
     "masked_128": family(masked, **LLAMA),
-    "masked_e4m3_extras": family(masked, kv_dtype=E4M3, rules="extras"),
-    "masked_dense": family(masked, rules="dense"),
+    "masked_e4m3_extras": family(masked, kv_dtype=E4M3, mods="computed"),
+    "masked_dense": family(masked, mods="dense"),
     "masked_512": family(masked, dims=(512, 512)),
-    "mla_extras": family(dense, rules="extras"),
+    "mla_extras": family(dense, mods="computed"),
     "mla_fp16": family(dense, dtype=FP16),
     "mla_256_32": family(dense, dims=(256, 32)),
     "mla_512_0": family(dense, dims=(512, 0)),
@@ -82,7 +82,7 @@ FAMILIES = QUICK | {
     "mla_int8_and_bf16": family(dense, kv_dtype=(INT8, BF16)),
     "mla_flashmla_656": family(dense, packed="flashmla_656"),
     "mla_flashmla_584": family(dense, **FLASHMLA_584),
-    "sparse_extras": family(sparse, rules="extras"),
+    "sparse_extras": family(sparse, mods="computed"),
     "sparse_e4m3": family(sparse, kv_dtype=E4M3),
     "sparse_flashmla_656": family(sparse, packed="flashmla_656"),
     "sparse_flashmla_584": family(sparse, **FLASHMLA_584),
@@ -94,19 +94,19 @@ FAMILIES = QUICK | {
     "prolog_mxfp8": family(prolog, mode=3),
     "prolog_mxfp8_many": family(prolog, mode=3, tokens=(17, 150), nope_dim=128),
     "prolog_e4m3": family(prolog, mode=4),
-    "block_extras": family(block, rules="extras"),
+    "block_extras": family(block, mods="computed"),
     "block_offset_uint8": family(block, kv_dtype=UINT8),
     "block_128_e4m3": family(block, head_dim=128, kv_dtype=E4M3),
 }
 
 
 def failure_of(backend, name, seed):
-    """What went wrong in one case, if anything did, with all that the dice chose."""
-    dice = Dice(f"{name} {seed}")
-    scattered = Scattered(backend, dice)
+    """What went wrong in one case, if anything did, with all that was drawn."""
+    draw = Draws(f"{name} {seed}")
+    scattered = Scattered(backend, draw)
     try:
         with np.errstate(over="ignore"):
-            FAMILIES[name](scattered, dice)
+            FAMILIES[name](scattered, draw)
         scattered.assert_inputs_unchanged()
     except Exception:
-        return "\n".join([f"{name} fails with --seeds {seed}:{seed + 1}", *dice.notes, traceback.format_exc()])
+        return "\n".join([f"{name} fails with --seeds {seed}:{seed + 1}", *draw.notes, traceback.format_exc()])

@@ -7,20 +7,20 @@ import numpy as np
 from tests.support.backends import Cupy, span
 
 
-class Lane:
-    """A new stream of the back end's library."""
+class Stream:
+    """A new stream of the back end's library. `native` is that library's own object."""
 
     def __init__(self, backend):
         self.backend, self.is_cupy = backend, isinstance(backend, Cupy)
         self.cuda = backend.cupy.cuda if self.is_cupy else backend.torch.cuda
-        self.stream = self.cuda.Stream(non_blocking=True) if self.is_cupy else self.cuda.Stream()
+        self.native = self.cuda.Stream(non_blocking=True) if self.is_cupy else self.cuda.Stream()
 
     @contextlib.contextmanager
     def current(self):
         (self.cuda.Device() if self.is_cupy else self.cuda).synchronize()
-        with self.stream if self.is_cupy else self.cuda.stream(self.stream):
+        with self.native if self.is_cupy else self.cuda.stream(self.native):
             yield
-        self.stream.synchronize()
+        self.native.synchronize()
 
     def run(self, work):
         """After all earlier work on the device. It waits for the end."""
@@ -31,18 +31,18 @@ class Lane:
         """What `work` returns, and a function that replays it on this stream without waiting."""
         with self.current():
             if self.is_cupy:
-                self.stream.begin_capture()
+                self.native.begin_capture()
                 try:
                     result = work()
                 finally:
-                    graph = self.stream.end_capture()
-                return result, lambda: graph.launch(self.stream)
+                    graph = self.native.end_capture()
+                return result, lambda: graph.launch(self.native)
             graph = self.cuda.CUDAGraph()
-            with self.cuda.graph(graph, stream=self.stream):
+            with self.cuda.graph(graph, stream=self.native):
                 result = work()
 
         def replay():
-            with self.cuda.stream(self.stream):
+            with self.cuda.stream(self.native):
                 graph.replay()
 
         return result, replay

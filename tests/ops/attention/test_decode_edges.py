@@ -6,16 +6,10 @@ import numpy as np
 import pytest
 
 from rtc_attn import paged_attention, plan_decode
+from tests.support import faults
 from tests.support.arrays import ints, junk, normal, padded
 from tests.support.backends import Emulated, Reference
 from tests.support.decode_cases import Case, Inputs, sinks, slopes, trees
-from tests.support.faults import (
-    FAULTS,
-    assert_extra_rows_are_empty,
-    assert_named_before_any_write,
-    assert_nan_only_in,
-    assert_zero_in_an_integer_output,
-)
 from tests.support.internals import boundaries_of
 from tests.support.oracle import BF16, E4M3, FP8_TYPES, FP16, INT8, assert_empty, assert_same_bits, assert_same_results
 
@@ -76,7 +70,7 @@ def test_many_tiny_weights_count_where_the_matrix_unit_flushes_subnormals(dtype,
 
 
 def test_rows_after_the_last_packed_sequence_are_empty(backend):
-    assert_extra_rows_are_empty(backend, Inputs(Case("padded", lengths=(9, 40), q_len=(2, 1))), 2)
+    faults.assert_extra_rows_are_empty(backend, Inputs(Case("padded", lengths=(9, 40), q_len=(2, 1))), 2)
 
 
 @pytest.mark.parametrize("dtype", [*FP8_TYPES.values(), INT8], ids=str)
@@ -149,21 +143,21 @@ def test_batch_invariant_bits_ignore_the_batch_the_width_and_the_pages(backend):
             assert_same_bits(alone[0], among[b])
 
 
-@pytest.fixture(params=FAULTS)
+@pytest.fixture(params=faults.ALL)
 def faulty(request):
     inputs = Inputs(Case("faults", lengths=(50, 600, 70), index_dtype=np.int64))
-    FAULTS[request.param](inputs)
+    faults.ALL[request.param](inputs)
     return inputs
 
 
 def test_a_faulty_sequence_gets_nan_and_touches_no_other(device, faulty):
     out, lse = faulty.run(device)
     faulty.keywords.pop("bias", None)
-    assert_nan_only_in(1, faulty, out, lse)
+    faults.assert_nan_only_in(1, faulty, out, lse)
 
 
 def test_a_faulty_sequence_is_zero_in_an_integer_output(device, faulty):
-    assert_zero_in_an_integer_output(device, faulty)
+    faults.assert_zero_in_an_integer_output(device, faulty)
 
 
 def test_the_cpu_path_names_the_faulty_sequence(faulty):
@@ -172,7 +166,7 @@ def test_the_cpu_path_names_the_faulty_sequence(faulty):
 
 
 def test_the_check_switch_names_it_before_anything_is_written(device, faulty, monkeypatch):
-    assert_named_before_any_write(device, faulty, monkeypatch)
+    faults.assert_named_before_any_write(device, faulty, monkeypatch)
 
 
 def test_the_check_switch_passes_junk_that_is_never_read(device, monkeypatch):
@@ -195,38 +189,38 @@ def test_batch_size_and_lengths_never_change_the_spec(device, monkeypatch):
     specs, launcher = set(), device.gpu.launcher
     monkeypatch.setattr(device.gpu, "launcher", lambda spec, blocks: specs.add(spec) or launcher(spec, blocks))
     case = Case("specs", heads=(12, 3))
-    for lengths in ((1,), (2500, 2), (17,) * 40):  # the second is long enough to be cut on any chip
+    for lengths in ((1,), (2500, 2), (17,) * 40):  # the second is long enough to be split on any chip
         Inputs(replace(case, lengths=lengths)).run(device, return_lse=len(lengths) == 2)
     assert sorted(spec.kernel for spec in specs) == ["merge_pieces", "paged_decode"]
 
 
 @pytest.fixture(params=["sm_90a", "gfx942"])
 def large_chip(request):
-    """On the usual three processors, hardly any call both joins warps and cuts a task."""
-    return Emulated(request.param, processors=16)
+    """On the usual three SMs, hardly any call has both split-K warps and split-KV."""
+    return Emulated(request.param, num_sms=16)
 
 
-# Each with its crews' size on NVIDIA, and whether tasks are cut. The second sequence has at least ten pages.
+# Each with its number of split-K warps on NVIDIA, and whether it has split-KV. Sequence 1 has at least ten pages.
 SCHEDULES = {
-    "a block, cut": (Case("", lengths=(50, 2500, 0, 700), heads=(4, 1)), 8, True),
-    "a block, uncut": (Case("", lengths=(50, 600, 0, 1)), 8, False),
-    "four warps, cut": (Case("", lengths=(50, 2500, 0, 700)), 4, True),
-    "four warps, uncut": (Case("", lengths=(50, 230, 0, 1, 17) * 2), 4, False),
-    "two warps, cut": (Case("", lengths=(50, 1100, 0, 1, 17) * 4, heads=(32, 2)), 2, True),
-    "two warps, uncut": (Case("", lengths=(50, 230, 0, 1, 17) * 4), 2, False),
-    "one warp, cut": (Case("", lengths=(50, 1100, 0, 1, 17) * 4), 1, True),
-    "one warp, uncut": (Case("", lengths=(50, 230, 0, 1, 17) * 7), 1, False),
+    "a block, split": (Case("", lengths=(50, 2500, 0, 700), heads=(4, 1)), 8, True),
+    "a block, unsplit": (Case("", lengths=(50, 600, 0, 1)), 8, False),
+    "four warps, split": (Case("", lengths=(50, 2500, 0, 700)), 4, True),
+    "four warps, unsplit": (Case("", lengths=(50, 230, 0, 1, 17) * 2), 4, False),
+    "two warps, split": (Case("", lengths=(50, 1100, 0, 1, 17) * 4, heads=(32, 2)), 2, True),
+    "two warps, unsplit": (Case("", lengths=(50, 230, 0, 1, 17) * 4), 2, False),
+    "one warp, split": (Case("", lengths=(50, 1100, 0, 1, 17) * 4), 1, True),
+    "one warp, unsplit": (Case("", lengths=(50, 230, 0, 1, 17) * 7), 1, False),
 }
 
 
 @pytest.fixture(params=SCHEDULES)
 def scheduled(request, large_chip, launches):
     """A case, which must then be run with the schedule that it is named for."""
-    case, split_k_warps, is_cut = SCHEDULES[request.param]
+    case, split_k_warps, is_split = SCHEDULES[request.param]
     yield replace(case, name=request.param)
-    if not large_chip.gpu.chip.target.named_barriers:  # a block has seven warps, and no part of one can meet
-        split_k_warps = 7 if split_k_warps == 8 or (split_k_warps == 4 and not is_cut) else 1
-    assert (launches["paged_decode"].split_k_warps.value, "merge_pieces" in launches) == (split_k_warps, is_cut)
+    if not large_chip.gpu.chip.target.named_barriers:  # a block has seven warps, and no barrier for only some of them
+        split_k_warps = 7 if split_k_warps == 8 or (split_k_warps == 4 and not is_split) else 1
+    assert (launches["paged_decode"].split_k_warps.value, "merge_pieces" in launches) == (split_k_warps, is_split)
 
 
 def test_each_schedule_has_the_same_bits_with_a_plan(large_chip, scheduled):
@@ -242,21 +236,21 @@ def test_each_schedule_has_the_same_bits_with_a_plan(large_chip, scheduled):
 def test_one_warps_bad_page_spoils_its_whole_sequence_in_each_schedule(large_chip, scheduled, entry):
     inputs = Inputs(scheduled)
     inputs.args[3][1, : -(-scheduled.lengths[1] // 16)][entry] = -1
-    assert_nan_only_in(1, inputs, *inputs.run(large_chip))
+    faults.assert_nan_only_in(1, inputs, *inputs.run(large_chip))
 
 
-@pytest.mark.parametrize(("longest", "is_cut"), [(300, False), (1300, True)])
-def test_joined_warps_take_a_tree_of_several_row_tiles(large_chip, launches, longest, is_cut):
+@pytest.mark.parametrize(("longest", "is_split"), [(300, False), (1300, True)])
+def test_split_k_warps_take_a_tree_of_several_head_tiles(large_chip, launches, longest, is_split):
     """The nodes of the second sequence lie in two tiles of keys, which go to different warps."""
     arrays = {"tree_mask": trees, "alibi_slopes": slopes}
-    inputs = Inputs(Case("joined tree", lengths=(longest, 35), heads=(4, 1), dims=(128, 128), q_len=7, arrays=arrays))
+    inputs = Inputs(Case("split-K tree", lengths=(longest, 35), heads=(4, 1), dims=(128, 128), q_len=7, arrays=arrays))
     inputs.run_and_check(large_chip)
     decode = launches["paged_decode"]
-    assert (decode.split_k_warps.value > 1, decode.kv_head_tiles, "merge_pieces" in launches) == (True, 2, is_cut)
+    assert (decode.split_k_warps.value > 1, decode.kv_head_tiles, "merge_pieces" in launches) == (True, 2, is_split)
 
 
-def test_joined_warps_survive_a_plan_whose_cuts_fall_within_a_task(large_chip):
-    """So they may to a kernel that guesses while the plan is being updated."""
+def test_split_k_warps_survive_a_plan_with_a_stray_boundary_inside_a_sequence(large_chip):
+    """A kernel may see such a plan if it prefetches it before its PDL wait, during an update."""
     inputs = Inputs(Case("torn", lengths=(4000,), heads=(4, 1)))
     plan = plan_decode(large_chip.put(inputs.args[4]), num_q_heads=4, num_kv_heads=1, head_dim=64, kv_dtype="bf16")
     boundaries_of(plan).values[1] = (0, 100)

@@ -6,17 +6,10 @@ import pytest
 from cli.demo import ALLOWED_ERROR, load_activations
 from rtc_attn import append_kv, attention, cache_slots, paged_attention
 from rtc_attn.core.dtypes import Dtype
-from tests.support import emulator
+from tests.support import emulator, faults
 from tests.support.arrays import ints, junk, normal, padded
 from tests.support.backends import WITH_KERNELS, Emulated, Reference, backend_fixture, make_backend, span
 from tests.support.decode_cases import Inputs, by_name, sinks
-from tests.support.faults import (
-    FAULTS,
-    assert_extra_rows_are_empty,
-    assert_named_before_any_write,
-    assert_nan_only_in,
-    assert_zero_in_an_integer_output,
-)
 from tests.support.oracle import BF16, E4M3, FP16, assert_empty, assert_same_bits, assert_same_results
 from tests.support.prefill_cases import OPEN, UnpagedInputs, fp8, long, ragged, wide
 from tests.support.programs import program_of
@@ -78,7 +71,7 @@ def test_a_packed_neighbour_full_of_nan_changes_no_bit(backend, causal):
 
 @pytest.mark.parametrize(("dtype", "dim"), [(BF16, 64), (FP16, 128), (E4M3, 128), (BF16, 256)])
 def test_a_packed_neighbours_queries_change_no_bit(device, dtype, dim):
-    """On Hopper they are loaded into the same tile, and here they would make it look for a new maximum."""
+    """On Hopper they are loaded into the same tile, and here they would make it look for a new row max."""
     q, (k, v) = (3 * normal(80, 1, dim, dtype=np.float32)), normal(2, 700, 1, dim, dtype=dtype)
     keywords = {"cu_seqlens_q": ints([0, 41, 80]), "cu_seqlens_k": ints([0, 650, 700]), "batch_invariant": True}
     expected = device.call(attention, q.astype(dtype), k, v, **keywords)[:41]
@@ -117,7 +110,7 @@ def test_packed_rows_with_no_sequence_at_all(backend):
 
 @both_calls
 def test_rows_after_the_last_packed_sequence_are_empty(backend, make):
-    assert_extra_rows_are_empty(backend, make(ragged("padded", lengths=(90, 40), q_len=(50, 1))), 150)
+    faults.assert_extra_rows_are_empty(backend, make(ragged("padded", lengths=(90, 40), q_len=(50, 1))), 150)
 
 
 def test_many_causal_queries_and_one_key(backend):
@@ -287,7 +280,7 @@ def test_a_faulty_call_leaves_nothing_in_the_scratch_of_the_next(gpu):
 
 
 def scratch_bytes(target, q_len, length, is_packed):
-    """For one sequence with 32 query heads, on 132 processors."""
+    """For one sequence with 32 query heads, on 132 SMs."""
     batch, starts = ((), {"cu_seqlens_q": (2,), "cu_seqlens_k": (2,)}) if is_packed else ((1,), {})
     q, keys = (*batch, q_len, 32, 128), (*batch, length, 8, 128)
     return program_of(target, "attention", {"causal": True}, q=q, k=keys, v=keys, **starts).scratch_bytes
@@ -297,7 +290,7 @@ def scratch_bytes(target, q_len, length, is_packed):
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a", "gfx942"])
 def test_scratch_does_not_grow_with_the_scores(target, is_packed):
     sizes = [scratch_bytes(target, 2**q, 2**k, is_packed) for q in range(4, 21, 2) for k in range(q, 25, 4)]
-    assert max(sizes) < 80 << 20  # the splits of a few rounds of tiles
+    assert max(sizes) < 80 << 20  # the splits of a few waves of work tiles
     assert scratch_bytes(target, 2**20, 2**20, is_packed) < 16 << 20  # q has 8 GiB
 
 
@@ -309,7 +302,7 @@ def _second(name, value):
     return spoil
 
 
-PAGED_FAULTS = FAULTS | {"page that only the last queries see": lambda inputs: inputs.args[3][1].put(37, -1)}
+PAGED_FAULTS = faults.ALL | {"page that only the last queries see": lambda inputs: inputs.args[3][1].put(37, -1)}
 UNPAGED_FAULTS = {
     "longer than its part of k": _second("seq_lens_k", 604),
     "key count that wraps 32 bits": _second("seq_lens_k", 2**32 + 5),
@@ -347,7 +340,7 @@ def test_a_faulty_sequence_gets_nan_and_touches_no_other(device, faulty):
     out, lse = faulty.run(device)
     for name in ("bias", "mask"):
         faulty.keywords.pop(name, None)
-    assert_nan_only_in(slice(20, 170) if faulty.is_packed else 1, faulty, out, lse)
+    faults.assert_nan_only_in(slice(20, 170) if faulty.is_packed else 1, faulty, out, lse)
 
 
 def test_the_cpu_path_names_the_faulty_sequence(faulty):
@@ -357,7 +350,7 @@ def test_the_cpu_path_names_the_faulty_sequence(faulty):
 
 @pytest.mark.parametrize("device", ["emulated-sm_90a", *WITH_KERNELS[2:]], indirect=True)
 def test_the_check_switch_names_it_before_anything_is_written(device, faulty, monkeypatch):
-    assert_named_before_any_write(device, faulty, monkeypatch)
+    faults.assert_named_before_any_write(device, faulty, monkeypatch)
 
 
 @both_calls
@@ -368,8 +361,8 @@ def test_the_check_switch_passes_junk_that_is_never_read(device, make, monkeypat
 
 def test_a_faulty_sequence_is_zero_in_an_integer_output(device):
     inputs = Inputs(long("integer", lengths=(50, 200)))
-    FAULTS["negative page"](inputs)
-    assert_zero_in_an_integer_output(device, inputs)
+    faults.ALL["negative page"](inputs)
+    faults.assert_zero_in_an_integer_output(device, inputs)
 
 
 def run_with_starts(backend, name, starts):
@@ -446,19 +439,19 @@ def test_real_activations_in_chunks(backend):
             assert_close_to_pytorch(out[0], data["out"][rows])
 
 
-@pytest.mark.parametrize(("processors", "is_static"), [(7, True), (5, True), (3, True), (2, False)])
-def test_every_item_is_taken_whether_dealt_or_counted(launches, processors, is_static):
-    """Ten items: dealt in two rounds, in two full ones and in four, or taken from the counter."""
-    inputs = UnpagedInputs(long("dealt", lengths=(200,), q_len=200, heads=(5, 5)), spare=0)
+@pytest.mark.parametrize(("num_sms", "is_static"), [(7, True), (5, True), (3, True), (2, False)])
+def test_every_work_tile_is_run_by_the_static_and_the_dynamic_scheduler(launches, num_sms, is_static):
+    """Ten work tiles: a static schedule of two waves, of two full ones and of four, or the atomic counter."""
+    inputs = UnpagedInputs(long("work tiles", lengths=(200,), q_len=200, heads=(5, 5)), spare=0)
     del inputs.keywords["seq_lens_k"]
-    inputs.run_and_check(Emulated("sm_90a", processors), out=junk((1, 200, 5, 64), BF16), num_splits=1)
+    inputs.run_and_check(Emulated("sm_90a", num_sms), out=junk((1, 200, 5, 64), BF16), num_splits=1)
     assert launches["prefill_hopper"].common.tiling.uniform_work_tiles == 10
     assert ("plan_prefill" not in launches) == is_static
 
 
 @pytest.mark.parametrize("step", [1, -1], ids=["boxes", "rows"])
 def test_wide_fp8_keys_leave_out_what_lies_around_them(step):
-    """The copy engine cannot read keys that run backwards, so those are gathered."""
+    """TMA cannot read keys that run backwards, so those are gathered."""
     case = long("wide", lengths=(130, 35), q_len=70, heads=(2, 1), dims=(256, 256), padding=(3, 9))
     inputs, backend = UnpagedInputs(fp8(case)), Emulated("sm_90a")
     inputs.args[1] = inputs.args[1][:, ::step].copy()[:, ::step]

@@ -61,7 +61,7 @@ def test_more_sequences_than_16_bits_count(gpu):
 
 @pytest.mark.parametrize("dim", [128, 256])
 def test_the_fp8_error_does_not_grow_with_the_keys(gpu, dim):
-    """One item sums all keys. Their values have a mean of 1, so an accumulator that cuts bits off would fall short."""
+    """One work tile sums all keys. Their values have a mean of 1, so an accumulator that truncates would fall short."""
     q, k = noise(0, 1, 128, 1, dim, dtype=E4M3), noise(1, 1, LONG, 1, dim, dtype=E4M3)
     v = noise(2, 1, LONG, 1, dim, mean=1, dtype=E4M3)
 
@@ -73,7 +73,7 @@ def test_the_fp8_error_does_not_grow_with_the_keys(gpu, dim):
     long, short = error(LONG), error(SHORT)
     assert max(long, short) < 2**-7
     if long > short and not fits_hopper(gpu.gpu.chip.target, dim, dim):
-        pytest.xfail(f"the warp-level kernel's sums drift, here from {short:.1e} to {long:.1e}: see docs/api.md")
+        pytest.xfail(f"the warp-level kernel's sums drift, here from {short:.1e} to {long:.1e}")
     assert long <= short
 
 

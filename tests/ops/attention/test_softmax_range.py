@@ -43,7 +43,7 @@ def test_a_sharp_softmax_in_fp8(any_schedule):
 
 @pytest.mark.parametrize(("drift", "error"), [(0, 0), (40, 0), (-15, 0), (-200, 1e-6)])
 def test_fp8_gives_the_same_result_without_the_lse(device, drift, error):
-    """Hopper then leaves most weights out of the exact sums. Those also limit how far a reference falls, so logits
+    """Hopper then leaves most weights out of the exact sums. Those also limit how far the row max falls, so logits
     that `drift` far down from the first key to the last are rounded differently."""
     q, k, v = (normal(1, tokens, 1, 128, dtype=E4M3) for tokens in (70, 2500, 2500))
     q[..., 0], k[0, :, 0, 0] = 8, np.linspace(0, drift, 2500) * 128**0.5 / 8
@@ -63,8 +63,8 @@ def test_a_strong_key_does_not_flush_the_fp8_weights_of_many_weak_ones(any_sched
     np.testing.assert_allclose(out, weak / (1 + weak), rtol=2**-3)
 
 
-def test_what_the_fp8_bank_rounds_off_is_not_lost(any_schedule):
-    """Two strong keys have values whose sum needs 11 bits, and the bank keeps 8. All other keys weigh nothing."""
+def test_what_fp8_promotion_rounds_off_is_not_lost(any_schedule):
+    """Two strong keys have values whose sum needs 11 bits, and promoted sums keep 8. No other key counts."""
     q, k, v = np.zeros((1, 64, 1, 16), E4M3), *np.zeros((2, 1, 4000, 1, 16), E4M3)
     q[..., 0], k[0, :2, 0, 0], v[0, 0], v[0, 1] = 1, 40, 1.875, 9 / 512
     out = any_schedule.call(attention, q, k, v, scale=1.0, num_splits=1, out_dtype="fp32")

@@ -6,15 +6,9 @@ import numpy as np
 import pytest
 
 from rtc_attn import merge_states, mla_attention, sparse_mla_attention
+from tests.support import faults
 from tests.support.arrays import ints, junk, normal, padded
 from tests.support.decode_cases import sinks
-from tests.support.faults import (
-    PAGING_FAULTS,
-    assert_extra_rows_are_empty,
-    assert_named_before_any_write,
-    assert_nan_only_in,
-    assert_zero_in_an_integer_output,
-)
 from tests.support.mla_cases import LARGE_BYTE, NAN_BYTE, PAIR, SCALE, Case, Inputs, inputs_of
 from tests.support.oracle import BF16, assert_empty, assert_same_bits, assert_same_results
 from tests.support.programs import program_of
@@ -88,7 +82,7 @@ def test_huge_logits_pick_one_value(any_schedule):
 
 
 def test_rows_after_the_last_packed_sequence_are_empty(backend):
-    assert_extra_rows_are_empty(backend, Inputs(Case("padded", lengths=(9, 40), q_len=(2, 1))), 2)
+    faults.assert_extra_rows_are_empty(backend, Inputs(Case("padded", lengths=(9, 40), q_len=(2, 1))), 2)
 
 
 def test_two_halves_of_the_keys_merge_into_the_whole(backend):
@@ -172,13 +166,13 @@ def test_batch_invariant_bits_of_a_packed_sequence_ignore_the_others(any_schedul
 
 def spoiled(fault, **changes):
     inputs = Inputs(replace(Case("faults", lengths=(50, 200, 70), index_dtype=np.int64), **changes))
-    PAGING_FAULTS[fault](inputs)
+    faults.PAGING[fault](inputs)
     return inputs
 
 
 @pytest.mark.parametrize(
     ("fault", "changes"),
-    [(fault, {}) for fault in PAGING_FAULTS] + [("page past the cache", {"block_size": 64, "lengths": (50, 640, 70)})],
+    [(fault, {}) for fault in faults.PAGING] + [("page past the cache", {"block_size": 64, "lengths": (50, 640, 70)})],
     ids=str,
 )
 def test_a_faulty_sequence_gets_nan_and_touches_no_other(any_schedule, fault, changes):
@@ -187,16 +181,16 @@ def test_a_faulty_sequence_gets_nan_and_touches_no_other(any_schedule, fault, ch
         with pytest.raises(ValueError, match="sequence 1 "):
             inputs.run(any_schedule)
         return
-    assert_nan_only_in(1, inputs, *inputs.run(any_schedule))
+    faults.assert_nan_only_in(1, inputs, *inputs.run(any_schedule))
 
 
 def test_a_faulty_sequence_is_zero_in_an_integer_output(device):
-    assert_zero_in_an_integer_output(device, spoiled("negative page"))
+    faults.assert_zero_in_an_integer_output(device, spoiled("negative page"))
 
 
-@pytest.mark.parametrize("fault", PAGING_FAULTS)
+@pytest.mark.parametrize("fault", faults.PAGING)
 def test_the_check_switch_names_it_before_anything_is_written(device, fault, monkeypatch):
-    assert_named_before_any_write(device, spoiled(fault), monkeypatch)
+    faults.assert_named_before_any_write(device, spoiled(fault), monkeypatch)
 
 
 @pytest.mark.parametrize("starts", [[0, 5, 2, 6], [-4, 1, 2, 99], [3, 3, 3, 3], [2**31 - 1, -(2**31), 0, 1]])

@@ -9,7 +9,7 @@ from tests.support.arrays import junk, noise
 from tests.support.backends import only_cupy
 from tests.support.mla_cases import SCALE, Case, assert_lse_as_good_as_plain, inputs_of, packed_pages, quantise_rows
 from tests.support.oracle import BF16, E4M3
-from tests.support.streams import Lane, refill
+from tests.support.streams import Stream, refill
 
 SLOTS, ROWS_CHECKED = 8192, 384
 
@@ -103,13 +103,13 @@ def test_a_graph_replays_with_other_lengths(gpu, topk):
     """A batch of 24, of which most are padding at first."""
     lookup = [np.full((24, topk), -1, np.int32)] if topk else [np.full((24, 50), -1, np.int32), np.zeros(24, np.int32)]
     blanks = [junk((24, 16, 576), BF16), junk((80, 64, 576), BF16), *lookup]
-    arrays, lane = [gpu.put(x) for x in blanks], Lane(gpu)
+    arrays, stream = [gpu.put(x) for x in blanks], Stream(gpu)
     function = sparse_mla_attention if topk else mla_attention
-    results, replay = lane.capture(lambda: function(*arrays, scale=SCALE, return_lse=True))
+    results, replay = stream.capture(lambda: function(*arrays, scale=SCALE, return_lse=True))
     for lengths in ((5, 900) + (0,) * 22, (0,) * 23 + (3000,), tuple(range(1, 240, 10))):
         inputs = inputs_of(Case("replayed", lengths=lengths, block_size=64, topk=topk))
         if topk:
             inputs.args[2][inputs.args[2] >= inputs.pages * 64] = -1  # the graph's cache has more pages
         refill(gpu, arrays, blanks, inputs.args)
-        lane.run(replay)
+        stream.run(replay)
         inputs.check(*map(gpu.get, results))

@@ -7,7 +7,7 @@ from rtc_attn import mla_attention, mla_prolog, sparse_mla_attention
 from tests.support import packed_rows
 from tests.support.arrays import filled
 from tests.support.backends import make_backend, on_backends
-from tests.support.oracle import BF16, E4M3, E5M2, INT8, assert_same_bits, attend
+from tests.support.oracle import BF16, E4M3, E5M2, INT8, UINT8, assert_same_bits, attend
 from tests.support.prolog_cases import (
     BLOCK_SIZE,
     CACHE_MODES,
@@ -212,9 +212,7 @@ def test_one_value_serves_as_a_scale(unemulated):
 def test_flashmlas_packed_rows(backend, kv_format):
     latent_dim, row_bytes = packed_rows.LATENT_DIMS[kv_format], packed_rows.ROW_BYTES[kv_format]
     a = draw(0, 5, latent_dim=latent_dim)
-    cache = Cache(
-        filled((2, BLOCK_SIZE, 1, row_bytes), np.dtype(np.uint8)), Cache.of(a).slots, {"kv_format": kv_format}
-    )
+    cache = Cache(filled((2, BLOCK_SIZE, 1, row_bytes), UINT8), Cache.of(a).slots, {"kv_format": kv_format})
     expected, exact = cache.arrays.copy(), Exact(a)
     for slot, key in zip(cache.slots, np.hstack([exact.latent, exact.rope]), strict=True):
         packed_rows.store(expected, slot, 0, key, kv_format)

@@ -32,7 +32,7 @@ KERNEL_FLAGS = ["-O1", "-ffp-contract=off", "-fsanitize=alignment"]
 KERNEL_FLAGS += ["-fsanitize-undefined-trap-on-error"] * (not sanitizer.IS_ON)
 RUNTIME_FLAGS = ["-O3", "-march=native", "-fno-semantic-interposition", "-fno-math-errno"]
 FIBER_FLAGS = ["-U_FORTIFY_SOURCE", "-fcf-protection=none"]  # both object to switching stacks
-PROCESSORS = 3
+NUM_SMS = 3
 _LAUNCHING = threading.Lock()
 
 
@@ -156,7 +156,7 @@ class EmulatedGpu:
     capturing = None  # or the number of a graph
 
     def __init__(self, index, target):
-        self.index, self.chip, self.launched = index, Chip(target, PROCESSORS), []
+        self.index, self.chip, self.launched = index, Chip(target, NUM_SMS), []
         self.signals, self.waits = [], []
 
     def select(self):

@@ -51,7 +51,7 @@ def test_fp8_and_quantised_values_need_no_scale():
 
 
 def attention_calls(batch, heads, kv_heads):
-    """Each kind of attention over 16 keys a sequence, as a function of more keywords."""
+    """Each kind of attention over 16 keys per sequence, as a function of more keywords."""
     q, k, table = normal(batch, heads, 64), normal(batch, 16, kv_heads, 64), np.arange(batch)[:, None]
     lengths, swapped = [16] * batch, k.swapaxes(1, 2)
     return {

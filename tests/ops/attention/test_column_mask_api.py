@@ -86,9 +86,9 @@ def test_the_dense_form_follows_the_table(causal, width, q_len, monkeypatch):
 def test_a_mask_on_a_device_is_used_in_place_and_shows_the_same(device):
     ranges = random_ranges(1, 1, 150, 150, 2)[0, 0]
     blocks = np.array([[True, False], [True, True]])
-    on_host, held = ColumnMask(ranges, True, blocks), device.put(ranges)
-    mask = ColumnMask(held, True, device.put(blocks))
-    assert mask.ranges is held
+    on_host, on_device = ColumnMask(ranges, True, blocks), device.put(ranges)
+    mask = ColumnMask(on_device, True, device.put(blocks))
+    assert mask.ranges is on_device
     np.testing.assert_array_equal(mask.to_dense(), on_host.to_dense(), strict=True)
     assert mask._repr_png_() == on_host._repr_png_()
     assert repr(mask) == "<ColumnMask sequences=1, heads=1, keys=150, width=2, causal=True, block_mask=[2, 2]>"
@@ -129,8 +129,8 @@ def test_a_cell_counts_its_visible_pairs(causal, width, q_len, keys, step):
     blocks = random_blocks(ranges, q_len)
     dense = dense_mask(ranges, causal, q_len, blocks)[0, 1]
     means = [[dense[i : i + step, j : j + step].mean() for j in range(0, keys, step)] for i in range(0, q_len, step)]
-    shares = visible_fractions(ranges_on_host(ColumnMask(ranges, causal, blocks)), (0, 1), causal, q_len, keys, step)
-    np.testing.assert_allclose(shares, means, rtol=1e-15)
+    fractions = visible_fractions(ranges_on_host(ColumnMask(ranges, causal, blocks)), (0, 1), causal, q_len, keys, step)
+    np.testing.assert_allclose(fractions, means, rtol=1e-15)
 
 
 def test_a_million_tokens_take_little_memory_and_thin_lines_still_show():

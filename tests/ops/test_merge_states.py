@@ -16,11 +16,11 @@ def merge(backend, outs, lses):
 @pytest.mark.parametrize("dtype", [BF16, FP16, np.dtype(np.float32)], ids=str)
 @pytest.mark.parametrize("count", [1, 2, 11])
 @pytest.mark.parametrize("forms", [(np.stack, np.stack), (list, list), (list, np.stack)], ids=["stack", "list", "both"])
-def test_parts_merge_to_attention_over_all_keys(backend, dtype, count, forms):
+def test_splits_merge_to_attention_over_all_keys(backend, dtype, count, forms):
     rng = np.random.default_rng(count)
     q, k, v = rng.normal(size=(3, 4, 16)) * 2, rng.normal(size=(44, 2, 16)), rng.normal(size=(44, 2, 134))
-    pieces = np.array_split(np.arange(44), count)
-    outs, lses = zip(*(oracle.attend(q, k[keys], v[keys], causal=False) for keys in pieces), strict=True)
+    splits = np.array_split(np.arange(44), count)
+    outs, lses = zip(*(oracle.attend(q, k[keys], v[keys], causal=False) for keys in splits), strict=True)
     outs, lses = [x.astype(dtype) for x in outs], [x.astype(np.float32) for x in lses]
     out, lse = merge(backend, forms[0](outs), forms[1](lses))
 

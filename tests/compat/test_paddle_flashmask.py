@@ -1,5 +1,6 @@
 """Paddle's FlashMask calls."""
 
+import functools
 import inspect
 from types import SimpleNamespace
 
@@ -11,17 +12,12 @@ from tests.support import oracle
 from tests.support.arrays import int_zeros, zeros
 from tests.support.backends import Emulated, Torch
 from tests.support.column_masks import FORMS, dense_mask, random_blocks, random_ranges
-from tests.support.flash_cases import HEADS, KV_HEADS, assert_masked, qkv
+from tests.support.flash_cases import HEADS, KV_HEADS, assert_masked, list_as_tuple, qkv
 from tests.support.oracle import BF16, E4M3, FP16
 
 ROWS = "startend_row_indices"
 PYTHON_FORMS = [(True, 1), (True, 2), (False, 2), (False, 4)]
-
-
-def with_lse(*arrays, **keywords):
-    results = flashmask_attention(*arrays, return_softmax_lse=True, **keywords)
-    assert type(results) is list
-    return tuple(results)
+with_lse = functools.partial(list_as_tuple, flashmask_attention, return_softmax_lse=True)
 
 
 @pytest.mark.parametrize(("causal", "width"), PYTHON_FORMS)

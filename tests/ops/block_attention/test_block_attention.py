@@ -10,7 +10,7 @@ from tests.support.block_cases import HEAD_DIM, HEADS, KV_HEADS, ROW_SLOTS, WIDT
 from tests.support.oracle import BF16, E4M3, FP16, INT8, UINT8, assert_attends, assert_same_bits
 from tests.support.plain_rope import rotate
 from tests.support.rounding import real, steps_apart, to_bytes, to_half
-from tests.support.streams import Lane, overwrite
+from tests.support.streams import Stream, overwrite
 
 CACHES = {
     "bf16": {},
@@ -50,7 +50,7 @@ def test_prompts_chunks_decodes_and_idle_sequences_mix(backend, options):
     [{"kv_dtype": INT8}, {"kv_dtype": E4M3, "layout": "HND", "prefix": 3, "rotary": 32, "int32": True}],
     ids=["int8", "e4m3 with a prefix"],
 )
-def test_scales_for_each_token_are_those_of_append_kv(backend, options):
+def test_per_token_scales_are_those_of_append_kv(backend, options):
     """A sequence's first token is ten times smaller than its later ones, which a scale that it set would saturate."""
     layer, plain = Layer(backend, 3, **options), Layer(backend, 3, **options | {"kv_dtype": None})
     junk = np.full((*layer.laid(layer.blank).shape[:3], 1), np.nan, np.float32)
@@ -69,7 +69,7 @@ def test_scales_for_each_token_are_those_of_append_kv(backend, options):
         np.testing.assert_array_equal(real(backend.get(got)), real(wanted))
 
 
-def test_scales_for_each_token_with_a_batch_axis_and_an_odd_number_of_slices(backend):
+def test_per_token_scales_with_a_batch_axis_and_an_odd_number_of_slices(backend):
     qkv = np.random.default_rng(0).normal(size=(2, 5, 3, 80)).astype(BF16)
     caches = backend.put(tuple(np.zeros((2, 2, 16, 1, 80), INT8)))
     scales = {name: backend.put(np.zeros((2, 16, 1, 1), np.float32)) for name in ("k_scale", "v_scale")}
@@ -81,7 +81,7 @@ def test_scales_for_each_token_with_a_batch_axis_and_an_odd_number_of_slices(bac
     assert_same_bits(backend.get(out), backend.get(again).reshape(2, 5, 80))
 
 
-def test_scales_for_each_token_are_never_taken_for_fixed_ones():
+def test_per_token_scales_are_never_taken_for_fixed_ones():
     layer = Layer(Reference(), kv_dtype=INT8)
     scales = np.ones((*layer.blank.shape[:3], 1), np.float32)
     with pytest.raises(ValueError, match="k_scale varies with the token or channel; it needs dynamic_scales=True"):
@@ -271,7 +271,7 @@ def test_bad_input_is_refused_by_name_before_any_write(place, options, keywords,
 
 @pytest.mark.parametrize("cache", ["bf16", "dynamic offset uint8"])
 def test_a_graph_replays_with_other_lengths(gpu, cache):
-    layer, lane = Layer(gpu, prefix=3, **CACHES[cache]), Lane(gpu)
+    layer, stream = Layer(gpu, prefix=3, **CACHES[cache]), Stream(gpu)
     keywords = layer.placed(layer.keywords())
     blanks = (layer.draw(40), np.zeros(3, np.int64), np.zeros(4, np.int32), layer.table)
     qkv, lengths, starts, table = map(gpu.put, blanks)
@@ -280,10 +280,10 @@ def test_a_graph_replays_with_other_lengths(gpu, cache):
         return block_attention(qkv, *layer.caches, table, lengths, cu_seqlens_q=starts, **keywords)
 
     step()
-    out, replay = lane.capture(step)
+    out, replay = stream.capture(step)
     for counts in ((30, 0, 4), (1, 25, 1), (1, 1, 0)):
         rows, used = layer.draw(40), sum(counts)
         for array, values in ((qkv, rows), (lengths, layer.lengths(counts)), (starts, starts_of(counts))):
             overwrite(gpu, array, values)
-        lane.run(replay)
+        stream.run(replay)
         layer.check(gpu.get(out)[:used], rows[:used], counts)
