@@ -1,5 +1,6 @@
 import os
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -46,7 +47,7 @@ def launches(monkeypatch):
     latest, launch = {}, Program.launch
 
     def spy(program, kernel, warps, params):
-        latest[getattr(kernel, "kernel", kernel)] = params
+        latest[Path(kernel.source).stem] = params
         launch(program, kernel, warps, params)
 
     monkeypatch.setattr(Program, "launch", spy)

@@ -277,7 +277,7 @@ def test_the_key_covers_the_headers_reached_and_no_others(tmp_path, compiles, mo
 
 def test_the_key_covers_the_compilers_version_and_the_target(monkeypatch):
     build.obtain(SPEC)
-    assert build.cached(HelperSpec(TARGETS["sm_80"], SPEC.kernel)) is None
+    assert build.cached(HelperSpec(TARGETS["sm_80"], SPEC.helper)) is None
     monkeypatch.setattr(needs_compiler(SPEC.target), "version", "NVRTC 99.0")
     assert build.cached(SPEC) is None
 

@@ -3,6 +3,8 @@
 Arrays have no memory here and kernels do not run, but every struct and tensor map is packed.
 """
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -14,6 +16,7 @@ from tests.support import emulator
 from tests.support.oracle import BF16, E4M3
 
 LENGTH = 2**30 - 1
+ADDRESSES = itertools.cycle(range(2**56, 2**63, 2**56))  # so far apart that no two arrays of a call overlap
 
 
 class IdleGpu(emulator.EmulatedGpu):
@@ -33,14 +36,14 @@ class Phantom:
     device = 0
 
     def __init__(self, *shape, dtype=BF16, first_stride=None):
-        self.shape, self.dtype = shape, np.dtype(dtype)
+        self.shape, self.dtype, self.address = shape, np.dtype(dtype), next(ADDRESSES)
         strides = dense_strides(shape, self.dtype.itemsize)
         self.strides = (first_stride, *strides[1:]) if first_stride else strides
 
 
 class Library(emulator.Library):
     def describe(self, name, array):
-        return id(array) << 4, (self, array.device, array.dtype, array.shape, array.strides, 0, True)
+        return array.address, (self, array.device, array.dtype, array.shape, array.strides, 0, True)
 
     def allocator(self, shape, dtype, device):
         def allocate():
@@ -92,8 +95,8 @@ def prolog(tokens=1, hidden=64, heads=1, slots=1):
 
 
 def block(tokens=1, pages=1):
-    cache = Phantom(pages, 16, 1, 16)
-    rtc_attn.block_attention(Phantom(tokens, 48), cache, cache, ints(2, 4), ints(2), cu_seqlens_q=ints(3))
+    caches = (Phantom(pages, 16, 1, 16) for _ in "kv")
+    rtc_attn.block_attention(Phantom(tokens, 48), *caches, ints(2, 4), ints(2), cu_seqlens_q=ints(3))
 
 
 def append(tokens=1, pages=1, block_size=1, heads=1, v_dim=8):
