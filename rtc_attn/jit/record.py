@@ -43,7 +43,7 @@ def record(spec: Spec) -> None:
     try:
         _append(path, json.dumps(line).encode() + b"\n")
     except OSError as error:
-        logger.warning("%s is missing from rtc_attn_RECORD=%s (%s)", spec.label, path, error)
+        logger.warning("%s is missing from RTC_ATTN_RECORD=%s (%s)", spec.label, path, error)
 
 
 def _append(path: str, data: bytes) -> None:

@@ -29,7 +29,7 @@ def test_a_short_write_is_a_warning_and_costs_one_line(record_path, room, caplog
         record(SPEC)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert f"merge_pieces is missing from rtc_attn_RECORD={record_path}" in caplog.text
+    assert f"merge_pieces is missing from RTC_ATTN_RECORD={record_path}" in caplog.text
     record(SPEC)
     assert record_path.read_text().splitlines() == [
         line.rstrip("\n") for line in (DECODE, HELPER[:room], HELPER) if line
