@@ -10,6 +10,7 @@ from functools import partial
 import click
 
 from rtc_attn import SetupError, __version__
+from rtc_attn.core.targets import Vendor
 from rtc_attn.jit import cache
 from rtc_attn.jit.compilers import Compiler, hiprtc, nvrtc
 from rtc_attn.jit.toolkits import dotted
@@ -19,7 +20,8 @@ from rtc_attn.runtime.gpu import device_count, gpu, import_cupy
 
 def _describe_gpu(index: int) -> str:
     found = gpu(index)
-    sizes = f"{found.chip.num_sms} processors, {found.memory_bytes >> 30} GiB"
+    unit = "CUs" if found.chip.target.vendor is Vendor.amd else "SMs"
+    sizes = f"{found.chip.num_sms} {unit}, {found.memory_bytes >> 30} GiB"
     return f"{found.name}, {found.chip.target.name}, {sizes}, PDL {'on' if found.uses_pdl else 'off'}"
 
 

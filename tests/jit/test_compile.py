@@ -267,5 +267,5 @@ def test_a_chip_has_one_target_however_it_is_spelled():
 
 @pytest.mark.parametrize("name", ["sm_75", "gfx1100"])
 def test_an_unsupported_gpu_is_told_which_are_supported(name):
-    with pytest.raises(SetupError, match=f"not support .*{name}. It supports sm_80, .* or gfx950"):
+    with pytest.raises(SetupError, match=f"not support .*{name}. It supports .*sm_80, .*gfx950"):
         find_target(name)

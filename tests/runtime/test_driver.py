@@ -207,7 +207,7 @@ def test_info_shows_the_driver_and_the_compilers_path(chip, library):
     set_variable(library, "version", 13010)
     output = run_command("info")
     assert "NVIDIA driver    supports CUDA 13.1\n" in output
-    assert "H100, sm_90a, 132 processors, 80 GiB, PDL on\n" in output
+    assert "H100, sm_90a, 132 SMs, 80 GiB, PDL on\n" in output
     assert f"NVIDIA compiler  {chip.compiler.version}, {chip.compiler.path}\n" in output
 
 

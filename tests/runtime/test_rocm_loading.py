@@ -167,7 +167,7 @@ RUNTIMES = "print(len({line.split()[-1] for line in open('/proc/self/maps') if '
 def test_rocm_from_a_wheel_serves_with_none_on_the_system(run, root, wheel, runtime):
     output = run(INFO, wheel, system=None)
     assert f"HIP runtime      {root / wheel / runtime}\n" in output
-    assert "Mock Instinct, gfx942, 304 processors, 192 GiB" in output
+    assert "Mock Instinct, gfx942, 304 CUs, 192 GiB" in output
 
 
 def test_a_runtime_that_another_library_has_loaded_stays_the_only_one(run):

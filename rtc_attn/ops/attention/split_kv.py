@@ -26,6 +26,7 @@ INVARIANT_CHANNEL_LANES = 8
 COMBINE_WARPS_PER_SM = 8  # a row's channels are divided among warps until there are this many
 RESIDENT_COMBINE_WARPS = 24  # per SM. With more rows than that, a warp takes several
 
+# The combine kernel. Records name it, so its name is fixed; a "piece" is a split.
 MERGE_PIECES_KERNEL = HelperKernel("attention/merge_pieces.cu")
 KERNEL_CONSTANTS = {"kShortestFixedSplit": SHORTEST_FIXED_SPLIT}
 
