@@ -113,14 +113,15 @@ OVER_MLA = {call.__name__: call for call in (mla, sparse_mla, append_mla, prolog
 @pytest.mark.parametrize("name", OVER_KV | OVER_MLA)
 @skips_without_memory
 def test_pages_beyond_2_to_the_32_elements_give_the_bits_of_a_small_cache(device, name):
-    """An offset that wrapped would fall on the first pages. V lies a few pages after K, so that they share memory."""
+    """An offset that wrapped would fall on the first pages."""
     call, page, sides = (OVER_KV[name], KV_PAGE, 2) if name in OVER_KV else (OVER_MLA[name], MLA_PAGE, 1)
     first, page_bytes = -(-(2**32) // math.prod(page)), 2 * math.prod(page)
     near, far = (noise(seed, sides, USED + 1, *page) for seed in (7, 8))
-    memory = device.allocate(first * page_bytes + far.nbytes)
-    device.write(memory, 0, span(near))
-    device.write(memory, first * page_bytes, span(far))
-    large = [device.dense_view(memory, side * far[0].nbytes, (first + USED, *page)) for side in range(sides)]
+    memories = [device.allocate(first * page_bytes + side.nbytes) for side in far]
+    for memory, first_pages, last_pages in zip(memories, near, far, strict=True):
+        device.write(memory, 0, span(first_pages))
+        device.write(memory, first * page_bytes, span(last_pages))
+    large = [device.dense_view(memory, 0, (first + USED, *page)) for memory in memories]
     small = [device.put(side[:USED]) for side in far]
 
     for got, expected in zip(call(device, first, *large), call(device, 0, *small), strict=True):
