@@ -1,12 +1,13 @@
 """PagedKVCache, against a model that keeps each sequence's tokens in plain arrays."""
 
+import contextlib
 import re
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from rtc_attn import PagedKVCache, dequantize, quantize
+from rtc_attn import PagedKVCache, append_kv, dequantize, quantize
 from rtc_attn.runtime.arrays import LIBRARIES
 from rtc_attn.runtime.stream_order import StreamOrder
 from tests.support import ROOT, emulator, oracle
@@ -63,10 +64,15 @@ class Checked:
         oracle.assert_as_good_as_plain(out.reshape(exact.shape), exact, plain.astype(BF16))
         oracle.assert_lse_close(lse.reshape(exact_lse.shape), exact_lse)
 
-    def fork(self, parent, child):
-        self.cache.fork(parent, child)
+    def fork(self, parent, child, length=None):
+        self.cache.fork(parent, child, length)
         for layer, sequences in enumerate(self.layers):
-            sequences[child] = self.tokens(layer, parent)
+            sequences[child] = self.tokens(layer, parent)[:length]
+
+    def truncate(self, name, length):
+        self.cache.truncate(name, length)
+        for layer, sequences in enumerate(self.layers):
+            sequences[name] = self.tokens(layer, name)[:length]
 
     def free(self, name):
         self.cache.free(name)
@@ -109,6 +115,30 @@ def play(checked, steps):
     assert checked.cache.free_pages == pages
 
 
+class Counted(Checked):
+    """Also counts pages. Sequences share one if it was last written for all of them by the same append."""
+
+    def __init__(self, backend, pages, **options):
+        super().__init__(backend, pages, **options)
+        self.pages, self.rows = pages, {}
+
+    def append(self, names, counts=None, layer=0):
+        starts = [len(self.tokens(layer, name)) for name in names]
+        super().append(names, counts, layer)
+        for name, start in zip(names, starts, strict=True):
+            written = {token // PAGE: object() for token in range(start, len(self.tokens(layer, name)))}
+            self.rows[name] = self.rows.get(name, {}) | written
+
+    def fork(self, parent, child, length=None):
+        super().fork(parent, child, length)
+        self.rows[child] = self.rows[parent]
+
+    def check(self):
+        super().check()
+        held = {self.rows[name][token // PAGE] for name, n in self.cache.lengths.items() for token in range(n)}
+        assert self.cache.free_pages == self.pages - len(held)
+
+
 def test_random_operations_match_a_plain_model(backend):
     play(Checked(backend, pages=6, layers=2), 20 if isinstance(backend, Emulated) else 100)
 
@@ -148,6 +178,72 @@ def test_forks_share_full_pages_and_the_last_user_of_a_page_keeps_it(backend):
     checked.check()
 
 
+@pytest.mark.parametrize("dtype", [None, "int8"])
+def test_random_truncations_and_forks_keep_every_token_and_lose_no_page(backend, dtype):
+    checked = Counted(backend, pages=10, layers=2, dtype=dtype)
+    rng = checked.rng
+    for step in range(15 if isinstance(backend, Emulated) else 200):
+        lengths, action = checked.cache.lengths, rng.random()
+        name = rng.choice(list(lengths) or [step])
+        length = rng.integers(lengths.get(name, 0) + 1)
+        length -= length % rng.choice([1, 1, PAGE])
+        if action < 0.4 or not lengths:
+            names = [name, *(other for other in lengths if other != name and rng.random() < 0.5)]
+            counts = rng.integers(0, 2 * PAGE, len(names)).tolist()
+            with contextlib.suppress(MemoryError):
+                for layer in rng.permutation(2)[: rng.integers(1, 3)]:
+                    checked.append(names, counts, layer)
+        elif action < 0.6:
+            checked.fork(name, step, length if action < 0.55 else None)
+        elif action < 0.8:
+            checked.truncate(name, length)
+        else:
+            checked.free(name)
+        checked.check()
+
+
+@pytest.mark.parametrize("length", [0, 5, PAGE, PAGE + 5, 2 * PAGE + 1, 2 * PAGE + 3])
+def test_appending_after_a_cut_leaves_the_other_sequences_whole(backend, length):
+    checked = Counted(backend, pages=8, dtype="fp8_e4m3")
+    checked.append(["whole"], 2 * PAGE + 3)
+    checked.fork("whole", "truncated")
+    checked.truncate("truncated", length)
+    checked.fork("whole", "forked", length)
+    checked.append(["truncated", "forked"], 2)
+    checked.check()
+
+
+def test_truncating_undoes_a_step_that_reached_only_some_layers(unemulated):
+    checked = Counted(unemulated, pages=8, layers=2)
+    for layer in (0, 1, 0):
+        checked.append(["a"], 10, layer)
+    checked.truncate("a", 18)
+    with pytest.raises(ValueError, match="layer 1 has 10 tokens of 'a', and another layer has 18"):
+        checked.attend(["a"], layer=1)
+    checked.fork("a", "b", 10)
+    checked.truncate("a", 10)
+    checked.check()
+    checked.append(["a", "b"], 4)
+    for _ in range(2):  # in chunks, which a fork in the middle of a step would rule out
+        checked.append(["a", "b"], 2, layer=1)
+        checked.attend(["a", "b"], 2, layer=1)
+
+
+def test_an_interrupted_append_overwrites_no_token_of_a_longer_fork(unemulated):
+    def interrupted(**arguments):
+        append_kv(**arguments)
+        raise KeyboardInterrupt
+
+    checked = Counted(unemulated, pages=2)
+    checked.append(["long"], 9)
+    checked.fork("long", "short", 3)
+    with mock.patch("rtc_attn.paged_cache.append_kv", interrupted), pytest.raises(KeyboardInterrupt):
+        checked.append(["long", "short"])
+    checked.check()
+    checked.append(["long", "short"])
+    checked.check()
+
+
 def test_an_error_leaves_the_cache_as_it_was(unemulated):
     checked = Checked(unemulated, pages=3)
     checked.append(["a"], PAGE + 1)
@@ -181,6 +277,14 @@ def test_an_error_leaves_the_cache_as_it_was(unemulated):
         (TypeError, "takes no k_scale", lambda: cache.attend(both, q, k_scale=2.0)),
         (ValueError, "no sequence 'c'", lambda: cache.fork("c", "d")),
         (ValueError, "already has a sequence 'b'", lambda: cache.fork("a", "b")),
+        (ValueError, "length is 18, but 'a' has only 17 tokens", lambda: cache.fork("a", "c", 18)),
+        (ValueError, "length is -1", lambda: cache.fork("a", "c", -1)),
+        (TypeError, "length is True", lambda: cache.fork("a", "c", True)),
+        (ValueError, "no sequence 'c'", lambda: cache.truncate("c", 0)),
+        (ValueError, "length is 18, but 'a' has only 17 tokens", lambda: cache.truncate("a", 18)),
+        (ValueError, "length is -1", lambda: cache.truncate("a", -1)),
+        (TypeError, "length is 2.0", lambda: cache.truncate("a", 2.0)),
+        (TypeError, "length is None", lambda: cache.truncate("a", None)),
         (ValueError, "no sequence 'c'", lambda: cache.free("c")),
     ):
         with pytest.raises(error, match=message):
@@ -245,6 +349,7 @@ def test_a_name_is_the_same_only_as_itself():
             lambda name: cache.attend([name], x),
             lambda name: cache.fork(name, "child"),
             lambda name: cache.fork(0, name),
+            lambda name: cache.truncate(name, 0),
             cache.free,
         ):
             with pytest.raises(TypeError, match="a name is or holds"):
@@ -324,6 +429,16 @@ def test_a_call_on_another_stream_waits_for_the_one_before(mock_streams, monkeyp
         assert any(call.args[0].ndim == 2 for call in uploads)  # the block table, though it has not changed
         checked.append([0])
         mock_streams[now].wait_event.assert_called_once_with(mock_streams[before].record.return_value)
+
+
+def test_a_truncated_page_is_reused_after_the_stream_that_reads_it(mock_streams):
+    checked = Checked(make_backend("emulated-sm_90a"), pages=1)
+    checked.append([0], 3)
+    checked.attend([0])
+    LIBRARIES[emulator.DeviceArray].current_stream = 1
+    checked.truncate(0, 0)
+    checked.append([1])
+    mock_streams[1].wait_event.assert_called_once_with(mock_streams[0].record.return_value)
 
 
 def test_an_array_of_another_library_is_ordered_with_the_caches_stream(monkeypatch):

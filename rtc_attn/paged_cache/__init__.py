@@ -62,8 +62,9 @@ class PagedKVCache:
         >>> cache.lengths, cache.free_pages
         ({'a': 40, 'b': 41}, 12)
         >>> cache.free("b")
-        >>> cache.free_pages
-        13
+        >>> cache.truncate("a", 20)  # frees its third page
+        >>> cache.lengths, cache.free_pages
+        ({'a': 20}, 14)
     """
 
     def __init__(
@@ -212,14 +213,29 @@ class PagedKVCache:
             given |= {"cu_seqlens_q": self._on_device(np.cumsum, [0, *each]), "max_seqlen_q": max(each, default=0)}
         return paged_attention(q, **arrays, **given | keywords)
 
-    def fork(self, parent: Hashable, child: Hashable) -> None:
+    def fork(self, parent: Hashable, child: Hashable, length: int | None = None) -> None:
         """Start the sequence `child` with the tokens of `parent`. They share their pages, copy-on-write.
 
+        With `length`, the child gets only the first `length` tokens. In a layer that has fewer, it gets them all.
+
         Raises:
-            TypeError: a name has the wrong type.
-            ValueError: `parent` is unknown, or `child` already exists.
+            TypeError: a name has the wrong type, or `length` is not an integer.
+            ValueError: `parent` is unknown, `child` already exists, or `length` is negative or beyond `parent`.
         """
-        self._pages.fork(*_names((parent, child)))
+        parent, child = _names((parent, child))
+        self._pages.fork(parent, child, length)
+
+    def truncate(self, sequence: Hashable, length: int) -> None:
+        """Keep the first `length` tokens of a sequence, and free the later pages that no other sequence uses.
+
+        A layer that has fewer tokens keeps them all. A `length` of 0 leaves an empty sequence. Forks are not affected.
+
+        Raises:
+            TypeError: the name has the wrong type, or `length` is not an integer.
+            ValueError: `sequence` is unknown, or `length` is negative or beyond the sequence.
+        """
+        _check_name(sequence)
+        self._pages.truncate(sequence, length)
 
     def free(self, sequence: Hashable) -> None:
         """Forget a sequence, and free those of its pages that no other sequence uses.

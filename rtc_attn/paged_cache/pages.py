@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from rtc_attn.core.arguments import check_integer
 from rtc_attn.core.limits import ceil_div
 
 Row = tuple[int, ...]  # of a block table
@@ -52,15 +53,17 @@ class Pages:
             return [*map(self.of, names)]
 
     def plan(self, names: Sequence[Hashable], counts: Sequence[int], layer: int) -> Growth:
-        holdings, spare, new_pages, copies = {}, reversed(self.unused), [], []
+        holdings = {name: self.holdings.get(name, self.nothing) for name in names}
+        spare, new_pages, copies = reversed(self.unused), [], []
         leavers: dict[int, int] = defaultdict(int)  # so that the last user of a page keeps it
 
         def take() -> int:
             new_pages.append(next(spare, -1))
             return new_pages[-1]
 
-        for name, count in zip(names, counts, strict=True):
-            row, lengths, longest, latest, forked_after = self.holdings.get(name, self.nothing)
+        # The longest user of a page comes last and keeps it, since a shorter one would overwrite the others' tokens.
+        for name, count in sorted(zip(names, counts, strict=True), key=lambda pair: holdings[pair[0]].lengths[layer]):
+            row, lengths, longest, latest, forked_after = holdings[name]
             start, stop = lengths[layer], lengths[layer] + count
             for at in range(start // self.block_size, ceil_div(stop, self.block_size)) if count else ():
                 if at == len(row):
@@ -88,17 +91,35 @@ class Pages:
             self.users[shared] -= 1
         self.holdings |= growth.holdings
 
-    def fork(self, parent: Hashable, child: Hashable) -> None:
+    def fork(self, parent: Hashable, child: Hashable, length: int | None) -> None:
         if child in self.holdings:
             raise ValueError(f"the cache already has a sequence {child!r}; free it, or give the fork another name")
-        held = self.of(parent)
+        held = self.of(parent) if length is None else self._prefix(parent, length)
         self.holdings[child] = held._replace(forked_after=min(held.forked_after, held.latest))
         for page in held.pages:
             self.users[page] += 1
 
+    def truncate(self, name: Hashable, length: int) -> None:
+        kept = self._prefix(name, length)
+        self._release(self.holdings[name].pages[len(kept.pages) :])
+        self.holdings[name] = kept
+
     def free(self, name: Hashable) -> None:
-        for page in reversed(self.of(name).pages):
+        self._release(self.of(name).pages)
+        del self.holdings[name]
+
+    def _prefix(self, name: Hashable, length: int) -> Holding:
+        """What a sequence holds of its first `length` tokens. A layer that has fewer keeps them all."""
+        held, length = self.of(name), check_integer("length", length, 0)
+        if length > held.longest:
+            raise ValueError(f"length is {length}, but {name!r} has only {held.longest} tokens")
+        if length <= min(held.lengths):  # no layer lags any more, so no step is under way
+            held = held._replace(latest=self.nothing.latest, forked_after=self.nothing.forked_after)
+        lengths = tuple(min(tokens, length) for tokens in held.lengths)
+        return held._replace(pages=held.pages[: ceil_div(length, self.block_size)], lengths=lengths, longest=length)
+
+    def _release(self, pages: Row) -> None:
+        for page in reversed(pages):
             self.users[page] -= 1
             if not self.users[page]:
                 self.unused.append(page)
-        del self.holdings[name]
