@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from rtc_attn.runtime.gpu import import_cupy
@@ -16,6 +17,7 @@ REPLAYS = 15
 ROUNDS = 3
 REST_SECONDS = 0.3  # or twice the last measurement, if that is shorter
 LONG_CALL_MS = 10  # beyond this, a graph has one call and is replayed 3 times
+ACTIVATION_BYTES = 64 * 4096 * 2  # what the small kernel of `microseconds_in_a_model` rewrites
 
 
 def microseconds(calls: Sequence[Callable[[], Any]]) -> float:
@@ -52,6 +54,21 @@ def microseconds(calls: Sequence[Callable[[], Any]]) -> float:
     return statistics.median(times[-REPLAYS:]) * 1e3 / len(cycle)
 
 
+def microseconds_in_a_model(calls: Sequence[Callable[[], Any]]) -> float:
+    """With another library's small kernel before each call, so that calls cannot overlap. Its time is included.
+
+    It runs on CuPy's current stream, which `microseconds` captures and also makes PyTorch's.
+    """
+    cupy = import_cupy()
+    activations = cupy.empty(ACTIVATION_BYTES // 8, "uint64")  # 8 bytes a thread, like a vectorised kernel
+
+    def layer(call: Callable[[], Any]) -> Any:
+        cupy.invert(activations, out=activations)
+        return call()
+
+    return microseconds([partial(layer, call) for call in calls])
+
+
 def microseconds_interleaved(candidates: Mapping[str, Sequence[Callable[[], Any]]]) -> dict[str, float]:
     """For work that reaches the GPU's power limit, whose clock then depends on what ran before."""
     times = {name: list[float]() for name in candidates}
@@ -59,6 +76,6 @@ def microseconds_interleaved(candidates: Mapping[str, Sequence[Callable[[], Any]
     for _ in range(ROUNDS):
         for name, calls in candidates.items():
             time.sleep(min(REST_SECONDS, 2 * busy_seconds))
-            times[name].append(microseconds(calls))
+            times[name].append(microseconds_in_a_model(calls))
             busy_seconds = times[name][-1] * 1e-6 * CALLS_PER_GRAPH * REPLAYS
     return {name: statistics.median(values) for name, values in times.items()}

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import click
 
-from ..timing import microseconds, microseconds_interleaved
+from ..timing import microseconds_in_a_model, microseconds_interleaved
 
 ALLOWED_ERROR = 2**-7  # relative, in the 2-norm: about three times what bf16 probabilities and outputs cost
 ALLOWED_8_BIT_ERROR = 16 * ALLOWED_ERROR  # where q and the probabilities may be rounded to 8 bits
@@ -74,7 +74,7 @@ def measure(work: Workload[Any]) -> dict[str, Any]:
         if work.interleaved:
             interleaved[name] = calls
         else:
-            times[name] = microseconds(calls)
+            times[name] = microseconds_in_a_model(calls)
 
     our_calls, failures = work.our_calls(), {}
     for name, calls in (our_calls | work.baselines()).items():

@@ -34,7 +34,7 @@ def h100(monkeypatch):
         "DISTINCT_TOKENS": 131,
         "repeated": lambda pool, count: pool[np.arange(count) % len(pool)],
         "to_host": lambda out: out.astype(np.float32) if isinstance(out, np.ndarray) else out.float().numpy(),
-        "microseconds": lambda calls: 10.0,
+        "microseconds_in_a_model": lambda calls: 10.0,
         "microseconds_interleaved": lambda candidates: dict.fromkeys(candidates, 10.0),
         "measure_generation": lambda: GENERATION,
         "find_spec": lambda name: True,
