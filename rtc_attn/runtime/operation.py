@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import contextlib
 import numbers
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import lru_cache, partial
@@ -78,7 +79,7 @@ class Operation(Generic[P]):
     length_hints: tuple[str, ...] = ()  # more of them, which went through `length_hint`
     json_option: Any = None  # a class with `to_json` and `from_json`, if some option holds an instance of it
 
-    _prepared: dict[Any, _Prepared[P]] = field(default_factory=dict, init=False)
+    _prepared: OrderedDict[Any, _Prepared[P]] = field(default_factory=OrderedDict, init=False)  # the oldest first
 
     def __post_init__(self) -> None:
         if self.name:
@@ -130,7 +131,7 @@ class Operation(Generic[P]):
         if prepared is None:
             prepared = self._prepare(signature, options, is_in_place)  # which refuses unhashable options by name
             if len(self._prepared) >= MAX_SIGNATURES:
-                self._prepared.clear()
+                self._prepared.popitem(last=False)
             self._prepared[key] = prepared
 
         problem, launches = prepared.problem, prepared.launches

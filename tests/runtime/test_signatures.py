@@ -150,3 +150,12 @@ def test_two_tokens_in_one_slot_are_named(backend, monkeypatch):
         copy_kv(*caches, [0, 0, 1], [5, 6, 5])
     copy_kv(*caches, [0, 0, -1], [5, 6, 5])
     assert_same_bits(backend.get(gather_kv(*caches, [5, 6, 6])[0]), backend.get(caches[0])[0, [0, 0, 0]])
+
+
+def test_a_full_table_of_signatures_forgets_only_its_oldest(monkeypatch, unprepared, preparations):
+    monkeypatch.setattr("rtc_attn.runtime.operation.MAX_SIGNATURES", 3)
+    for tokens in (1, 2, 3, 4, 2, 3, 4):
+        attention(*[normal(1, tokens, 1, 8)] * 3)
+    assert len(preparations) == 4
+    attention(*[normal(1, 1, 1, 8)] * 3)
+    assert len(preparations) == 5

@@ -1,5 +1,6 @@
 """The package's private names that tests need. The others are in fixtures, each in one, and never in a test."""
 
+from collections import OrderedDict
 from dataclasses import replace
 
 from rtc_attn.ops import plan_decode as planning
@@ -24,7 +25,7 @@ def ranges_on_host(mask):
 
 
 def forget_prepared_calls(monkeypatch, name):
-    monkeypatch.setitem(vars(operation_of(name)), "_prepared", {})
+    monkeypatch.setitem(vars(operation_of(name)), "_prepared", OrderedDict())
 
 
 def plan_on_the_cpu_for(monkeypatch, chip):
