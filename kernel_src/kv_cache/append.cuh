@@ -11,9 +11,14 @@ struct Append {
   u64 page, offset;
 
   // Returns false if the warp has no token, or the token has no slot.
-  RTC_FN bool find(const AppendParams& p, u32 warp) {
+  RTC_FN bool find(const AppendParams& p, u32 warp) { return find_token(p, warp) && find_slot(p); }
+
+  RTC_FN bool find_token(const AppendParams& p, u32 warp) {
     side = warp % 2, token = warp / 2 / p.heads, head = warp / 2 % p.heads;
-    if (token >= p.tokens) return false;
+    return token < p.tokens;
+  }
+
+  RTC_FN bool find_slot(const AppendParams& p) {
     const u64 slot = load_integer(p.slots, token);
     page = slot / p.block_size, offset = slot % p.block_size;
     return slot < u64(p.capacity);  // as unsigned, a negative slot is too large

@@ -4,12 +4,23 @@
 
 namespace rtc {
 
+// A decode step waits for this, with cold caches. So it runs few instructions, and loads the row beside the slot.
+RTC_FN void copy_row(const AppendParams& p, Append& append, const AppendSideParams& side) {
+#pragma unroll 1
+  for (u32 byte = 16 * lane(); byte < side.copied_bytes; byte += 16 * kLanes) {
+    const auto chunk = read<Vector<u32, 4>>(append.source(side).data + byte);
+    if (append.find_slot(p)) write(append.cache(side).data + byte, chunk);
+  }
+}
+
 RTC_KERNEL(append_kv, AppendParams, kWarps) {
   Append append;
   pdl_wait_and_launch_dependents();
-  if (!append.find(p, warp_in_grid<kWarps>())) return;
+  if (!append.find_token(p, warp_in_grid<kWarps>())) return;
 
   const AppendSideParams& side = p.sides[append.side];
+  if (side.copied_bytes) return copy_row(p, append, side);
+  if (!append.find_slot(p)) return;
   const Row from = append.source(side), to = append.cache(side);
   Row scales = append.scales(side);
   float scale = side.scale.value;

@@ -168,6 +168,7 @@ class AppendSideParams(Struct):
     scaling: Scaling
     width: I32
     largest: F32  # of the cache's type
+    copied_bytes: U32  # of a row, if it is stored as it is and 16 bytes at a time; otherwise 0
 
 
 class AppendParams(Struct):
@@ -192,12 +193,19 @@ class AppendParams(Struct):
                 scaling=Scaling.none if side.scale is None else scaling,
                 width=side.source.shape[2],
                 largest=side.cache.dtype.largest,
+                copied_bytes=_copied_bytes(side),
             )
             for side in problem.sides
         )
         return AppendParams(
             sides, tensor(problem.slots), pages * block_size, tokens, heads, block_size, problem.dynamic
         )
+
+
+def _copied_bytes(side: AppendSide[View]) -> int:
+    source, cache, row_bytes = side.source, side.cache, side.source.shape[2] * side.source.dtype.itemsize
+    is_copy = side.scale is None and source.dtype is cache.dtype
+    return row_bytes if is_copy and source.has_vector_rows and cache.has_vector_rows and row_bytes % 16 == 0 else 0
 
 
 class AppendPackedParams(Struct):
