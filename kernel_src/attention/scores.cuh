@@ -21,6 +21,9 @@ struct Query {
 template <class Layout, int kKeys, class Queries, bool kTrees = false>
 struct TileScores {
   static constexpr int kCols = Layout::kLaneCols;
+  // Of every 16 keys a lane has kLaneRows, in runs of kAdjacentRows that start kPeriod keys apart.
+  static constexpr int kLaneRows = Layout::kValues / kCols;
+  static constexpr u32 kAdjacentRows = Layout::kAdjacentRows, kPeriod = 16 * kAdjacentRows / kLaneRows;
   static_assert(kKeys <= (kTrees ? kLanes : 128));
 
   typename Layout::C (&s)[kKeys / 16];
@@ -114,15 +117,17 @@ struct TileScores {
     if (scoring.mask.data) update_from(scoring.mask, [](float x, const char* at) { return read<u8>(at) ? x : -kInf; });
   }
 
-  // Masks the keys from `length` on, and those outside a query's window, chunk or branch of the tree.
+  // Masks the keys from `length` on, and those outside a query's window, chunk or branch of the tree. Without kTrees,
+  // kPlainTrees still applies a tree mask, but no other rule may then depend on the depths of its nodes.
+  template <bool kPlainTrees = false>
   RTC_FN void mask_invisible(int length) const {
-    constexpr int kLaneRows = Layout::kValues / kCols;
     if (kTrees && tree().exists() && first_key + kKeys > slice.position) return mask_by_tree(length);
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
       const Query query = queries[c];
       const Range seen = visible_keys(batch, query.position, length);
-      const u32 bits = query.attends ? keys_before(max(seen.end, 0)) & ~keys_before(max(seen.begin, 0)) : 0;
+      u32 bits = query.attends ? keys_before(max(seen.end, 0)) & ~keys_before(max(seen.begin, 0)) : 0;
+      if (kPlainTrees && tree().exists() && length > 0) bits &= keys_in_branch(query.token);
 #pragma unroll
       for (int b = 0; b < kKeys / 16; ++b)
 #pragma unroll
@@ -131,9 +136,20 @@ struct TileScores {
     }
   }
 
+  // A bit for each of the lane's keys that comes before the tree, or that the token's row of the tree mask allows.
+  RTC_FN u32 keys_in_branch(int token) const {
+    const int first_node = first_key + Layout::row(0) - (slice.length - batch.q_len);
+    u32 bits = 0;
+#pragma unroll 2
+    for (u32 bit = 0; bit < kKeys / 16 * kLaneRows; ++bit) {
+      const int node = first_node + bit / kAdjacentRows * kPeriod + bit % kAdjacentRows;
+      bits |= u32((node < 0) | tree().allows(token, clamp(node, 0, batch.q_len - 1))) << bit;
+    }
+    return bits;
+  }
+
   // A bit for each of the lane's keys that comes before `key`.
   RTC_FN u32 keys_before(int key) const {
-    constexpr u32 kAdjacentRows = Layout::kAdjacentRows, kPeriod = 16 * kAdjacentRows * kCols / Layout::kValues;
     const u32 rows = clamp(key - first_key - Layout::row(0), 0, kKeys);
     return u32((u64(1) << (rows / kPeriod * kAdjacentRows + min(rows % kPeriod, kAdjacentRows))) - 1);
   }

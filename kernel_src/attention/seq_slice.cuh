@@ -94,24 +94,36 @@ RTC_FN SeqSlice describe_tokens(const BatchParams& batch, int sequence, int q_ro
 
 // Slice `index` of a decode kernel. That is a whole sequence, or for a varlen q the slice that starts at row `index`.
 // There a slice starts at every q_len-th token of a sequence, and the other rows get empty ones.
+//
+// With drafts a slice is a sequence's first q_len tokens, which should be all of them. Any other row of q is left over,
+// and with kLeftovers, slice num_slices + r is row r if it is such a row, and otherwise empty.
+template <bool kLeftovers = false>
 RTC_FN SeqSlice describe_slice(const BatchParams& batch, int index) {
-  int sequence = index, q_row = index, q_tokens = batch.q_len;
+  const bool is_leftover = kLeftovers && index >= batch.num_slices;
+  int sequence = index, q_row = is_leftover ? index - batch.num_slices : index, q_tokens = batch.q_len;
   Range tokens = {0, q_tokens};
-  if (batch.packing == Packing::varlen) {
+  if (batch.packing == Packing::varlen || is_leftover) {
     if (batch.sequences == 0) return {0, q_row, 1};
-    sequence = sequence_of_row(batch.cu_seqlens_q, batch.sequences, batch.q_rows, index);
+    sequence = sequence_of_row(batch.cu_seqlens_q, batch.sequences, batch.q_rows, q_row);
     const Range rows = query_rows(batch, sequence);
-    if (!rows.contains(index)) return {0, q_row, 1};
+    if (!rows.contains(q_row)) return {0, q_row, 1};
     q_tokens = rows.size();
-    tokens = {index - rows.begin, min(index - rows.begin + batch.q_len, q_tokens)};
-    if (tokens.begin % batch.q_len) return {};
-  } else if (batch.packing == Packing::short_sequences) {
+    tokens = {q_row - rows.begin, min(q_row - rows.begin + (is_leftover ? 1 : batch.q_len), q_tokens)};
+    if (is_leftover ? tokens.begin < batch.q_len : tokens.begin % batch.q_len) return {};
+  } else if (batch.packing != Packing::batched) {
     const Range rows = query_rows(batch, sequence);
-    if (rows.is_empty() || rows.size() > batch.q_len) return {};
+    if (rows.is_empty() || (rows.size() > batch.q_len && batch.packing == Packing::short_sequences)) return {};
     q_row = rows.begin;
-    tokens.end = q_tokens = rows.size();
+    q_tokens = rows.size();
+    tokens.end = min(q_tokens, batch.q_len);
   }
   return describe_tokens(batch, sequence, q_row, q_tokens, tokens);
+}
+
+// No row before this one is left over. A whole warp calls it.
+RTC_FN int first_leftover_row(const BatchParams& batch) {
+  if (has_irregular_length(batch.cu_seqlens_q, batch.sequences, batch.q_rows, batch.q_len)) return 0;
+  return query_start(batch, 0) > 0 ? 0 : query_start(batch, batch.sequences);
 }
 
 }  // namespace rtc

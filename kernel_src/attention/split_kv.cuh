@@ -79,7 +79,8 @@ struct Partitioner {
 
   RTC_FN i64 cost_of(int first, int end) const {
     i64 cost = 0;
-    if (batch.packing == Packing::batched && batch.seq_lens.data && !batch.kv_starts.data && !batch.chunk) {
+    const bool slices_are_sequences = batch.packing == Packing::batched || batch.packing == Packing::drafts;
+    if (slices_are_sequences && batch.seq_lens.data && !batch.kv_starts.data && !batch.chunk) {
       // The usual case has no branch, so that its loads overlap. An estimate will do, so it reads only the low word.
       const u32 most_keys = min(batch.max_slots, batch.window_left + batch.q_len);
 #pragma unroll 8

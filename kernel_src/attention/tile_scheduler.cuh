@@ -117,6 +117,7 @@ RTC_FN void choose_keys(WorkTile& work, const PrefillParams& p) {
   work.keys = {begin + int(first) * kTileKeys, begin + int(min(first + split_tiles, tiles)) * kTileKeys};
   work.valid = {slice.keys.begin, slice.length};
   work.unmasked = unmasked_keys(p.batch, slice, {0, slice.tokens});
+  if (p.scoring.tree_mask.data) work.unmasked.end = slice.length - p.batch.q_len;  // the nodes are the last keys
   if (!(work.scale > 0)) work.unmasked.end = 0;  // see QueryBlock::apply_mods_and_mask
 }
 

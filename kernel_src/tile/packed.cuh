@@ -9,14 +9,19 @@ RTC_FN int packed_start(const Tensor& starts, int sequence, int rows) {
   return int(clamp<i64>(load_integer(starts, sequence), 0, rows));
 }
 
-// Whether cu_seqlens decreases anywhere; false if there is none. A whole warp calls it.
-RTC_FN bool starts_decrease(const Tensor& starts, int sequences, int rows) {
+// Whether cu_seqlens decreases anywhere, or gives a sequence more than `longest` rows; false if there is none. A whole
+// warp calls it.
+RTC_FN bool has_irregular_length(const Tensor& starts, int sequences, int rows, u32 longest) {
   if (!starts.data) return false;
-  bool decreases = false;
+  bool is_irregular = false;
 #pragma unroll 2
   for (int sequence = lane(); sequence < sequences; sequence += kLanes)
-    decreases |= packed_start(starts, sequence + 1, rows) < packed_start(starts, sequence, rows);
-  return warp_any(decreases);
+    is_irregular |= u32(packed_start(starts, sequence + 1, rows) - packed_start(starts, sequence, rows)) > longest;
+  return warp_any(is_irregular);
+}
+
+RTC_FN bool starts_decrease(const Tensor& starts, int sequences, int rows) {
+  return has_irregular_length(starts, sequences, rows, rows);
 }
 
 // The last sequence that starts at or before `row`, or else the first.

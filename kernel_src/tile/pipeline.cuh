@@ -5,15 +5,16 @@
 
 namespace rtc {
 
-// The barriers of a circular buffer in shared memory, between one producer at a time and many consumer warps. The n-th
-// use, counted from the start of the kernel, takes stage n % kDepth.
+// The barriers of a circular buffer in shared memory, between producer and consumer warps. The n-th use, counted from
+// the start of the kernel, takes stage n % kDepth.
 template <int kDepth>
 struct Pipeline {
   Mbarrier full[kDepth], empty[kDepth];
 
-  RTC_FN void init(int consumer_warps) {
+  // `producer_warps` fill each stage together.
+  RTC_FN void init(int consumer_warps, int producer_warps = 1) {
     for (int stage = 0; stage < kDepth; ++stage) {
-      full[stage].init(1);
+      full[stage].init(producer_warps);
       empty[stage].init(consumer_warps);
     }
   }

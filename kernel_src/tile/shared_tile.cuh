@@ -55,16 +55,27 @@ struct SharedTile {
     // Lane first_lane + r passes the address of row first + r. Rows outside `wanted`, which also counts from `first`,
     // and the rest of the last slab become zeros: a probability of 0 would not cancel a stale NaN.
     RTC_FN void start(SharedTile& tile, int first, const char* address, Range wanted, int first_lane = 0) {
+      start_to([&](int, int row, int byte) { return tile.at(first + row, byte); }, address, wanted, first_lane);
+    }
+
+    // Room for the stored rows outside the tile, so that they can be loaded while the tile is still in use.
+    struct Staging { Vector<u32, 4> chunks[kPasses * kSlabs][kLanes]; };
+
+    RTC_FN void start(Staging& staging, const char* address, Range wanted) {
+      start_to([&](int n, int, int) { return &staging.chunks[n][this_lane]; }, address, wanted, 0);
+    }
+
+    template <class Place>
+    RTC_FN void start_to(Place place, const char* address, Range wanted, int first_lane) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         const int row = lane_row(pass);
         const char* source = shuffle(address, first_lane + row);
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
-          const int byte = lane_byte(slab);
+          const int byte = lane_byte(slab), n = pass * kSlabs + slab;
           const bool in_row = (slab + 1) * kSlabBytes <= kRowBytes || byte < kRowBytes;
-          copies[pass * kSlabs + slab].start(
-              tile.at(first + row, byte), source + (in_row ? byte / kGrowth : 0), in_row && wanted.contains(row));
+          copies[n].start(place(n, row, byte), source + (in_row ? byte / kGrowth : 0), in_row && wanted.contains(row));
         }
       }
     }
@@ -75,16 +86,30 @@ struct SharedTile {
     }
 
     // Once its copies have landed, a lane widens what it copied itself.
-    template <int kAtOnce = 1>
     RTC_FN void widen(SharedTile& tile, int first) const {
       if constexpr (kGrowth > 1) {
-#pragma unroll kAtOnce
+#pragma unroll 1
         for (int n = 0; n < kPasses * kSlabs; ++n) {
           const int row = first + lane_row(n / kSlabs), byte = lane_byte(n % kSlabs);
           const auto stored = read<Vector<u32, 4>>(tile.at(row, byte));
           write(tile.at(row, byte), widen_in_order<kStored, kType>(stored[0], stored[1]));
           write(tile.at(row, byte + 16), widen_in_order<kStored, kType>(stored[2], stored[3]));
         }
+      }
+    }
+
+    // The same from a staging buffer. Loads are slow beside running wgmma, so the next chunk is always in flight.
+    RTC_FN void widen(const Staging& staging, SharedTile& tile, int first) const {
+      Vector<u32, 4> next = staging.chunks[0][this_lane];
+#pragma unroll
+      for (int n = 0; n < kPasses * kSlabs; ++n) {
+        const Vector<u32, 4> stored = next;
+        if (n + 1 < kPasses * kSlabs) next = staging.chunks[n + 1][this_lane];
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+          write(tile.in_block(n / kSlabs * (kLanes / kRowLanes), n % kSlabs * kSlabBytes + 16 * half,
+                              first + lane_row(0), lane_byte(0)),
+                widen_in_order<kStored, kType>(stored[2 * half], stored[2 * half + 1]));
       }
     }
   };

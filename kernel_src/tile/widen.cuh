@@ -62,19 +62,20 @@ RTC_FN int fp16_shift(float largest) { return max(exponent_of(largest) - 14, -60
 struct Unscaled {};
 RTC_FN float operator*(float x, Unscaled) { return x; }
 
-// Eight bytes as eight fp16 or bf16, in order. bf16 holds them exactly too; with a float `scale` they are rounded.
+// Eight bytes as eight fp16 or bf16, in order. bf16 holds them exactly too, so it is the upper half of their fp32. With
+// a float `scale` they are rounded.
 template <Dtype kType, Dtype kWide, class Scale = Unscaled>
 RTC_FN Vector<u32, 4> widen_in_order(u32 first, u32 second, Scale scale = {}) {
-  const auto pair = [&](u32 bytes, int shift) {
-    u16 low = widen<kType, 0>(bytes) >> shift, high = widen<kType, 1>(bytes) >> shift;
-    if constexpr (kType == Dtype::fp8_e4m3 && kNativeE4m3) {
-      const u32 both = e4m3_to_fp16x2(bytes, shift / 16);
-      low = both, high = both >> 16;
-    }
-    if constexpr (kWide == Dtype::fp16 && __is_empty(Scale)) return low | u32(high) << 16;
-    else return pack<kWide>(fp16_to_float(low) * scale, fp16_to_float(high) * scale);
+  const auto pair = [&](u32 bytes, int half) {
+    const u32 sorted = permute_bytes(bytes, 0, 0x3120);
+    u32 both = half ? widen<kType, 1>(sorted) : widen<kType, 0>(sorted);
+    if constexpr (kType == Dtype::fp8_e4m3 && kNativeE4m3) both = e4m3_to_fp16x2(bytes, half);
+    const u16 low = both, high = both >> 16;
+    if constexpr (!__is_empty(Scale)) return pack<kWide>(fp16_to_float(low) * scale, fp16_to_float(high) * scale);
+    else if constexpr (kWide == Dtype::fp16) return both;
+    else return permute_bytes(bit_cast<u32>(fp16_to_float(low)), bit_cast<u32>(fp16_to_float(high)), 0x7632);
   };
-  return {{pair(first, 0), pair(first, 16), pair(second, 0), pair(second, 16)}};
+  return {{pair(first, 0), pair(first, 1), pair(second, 0), pair(second, 1)}};
 }
 
 }  // namespace rtc

@@ -100,11 +100,11 @@ def lists_last(arrays: dict[str, Any]) -> dict[str, Any]:
 
 
 def length_hint(name: str, value: object) -> int:
-    """Rounded up to a power of two, so that a call stays warm while its lengths grow. 0 is unknown."""
+    """From 8 on it is rounded up to a power of two, so that a call stays warm while its lengths grow. 0 is unknown."""
     length = 0 if value is None else check_integer(name, value, 0)
     if value is None or is_traced():  # a graph serves all lengths, so its op rounds them
         return length
-    return length and 1 << (min(length, MAX_LENGTH) - 1).bit_length()
+    return length if length <= 8 else 1 << (min(length, MAX_LENGTH) - 1).bit_length()
 
 
 def hashable(option: object) -> object:

@@ -93,6 +93,12 @@ def test_benchmarked_prefill_does_not_spill(target, row):
         assert assert_fits(spec).spilled == 0, spec.label
 
 
+@pytest.mark.parametrize("kv_dtype", [Dtype.fp8_e4m3, Dtype.int8], ids=str)
+def test_hoppers_prefill_widens_a_cache_without_spilling(kv_dtype):
+    spec = PrefillSpec(TARGETS["sm_90a"], PrefillShape(Dtype.bf16, kv_dtype, 128, 128), ScoreMods.none)
+    assert assert_fits(spec).spilled == 0
+
+
 @pytest.mark.parametrize("target", MAIN_TARGETS)
 def test_benchmarked_masks_do_not_spill(target):
     spec = PrefillSpec(TARGETS[target], BENCHMARKED_PREFILL[0], ScoreMods.none, masked=True)

@@ -33,7 +33,7 @@ def fits_tile_m_192(case):
     needs_score_mods = case.arrays.keys() - {"sinks"} or "softcap" in case.options
     is_scaled_by_token = "token" in (case.kv_scales, case.q_scales)
     is_ruled_out = "batch_invariant" in case.options or case.options.get("max_seqlen_q") == 1  # which decodes
-    return max(case.dims) <= 128 and not (needs_score_mods or is_scaled_by_token or is_ruled_out)
+    return max(case.dims) <= 128 and not (case.kv_dtype or needs_score_mods or is_scaled_by_token or is_ruled_out)
 
 
 TILE_M_192_CASES = [replace(case, dims=(128, 128)) for case in prefill_cases.CASES if fits_tile_m_192(case)]

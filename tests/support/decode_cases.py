@@ -286,3 +286,9 @@ class Inputs:
         oracle.assert_as_good_as_plain(out, exact, oracle.rounded(self.expected(dtype)[0], out_dtype))
         if lse is not None:
             oracle.assert_lse_close(lse, exact_lse)
+
+    def check_fp8(self, out, lse):
+        """Against a plain implementation with e4m3 weights. The tensor cores sum a score in about 14 bits."""
+        exact, exact_lse = self.expected()
+        oracle.assert_as_good_as_plain(out, exact, oracle.rounded(self.expected(E4M3)[0], BF16))
+        np.testing.assert_allclose(lse, exact_lse, rtol=0, atol=2e-3, equal_nan=False)

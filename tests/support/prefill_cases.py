@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 
 from rtc_attn import attention
-from tests.support import oracle
 from tests.support.arrays import junk
 from tests.support.decode_cases import Case, Inputs, full_bias, key_bias, sinks, slopes, trees
 from tests.support.oracle import BF16, E4M3, E5M2_FNUZ, FP16, INT8
@@ -86,7 +85,15 @@ CASES = [
         options={"softcap": 3},
     ),
     long("tree", lengths=(100, 40), q_len=40, arrays={"tree_mask": trees}),
+    long("tree over several tiles", lengths=(500, 150, 263), q_len=150, arrays={"tree_mask": trees}),
+    long("shared tree and a bias", lengths=(300, 70), arrays={"tree_mask": lambda *a: trees(*a)[0], "bias": full_bias}),
+    long("tree and splits", lengths=(900, 70), arrays={"tree_mask": trees}, options={"num_splits": 3, "softcap": 9.0}),
+    long("tree with a window", lengths=(100, 40), q_len=40, arrays={"tree_mask": trees}, options={"window": (3, 0)}),
     long("e4m3 keys", kv_dtype=E4M3, dims=(128, 128), kv_scales="number"),
+    long(
+        "e4m3 keys, many tiles", lengths=(900, 20), kv_dtype=E4M3, dims=(128, 128), kv_scales="one", options=ONE_SPLIT
+    ),
+    wide("int8 keys, head 256", (256, 256), kv_dtype=INT8, kv_scales="head"),
     ragged("e4m3 keys, per token", kv_dtype=E4M3, kv_scales="token", layout="HND"),
     long("e4m3 keys, tiny values", kv_dtype=E4M3, kv_scales="token", v_magnitude=1e-7, dtype=FP16),
     long("e5m2fnuz keys", kv_dtype=E5M2_FNUZ, kv_scales="sequence", block_size=7),
@@ -100,7 +107,7 @@ CASES = [
     long("three splits", lengths=(900, 100), options={"num_splits": 3}),
     ragged("batch invariant", options={"batch_invariant": True}),
     ragged("wrong hints", options={"num_splits": 1000, "max_seqlen_k": 200, "max_seqlen_q": 1}),
-    ragged("other wrong hints", options={"max_seqlen_k": 10**9, "max_seqlen_q": 2}),
+    ragged("other wrong hints", options={"max_seqlen_k": 10**9, "max_seqlen_q": 33}),
 ]
 ONLY_UNPAGED = [
     long("dense mask", arrays={"mask": random_mask}, options=OPEN),
@@ -120,6 +127,7 @@ FP8_CASES = [
     fp8(ragged("fp8, packed", dims=(128, 128), options={"window": (200, 0)})),
     fp8(long("fp8, head 64, splits and sinks", arrays={"sinks": sinks(BF16)}, options={"num_splits": 2})),
     fp8(long("fp8, per token and capped", kv_scales="token", options={"softcap": 10.0})),
+    fp8(long("fp8, tree and block 7", lengths=(300, 70), block_size=7, arrays={"tree_mask": trees})),
     fp8(wide("fp8, head 208/80", (208, 80))),
     fp8(wide("fp8, head 256", (256, 256))),
     fp8(
@@ -156,9 +164,3 @@ class UnpagedInputs(Inputs):
         self.args = [q, unpaged(k_cache), unpaged(v_cache)]
         if case.kv_scales == "token":
             self.keywords |= {name: unpaged(self.keywords[name]) for name in ("k_scale", "v_scale")}
-
-    def check_fp8(self, out, lse):
-        """Against a plain implementation with e4m3 weights. The tensor cores sum a score in about 14 bits."""
-        exact, exact_lse = self.expected()
-        oracle.assert_as_good_as_plain(out, exact, oracle.rounded(self.expected(E4M3)[0], BF16))
-        np.testing.assert_allclose(lse, exact_lse, rtol=0, atol=2e-3, equal_nan=False)

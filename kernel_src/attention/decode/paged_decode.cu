@@ -212,15 +212,24 @@ RTC_KERNEL_MAXNREG(paged_decode, DecodeParams, kWarps, kRegisters) {
   prefetch_then_pdl_wait([&](bool) { partition = find_partition(p.batch, p.schedule, kTileKeys, partition_id); },
                          [&] { prefetch_first_tiles(p, partition, head_tile, split_k); });
 
-  const bool records_splits = head_tile_id == 0 && split_k.rank == 0 && lane() == 0;
+  bool records_splits = head_tile_id == 0 && split_k.rank == 0 && lane() == 0;
   if (records_splits) record_open_slice(p.partials, partition, partition_id);
 #pragma unroll 1
-  for (int index = partition.from.slice; partition.has(index); ++index) {
-    const SeqSlice slice = describe_slice(p.batch, index);
-    if (records_splits) record_split_range(p.partials, partition, partition_id, index, slice);
-    if (slice.tokens == 0) continue;
-    attend_to_keys(p, slice, head_tile, split_k.own_keys(partition.keys(index, slice, kTileKeys)), split_k.memory);
-    store_split(p, slice, head_tile, split_k, partition.slot(p.schedule.num_partitions, partition_id, index));
+  for (int leftover = -1;; records_splits = false) {
+#pragma unroll 1
+    for (int index = partition.from.slice; partition.has(index); ++index) {
+      const SeqSlice slice = describe_slice<true>(p.batch, index);
+      if (records_splits) record_split_range(p.partials, partition, partition_id, index, slice);
+      if (slice.tokens == 0) continue;
+      attend_to_keys(p, slice, head_tile, split_k.own_keys(partition.keys(index, slice, kTileKeys)), split_k.memory);
+      store_split(p, slice, head_tile, split_k, partition.slot(p.schedule.num_partitions, partition_id, index));
+    }
+
+    // The partitions take turns at the rows that drafts leave over, and never split one.
+    if (p.batch.packing != Packing::drafts) return;
+    leftover = leftover < 0 ? first_leftover_row(p.batch) + partition_id : leftover + p.schedule.num_partitions;
+    if (leftover >= p.batch.q_rows) return;
+    partition = {{p.batch.num_slices + leftover, 0}, {p.batch.num_slices + leftover + 1, 0}};
   }
 }
 

@@ -14,6 +14,8 @@ struct TokenScales { float k[kKeys], v[kKeys]; };
 struct KeyRow {
   u32 page = 0, offset = 0;
 
+  KeyRow() = default;
+
   RTC_FN KeyRow(const PagedCache& cache, const WorkTile& work, int key) {
     if (work.valid.is_empty()) return;
     const int slot = work.slice.first_slot + clamp(key, work.valid.begin, work.valid.end - 1);

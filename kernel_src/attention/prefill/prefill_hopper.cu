@@ -15,11 +15,11 @@
 // Sync.    Work tiles, Q, K and V each pass through a `Pipeline`. `PingPong` orders the consumers.
 #include "attention/prefill/query_block.cuh"
 #include "attention/epilogue.cuh"
-#include "attention/prefill/prefill_hopper_producer.cuh"
+#include "attention/prefill/prefill_hopper_widening.cuh"
 
 namespace rtc {
 
-using Block = QueryBlock<kDtype, kTileKeys, kScoreMods>;
+using Block = QueryBlock<kProbType, kTileKeys, kScoreMods>;
 
 // How often FP8 promotes its accumulators and lets its row max fall. On normal data, 768 keys give a relative error of
 // 0.027, and 1536 give 0.029 at 6% more speed.
@@ -92,7 +92,7 @@ struct Consumer {
         const WideMma::C first = block.exp_scores(s, 2 * step, scales(), is_summed);
         probs[step] = to_e4m3_operand(first, block.exp_scores(s, 2 * step + 1, scales(), is_summed));
       } else {
-        probs[step] = WideMma::to_b<kDtype>(block.exp_scores(s, step, scales()));
+        probs[step] = WideMma::to_b<kProbType>(block.exp_scores(s, step, scales()));
       }
     fence_operand(probs);
   }
@@ -112,7 +112,7 @@ struct Consumer {
 #pragma unroll
     for (int step = 0; step < kProbSteps; ++step) {
       const u64 operand = kFp8Probs ? values.k_major(step) : values.mn_major(step);
-      Wgmma<kWidth>::template start<kDtype, !kFp8Probs>(acc_o[kFirst / 16].v, probs[step].r, operand, true);
+      Wgmma<kWidth>::template start<kProbType, !kFp8Probs>(acc_o[kFirst / 16].v, probs[step].r, operand, true);
     }
   }
 
@@ -238,9 +238,9 @@ RTC_KERNEL(prefill_hopper, HopperPrefillParams, kWarps) {
   pdl_wait_and_launch_dependents();
 
   const int warp = warp_in_block();
-  if (warp < 4) {
+  if (warp < kProducerWarps) {
     warpgroup_reg_dealloc<kProducerRegisters>();
-    Producer{p, smem, warp}.run();
+    produce({p, smem, warp}, smem.staged[warp]);
   } else {
     warpgroup_reg_alloc<kConsumerRegisters>();
     Consumer{p.common, smem, warp - 4}.run();

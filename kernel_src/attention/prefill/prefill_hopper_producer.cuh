@@ -1,6 +1,6 @@
 // The four producer warps of prefill_hopper.cu. Warp 0 loads K. Warp 1 fetches the next work tile and loads its Q, and
 // helps with K where TMA cannot be used. Warps 2 and 3 load alternate tiles of V, and transpose them if they stay
-// 8-bit.
+// 8-bit. An 8-bit cache that has to be widened is loaded by prefill_hopper_widening.cuh instead.
 #pragma once
 #include "attention/prefill/tile_loader.cuh"
 #include "attention/prefill/prefill_hopper_shared.cuh"
@@ -18,7 +18,7 @@ struct Producer {
   int warp;
   u32 phase = 0;  // of this warp's own barrier: `nearly_done` or `landed`
 
-  RTC_FN bool uses_tma() const { return kDtype == kKvDtype && p.box_keys; }
+  RTC_FN bool uses_tma() const { return p.box_keys; }
 
   // Fetches this block's n-th work tile. With no counter the schedule is static: each round goes over the blocks in the
   // opposite direction to the last, which evens out the decreasing lengths.
@@ -65,14 +65,14 @@ struct Producer {
       loader.gather<kKvDtype>(tile, p.common.cache.k, acquire);
     }
     if constexpr (kHasScoreMods) loader.copy_scales(smem.scales[n % kStages]);
-    if constexpr (kMasked) load_mask(smem.masks[n % kStages], loader, next_key);
+    if constexpr (kMasked) load_mask(smem.masks[n % kStages], loader.work, loader.key, next_key);
     if (!uses_tma()) smem.k_pipeline.producer_commit(n);
     else if (lane() == 0) smem.k_pipeline.full_barrier(n).arrive_expect_tx(sizeof(KTile));
   }
 
-  RTC_FN void load_mask(MaskStage& stage, const Loader& loader, int next_key) const {
+  RTC_FN void load_mask(MaskStage& stage, const WorkTile& work, int key, int next_key) const {
     if (lane() == 0) stage.next_key = next_key;
-    stage.mask.start_copy(p.common.column_mask, loader.work, loader.key);
+    stage.mask.start_copy(p.common.column_mask, work, key);
     commit_copies();
     wait_for_copies<0>();
     sync_warp();

@@ -10,10 +10,14 @@
 namespace rtc {
 
 constexpr bool kFp8Probs = kDtype == Dtype::fp8_e4m3;
+constexpr bool kWidens = size_of(kKvDtype) < size_of(kDtype);
+// Of P and V. An 8-bit V becomes fp16 even under a bf16 q, which takes a quarter of the instructions.
+constexpr Dtype kProbType = kWidens ? Dtype::fp16 : kDtype;
 constexpr bool kHasScoreMods = kScoreMods != ScoreMods::none;
 constexpr bool kHasNextQueries = kQInRegisters || kQueryStages > 1;
 constexpr int kRows = 64 * kConsumers;
 constexpr int kConsumerWarps = 4 * kConsumers;
+constexpr int kProducerWarps = 4;
 constexpr int kWorkStages = 4;
 constexpr int kValueBlocks = ceil_div(kValueDim, 16);  // of channels
 constexpr int kAccBlocks = kValueBlocks + kFp8Probs;  // with FP8's block of ones
@@ -21,8 +25,19 @@ constexpr int kAccWidth = 16 * kValueBlocks + 8 * kFp8Probs;
 
 using QTile = SharedTile<kDtype, kRows, kHeadDim>;
 using KTile = SharedTile<kDtype, kTileKeys, kHeadDim>;
-using StoredVTile = SharedTile<kDtype, kTileKeys, kValueDim>;
+using StoredVTile = SharedTile<kProbType, kTileKeys, kValueDim>;
 using VTile = Conditional<kFp8Probs, SharedTile<kDtype, kAccBlocks * 16, kTileKeys, 32>, StoredVTile>::Type;
+
+// A cache that is widened passes through here. Each producer warp takes a band of every tile's rows.
+constexpr int kBandKeys = kWidens ? kTileKeys / kProducerWarps : 8;
+using KBand = KTile::Fill<kBandKeys, kKvDtype>;
+using VBand = StoredVTile::Fill<kBandKeys, kKvDtype>;
+
+struct StagedBand {
+  KBand::Staging k;
+  VBand::Staging v;
+  Conditional<kHasScoreMods, TokenScales<kBandKeys>, Float4>::Type scales;
+};
 
 // What comes with a K tile under a column mask.
 struct MaskStage {
@@ -35,6 +50,7 @@ struct Shared {
   KTile k[kStages];
   VTile v[kValueStages];  // in FP8 its size is a multiple of only 512 bytes, and a TMA tile needs 1,024
   alignas(kFp8Probs ? 1024 : 16) Conditional<kFp8Probs, StoredVTile, Float4>::Type untransposed[2];
+  Conditional<kWidens, StagedBand, Float4>::Type staged[kProducerWarps];
   PromotedSums<kFp8Probs ? kValueBlocks : 1> promoted[kFp8Probs ? 2 * kRows : 1];
   TokenScales<kHasScoreMods ? kTileKeys : 1> scales[kStages];
   WideMma::Scratch scratch[kConsumerWarps];
@@ -50,8 +66,8 @@ struct Shared {
   RTC_FN void init() {
     work_pipeline.init(kWarps);
     q_pipeline.init(kConsumerWarps);
-    k_pipeline.init(kConsumerWarps);
-    v_pipeline.init(kConsumerWarps);
+    k_pipeline.init(kConsumerWarps, kWidens ? kProducerWarps : 1);
+    v_pipeline.init(kConsumerWarps, kWidens ? kProducerWarps : 1);
     for (Mbarrier& barrier : landed) barrier.init(1);
     nearly_done.init(1);
     fence_async_proxy();

@@ -78,7 +78,7 @@ struct QueryBlock {
     if constexpr (kHasScoreMods) pending_scale = work.valid.is_empty() ? 1.0f : apply_score_mods(s, first_key, scales);
     if (!unmasked.covers(first_key, kKeys)) {
       if (!kHasScoreMods && !(pending_scale > 0)) apply_pending_scale(s);
-      scores(s, first_key).mask_invisible(work.valid.end);
+      scores(s, first_key).template mask_invisible<kHasScoreMods && !variant::kExists>(work.valid.end);
     }
   }
 

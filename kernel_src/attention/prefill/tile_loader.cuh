@@ -51,7 +51,7 @@ struct TileLoader {
         if (!rows.contains(row)) write(tile.at(row, slab * 128 + lane_id % 8 * 16), Float4{});
   }
 
-  // Returns when the tile has landed and is widened. It looks up all rows first, and only then acquires the stage.
+  // Returns when the tile has landed. It looks up all rows first, and only then acquires the stage.
   template <Dtype kStored, class Tile, class Acquire>
   RTC_FN void gather(Tile& tile, const Tensor& from, Acquire acquire) const {
     typename Tile::template Fill<kBand, kStored> fill;
@@ -68,8 +68,6 @@ struct TileLoader {
     }
     commit_copies();
     wait_for_copies<0>();
-#pragma unroll 1
-    for (int first = 0; first < kKeys; first += kBand) fill.template widen<2>(tile, first);
     sync_warp();
   }
 

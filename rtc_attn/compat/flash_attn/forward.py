@@ -106,7 +106,7 @@ def check_forward(
         pack_gqa=None if pack_gqa is None else check_flag("pack_gqa", pack_gqa),
         sm_margin=check_integer("sm_margin", sm_margin, 0),
     )
-    return replace(problem, hints=hints, lse=heads_first_lse(args, q) if return_lse else None, fp8_probs=True)
+    return replace(problem, hints=hints, lse=heads_first_lse(args, q) if return_lse else None)
 
 
 def _check_allows_qv(q: View) -> None:

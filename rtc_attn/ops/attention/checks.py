@@ -115,7 +115,7 @@ def check_attention(
             raise ValueError(f"{dense.name} covers {dense.shape[-1]} keys; it needs 1 or the {slots} of {k.name}")
     if RANGES in args.given:
         problem = replace(problem, column_mask=check_column_ranges(args, problem, mask_is_causal))
-    return replace(problem, fp8_probs=True)
+    return problem
 
 
 def _check_keywords(

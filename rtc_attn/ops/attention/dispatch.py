@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from rtc_attn.core.dtypes import FLOAT16S, FP8, Dtype
+from rtc_attn.core.limits import MAX_LENGTH
 from rtc_attn.core.targets import Target
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
@@ -25,6 +26,8 @@ def launch_attention(program: Program, problem: Attention[View]) -> None:
     if problem.out.size == 0:
         return
     if _is_decode(problem):
+        if problem.batch.packing is Packing.varlen and (longest := problem.hints.max_seqlen_q) > 1:
+            problem = replace(problem, batch=replace(problem.batch, packing=Packing.drafts, q_len=longest))
         return launch_decode(program, _readable(program, problem, keeps_fp8=False))
 
     q, is_fp8 = problem.q.values, _multiplies_fp8(program.chip.target, problem)
@@ -44,7 +47,7 @@ def launch_attention(program: Program, problem: Attention[View]) -> None:
 
 def _multiplies_fp8(target: Target, problem: Attention[View]) -> bool:
     q, k, v = problem.q.values, problem.k.values, problem.v.values
-    is_allowed = problem.fp8_probs and not (problem.column_mask or problem.variant)
+    is_allowed = not (problem.column_mask or problem.variant)
     return is_allowed and q.dtype is k.dtype is Dtype.fp8_e4m3 and fits_hopper(target, k.shape[3], v.shape[3])
 
 
@@ -59,15 +62,22 @@ def _can_decode(problem: Attention[View]) -> bool:
 
 
 def _is_decode(problem: Attention[View]) -> bool:
-    """Whether the decode kernel takes all of it. It is right for any lengths, and only it knows trees."""
+    """Whether the decode kernel takes all of it. It is right for any lengths, and only it knows a tree's depths."""
     batch, longest = problem.batch, problem.hints.max_seqlen_q
-    if batch.packing is Packing.short_sequences or problem.tree_mask is not None:
+    uses_depths = problem.depends_on_positions or batch.window[1] < MAX_LENGTH
+    if batch.packing is Packing.short_sequences or (problem.tree_mask is not None and uses_depths):
         return True
     is_ragged = batch.packing is Packing.varlen or batch.seq_lens_q is not None
     if not _can_decode(problem) or (problem.batch_invariant and is_ragged):  # the array's size would pick the kernel
         return False
     if batch.packing is Packing.varlen:
-        return longest == 1 if longest else batch.q_rows <= batch.sequences
+        # Block attention allows a bias here. Under a wrong hint, later tokens would read the first ones' rows of it.
+        if problem.bias and problem.bias.strides[2]:
+            return False
+        if longest > 1:  # the draft tokens of speculative decoding
+            is_paged = problem.block_table is not None and batch.sequences > 0
+            return is_paged and longest * _gqa_ratio(problem) <= MAX_DECODE_ROWS
+        return longest == 1 or batch.q_rows <= batch.sequences
     return batch.q_len == 1 or batch.q_len * _gqa_ratio(problem) <= MAX_DECODE_ROWS
 
 

@@ -17,6 +17,7 @@ from rtc_attn.ops.attention.problem import MASK_BLOCK
 from rtc_attn.ops.attention.spec import AttentionSpec, Tiles, dtype_option
 from rtc_attn.ops.attention.variant_code import VariantCode, variant_label
 
+MAX_HOPPER_HEAD_DIM = 256
 MAX_VALUE_QUERY_HEAD_DIM = 64
 SMALL_STRUCTS_BYTES = 512  # work tiles and barriers
 MASK_BYTES = 16  # of a column mask, for each key
@@ -26,7 +27,7 @@ class ScoreMods(enum.IntEnum):
     """What a prefill kernel can do to a score, besides scaling and hiding it. Parameters may leave each mod off."""
 
     none = 0
-    computed = 1  # ALiBi, softcap, per-token scales and a variant
+    computed = 1  # ALiBi, softcap, per-token scales, a tree mask and a variant
     dense = 2  # those, bias and masks
 
 
@@ -78,9 +79,10 @@ class PrefillSpec(AttentionSpec):
     @property
     def tile_m_192_spec(self) -> PrefillSpec | None:
         """If Hopper has room for a third consumer that it does not always take. Each KV tile then serves 50% more
-        rows, which saves traffic from L2 and so power."""
+        rows, which saves traffic from L2 and so power. But its KV tiles are shorter, which slows the widening of an
+        8-bit cache."""
         s, is_plain = self.shape, self.score_mods is ScoreMods.none and not self.masked
-        has_room = s.dtype.itemsize == 2 and 64 < max(s.head_dim, s.v_dim) <= 128
+        has_room = s.kv_dtype.itemsize == 2 and 64 < max(s.head_dim, s.v_dim) <= 128
         return replace(self, tile_m_192=True) if self.is_hopper and is_plain and has_room else None
 
     @property
@@ -129,7 +131,7 @@ def prefill_specs(target: Target, shape: PrefillShape) -> list[PrefillSpec]:
 
 
 def fits_hopper(target: Target, head_dim: int, v_dim: int) -> bool:
-    return target.wgmma and max(head_dim, v_dim) <= 256
+    return target.wgmma and max(head_dim, v_dim) <= MAX_HOPPER_HEAD_DIM
 
 
 def _row_bytes(dtype: Dtype, width: int) -> int:
@@ -158,6 +160,7 @@ def _warp_tiles(spec: PrefillSpec) -> Tiles:
 def _hopper_tiles(spec: PrefillSpec) -> Tiles:
     dtype, v_dim, is_dense = spec.shape.dtype, spec.shape.v_dim, spec.score_mods is ScoreMods.dense
     is_fp8, is_plain = dtype.itemsize == 1, spec.score_mods is ScoreMods.none and not spec.masked
+    widens = spec.shape.kv_dtype.itemsize < dtype.itemsize
     k_row, v_row, channels = _row_bytes(dtype, spec.shape.head_dim), _row_bytes(dtype, v_dim), round_up(v_dim, 16)
     key_extra_bytes = (0 if spec.score_mods is ScoreMods.none else 8) + (MASK_BYTES if spec.masked else 0)
     # With such short rows the exponentials take as long as the products, and a third consumer helps to hide them.
@@ -172,6 +175,8 @@ def _hopper_tiles(spec: PrefillSpec) -> Tiles:
         v_tile = keys * (channels + 16 if is_fp8 else v_row)
         tiles = query_stages * rows * k_row + stages * keys * k_row + (stages + spare_values) * v_tile
         rest = stages * keys * key_extra_bytes + 1024 * (consumers + 1)
+        if widens:  # a staging buffer for one tile as it is stored
+            rest += keys * ((k_row + v_row) // 2 + key_extra_bytes)
         if not is_fp8:
             return tiles + rest
         untransposed, promoted_sums = 2 * keys * v_row, rows * (2 * round_up(channels, 32) + 32)
@@ -181,7 +186,7 @@ def _hopper_tiles(spec: PrefillSpec) -> Tiles:
         return size(*sizes) <= spec.target.shared_bytes
 
     budget = 128 if consumers == 3 else 192 if is_plain else 176
-    sizes = range(64 if is_dense else 128, 0, -32 // dtype.itemsize)
+    sizes = range(64 if is_dense else 128, 0, -32 // spec.shape.kv_dtype.itemsize)
     keys = next(n for n in sizes if registers(n) <= budget and fits(n) and not (spec.masked and MASK_BLOCK % n))
     query_stages = 2 if fits(keys, 2) else 1
     stages = max(n for n in (2, 3, 4) if fits(keys, query_stages, n))

@@ -17,6 +17,7 @@ class Packing(enum.IntEnum):
     batched = 0  # q[b] holds the tokens of sequence b
     varlen = 1  # q[t] is one token, and cu_seqlens_q tells whose
     short_sequences = 2  # the same, but only sequences of at most q_len tokens are computed and stored
+    drafts = 3  # the same, with all rows computed, but those beyond a sequence's first q_len tokens only slowly
 
 
 @dataclass(frozen=True)
@@ -116,11 +117,17 @@ class Attention(AnyAttention[A]):
     k: Scaled[A]  # [pages, block_size, Hk, D]
     v: Scaled[A]  # [pages, block_size, Hk, Dv]
     value_q: A | None = None  # [q_rows, q_len, Hq, Dv]: <value_q, v> is added to <q, k>
-    fp8_probs: bool = False  # if q, k and v are all e4m3, the probabilities may be rounded to it too
     column_mask: ColumnRanges[A] | None = None
     variant: BoundVariant[A] | None = None
+    shared_prefix: A | int = 0  # how many keys of every sequence lie on the pages of the table's first row
 
     @property
     def has_score_mods(self) -> bool:
         """Whether it needs more than the plain kernels do."""
         return self.changes_scores or any(x is not None for x in (self.k.per_token, self.v.per_token, self.variant))
+
+    @property
+    def depends_on_positions(self) -> bool:
+        """Whether any rule but the right side of a window reads the positions of queries and keys."""
+        is_local = self.batch.window[0] < MAX_LENGTH or self.batch.chunk > 0
+        return is_local or self.alibi_slopes is not None or self.variant is not None

@@ -59,11 +59,6 @@ def check_block_attention(
     rope = _check_rope(args, check_flag("interleaved", interleaved), q)
     prefix = check_prefix(args, ("k_prefix", "v_prefix"), attention, layout)
     bias, bias_limits = check_bias(args, "bias", attention)
-    if bias and bias.strides[2] and attention.batch.cu_seqlens_q:
-        # Taken for decodes alone, every token would read the first row of the bias.
-        attention = replace(
-            attention, hints=replace(attention.hints, max_seqlen_q=max(attention.hints.max_seqlen_q, 2))
-        )
     limits = (table_limit(attention), *rope_limits(rope, prefix), *bias_limits)
     phase = Phase(_check_rounding(rounding, cache.dtype), limits)
     stage = _check_stage(args, attention, _check_rounding(rounding, out.dtype))

@@ -1,0 +1,112 @@
+// The producer of prefill_hopper.cu for an 8-bit cache and 16-bit products.
+//
+// Widening a tile takes one warp longer than the consumers need for it, and a stage is free for only that long. So all
+// four warps widen every tile, each a band of its rows, and they load the stored bytes into staging buffers before the
+// stage is free. A lane widens what it copied itself, so the warps never wait for each other.
+//
+// The consumers free the stages of K tile n + 1 and of V tile n - 1 together, so V is widened one tile behind K.
+#pragma once
+#include "attention/prefill/prefill_hopper_producer.cuh"
+
+namespace rtc {
+
+template <class Staged>
+struct WideningProducer : Producer {
+  Staged& staged;
+  u32 n = 0;  // counts this block's tiles of K, up to the next to widen
+
+  RTC_FN int first_row() const { return warp * kBandKeys; }
+
+  template <class Band>
+  RTC_FN void start_loads(typename Band::Staging& staging, const Tensor& from, const WorkTile& work, int key,
+                          const KeyRow& row) const {
+    Band band;
+    band.this_lane = unhoisted_lane();
+    band.start(staging, row.in(from, work), work.valid.counted_from(key + first_row()));
+    band.flush();
+  }
+
+  // Each of these waits for the older of two groups of copies. The other side's may still be in flight.
+  RTC_FN void widen_keys(const WorkTile& work, int key, int next_key) const {
+    KBand band;
+    band.this_lane = unhoisted_lane();
+    wait_for_copies<1>();
+    smem.k_pipeline.producer_acquire(n);
+    band.widen(staged.k, smem.k[n % kStages], first_row());
+    if constexpr (kHasScoreMods)
+      if (lane() < kBandKeys) {
+        smem.scales[n % kStages].k[first_row() + lane()] = staged.scales.k[lane()];
+        smem.scales[n % kStages].v[first_row() + lane()] = staged.scales.v[lane()];
+      }
+    if constexpr (kMasked)
+      if (warp == 0) load_mask(smem.masks[n % kStages], work, key, next_key);
+    smem.k_pipeline.producer_commit(n);
+  }
+
+  template <class Tile>
+  RTC_FN void widen_values(u32 tile_number, Tile (&stages)[kValueStages]) const {
+    VBand band;
+    band.this_lane = unhoisted_lane();
+    wait_for_copies<1>();
+    smem.v_pipeline.producer_acquire(tile_number);
+    band.widen(staged.v, stages[tile_number % kValueStages], first_row());
+    smem.v_pipeline.producer_commit(tile_number);
+  }
+
+  // What locating a row needs of a work tile. Each load from shared memory would stall the loop for a long time.
+  static RTC_FN WorkTile in_registers(const WorkTile& shared) {
+    const auto range = [](Range r) { return Range{int(uniform(r.begin)), int(uniform(r.end))}; };
+    WorkTile work = {range(shared.keys), {}, range(shared.valid)};
+    work.kv_head = uniform(shared.kv_head);
+    work.slice.cache_row = uniform(shared.slice.cache_row);
+    work.slice.first_slot = uniform(shared.slice.first_slot);
+    return work;
+  }
+
+  // An iteration widens K of the tile at `key` and V of the one before, and starts to load K of the next tile and V of
+  // this one. The first iteration is at no tile yet, and the last at none any more.
+  RTC_FN void load_work_tile(const WorkTile& whole) {
+    const WorkTile work = in_registers(whole);
+    const PagedCache& cache = p.common.cache;
+    TileWalk<kTileKeys, kMasked> walk;
+    KeyRow row;
+#pragma unroll 1
+    for (int key = work.keys.begin - 1;;) {
+      const bool has_tile = work.keys.contains(key);
+      const int next = has_tile ? walk.after(key, p.common, whole) : key + 1;
+      const KeyRow next_row(cache, work, next + first_row() + lane());
+
+      if (has_tile) widen_keys(whole, key, next);
+      if (next < work.keys.end) {
+        start_loads<KBand>(staged.k, cache.k, work, next, next_row);
+        if constexpr (kHasScoreMods) next_row.copy_scales(staged.scales, cache, work, next + first_row(), 0, kBandKeys);
+      }
+      commit_copies();
+
+      if (key > work.keys.begin) widen_values(n - 1, smem.v);
+      if (key >= work.keys.end) return;
+      if (has_tile) start_loads<VBand>(staged.v, cache.v, work, key, row), ++n;
+      commit_copies();
+      key = next, row = next_row;
+    }
+  }
+
+  RTC_FN void run() {
+#pragma unroll 1
+    for (u32 work_index = 0;; ++work_index) {
+      if (warp == 1) schedule(work_index);
+      const WorkTile& work = smem.receive_work(work_index);
+      if (!work.exists()) return;
+      load_work_tile(work);
+      smem.work_pipeline.consumer_release(work_index);
+    }
+  }
+};
+
+template <class Staged>
+RTC_FN void produce(Producer producer, Staged& staged) {
+  if constexpr (kWidens) WideningProducer<Staged>{producer, staged}.run();
+  else producer.run();
+}
+
+}  // namespace rtc
