@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -129,6 +129,11 @@ def check_integer(name: str, value: object, least: int) -> int:
     if int(value) < least:
         raise ValueError(f"{name} is {value}; it needs to be at least {least}")
     return int(value)
+
+
+def check_count(name: str, value: Any) -> Any:
+    """An integer of at least 0, or PyTorch's symbolic size, which `int` would freeze."""
+    return value if type(value).__name__ == "SymInt" else check_integer(name, value, 0)
 
 
 def check_size(name: str, value: object, least: int = 1) -> int:

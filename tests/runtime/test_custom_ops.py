@@ -62,6 +62,17 @@ def decode(place, batch):
     return step, (*tokens, *angles, caches, *pages(place, batch))
 
 
+def forks(place, batch):
+    def step(q, cache, table, lens, keys):
+        attend = functools.partial(rtc_attn.paged_attention, q, cache, cache, table, lens)
+        return attend(shared_prefix=keys), attend(shared_prefix=BLOCK + len(q))
+
+    table, lens = pages(place, batch)
+    table[:, 0], keys = 0, torch.tensor(BLOCK, device=place)
+    cache = normal(place, PAGES, BLOCK, KV_HEADS, DIM)
+    return step, (normal(place, batch, HEADS, DIM), cache, table, lens.clamp(min=2 * BLOCK), keys)
+
+
 def prefill(place, batch):
     def step(q, k, v, out):
         first = rtc_attn.attention(q, k, v, causal=True, return_lse=True, max_seqlen_k=k.shape[1])
@@ -121,7 +132,7 @@ def masked(place, batch):
     return step, (q, k, ColumnMask.causal_documents([batch, length - batch]), ranges)
 
 
-STEPS = [decode, prefill, eight_bits, block, latent, masked]
+STEPS = [decode, forks, prefill, eight_bits, block, latent, masked]
 
 
 def assert_same(compiled, step, arguments):

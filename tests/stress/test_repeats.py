@@ -109,6 +109,24 @@ def prompts_among_decodes(backend, size):
     return placed(backend, rtc_attn.paged_attention, *arrays, table, lengths, cu_seqlens_q=starts, return_lse=True), []
 
 
+@launches("paged_decode", "merge_pieces")
+def drafts(backend, size):
+    pages, kv_heads = size(8, PAGES), size(2, 8)
+    table, lengths = ragged_batch(size(4, 48), size(600, 16_000), 16, pages)
+    starts = starts_of(np.minimum(lengths, np.resize([3, 1, 2, 5], len(lengths))))  # 5 is more than the hint says
+    arrays = noise(0, starts[-1] + 2, 4 * kv_heads, 64), *(noise(seed, pages, 16, kv_heads, 64) for seed in (1, 2))
+    return placed(backend, rtc_attn.paged_attention, *arrays, table, lengths, cu_seqlens_q=starts, max_seqlen_q=3), []
+
+
+@launches("plan_shared_prefix", "prefill_hopper", "paged_decode", "merge_shared_prefix")
+def shared_prefix(backend, size):
+    pages, kv_heads, keys = size(8, PAGES), size(2, 8), size(160, 4096)
+    table, lengths = ragged_batch(size(10, 100), size(100, 2000), 16, pages)
+    table = np.hstack([np.tile(np.arange(keys // 16, dtype=np.int32) % pages, (len(table), 1)), table])
+    arrays = noise(0, len(table), 4 * kv_heads, 64), *(noise(seed, pages, 16, kv_heads, 64) for seed in (1, 2))
+    return placed(backend, rtc_attn.paged_attention, *arrays, table, lengths + keys, shared_prefix=np.array([keys])), []
+
+
 @launches("merge_pieces", bf16=(["mla_hopper"], {}), fp8=(["mla"], {"kv_dtype": E4M3}))
 def mla(backend, size, kv_dtype=BF16):
     table, lengths = ragged_batch(size(3, 48), size(1200, 16_000), 64, size(4, 128))

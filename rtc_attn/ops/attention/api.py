@@ -1,17 +1,18 @@
 """Attention over contiguous keys and values, and over a paged KV cache."""
 
+import numbers
 from typing import Any
 
 from rtc_attn.ops.attention.checks import (
     ATTENTION_DECLARATIONS,
     check_attention,
     check_attention_indices,
-    check_paged_attention,
 )
 from rtc_attn.ops.attention.column_mask import ColumnMask
 from rtc_attn.ops.attention.dispatch import launch_attention
 from rtc_attn.ops.attention.plan import DecodePlan, boundaries_of
 from rtc_attn.ops.attention.reference import reference_attention
+from rtc_attn.ops.attention.shared_prefix import check_shared_pages, check_with_shared_prefix, launch_with_shared_prefix
 from rtc_attn.ops.attention.variant import Variant, add_variant
 from rtc_attn.runtime.inputs import hashable, length_hint
 from rtc_attn.runtime.operation import Operation
@@ -191,6 +192,7 @@ def paged_attention(
     num_splits: int | None = None,
     sm_margin: int = 0,
     plan: DecodePlan | None = None,
+    shared_prefix: Any = None,
     variant: Variant | None = None,
 ) -> Any:
     """Attend from the newest tokens of each sequence to its keys and values in a paged cache.
@@ -247,6 +249,8 @@ def paged_attention(
             of [B, Hk], or of its array's rank with each axis 1 or full. On a GPU it cannot vary along D.
         kv_format: what the bytes of a uint8 cache mean: an FP8 type such as "fp8_e4m3", or "uint8_offset".
 
+        If q and the cache are all e4m3, prefill may round the softmax probabilities to e4m3 too.
+
         The result:
 
         out: the array to write and return. It may be q itself.
@@ -260,6 +264,8 @@ def paged_attention(
         max_seqlen_q, max_seqlen_k: the longest Lq and the longest Lk.
         num_splits: the number of split-KV splits per sequence, in place of the automatic choice.
         plan: a split-KV schedule from `plan_decode`.
+        shared_prefix: n, as a number or an array of one integer, if the first n keys of all sequences lie on the pages
+            of the table's first row. They are then read once for the batch. A wrong n counts as a wrong page.
         sm_margin: the number of SMs to leave free for other work, such as communication.
 
     Returns:
@@ -322,6 +328,8 @@ def paged_attention(
         "max_seqlen_q": 0 if max_seqlen_q is None else length_hint("max_seqlen_q", max_seqlen_q),
         "max_seqlen_k": 0 if max_seqlen_k is None else length_hint("max_seqlen_k", max_seqlen_k),
     }
+    if shared_prefix is not None:
+        (options if isinstance(shared_prefix, numbers.Number) else arrays)["shared_prefix"] = shared_prefix
     if variant is not None:
         add_variant(variant, arrays, options)
     results = PAGED_ATTENTION(arrays, options)
@@ -336,4 +344,12 @@ ATTENTION = Operation(
     name="attention",
     **ATTENTION_DECLARATIONS,
 )
-PAGED_ATTENTION = ATTENTION.with_check(check_paged_attention, "paged_attention")
+PAGED_ATTENTION = Operation(
+    check_with_shared_prefix,
+    launch_with_shared_prefix,
+    reference_attention,
+    check_shared_pages,
+    name="paged_attention",
+    sizes=("shared_prefix",),
+    **ATTENTION_DECLARATIONS,
+)

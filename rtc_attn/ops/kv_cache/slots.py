@@ -5,7 +5,7 @@ from typing import Any, Generic
 
 import numpy as np
 
-from rtc_attn.core.arguments import Arguments, check_integer, check_shape
+from rtc_attn.core.arguments import Arguments, check_count, check_integer, check_shape
 from rtc_attn.core.dtypes import INDICES, Dtype
 from rtc_attn.core.limits import MAX_LENGTH, MAX_PAGES
 from rtc_attn.core.numerics import Array
@@ -78,9 +78,7 @@ def _check(args: Arguments, block_size: object, num_tokens: object) -> CacheSlot
     if starts and num_tokens is None:
         raise TypeError("num_tokens is None; with cu_seqlens_q it needs the number of packed rows")
     size = check_integer("block_size", block_size, 1)
-    count: Any = sequences if num_tokens is None else num_tokens
-    if type(count).__name__ != "SymInt":  # PyTorch's symbolic size, which an int would freeze
-        count = check_integer("num_tokens", count, 0)
+    count = check_count("num_tokens", sequences if num_tokens is None else num_tokens)
     for name, value in (("block_size", size), ("num_tokens", count), ("the size of seq_lens", sequences)):
         if value > MAX_LENGTH:
             raise ValueError(f"{name} is {value}; the limit is {MAX_LENGTH}")
