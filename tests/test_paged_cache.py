@@ -7,7 +7,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from rtc_attn import PagedKVCache, append_kv, dequantize, quantize
+from rtc_attn import PagedKVCache, append_kv, dequantize, paged_attention, quantize
+from rtc_attn.paged_cache.pages import _common_pages
 from rtc_attn.runtime.arrays import LIBRARIES
 from rtc_attn.runtime.stream_order import StreamOrder
 from tests.support import ROOT, emulator, oracle
@@ -275,6 +276,7 @@ def test_an_error_leaves_the_cache_as_it_was(unemulated):
         (ValueError, "layer is -1", lambda: cache.attend(both, q, layer=-1)),
         (ValueError, "no sequence 'c'", lambda: cache.attend(["a", "c"], q)),
         (TypeError, "takes no k_scale", lambda: cache.attend(both, q, k_scale=2.0)),
+        (TypeError, "takes no shared_prefix", lambda: cache.attend(both, q, shared_prefix=PAGE)),
         (ValueError, "no sequence 'c'", lambda: cache.fork("c", "d")),
         (ValueError, "already has a sequence 'b'", lambda: cache.fork("a", "b")),
         (ValueError, "length is 18, but 'a' has only 17 tokens", lambda: cache.fork("a", "c", 18)),
@@ -498,6 +500,44 @@ def test_calls_stay_warm_and_layers_share_their_uploads(unprepared, preparations
             checked.attend([0], layer=layer)
     assert preparations.count("paged_attention") == 1
     assert len(uploads) == 5 * 3  # slots, a table and lengths
+
+
+@pytest.mark.parametrize("dtype", [None, "fp8_e4m3"])
+def test_the_full_pages_that_all_sequences_start_with_are_a_shared_prefix(backend, dtype, unprepared, monkeypatch):
+    monkeypatch.setattr("rtc_attn.ops.attention.shared_prefix.LEAST_SAVED_BYTES", 0)
+    monkeypatch.setattr("rtc_attn.paged_cache.paged_attention", spy := mock.Mock(wraps=paged_attention))
+    checked = Checked(backend, layers=2, dtype=dtype)
+
+    def shared(*arguments, **keywords):
+        checked.attend(*arguments, **keywords)
+        return spy.call_args.kwargs["shared_prefix"]
+
+    checked.append(["a", "other"], [3 * PAGE + 2, PAGE])
+    checked.append(["a"], PAGE + 1, layer=1)
+    for child, length in (("b", None), ("short", 3 * PAGE - 1), ("empty", 0)):
+        checked.fork("a", child, length)
+    assert shared(["a", "b"]) == shared(["a", "b"], [5, 1]) == 3 * PAGE  # though some queries lie in the prefix
+    assert shared(["a", "b"], layer=1, causal=False) == PAGE
+    assert shared(["a", "short", "b"]) == 2 * PAGE
+    checked.append(["short"], 2)
+    assert shared(["a", "short", "b"]) == 2 * PAGE
+    assert shared(["a"]) is shared(["a", "other", "b"]) is shared(["empty", "a", "b"], [0, 1, 1]) is None
+
+
+def test_a_shared_prefix_is_found_once_per_step_and_calls_stay_warm(unprepared, preparations, monkeypatch):
+    monkeypatch.setattr("rtc_attn.paged_cache.pages._common_pages", spy := mock.Mock(wraps=_common_pages))
+    checked = Checked(make_backend("reference"), pages=32, layers=3)
+    for layer in range(3):
+        checked.append(["a", "other"], 129, layer)
+    checked.fork("a", "b")
+    for names, searches in ((["a", "b"], 3), (["a", "other"], 0)):
+        spy.reset_mock()
+        preparations.clear()
+        for _ in range(3):
+            for layer in range(3):
+                checked.append(names, PAGE, layer)
+                checked.attend(names, layer=layer)
+        assert (spy.call_count, preparations.count("paged_attention")) == (searches, 1)
 
 
 def test_a_graph_cannot_capture_it(monkeypatch):

@@ -25,7 +25,7 @@ from rtc_attn.runtime.stream_order import StreamOrder
 
 NARROWEST_TABLE = 64
 MAX_SHOWN = 8  # sequences in a repr
-OWN_KEYWORDS = {"k_scale", "v_scale", "kv_format", "layout", "block_table", "seq_lens", "cu_seqlens_q"}
+OWN_KEYWORDS = {"k_scale", "v_scale", "kv_format", "layout", "block_table", "seq_lens", "cu_seqlens_q", "shared_prefix"}
 PLAIN_NAMES = frozenset((str, int))
 
 
@@ -174,6 +174,8 @@ class PagedKVCache:
     ) -> Any:
         """Run `paged_attention` from the newest tokens of some sequences. Append them to this layer first.
 
+        If all the sequences start with the same full pages, as forks do, it passes their tokens as `shared_prefix`.
+
         Notation:
             B: sequences in the batch.
             Sq: query tokens per sequence.
@@ -204,10 +206,12 @@ class PagedKVCache:
         if lengths != [held.longest for held in holdings] or any(map(operator.lt, lengths, each)):
             for name, held, count in zip(sequences, holdings, each, strict=True):
                 _check_appended(name, held, layer, count, keywords)
+        rows = [held.pages for held in holdings]
         given = {
-            "block_table": self._on_device(_table, [held.pages for held in holdings]),
+            "block_table": self._on_device(_table, rows),
             "seq_lens": self._on_device(np.asarray, lengths),
             "max_seqlen_k": max(lengths, default=0),
+            "shared_prefix": self._pages.shared_prefix(rows, lengths) or None,
         }
         if counts is not None:
             given |= {"cu_seqlens_q": self._on_device(np.cumsum, [0, *each]), "max_seqlen_q": max(each, default=0)}

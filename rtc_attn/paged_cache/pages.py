@@ -40,6 +40,7 @@ class Pages:
         self.unused = list(reversed(range(count)))  # taken from the end
         self.users = [0] * count
         self.nothing = Holding((), (0,) * layers, 0, layers - 1, layers - 1)
+        self._last_shared: tuple[object, int] = None, 0  # every layer of a step asks for the same
 
     def of(self, name: Hashable) -> Holding:
         if name not in self.holdings:
@@ -51,6 +52,15 @@ class Pages:
             return [*map(self.holdings.__getitem__, names)]
         except KeyError:
             return [*map(self.of, names)]
+
+    def shared_prefix(self, rows: list[Row], lengths: list[int]) -> int:
+        """How many tokens lie on the full pages that all rows start with. Forks keep this number as they grow."""
+        if len(rows) < 2 or rows[0][:1] != rows[-1][:1]:
+            return 0
+        if self._last_shared[0] != (rows, lengths):
+            pages = min(_common_pages(rows), min(lengths) // self.block_size)
+            self._last_shared = (rows, lengths), pages * self.block_size
+        return self._last_shared[1]
 
     def plan(self, names: Sequence[Hashable], counts: Sequence[int], layer: int) -> Growth:
         holdings = {name: self.holdings.get(name, self.nothing) for name in names}
@@ -123,3 +133,9 @@ class Pages:
             self.users[page] -= 1
             if not self.users[page]:
                 self.unused.append(page)
+
+
+def _common_pages(rows: list[Row]) -> int:
+    """All rows start with the pages that the first and the last in sorted order start with."""
+    first, last = min(rows), max(rows)
+    return next((at for at, page in enumerate(first) if page != last[at]), len(first))
