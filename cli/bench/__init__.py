@@ -30,6 +30,7 @@ from .mla_prolog import MlaPrologWorkload
 from .plot import UNITS, Row, check_can_draw, draw, rows_of
 from .prefill import PrefillWorkload, VariantWorkload
 from .roofline import free_bytes, peak_rates
+from .serving import ServingWorkload
 from .sweeps import SWEEPS
 from .workload import Workload, brief_reason, measure
 
@@ -44,10 +45,12 @@ WORKLOADS: list[_Kind] = [
     MaskWorkload,
     MlaWorkload,
     MlaPrologWorkload,
+    ServingWorkload,  # last, since importing vLLM changes torch.compile, which other rows' peers use
 ]
 _CUSTOM_KINDS: dict[str, _Kind] = {"decode": DecodeWorkload, "prefill": PrefillWorkload, "mla": MlaWorkload}
 _STANDARD_ROWS = {name: workload for workload in WORKLOADS for name in workload.standard_shapes}
 _NAMES = (*_STANDARD_ROWS, "host", "llama")
+_SETS = {"serving": list(ServingWorkload.standard_shapes), **SWEEPS}
 
 _HEADINGS = ("", "batch x length, heads, cache", "us", "rate", "no plan", "peer / us", "peers, us")
 _ROW = "{:10} {:46} {:>7} {:>22} {:>8} {:>10}  {}"
@@ -78,10 +81,10 @@ def _workload(name: str) -> Workload[Any]:
 
 
 def _check_names(ctx: click.Context, param: click.Parameter, names: tuple[str, ...]) -> tuple[str, ...]:
-    names = tuple(row for name in names for row in SWEEPS.get(name, [name]))
+    names = tuple(row for name in names for row in _SETS.get(name, [name]))
     for name in (name for name in names if name not in _NAMES):
         if ":" not in name:
-            known = listed((*_NAMES, *SWEEPS))
+            known = listed((*_NAMES, *_SETS))
             raise click.BadParameter(f"{name!r} is no shape like decode:64x4096, and not one of {known}")
         try:
             parse_shape(name)
@@ -163,7 +166,7 @@ def _help() -> str:
         ["\b", "Your own shape is KIND:BATCHxLENGTH, then any settings. These are the defaults:", *kinds]
     )
     named = f"llama runs only if it is named, and so do the sets {', '.join(SWEEPS)}."
-    return f"The standard rows are {', '.join(_NAMES)}. {named}\n\n{shapes}"
+    return f"The standard rows are {', '.join(_NAMES)}. serving stands for the S rows. {named}\n\n{shapes}"
 
 
 @click.command(epilog=_help())
@@ -182,6 +185,7 @@ def _help() -> str:
 def bench(names: tuple[str, ...], as_json: bool, plot: Path | None, saved: tuple[Path, ...]) -> None:
     """Time the standard shapes, those named or your own, beside whichever peers are installed.
 
+    As in a model, a small kernel runs before each call, and its time is included.
     FlashInfer builds its kernels on first use, which takes minutes.
     """
     if saved and (as_json or not plot):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import os
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,23 @@ def workspace(peer: str) -> Any:
     return torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
 
 
+def _is_hopper() -> bool:
+    return current_gpu().chip.target.arch.startswith("sm_90")
+
+
 def flashinfer_backend() -> str:
     """The faster one on this GPU."""
-    return "fa3" if current_gpu().chip.target.arch.startswith("sm_90") else "fa2"
+    return "fa3" if _is_hopper() else "fa2"
+
+
+def has_vllm_fa3() -> bool:
+    """Imports nothing, as a search for vLLM's submodule would."""
+    return _is_hopper() and (is_installed("vllm_flash_attn") or is_installed("vllm"))
+
+
+def import_vllm_fa3() -> Any:
+    """vLLM's build of FlashAttention-3, which takes a paged cache: as a package of its own, or else from vLLM."""
+    if is_installed("vllm_flash_attn"):
+        return importlib.import_module("vllm_flash_attn")
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"  # a precaution: only an engine sends them, and this import starts none
+    return importlib.import_module("vllm.vllm_flash_attn")
