@@ -19,6 +19,8 @@ REST_SECONDS = 0.3  # or twice the last measurement, if that is shorter
 LONG_CALL_MS = 10  # beyond this, a graph has one call and is replayed 3 times
 ACTIVATION_BYTES = 64 * 4096 * 2  # what the small kernel of `microseconds_in_a_model` rewrites
 
+Timer = Callable[[Sequence[Callable[[], Any]]], float]
+
 
 def microseconds(calls: Sequence[Callable[[], Any]]) -> float:
     """The median time of one call, from replaying a graph that cycles through `calls`."""
@@ -69,13 +71,13 @@ def microseconds_in_a_model(calls: Sequence[Callable[[], Any]]) -> float:
     return microseconds([partial(layer, call) for call in calls])
 
 
-def microseconds_interleaved(candidates: Mapping[str, Sequence[Callable[[], Any]]]) -> dict[str, float]:
+def microseconds_interleaved(candidates: Mapping[str, Sequence[Callable[[], Any]]], timer: Timer) -> dict[str, float]:
     """For work that reaches the GPU's power limit, whose clock then depends on what ran before."""
     times = {name: list[float]() for name in candidates}
     busy_seconds = 0.0
     for _ in range(ROUNDS):
         for name, calls in candidates.items():
             time.sleep(min(REST_SECONDS, 2 * busy_seconds))
-            times[name].append(microseconds_in_a_model(calls))
+            times[name].append(timer(calls))
             busy_seconds = times[name][-1] * 1e-6 * CALLS_PER_GRAPH * REPLAYS
     return {name: statistics.median(values) for name, values in times.items()}

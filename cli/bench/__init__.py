@@ -122,19 +122,21 @@ def _add_row(name: str, report: dict[str, Any]) -> str:
         return "\n".join(_generation_rows(report["llama"]))
     try:
         work = _workload(name)
-        result = report["shapes"][name] = measure(work) | {"limits": peak_rates(work.uses_fp8_mma)}
+        result = report["shapes"][name] = measure(work, report["back_to_back"]) | {
+            "limits": peak_rates(work.uses_fp8_mma)
+        }
     except MemoryError as error:
         raise click.ClickException(f"{name} ran out of memory: {error}") from error
     return format_row(name.partition(":")[0], result)
 
 
-def _run(names: tuple[str, ...]) -> dict[str, Any]:
+def _run(names: tuple[str, ...], back_to_back: bool) -> dict[str, Any]:
     gpu = current_gpu()
     for name in names:
         _check_can_run(name)
     target = gpu.chip.target
     report: dict[str, Any] = {"version": __version__, "gpu": gpu.name, "arch": target.name}
-    report |= {"compiler": compiler_for(target).version, "shapes": {}}
+    report |= {"compiler": compiler_for(target).version, "back_to_back": back_to_back, "shapes": {}}
     print(f"{gpu.name}, {target.name}, {report['compiler']}\n{_ROW.format(*_HEADINGS)}", flush=True)
     for number, name in enumerate(names, 1):
         with _progress(f"[{number}/{len(names)}] measuring {name}"):
@@ -171,6 +173,7 @@ def _help() -> str:
 
 @click.command(epilog=_help())
 @click.argument("names", nargs=-1, metavar="[ROW]...", callback=_check_names)
+@click.option("--back-to-back", is_flag=True, help="Run no small kernel between the calls, so that they may overlap.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the table.")
 @click.option(
     "--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the figures to a .png, .svg or .pdf."
@@ -182,7 +185,9 @@ def _help() -> str:
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="Time nothing, and plot this output of --json. It may be repeated.",
 )
-def bench(names: tuple[str, ...], as_json: bool, plot: Path | None, saved: tuple[Path, ...]) -> None:
+def bench(
+    names: tuple[str, ...], back_to_back: bool, as_json: bool, plot: Path | None, saved: tuple[Path, ...]
+) -> None:
     """Time the standard shapes, those named or your own, beside whichever peers are installed.
 
     As in a model, a small kernel runs before each call, and its time is included.
@@ -202,7 +207,7 @@ def bench(names: tuple[str, ...], as_json: bool, plot: Path | None, saved: tuple
     else:
         # With --json, the table and whatever the peers print go to stderr.
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
-            report = _run(names or (*_STANDARD_ROWS, "host"))
+            report = _run(names or (*_STANDARD_ROWS, "host"), back_to_back)
         if as_json:
             click.echo(json.dumps(report, indent=2))
         rows = rows_of(report)

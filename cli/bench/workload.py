@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import click
 
-from ..timing import microseconds_in_a_model, microseconds_interleaved
+from ..timing import microseconds, microseconds_in_a_model, microseconds_interleaved
 
 ALLOWED_ERROR = 2**-7  # relative, in the 2-norm: about three times what bf16 probabilities and outputs cost
 ALLOWED_8_BIT_ERROR = 16 * ALLOWED_ERROR  # where q and the probabilities may be rounded to 8 bits
@@ -64,8 +64,9 @@ def brief_reason(error: Exception) -> str:
     return " ".join(str(error).split())[-200:]
 
 
-def measure(work: Workload[Any]) -> dict[str, Any]:
+def measure(work: Workload[Any], back_to_back: bool = False) -> dict[str, Any]:
     """A row of the report. Nothing is timed before its result has passed the check."""
+    timer = microseconds if back_to_back else microseconds_in_a_model
     times: Times = {}
     interleaved: dict[str, Calls] = {}
 
@@ -74,7 +75,7 @@ def measure(work: Workload[Any]) -> dict[str, Any]:
         if work.interleaved:
             interleaved[name] = calls
         else:
-            times[name] = microseconds_in_a_model(calls)
+            times[name] = timer(calls)
 
     our_calls, failures = work.our_calls(), {}
     for name, calls in (our_calls | work.baselines()).items():
@@ -84,7 +85,7 @@ def measure(work: Workload[Any]) -> dict[str, Any]:
             add(name, make_calls(), work.allowed_peer_error)
         except Exception as error:  # a peer's failure must not cost our figures
             failures[name] = brief_reason(error)
-    times |= microseconds_interleaved(interleaved)
+    times |= microseconds_interleaved(interleaved, timer)
     us = times["us"]
     peers = {name: time for name, time in times.items() if name not in our_calls}
     rates = {"gb_per_s": work.moved_bytes / us / 1e3, "tflop_per_s": work.flops / us / 1e6}

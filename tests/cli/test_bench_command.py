@@ -184,3 +184,8 @@ def test_a_failed_plot_costs_no_figure(tmp_path, monkeypatch):
     result = run(SMALL, "--json", "--plot", tmp_path / "plot.png", status=1)
     assert json.loads(result.stdout)["shapes"][SMALL]["us"] == 10
     assert "was not drawn" in result.stderr
+
+
+def test_calls_may_be_timed_back_to_back():
+    report = json.loads(run(SMALL, "--back-to-back", "--json").stdout)
+    assert (report["back_to_back"], report["shapes"][SMALL]["us"]) == (True, 8)

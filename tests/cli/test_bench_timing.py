@@ -56,7 +56,7 @@ def gpu(monkeypatch):
 
 def test_a_small_kernel_is_captured_before_each_call_of_either_library(gpu):
     calls = {"ours": [lambda: gpu.launch("cupy", "ours")], "peer": [lambda: gpu.launch("torch", "peer")]}
-    assert timing.microseconds_interleaved(calls) == {"ours": 1, "peer": 1}
+    assert timing.microseconds_interleaved(calls, timing.microseconds_in_a_model) == {"ours": 1, "peer": 1}
     assert gpu.graphs == [["small", "ours"] * 8, ["small", "peer"] * 8] * timing.ROUNDS
 
 
