@@ -51,6 +51,7 @@ def launches(monkeypatch):
         launch(program, kernel, warps, params)
 
     monkeypatch.setattr(Program, "launch", spy)
+    monkeypatch.setattr(Operation, "_resize", lambda self, *call: self._prepare(*call[:-1]))  # and so never replayed
     return latest
 
 

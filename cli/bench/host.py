@@ -6,6 +6,7 @@ import os
 import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -70,6 +71,23 @@ def _warm_calls() -> dict[str, Callable[[], Any]]:
     return calls
 
 
+def _new_size_microseconds() -> dict[str, float]:
+    """Each call with new sizes is followed by the same call again, as an engine's first layer is by its second."""
+    q, k, v, table, _ = _arrays(256, 4096)
+    lengths = to_device(np.full(256, 16, np.int32))  # so short that the GPU keeps up with the host
+    rows, starts = _ones(1024, 32, 128), to_device(np.arange(65, dtype=np.int32))
+    step = {"block_table": table[:64], "seq_lens": lengths[:64], "cu_seqlens_q": starts, "max_seqlen_q": 1024}
+    kinds = {
+        "decode": [partial(paged_attention, q[:n], k, v, table[:n], lengths[:n]) for n in range(9, 257)],
+        "mixed step": [partial(paged_attention, rows[:n], k, v, **step) for n in range(65, 1025, 4)],
+    }
+    costs = {}
+    for kind, calls in kinds.items():
+        times = np.array([[timeit.timeit(call, number=1) for _ in range(2)] for call in calls]) * 1e6
+        costs[f"{kind} with a new token count, us"], costs[f"the same {kind} again, us"] = np.median(times, axis=0)
+    return costs
+
+
 def _decode_call() -> Callable[[], Any]:
     return partial(paged_attention, *_arrays(8, 4096))
 
@@ -111,7 +129,7 @@ def _scratch_mib(batch: int, length: int) -> float:
 
 
 def measure_host_costs() -> dict[str, float]:
-    costs = _host_microseconds(_warm_calls())
+    costs = _host_microseconds(_warm_calls()) | _new_size_microseconds()
     with tempfile.TemporaryDirectory() as cache_dir:
         costs["first call, empty cache, s"] = _in_a_new_process(_decode_call, cache_dir)
         costs["first call, warm disk cache, ms"] = _in_a_new_process(_decode_call, cache_dir) * 1e3

@@ -10,7 +10,7 @@ MAX_HEAD_DIM = 512
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + (b - 1)) // b
 
 
 def round_up(a: int, multiple: int) -> int:

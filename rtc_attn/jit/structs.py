@@ -13,6 +13,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Annotated, Any
 
 from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.limits import ceil_div
+from rtc_attn.core.symbolic import Symbol, untraced
 from rtc_attn.core.views import Address, View
 
 if TYPE_CHECKING:
@@ -76,9 +78,12 @@ class Divisor(Struct):
     shift: U32
 
 
+_bit_length = untraced(int.bit_length)
+
+
 def divisor(value: int) -> Divisor:
-    shift = 31 + (value - 1).bit_length()
-    return Divisor(value, -(-(1 << shift) // value), shift)
+    shift = 31 + _bit_length(value - 1)
+    return Divisor(value, ceil_div(2**shift, value), shift)
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,7 @@ class TensorMap:
 
 
 Map = Annotated[TensorMap | None, Scalar("TensorMap", "M", __name__)]
+Blank = Address | TensorMap | Symbol
 _DECLARED = (Struct, enum.IntEnum, TensorMap)
 
 
@@ -172,15 +178,15 @@ def _offsets(cls: type) -> tuple[int, ...]:
     return tuple(offsets)
 
 
-def pack(params: Any) -> tuple[bytes, list[tuple[int, Address | TensorMap]]]:
-    """The struct's bytes with every pointer and map null, and the byte offset of each one to fill in."""
-    cls, values = params.__class__, list(_values(params))
-    blanks = [(at, v) for at, v in zip(_offsets(cls), values, strict=True) if isinstance(v, Address | TensorMap)]
-    numbers = (
-        b"" if code == "M" else 0 if value is None or isinstance(value, Address) else value
-        for code, value in zip(_format(cls).replace("0Q", ""), values, strict=True)
-    )
-    return _struct(cls).pack(*numbers), blanks
+def pack(params: Any) -> tuple[bytes, list[tuple[int, str, Blank]]]:
+    """The struct's bytes with every blank as zeros, and the byte offset and `struct` code of each one to fill in."""
+    cls, values, blanks = params.__class__, list(_values(params)), []
+    for n, (at, code, value) in enumerate(zip(_offsets(cls), _format(cls).replace("0Q", ""), values, strict=True)):
+        if value is None or isinstance(value, Blank):
+            values[n] = b"" if code == "M" else 0
+            if value is not None:
+                blanks.append((at, code, value))
+    return _struct(cls).pack(*values), blanks
 
 
 def declare_module(module: ModuleType) -> tuple[list[str], set[str]]:

@@ -227,5 +227,5 @@ def reference_merge_states(problem: MergeStates[Array]) -> None:
 
 
 MERGE_STATES = Operation(
-    _check, launch_merge_states, reference_merge_states, name="merge_states", results=("out", "lse")
+    _check, launch_merge_states, reference_merge_states, resizes=True, name="merge_states", results=("out", "lse")
 )

@@ -201,6 +201,7 @@ PLAN_DECODE = Operation(
     _launch,
     _reference,
     _check_indices,
+    resizes=True,
     name="plan_decode",
     output="out",
     index_lists=("seq_lens", "kv_starts"),

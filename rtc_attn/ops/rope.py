@@ -254,6 +254,7 @@ APPLY_ROPE = Operation(
     _launch,
     _reference,
     _check_indices,
+    resizes=True,
     name="apply_rope",
     output="out",
     index_lists=("positions", "starts", "cu_seqlens"),

@@ -82,6 +82,8 @@ class Torch(Library):
 
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
+        self._dtype = functools.cache(lambda dtype: getattr(torch, dtype.numpy.name))
+        self._device = functools.cache(lambda index: torch.device("cpu" if index == CPU else f"cuda:{index}"))
         # The private calls are those of Inductor's generated code, and each has a public fallback. The public way to
         # a stream builds an object, which takes 5 us, and that to a tensor passes through the dispatcher.
         self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
@@ -111,12 +113,9 @@ class Torch(Library):
             )
         return pointer, (self, array.get_device(), dtype, array.shape, array.stride(), pointer & 15, True)
 
-    def _device(self, device: int) -> Any:
-        return self._torch.device("cpu") if device == CPU else self._torch.device("cuda", device)
-
     def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Allocate:
         empty = self._torch.empty_strided  # takes half as long as torch.empty
-        native, place = getattr(self._torch, dtype.numpy.name), self._device(device)
+        native, place = self._dtype(dtype), self._device(device)
         shape = tuple(map(int, shape))
         strides = dense_strides(shape, 1)  # in elements
         empty_here = None if device == CPU else self._empty_here

@@ -13,8 +13,8 @@ from typing import Any
 
 from rtc_attn.jit.structs import MAP_BYTES, TensorMap
 
-# Launches with the parameter struct at an address, on a stream.
-Launcher = Callable[[int, int], None]
+# Launches a number of blocks, with the parameter struct at an address, on a stream.
+Launcher = Callable[[int, int, int], None]
 
 # A CUlaunchAttribute: CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 1.
 _PDL = ctypes.create_string_buffer(struct.pack("i4xi60x", 6, 1))
@@ -62,28 +62,28 @@ def hip_runtime_of(module: Any) -> str:
     return os.path.realpath(os.fsdecode(found[0] or b""))
 
 
-def pdl_launcher(function: int, blocks: int, threads: int, shared_bytes: int) -> Launcher:
+def pdl_launcher(function: int, threads: int, shared_bytes: int) -> Launcher:
     # Every warm call comes here, so it spells out `call`. With no argtypes to apply, a launch takes a third less.
     launch_kernel, handle, as_array = _function("cuLaunchKernelEx"), c_void_p(function), _POINTER.pack
 
-    @functools.lru_cache(8)
-    def config_for(stream: int) -> bytes:
+    @functools.lru_cache(64)
+    def config_for(blocks: int, stream: int) -> bytes:
         return _LAUNCH_CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(_PDL), 1)
 
-    def launch(params: int, stream: int) -> None:
-        status = launch_kernel(config_for(stream), handle, as_array(params), None)
+    def launch(blocks: int, params: int, stream: int) -> None:
+        status = launch_kernel(config_for(blocks, stream), handle, as_array(params), None)
         if status:
             raise _error(status)
 
     return launch
 
 
-def plain_launcher(function: int, blocks: int, threads: int, shared_bytes: int) -> Launcher:
+def plain_launcher(function: int, threads: int, shared_bytes: int) -> Launcher:
     from cupy.cuda import driver
 
     launch_kernel = driver.launchKernel
 
-    def launch(params: int, stream: int) -> None:
+    def launch(blocks: int, params: int, stream: int) -> None:
         arguments = c_void_p(params)
         launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(arguments), 0)
 

@@ -36,7 +36,7 @@ class Gpu(Protocol):
         """Make this the current device, and return the one to give to `restore`."""
 
     def restore(self, previous: int) -> None: ...
-    def launcher(self, spec: Spec, blocks: int) -> Launcher: ...
+    def launcher(self, spec: Spec) -> Launcher: ...
     def encode_map(self, layout: TensorMap, pointer: int) -> bytes: ...
     def capture_id(self, stream: int) -> int | None: ...
     def download(self, pointer: int, size: int, stream: int) -> NDArray[np.uint8]: ...
@@ -168,11 +168,11 @@ class CupyGpu:
                 for spec, entry in zip(absent, build.obtain_all(absent), strict=True):
                     self._kernels[spec] = self._load(spec, entry.path)
 
-    def launcher(self, spec: Spec, blocks: int) -> Launcher:
+    def launcher(self, spec: Spec) -> Launcher:
         self.load([spec])
         function = self._kernels[spec].kernel.ptr  # undocumented, but CuPy has no other way to the driver's handle
         make = driver.pdl_launcher if self.uses_pdl and spec.target.pdl else driver.plain_launcher
-        return make(function, blocks, spec.warps * spec.target.warp_size, spec.shared_bytes)
+        return make(function, spec.warps * spec.target.warp_size, spec.shared_bytes)
 
     def _load(self, spec: Spec, path: Path) -> Any:
         try:

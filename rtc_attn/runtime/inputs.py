@@ -6,6 +6,7 @@ import numpy as np
 
 from rtc_attn.core.arguments import check_integer
 from rtc_attn.core.limits import MAX_LENGTH
+from rtc_attn.core.symbolic import Sizes
 from rtc_attn.runtime.arrays import CPU, LIBRARIES, ArrayInfo, Library, borrow, find_library, is_traced, view_of
 from rtc_attn.runtime.gpu import selected
 from rtc_attn.runtime.host import Host
@@ -89,6 +90,27 @@ def adopt(name: str, value: Any, signature: Signature, list_type: ListType | Non
     if gpu and gpu.capture_id(library.stream(device)) is not None:
         raise TypeError(f"{name} is a Python list, which a graph cannot capture; it needs a device array")
     return library, library.upload(values.astype(dtype), device)
+
+
+def split_first_sizes(signature: Signature) -> tuple[Sizes, tuple[Any, ...]]:
+    """The size of each array's first axis, and all else that the signature holds."""
+    sizes, rest = [], list[Any](signature)
+    for info in signature.values():
+        if isinstance(info, float) or not info[3]:
+            rest.append(info)
+        else:
+            library, device, dtype, (size, *shape), strides, misalignment, writable = info
+            sizes.append(size)
+            rest += library, device, dtype, *shape, strides, misalignment, writable
+    return tuple(sizes), tuple(rest)
+
+
+def with_first_sizes(signature: Signature, sizes: Sizes) -> Signature:
+    first = iter(sizes)
+    return {
+        name: info if isinstance(info, float) or not info[3] else (*info[:3], (next(first), *info[3][1:]), *info[4:])
+        for name, info in signature.items()
+    }
 
 
 def lists_last(arrays: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ import numpy as np
 
 from rtc_attn.core.arguments import Arguments
 from rtc_attn.core.env import is_switched_on
+from rtc_attn.core.symbolic import Lazy, Replays, untraced
 from rtc_attn.core.views import Address, View
 from rtc_attn.jit.program import SCRATCH, Program
 from rtc_attn.jit.structs import RUNTIME_SCALAR
@@ -22,17 +23,30 @@ from rtc_attn.runtime.arrays import CPU, LIBRARIES, Allocate, ArrayInfo, Library
 from rtc_attn.runtime.executable import Executable
 from rtc_attn.runtime.gpu import Gpu, selected
 from rtc_attn.runtime.host import Host
-from rtc_attn.runtime.inputs import BOOL_LIST, FLOAT_LIST, INDEX_LIST, LISTS, ListType, Signature, adopt, home_of
+from rtc_attn.runtime.inputs import (
+    BOOL_LIST,
+    FLOAT_LIST,
+    INDEX_LIST,
+    LISTS,
+    ListType,
+    Signature,
+    adopt,
+    home_of,
+    split_first_sizes,
+    with_first_sizes,
+)
 from rtc_attn.runtime.lifetime import memory_of_graph, using_foreign_arrays
-from rtc_attn.runtime.overlap import OverlapCheck, disjoint_from_output
+from rtc_attn.runtime.overlap import Extents, check_overlap, disjoint_from_output, extents_of
 
 P = TypeVar("P")
+T = TypeVar("T")
+ItemTypes = tuple[tuple[str, tuple[type, ...]], ...]  # of the options that are tuples, which a key does not show
 
 MAX_SIGNATURES = 4096
 OPERATIONS: dict[str, Operation[Any]] = {}  # those that have a name, and whose modules have been imported
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Launches:
     """What running a call on a GPU takes."""
 
@@ -41,14 +55,14 @@ class _Launches:
     foreign: dict[str, Library]  # the arguments that come from other libraries than the results do
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Prepared(Generic[P]):
-    problem: P
+    problem: Callable[[], P]
     library: Library
     device: int
     allocators: list[tuple[str, Allocate]]  # of the results and the scratch
-    item_types: list[tuple[str, list[type]]]  # of the options that are tuples, which the key does not show
-    check_overlap: OverlapCheck | None
+    item_types: ItemTypes
+    extents: list[Extents]  # of the pairs of arrays that must not overlap
     launches: _Launches | None = None
 
 
@@ -62,6 +76,8 @@ class Operation(Generic[P]):
     check_indices: Callable[[P, Host], None] | None = None  # what only the arrays' contents can show
     _: KW_ONLY
     bind: Callable[[P, int], P] | None = None  # checks a call's runtime scalar, and puts it into the problem
+    # Whether the first axes of its arrays change from step to step. Its check and launch then get symbolic sizes.
+    resizes: bool = False
 
     # The array in which a caller may supply a result's memory. It may be the first array itself, and no other input.
     output: str | None = None
@@ -80,6 +96,7 @@ class Operation(Generic[P]):
     json_option: Any = None  # a class with `to_json` and `from_json`, if some option holds an instance of it
 
     _prepared: OrderedDict[Any, _Prepared[P]] = field(default_factory=OrderedDict, init=False)  # the oldest first
+    _replays: OrderedDict[Any, Replays[_Prepared[P]]] = field(default_factory=OrderedDict, init=False)
 
     def __post_init__(self) -> None:
         if self.name:
@@ -121,26 +138,25 @@ class Operation(Generic[P]):
 
         is_in_place = self.output in pointers and pointers[self.output] == next(iter(pointers.values()))
         try:
-            key = (*signature, *signature.values(), _options_token(*options.values()), is_in_place)
-            prepared = self._prepared[key]
+            token = _options_token(is_in_place, *options.values())
+        except TypeError:
+            self._prepare(signature, options, is_in_place)  # which refuses unhashable options by name
+            raise
+        key = (*signature, *signature.values(), token)
+        if prepared := self._prepared.get(key):
             for name, types in prepared.item_types:
-                if [*map(type, options[name])] != types:
-                    raise KeyError(name)
-        except (KeyError, TypeError):
-            prepared = None
+                if (*map(type, options[name]),) != types:
+                    prepared = None
         if prepared is None:
-            prepared = self._prepare(signature, options, is_in_place)  # which refuses unhashable options by name
-            if len(self._prepared) >= MAX_SIGNATURES:
-                self._prepared.popitem(last=False)
-            self._prepared[key] = prepared
+            prepared = _remember(self._prepared, key, self._resize(signature, options, is_in_place, token))
 
-        problem, launches = prepared.problem, prepared.launches
+        get_problem, launches = prepared.problem, prepared.launches
         if runtime_scalar is not None and self.bind:
-            problem, pointers[RUNTIME_SCALAR] = self.bind(problem, runtime_scalar), runtime_scalar
-        if prepared.check_overlap:
-            prepared.check_overlap(pointers)
+            get_problem, pointers[RUNTIME_SCALAR] = Lazy(self.bind(get_problem(), runtime_scalar)), runtime_scalar
+        if prepared.extents:
+            check_overlap(prepared.extents, pointers)
         if launches is None:
-            return self._run_on_cpu(prepared, problem, arrays, pointers)
+            return self._run_on_cpu(prepared, get_problem(), arrays, pointers)
 
         gpu = launches.gpu
         previous = gpu.select()
@@ -153,9 +169,9 @@ class Operation(Generic[P]):
             if launches.foreign:
                 foreign = [(library, adopted.get(name, arrays[name])) for name, library in launches.foreign.items()]
                 with using_foreign_arrays(gpu, stream, prepared.device, foreign):
-                    self._launch(launches, problem, pointers, stream)
+                    self._launch(launches, get_problem, pointers, stream)
             else:
-                self._launch(launches, problem, pointers, stream)
+                self._launch(launches, get_problem, pointers, stream)
         finally:
             gpu.restore(previous)
         return arrays
@@ -166,9 +182,9 @@ class Operation(Generic[P]):
             return INDEX_LIST
         return FLOAT_LIST if argument in self.float_lists else BOOL_LIST if argument in self.bool_lists else None
 
-    def _launch(self, launches: _Launches, problem: P, pointers: dict[str, int], stream: int) -> None:
+    def _launch(self, launches: _Launches, problem: Callable[[], P], pointers: dict[str, int], stream: int) -> None:
         if self.check_indices and is_switched_on("RTC_ATTN_CHECK"):
-            self.check_indices(problem, Host(pointers, partial(launches.gpu.download, stream=stream)))
+            self.check_indices(problem(), Host(pointers, partial(launches.gpu.download, stream=stream)))
         launches.executable.run(pointers, stream)
 
     def _run_on_cpu(
@@ -183,6 +199,17 @@ class Operation(Generic[P]):
             self.reference(host(problem))
         return arrays
 
+    def _resize(self, signature: Signature, options: dict[str, Any], is_in_place: bool, token: object) -> _Prepared[P]:
+        """Prepares a new signature, by a replay if an earlier one differed only in its arrays' first sizes."""
+        sizes, rest = split_first_sizes(signature)
+        key = (rest, token, _item_types(options))
+        if replays := self._replays.get(key):
+            return replays(lambda sizes: self._prepare(with_first_sizes(signature, sizes), options, is_in_place), sizes)
+        prepared = self._prepare(signature, options, is_in_place)
+        if self.resizes and prepared.launches:
+            _remember(self._replays, key, Replays(sizes))
+        return prepared
+
     def _prepare(self, signature: Signature, options: dict[str, Any], is_in_place: bool) -> _Prepared[P]:
         library, device = home_of(signature)
         given = {name: info if isinstance(info, float) else view_of(name, info) for name, info in signature.items()}
@@ -196,21 +223,31 @@ class Operation(Generic[P]):
             inputs = [view for view in given.values() if isinstance(view, View) and view is not output]
             arguments.disjoint += disjoint_from_output(output, inputs)
         problem = self.check(arguments, **options)
-        check_overlap = OverlapCheck(arguments.disjoint) if arguments.disjoint else None
-        allocators = [(v.name, library.allocator(v.shape, v.dtype, device)) for v in arguments.results]
-        item_types = [(name, [*map(type, value)]) for name, value in options.items() if isinstance(value, tuple)]
-        prepared = _Prepared(problem, library, device, allocators, item_types, check_overlap)
+        allocators = [(v.name, untraced(library.allocator)(v.shape, v.dtype, device)) for v in arguments.results]
+        extents = extents_of(arguments.disjoint)
+        prepared = _Prepared(Lazy(problem), library, device, allocators, _item_types(options), extents)
         if gpu is None:
             return prepared
 
         program = Program(gpu.chip)
         self.launch(program, problem)
         with selected(gpu):
-            executable = Executable(program, gpu)
+            executable = Executable.load(program, gpu)
         foreign = {name: info[0] for name, info in infos.items() if info[0] is not library}
         if program.scratch_bytes:
-            allocators.append((SCRATCH, library.scratch_allocator(program.scratch_bytes, device)))
+            allocators.append((SCRATCH, untraced(library.scratch_allocator)(program.scratch_bytes, device)))
         return replace(prepared, launches=_Launches(gpu, executable, foreign))
+
+
+def _remember(table: OrderedDict[Any, T], key: object, value: T) -> T:
+    if len(table) >= MAX_SIGNATURES:
+        table.popitem(last=False)
+    table[key] = value
+    return value
+
+
+def _item_types(options: dict[str, Any]) -> ItemTypes:
+    return (*[(name, (*map(type, value),)) for name, value in options.items() if isinstance(value, tuple)],)
 
 
 @run_while_tracing

@@ -1,11 +1,13 @@
 """The check that an array which a call writes shares no memory with another that it uses."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from rtc_attn.core.arguments import Disjoint
 from rtc_attn.core.dtypes import INDICES
+from rtc_attn.core.symbolic import Lazy, untraced
 from rtc_attn.core.views import View
 from rtc_attn.runtime.host import Host
 
@@ -21,24 +23,43 @@ def disjoint_from_output(out: View, inputs: list[View]) -> Iterator[Disjoint]:
         yield Disjoint(out, view, need, (out, view) if view is inputs[0] and has_same_steps else None)
 
 
-class OverlapCheck:
-    def __init__(self, pairs: Iterable[Disjoint]) -> None:
-        # Each pair, with the range of distances between its two pointers in which the extents intersect.
-        self._pairs = []
-        for pair in (pair for pair in pairs if pair.written.size * pair.other.size):
-            (written, offset), (other, other_offset) = pair.written.address, pair.other.address
-            (low, high), (other_low, other_high) = pair.written.extent, pair.other.extent
-            shift = offset - other_offset
-            self._pairs.append((written, other, shift + low - other_high, shift + high - other_low, set[int](), pair))
+class Extents(NamedTuple):
+    """Of a pair of arrays, by their names."""
 
-    def __call__(self, pointers: dict[str, int]) -> None:
-        for written, other, least, most, interleaved_at, pair in self._pairs:
-            if least < (distance := pointers[other] - pointers[written]) < most and distance not in interleaved_at:
-                if (same := pair.unless_same) and pointers[same[0].address.array] == pointers[same[1].address.array]:
-                    continue
-                if _share_memory(pair.written, pair.other, pointers):
-                    raise ValueError(f"{pair.written.name} overlaps {pair.other.name}; {pair.need}")
-                interleaved_at.add(distance)
+    written: str
+    other: str
+    least: int  # the extents intersect if the distance between the two pointers lies between these
+    most: int
+    interleaved_at: set[int]  # the distances at which no element is shared all the same
+    unless_same: tuple[str, ...]
+    pair: Callable[[], Disjoint]
+
+
+def extents_of(pairs: Iterable[Disjoint]) -> list[Extents]:
+    found = []
+    for pair in (pair for pair in pairs if pair.written.size * pair.other.size):
+        (written, offset), (other, other_offset) = pair.written.address, pair.other.address
+        (low, high), (other_low, other_high) = pair.written.extent, pair.other.extent
+        shift, same = offset - other_offset, tuple(view.address.array for view in pair.unless_same or ())
+        distances = shift + low - other_high, shift + high - other_low
+        found.append(_extents(written, other, *distances, same, Lazy(pair._replace(unless_same=None))))
+    return found
+
+
+@untraced  # so that the distances that were cleared for some sizes do not count for others
+def _extents(written: str, other: str, least: int, most: int, same: tuple[str, ...], pair: Lazy[Disjoint]) -> Extents:
+    return Extents(written, other, least, most, set(), same, pair)
+
+
+def check_overlap(extents: list[Extents], pointers: dict[str, int]) -> None:
+    for written, other, least, most, interleaved_at, same, get_pair in extents:
+        if least < (distance := pointers[other] - pointers[written]) < most and distance not in interleaved_at:
+            if same and pointers[same[0]] == pointers[same[1]]:
+                continue
+            pair = get_pair()
+            if _share_memory(pair.written, pair.other, pointers):
+                raise ValueError(f"{pair.written.name} overlaps {pair.other.name}; {pair.need}")
+            interleaved_at.add(distance)
 
 
 def _share_memory(first: View, second: View, pointers: dict[str, int]) -> bool:

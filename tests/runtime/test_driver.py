@@ -114,14 +114,14 @@ def chip(library, monkeypatch):
 
 
 def test_a_pdl_launch_keeps_all_64_bits_of_its_pointers(library):
-    driver.pdl_launcher(0x7F00000000F0, 132, 256, 200_000)(0x7F00000000A0, 0x7F0000000050)
+    driver.pdl_launcher(0x7F00000000F0, 256, 200_000)(132, 0x7F00000000A0, 0x7F0000000050)
     seen = ctypes.string_at(library.seen).decode()
     assert seen == "132,1,1 256,1,1 200000 0x7f0000000050 0x7f00000000f0 0x7f00000000a0 1"
 
 
 def test_a_launch_that_fails_raises():
     with pytest.raises(LookupError, match="1"):
-        driver.pdl_launcher(0xF0, 0, 256, 0)(0xA0, 0)
+        driver.pdl_launcher(0xF0, 256, 0)(0, 0xA0, 0)
 
 
 @pytest.mark.parametrize("itemsize", [1, 2])
@@ -157,7 +157,7 @@ def test_pdl_follows_the_switch_and_the_driver_with_the_same_binary(
 ):
     def launch():
         gpu = CupyGpu(0)
-        gpu.launcher(HelperSpec(gpu.chip.target, PAGE_SLOTS_KERNEL), 7)(0xA0, 0x50)
+        gpu.launcher(HelperSpec(gpu.chip.target, PAGE_SLOTS_KERNEL))(7, 0xA0, 0x50)
 
     chip.properties["major"] = major
     launch()

@@ -34,7 +34,7 @@ with cupy.cuda.Stream(non_blocking=True) as stream:
     out = rtc_attn.paged_attention(q, cache, cache, table, lengths)
 assert (type(out), out.shape) == (cupy.ndarray, q.shape)
 params = np.array([0xABC0])
-current_gpu().launcher(next(iter(specs)), 304)(params.ctypes.data, stream.ptr)
+current_gpu().launcher(next(iter(specs)))(304, params.ctypes.data, stream.ptr)
 print(json.dumps([stream.ptr, [(spec.kernel, spec.warps, spec.shared_bytes) for spec in specs]]))
 """
 

@@ -3,7 +3,11 @@
 from collections import OrderedDict
 from dataclasses import replace
 
+from rtc_attn.core.symbolic import Replays
 from rtc_attn.ops import plan_decode as planning
+from rtc_attn.runtime.arrays import CPU
+from rtc_attn.runtime.inputs import home_of, split_first_sizes
+from rtc_attn.runtime.operation import Operation, _item_types
 from tests.support.programs import operation_of
 
 # Code for a new process.
@@ -25,7 +29,22 @@ def ranges_on_host(mask):
 
 
 def forget_prepared_calls(monkeypatch, name):
-    monkeypatch.setitem(vars(operation_of(name)), "_prepared", OrderedDict())
+    for table in ("_prepared", "_replays"):
+        monkeypatch.setitem(vars(operation_of(name)), table, OrderedDict())
+
+
+def trace_every_call(monkeypatch):
+    """As if an earlier call had differed from it in the first size of every array."""
+
+    def resize(operation, signature, options, is_in_place, token):
+        replays = Replays((-1,) * len(signature))
+        if operation.resizes and home_of(signature)[1] != CPU:
+            operation._replays[split_first_sizes(signature)[1], token, _item_types(options)] = replays
+        return plain(operation, signature, options, is_in_place, token)
+
+    plain, call = Operation._resize, Operation.__call__
+    monkeypatch.setattr(Operation, "__call__", lambda operation, *arguments: call(replace(operation), *arguments))
+    monkeypatch.setattr(Operation, "_resize", resize)
 
 
 def plan_on_the_cpu_for(monkeypatch, chip):

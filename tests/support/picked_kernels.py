@@ -12,7 +12,7 @@ ARCHS = ["sm_90a", "sm_80", "gfx942"]
 def idle_backend(arch):
     """A device of its own, because an operation keeps the launchers of each device that it has met."""
     backend = Emulated(arch, emulator.NUM_SMS)
-    backend.gpu.launcher = lambda spec, blocks: lambda params, stream: backend.gpu.launched.append(spec)
+    backend.gpu.launcher = lambda spec: lambda blocks, params, stream: backend.gpu.launched.append(spec)
     return backend
 
 

@@ -143,6 +143,7 @@ FORWARD = Operation(
     launch_forward,
     reference_forward,
     check_attention_indices,
+    resizes=True,
     index_lists=("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k"),
 )
 

@@ -32,6 +32,7 @@ DENOMINATORS = "denominators"
 
 # What the operations that take these keywords declare alike.
 ATTENTION_DECLARATIONS: dict[str, Any] = {
+    "resizes": True,
     "output": "out",
     "index_lists": (
         *("seq_lens", "seq_lens_q", "seq_lens_k", "cu_seqlens_q", "cu_seqlens_k", "kv_starts"),

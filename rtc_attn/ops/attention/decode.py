@@ -218,7 +218,7 @@ def decode_partitioning(chip: Chip, spec: DecodeSpec, head_tiles: int, num_slice
     """As many partitions as fill the chip once, with one block per SM."""
     most = max(1, chip.num_sms * spec.warps // head_tiles)
     warps = _split_k_if_balanced(chip, spec, head_tiles, num_slices)
-    count = even_partitions(most // warps, num_slices, splits_evenly=warps > 1)
+    count = even_partitions(most // warps, num_slices, warps > 1)
     split_cost = BLOCK_SPLIT_COST * warps // spec.warps if warps > 1 else 0
     return Partitioning(count, most, spec.tiles.keys, SLICE_COST * warps, split_cost)
 

@@ -1,10 +1,12 @@
 """The launches of prefill: its tile scheduler's plan, one of its two kernels, and the merge of any splits."""
 
+import functools
 import math
 from dataclasses import replace
 
 from rtc_attn.core.dtypes import FLOAT16S, Dtype
 from rtc_attn.core.limits import MAX_LENGTH, ceil_div
+from rtc_attn.core.symbolic import smaller, untraced
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
@@ -136,7 +138,7 @@ def _is_large(program: Program, problem: Attention[View], rows: int) -> bool:
     tile_tokens = rows // _packed_heads(problem, heads // problem.k.values.shape[2], rows, q_len)
     rounds = batch.sequences * q_len * heads / rows / program.chip.num_sms
     keys = min(_most_keys(problem) if _knows_keys(problem) else q_len, sum(batch.window) + 1, batch.chunk or MAX_LENGTH)
-    return rounds >= 4 and q_len >= 8 * tile_tokens and keys >= max(16 * tile_tokens, 1024)
+    return keys >= max(16 * tile_tokens, 1024) and q_len >= 8 * tile_tokens and rounds >= 4
 
 
 def _most_keys(problem: Attention[View]) -> int:
@@ -167,14 +169,15 @@ def _plan(
     if work_tiles >= 2**30:
         raise ValueError(f"the call is too large: it has {work_tiles} tiles of queries, and the limit is {2**30}")
     # The warp-level kernel leaves it to the hardware to hand out its work tiles.
-    blocks = min(work_tiles, resident) if spec.is_hopper else work_tiles
+    blocks = smaller(work_tiles, resident) if spec.is_hopper else work_tiles
 
     is_ragged = is_packed or batch.seq_lens is not None
     cached_keys = CACHED_BYTES // ((k.shape[3] + v.shape[3]) * k.dtype.itemsize)
+    has_plan = is_ragged or problem.block_table is not None
     # A static schedule needs work tiles of falling cost: one section, which may then fill L2, and no column mask.
-    is_one_section = batch.sequences * kv_heads * batch.max_slots <= 2 * cached_keys
-    is_static = work_tiles <= STATIC_ROUNDS * blocks and is_one_section and not problem.column_mask
-    has_plan = is_ragged or problem.block_table is not None or (work_tiles > blocks and not is_static)
+    is_one_section = not has_plan and batch.sequences * kv_heads * batch.max_slots <= 2 * cached_keys
+    is_static = is_one_section and work_tiles <= STATIC_ROUNDS * blocks and not problem.column_mask
+    has_plan = has_plan or (not is_static and work_tiles > blocks)
     tiling = Tiling(
         header=program.scratch(Dtype.int32, 2).address if has_plan else None,
         tile_runs=program.scratch(Dtype.int32, most_tiles, 4).address if is_ragged else None,
@@ -189,11 +192,11 @@ def _plan(
         splits=divisor(splits),
         head_splits=divisor(head_splits),
         kv_head_splits=divisor(head_splits // kv_heads),
-        cached_keys=2**30 if is_static and not has_plan else cached_keys,
+        cached_keys=2**30 if is_static else cached_keys,
         key_alignment=max(key_alignment, 1),
     )
     if has_plan:
-        checkers = min(batch.sequences, program.chip.num_sms) if problem.block_table else 0
+        checkers = smaller(batch.sequences, program.chip.num_sms) if problem.block_table else 0
         table = PagedCache.of(problem).table
         plan = PlanPrefillParams(BatchParams.of(batch), tiling, table, short_tokens, checkers)
         program.launch_blocks(PLAN_PREFILL_KERNEL, 1 + checkers, plan)
@@ -210,7 +213,13 @@ def _packed_heads(problem: Attention[View], gqa_ratio: int, rows: int, q_len: in
         return divisors[0]
     if problem.hints.pack_gqa is False:
         return 1
-    return min(divisors, key=lambda n: ceil_div(q_len, rows // n) * gqa_ratio // n)
+    return int(_with_fewest_tiles(tuple(divisors), rows, q_len))
+
+
+@untraced
+@functools.lru_cache(4096)
+def _with_fewest_tiles(packed_heads: tuple[int, ...], rows: int, q_len: int) -> int:
+    return min(packed_heads, key=lambda n: ceil_div(q_len, rows // n) / n)
 
 
 def _splits(problem: Attention[View], work_tiles: int, resident: int, tile_keys: int, q_len: int) -> int:
@@ -220,13 +229,19 @@ def _splits(problem: Attention[View], work_tiles: int, resident: int, tile_keys:
     tiles = max(ceil_div(keys, tile_keys), 1)
     if problem.batch_invariant or hints.num_splits:
         return 1 if problem.batch_invariant else min(hints.num_splits, tiles, MAX_SPLITS)
+    rounds = 4 if _knows_keys(problem) and keys >= 4 * q_len else 1  # several pay only if all work tiles are long
+    return _cheapest_splits(work_tiles, tiles, resident, rounds)
 
+
+@untraced
+@functools.lru_cache(4096)
+def _cheapest_splits(work_tiles: int, kv_tiles: int, resident: int, rounds: int) -> int:
     def cost(splits: int) -> float:
         merge = MERGE_COST + WORK_TILE_COST * work_tiles * splits / resident if splits > 1 else 0
-        return ceil_div(work_tiles * splits, resident) * (ceil_div(tiles, splits) + WORK_TILE_COST) + merge
+        return ceil_div(work_tiles * splits, resident) * (ceil_div(kv_tiles, splits) + WORK_TILE_COST) + merge
 
-    rounds = 4 if _knows_keys(problem) and keys >= 4 * q_len else 1  # several pay only if all work tiles are long
-    return min(range(1, max(min(rounds * resident // work_tiles, MAX_SPLITS), 1) + 1), key=cost)
+    most = min(rounds * resident // work_tiles, MAX_SPLITS)
+    return min(range(1, most + 1), key=cost) if most > 1 else 1
 
 
 def _box_keys(spec: PrefillSpec, problem: Attention[View]) -> int:

@@ -6,11 +6,14 @@ each of its splits leaves a partial result. attention/split_kv.cuh is the device
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.limits import ceil_div
+from rtc_attn.core.symbolic import smaller, untraced
+from rtc_attn.core.targets import Chip
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel, HelperSpec
@@ -41,7 +44,7 @@ class Schedule(Struct):
     @staticmethod
     def fixed(batch: BatchParams, splits: int) -> Schedule:
         """A narrow table only drops splits that would be empty, so it moves no boundary."""
-        splits = max(1, min(splits, MAX_FIXED_SPLITS, ceil_div(batch.max_slots, SHORTEST_FIXED_SPLIT)))
+        splits = max(1, smaller(splits, MAX_FIXED_SPLITS, ceil_div(batch.max_slots, SHORTEST_FIXED_SPLIT)))
         return Schedule(None, batch.num_slices * splits, splits)
 
 
@@ -55,10 +58,11 @@ class Partitioning:
     slice_cost: int
     split_cost: int = 0
 
+    @untraced
     def useful_partitions(self, num_slices: int, tiles: int) -> int:
         """How many get work. It never falls as `tiles` grows."""
         count, cost = max(num_slices, 1), tiles + num_slices * self.slice_cost
-        while count < self.num_partitions and count**2 * self.split_cost < 256 * cost:
+        while count < self.num_partitions and count * count * self.split_cost < 256 * cost:
             count *= 2
         return min(count, self.num_partitions, max(tiles, num_slices, 1))
 
@@ -71,7 +75,9 @@ class Partitioning:
         return Schedule(plan.address if plan else None, count, 0, self.slice_cost, self.split_cost)
 
 
-def even_partitions(most: int, num_slices: int, *, splits_evenly: bool) -> int:
+@untraced
+@functools.lru_cache(4096)
+def even_partitions(most: int, num_slices: int, splits_evenly: bool) -> int:
     """A split costs more than a few idle SMs do. So slightly fewer partitions are better if slices of equal length
     then stay whole, or, with `splits_evenly`, if each partition then lies within one slice."""
     counts = range(most, most - int(most * IDLE_FOR_EVEN_SPLITS) - 1, -1)
@@ -91,7 +97,7 @@ class Partials(Struct):
         partitions = schedule.num_partitions
         if schedule.splits == 1 or partitions == 1:
             return Partials()
-        slots = partitions + min(partitions, num_slices)
+        slots = partitions + smaller(partitions, num_slices)
         return Partials(
             split_ranges=program.scratch(Dtype.int32, num_slices, 4).address,
             open_slices=program.scratch(Dtype.int32, partitions).address if num_slices > partitions else None,
@@ -116,20 +122,25 @@ class MergePiecesParams(Struct):
     output: Output
 
 
+@untraced
+def _channel_lanes(chip: Chip, rows: int, vec4s: int) -> int:
+    wanted = min(rows * vec4s / (chip.num_sms * COMBINE_WARPS_PER_SM), vec4s)
+    return min(1 << max(2, math.ceil(math.log2(wanted))), chip.target.warp_size)
+
+
 def launch_combine(
     program: Program, batch: BatchParams, schedule: Schedule, partials: Partials, output: Output, batch_invariant: bool
 ) -> None:
     if partials.split_ranges is None:
         program.alternatives.append(HelperSpec(program.chip.target, MERGE_PIECES_KERNEL))
         return
-    candidates = min(batch.num_slices, schedule.num_partitions)
-    vec4s, num_sms = partials.width // 4, program.chip.num_sms
+    candidates = smaller(batch.num_slices, schedule.num_partitions)
+    vec4s, chip = partials.width // 4, program.chip
     lanes = INVARIANT_CHANNEL_LANES  # their number fixes the order of the sum
     if not batch_invariant:
-        wanted = candidates * partials.rows * vec4s / (num_sms * COMBINE_WARPS_PER_SM)
-        lanes = min(2 ** max(2, math.ceil(math.log2(min(wanted, vec4s)))), program.chip.target.warp_size)
+        lanes = _channel_lanes(chip, candidates * partials.rows, vec4s)
     warps_per_row = ceil_div(vec4s, lanes)
-    rows_per_warp = ceil_div(candidates * partials.rows * warps_per_row, num_sms * RESIDENT_COMBINE_WARPS)
+    rows_per_warp = ceil_div(candidates * partials.rows * warps_per_row, chip.num_sms * RESIDENT_COMBINE_WARPS)
     row_step = ceil_div(partials.rows, rows_per_warp)
     merge = MergePiecesParams(
         candidates=candidates,

@@ -245,6 +245,7 @@ APPEND_KV = Operation(
     launch_append,
     _reference,
     _check_indices,
+    resizes=True,
     name="append_kv",
     index_lists=("slots",),
     float_lists=("k_scale", "v_scale"),

@@ -120,7 +120,7 @@ def mla_partitioning(chip: Chip, spec: MlaSpec, head_tiles: int, num_slices: int
     """As many as fill the chip, in as few waves as leave little of it idle. A slice has `rows` (token, head) pairs."""
     places = [waves * chip.num_sms * spec.tiles.blocks_per_sm for waves in range(1, MAX_WAVES + 1)]
     most = max(min(places, key=lambda n: max(n % head_tiles / n, TOLERATED_IDLE)) // head_tiles, 1)
-    count = even_partitions(most, num_slices, splits_evenly=True)
+    count = even_partitions(most, num_slices, True)
     return Partitioning(count, most, BOUNDARY_KEYS, SLICE_COST, split_cost=min(rows, MAX_SPLIT_COST))
 
 

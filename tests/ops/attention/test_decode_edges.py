@@ -187,7 +187,7 @@ def test_malformed_query_starts_are_clamped_or_named(backend, starts):
 
 def test_batch_size_and_lengths_never_change_the_spec(device, monkeypatch):
     specs, launcher = set(), device.gpu.launcher
-    monkeypatch.setattr(device.gpu, "launcher", lambda spec, blocks: specs.add(spec) or launcher(spec, blocks))
+    monkeypatch.setattr(device.gpu, "launcher", lambda spec: specs.add(spec) or launcher(spec))
     case = Case("specs", heads=(12, 3))
     for lengths in ((1,), (2500, 2), (17,) * 40):  # the second is long enough to be split on any chip
         Inputs(replace(case, lengths=lengths)).run(device, return_lse=len(lengths) == 2)

@@ -211,7 +211,7 @@ def test_malformed_query_starts_are_clamped_or_named(backend, starts, monkeypatc
 def test_batch_size_lengths_and_page_size_never_change_the_spec(device, monkeypatch):
     heads = 19 if device.gpu.chip.target.wgmma else 11  # up to 16 have two kernels there: see test_large_forms.py
     specs, launcher = set(), device.gpu.launcher
-    monkeypatch.setattr(device.gpu, "launcher", lambda spec, blocks: specs.add(spec) or launcher(spec, blocks))
+    monkeypatch.setattr(device.gpu, "launcher", lambda spec: specs.add(spec) or launcher(spec))
     for lengths, block_size in (((1,), 16), ((300, 2), 64), ((3,) * 20, 5)):
         Inputs(Case("specs", heads=(heads, 1), lengths=lengths, block_size=block_size)).run(device)
     assert len([spec for spec in specs if spec.kernel.startswith("mla")]) == 1

@@ -166,10 +166,10 @@ class EmulatedGpu:
     def restore(self, previous):
         self.current.index = previous
 
-    def launcher(self, spec, blocks):
+    def launcher(self, spec):
         run = _kernel(spec)
 
-        def launch(params, stream):
+        def launch(blocks, params, stream):
             self.launched.append((spec, self.current.index))
             run(params, blocks, spec.warps, spec.shared_bytes)
 
