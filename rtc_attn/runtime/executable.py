@@ -7,7 +7,6 @@ from array import array
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from rtc_attn.core.symbolic import Symbol, untraced
 from rtc_attn.core.views import Address
@@ -23,15 +22,16 @@ _WORD = "L"  # 64 bits on Linux, and quicker to assign than "Q"
 LAUNCHED: ContextVar[dict[Spec, None] | None] = ContextVar("launched", default=None)
 
 
-class _Step(NamedTuple):
-    """A launch. Each pointer or map comes with the index of its word, its array's name and its offset in that array."""
-
-    launch: Launcher
-    blocks: int
-    template: array[int]
-    starts: list[tuple[int, str]]  # the pointers with no offset, which are most, and quicker to fill in
-    addresses: list[tuple[int, str, int]]
-    maps: list[tuple[int, str, int, TensorMap]]
+# A launcher, its blocks and its packed struct. Then what is filled in, each with the index of its word and its array's
+# name: the pointers with no offset, which are most, those with one, and the maps. A plain tuple unpacks fastest.
+_Step = tuple[
+    Launcher,
+    int,
+    "array[int]",
+    list[tuple[int, str]],
+    list[tuple[int, str, int]],
+    list[tuple[int, str, int, TensorMap]],
+]
 
 
 @dataclass(slots=True)
@@ -71,14 +71,11 @@ class Executable:
 def _step(launch: Launch, launcher: Launcher) -> _Step:
     data, blanks = pack(launch.params)
     pointers = [(at // 8, *blank) for at, _, blank in blanks if isinstance(blank, Address)]
-    return _Step(
-        launcher,
-        launch.blocks,
-        _template(data, [(at, code, blank) for at, code, blank in blanks if isinstance(blank, Symbol)]),
-        starts=[(index, name) for index, name, offset in pointers if not offset],
-        addresses=[(index, name, offset) for index, name, offset in pointers if offset],
-        maps=[(at // 8, *blank.address, blank) for at, _, blank in blanks if isinstance(blank, TensorMap)],
-    )
+    template = _template(data, [(at, code, blank) for at, code, blank in blanks if isinstance(blank, Symbol)])
+    starts = [(index, name) for index, name, offset in pointers if not offset]
+    addresses = [(index, name, offset) for index, name, offset in pointers if offset]
+    maps = [(at // 8, *blank.address, blank) for at, _, blank in blanks if isinstance(blank, TensorMap)]
+    return launcher, launch.blocks, template, starts, addresses, maps
 
 
 @untraced

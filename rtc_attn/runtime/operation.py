@@ -40,7 +40,6 @@ from rtc_attn.runtime.overlap import Extents, check_overlap, disjoint_from_outpu
 
 P = TypeVar("P")
 T = TypeVar("T")
-ItemTypes = tuple[tuple[str, tuple[type, ...]], ...]  # of the options that are tuples, which a key does not show
 
 MAX_SIGNATURES = 4096
 OPERATIONS: dict[str, Operation[Any]] = {}  # those that have a name, and whose modules have been imported
@@ -61,7 +60,7 @@ class _Prepared(Generic[P]):
     library: Library
     device: int
     allocators: list[tuple[str, Allocate]]  # of the results and the scratch
-    item_types: ItemTypes
+    item_types: list[tuple[str, list[type]]]  # of the options that are tuples, which the key does not show
     extents: list[Extents]  # of the pairs of arrays that must not overlap
     launches: _Launches | None = None
 
@@ -145,7 +144,7 @@ class Operation(Generic[P]):
         key = (*signature, *signature.values(), token)
         if prepared := self._prepared.get(key):
             for name, types in prepared.item_types:
-                if (*map(type, options[name]),) != types:
+                if [*map(type, options[name])] != types:
                     prepared = None
         if prepared is None:
             prepared = _remember(self._prepared, key, self._resize(signature, options, is_in_place, token))
@@ -153,8 +152,9 @@ class Operation(Generic[P]):
         get_problem, launches = prepared.problem, prepared.launches
         if runtime_scalar is not None and self.bind:
             get_problem, pointers[RUNTIME_SCALAR] = Lazy(self.bind(get_problem(), runtime_scalar)), runtime_scalar
-        if prepared.extents:
-            check_overlap(prepared.extents, pointers)
+        for pair in prepared.extents:
+            if pair.least < pointers[pair.other] - pointers[pair.written] < pair.most:
+                check_overlap(pair, pointers)
         if launches is None:
             return self._run_on_cpu(prepared, get_problem(), arrays, pointers)
 
@@ -202,7 +202,7 @@ class Operation(Generic[P]):
     def _resize(self, signature: Signature, options: dict[str, Any], is_in_place: bool, token: object) -> _Prepared[P]:
         """Prepares a new signature, by a replay if an earlier one differed only in its arrays' first sizes."""
         sizes, rest = split_first_sizes(signature)
-        key = (rest, token, _item_types(options))
+        key = (rest, token, *(tuple(types) for _, types in _item_types(options)))
         if replays := self._replays.get(key):
             return replays(lambda sizes: self._prepare(with_first_sizes(signature, sizes), options, is_in_place), sizes)
         prepared = self._prepare(signature, options, is_in_place)
@@ -246,8 +246,8 @@ def _remember(table: OrderedDict[Any, T], key: object, value: T) -> T:
     return value
 
 
-def _item_types(options: dict[str, Any]) -> ItemTypes:
-    return (*[(name, (*map(type, value),)) for name, value in options.items() if isinstance(value, tuple)],)
+def _item_types(options: dict[str, Any]) -> list[tuple[str, list[type]]]:
+    return [(name, [*map(type, value)]) for name, value in options.items() if isinstance(value, tuple)]
 
 
 @run_while_tracing

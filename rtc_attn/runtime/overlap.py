@@ -1,7 +1,7 @@
 """The check that an array which a call writes shares no memory with another that it uses."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -23,7 +23,8 @@ def disjoint_from_output(out: View, inputs: list[View]) -> Iterator[Disjoint]:
         yield Disjoint(out, view, need, (out, view) if view is inputs[0] and has_same_steps else None)
 
 
-class Extents(NamedTuple):
+@dataclass(slots=True)
+class Extents:
     """Of a pair of arrays, by their names."""
 
     written: str
@@ -51,15 +52,15 @@ def _extents(written: str, other: str, least: int, most: int, same: tuple[str, .
     return Extents(written, other, least, most, set(), same, pair)
 
 
-def check_overlap(extents: list[Extents], pointers: dict[str, int]) -> None:
-    for written, other, least, most, interleaved_at, same, get_pair in extents:
-        if least < (distance := pointers[other] - pointers[written]) < most and distance not in interleaved_at:
-            if same and pointers[same[0]] == pointers[same[1]]:
-                continue
-            pair = get_pair()
-            if _share_memory(pair.written, pair.other, pointers):
-                raise ValueError(f"{pair.written.name} overlaps {pair.other.name}; {pair.need}")
-            interleaved_at.add(distance)
+def check_overlap(extents: Extents, pointers: dict[str, int]) -> None:
+    """For extents that intersect."""
+    distance, same = pointers[extents.other] - pointers[extents.written], extents.unless_same
+    if distance in extents.interleaved_at or (same and pointers[same[0]] == pointers[same[1]]):
+        return
+    pair = extents.pair()
+    if _share_memory(pair.written, pair.other, pointers):
+        raise ValueError(f"{pair.written.name} overlaps {pair.other.name}; {pair.need}")
+    extents.interleaved_at.add(distance)
 
 
 def _share_memory(first: View, second: View, pointers: dict[str, int]) -> bool:

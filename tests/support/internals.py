@@ -6,8 +6,8 @@ from dataclasses import replace
 from rtc_attn.core.symbolic import Replays
 from rtc_attn.ops import plan_decode as planning
 from rtc_attn.runtime.arrays import CPU
-from rtc_attn.runtime.inputs import home_of, split_first_sizes
-from rtc_attn.runtime.operation import Operation, _item_types
+from rtc_attn.runtime.inputs import home_of, split_first_sizes, with_first_sizes
+from rtc_attn.runtime.operation import Operation
 from tests.support.programs import operation_of
 
 # Code for a new process.
@@ -37,12 +37,14 @@ def trace_every_call(monkeypatch):
     """As if an earlier call had differed from it in the first size of every array."""
 
     def resize(operation, signature, options, is_in_place, token):
-        replays = Replays((-1,) * len(signature))
-        if operation.resizes and home_of(signature)[1] != CPU:
-            operation._replays[split_first_sizes(signature)[1], token, _item_types(options)] = replays
-        return plain(operation, signature, options, is_in_place, token)
+        def prepare(sizes):
+            return operation._prepare(with_first_sizes(signature, sizes), options, is_in_place)
 
-    plain, call = Operation._resize, Operation.__call__
+        sizes, _ = split_first_sizes(signature)
+        is_traced = operation.resizes and home_of(signature)[1] != CPU
+        return Replays((-1,) * len(sizes))(prepare, sizes) if is_traced else prepare(sizes)
+
+    call = Operation.__call__
     monkeypatch.setattr(Operation, "__call__", lambda operation, *arguments: call(replace(operation), *arguments))
     monkeypatch.setattr(Operation, "_resize", resize)
 

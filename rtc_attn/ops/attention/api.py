@@ -308,8 +308,9 @@ def paged_attention(
         "tree_mask": tree_mask,
         "sinks": sinks,
         "out": out,
-        "out_scale": out_scale,
     }
+    if out_scale is not None:  # Python builds a dict of more than 15 items much more slowly
+        arrays["out_scale"] = out_scale
     if plan is not None:
         arrays["plan"] = boundaries_of(plan)
     options = {
