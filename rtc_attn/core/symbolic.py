@@ -2,7 +2,7 @@
 
 While a function is traced, it gets symbols in place of the sizes that vary. Each operation on a symbol adds a line of
 Python to the trace, and each comparison adds a guard. A replay whose guards all hold has taken the same branches, so it
-returns exactly what the function would:
+returns what the function would:
 
     def blocks(sizes):                              def replay(s0):
         (tokens,) = sizes                               s1 = s0 + 31
@@ -10,15 +10,17 @@ returns exactly what the function would:
         return [count, 1 if count > 132 else 2]         if not (s2 > 132): return None
                                                         return [s2, 1]
 
-Whatever needs a plain number, such as `range` or `math.log2`, guards that the symbol keeps its value.
+Whatever needs a plain number, such as `range` or `math.log2`, guards that the symbol keeps its value. The
+function must not test a size's type, or compute with its text. These symbols have nothing to do with torch.compile's.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextvars import ContextVar
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
@@ -26,6 +28,7 @@ R = TypeVar("R")
 Args = ParamSpec("Args")
 Sizes = tuple[int, ...]
 
+PLAIN_CALLS = 4  # before the first trace, which takes about as long as those
 MAX_REPLAYS = 64  # trying this many takes about as long as planning a call
 
 _CURRENT: ContextVar[_Trace | None] = ContextVar("trace", default=None)
@@ -48,7 +51,7 @@ def _comparison(sign: str, apply: Callable[[Any, Any], bool]) -> Callable[..., b
 
 
 class Symbol:
-    """It has no hash, so it cannot get into a spec or a cache."""
+    """A size during a trace, with its present value. It has no hash, so it cannot get into a spec or a cache."""
 
     __slots__ = ("name", "trace", "value")
 
@@ -100,17 +103,17 @@ class Lazy(Generic[R]):
 
 
 def untraced(function: Callable[Args, R]) -> Callable[Args, R]:
-    """A replay calls this function again, so its branches need no guards. Pass its arguments by position."""
+    """A replay calls this function again, so its branches need no guards. It takes no keyword arguments."""
 
     @functools.wraps(function)
-    def call(*args: Args.args, **kwargs: Args.kwargs) -> Any:
+    def call(*args: Any) -> Any:
         trace = _CURRENT.get()
         if trace and (arguments := trace.source_of(args)):
             source = f"{trace.constant(function)}{arguments}"
             return trace.assign(source, eval(source, trace.values))
-        return function(*args, **kwargs)
+        return cast(Any, function)(*args)
 
-    return call
+    return cast(Callable[Args, R], call)
 
 
 class _Trace:
@@ -122,7 +125,7 @@ class _Trace:
 
     def constant(self, value: object) -> str:
         if type(value) is int:
-            return repr(value)
+            return repr(value) if value >= 0 else f"({value})"
         self.values[name := f"c{id(value)}"] = value
         return name
 
@@ -163,11 +166,13 @@ class _Trace:
     def compiled(self, parameters: list[Symbol], result: object) -> Callable[..., Any]:
         body = [*self._lines, f"return {self.source_of(result) or self.constant(result)}"]
         exec("\n    ".join([f"def replay({', '.join(size.name for size in parameters)}):", *body]), self.values)
+        for symbol in self._symbols.values():
+            del self.values[symbol.name]
         replay: Callable[..., Any] = self.values["replay"]
         return replay
 
 
-smaller = untraced(min)  # where it does not matter which of the sizes it is
+smaller = untraced(min)  # `min` without a guard
 
 
 def _current(*operands: object) -> _Trace:
@@ -185,12 +190,24 @@ def _value(operand: object) -> Any:
     return operand.value if isinstance(operand, Symbol) else operand
 
 
+def trace_of(function: Callable[[Sizes], R], sizes: Sizes, varying: Container[int]) -> Callable[..., R | None]:
+    """The function's replay. `varying` has the positions of the sizes that it may be called with other values of."""
+    trace = _Trace()
+    symbols: list[Any] = [*map(trace.symbol, sizes)]
+    token = _CURRENT.set(trace)
+    try:
+        result = function(tuple(size if n in varying else int(size) for n, size in enumerate(symbols)))
+    finally:
+        _CURRENT.reset(token)
+    return trace.compiled(symbols, result)
+
+
 class Replays(Generic[R]):
     """The traces of one function of sizes, whose result is never None."""
 
-    def __init__(self, first_sizes: Sizes) -> None:
-        self._first_sizes = first_sizes
-        self._varying: set[int] = set()  # the positions of the sizes that have differed from the first
+    def __init__(self) -> None:
+        self._first_sizes: list[Sizes] = []  # of the calls before the first trace
+        self._varying: frozenset[int] = frozenset()  # the positions of the sizes that have differed
         self._replays: list[Callable[..., R | None]] = []  # the last one that served comes first
 
     def __call__(self, function: Callable[[Sizes], R], sizes: Sizes) -> R:
@@ -200,19 +217,15 @@ class Replays(Generic[R]):
                 if replay is not replays[0]:
                     self._replays = [replay, *(other for other in replays if other is not replay)]
                 return result
-        if len(replays) >= MAX_REPLAYS:
-            return function(sizes)
-        replay = self._trace(function, sizes)
-        self._replays = [replay, *replays]
-        return cast(R, replay(*sizes))
-
-    def _trace(self, function: Callable[[Sizes], R], sizes: Sizes) -> Callable[..., Any]:
-        self._varying |= {n for n, size in enumerate(sizes) if size != self._first_sizes[n]}
-        trace = _Trace()
-        symbols: list[Any] = [*map(trace.symbol, sizes)]
-        token = _CURRENT.set(trace)
-        try:
-            result = function(tuple(size if n in self._varying else int(size) for n, size in enumerate(symbols)))
-        finally:
-            _CURRENT.reset(token)
-        return trace.compiled(symbols, result)
+        if len(self._first_sizes) < PLAIN_CALLS:
+            result = function(sizes)
+            self._first_sizes.append(sizes)
+            return result
+        if len(replays) < MAX_REPLAYS:
+            seen = zip(sizes, *self._first_sizes, strict=True)
+            varying = self._varying | {n for n, values in enumerate(seen) if len(set(values)) > 1}
+            with contextlib.suppress(Exception):  # the plain call then raises it, with no symbols in the way
+                replay = trace_of(function, sizes, varying)
+                self._varying, self._replays = varying, [replay, *replays]
+                return cast(R, replay(*sizes))
+        return function(sizes)

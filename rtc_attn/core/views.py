@@ -58,7 +58,7 @@ class View:
     def is_aligned(self, alignment: int, axes: slice = slice(None)) -> bool:
         """Whether the start, and every step along `axes`, is a multiple of `alignment` bytes."""
         steps = (stride for size, stride in zip(self.shape[axes], self.strides[axes], strict=True) if size > 1)
-        return self.size == 0 or math.gcd(self.misalignment + self.address.offset, *steps) % alignment == 0
+        return self.size == 0 or all(n % alignment == 0 for n in (self.misalignment + self.address.offset, *steps))
 
     @property
     def has_vector_rows(self) -> bool:

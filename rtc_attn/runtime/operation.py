@@ -42,6 +42,7 @@ P = TypeVar("P")
 T = TypeVar("T")
 
 MAX_SIGNATURES = 4096
+MAX_RESIZED = 256  # kinds of call that keep their replays
 OPERATIONS: dict[str, Operation[Any]] = {}  # those that have a name, and whose modules have been imported
 
 
@@ -147,7 +148,8 @@ class Operation(Generic[P]):
                 if [*map(type, options[name])] != types:
                     prepared = None
         if prepared is None:
-            prepared = _remember(self._prepared, key, self._resize(signature, options, is_in_place, token))
+            prepared = self._resize(signature, options, is_in_place, token)
+            _remember(self._prepared, key, prepared, MAX_SIGNATURES)
 
         get_problem, launches = prepared.problem, prepared.launches
         if runtime_scalar is not None and self.bind:
@@ -201,14 +203,12 @@ class Operation(Generic[P]):
 
     def _resize(self, signature: Signature, options: dict[str, Any], is_in_place: bool, token: object) -> _Prepared[P]:
         """Prepares a new signature, by a replay if an earlier one differed only in its arrays' first sizes."""
+        if not self.resizes or home_of(signature)[1] == CPU:
+            return self._prepare(signature, options, is_in_place)
         sizes, rest = split_first_sizes(signature)
         key = (rest, token, *(tuple(types) for _, types in _item_types(options)))
-        if replays := self._replays.get(key):
-            return replays(lambda sizes: self._prepare(with_first_sizes(signature, sizes), options, is_in_place), sizes)
-        prepared = self._prepare(signature, options, is_in_place)
-        if self.resizes and prepared.launches:
-            _remember(self._replays, key, Replays(sizes))
-        return prepared
+        replays = self._replays.get(key) or _remember(self._replays, key, Replays(), MAX_RESIZED)
+        return replays(lambda sizes: self._prepare(with_first_sizes(signature, sizes), options, is_in_place), sizes)
 
     def _prepare(self, signature: Signature, options: dict[str, Any], is_in_place: bool) -> _Prepared[P]:
         library, device = home_of(signature)
@@ -239,8 +239,8 @@ class Operation(Generic[P]):
         return replace(prepared, launches=_Launches(gpu, executable, foreign))
 
 
-def _remember(table: OrderedDict[Any, T], key: object, value: T) -> T:
-    if len(table) >= MAX_SIGNATURES:
+def _remember(table: OrderedDict[Any, T], key: object, value: T, most: int) -> T:
+    if len(table) >= most:
         table.popitem(last=False)
     table[key] = value
     return value

@@ -8,7 +8,7 @@ import pytest
 
 import rtc_attn
 from rtc_attn.compat import flash_attn
-from rtc_attn.core.symbolic import Replays, untraced
+from rtc_attn.core.symbolic import Replays, trace_of, untraced
 from rtc_attn.runtime.executable import Executable
 from rtc_attn.runtime.operation import Operation
 from tests.support import emulator
@@ -30,6 +30,11 @@ def batch(sequences):
 def mixed_step(tokens, sequences):
     q, out = Phantom(tokens, 32, 128), Phantom(tokens, 32, 128)
     rtc_attn.paged_attention(q, cache(), cache(), **batch(sequences), out=out, max_seqlen_q=512, max_seqlen_k=8192)
+
+
+def shared_prefix(tokens, sequences):
+    q, hints = Phantom(tokens, 32, 128), {"max_seqlen_q": 512, "max_seqlen_k": 8192}
+    rtc_attn.paged_attention(q, cache(), cache(), **batch(sequences), shared_prefix=ints(1), **hints)
 
 
 def drafts(tokens, sequences):
@@ -62,7 +67,7 @@ def launches_of(executable):
 
 
 @pytest.mark.parametrize("device", range(len(GPUS)), ids=[gpu.chip.target.name for gpu in GPUS])
-@pytest.mark.parametrize("call", [mixed_step, drafts, decode, encoder, mla, append, plan])
+@pytest.mark.parametrize("call", [mixed_step, shared_prefix, drafts, decode, encoder, mla, append, plan])
 def test_few_plans_serve_all_sizes_and_launch_what_a_fresh_one_would(call, device, monkeypatch, preparations):
     gpu, rng, run = GPUS[device], np.random.default_rng(0), Operation.__call__
     monkeypatch.setattr(Phantom, "device", device)
@@ -90,7 +95,7 @@ def test_random_calls_are_right_with_symbolic_sizes(name, hopper, monkeypatch):
 def test_growing_calls_are_right_and_checked(device, monkeypatch):
     monkeypatch.setenv("RTC_ATTN_CHECK", "1")
     caches = [device.put(np.zeros((4, 16, 2, 64), BF16)) for _ in "kv"]
-    for tokens in (3, 5, 64, 1, 20):
+    for tokens in (3, 5, 4, 2, 9, 64, 1, 20):
         rows = noise(tokens, tokens, 2, 64)
         rtc_attn.append_kv(device.put(rows), device.put(rows), *caches, device.put(np.arange(tokens)))
         assert np.array_equal(device.get(caches[1]).reshape(64, 2, 64)[:tokens], rows)
@@ -99,6 +104,17 @@ def test_growing_calls_are_right_and_checked(device, monkeypatch):
         rtc_attn.append_kv(rows, rows, *caches, device.put(np.arange(21) + 44))
     with pytest.raises(ValueError, match=r"slots has the shape \[22\]; it needs \[21\]"):
         rtc_attn.append_kv(rows, rows, *caches, device.put(np.arange(22)))
+
+
+def test_a_refused_call_gets_its_own_error_and_spoils_no_later_one():
+    def attend(sequences, mask_sequences):
+        arrays = (Phantom(sequences, 128, 2, 64) for _ in "qkv")
+        rtc_attn.attention(*arrays, mask=rtc_attn.ColumnMask(ints(mask_sequences, 1, 128, 1), causal=True))
+
+    for sequences in range(2, 12):
+        attend(sequences, sequences)
+        with pytest.raises(ValueError, match=f"has {sequences + 1} sequences"):
+            attend(sequences, sequences + 1)
 
 
 def test_an_overlap_that_only_a_larger_size_has_is_refused():
@@ -121,19 +137,19 @@ def test_an_overlap_that_only_a_larger_size_has_is_refused():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda a, b: [a + 1, 2 - b, -a * b, a // b, 7 % b, a / 4, 2**b],
+        lambda a, b: [a + 1, 2 - b, -a * b, a // b, 7 % b, a / 4, (-2) ** b],
         lambda a, b: (max(a, b, 3), [a] if a % 2 else ()),
         lambda a, b: [sum(range(a)), float(b), int(b)],
         lambda a, b: [untraced(sorted)([a, b, 3])],
     ],
 )
 def test_a_replay_returns_what_the_function_would(function):
-    replays = Replays((1, 1))
+    replays = Replays()
     for sizes in itertools.product(range(1, 12), repeat=2):
         assert replays(lambda sizes: function(*sizes), sizes) == function(*sizes)
 
 
 def test_a_symbol_that_outlives_its_trace_cannot_be_used():
-    kept = Replays((1,))(lambda sizes: {"size": sizes[0]}, (2,))
+    kept = trace_of(lambda sizes: {"size": sizes[0]}, (2,), [0])(2)
     with pytest.raises(RuntimeError, match="after its trace"):
         kept["size"] + 1

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from dataclasses import replace
 
-from rtc_attn.core.symbolic import Replays
+from rtc_attn.core.symbolic import trace_of
 from rtc_attn.ops import plan_decode as planning
 from rtc_attn.runtime.arrays import CPU
 from rtc_attn.runtime.inputs import home_of, split_first_sizes, with_first_sizes
@@ -42,7 +42,7 @@ def trace_every_call(monkeypatch):
 
         sizes, _ = split_first_sizes(signature)
         is_traced = operation.resizes and home_of(signature)[1] != CPU
-        return Replays((-1,) * len(sizes))(prepare, sizes) if is_traced else prepare(sizes)
+        return trace_of(prepare, sizes, range(len(sizes)))(*sizes) if is_traced else prepare(sizes)
 
     call = Operation.__call__
     monkeypatch.setattr(Operation, "__call__", lambda operation, *arguments: call(replace(operation), *arguments))

@@ -121,7 +121,11 @@ def _check_scale_of_packed_rows(args: Arguments, parts: CacheParts) -> None:
     if len(names) == 2:
         raise ValueError(f"k_scale is a pair; the packed rows of {parts.latent.name} need one scale for both parts")
     scale = args.scale("k_scale")
-    if isinstance(scale, View) and scale.ndim == parts.rank and {*scale.shape[:2], scale.shape[-1]} != {1}:
+    if (
+        isinstance(scale, View)
+        and scale.ndim == parts.rank
+        and any(n != 1 for n in (*scale.shape[:2], scale.shape[-1]))
+    ):
         raise ValueError(
             f"{scale.name} has the shape {list(scale.shape)}; the packed rows of {parts.latent.name} hold their own "
             "scales, so it needs one value, [Hk] or [B, Hk]"
