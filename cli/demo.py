@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-import ml_dtypes
 import numpy as np
 
 from rtc_attn import SetupError, append_kv, attention, paged_attention
@@ -32,9 +31,9 @@ ALLOWED_ERROR = 2**-7  # of the largest output: twice what rounding it to bf16 c
 Timer = Callable[[Callable[[], Any]], float]
 
 
-def load_activations() -> dict[str, Any]:
+def load_activations(dtype: Dtype = Dtype.bf16) -> dict[str, Any]:
     with np.load(Path(__file__).with_name("smollm2-layer15.npz")) as data:
-        return {name: data[name] if name == "out" else data[name].view(ml_dtypes.bfloat16) for name in data}
+        return {"out": data["out"]} | {name: data[name].view(Dtype.bf16.numpy).astype(dtype.numpy) for name in "qkv"}
 
 
 def _check(out: Any, expected: Any) -> None:
@@ -46,9 +45,9 @@ def _check(out: Any, expected: Any) -> None:
         raise click.ClickException("The result is wrong.")
 
 
-def _decode(xp: Any, batch: int, time_call: Timer) -> None:
+def _decode(xp: Any, dtype: Dtype, batch: int, time_call: Timer) -> None:
     """Every sequence gets its own copy of the text in shuffled pages, and decodes one of its last tokens."""
-    data = load_activations()
+    data = load_activations(dtype)
     tokens, kv_heads, head_dim = data["k"].shape
     pages = -(-tokens // BLOCK_SIZE)
     table = np.random.default_rng(0).permutation(batch * pages).reshape(batch, pages).astype(np.int32)
@@ -68,9 +67,9 @@ def _decode(xp: Any, batch: int, time_call: Timer) -> None:
     click.echo(f"  bandwidth: {size / 1e6:.0f} MB of cache in {took:,.0f} us, {size / took / 1e3:,.1f} GB/s")
 
 
-def _prefill(xp: Any, batch: int, time_call: Timer) -> None:
+def _prefill(xp: Any, dtype: Dtype, batch: int, time_call: Timer) -> None:
     """Every sequence takes the text's last tokens at once, as the last chunk of a prompt."""
-    data = load_activations()
+    data = load_activations(dtype)
     (queries, heads, head_dim), tokens = data["q"].shape, len(data["k"])
     q, k, v = (xp.asarray(np.stack([data[name]] * batch)) for name in "qkv")
     click.echo(f"attention: prefilling the last {queries} of {tokens} tokens in {batch} sequences")
@@ -115,10 +114,11 @@ def demo() -> None:
         gpu = current_gpu()
     except SetupError as error:
         click.echo(f"{error}\nWith no GPU, the demo runs on the NumPy path.")
-        _decode(np, 64, _time_on_cpu)
-        _prefill(np, 8, _time_on_cpu)
+        _decode(np, Dtype.bf16, 64, _time_on_cpu)
+        _prefill(np, Dtype.bf16, 8, _time_on_cpu)
         _compile_for_hopper()
     else:
-        click.echo(f"Running on {gpu.name} ({gpu.chip.target.name}).")
-        _decode(import_cupy(), 512, _time_on_gpu)
-        _prefill(import_cupy(), 128, _time_on_gpu)
+        dtype = gpu.chip.target.default_float16
+        click.echo(f"Running on {gpu.name} ({gpu.chip.target.name}), in {dtype}.")
+        _decode(import_cupy(), dtype, 512, _time_on_gpu)
+        _prefill(import_cupy(), dtype, 128, _time_on_gpu)

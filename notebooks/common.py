@@ -9,17 +9,27 @@ from ml_dtypes import bfloat16
 try:
     import cupy as xp
 
-    GPU = xp.cuda.runtime.getDeviceProperties(0)["name"].decode()
+    _properties = xp.cuda.runtime.getDeviceProperties(0)
+    GPU = _properties["name"].decode()
+    DTYPE = bfloat16 if _properties["major"] >= 8 else np.float16  # a T4 has no bf16
 except (ImportError, RuntimeError):
-    xp, GPU = np, None
+    xp, GPU, DTYPE = np, None, bfloat16
 
 NEEDS_GPU = "This cell needs a GPU."
 _rng = np.random.default_rng(0)
 
 
+def require_bf16() -> tuple[Any, str | None]:
+    """Leaves a GPU that has no bf16 for the CPU. Returns the new `xp` and `GPU`."""
+    global xp, GPU, DTYPE
+    if DTYPE is not bfloat16:
+        xp, GPU, DTYPE = np, None, bfloat16
+    return xp, GPU
+
+
 def normal(*shape: int, std: float = 1.0) -> Any:
-    """Random bf16 values. NumPy draws them, since CuPy would compile kernels to draw and to cast."""
-    return xp.asarray((_rng.standard_normal(shape, np.float32) * std).astype(bfloat16))
+    """Random 16-bit values. NumPy draws them, since CuPy would compile kernels to draw and to cast."""
+    return xp.asarray((_rng.standard_normal(shape, np.float32) * std).astype(DTYPE))
 
 
 def to_numpy(array: Any) -> Any:

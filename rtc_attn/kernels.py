@@ -143,7 +143,9 @@ class Kernels(tuple[Kernel, ...]):
             check_head_dim(name, size, kv)
         paging = 0 if block_size is None else check_size("block_size", block_size)
         shape = DecodeShape(q, kv, *dims, paging, check_size("gqa_ratio", gqa_ratio))
-        return cls(map(Kernel, shape.specs(find_target(arch))))
+        target = find_target(arch)
+        target.check_multiplies("q", q)
+        return cls(map(Kernel, shape.specs(target)))
 
     def __repr__(self) -> str:
         if not self:

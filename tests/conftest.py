@@ -1,4 +1,5 @@
 import os
+import traceback
 from collections import Counter
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from rtc_attn.jit import build
 from rtc_attn.jit.program import Program
 from rtc_attn.runtime.operation import Operation
 from tests.support import ROOT
-from tests.support.backends import ON_GPU, WITH_KERNELS, backend_fixture, make_backend
+from tests.support.backends import LACKS_BF16, ON_GPU, WITH_KERNELS, backend_fixture, make_backend
 from tests.support.commands import run_command
 from tests.support.internals import forget_prepared_calls
 
@@ -119,6 +120,17 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("exhaustive") and not item.config.getoption("--exhaustive"):
         pytest.skip("needs --exhaustive")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """test_targets.py runs the case lists in fp16 on such a GPU."""
+    try:
+        return (yield)
+    except Exception as error:  # a test that expected another error fails with this one as its context
+        if item.get_closest_marker("gpu") and LACKS_BF16.search("".join(traceback.format_exception(error))):
+            pytest.skip("this GPU cannot multiply bf16")
+        raise
 
 
 def pytest_terminal_summary(terminalreporter):

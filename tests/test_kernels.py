@@ -73,7 +73,8 @@ def test_the_source_compiles_alone(arch):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"arch": "sm_75"}, SetupError, "It supports sm_80"),
+        ({"arch": "sm_70"}, SetupError, "It supports sm_75"),
+        ({"arch": "sm_75"}, TypeError, "it needs fp16"),
         ({"arch": 90}, TypeError, "arch is 90"),
         ({"dtype": "fp32"}, TypeError, "dtype is 'fp32'"),
         ({"kv_dtype": "fp16"}, TypeError, "kv_dtype is 'fp16'; it needs bf16"),

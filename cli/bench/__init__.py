@@ -140,7 +140,13 @@ def _run(names: tuple[str, ...], back_to_back: bool) -> dict[str, Any]:
     print(f"{gpu.name}, {target.name}, {report['compiler']}\n{_ROW.format(*_HEADINGS)}", flush=True)
     for number, name in enumerate(names, 1):
         with _progress(f"[{number}/{len(names)}] measuring {name}"):
-            lines = _add_row(name, report)
+            try:
+                lines = _add_row(name, report)
+            except TypeError as error:
+                if target.multiplies_bf16:
+                    raise
+                advice = "Try decode:64x4096,dtype=fp16 and prefill:4x4096,dtype=fp16."
+                raise click.ClickException(f"{name} cannot run: {error}. {advice}") from None
         print(lines, flush=True)
         gc.collect()  # which lets go of what the timed graphs held
         import_cupy().get_default_memory_pool().free_all_blocks()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import time
@@ -95,9 +96,20 @@ def _this_gpu() -> Target:
         raise click.ClickException(f"{error}\nName the target with --arch, such as --arch sm_90a.") from error
 
 
+def _named_target(name: str) -> Target:
+    """A chip that the table lacks is known only on its own machine."""
+    try:
+        return find_target(name)
+    except SetupError:
+        with contextlib.suppress(SetupError):
+            if (target := current_gpu().chip.target).name == name:
+                return target
+        raise
+
+
 def _recorded(record: Path, targets: list[Target]) -> list[tuple[Target, Shape | None]]:
     try:
-        return [(target, shape) for name, shape in read_record(record) for target in targets or [find_target(name)]]
+        return [(target, shape) for name, shape in read_record(record) for target in targets or [_named_target(name)]]
     except SetupError as error:
         raise ValueError(f"{record}: {error}") from None
 
@@ -122,7 +134,7 @@ def _build_all(specs: list[Spec], jobs: int | None) -> None:
     help="Build for one Hugging Face model, whose config.json, or its folder, gives the heads and the dtype.",
 )
 @click.option("--tp", type=click.IntRange(1), help="Tensor-parallel ranks that share the model's heads.  [default: 1]")
-@_list_option("--arch", find_target, "Such as sm_90a or gfx942; no GPU is needed.  [default: this machine's GPU]")
+@_list_option("--arch", _named_target, "Such as sm_90a or gfx942; no GPU is needed.  [default: this machine's GPU]")
 @_list_option("--dtype", _dtype, "Cache types: fp16, bf16, fp8_e4m3, fp8_e5m2, int8, ...  [default: fp16,bf16]")
 @_list_option("--head-dim", _head_dims, "Head sizes; 192/128 gives V its own.  [default: 64,128]")
 @_list_option("--block-size", _block_size, "Tokens a page, or none. Unpaged keys are always covered.  [default: 16]")
@@ -192,6 +204,9 @@ def compile_command(
 
     folder, began = cache.directory(), time.perf_counter()
     specs = [spec for target, shape in wanted if shape for spec in shape.specs(target)]
+    for target in {target for target, shape in wanted if shape} - {spec.target for spec in specs}:
+        advice = "" if record or has_prolog else " Add fp16 to --dtype."
+        raise click.UsageError(f"All of these kernels multiply bf16, which {target.name} cannot.{advice}")
     specs = list(dict.fromkeys(specs + [spec for target, _ in wanted for spec in helper_specs(target)]))
     missing = [spec for spec in specs if build.cached(spec) is None]
     if missing:

@@ -48,7 +48,7 @@ struct Epilogue {
   // Stores kBlocks * 16 channels from `first_channel` on, of rows that are kWidth wide, as kHalfType or fp32.
   template <Dtype kHalfType, int kWidth, int kBlocks, int kMostAtOnce = 4>
   RTC_FN void store(const WideMma::C* out, int first_channel, Dtype type, WideMma::Scratch& scratch) const {
-    constexpr int kPairs = ceil_div(kBlocks, 2);
+    constexpr int kPairs = ceil_div(kBlocks, 2), kRun = kAdjacentRows < 4 ? kAdjacentRows : 4;
     constexpr bool kIsWhole = kBlocks % 2 == 0 && kWidth % (16 * kBlocks) == 0;
     const auto is_wanted = [&](int c, int channel) {
       return exists[c] && (kIsWhole || channel < min(16 * kBlocks, kWidth - first_channel));
@@ -57,14 +57,27 @@ struct Epilogue {
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b)
 #pragma unroll
-        for (int i = 0; i < WideMma::kValues; i += kAdjacentRows) {
+        for (int i = 0; i < WideMma::kValues; i += kRun) {
           const int c = WideMma::lane_col(i), channel = 16 * b + WideMma::row(i);
           // fmaf, because the compiler would share plain products with the 16-bit path and compute them all at once.
-          Vector<float, kAdjacentRows> values;
+          Vector<float, kRun> values;
 #pragma unroll
-          for (int r = 0; r < kAdjacentRows; ++r) values[r] = fmaf(out[b].v[i + r], factor[c], 0.0f);
+          for (int r = 0; r < kRun; ++r) values[r] = fmaf(out[b].v[i + r], factor[c], 0.0f);
           if (is_wanted(c, channel)) write(to[c] + 4 * (first_channel + channel), values);
         }
+      return;
+    }
+
+    if constexpr (kAdjacentRows == 8) {  // a lane has 16 consecutive bytes as it is
+#pragma unroll
+      for (int b = 0; b < kBlocks; ++b) {
+        Vector<u32, 4> words;
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          words[i] = pack<kHalfType>(out[b].v[2 * i] * factor[0], out[b].v[2 * i + 1] * factor[0]);
+        const int channel = 16 * b + WideMma::row(0);
+        if (is_wanted(0, channel)) write(to[0] + 2 * (first_channel + channel), words);
+      }
       return;
     }
 

@@ -81,7 +81,8 @@ constexpr u32 kFewestKeys = 2048;
 
 // Maps a work tile's id to its coordinates. A head split is one KV split of one group of packed heads of one sequence.
 // Consecutive head splits form sections whose keys fit in L2. Within a section the last query tile comes first, since
-// it sees the most keys.
+// it sees the most keys. On a chip of several dies, the KV heads vary fastest, and a section has a multiple of the
+// dies' number of them where it can. Each die's L2 then sees only its own heads.
 struct WorkCoord {
   int sequence, tile, group, split;
 
@@ -95,9 +96,10 @@ struct WorkCoord {
     }
     const u32 kv_heads = head_splits / tiling.kv_head_splits;
     const u32 sections = ceil_div(kv_heads, max(tiling.cached_keys / max(run.keys, kFewestKeys), 1u));
-    const u32 full_width = ceil_div(kv_heads, sections) * tiling.kv_head_splits.value;
+    const u32 full_width = ceil_div(kv_heads, sections * kDies) * kDies * tiling.kv_head_splits.value;
     const u32 first = work_id / (full_width * run.tiles) * full_width, rest = work_id - first * run.tiles;
-    const u32 width = min(full_width, head_splits - first), head_split = first + rest % width;
+    const u32 width = min(full_width, head_splits - first), place = rest % width, heads = width / tiling.kv_head_splits;
+    const u32 head_split = first + (kDies > 1 ? place % heads * tiling.kv_head_splits.value + place / heads : place);
     tile = run.tiles - 1 - rest / width;
     sequence = run.sequence + head_split / tiling.head_splits;
     group = head_split % tiling.head_splits / tiling.splits;

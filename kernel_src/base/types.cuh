@@ -57,6 +57,12 @@ RTC_FN int exponent_of(float x) { return int(bit_cast<u32>(x) >> 23 & 0xff) - 12
 // 2^e, for e from -126 to 127.
 RTC_FN float power_of_two(int e) { return bit_cast<float>(u32(e + 127) << 23); }
 
+// The bits of the nearest bf16, with ties to even, for chips that have no such conversion.
+RTC_FN u32 round_to_bf16(float x) {
+  const u32 bits = bit_cast<u32>(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 // |x|, or 0 for NaN and infinity, which must not decide a scale that other values share.
 RTC_FN float finite_abs(float x) { return fabsf(x) < kInf ? fabsf(x) : 0.0f; }
 

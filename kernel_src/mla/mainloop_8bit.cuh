@@ -99,6 +99,7 @@ struct Mainloop8Bit {
 #pragma unroll
     for (int step = 0; step < kRopeSteps; ++step)
       WideMma::accumulate<kDtype>(parts[4], WideMma::load(keys, 16 * warp, kLatentDim + 32 * step), q_rope[step]);
+    finish_products(parts);
 #pragma unroll
     for (int i = 0; i < WideMma::kValues; ++i) {
       const float latent = (parts[0].v[i] + parts[1].v[i]) + (parts[2].v[i] + parts[3].v[i]);
@@ -129,6 +130,7 @@ struct Mainloop8Bit {
           WideMma::accumulate<Dtype::fp16>(acc_o[2 * step + odd], values, probs);
         });
       }
+      finish_products(acc_o);
     }
   }
 

@@ -57,6 +57,7 @@ struct PartCopy {
   // scale_of(band, the stripe's first channel, the lane's offset from that). Whole warps call this.
   template <int kBands, class Tile, class ScaleOf>
   static RTC_FN void scale(Tile& tile, RowLane row_lane, ScaleOf scale_of) {
+    row_lane.lane = for_addresses(row_lane.lane);
     Vector<Stored, kBands * kGrowth> next;
     const auto read_round = [&](int round) {
 #pragma unroll
@@ -104,6 +105,7 @@ struct RowCopy {
   template <class Tile>
   static RTC_FN void start(Tile& tile, RowLane row_lane, int band, const char* latent_row, const char* rope_row,
                            bool wanted) {
+    row_lane.lane = for_addresses(row_lane.lane);
     Latent latent;
     Rope rope;
     Padding padding;

@@ -1,14 +1,15 @@
-// The target layer: all that differs between chips. Each vendor has two headers.
+// The target layer: all that differs between chips. A target has two headers, and the constants of its row in
+// core/targets.py.
 //
-//   instructions.cuh  one function per instruction; the CPU emulator replaces this file alone
-//   mma.cuh           `Mma`, the matrix product C[16][kCols] += A[16][16] B[16][kCols], and
-//                     which lane holds which element; and `WideMma`, the same with 16 columns
+//   instructions.cuh                one function per instruction; the CPU emulator replaces this file alone
+//   mma.cuh, mfma.cuh or wmma.cuh   `Mma`, the matrix product C[16][kCols] += A[16][16] B[16][kCols], and
+//                                   which lane holds which element; and `WideMma`, the same with 16 columns
 //
 // hopper/ adds wgmma and TMA, for the kernels that are written for that chip.
 //
 // "Warp" also stands for an AMD wavefront, and kLanes is its width.
 #pragma once
-#include "generated/mma.cuh"  // the mma.cuh that the target's row in core/targets.py names
+#include "generated/mma.cuh"  // the one of those three that the target's row names
 
 namespace rtc {
 
@@ -55,6 +56,34 @@ RTC_FN bool warp_any(bool condition) { return ballot(condition) != 0; }
 RTC_FN int warp_count(bool condition) { return count_bits(ballot(condition)); }
 RTC_FN int lowest_bit(u32 bits) { return count_bits(~bits & (bits - 1)); }  // 32 if there is none
 
+// Copies 4 or 16 bytes to shared memory through registers, or writes zeros unless `wanted`. The source must be readable
+// either way. `start` loads, and `flush` waits for the load and stores, so a warp can compute between the two.
+template <int kBytes, bool kReadOnce>
+struct RegisterCopy {
+  using Words = Vector<u32, kBytes / 4>;
+  Words words;
+  SharedPointer to;
+  bool keep;
+
+  RTC_FN void start(void* smem, const char* source, bool wanted, int smem_offset = 0) {
+    words = load_global<Words, kReadOnce>(source);
+    to = to_shared(smem) + smem_offset;
+    keep = wanted;
+  }
+
+  RTC_FN void flush() const {
+    Words kept;
+#pragma unroll
+    for (int i = 0; i < kBytes / 4; ++i) kept[i] = keep ? words[i] : 0;
+    store_shared(to, kept);
+  }
+};
+
+// The copy that suits the target. Start all of a tile's copies, flush them all, commit them, and wait for them.
+template <int kBytes, bool kReadOnce = false>
+using AsyncCopy =
+    typename Conditional<kAsyncCopy, DirectCopy<kBytes, kReadOnce>, RegisterCopy<kBytes, kReadOnce>>::Type;
+
 // Sets each value of an accumulator tile to change(value, the lane's column, row of the tile).
 template <class Layout = WideMma, int kBlocks, class Change>
 RTC_FN void update(typename Layout::C (&s)[kBlocks], Change change) {
@@ -63,6 +92,20 @@ RTC_FN void update(typename Layout::C (&s)[kBlocks], Change change) {
 #pragma unroll
     for (int i = 0; i < Layout::kValues; ++i)
       s[b].v[i] = change(s[b].v[i], Layout::lane_col(i), 16 * b + Layout::row(i));
+}
+
+// c += a b, over the kMmaDepth fragments that one instruction takes.
+template <Dtype kType, class Layout = WideMma>
+RTC_FN void accumulate(WideMma::C& c, const WideMma::A (&a)[kMmaDepth], const WideMma::B (&b)[kMmaDepth]) {
+  if constexpr (kMmaDepth == 1) Layout::template accumulate<kType>(c, a[0], b[0]);
+  else Layout::template accumulate<kType>(c, a, b);
+}
+
+// Keeps the products that lead to these accumulators from being put off to a later part of the loop.
+template <class C, int kCount>
+RTC_FN void finish_products(const C (&c)[kCount]) {
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) compute_now(c[n].v[0]);
 }
 
 // With programmatic dependent launch (PDL), a kernel starts while the previous one still runs, which hides the launch

@@ -64,7 +64,7 @@ RTC_FN Vector<float, kCount> decode(const Vector<u32, kCount>& bits, Dtype type)
     const u32 flip = type == Dtype::int8 ? 0x80 : 0;
     return map<float>(bits, [&](u32 b) { return int(b ^ flip) - 128; });
   }
-  if constexpr (kNativeE4m3)
+  if constexpr (kWidensE4m3)
     if (type == Dtype::fp8_e4m3) return map<float>(bits, [](u32 b) { return fp16_to_float(e4m3_to_fp16x2(b, 0)); });
   const Fp8 format = Fp8::of(type);
   return map<float>(bits, [&](u32 b) { return format.decode(b); });
@@ -81,7 +81,7 @@ RTC_FN Vector<u32, kCount> encode(const Vector<float, kCount>& values, Dtype typ
       return (int(x != x ? 0.0f : rintf(clamp(x, -128.0f, 127.0f))) + offset) & 0xff;
     });
   }
-  if constexpr (kNativeE4m3)
+  if constexpr (kPacksE4m3)
     if (type == Dtype::fp8_e4m3) return map<u32>(values, [](float x) { return pack_e4m3(x, 0, 0, 0); });
   const Fp8 format = Fp8::of(type);
   return map<u32>(values, [&](float x) { return format.encode(x); });
@@ -89,7 +89,7 @@ RTC_FN Vector<u32, kCount> encode(const Vector<float, kCount>& values, Dtype typ
 
 // As `encode`, for an 8-bit type, with the four bytes packed into one word.
 RTC_FN u32 encode_bytes(const Float4& x, Dtype type) {
-  if constexpr (kNativeE4m3)
+  if constexpr (kPacksE4m3)
     if (type == Dtype::fp8_e4m3) return pack_e4m3(x[0], x[1], x[2], x[3]);
   const Bits4 bytes = encode(x, type);
   return bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24;

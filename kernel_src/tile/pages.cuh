@@ -11,7 +11,7 @@ struct Index {
   u32 low = ~0u, high = 0;
 
   static RTC_FN Index load(const char* from, Dtype type) {
-    return {read<u32>(from), type == Dtype::int64 ? read<u32>(from + 4) : 0};
+    return {read<u32>(RTC_GLOBAL(from)), type == Dtype::int64 ? read<u32>(RTC_GLOBAL(from) + 4) : 0};
   }
 
   RTC_FN bool is_below(u32 limit) const { return (high == 0) & (low < limit); }  // false if negative

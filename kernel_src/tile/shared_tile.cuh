@@ -5,20 +5,35 @@
 
 namespace rtc {
 
+// How operand loads divide a row of kWidth channels.
+template <Dtype kElementType, int kWidth>
+struct TileChannels {
+  static constexpr Dtype kDtype = kElementType;
+  static constexpr bool kBytewise = size_of(kDtype) == 1;
+  static constexpr int kRowBytes = kWidth * size_of(kDtype);
+  static_assert(kRowBytes % 16 == 0);
+
+  // A step is the 32 bytes per row of one operand load: one fragment of 16 channels, or two of 8-bit data.
+  static constexpr int kSteps = (kRowBytes + 31) / 32;
+  static constexpr int kStepFragments = kBytewise ? 2 : 1;
+  static constexpr int kFragments = kSteps * kStepFragments;
+
+  // The channel that an element of a fragment holds. Operand loads move 16-bit elements, so 8-bit data comes out as the
+  // even channels of a step and then the odd ones. Nothing puts them back in order: q is loaded to match K, and the
+  // output is stored to match V.
+  static RTC_FN constexpr int channel(int fragment, int element) {
+    return kBytewise ? fragment / 2 * 32 + element * 2 + fragment % 2 : fragment * 16 + element;
+  }
+};
+
 // The tile is stored as slabs: column strips of 128, 64 or 32 bytes per row. Within a slab, the 16-byte chunks of a row
 // are swizzled by the row number, so that eight rows of one column fall into different banks. These are wgmma's
 // swizzled layouts, and TMA writes the 128-byte one.
 template <Dtype kType, int kRows, int kWidth, int kSlabBytes = 128>
-struct SharedTile {
-  static constexpr bool kBytewise = size_of(kType) == 1;
-  static constexpr int kRowBytes = kWidth * size_of(kType);
+struct SharedTile : TileChannels<kType, kWidth> {
+  using TileChannels<kType, kWidth>::kRowBytes;
   static constexpr int kSlabs = ceil_div(kRowBytes, kSlabBytes);
-
-  // A step is the 32 bytes per row of one operand load: one fragment of 16 channels, or two of 8-bit data.
-  static constexpr int kSteps = ceil_div(kRowBytes, 32);
-  static constexpr int kStepFragments = kBytewise ? 2 : 1;
-  static constexpr int kFragments = kSteps * kStepFragments;
-  static_assert(kRowBytes % 16 == 0 && kRows % 16 == 0);
+  static_assert(kRows % 16 == 0);
 
   alignas(128) char bytes[kSlabs * kRows * kSlabBytes];
 
@@ -35,6 +50,11 @@ struct SharedTile {
   RTC_FN char* in_block(int row, int byte, u32 lane_row, u32 lane_byte) const {
     char* for_lane = opaque(bytes + (offset(lane_row, lane_byte) ^ byte % kSlabBytes));
     return for_lane + (byte / kSlabBytes * kRows + row) * kSlabBytes;
+  }
+
+  template <class Layout>
+  RTC_FN typename Layout::A load_transposed(int row, int byte) const {
+    return Layout::load_transposed(*this, row, byte);
   }
 
   // One warp's asynchronous copies to kCount rows, from data stored as kStored. If that is narrower than the tile's
@@ -55,6 +75,7 @@ struct SharedTile {
     // Lane first_lane + r passes the address of row first + r. Rows outside `wanted`, which also counts from `first`,
     // and the rest of the last slab become zeros: a probability of 0 would not cancel a stale NaN.
     RTC_FN void start(SharedTile& tile, int first, const char* address, Range wanted, int first_lane = 0) {
+      this_lane = for_addresses(this_lane);
       start_to([&](int, int row, int byte) { return tile.at(first + row, byte); }, address, wanted, first_lane);
     }
 
@@ -113,24 +134,19 @@ struct SharedTile {
       }
     }
   };
-
-  // The channel that an element of a fragment holds. Operand loads move 16-bit elements, so 8-bit data comes out as the
-  // even channels of a step and then the odd ones. Nothing puts them back in order: q is loaded to match K, and the
-  // output is stored to match V.
-  static RTC_FN constexpr int channel(int fragment, int element) {
-    return kBytewise ? fragment / 2 * 32 + element * 2 + fragment % 2 : fragment * 16 + element;
-  }
-
-  // Calls use(fragment, operand) for the 16 rows from `row` on, as [row][channel] or transposed.
-  template <bool kTransposed, class Use>
-  RTC_FN void for_each_fragment(int row, Use use) const {
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const Mma::A raw = kTransposed ? Mma::load_transposed(*this, row, step * 32) : Mma::load(*this, row, step * 32);
-      if constexpr (kBytewise) widen_operand<kType>(raw, [&](int odd, const Mma::A& a) { use(2 * step + odd, a); });
-      else use(step, raw);
-    }
-  }
 };
+
+// Calls use(fragment, operand) for the 16 rows of a tile from `row` on, as [row][channel] or transposed.
+template <bool kTransposed, class Tile, class Use>
+RTC_FN void for_each_fragment(const Tile& tile, int row, Use use) {
+#pragma unroll
+  for (int step = 0; step < Tile::kSteps; ++step) {
+    const int byte = 32 * step;
+    const Mma::A raw = kTransposed ? tile.template load_transposed<Mma>(row, byte) : Mma::load(tile, row, byte);
+    if constexpr (Tile::kBytewise)
+      widen_operand<Tile::kDtype>(raw, [&](int odd, const Mma::A& a) { use(2 * step + odd, a); });
+    else use(step, raw);
+  }
+}
 
 }  // namespace rtc

@@ -8,7 +8,7 @@ RTC_FN u32 operator/(u32 x, const Divisor& by) { return u64(x) * by.multiplier >
 RTC_FN u32 operator%(u32 x, const Divisor& by) { return x - x / by * by.value; }
 
 RTC_FN char* at(const Tensor& t, i64 i, i64 j = 0, i64 k = 0, i64 l = 0) {
-  return t.data + i * t.stride[0] + j * t.stride[1] + k * t.stride[2] + l * t.stride[3];
+  return RTC_GLOBAL(t.data) + i * t.stride[0] + j * t.stride[1] + k * t.stride[2] + l * t.stride[3];
 }
 
 RTC_FN i64 load_integer(const Tensor& t, i64 i, i64 j = 0, i64 k = 0) {

@@ -7,6 +7,10 @@ namespace rtc {
 
 RTC_FN constexpr u32 twice(u32 half) { return half * 0x10001u; }
 
+template <Dtype kType>
+constexpr bool kHasConversion =
+    kType == Dtype::fp8_e4m3 ? kWidensE4m3 : kType == Dtype::fp8_e4m3fnuz && kWidensE4m3Fnuz;
+
 // Bytes 0 and 2 (or 1 and 3) of a word, as two fp16.
 template <Dtype kType, int kFirstByte>
 RTC_FN u32 widen(u32 bytes) {
@@ -16,7 +20,7 @@ RTC_FN u32 widen(u32 bytes) {
     constexpr u32 kFlip = kType == Dtype::int8 ? 0x80808080 : 0;
     const u32 biased = permute_bytes(bytes ^ kFlip, 0x64, kFirstByte ? 0x4341 : 0x4240);
     return fma_fp16x2(biased, twice(0x3c00), twice(0xe480));
-  } else if constexpr (kType == Dtype::fp8_e4m3 && kNativeE4m3) {
+  } else if constexpr (kHasConversion<kType>) {
     return e4m3_to_fp16x2(permute_bytes(bytes, 0, 0x3120), kFirstByte);
   } else {
     const u32 high = bytes << 8 * (1 - kFirstByte);
@@ -69,7 +73,7 @@ RTC_FN Vector<u32, 4> widen_in_order(u32 first, u32 second, Scale scale = {}) {
   const auto pair = [&](u32 bytes, int half) {
     const u32 sorted = permute_bytes(bytes, 0, 0x3120);
     u32 both = half ? widen<kType, 1>(sorted) : widen<kType, 0>(sorted);
-    if constexpr (kType == Dtype::fp8_e4m3 && kNativeE4m3) both = e4m3_to_fp16x2(bytes, half);
+    if constexpr (kHasConversion<kType>) both = e4m3_to_fp16x2(bytes, half);
     const u16 low = both, high = both >> 16;
     if constexpr (!__is_empty(Scale)) return pack<kWide>(fp16_to_float(low) * scale, fp16_to_float(high) * scale);
     else if constexpr (kWide == Dtype::fp16) return both;

@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass
 from functools import partial
 
+from rtc_attn.core.dtypes import Dtype
 from rtc_attn.errors import SetupError, listed
 
 KIB = 1024
@@ -37,7 +38,14 @@ class Target:
     max_grid_warps: int
     async_copy: bool  # to shared memory. Without it copies go through registers, so a second stage hides nothing
     named_barriers: bool  # some of a block's warps can synchronise without the others
-    native_e4m3: bool = False  # an instruction converts OCP e4m3 to fp16
+    transposing_loads: bool  # of matrix operands from shared memory
+    packs_bf16: bool  # an instruction rounds fp32 to bf16
+    multiplies_bf16: bool = True
+    widens_e4m3: Dtype | None = None  # the kind of e4m3, OCP or FNUZ, that an instruction converts to a wider type
+    packs_e4m3: bool = False  # an instruction rounds fp32 to OCP e4m3, and saturates
+    replicated_operands: bool = False  # both halves of a warp pass whole matrix operands
+    mma_depth: int = 1  # the fragments along k that its largest matrix instruction takes at once
+    dies: int = 1  # each has its own L2, and blocks go to them in turn
     pdl: bool = False  # programmatic dependent launch: a kernel can start while the one before it runs
     wgmma: bool = False  # and TMA
     spills_early: bool = False  # its compiler takes a few more registers for the same code
@@ -46,7 +54,19 @@ class Target:
     @property
     def arch(self) -> str:
         """As the compiler knows it."""
-        return self.name.removesuffix("-warp")
+        return self.name.partition("-")[0]
+
+    def multiplies(self, dtype: Dtype) -> bool:
+        return self.multiplies_bf16 or dtype is not Dtype.bf16
+
+    def check_multiplies(self, name: str, dtype: Dtype) -> None:
+        if not self.multiplies(dtype):
+            raise TypeError(f"{name} has the dtype bf16, which {self.name} cannot multiply; it needs fp16")
+
+    @property
+    def default_float16(self) -> Dtype:
+        """The type of the products where no argument has 16 bits."""
+        return Dtype.bf16 if self.multiplies_bf16 else Dtype.fp16
 
 
 @dataclass(frozen=True)
@@ -67,37 +87,62 @@ _ampere = partial(
     max_grid_warps=2**31,
     async_copy=True,
     named_barriers=True,
+    transposing_loads=True,
+    packs_bf16=True,
 )
-_blackwell = partial(_ampere, native_e4m3=True, pdl=True, spills_early=True)
-_cdna = partial(
+_turing = partial(_ampere, shared_bytes=64 * KIB, async_copy=False, packs_bf16=False, multiplies_bf16=False)
+_ada = partial(_ampere, widens_e4m3=Dtype.fp8_e4m3, packs_e4m3=True)
+_blackwell = partial(_ada, pdl=True, spills_early=True)
+_amd = partial(
     Target,
     vendor=Vendor.amd,
-    warp_size=64,
-    mma=Mma("target/amd/mma.cuh", columns=16, scratch_bytes=1024),
+    shared_bytes=64 * KIB,
     max_grid_warps=2**26,  # a grid counts its threads in 32 bits
     async_copy=False,
     named_barriers=False,
+    transposing_loads=False,
+    packs_bf16=False,
 )
+_cdna = partial(_amd, warp_size=64, mma=Mma("target/amd/mfma.cuh", columns=16, scratch_bytes=1024))
+_rdna = partial(_amd, warp_size=32, mma=Mma("target/amd/wmma.cuh", columns=16, scratch_bytes=16))
+_RDNA_3 = ("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151")
 
 TARGETS = {
     target.name: target
     for target in (
+        _turing(name="sm_75"),
         _ampere(name="sm_80", shared_bytes=163 * KIB),
         _ampere(name="sm_86", shared_bytes=99 * KIB),
         _ampere(name="sm_87", shared_bytes=163 * KIB),
-        _ampere(name="sm_89", shared_bytes=99 * KIB, native_e4m3=True),
-        _ampere(name="sm_90a", shared_bytes=227 * KIB, native_e4m3=True, pdl=True, wgmma=True),
+        _ada(name="sm_89", shared_bytes=99 * KIB),
+        _ada(name="sm_90a", shared_bytes=227 * KIB, pdl=True, wgmma=True),
         _ampere(name="sm_90-warp", shared_bytes=163 * KIB),  # Hopper held to what sm_80 has: RTC_ATTN_WARP_LEVEL=1
+        _turing(name="sm_90-turing"),  # and to what sm_75 has: RTC_ATTN_AS_TURING=1
         _blackwell(name="sm_100", shared_bytes=227 * KIB),
         _blackwell(name="sm_103", shared_bytes=227 * KIB),
         _blackwell(name="sm_110", shared_bytes=227 * KIB),
         _blackwell(name="sm_120", shared_bytes=99 * KIB),
         _blackwell(name="sm_121", shared_bytes=99 * KIB),
-        _cdna(name="gfx90a", shared_bytes=64 * KIB, prefers_fnuz=True),
-        _cdna(name="gfx942", shared_bytes=64 * KIB, prefers_fnuz=True),
-        _cdna(name="gfx950", shared_bytes=160 * KIB),
+        _cdna(name="gfx90a", prefers_fnuz=True),
+        _cdna(name="gfx942", widens_e4m3=Dtype.fp8_e4m3fnuz, dies=8, prefers_fnuz=True),
+        _cdna(
+            name="gfx950",
+            shared_bytes=160 * KIB,
+            transposing_loads=True,
+            packs_bf16=True,
+            widens_e4m3=Dtype.fp8_e4m3,
+            mma_depth=2,
+            dies=8,
+        ),
+        *(_rdna(name=name, replicated_operands=True) for name in _RDNA_3),
+        *(_rdna(name=name, widens_e4m3=Dtype.fp8_e4m3) for name in ("gfx1200", "gfx1201")),
     )
 }
+
+
+def unlisted_nvidia_target(name: str, shared_bytes: int) -> Target:
+    """For a chip after Ampere that the table lacks. It gets only what all of those have, and is wary of spills."""
+    return _ampere(name=name, shared_bytes=shared_bytes, spills_early=True)
 
 
 def find_target(name: str) -> Target:

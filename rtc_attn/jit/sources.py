@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.targets import Target
 from rtc_attn.jit.spec import Spec
 from rtc_attn.jit.structs import declare_constants, declare_module
@@ -67,8 +68,22 @@ def _spec_header(spec: Spec) -> str:
 
 @functools.cache
 def _target_headers(target: Target) -> dict[str, str]:
+    capabilities = {
+        "kLanes": target.warp_size,
+        "kAsyncCopy": target.async_copy,
+        "kTransposingLoads": target.transposing_loads,
+        "kPacksBf16": target.packs_bf16,
+        "kMultipliesBf16": target.multiplies_bf16,
+        "kWidensE4m3": target.widens_e4m3 is Dtype.fp8_e4m3,
+        "kWidensE4m3Fnuz": target.widens_e4m3 is Dtype.fp8_e4m3fnuz,
+        "kPacksE4m3": target.packs_e4m3,
+        "kReplicatedOperands": target.replicated_operands,
+        "kMmaDepth": target.mma_depth,
+        "kDies": target.dies,
+        "kPdl": target.pdl,
+    }
     return {
-        "generated/target.cuh": _header([declare_constants({"kNativeE4m3": target.native_e4m3, "kPdl": target.pdl})]),
+        "generated/target.cuh": _header([declare_constants(capabilities)]),
         "generated/mma.cuh": f'#pragma once\n#include "{target.mma.header}"\n',
         "generated/wgmma.cuh": _wgmma_header(),
     }

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rtc_attn.core.env import is_switched_on
-from rtc_attn.core.targets import Chip, Target, Vendor, find_target
+from rtc_attn.core.targets import TARGETS, Chip, Target, Vendor, find_target, unlisted_nvidia_target
 from rtc_attn.errors import INSTALL_HINT, SetupError
 from rtc_attn.jit import build
 from rtc_attn.jit.compilers import nvrtc
@@ -24,6 +24,7 @@ from rtc_attn.runtime.driver import Launcher
 from rtc_attn.runtime.signals import GraphSignal, Signal, StreamSignal
 
 _OLDEST_PDL_DRIVER = (12, 3)  # earlier ones cannot capture a dependent launch in a graph
+_HELD_HOPPERS = {"RTC_ATTN_AS_TURING": "sm_90-turing", "RTC_ATTN_WARP_LEVEL": "sm_90-warp"}
 
 
 class Gpu(Protocol):
@@ -120,7 +121,11 @@ def target_of(properties: dict[str, Any], is_hip: bool) -> Target:
     if is_hip:  # the compute capability would not do: gfx90a reports 9.0, like an H100
         return find_target(_text(properties["gcnArchName"]))
     name = f"sm_{properties['major']}{properties['minor']}"
-    return find_target("sm_90-warp" if name == "sm_90" and is_switched_on("RTC_ATTN_WARP_LEVEL") else name)
+    if name == "sm_90":
+        name = next((held for switch, held in _HELD_HOPPERS.items() if is_switched_on(switch)), "sm_90a")
+    if name not in TARGETS and properties["major"] >= 8:
+        return unlisted_nvidia_target(name, properties["sharedMemPerBlockOptin"])
+    return find_target(name)
 
 
 def _text(value: bytes | str) -> str:

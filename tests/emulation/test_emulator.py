@@ -1,4 +1,4 @@
-"""The emulator itself: its MFMA against AMD's tables, its barriers, and that it notices planted bugs."""
+"""The emulator itself: its matrix instructions against their published layouts, its barriers, and planted bugs."""
 
 import json
 
@@ -11,19 +11,49 @@ from tests.support.emulator.probe import run_probe
 from tests.support.oracle import BF16, FP16
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("fp16", FP16), ("bf16", BF16)])
-def test_mfma_has_amds_published_layout(name, dtype):
-    tables = json.loads((emulator.HERE / "mfma_16x16x16.json").read_text())
-    a, b, c = np.random.default_rng(0).integers(-9, 9, (3, 16, 16))
+def assert_multiplies(target, tables, dtype, call, columns=16, depth=16):
+    """`tables` has the [row, column] of each element of each lane. `call` is C++ on the lane's a, b and c."""
+    rng = np.random.default_rng(0)
+    a, b, c = (rng.integers(-9, 9, shape) for shape in ((16, depth), (depth, columns), (16, columns)))
 
     def in_lanes(matrix, operand):
         return matrix[tuple(np.moveaxis(tables[operand], -1, 0))]
 
-    body = f"""
-      const u32 a[2] = {{p.a[2 * lane()], p.a[2 * lane() + 1]}}, b[2] = {{p.b[2 * lane()], p.b[2 * lane() + 1]}};
-      mfma_16x16x16<Dtype::{name}>(*reinterpret_cast<float(*)[4]>(p.c + 4 * lane()), a, b);"""
     operands = (in_lanes(a, "A").astype(dtype), in_lanes(b, "B").astype(dtype), in_lanes(c, "CD").astype(np.float32))
-    np.testing.assert_array_equal(run_probe("gfx942", body, *operands), in_lanes(a @ b + c, "CD"))
+    views = "".join(
+        f"auto& {name} = reinterpret_cast<{kind}(*)[{x[0].nbytes // 4}]>(p.{name})[lane()];"
+        for name, kind, x in zip("abc", ("u32", "u32", "float"), operands, strict=True)
+    )
+    np.testing.assert_array_equal(run_probe(target, views + call, *operands), in_lanes(a @ b + c, "CD"))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("fp16", FP16), ("bf16", BF16)])
+@pytest.mark.parametrize(
+    ("target", "table"), [("gfx942", "mfma"), ("gfx1100", "wmma_gfx11"), ("gfx1201", "wmma_gfx12")]
+)
+def test_mfma_and_wmma_have_amds_published_layouts(target, table, name, dtype):
+    tables = json.loads((emulator.HERE / f"{table}_16x16x16.json").read_text())
+    assert_multiplies(target, tables, dtype, f"{table[:4]}_16x16x16<Dtype::{name}>(c, a, b);")
+
+
+def test_gfx950s_deeper_mfma_has_the_layout_of_amds_8_bit_one():
+    """AMD's calculator does not know gfx950."""
+    tables = json.loads((emulator.HERE / "mfma_16x16x16.json").read_text())
+    a = np.array([[(lane % 16, lane // 16 * 8 + i) for i in range(8)] for lane in range(64)])
+    call = "mfma_16x16x32<Dtype::bf16>(c, a, b);"
+    assert_multiplies("gfx950", tables | {"A": a, "B": a[..., ::-1]}, BF16, call, depth=32)
+
+
+def test_turings_mma_has_the_layout_of_the_ptx_manual():
+    a = [[(lane // 4 + i // 2 * 8, lane % 4 * 2 + i % 2) for i in range(4)] for lane in range(32)]
+    b = [[(lane % 4 * 2 + i, lane // 4) for i in range(2)] for lane in range(32)]
+    assert_multiplies("sm_75", {"A": a, "B": b, "CD": a}, FP16, "mma_m16n8k8(c, a[0], a[1], b[0]);", 8, 8)
+
+
+def test_rdna_3_needs_the_same_operands_in_both_halves_of_a_warp():
+    body = "float c[8] = {}; const u32 a[8] = {u32(lane())}; wmma_16x16x16<Dtype::fp16>(c, a, a);"
+    with pytest.raises(emulator.KernelFault, match="different operands"):
+        run_probe("gfx1100", body, *ONES)
 
 
 ONES = (np.ones(128, np.float32),) * 3

@@ -53,9 +53,29 @@ AWKWARD_MLA = [
     *packed_shapes(Dtype.fp16)["flashmla_584"],
     MlaShape(Dtype.fp16, Dtype.fp16, Dtype.int8, 504, 576, 504),
 ]
-MAIN_TARGETS = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120", "gfx90a", "gfx942"]
+MAIN_TARGETS = [
+    "sm_75",
+    "sm_80",
+    "sm_89",
+    "sm_90a",
+    "sm_100",
+    "sm_120",
+    "gfx90a",
+    "gfx942",
+    "gfx950",
+    "gfx1100",
+    "gfx1201",
+]
 # Each gets the same source as a main target, and comes out with the same registers or nearly so.
-TWINS = {"sm_87": "sm_80", "sm_103": "sm_100", "sm_110": "sm_100", "sm_121": "sm_120"}
+TWINS = {"sm_87": "sm_80", "sm_103": "sm_100", "sm_110": "sm_100", "sm_121": "sm_120", "gfx1200": "gfx1201"}
+TWINS |= dict.fromkeys(("gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151"), "gfx1100")
+
+
+def usual(shape, target):
+    """In fp16, on a chip with no bf16."""
+    names = [name for name in ("dtype", "kv_dtype", "rope_dtype") if getattr(shape, name, None) is Dtype.bf16]
+    kept = {"rope_dtype"} if getattr(shape, "group_scales", None) else set()
+    return replace(shape, **dict.fromkeys(set(names) - kept, TARGETS[target].default_float16))
 
 
 def exhaustive_unless(is_always_built):
@@ -76,7 +96,7 @@ def on_main_targets(rows, name=str):
 @pytest.mark.parametrize("target", [name for name in TARGETS if name not in TWINS])
 def test_benchmarked_decode_does_not_spill(target):
     for shape in BENCHMARKED:
-        assert assert_fits(shape.specs(TARGETS[target])[0]).spilled == 0, shape
+        assert assert_fits(usual(shape, target).specs(TARGETS[target])[0]).spilled == 0, shape
 
 
 @pytest.mark.parametrize("target", [pytest.param(t, marks=exhaustive_unless(t in ONE_OF_A_KIND)) for t in MAIN_TARGETS])
@@ -87,7 +107,8 @@ def test_helper_kernels_do_not_spill(target):
 
 @on_main_targets(BENCHMARKED_PREFILL, lambda s: f"{s.dtype}-{s.head_dim}-{s.v_dim}")
 def test_benchmarked_prefill_does_not_spill(target, row):
-    plain = [spec for spec in prefill_specs(TARGETS[target], row) if spec.score_mods is ScoreMods.none]
+    wide = replace(row, dtype=Dtype.bf16)  # which brings the e4m3 products along
+    plain = [spec for spec in prefill_specs(TARGETS[target], usual(wide, target)) if spec.score_mods is ScoreMods.none]
     last = plain[-1]  # it multiplies e4m3 or has tile_m 192, where the chip can
     for spec in {last, replace(last, tile_m_192=False)}:
         assert assert_fits(spec).spilled == 0, spec.label
@@ -101,7 +122,7 @@ def test_hoppers_prefill_widens_a_cache_without_spilling(kv_dtype):
 
 @pytest.mark.parametrize("target", MAIN_TARGETS)
 def test_benchmarked_masks_do_not_spill(target):
-    spec = PrefillSpec(TARGETS[target], BENCHMARKED_PREFILL[0], ScoreMods.none, masked=True)
+    spec = PrefillSpec(TARGETS[target], usual(BENCHMARKED_PREFILL[0], target), ScoreMods.none, masked=True)
     assert assert_fits(spec).spilled == 0
 
 
@@ -110,7 +131,7 @@ def test_benchmarked_mla_does_not_spill(target, row):
     plain = MlaShape(Dtype.bf16, row.kv_dtype, row.kv_dtype, LATENT_DIM, ROPE_DIM, LATENT_DIM)
     (shape,) = packed_shapes(Dtype.bf16)[row.kv_format] if row.kv_format else [plain]
     group_rows = row.heads * (1 if row.topk else row.q_len)
-    spec = mla_spec(TARGETS[target], shape, group_rows, sparse=bool(row.topk))
+    spec = mla_spec(TARGETS[target], usual(shape, target), group_rows, sparse=bool(row.topk))
     for form in {spec, spec.small_batch_spec or spec}:
         assert assert_fits(form).spilled == 0, form.label
 
@@ -123,6 +144,15 @@ def test_benchmarked_projections_do_not_spill(target, row):
         specs = shape.specs(TARGETS[target])
         for spec in specs if row is Dtype.bf16 and target in ONE_OF_A_KIND else specs[:1]:
             assert assert_fits(spec).spilled == 0, spec.label
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("head_dim", "kv_dtype"), [(64, Dtype.fp8_e4m3), (128, Dtype.fp16), (128, Dtype.int8)], ids=str
+)
+def test_no_attention_kernel_spills_on_turing_with_heads_up_to_128(head_dim, kv_dtype):
+    for spec in DecodeShape(Dtype.fp16, kv_dtype, head_dim, head_dim, 16, 4).specs(TARGETS["sm_75"]):
+        assert assert_fits(spec).spilled == 0, spec.label
 
 
 @pytest.mark.parametrize("target", ONE_OF_A_KIND)
@@ -170,7 +200,7 @@ def test_the_tiles_of_every_allowed_shape_fit_every_chip():
     for target, dtype in itertools.product(TARGETS.values(), (*FLOAT16S, *QUANTIZED)):
         sizes = range(16 // dtype.itemsize, 513, 16 // dtype.itemsize)
         for head_dim, v_dim in itertools.product(sizes, sizes[::7]):
-            for spec in DecodeShape(Dtype.bf16, dtype, head_dim, v_dim, 16, 1).specs(target):
+            for spec in DecodeShape(target.default_float16, dtype, head_dim, v_dim, 16, 1).specs(target):
                 assert spec.warps >= 1
                 assert spec.shared_bytes <= target.shared_bytes
 
@@ -196,7 +226,7 @@ def test_the_tiles_of_every_allowed_mla_shape_fit_every_chip():
     ]
     shapes += itertools.chain(*packed_shapes(Dtype.bf16).values())
     for target, shape in itertools.product(TARGETS.values(), shapes):
-        for spec in shape.specs(target):
+        for spec in usual(shape, target.name).specs(target):
             assert spec.constants()["kStages"] >= 1, spec.label
             assert spec.shared_bytes <= target.shared_bytes, spec.label
 
@@ -259,19 +289,30 @@ def test_a_killed_hiprtc_is_not_blamed_on_the_architecture(monkeypatch):
 
 def test_a_device_is_known_by_its_properties(monkeypatch):
     monkeypatch.delenv("RTC_ATTN_WARP_LEVEL", raising=False)
+    monkeypatch.delenv("RTC_ATTN_AS_TURING", raising=False)
     mi250 = {"major": 9, "minor": 0, "gcnArchName": b"gfx90a:sramecc+:xnack-"}
     assert target_of(mi250, is_hip=True).name == "gfx90a"
     assert target_of({"major": 9, "minor": 0}, is_hip=False).name == "sm_90a"
     assert target_of({"major": 12, "minor": 0}, is_hip=False).name == "sm_120"
     monkeypatch.setenv("RTC_ATTN_WARP_LEVEL", "1")
     assert target_of({"major": 9, "minor": 0}, is_hip=False) == replace(TARGETS["sm_80"], name="sm_90-warp")
+    monkeypatch.setenv("RTC_ATTN_AS_TURING", "1")
+    assert target_of({"major": 9, "minor": 0}, is_hip=False) == replace(TARGETS["sm_75"], name="sm_90-turing")
+    assert target_of({"gcnArchName": "gfx1151"}, is_hip=True).warp_size == 32
+
+
+def test_an_nvidia_chip_that_the_table_lacks_takes_the_warp_level_kernels_within_its_own_limits():
+    target = target_of({"major": 8, "minor": 8, "sharedMemPerBlockOptin": 80 << 10}, is_hip=False)
+    assert (target.name, target.shared_bytes, target.wgmma) == ("sm_88", 80 << 10, False)
+    for spec in (decode_specs(target, BENCHMARKED[0])[0], prefill_specs(target, BENCHMARKED_PREFILL[0])[0]):
+        assert assert_fits(spec).spilled == 0
 
 
 def test_a_chip_has_one_target_however_it_is_spelled():
     assert [find_target(name).name for name in ("sm_90", "sm_90a", "sm_100a")] == ["sm_90a", "sm_90a", "sm_100"]
 
 
-@pytest.mark.parametrize("name", ["sm_75", "gfx1100"])
+@pytest.mark.parametrize("name", ["sm_70", "gfx1030"])
 def test_an_unsupported_gpu_is_told_which_are_supported(name):
     with pytest.raises(SetupError, match=f"not support .*{name}. It supports .*sm_80, .*gfx950"):
         find_target(name)

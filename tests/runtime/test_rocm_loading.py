@@ -120,8 +120,13 @@ def test_a_call_loads_its_code_objects_and_launches_them_on_wavefronts(run):
     assert again == launches[0] | {"grid": [304, 1, 1], "first_word": 0xABC0}
 
 
-def test_a_radeon_is_refused_with_the_supported_list(run):
-    assert re.match(r"SetupError: .*gfx1100\. It supports .*gfx942", run(DECODE, MOCK_ARCH="gfx1100"))
+def test_a_radeon_gets_warps_of_32_lanes(run):
+    *launches, (_, specs) = map(json.loads, run(DECODE, MOCK_ARCH="gfx1100").splitlines())
+    assert launches[0]["block"] == [32 * specs[0][1], 1, 1]
+
+
+def test_an_older_radeon_is_refused_with_the_supported_list(run):
+    assert re.match(r"SetupError: .*gfx1030\. It supports .*gfx942", run(DECODE, MOCK_ARCH="gfx1030"))
 
 
 @pytest.mark.parametrize("imports", ["import cupy, torch", "import torch, cupy"])

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import re
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.support import emulator
 from tests.support.oracle import BF16
 
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "torch")]
+LACKS_BF16 = re.compile(r"has the dtype bf16, which \S+ cannot multiply")
 WITH_KERNELS = ["emulated-sm_90a", "emulated-gfx942", *ON_GPU]
 only_cupy = pytest.mark.parametrize("gpu", ON_GPU[:1], indirect=True)
 

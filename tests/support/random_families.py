@@ -6,6 +6,7 @@ import traceback
 import numpy as np
 
 from tests.support import random_rows
+from tests.support.backends import LACKS_BF16
 from tests.support.oracle import BF16, E4M3, E4M3_FNUZ, E5M2, FP16, INT8, UINT8
 from tests.support.random_attention import decode, fp8_prefill, masked, packed, prefill
 from tests.support.random_block import block
@@ -100,13 +101,15 @@ FAMILIES = QUICK | {
 }
 
 
-def failure_of(backend, name, seed):
+def failure_of(backend, name, seed, **fixed):
     """What went wrong in one case, if anything did, with all that was drawn."""
     draw = Draws(f"{name} {seed}")
     scattered = Scattered(backend, draw)
     try:
         with np.errstate(over="ignore"):
-            FAMILIES[name](scattered, draw)
+            FAMILIES[name](scattered, draw, **fixed)
         scattered.assert_inputs_unchanged()
-    except Exception:
+    except Exception as error:
+        if LACKS_BF16.search(str(error)):
+            raise
         return "\n".join([f"{name} fails with --seeds {seed}:{seed + 1}", *draw.notes, traceback.format_exc()])

@@ -24,7 +24,7 @@ constexpr int kMTiles = kQueryRows / Mma::kCols;
 constexpr int kPrefetchTiles = 3;  // about what memory can deliver in the gap between two kernels' loads
 constexpr int kKeyBlocks = kTileKeys / 16;
 
-using Reader = KvReader<kTileKeys, kBlockSize, kHasScoreMods>;
+using Reader = KvReader<Stage, kTileKeys, kBlockSize, kHasScoreMods, kLoadsAhead>;
 using Q = Queries<Stage::K, kDtype, kHeadDim, kMTiles>;
 constexpr Dtype kOperandType = Q::kOperandType;
 using Scores = TileScores<Mma, kTileKeys, const Query*, kHasScoreMods>;
@@ -84,7 +84,7 @@ struct Attention {
     Mma::C s[kMTiles][kKeyBlocks] = {};
 #pragma unroll
     for (int b = 0; b < kKeyBlocks; ++b)
-      stage.k.for_each_fragment<false>(16 * b, [&](int f, const Mma::A& k) {
+      for_each_fragment<false>(stage.k, 16 * b, [&](int f, const Mma::A& k) {
 #pragma unroll
         for (int m = 0; m < kMTiles; ++m) Mma::accumulate<kOperandType>(s[m][b], k, q.operand[m][f]);
       });
@@ -97,10 +97,12 @@ struct Attention {
       Mma::B probs[kMTiles];
 #pragma unroll
       for (int m = 0; m < kMTiles; ++m) probs[m] = Mma::to_b<kOperandType>(s[m][b]);
-      stage.v.for_each_fragment<true>(16 * b, [&](int f, const Mma::A& v) {
+      for_each_fragment<true>(stage.v, 16 * b, [&](int f, const Mma::A& v) {
 #pragma unroll
         for (int m = 0; m < kMTiles; ++m) Mma::accumulate<kOperandType>(acc_o[m][f], v, probs[m]);
       });
+#pragma unroll
+      for (int m = 0; m < kMTiles; ++m) finish_products(acc_o[m]);
     }
   }
 
@@ -152,6 +154,8 @@ struct Attention {
 
 RTC_FN void attend_to_keys(const DecodeParams& p, const SeqSlice& slice, const HeadTile& head_tile, Range keys,
                            WarpMemory& memory) {
+  // A loop that might diverge would have to move the registers that its copies are in.
+  if constexpr (!kAsyncCopy) keys = {int(uniform(keys.begin)), int(uniform(keys.end))};
   Reader reader(p.cache, slice, head_tile.kv_head, keys);
   Attention attention(p, slice, head_tile);
 #pragma unroll 1
@@ -161,14 +165,14 @@ RTC_FN void attend_to_keys(const DecodeParams& p, const SeqSlice& slice, const H
 
 #pragma unroll 1
   for (int key = keys.begin, stage = 0; key < keys.end; key += kTileKeys) {
-    wait_for_copies<kStages - 1>();
+    reader.wait<kStages>(memory.stages[stage]);
     sync_warp();
     attention.attend(memory.stages[stage], key);
     sync_warp();
     // DRAM is faster when rows as short as these are requested together with their neighbours.
     if (Stage::K::kRowBytes <= 128 && p.split_k_warps.value == 1)
       sync_for_locality(head_tile.partition_warps.begin, head_tile.partition_warps.size());
-    reader.fetch(memory.stages[stage]);
+    reader.release(memory.stages[stage]);
     stage = stage + 1 == kStages ? 0 : stage + 1;
   }
   attention.finish(memory, is_faulty || warp_any(reader.saw_bad_page));
@@ -198,7 +202,7 @@ RTC_FN void prefetch_first_tiles(const DecodeParams& p, const Partition& partiti
   Reader reader(p.cache, slice, head_tile.kv_head, split_k.own_keys(partition.keys(index, slice, kTileKeys)));
   // A small call prefetches less, or the loads of its queries would wait behind the prefetches.
 #pragma unroll 1
-  for (int tiles = split_k.size.value == kWarps ? 1 : kPrefetchTiles; tiles > 0; --tiles) reader.prefetch_tile<Stage>();
+  for (int tiles = split_k.size.value == kWarps ? 1 : kPrefetchTiles; tiles > 0; --tiles) reader.prefetch_tile();
 }
 
 RTC_KERNEL_MAXNREG(paged_decode, DecodeParams, kWarps, kRegisters) {

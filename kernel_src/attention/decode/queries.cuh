@@ -8,6 +8,7 @@ template <class KTile, Dtype kType, int kHeadDim, int kMTiles>
 struct Queries {
   // 8-bit keys are widened to fp16, so the queries must become fp16 too.
   static constexpr Dtype kOperandType = KTile::kBytewise ? Dtype::fp16 : kType;
+  static constexpr int kRegs = sizeof(Mma::B) / 4;
 
   Mma::B operand[kMTiles][KTile::kFragments] = {};
 
@@ -16,7 +17,7 @@ struct Queries {
 #pragma unroll
     for (int f = 0; f < KTile::kFragments; f += KTile::kStepFragments)
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
+      for (int i = 0; i < kRegs; ++i) {
         const int channel = KTile::channel(f, Mma::b_row(i));
         if (KTile::channel(f, 15) >= kHeadDim && channel >= kHeadDim) continue;
         if constexpr (KTile::kBytewise) {
@@ -48,8 +49,8 @@ struct Queries {
   template <class Visit>
   RTC_FN void for_each_pair(Visit visit) {
 #pragma unroll
-    for (int n = 0; n < kMTiles * KTile::kFragments * 2; ++n) {
-      u32& pair = operand[n / 2 / KTile::kFragments][n / 2 % KTile::kFragments].r[n % 2];
+    for (int n = 0; n < kMTiles * KTile::kFragments * kRegs; ++n) {
+      u32& pair = operand[n / kRegs / KTile::kFragments][n / kRegs % KTile::kFragments].r[n % kRegs];
       visit(pair, half_to_float<kType>(pair), half_to_float<kType>(pair >> 16));
     }
   }

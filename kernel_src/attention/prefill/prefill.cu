@@ -4,27 +4,33 @@
 //          rows. If V is too wide for one warp's registers, kChannelWarps warps have the same rows and divide the
 //          channels.
 // Memory.  One tile each of Q, K and V. V is loaded during Q K^T, and the next K during P V. 8-bit data is widened in
-//          place. kValueQuery adds a tile of queries for V, and kMasked two tiles of the mask.
+//          place. kValueQuery adds a tile of queries for V, and kMasked two tiles of the mask. Where shared memory
+//          is small, Q stays in registers if they have room (kQInRegisters).
 // Sync.    Two block barriers per KV tile. Each says that one of K and V has landed and that the other is free.
 #include "attention/prefill/column_mask.cuh"
 #include "attention/prefill/query_block.cuh"
 #include "attention/epilogue.cuh"
 #include "generated/spec.cuh"
+#include "tile/transposed_tile.cuh"
 
 namespace rtc {
 
 constexpr int kRows = kWarps / kChannelWarps * kMTiles * 16;
 constexpr int kKeyBlocks = kTileKeys / 16;
+static_assert(kKeyBlocks % kMmaDepth == 0);
+// Compilers put off Q K^T until after the stores of V, whose loads it should hide. So the softmax hides them.
+constexpr bool kSoftmaxFirst = !kAsyncCopy && !kValueQuery;
 constexpr int kOutBlocks = (kValueDim - 1) / (16 * kChannelWarps) + 1;  // hipRTC would treat ceil_div as a host call
 
 using QTile = SharedTile<kDtype, kRows, kHeadDim>;
 using KTile = SharedTile<kDtype, kTileKeys, kHeadDim>;
-using VTile = SharedTile<kDtype, kTileKeys, kValueDim>;
+using VTile = Conditional<kValueQuery, SharedTile<kDtype, kTileKeys, kValueDim>,
+                          ValueTile<kDtype, kTileKeys, kValueDim>>::Type;
 using ValueQTile = SharedTile<kDtype, kValueQuery ? kRows : 16, kValueQuery ? kValueDim : 8>;
 using Block = QueryBlock<kDtype, kTileKeys, kScoreMods>;
 
 struct Shared {
-  QTile q;
+  Conditional<kQInRegisters, WideMma::Scratch[kWarps], QTile>::Type q;  // and then the epilogue's scratch
   KTile k;
   VTile v;
   WorkTile work;
@@ -34,10 +40,11 @@ struct Shared {
 };
 static_assert(sizeof(Shared) - (kValueQuery ? 0 : sizeof(ValueQTile)) <= kSharedBytes);
 
-// A warp's part in loading a KV tile: a band of at least 16 rows, so some warps may have none.
+// A warp's part in loading a KV tile: a band of rows. It has a least size, so some warps may have none.
 template <class Tile>
 struct Band {
-  static constexpr int kCount = max(kTileKeys / kWarps, 16);
+  static constexpr int kLeast = kAsyncCopy || (kLanes == 64 && kKvDtype != kDtype) ? 16 : 8;
+  static constexpr int kCount = max(kTileKeys / kWarps, kLeast);
   typename Tile::template Fill<kCount, kKvDtype> fill;
 
   static RTC_FN int first() { return warp_in_block() * kCount; }
@@ -45,6 +52,7 @@ struct Band {
 
   RTC_FN void start(Tile& tile, const Tensor& from, const KeyRow& row, const WorkTile& work, int key) {
     if (exists()) row.start(fill, tile, from, work, key, first());
+    else fill = {};  // or the last copies would keep their registers through the whole loop
   }
 
   // Afterwards the whole block sees the tile.
@@ -57,57 +65,100 @@ struct Band {
   }
 };
 
+// Rows past the last token repeat it.
+RTC_FN const char* query_at(const Tensor& queries, const PrefillParams& p, const WorkTile& work, int tile_row) {
+  const TileRow row(p.tiling, tile_row);
+  const int token = work.first_token + min<int>(row.token, work.slice.tokens - 1);
+  return at(queries, work.slice.q_row, token, work.first_head + row.head);
+}
+
 template <class Tile>
 RTC_FN void copy_queries(Tile& tile, const Tensor& from, const PrefillParams& p, const WorkTile& work) {
 #pragma unroll 1
   for (int first = 16 * warp_in_block(); first < kRows; first += 16 * kWarps) {
-    const TileRow row(p.tiling, first + lane() % 16);
-    const int token = work.first_token + min<int>(row.token, work.slice.tokens - 1);
     typename Tile::template Fill<16, kDtype> fill;
-    fill.start(tile, first, at(from, work.slice.q_row, token, work.first_head + row.head), {0, 16});
+    fill.start(tile, first, query_at(from, p, work, first + lane() % 16), {0, 16});
     fill.flush();
   }
 }
 
-// s += keys queries^T
-template <class QueryTile, class KeyTile>
-RTC_FN void gemm_qk(WideMma::C (&s)[kMTiles][kKeyBlocks], const QueryTile& queries, int first_row,
-                    const KeyTile& keys) {
-  // Widening needs some of the registers that loading far ahead would take.
-  constexpr int kAtOnce = kKvDtype == kDtype ? KeyTile::kSteps : 4;
-#pragma unroll kAtOnce
-  for (int step = 0; step < KeyTile::kSteps; ++step) {
-    WideMma::B q[kMTiles];
+// A warp's query rows, as operands that stay in registers.
+struct QueryFragments {
+  static constexpr int kSteps = (KTile::kSteps + kMmaDepth - 1) / kMmaDepth * kMmaDepth;
+  WideMma::B operands[kMTiles][kSteps];
+
+  // A word of an operand lies where a pair of accumulators does.
+  RTC_FN void load(const PrefillParams& p, const WorkTile& work, int first_row) {
 #pragma unroll
-    for (int m = 0; m < kMTiles; ++m) q[m] = WideMma::load_b(queries, first_row + 16 * m, 32 * step);
+    for (int m = 0; m < kMTiles; ++m)
+#pragma unroll
+      for (int i = 0; i < WideMma::kValues; i += 2) {
+        const char* query = query_at(p.q, p, work, first_row + 16 * m + WideMma::col(WideMma::lane_col(i)));
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) {
+          const int channel = 16 * step + WideMma::row(i);
+          const bool exists = 16 * step + 16 <= kHeadDim || channel < kHeadDim;
+          operands[m][step].r[i / 2] = exists ? read<u32>(query + 2 * channel) : 0;
+        }
+      }
+  }
+};
+
+template <class Tile>
+RTC_FN WideMma::B operand_of(const Tile& queries, int first_row, int m, int step) {
+  return WideMma::load_b(queries, first_row + 16 * m, 32 * step);
+}
+
+RTC_FN WideMma::B operand_of(const QueryFragments& queries, int, int m, int step) { return queries.operands[m][step]; }
+
+// s += keys queries^T
+template <class Queries, class KeyTile>
+RTC_FN void gemm_qk(WideMma::C (&s)[kMTiles][kKeyBlocks], const Queries& queries, int first_row, const KeyTile& keys) {
+  // Widening and copies through registers need some of the registers that loading far ahead would take.
+  constexpr int kAtOnce = (kKvDtype == kDtype && kAsyncCopy) || kQInRegisters ? KeyTile::kSteps : 4;
+#pragma unroll kAtOnce
+  for (int step = 0; step < KeyTile::kSteps; step += kMmaDepth) {
+    WideMma::B q[kMTiles][kMmaDepth];
+#pragma unroll
+    for (int n = 0; n < kMTiles * kMmaDepth; ++n)
+      q[n / kMmaDepth][n % kMmaDepth] = operand_of(queries, first_row, n / kMmaDepth, step + n % kMmaDepth);
 #pragma unroll
     for (int b = 0; b < kKeyBlocks; ++b) {
-      const WideMma::A k = WideMma::load(keys, 16 * b, 32 * step);
+      WideMma::A k[kMmaDepth];
 #pragma unroll
-      for (int m = 0; m < kMTiles; ++m) WideMma::accumulate<kDtype>(s[m][b], k, q[m]);
+      for (int d = 0; d < kMmaDepth; ++d) k[d] = WideMma::load(keys, 16 * b, 32 * (step + d));
+#pragma unroll
+      for (int m = 0; m < kMTiles; ++m) accumulate<kDtype>(s[m][b], k, q[m]);
     }
   }
+#pragma unroll
+  for (int m = 0; m < kMTiles; ++m) finish_products(s[m]);
 }
 
 // acc_o += values^T probs
 RTC_FN void gemm_pv(WideMma::C (&acc_o)[kMTiles][kOutBlocks], const WideMma::C (&probs)[kMTiles][kKeyBlocks],
                     const VTile& values, int first_channel) {
 #pragma unroll
-  for (int b = 0; b < kKeyBlocks; ++b) {
-    WideMma::B rounded[kMTiles];
+  for (int b = 0; b < kKeyBlocks; b += kMmaDepth) {
+    WideMma::B rounded[kMTiles][kMmaDepth];
 #pragma unroll
-    for (int m = 0; m < kMTiles; ++m) rounded[m] = WideMma::to_b<kDtype>(probs[m][b]);
+    for (int n = 0; n < kMTiles * kMmaDepth; ++n)
+      rounded[n / kMmaDepth][n % kMmaDepth] = WideMma::to_b<kDtype>(probs[n / kMmaDepth][b + n % kMmaDepth]);
 #pragma unroll
     for (int f = 0; f < kOutBlocks; ++f) {
-      const WideMma::A v = WideMma::load_transposed(values, 16 * b, 2 * first_channel + 32 * f);
+      WideMma::A v[kMmaDepth];
 #pragma unroll
-      for (int m = 0; m < kMTiles; ++m) WideMma::accumulate<kDtype>(acc_o[m][f], v, rounded[m]);
+      for (int d = 0; d < kMmaDepth; ++d)
+        v[d] = values.load_transposed<WideMma>(16 * (b + d), 2 * first_channel + 32 * f);
+#pragma unroll
+      for (int m = 0; m < kMTiles; ++m) accumulate<kDtype>(acc_o[m][f], v, rounded[m]);
     }
   }
 }
 
 RTC_FN int first_row_of_warp() { return warp_in_block() / kChannelWarps * kMTiles * 16; }
 
+template <class Shared>  // so that `if constexpr` discards what does not fit its members
 RTC_FN void attend(const PrefillParams& p, Shared& smem) {
   const WorkTile& work = smem.work;
   const int first_row = first_row_of_warp();
@@ -117,13 +168,16 @@ RTC_FN void attend(const PrefillParams& p, Shared& smem) {
   const auto look_up = [&](int key) { return KeyRow(p.cache, work, key + k.first() + lane() % k.kCount); };
   const auto start_keys = [&](const KeyRow& row, int key, int parity) {
     k.start(smem.k, p.cache.k, row, work, key);
+    if (!kAsyncCopy && key >= work.keys.end) return;
     if (Block::kHasScoreMods && k.exists())
       row.copy_scales(smem.scales[parity], p.cache, work, key, k.first(), k.kCount);
     if (kMasked && warp_in_block() == 0) smem.masks[parity].start_copy(p.column_mask, work, key);
   };
 
   KeyRow row = look_up(work.keys.begin);
-  copy_queries(smem.q, p.q, p, work);
+  QueryFragments q;
+  if constexpr (kQInRegisters) q.load(p, work, first_row);
+  else copy_queries(smem.q, p.q, p, work);
   if constexpr (kValueQuery) copy_queries(smem.value_q, p.value_q, p, work);
   start_keys(row, work.keys.begin, 0);
 
@@ -137,10 +191,15 @@ RTC_FN void attend(const PrefillParams& p, Shared& smem) {
     next = walk.after(key, p, work);
     row = look_up(next);
     WideMma::C s[kMTiles][kKeyBlocks] = {};
-    gemm_qk(s, smem.q, first_row, smem.k);
+    if constexpr (kQInRegisters) gemm_qk(s, q, first_row, smem.k);
+    else gemm_qk(s, smem.q, first_row, smem.k);
 
-    v.finish(smem.v);
-    if (next < work.keys.end) start_keys(row, next, parity ^ 1);
+    const auto finish_values_and_start_keys = [&] {
+      v.finish(smem.v);
+      // Copies into registers also start after the last tile, because a branch around them would cost moves.
+      if (!kAsyncCopy || next < work.keys.end) start_keys(row, next, parity ^ 1);
+    };
+    if constexpr (!kSoftmaxFirst) finish_values_and_start_keys();
     if constexpr (kValueQuery) gemm_qk(s, smem.value_q, first_row, smem.v);
 #pragma unroll
     for (int m = 0; m < kMTiles; ++m) {
@@ -151,9 +210,10 @@ RTC_FN void attend(const PrefillParams& p, Shared& smem) {
 #pragma unroll
       for (int b = 0; b < kKeyBlocks; ++b) s[m][b] = block.exp_scores(s[m], b, smem.scales[parity]);
     }
+    if constexpr (kSoftmaxFirst) finish_values_and_start_keys();
     gemm_pv(acc_o, s, smem.v, first_channel);
   }
-  static_assert(kWarps * sizeof(WideMma::Scratch) <= sizeof(QTile));
+  static_assert(kWarps * sizeof(WideMma::Scratch) <= sizeof(smem.q));
   auto& scratch = reinterpret_cast<WideMma::Scratch*>(&smem.q)[warp_in_block()];
 #pragma unroll
   for (int m = 0; m < kMTiles; ++m) {

@@ -1,21 +1,22 @@
-// AMD instructions that gfx90a, gfx942 and gfx950 share.
-//
-// The FP8 conversion instructions are not used: they read FNUZ on gfx942 and OCP on gfx950, and
-// gfx90a has none, whereas a dtype must mean the same bytes on every GPU.
+// AMD instructions, for Instinct (CDNA 2 to 4) and Radeon (RDNA 3 and 4).
 #pragma once
 #include "generated/jit/structs.cuh"
 #include "generated/target.cuh"
 
 // The parameters are read in place from the kernarg segment. Otherwise clang makes a private copy of a struct that is
 // used in many places.
-#define RTC_KERNEL(name, Params, warps)                                          \
-  RTC_FN void name##_body(const Params& p);                                      \
-  extern "C" __global__ void __launch_bounds__(64 * (warps)) name(const Params) { \
-    name##_body(*(const Params*)__builtin_amdgcn_kernarg_segment_ptr());         \
-  }                                                                              \
+#define RTC_KERNEL_WITH_WAVES(name, Params, warps, waves_per_simd)                                       \
+  RTC_FN void name##_body(const Params& p);                                                              \
+  extern "C" __global__                                                                                  \
+  __attribute__((amdgpu_flat_work_group_size(1, kLanes * (warps)), amdgpu_waves_per_eu(waves_per_simd))) \
+  void name(const Params) { name##_body(*(const Params*)__builtin_amdgcn_kernarg_segment_ptr()); }       \
   RTC_FN void name##_body(const Params& p)
 
-#define RTC_KERNEL_MAXNREG(name, Params, warps, registers) RTC_KERNEL(name, Params, warps)
+// Two waves per SIMD also keep CDNA's accumulators in ordinary registers, where the softmax reaches them with no moves.
+#define RTC_KERNEL(name, Params, warps) RTC_KERNEL_WITH_WAVES(name, Params, warps, 2)
+
+// Decode has as many warps as LDS can hold. If those are one per SIMD, each may take all of its registers.
+#define RTC_KERNEL_MAXNREG(name, Params, warps, registers) RTC_KERNEL_WITH_WAVES(name, Params, warps, warps > 4 ? 2 : 1)
 
 namespace rtc {
 
@@ -45,8 +46,18 @@ RTC_FN void sync_block() {
 RTC_FN u32 shuffle_word(u32 word, int source) { return __builtin_amdgcn_ds_bpermute(source * 4, word); }
 RTC_FN char* opaque(const char* smem) { return const_cast<char*>(smem); }
 RTC_FN u32 uniform(u32 word) { return __builtin_amdgcn_readfirstlane(word); }
-RTC_FN u64 ballot(bool condition) { return __builtin_amdgcn_ballot_w64(condition); }
 RTC_FN int count_bits(u64 bits) { return __builtin_popcountll(bits); }
+
+RTC_FN u64 ballot(bool condition) {
+  if constexpr (kLanes == 32) return __builtin_amdgcn_ballot_w32(condition);
+  else return __builtin_amdgcn_ballot_w64(condition);
+}
+
+// The word of lane ^ 1, and on RDNA that of lane ^ 16. Unlike a shuffle, they do not pass through LDS.
+RTC_FN u32 from_neighbour(u32 word) { return __builtin_amdgcn_mov_dpp(word, 0b10'11'00'01, 0xf, 0xf, true); }
+RTC_FN u32 from_other_half(u32 word) {
+  return __builtin_amdgcn_permlanex16(word, word, 0x76543210, 0xfedcba98, false, false);
+}
 
 RTC_FN void atomic_max(u32* at, u32 value) {
   __hip_atomic_fetch_max(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
@@ -86,34 +97,50 @@ RTC_FN u32 fma_fp16x2(u32 a, u32 b, u32 c) {
 
 // Byte n of the result is byte (selector >> 4 n) % 8 of high:low.
 RTC_FN u32 permute_bytes(u32 low, u32 high, u32 selector) {
-  const auto byte = [&](int n) { return u32((u64(high) << 32 | low) >> (selector >> 4 * n) % 8 * 8 & 0xff) << 8 * n; };
-  return byte(0) | byte(1) | byte(2) | byte(3);
+  const auto choice = [&](int n) { return (selector >> 4 * n) % 8 << 8 * n; };
+  return __builtin_amdgcn_perm(high, low, choice(0) | choice(1) | choice(2) | choice(3));
 }
 
-// Never called: kNativeE4m3 is false.
-__device__ u32 e4m3_to_fp16x2(u32 bytes, int half);
+// Converts the two e4m3 values in a word's low half (0) or high half (1). They are FNUZ on gfx942, and OCP on gfx950
+// and RDNA 4. Needs kWidensE4m3Fnuz or kWidensE4m3.
+RTC_FN u32 e4m3_to_fp16x2(u32 bytes, int half) {
+  const Native<float, 2> x =
+      half ? __builtin_amdgcn_cvt_pk_f32_fp8(bytes, true) : __builtin_amdgcn_cvt_pk_f32_fp8(bytes, false);
+  return bit_cast<u32>(__builtin_amdgcn_cvt_pkrtz(x[0], x[1]));
+}
+
+// Never used: kPacksE4m3 and kAsyncCopy are false.
 __device__ u32 pack_e4m3(float a, float b, float c, float d);
+template <int kBytes, bool kReadOnce> struct DirectCopy;
 
-// The copy goes through registers: `start` loads, and `flush` waits for the load and stores to LDS. A tile's loads are
-// thus in flight together, and the other warps of the block hide the wait.
-template <int kBytes, bool kReadOnce = false>
-struct AsyncCopy {
-  using Words = Native<u32, kBytes / 4>;
-  Words words, *to;
-  bool keep;
+// The compiler uses the slower flat instructions unless it is told a pointer's address space.
+using SharedPointer = char __attribute__((address_space(3)))*;
+RTC_FN SharedPointer to_shared(void* smem) { return (SharedPointer)smem; }
+#define RTC_GLOBAL(pointer) ((char*)(char __attribute__((address_space(1)))*)u64(pointer))
 
-  RTC_FN void start(void* smem, const char* source, bool wanted, int smem_offset = 0) {
-    using GlobalWords = const Words __attribute__((address_space(1)));
-    words = kReadOnce ? __builtin_nontemporal_load((GlobalWords*)source) : *(GlobalWords*)source;
-    to = reinterpret_cast<Words*>(static_cast<char*>(smem) + smem_offset);
-    keep = wanted;
-  }
+template <class Words, bool kReadOnce = false>
+RTC_FN Words load_global(const char* source) {
+  using Global = const Native<u32, sizeof(Words) / 4> __attribute__((address_space(1)));
+  return bit_cast<Words>(kReadOnce ? __builtin_nontemporal_load((Global*)source) : *(Global*)source);
+}
 
-  RTC_FN void flush() const {
-    __builtin_amdgcn_sched_barrier(0);  // or the compiler pairs each load with its store, to save registers
-    *to = keep ? words : Words{};
-  }
-};
+template <class Words>
+RTC_FN void store_shared(SharedPointer smem, const Words& words) {
+  using Plain = Native<u32, sizeof(Words) / 4>;
+  __builtin_amdgcn_sched_barrier(0);  // or the compiler pairs each load with its store, to save registers
+  *(Plain __attribute__((address_space(3)))*)smem = bit_cast<Plain>(words);
+}
+
+// Of every 16 lanes, lane 4 r + n gives the address of elements 4 n to 4 n + 3 of row r of a 4 x 16 matrix of 16-bit
+// elements. Lane c gets column c. Needs kTransposingLoads.
+RTC_FN Vector<u32, 2> ds_read_transposed(const char* smem) {
+#ifdef __gfx950__
+  return bit_cast<Vector<u32, 2>>(
+      __builtin_amdgcn_ds_read_tr16_b64_v4i16((Native<short, 4> __attribute__((address_space(3)))*)smem));
+#else
+  __builtin_trap();
+#endif
+}
 
 template <int kBytes> RTC_FN void prefetch(const char*) {}
 RTC_FN void commit_copies() {}
@@ -131,6 +158,46 @@ RTC_FN void mfma_16x16x16(float (&c)[4], const u32 (&a)[2], const u32 (&b)[2]) {
     sum = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bit_cast<Shorts>(left), bit_cast<Shorts>(right), sum, 0, 0, 0);
 #pragma unroll
   for (int i = 0; i < 4; ++i) c[i] = sum[i];
+}
+
+// Needs a kMmaDepth of 2.
+template <Dtype kType>
+RTC_FN void mfma_16x16x32(float (&c)[4], const u32 (&a)[4], const u32 (&b)[4]) {
+#ifdef __gfx950__
+  using Operand = Native<typename Conditional<kType == Dtype::fp16, _Float16, __bf16>::Type, 8>;
+  const Operand left = bit_cast<Operand>(a), right = bit_cast<Operand>(b);
+  Native<float, 4> sum = bit_cast<Native<float, 4>>(c);
+  if constexpr (kType == Dtype::fp16) sum = __builtin_amdgcn_mfma_f32_16x16x32_f16(left, right, sum, 0, 0, 0);
+  else sum = __builtin_amdgcn_mfma_f32_16x16x32_bf16(left, right, sum, 0, 0, 0);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) c[i] = sum[i];
+#else
+  __builtin_trap();
+#endif
+}
+
+// Makes the compiler compute `x` before this point. It likes to put off products, even past barriers, and their
+// operands then wait in registers.
+RTC_FN void compute_now(float x) { asm volatile("" :: "v"(x)); }
+
+// A number below kLanes from which many addresses follow. On RDNA they would spill if they were hoisted out of loops.
+RTC_FN u32 for_addresses(u32 lane) {
+  if constexpr (kLanes == 32) asm volatile("" : "+v"(lane));
+  return lane % kLanes;
+}
+
+// An operand has 8 registers on RDNA 3, and 4 on RDNA 4.
+template <Dtype kType, int kRegs>
+RTC_FN void wmma_16x16x16(float (&c)[8], const u32 (&a)[kRegs], const u32 (&b)[kRegs]) {
+  using Operand = Native<typename Conditional<kType == Dtype::fp16, _Float16, short>::Type, 2 * kRegs>;
+  const Operand left = bit_cast<Operand>(a), right = bit_cast<Operand>(b);
+  Native<float, 8> sum = bit_cast<Native<float, 8>>(c);
+  if constexpr (kRegs == 8 && kType == Dtype::fp16) sum = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(left, right, sum);
+  else if constexpr (kRegs == 8) sum = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(left, right, sum);
+  else if constexpr (kType == Dtype::fp16) sum = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(left, right, sum);
+  else sum = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(left, right, sum);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) c[i] = sum[i];
 }
 
 }  // namespace rtc

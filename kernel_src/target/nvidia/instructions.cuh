@@ -1,4 +1,4 @@
-// NVIDIA instructions, sm_80 and later.
+// NVIDIA instructions, sm_75 and later.
 #pragma once
 #include "generated/jit/structs.cuh"
 #include "generated/target.cuh"
@@ -85,7 +85,12 @@ RTC_FN float fp16_to_float(u16 bits) {
 template <Dtype kType>
 RTC_FN u32 pack(float low, float high) {
   u32 pair;
-  if constexpr (kType == Dtype::fp16)
+  if constexpr (!kPacksBf16 && kType == Dtype::bf16)
+    pair = round_to_bf16(low) | round_to_bf16(high) << 16;
+  else if constexpr (!kPacksBf16)  // Turing, which also converts to fp16 only one value at a time
+    asm("{ .reg .b16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2; mov.b32 %0, {low, high}; }"
+        : "=r"(pair) : "f"(low), "f"(high));
+  else if constexpr (kType == Dtype::fp16)
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -103,7 +108,7 @@ RTC_FN u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return low;
 }
 
-// Converts the two e4m3 values in a word's low half (0) or high half (1). Needs kNativeE4m3.
+// Converts the two e4m3 values in a word's low half (0) or high half (1). Needs kWidensE4m3.
 RTC_FN u32 e4m3_to_fp16x2(u32 bytes, int half) {
   u16 low, high;
   u32 pair;
@@ -112,7 +117,7 @@ RTC_FN u32 e4m3_to_fp16x2(u32 bytes, int half) {
   return pair;
 }
 
-// Four floats as e4m3, the first in the lowest byte. It rounds to nearest-even and saturates. Needs kNativeE4m3.
+// Four floats as e4m3, the first in the lowest byte. It rounds to nearest-even and saturates. Needs kPacksE4m3.
 RTC_FN u32 pack_e4m3(float a, float b, float c, float d) {
   u32 bytes;
   asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
@@ -126,11 +131,33 @@ RTC_FN u64 evict_first() {
   return policy;
 }
 
-// cp.async: copies 4 or 16 bytes to shared memory, or writes zeros unless `wanted`. The source must be readable either
-// way. Start all of a tile's copies, then flush them all (only AMD has work to do there), then commit. 16-byte copies
-// bypass L1, and kReadOnce marks them evict-first in L2.
-template <int kBytes, bool kReadOnce = false>
-struct AsyncCopy {
+// They name a pointer's address space, which only AMD's compiler needs.
+using SharedPointer = char*;
+RTC_FN SharedPointer to_shared(void* smem) { return static_cast<char*>(smem); }
+#define RTC_GLOBAL(pointer) (pointer)
+
+// Loads 4 or 16 bytes that pass through registers on their way to shared memory. kReadOnce marks them evict-first.
+template <class Words, bool kReadOnce = false>
+RTC_FN Words load_global(const char* source) {
+  Words w;
+  if constexpr (sizeof(Words) == 4)
+    asm volatile("ld.global.cg.u32 %0, [%1];" : "=r"(w[0]) : "l"(source) : "memory");
+  else if constexpr (kReadOnce)
+    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(source) : "memory");
+  else
+    asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(source) : "memory");
+  return w;
+}
+
+template <class Words>
+RTC_FN void store_shared(SharedPointer smem, const Words& words) { write(smem, words); }
+
+// cp.async, with the members of RegisterCopy in target.cuh. 16-byte copies bypass L1, and kReadOnce marks them
+// evict-first in L2. Needs kAsyncCopy.
+template <int kBytes, bool kReadOnce>
+struct DirectCopy {
   // A constant `smem_offset`, in bytes, becomes the instruction's immediate offset.
   RTC_FN void start(void* smem, const char* source, bool wanted, int smem_offset = 0) {
     const u32 to = shared_address(smem) + smem_offset, bytes = wanted ? kBytes : 0;
@@ -162,11 +189,15 @@ RTC_FN void prefetch(const char* source) {
 }
 
 // Closes a group of this lane's copies.
-RTC_FN void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+RTC_FN void commit_copies() {
+  if constexpr (kAsyncCopy) asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 // Waits until at most the newest kPending groups of this lane are unfinished.
 template <int kPending>
-RTC_FN void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(kPending) : "memory"); }
+RTC_FN void wait_for_copies() {
+  if constexpr (kAsyncCopy) asm volatile("cp.async.wait_group %0;" :: "n"(kPending) : "memory");
+}
 
 // Four 8 x 8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool kTransposed>
@@ -191,6 +222,17 @@ RTC_FN u32 movmatrix(u32 pair) {
   return pair;
 }
 
+// Hints that only AMD's compiler needs.
+RTC_FN void compute_now(float) {}
+RTC_FN u32 for_addresses(u32 lane) { return lane; }
+
+// Of fp16.
+RTC_FN void mma_m16n8k8(float (&c)[4], u32 a0, u32 a1, u32 b) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(b));
+}
+
+// Needs kMultipliesBf16, also for fp16.
 template <Dtype kType>
 RTC_FN void mma_m16n8k16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
 #define RTC_MMA(type)                                                             \

@@ -1,11 +1,17 @@
-// The matrix product on mma.sync m16n8k16.
+// The matrix product on mma.sync m16n8k16, or on Turing two m16n8k8.
 #pragma once
 #include "target/nvidia/instructions.cuh"
 
 namespace rtc {
 
-constexpr int kLanes = 32;
 RTC_FN int lane() { return thread_index() % kLanes; }
+
+template <Dtype kType>
+RTC_FN void mma_sync(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  static_assert(kMultipliesBf16 || kType == Dtype::fp16);
+  if constexpr (kMultipliesBf16) mma_m16n8k16<kType>(c, a, b);
+  else mma_m16n8k8(c, a[0], a[1], b[0]), mma_m16n8k8(c, a[2], a[3], b[1]);
+}
 
 struct Mma {
   static constexpr int kCols = 8;
@@ -13,9 +19,8 @@ struct Mma {
   static constexpr int kReduceMask = 0b11100;  // lanes that differ only in these bits hold the same columns
   static constexpr int kValues = 4;
   static constexpr int kAdjacentRows = 1;      // a lane's rows come in groups of this many consecutive ones
-  static constexpr int kRegsA = 4;
 
-  struct A { u32 r[kRegsA]; };
+  struct A { u32 r[4]; };
   struct B { u32 r[2]; };
   struct C { float v[kValues]; };
 
@@ -51,7 +56,7 @@ struct Mma {
   }
 
   template <Dtype kType>
-  static RTC_FN void accumulate(C& c, const A& a, const B& b) { mma_m16n8k16<kType>(c.v, a.r, b.r); }
+  static RTC_FN void accumulate(C& c, const A& a, const B& b) { mma_sync<kType>(c.v, a.r, b.r); }
 };
 
 // Two mma.sync with their operands swapped, so that B here is the hardware's A. An accumulator fragment is then the
@@ -119,7 +124,7 @@ struct WideMma {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const u32 rows[2] = {a.r[2 * half], a.r[2 * half + 1]};
-      mma_m16n8k16<kType>(*reinterpret_cast<float(*)[4]>(c.v + 4 * half), b.r, rows);
+      mma_sync<kType>(*reinterpret_cast<float(*)[4]>(c.v + 4 * half), b.r, rows);
     }
   }
 };

@@ -17,7 +17,7 @@ class BaseBackend(AttentionBackend):
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
-        return bool(capability.major >= 8)
+        return (capability.major, capability.minor) >= (7, 5)
 
     @classmethod
     def supports_batch_invariance(cls) -> bool:

@@ -135,6 +135,9 @@ def _check_keywords(
     """`as_pages` takes k, v and their scales from the caller's layout to [pages, block_size, Hk, D]."""
     q, k, v = with_token_axis(given_q), as_pages(given_k), as_pages(given_v)
     _check_heads(q, k, v)
+    if args.chip:
+        for view in (q, k):
+            args.chip.target.check_multiplies(view.name, view.dtype)
 
     def scaled(name: str, as_given: View, standard: Callable[[View], View]) -> Scaled[View]:
         found = sort_scale(args.scale(name), standard(as_given), as_given.shape, standard, batch.sequences, k.shape[2])

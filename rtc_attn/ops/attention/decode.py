@@ -34,6 +34,7 @@ from rtc_attn.ops.attention.variant_code import VariantCode, variant_label
 
 STAGE_BYTES = 8192  # about what a warp asks for at a time
 MAX_WARPS = 8
+TILE_REGISTERS = 128  # of a lane's 256. Addresses, operands and the softmax take the rest
 SLICE_COST = 2  # in tiles of each warp
 BLOCK_SPLIT_COST = 64  # in 256ths of a tile, where the split-K warps are a whole block
 ROWS_PER_SPLIT = 4  # with split-K warps, a block may get one split per this many query rows of a head tile
@@ -59,7 +60,7 @@ class DecodeShape:
         return PrefillShape(self.dtype, self.kv_dtype, self.head_dim, self.v_dim, self.variant)
 
     def specs(self, target: Target) -> list[Spec]:
-        return [*decode_specs(target, self), *self.prefill.specs(target)]
+        return [*decode_specs(target, self), *self.prefill.specs(target)] if target.multiplies(self.dtype) else []
 
     def warm_options(self) -> str | None:
         options = self.prefill.warm_options()
@@ -94,11 +95,13 @@ class DecodeSpec(AttentionSpec):
         stage = keys * (key_bytes + 8)  # with two per-token scales
         result = round_up(self.query_rows * (round_up(s.v_dim, 32 // itemsize) + 6) * 4, 128)
 
-        # A third stage is no faster on an H100. Without asynchronous copies, only more warps hide latency.
+        # A third stage is no faster on an H100. Without asynchronous copies, registers are the second.
         stages = 2 if self.target.async_copy else 1
         per_warp = max(stages * stage, result)
         warps = min(MAX_WARPS, self.target.shared_bytes // per_warp)
-        return Tiles(self.query_rows, keys, warps, warps * per_warp, {"kStages": stages})
+        words = self.query_rows * (s.head_dim // 2 + s.v_dim) + keys * key_bytes // 4  # of Q, O and a tile in flight
+        loads_ahead = not self.target.async_copy and words // self.target.warp_size <= TILE_REGISTERS
+        return Tiles(self.query_rows, keys, warps, warps * per_warp, {"kStages": stages, "kLoadsAhead": loads_ahead})
 
     @property
     def registers(self) -> int:
@@ -143,8 +146,9 @@ def decode_specs(target: Target, shape: DecodeShape) -> list[DecodeSpec]:
 
 
 def _query_row_choices(target: Target, shape: DecodeShape) -> tuple[int, ...]:
-    """How many query rows a warp may hold. Sixteen wide ones do not fit the registers of 32 lanes."""
-    wide = shape.head_dim + 2 * shape.v_dim > 512
+    """How many query rows a warp may hold. Sixteen wide ones do not fit the registers of 32 lanes, least of all if
+    copies pass through those too."""
+    wide = shape.head_dim + 2 * shape.v_dim > (512 if target.async_copy else 192)
     return (target.mma.columns,) if wide or target.mma.columns == 16 else (8, 16)
 
 

@@ -101,7 +101,8 @@ def _readable(program: Program, problem: Attention[View], keeps_fp8: bool) -> At
         return replace(stored, values=in_vectors(program, view))
 
     q, kv_dtype = problem.q.values, problem.k.values.dtype
-    dtype = q.dtype if q.dtype in FLOAT16S or keeps_fp8 else kv_dtype if kv_dtype in FLOAT16S else Dtype.bf16
+    wide = kv_dtype if kv_dtype in FLOAT16S else program.chip.target.default_float16
+    dtype = q.dtype if q.dtype in FLOAT16S or keeps_fp8 else wide
     return replace(
         problem,
         q=replace(problem.q, values=in_vectors(program, q, dtype, forwards=True)),

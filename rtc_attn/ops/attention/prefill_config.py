@@ -20,6 +20,7 @@ from rtc_attn.ops.attention.variant_code import VariantCode, variant_label
 MAX_HOPPER_HEAD_DIM = 256
 MAX_VALUE_QUERY_HEAD_DIM = 64
 SMALL_STRUCTS_BYTES = 512  # work tiles and barriers
+TILE_REGISTERS = 176  # of a lane's 256. Addresses, operands and the softmax take the rest
 MASK_BYTES = 16  # of a column mask, for each key
 
 
@@ -42,6 +43,8 @@ class PrefillShape:
     variant: VariantCode | None = None
 
     def specs(self, target: Target) -> list[PrefillSpec]:
+        if not target.multiplies(self.dtype if self.dtype in FLOAT16S else Dtype.bf16):
+            return []
         specs = prefill_specs(target, self)
         if self.kv_dtype is Dtype.uint8_offset and self.dtype in FLOAT16S:  # Paddle's prompts see unquantised keys
             specs += prefill_specs(target, replace(self, kv_dtype=self.dtype, variant=None))
@@ -138,12 +141,37 @@ def _row_bytes(dtype: Dtype, width: int) -> int:
     return round_up(width * dtype.itemsize, 128)
 
 
+def _key_bytes(spec: PrefillSpec) -> int:
+    """Of the warp-level kernel's shared memory, for each key of a tile."""
+    rows = _row_bytes(Dtype.bf16, spec.shape.head_dim) + _row_bytes(Dtype.bf16, spec.shape.v_dim)
+    return rows + 16 + (2 * MASK_BYTES if spec.masked else 0)
+
+
+def _tiles_with_q_in_registers(spec: PrefillSpec) -> Tiles | None:
+    """For chips that copy through registers. Their shared memory is too small for Q and eight warps per SM."""
+    target, head_dim, v_dim = spec.target, spec.shape.head_dim, spec.shape.v_dim
+    if target.async_copy or spec.value_query:
+        return None
+    is_plain, registers = spec.score_mods is ScoreMods.none, TILE_REGISTERS - 8 * target.replicated_operands
+    layouts = [(8, 1)]  # warps, and M tiles per warp
+    if is_plain:
+        layouts.insert(0, (4 if spec.masked or target.warp_size == 32 else 8, 2))
+    for (warps, m_tiles), keys in itertools.product(layouts, (64, 32)):
+        words = 16 * m_tiles * (head_dim // 2 + keys + v_dim) + 16 * max(head_dim, v_dim) // 2  # Q, S, O and a copy
+        size = keys * _key_bytes(spec) + round_up(warps * target.mma.scratch_bytes, 128) + SMALL_STRUCTS_BYTES
+        if words // target.warp_size <= registers and size * (8 // warps) <= target.shared_bytes:
+            constants = {"kMTiles": m_tiles, "kChannelWarps": 1, "kQInRegisters": True}
+            return Tiles(16 * warps * m_tiles, keys, warps, size, constants)
+    return None
+
+
 def _warp_tiles(spec: PrefillSpec) -> Tiles:
     """The largest tiles that fit. A warp has two M tiles if it can, since they share each load of K and V."""
+    if tiles := _tiles_with_q_in_registers(spec):
+        return tiles
     target, head_dim, v_dim = spec.target, spec.shape.head_dim, spec.shape.v_dim
     k_row, v_row = _row_bytes(Dtype.bf16, head_dim), _row_bytes(Dtype.bf16, v_dim)
     query_bytes = k_row + (v_row if spec.value_query else 0)
-    key_bytes = k_row + v_row + 16 + (2 * MASK_BYTES if spec.masked else 0)
     channel_warps = 1 if v_dim <= 256 else 2
     layouts = [(4, 1), (2, 1)]  # warps, and M tiles per warp
     if v_dim <= 128 and spec.score_mods is ScoreMods.none:
@@ -151,9 +179,10 @@ def _warp_tiles(spec: PrefillSpec) -> Tiles:
     for (warps, m_tiles), keys in itertools.product(layouts, (64, 32, 16)):
         would_spill = target.spills_early and spec.masked and (m_tiles, keys) == (2, 64)
         rows = warps // channel_warps * m_tiles * 16
-        size = rows * query_bytes + keys * key_bytes + SMALL_STRUCTS_BYTES
+        size = rows * query_bytes + keys * _key_bytes(spec) + SMALL_STRUCTS_BYTES
         if size <= target.shared_bytes and not would_spill:
-            return Tiles(rows, keys, warps, size, {"kMTiles": m_tiles, "kChannelWarps": channel_warps})
+            constants = {"kMTiles": m_tiles, "kChannelWarps": channel_warps, "kQInRegisters": False}
+            return Tiles(rows, keys, warps, size, constants)
     raise ValueError(f"head sizes of {head_dim} and {v_dim} do not fit the shared memory of {target.name}")
 
 

@@ -70,6 +70,8 @@ class MlaShape:
         return next((row.name for row in KV_FORMATS if packed_shape(self.dtype, row) == self), None)
 
     def specs(self, target: Target) -> list[MlaSpec]:
+        if not target.multiplies(self.dtype):
+            return []
         flags = [(sparse, has_score_mods) for sparse in (False, True) for has_score_mods in (False, True)]
         specs = [MlaSpec(target, self, rows, *pair) for rows in row_choices(target, self) for pair in flags]
         return [small for spec in specs if (small := spec.small_batch_spec)] + specs
@@ -137,7 +139,9 @@ class MlaSpec(AttentionSpec):
 
     @property
     def keeps_bytes(self) -> bool:
-        return self.shape.can_keep_bytes and self.rows == 16 and not self.has_score_mods
+        """Not where operands are replicated, since every value would then be widened twice."""
+        is_plain = self.rows == 16 and not self.has_score_mods
+        return self.shape.can_keep_bytes and is_plain and not self.target.replicated_operands
 
     @property
     def small_batch_spec(self) -> MlaSpec | None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from rtc_attn.core.dtypes import FLOAT16S, Dtype
 from rtc_attn.core.limits import MAX_LENGTH, MAX_PAGES, ceil_div
-from rtc_attn.core.targets import Chip
+from rtc_attn.core.targets import Chip, Target
 from rtc_attn.core.views import Address, View, dense_strides
 from rtc_attn.jit.program import Program
 from rtc_attn.jit.structs import Tensor, divisor, tensor
@@ -231,9 +231,15 @@ def _with_maps(spec: MlaSpec, cache: LatentCache[View], mla: MlaParams) -> Hoppe
     return HopperMlaParams(latent_map, rope_map, box_keys, mla)
 
 
-def _product_dtype(problem: Mla[View]) -> Dtype:
-    parts = (problem.q_latent, problem.q_rope, problem.cache.latent, problem.cache.rope)
-    return next((part.values.dtype for part in parts if part.values.dtype in FLOAT16S), Dtype.bf16)
+def _product_dtype(target: Target, problem: Mla[View]) -> Dtype:
+    """A 16-bit rope part of a packed row is converted as it is loaded, so its type does not bind."""
+    parts = [problem.q_latent, problem.q_rope, problem.cache.latent]
+    parts += [] if problem.cache.group_scales else [problem.cache.rope]
+    wide = next((part.values for part in parts if part.values.dtype in FLOAT16S), None)
+    if wide is None:
+        return target.default_float16
+    target.check_multiplies(wide.name, wide.dtype)
+    return wide.dtype
 
 
 @contextlib.contextmanager
@@ -242,7 +248,7 @@ def _readable(program: Program, problem: Mla[View]) -> Iterator[Mla[View]]:
 
     The kernels know no scale that varies along the channels. Those of the keys multiply the queries and the result.
     """
-    dtype, out, cache = _product_dtype(problem), problem.out, problem.cache
+    dtype, out, cache = _product_dtype(program.chip.target, problem), problem.out, problem.cache
     latent_scale, rope_scale = (_channel_scale(part, out.shape) for part in (cache.latent, cache.rope))
     is_direct = out.dtype in (dtype, Dtype.fp32) and out.has_vector_rows and latent_scale is None
     taken = replace(

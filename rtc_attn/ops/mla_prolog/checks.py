@@ -50,6 +50,10 @@ class Sizes:
 
 def check_sizes(args: Arguments) -> Sizes:
     w_uk = args.array("w_uk", [Dtype.bf16] if args.chip else [Dtype.bf16, Dtype.fp32, Dtype.fp64], "[N, D, Hckv]")
+    if args.chip and not args.chip.target.multiplies_bf16:
+        raise TypeError(
+            f"{w_uk.name} has the dtype bf16, which {args.chip.target.name} cannot multiply, and no other will do"
+        )
     x = args.array("x", (w_uk.dtype, *NARROW), "[T, He]", "[B, S, He]")
     w_dq = args.array("w_dq", [x.dtype], "[He, Hcq]")
     cos = args.array("cos", [w_uk.dtype], "[T, Dr]" if x.ndim == 2 else "[B, S, Dr]")

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.limits import ceil_div, round_up
-from rtc_attn.core.targets import Chip, Target
+from rtc_attn.core.targets import KIB, Chip, Target
 from rtc_attn.core.views import View
 from rtc_attn.errors import listed
 from rtc_attn.jit.program import Program
@@ -47,7 +47,9 @@ class ProjectionShape:
 
     def specs(self, target: Target) -> list[ProjectionSpec]:
         """By rising tile."""
-        is_tight = target.warp_size == 64 and self.columns > 192  # the warps' scratch then leaves too little of 64 KB
+        if not target.multiplies_bf16:
+            return []
+        is_tight = target.shared_bytes <= 64 * KIB and self.columns > 192
         tiles = [32 if self.has_exponents or is_tight else 64]
         if _suits_hopper(target, self):
             tiles += [128, 256] if self.columns <= 192 else [128]

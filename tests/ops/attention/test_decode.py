@@ -1,5 +1,7 @@
 """paged_attention against the oracle."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -27,7 +29,7 @@ def test_the_cpu_path_takes_wide_floats(dtype):
 @pytest.mark.parametrize("target", [name for name in TARGETS if name not in ("sm_90a", "gfx942")])
 def test_every_chips_tiles_and_fp8_path(target):
     for case in (Case("16-bit", dims=(128, 128)), Case("8-bit", dims=(256, 256), kv_dtype=E4M3, kv_scales="head")):
-        Inputs(case).run_and_check(Emulated(target))
+        Inputs(replace(case, dtype=TARGETS[target].default_float16.numpy)).run_and_check(Emulated(target))
 
 
 def test_a_million_tokens(gpu):

@@ -54,7 +54,8 @@ inline u64 ballot(bool condition) {
 
 template <Dtype kType>
 u32 pack(float low, float high) {
-  return kType == Dtype::fp16 ? emulator::pack_fp16(low, high) : emulator::pack_bf16(low, high);
+  if (kType == Dtype::fp16) return emulator::pack_fp16(low, high);
+  return kPacksBf16 ? emulator::pack_bf16(low, high) : round_to_bf16(low) | round_to_bf16(high) << 16;
 }
 
 inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
@@ -68,11 +69,30 @@ inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
 }
 
 inline u32 e4m3_to_fp16x2(u32 bytes, int half) {
-  return emulator::e4m3_to_fp16x2(permute_bytes(bytes, 0, 0x3120) >> 8 * half);
+  const u32 pair = permute_bytes(bytes, 0, 0x3120) >> 8 * half;
+  return kWidensE4m3Fnuz ? emulator::e4m3fnuz_to_fp16x2(pair) : emulator::e4m3_to_fp16x2(pair);
 }
 
-template <int kBytes, bool kReadOnce = false>
-struct AsyncCopy {
+using SharedPointer = char*;
+inline SharedPointer to_shared(void* smem) { return static_cast<char*>(smem); }
+#define RTC_GLOBAL(pointer) (pointer)
+inline void compute_now(float) {}
+inline u32 for_addresses(u32 lane) { return lane; }
+
+template <class Words, bool kReadOnce = false>
+Words load_global(const char* source) {
+  *static_cast<const volatile char*>(source);  // even if the words are not used
+  return read<Words>(source);
+}
+
+template <class Words>
+void store_shared(SharedPointer smem, const Words& words) {
+  emulator::shared_offset(smem, sizeof(Words));
+  write(smem, words);
+}
+
+template <int kBytes, bool kReadOnce>
+struct DirectCopy {
   emulator::Copy copy;
 
   void start(void* smem, const char* source, bool wanted, int smem_offset = 0) {

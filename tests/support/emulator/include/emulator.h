@@ -23,6 +23,7 @@ u32 pack_bf16(float low, float high);
 u32 pack_e4m3(float a, float b, float c, float d);
 u32 fma_fp16x2(u32 a, u32 b, u32 c);
 u32 e4m3_to_fp16x2(u32 bytes);
+u32 e4m3fnuz_to_fp16x2(u32 bytes);
 
 // exchange.cpp
 void sync_warp();
@@ -31,10 +32,12 @@ void ballot(u64& bits);
 void ldmatrix(u32* r, const void* row, bool transposed);
 void stmatrix(const u32* r, void* row);
 void movmatrix(u32& pair);
+void ds_read_transposed(u32* r, const void* elements);
 
 // mma.cpp
 void mma_sync(Format format, float* c, const u32* a, const u32* b);
 void mfma(Format format, float* c, const u32* a, const u32* b, bool flushes_subnormals);
+void wmma(Format format, float* c, const u32* a, const u32* b, int registers);
 
 // copies.cpp
 struct Copy {

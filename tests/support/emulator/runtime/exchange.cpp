@@ -1,4 +1,4 @@
-// Collectives that move data between lanes, with the fragment layouts of the PTX ISA.
+// Collectives that move data between lanes, with the fragment layouts of the PTX ISA, and of AMD's Composable Kernel.
 #include "runtime.h"
 
 namespace emulator {
@@ -70,6 +70,17 @@ struct Movmatrix {
   }
 };
 
+// Of gfx950.
+struct DsReadTransposed {
+  unsigned short* result;
+  const unsigned short* elements;
+  static void run(const DsReadTransposed* lanes) {
+    for (int l = 0; l < 64; ++l)
+      for (int row = 0; row < 4; ++row)
+        lanes[l].result[row] = lanes[l / 16 * 16 + 4 * row + l % 16 / 4].elements[l % 4];
+  }
+};
+
 }  // namespace
 
 void sync_warp() { run_collective(SyncWarp{}); }
@@ -80,6 +91,11 @@ void movmatrix(u32& pair) { run_collective(Movmatrix{&pair}); }
 void ldmatrix(u32* r, const void* row, bool transposed) {
   if (shared_offset(row, 16) % 16) fail("a misaligned ldmatrix");
   transposed ? run_collective(Ldmatrix<true>{r, row}) : run_collective(Ldmatrix<false>{r, row});
+}
+
+void ds_read_transposed(u32* r, const void* elements) {
+  if (shared_offset(elements, 8) % 8) fail("a misaligned transposing read");
+  run_collective(DsReadTransposed{reinterpret_cast<unsigned short*>(r), static_cast<const unsigned short*>(elements)});
 }
 
 void stmatrix(const u32* r, void* row) {

@@ -46,4 +46,13 @@ u32 e4m3_to_fp16x2(u32 bytes) {
   return pack_fp16(widen<Format::e4m3, float>(bytes), widen<Format::e4m3, float>(bytes >> 16));
 }
 
+// Its exponent's bias is one higher than OCP's. 0x80 is the only NaN, and 0x7f is 240.
+u32 e4m3fnuz_to_fp16x2(u32 bytes) {
+  const auto value = [](u32 byte) {
+    const float size = (byte & 0x7f) == 0x7f ? 240 : widen<Format::e4m3, float>(byte & 0x7f) / 2;
+    return (byte & 0xff) == 0x80 ? __builtin_nanf("") : byte & 0x80 ? -size : size;
+  };
+  return pack_fp16(value(bytes), value(bytes >> 16));
+}
+
 }  // namespace emulator

@@ -21,6 +21,12 @@ inline u32 movmatrix(u32 pair) {
   return pair;
 }
 
+// With the second half of k as zeros, m16n8k16 has the layout of m16n8k8.
+inline void mma_m16n8k8(float (&c)[4], u32 a0, u32 a1, u32 b0) {
+  const u32 a[4] = {a0, a1}, b[2] = {b0};
+  emulator::mma_sync(emulator::Format::fp16, c, a, b);
+}
+
 template <Dtype kType>
 void mma_m16n8k16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
   emulator::mma_sync(emulated_format<kType>(), c, a, b);
