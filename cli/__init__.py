@@ -18,6 +18,7 @@ from .errors import Stopped
 _COMMANDS = {
     "bench": "bench:bench",
     "cache": "cache:cache",
+    "check": "check:check",
     "compile": "compile:compile_command",
     "demo": "demo:demo",
     "info": "info:info",

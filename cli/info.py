@@ -15,14 +15,19 @@ from rtc_attn.jit import cache
 from rtc_attn.jit.compilers import Compiler, hiprtc, nvrtc
 from rtc_attn.jit.toolkits import dotted
 from rtc_attn.runtime import driver
-from rtc_attn.runtime.gpu import device_count, gpu, import_cupy
+from rtc_attn.runtime.gpu import CupyGpu, device_count, gpu, import_cupy
 
 
-def _describe_gpu(index: int) -> str:
-    found = gpu(index)
-    unit = "CUs" if found.chip.target.vendor is Vendor.amd else "SMs"
+def describe_gpu(found: CupyGpu) -> str:
+    unit = (
+        "SMs" if found.chip.target.vendor is Vendor.nvidia else "CUs" if found.chip.target.warp_size == 64 else "WGPs"
+    )
     sizes = f"{found.chip.num_sms} {unit}, {found.memory_bytes >> 30} GiB"
     return f"{found.name}, {found.chip.target.name}, {sizes}, PDL {'on' if found.uses_pdl else 'off'}"
+
+
+def _describe_gpu_at(index: int) -> str:
+    return describe_gpu(gpu(index))
 
 
 def _describe_driver() -> str:
@@ -60,7 +65,7 @@ def info() -> None:
             _show("HIP runtime", lambda: driver.hip_runtime_of(runtime))
         if _show("GPUs", device_count):
             for index in range(device_count()):
-                _show(f"GPU {index}", partial(_describe_gpu, index))
+                _show(f"GPU {index}", partial(_describe_gpu_at, index))
     _show("NVIDIA compiler", lambda: _describe_compiler(nvrtc()))
     _show("AMD compiler", lambda: _describe_compiler(hiprtc()))
     _show("Cache", _describe_cache)

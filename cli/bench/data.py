@@ -37,7 +37,8 @@ def distance(got: Any, exact: Any) -> float:
 
 
 def to_device(array: Any) -> Any:
-    return import_cupy().asarray(array)
+    """CuPy takes FP8 only as a view of bytes."""
+    return import_cupy().asarray(array.view(f"u{array.itemsize}")).view(array.dtype)
 
 
 def to_host(out: Any) -> Any:

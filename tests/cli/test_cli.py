@@ -85,7 +85,7 @@ def test_a_record_is_read_as_editors_save_it(tmp_path, encoding):
         pytest.param(RECORD.replace("32", "9" * 5000), "line 2: ", id="long number"),
         (RECORD.replace('"v_dim"', '"head_dim": 64, "v_dim"'), 'line 2: "head_dim" is given twice, as 32 and 64'),
         (RECORD.replace('"format": 1', '"format": true'), 'line 1: "format" is True'),
-        (RECORD.replace("sm_90a", "sm_75"), "does not support the GPU architecture sm_75"),
+        (RECORD.replace("sm_90a", "sm_70"), "does not support the GPU architecture sm_70"),
         (RECORD.replace("16}", f'16, "variant": {BROKEN_TEXT}}}'), 'line 2: "variant" holds half of a surrogate pair'),
         (RECORD.replace('"format": 1', '"format": 2'), 'line 1: "format" is 2'),
         (RECORD.replace('"head_dim": 32', '"head_dim": 24'), 'line 2: "head_dim" is 24'),
@@ -117,7 +117,9 @@ def test_a_bad_record_is_refused_by_line(tmp_path, text, message):
     ("args", "message"),
     [
         ("", "Say what to build"),
-        ("--warm --arch sm_75", "It supports sm_80"),
+        ("--warm --arch sm_70", "It supports sm_75"),
+        ("--warm --arch sm_75 --dtype bf16,int8", "which sm_75 cannot. Add fp16 to --dtype"),
+        ("--arch sm_75 --prolog 128+64", "multiply bf16, which sm_75 cannot"),
         ("--warm --arch sm_90a --dtype fp32", "'fp32' is not one of fp16, bf16"),
         ("--warm --arch sm_90a --head-dim 64,100", "--head-dim is 100"),
         ("--warm --arch sm_90a --block-size 0", "'0' is not an integer"),
@@ -150,7 +152,7 @@ def test_a_path_that_is_not_text_is_still_printed(tmp_path, monkeypatch):
 
 def test_the_help_lists_every_command():
     commands = run_command("--help").partition("Commands:")[2]
-    assert all(f"\n  {name} " in commands for name in ("bench", "cache", "compile", "demo", "info"))
+    assert all(f"\n  {name} " in commands for name in ("bench", "cache", "check", "compile", "demo", "info"))
     assert "No such command" in run_command("warm", status=2)
 
 
