@@ -204,7 +204,8 @@ def compile_command(
 
     folder, began = cache.directory(), time.perf_counter()
     specs = [spec for target, shape in wanted if shape for spec in shape.specs(target)]
-    for target in {target for target, shape in wanted if shape} - {spec.target for spec in specs}:
+    unserved = {target for target, shape in wanted if shape} - {spec.target for spec in specs}
+    for target in (target for target in unserved if not target.multiplies_bf16):
         advice = "" if record or has_prolog else " Add fp16 to --dtype."
         raise click.UsageError(f"All of these kernels multiply bf16, which {target.name} cannot.{advice}")
     specs = list(dict.fromkeys(specs + [spec for target, _ in wanted for spec in helper_specs(target)]))

@@ -162,7 +162,7 @@ def _plan(
     fewest_tiles = ceil_div(batch.q_rows, tile_tokens) if is_packed else batch.sequences * ceil_div(q_len, tile_tokens)
     most_tiles = fewest_tiles + batch.sequences + 1 if is_packed else fewest_tiles
 
-    resident = program.chip.with_margin(problem.hints.sm_margin).num_sms * (1 if spec.is_hopper else 2)
+    resident = program.chip.with_margin(problem.hints.sm_margin).num_sms * (2 if spec.warps <= 4 else 1)
     splits = _splits(problem, fewest_tiles * heads // packed_heads, resident, spec.tiles.keys, q_len)
     head_splits = heads // packed_heads * splits
     work_tiles = most_tiles * head_splits

@@ -152,7 +152,9 @@ def _tiles_with_q_in_registers(spec: PrefillSpec) -> Tiles | None:
     target, head_dim, v_dim = spec.target, spec.shape.head_dim, spec.shape.v_dim
     if target.async_copy or spec.value_query:
         return None
-    is_plain, registers = spec.score_mods is ScoreMods.none, TILE_REGISTERS - 8 * target.replicated_operands
+    is_plain, registers = spec.score_mods is ScoreMods.none, TILE_REGISTERS
+    if target.replicated_operands:  # they take twice the registers, which leaves few for widening a cache
+        registers -= 8 if spec.shape.kv_dtype is spec.shape.dtype else 24
     layouts = [(8, 1)]  # warps, and M tiles per warp
     if is_plain:
         layouts.insert(0, (4 if spec.masked or target.warp_size == 32 else 8, 2))

@@ -224,7 +224,7 @@ def test_a_model_that_it_cannot_serve_is_refused(config, model, name):
         ({"head_size": 72, "kv_cache_dtype": "fp8"}, "a cache in fp8 needs a multiple of 16"),
         ({"kv_cache_dtype": "nvfp4"}, "kv_cache_dtype"),
         ({"kv_cache_dtype": "int4_per_token_head"}, "kv_cache_dtype"),
-        ({"device_capability": DeviceCapability(7, 5)}, "compute capability"),
+        ({"device_capability": DeviceCapability(7, 0)}, "compute capability"),
         ({"use_dcp": True}, "DCP"),
         ({"use_mla": True, "head_size": 576, "use_sparse": True}, "sparse"),
         ({"use_mla": True, "head_size": 576, "kv_cache_dtype": "fp8_ds_mla"}, "kv_cache_dtype"),
