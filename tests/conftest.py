@@ -127,7 +127,7 @@ def pytest_runtest_call(item):
     """test_targets.py runs the case lists in fp16 on such a GPU."""
     try:
         return (yield)
-    except Exception as error:  # a test that expected another error fails with this one as its context
+    except (Exception, pytest.fail.Exception) as error:  # a test that expected another has this one as its context
         if item.get_closest_marker("gpu") and LACKS_BF16.search("".join(traceback.format_exception(error))):
             pytest.skip("this GPU cannot multiply bf16")
         raise

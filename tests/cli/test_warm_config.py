@@ -244,7 +244,7 @@ import rtc_attn.integrations.transformers
 folder, device = sys.argv[1:]
 torch.manual_seed(0)
 config = transformers.AutoConfig.from_pretrained(folder)
-model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="rtc_attn", dtype=torch.bfloat16)
+model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="rtc_attn", dtype=torch.float16)
 model, prompts = model.to(device).eval(), torch.randint(3, 100, (2, 40), device=device)
 for padding in (0, 7):
     mask = torch.ones_like(prompts)
@@ -259,7 +259,7 @@ def test_a_warmed_model_generates_without_compiling(empty_cache, tmp_path):
     make_backend("torch")
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 100}
     config = pytest.importorskip("transformers").LlamaConfig(num_attention_heads=4, num_key_value_heads=2, **sizes)
-    config.dtype = "bfloat16"
+    config.dtype = "float16"
     config.save_pretrained(tmp_path)
 
     run_python("-m", "cli", "compile", "--warm", "--config", tmp_path / "config.json")

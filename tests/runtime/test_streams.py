@@ -112,7 +112,7 @@ def test_each_call_sees_the_append_before_it(gpu):
 
 
 def test_each_call_sees_the_table_and_length_written_just_before_it(gpu):
-    """The decode kernel prefetches both before its PDL wait, while the kernel that writes them still runs."""
+    """The decode kernel starts while the kernel that writes them still runs."""
     stream, steps = Stream(gpu), 60
     values = (np.zeros((1, 64)) + np.add.outer(np.arange(steps), np.arange(16))[..., None, None]).astype(BF16)
     q, k, v = map(gpu.put, (np.ones((1, 4, 64), BF16), np.zeros_like(values), values))
@@ -284,9 +284,10 @@ def test_a_streams_spelling_follows_the_gpu_and_not_the_array(monkeypatch, devic
 SERVE = """
 from tests.support.backends import Cupy
 from tests.support.decode_cases import Case, Inputs, slopes
+from tests.support.oracle import FP16
 for lengths in ((1,), (700, 3), (20,) * 300):
     for more in ({}, {"q_len": 5}, {"arrays": {"alibi_slopes": slopes}}, {"options": {"batch_invariant": True}}):
-        inputs = Inputs(Case("served", lengths=lengths, heads=(4, 1), **more))
+        inputs = Inputs(Case("served", lengths=lengths, heads=(4, 1), dtype=FP16, **more))
         inputs.run_and_check(Cupy())
 """
 
