@@ -51,12 +51,12 @@ class BlockWorkload(DecodeWorkload):
         return paged_attention(q, k_cache, v_cache, np.arange(len(k_cache))[None], [length], out_dtype="fp32")
 
     def our_calls(self) -> dict[str, Calls]:
-        step = partial(block_attention, **dict[str, Any](self._inputs | self._scales))
+        step = partial(block_attention, plan=self.plan(), **dict[str, Any](self._inputs | self._scales))
         return {"us": [partial(step, self._qkv, k, v, self.table, self.seq_lens) for k, v in self.caches]}
 
     def baselines(self) -> dict[str, Calls]:
-        """Attention alone, which gives the same result once our calls have appended. Neither has a plan."""
-        return {"paged_attention": self.calls()}
+        """Attention alone, which gives the same result once our calls have appended."""
+        return {"paged_attention": self.calls(plan=self.plan())}
 
     def peers(self) -> Peers:
         return {}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn import paged_attention, plan_decode, quantize
+from rtc_attn import DecodePlan, paged_attention, plan_decode, quantize
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.limits import ceil_div, round_up
 
@@ -88,11 +88,13 @@ class DecodeWorkload(Workload[DecodeBenchShape]):
         self.seq_lens = to_device(np.array(shape.lengths, np.int32))
         self.caches = [tuple(repeated(pool, len(self.page_order)) for pool in self._pools) for _ in range(shape.copies)]
 
-    def our_calls(self) -> dict[str, Calls]:
+    def plan(self) -> DecodePlan:
         shape = self.shape
         heads: dict[str, Any] = {"num_q_heads": shape.heads, "num_kv_heads": shape.kv_heads, "head_dim": shape.head_dim}
-        plan = plan_decode(self.seq_lens, **heads, kv_dtype=shape.kv_dtype)
-        return {"us": self.calls(plan=plan), "us_without_plan": self.calls()}
+        return plan_decode(self.seq_lens, **heads, kv_dtype=shape.kv_dtype)
+
+    def our_calls(self) -> dict[str, Calls]:
+        return {"us": self.calls(plan=self.plan()), "us_without_plan": self.calls()}
 
     def calls(self, **keywords: Any) -> Calls:
         attend = partial(paged_attention, k_scale=self.scale, v_scale=self.scale, **keywords)

@@ -83,6 +83,7 @@ def _new_size_microseconds() -> dict[str, float]:
     }
     costs = {}
     for kind, calls in kinds.items():
+        calls[-1]()  # as an engine starts with its largest step, which gives the memory pool its size
         times = np.array([[timeit.timeit(call, number=1) for _ in range(2)] for call in calls]) * 1e6
         costs[f"{kind} with a new token count, us"], costs[f"the same {kind} again, us"] = np.median(times, axis=0)
     return costs

@@ -120,6 +120,27 @@ RTC_FN SeqSlice describe_slice(const BatchParams& batch, int index) {
   return describe_tokens(batch, sequence, q_row, q_tokens, tokens);
 }
 
+// The same in few instructions and one round of loads, which saves a short decode a microsecond. It takes only a valid
+// sequence that has exactly q_len tokens, and returns false for any other slice.
+RTC_FN bool describe_usual_slice(SeqSlice& slice, const BatchParams& batch, int index) {
+  if (index >= batch.usual_slices) return false;
+  const auto load = [&](const Tensor& t, int n) { return read<i32>(at(t, n)); };
+  const int length = load(batch.seq_lens, index);
+  int q_row = index;
+  bool is_usual = u32(length) <= u32(min(batch.max_slots, batch.max_keys));
+  if (batch.packing != Packing::batched) {
+    q_row = load(batch.cu_seqlens_q, index);
+    const u32 end = load(batch.cu_seqlens_q, index + 1);
+    is_usual &= (q_row >= 0) & (end == u32(q_row) + batch.q_len) & (end <= u32(batch.q_rows));
+    is_usual &= batch.packing != Packing::varlen || q_row == index;
+  }
+  if (!is_usual) return false;
+  const int position = length - batch.q_len;
+  slice = {index, q_row, batch.q_len, batch.q_len, index, 0, length, position,
+           {max(position - batch.window_left, 0), length}};
+  return true;
+}
+
 // No row before this one is left over. A whole warp calls it.
 RTC_FN int first_leftover_row(const BatchParams& batch) {
   if (has_irregular_length(batch.cu_seqlens_q, batch.sequences, batch.q_rows, batch.q_len)) return 0;

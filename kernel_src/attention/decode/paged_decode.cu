@@ -21,7 +21,6 @@
 namespace rtc {
 
 constexpr int kMTiles = kQueryRows / Mma::kCols;
-constexpr int kPrefetchTiles = 3;  // about what memory can deliver in the gap between two kernels' loads
 constexpr int kKeyBlocks = kTileKeys / 16;
 
 using Reader = KvReader<Stage, kTileKeys, kBlockSize, kHasScoreMods, kLoadsAhead>;
@@ -194,15 +193,16 @@ RTC_FN void store_split(const DecodeParams& p, const SeqSlice& slice, const Head
   split_k.sync();
 }
 
-RTC_FN void prefetch_first_tiles(const DecodeParams& p, const Partition& partition, const HeadTile& head_tile,
-                                 const SplitKWarps& split_k) {
-  const int index = partition.from.slice;
-  if (!partition.has(index)) return;
-  const SeqSlice slice = describe_slice(p.batch, index);
-  Reader reader(p.cache, slice, head_tile.kv_head, split_k.own_keys(partition.keys(index, slice, kTileKeys)));
-  // A small call prefetches less, or the loads of its queries would wait behind the prefetches.
+// Before the PDL wait, when the lengths are not known yet. The plan alone tells where a partition starts.
+RTC_FN void prefetch_first_tiles(const DecodeParams& p, int partition_id, const HeadTile& head_tile) {
+  const Partition partition = planned_partition(p.batch, p.schedule, partition_id);
+  if (!partition.has(partition.from.slice)) return;
+  SeqSlice slice = {};
+  slice.cache_row = partition.from.slice;
+  slice.keys.end = p.batch.max_slots;
+  Reader reader(p.cache, slice, head_tile.kv_head, partition.keys(partition.from.slice, slice, kTileKeys));
 #pragma unroll 1
-  for (int tiles = split_k.size.value == kWarps ? 1 : kPrefetchTiles; tiles > 0; --tiles) reader.prefetch_tile();
+  for (int tiles = p.prefetched_tiles; tiles > 0; --tiles) reader.prefetch_tile();
 }
 
 RTC_KERNEL_MAXNREG(paged_decode, DecodeParams, kWarps, kRegisters) {
@@ -212,9 +212,9 @@ RTC_KERNEL_MAXNREG(paged_decode, DecodeParams, kWarps, kRegisters) {
   const HeadTile head_tile(p, head_tile_id);
   if (partition_id >= p.schedule.num_partitions) return;
 
-  Partition partition;
-  prefetch_then_pdl_wait([&](bool) { partition = find_partition(p.batch, p.schedule, kTileKeys, partition_id); },
-                         [&] { prefetch_first_tiles(p, partition, head_tile, split_k); });
+  if (__builtin_expect(kPdl && p.prefetched_tiles, false)) prefetch_first_tiles(p, partition_id, head_tile);
+  pdl_wait_and_launch_dependents();
+  Partition partition = find_partition(p.batch, p.schedule, kTileKeys, partition_id);
 
   bool records_splits = head_tile_id == 0 && split_k.rank == 0 && lane() == 0;
   if (records_splits) record_open_slice(p.partials, partition, partition_id);
@@ -222,7 +222,9 @@ RTC_KERNEL_MAXNREG(paged_decode, DecodeParams, kWarps, kRegisters) {
   for (int leftover = -1;; records_splits = false) {
 #pragma unroll 1
     for (int index = partition.from.slice; partition.has(index); ++index) {
-      const SeqSlice slice = describe_slice<true>(p.batch, index);
+      SeqSlice slice;
+      if (__builtin_expect(!describe_usual_slice(slice, p.batch, index), false))
+        slice = describe_slice<true>(p.batch, index);
       if (records_splits) record_split_range(p.partials, partition, partition_id, index, slice);
       if (slice.tokens == 0) continue;
       attend_to_keys(p, slice, head_tile, split_k.own_keys(partition.keys(index, slice, kTileKeys)), split_k.memory);

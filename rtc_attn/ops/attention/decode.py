@@ -10,13 +10,13 @@ import functools
 from dataclasses import dataclass
 
 from rtc_attn.core.dtypes import FLOAT16S, Dtype
-from rtc_attn.core.limits import ceil_div, round_up
+from rtc_attn.core.limits import MAX_LENGTH, ceil_div, round_up
 from rtc_attn.core.targets import Chip, Target
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
 from rtc_attn.jit.record import RecordLine
 from rtc_attn.jit.spec import Spec, label_flags
-from rtc_attn.jit.structs import U32, Divisor, Struct, Tensor, divisor, tensor
+from rtc_attn.jit.structs import I32, U32, Divisor, Struct, Tensor, divisor, tensor
 from rtc_attn.ops.attention.params import BatchParams, Output, PagedCache, Scoring, VariantValues, per_query
 from rtc_attn.ops.attention.prefill_config import PrefillShape
 from rtc_attn.ops.attention.problem import Attention
@@ -33,6 +33,7 @@ from rtc_attn.ops.attention.split_kv import (
 from rtc_attn.ops.attention.variant_code import VariantCode, variant_label
 
 STAGE_BYTES = 8192  # about what a warp asks for at a time
+PREFETCHED_TILES = 3  # about what memory can deliver while a small kernel runs
 MAX_WARPS = 8
 TILE_REGISTERS = 128  # of a lane's 256. Addresses, operands and the softmax take the rest
 SLICE_COST = 2  # in tiles of each warp
@@ -156,6 +157,7 @@ class DecodeParams(Struct):
     head_tiles: U32  # of a partition
     split_k_warps: Divisor  # per head tile
     kv_head_tiles: U32  # head tiles per KV head
+    prefetched_tiles: I32  # per warp, before the PDL wait
     schedule: Schedule
     batch: BatchParams
     cache: PagedCache
@@ -183,6 +185,7 @@ def launch_decode(program: Program, problem: Attention[View]) -> None:
         head_tiles=head_tiles,
         split_k_warps=divisor(split_k_warps),
         kv_head_tiles=spec.kv_head_tiles(batch.q_len),
+        prefetched_tiles=PREFETCHED_TILES if schedule.plan and _prefetches(program, problem, split_k_warps) else 0,
         schedule=schedule,
         batch=batch,
         cache=PagedCache.of(problem),
@@ -196,6 +199,13 @@ def launch_decode(program: Program, problem: Attention[View]) -> None:
     )
     program.launch(spec, schedule.num_partitions * head_tiles * split_k_warps, decode)
     launch_combine(program, batch, schedule, decode.partials, decode.output, problem.batch_invariant)
+
+
+def _prefetches(program: Program, problem: Attention[View], split_k_warps: int) -> bool:
+    """Whether memory would be idle during an earlier kernel of the call, and a plan tells each warp's first keys."""
+    batch = problem.batch
+    reads_all_keys = batch.window[0] == MAX_LENGTH and not (batch.chunk or batch.kv_starts or batch.cache_rows)
+    return bool(program.launches and problem.block_table) and reads_all_keys and split_k_warps == 1
 
 
 def decode_shape(problem: Attention[View]) -> DecodeShape:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Annotated
 
+from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.symbolic import smaller
 from rtc_attn.core.views import View
 from rtc_attn.jit.structs import ABSENT, F32, I32, U32, Struct, Tensor, TensorMap, tensor, tensor_map
 from rtc_attn.ops.attention.problem import AnyAttention, Attention, Batch, Packing
@@ -25,6 +27,7 @@ class BatchParams(Struct):
     max_keys: I32
     cache_row_count: I32
     has_rare_arrays: I32  # any of the last four. Testing this alone spares a short decode from fetching them all
+    usual_slices: I32  # how many `describe_usual_slice` may try
     seq_lens: Tensor
     cu_seqlens_q: Tensor
     kv_starts: Tensor
@@ -39,6 +42,9 @@ class BatchParams(Struct):
 
     @staticmethod
     def of(batch: Batch[View]) -> BatchParams:
+        has_rare_arrays = any((batch.kv_starts, batch.seq_lens_q, batch.cu_seqlens_k, batch.cache_rows))
+        is_int32 = all(view.dtype is Dtype.int32 for view in (batch.seq_lens, batch.cu_seqlens_q) if view)
+        is_usual = batch.seq_lens and is_int32 and not (has_rare_arrays or batch.chunk)
         return BatchParams(
             seq_lens=tensor(batch.seq_lens),
             kv_starts=tensor(batch.kv_starts),
@@ -57,7 +63,8 @@ class BatchParams(Struct):
             max_slots=batch.max_slots,
             max_keys=batch.max_keys,
             cache_row_count=batch.cache_row_count,
-            has_rare_arrays=any((batch.kv_starts, batch.seq_lens_q, batch.cu_seqlens_k, batch.cache_rows)),
+            has_rare_arrays=has_rare_arrays,
+            usual_slices=smaller(batch.sequences, batch.cache_row_count) if is_usual else 0,
         )
 
 

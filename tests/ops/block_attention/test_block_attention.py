@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from rtc_attn import append_kv, block_attention, paged_attention
+from rtc_attn import append_kv, block_attention, paged_attention, plan_decode
+from rtc_attn.ops.attention.plan import DecodePlan
 from tests.support.arrays import starts_of, zeros
 from tests.support.backends import Emulated, Reference
 from tests.support.block_cases import HEAD_DIM, HEADS, KV_HEADS, ROW_SLOTS, WIDTH, Layer, angles
@@ -287,3 +288,16 @@ def test_a_graph_replays_with_other_lengths(gpu, cache):
             overwrite(gpu, array, values)
         stream.run(replay)
         layer.check(gpu.get(out)[:used], rows[:used], counts)
+
+
+def test_decode_prefetches_by_its_plan_and_survives_a_plan_of_junk(device, launches, monkeypatch):
+    monkeypatch.setattr("rtc_attn.ops.attention.decode.UNSPLIT_BYTES", 0)  # or so short a table would need no plan
+    count, rng = 4 * device.gpu.chip.num_sms, np.random.default_rng(0)  # so many that no warps share a head tile
+    layer, sizes = Layer(device, count), {"num_q_heads": HEADS, "num_kv_heads": KV_HEADS, "head_dim": HEAD_DIM}
+    plan = plan_decode(device.put(np.ones(count, np.int32)), **sizes, kv_dtype="bf16")
+    qkv = layer.draw(count)
+    for top in (count, 2**31):
+        junk = rng.integers(-top, top, plan._boundaries.shape).astype(np.int32)
+        layer.call(qkv, (1,) * count, cu_seqlens_q=None, plan=DecodePlan(device.put(junk)))
+    layer.check(layer.call(qkv, (1,) * count, cu_seqlens_q=None, plan=plan), qkv, (1,) * count)
+    assert launches["paged_decode"].prefetched_tiles > 0
