@@ -185,7 +185,7 @@ def launch_decode(program: Program, problem: Attention[View]) -> None:
         head_tiles=head_tiles,
         split_k_warps=divisor(split_k_warps),
         kv_head_tiles=spec.kv_head_tiles(batch.q_len),
-        prefetched_tiles=PREFETCHED_TILES if schedule.plan and _prefetches(program, problem, split_k_warps) else 0,
+        prefetched_tiles=PREFETCHED_TILES if schedule.plan and _prefetches(problem, split_k_warps) else 0,
         schedule=schedule,
         batch=batch,
         cache=PagedCache.of(problem),
@@ -201,11 +201,11 @@ def launch_decode(program: Program, problem: Attention[View]) -> None:
     launch_combine(program, batch, schedule, decode.partials, decode.output, problem.batch_invariant)
 
 
-def _prefetches(program: Program, problem: Attention[View], split_k_warps: int) -> bool:
-    """Whether memory would be idle during an earlier kernel of the call, and a plan tells each warp's first keys."""
+def _prefetches(problem: Attention[View], split_k_warps: int) -> bool:
+    """Whether a plan alone tells each warp's first keys."""
     batch = problem.batch
     reads_all_keys = batch.window[0] == MAX_LENGTH and not (batch.chunk or batch.kv_starts or batch.cache_rows)
-    return bool(program.launches and problem.block_table) and reads_all_keys and split_k_warps == 1
+    return bool(problem.block_table) and reads_all_keys and split_k_warps == 1
 
 
 def decode_shape(problem: Attention[View]) -> DecodeShape:
