@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import statistics
 import sys
 import time
@@ -69,6 +70,19 @@ def microseconds_in_a_model(calls: Sequence[Callable[[], Any]]) -> float:
         return call()
 
     return microseconds([partial(layer, call) for call in calls])
+
+
+def microseconds_eager(calls: Sequence[Callable[[], Any]]) -> float:
+    """With no graph, for calls that are so long that the host keeps ahead. They run on the default stream."""
+    cuda = import_cupy().cuda
+    start, end = cuda.Event(), cuda.Event()
+    calls[0]()
+    start.record()
+    for call in itertools.islice(itertools.cycle(calls), CALLS_PER_GRAPH):
+        call()
+    end.record()
+    end.synchronize()
+    return float(cuda.get_elapsed_time(start, end)) * 1e3 / CALLS_PER_GRAPH
 
 
 def microseconds_interleaved(candidates: Mapping[str, Sequence[Callable[[], Any]]], timer: Timer) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""LLM inference attention for NVIDIA and AMD GPUs, compiled at run time."""
+"""LLM attention for NVIDIA and AMD GPUs, compiled at run time."""
 
 import importlib
 import os

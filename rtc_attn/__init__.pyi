@@ -5,6 +5,8 @@ from rtc_attn.errors import SetupError as SetupError
 from rtc_attn.kernels import Kernels as Kernels
 from rtc_attn.ops.attention.api import attention as attention
 from rtc_attn.ops.attention.api import paged_attention as paged_attention
+from rtc_attn.ops.attention.backward.api import AttentionGrads as AttentionGrads
+from rtc_attn.ops.attention.backward.api import attention_backward as attention_backward
 from rtc_attn.ops.attention.column_mask import ColumnMask as ColumnMask
 from rtc_attn.ops.attention.plan import DecodePlan as DecodePlan
 from rtc_attn.ops.block_attention.api import block_attention as block_attention

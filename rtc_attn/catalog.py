@@ -10,6 +10,7 @@ from types import ModuleType
 from rtc_attn.core.targets import Target
 from rtc_attn.jit.record import RecordLine, read_shapes
 from rtc_attn.jit.spec import HelperKernel, HelperSpec, Shape, Spec
+from rtc_attn.ops.attention.backward.config import BackwardShape
 from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.ops.attention.prefill_config import PrefillShape
 from rtc_attn.ops.mla.config import MlaShape
@@ -21,6 +22,7 @@ ShapeReader = Callable[[RecordLine], Shape]
 # that its modules define. Its specialised kernels are listed here, each with the reader of its line in a record.
 FAMILIES: dict[str, dict[str, ShapeReader]] = {
     "ops.convert": {},
+    "ops.sum_axes": {},
     "ops.quantize": {},
     "ops.merge_states": {},
     "ops.rope": {},
@@ -29,6 +31,9 @@ FAMILIES: dict[str, dict[str, ShapeReader]] = {
         "paged_decode": DecodeShape.from_record,
         "prefill": PrefillShape.from_record,
         "prefill_hopper": PrefillShape.from_record,
+        "backward": BackwardShape.from_record,
+        "backward_hopper": BackwardShape.from_record,
+        "bias_gradient": BackwardShape.from_record,
     },
     "ops.mla": {"mla": MlaShape.from_record, "mla_hopper": MlaShape.from_record},
     "ops.plan_decode": {},

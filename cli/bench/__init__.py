@@ -19,11 +19,12 @@ from rtc_attn.errors import listed
 from rtc_attn.jit.compilers import compiler_for
 from rtc_attn.runtime.gpu import current_gpu, import_cupy
 
+from .backward import BackwardWorkload
 from .block import BlockWorkload
 from .custom_shapes import DEFAULTS, parse_shape
 from .decode import DecodeWorkload
 from .host import measure_host_costs
-from .llama import measure_generation
+from .llama import measure_generation, measure_training
 from .masks import MaskWorkload
 from .mla import MlaWorkload
 from .mla_prolog import MlaPrologWorkload
@@ -43,13 +44,20 @@ WORKLOADS: list[_Kind] = [
     PrefillWorkload,
     VariantWorkload,
     MaskWorkload,
+    BackwardWorkload,
     MlaWorkload,
     MlaPrologWorkload,
     ServingWorkload,  # last, since importing vLLM changes torch.compile, which other rows' peers use
 ]
-_CUSTOM_KINDS: dict[str, _Kind] = {"decode": DecodeWorkload, "prefill": PrefillWorkload, "mla": MlaWorkload}
+_CUSTOM_KINDS: dict[str, _Kind] = {
+    "decode": DecodeWorkload,
+    "prefill": PrefillWorkload,
+    "backward": BackwardWorkload,
+    "mla": MlaWorkload,
+}
 _STANDARD_ROWS = {name: workload for workload in WORKLOADS for name in workload.standard_shapes}
-_NAMES = (*_STANDARD_ROWS, "host", "llama")
+_MODEL_ROWS = ("llama", "training")
+_NAMES = (*_STANDARD_ROWS, "host", *_MODEL_ROWS)
 _SETS = {"serving": list(ServingWorkload.standard_shapes), **SWEEPS}
 
 _HEADINGS = ("", "batch x length, heads, cache", "us", "rate", "no plan", "peer / us", "peers, us")
@@ -61,17 +69,21 @@ def format_row(name: str, result: dict[str, Any]) -> str:
     peers = [f"{peer} {us:.1f}" for peer, us in result["peers_us"].items()]
     peers += [f"{peer} failed ({why})" for peer, why in result["peer_failures"].items()]
     rates = ", ".join(f"{result[key]:.0f} {unit}" for key, unit in UNITS.items() if key in result)
+    if "us_deterministic" in result:
+        peers.append(f"ours if deterministic {result['us_deterministic']:.1f}")
     unplanned, ratio = result.get("us_without_plan"), result["fastest_peer_over_ours"]
     figures = (f"{result['us']:.1f}", rates, f"{unplanned:.1f}" if unplanned else "-", f"{ratio:.2f}" if ratio else "-")
     return _ROW.format(name, result["description"], *figures, ", ".join(peers) or "-")
 
 
-def _generation_rows(result: dict[str, Any]) -> Iterator[str]:
-    yield f"{'llama':10} {result['description']}"
+def _model_rows(name: str, result: dict[str, Any]) -> Iterator[str]:
+    yield f"{name:10} {result['description']}"
     for case, rates in result["tokens_per_s"].items():
         ours, peer = rates["rtc_attn"], rates["sdpa"]
-        figures = ("-", f"{ours:.0f} tokens/s", "-", f"{ours / peer:.2f}", f"SDPA {peer:.0f} tokens/s")
-        yield _ROW.format("", case, *figures)
+        notes = f"SDPA {peer:.0f} tokens/s"
+        if peaks := result.get("peak_gib", {}).get(case):
+            notes += f"; at most {peaks['rtc_attn']:.1f} GiB, and with SDPA {peaks['sdpa']:.1f}"
+        yield _ROW.format("", case, "-", f"{ours:.0f} tokens/s", "-", f"{ours / peer:.2f}", notes)
 
 
 def _workload(name: str) -> Workload[Any]:
@@ -94,8 +106,8 @@ def _check_names(ctx: click.Context, param: click.Parameter, names: tuple[str, .
 
 
 def _check_can_run(name: str) -> None:
-    if name == "llama" and not all(map(find_spec, ("torch", "transformers"))):
-        raise click.ClickException("llama needs PyTorch and transformers")
+    if name in _MODEL_ROWS and not all(map(find_spec, ("torch", "transformers"))):
+        raise click.ClickException(f"{name} needs PyTorch and transformers")
     if name not in _NAMES and (needed := parse_shape(name).device_bytes) > (free := free_bytes()):
         raise click.ClickException(f"{name} needs {needed / 2**30:,.1f} GiB, and the GPU has {free / 2**30:,.1f} free")
 
@@ -117,9 +129,9 @@ def _add_row(name: str, report: dict[str, Any]) -> str:
     if name == "host":
         report["host"] = measure_host_costs()
         return "\n".join(f"{'host':10} {label:46} {value:7.1f}" for label, value in report["host"].items())
-    if name == "llama":
-        report["llama"] = measure_generation()
-        return "\n".join(_generation_rows(report["llama"]))
+    if name in _MODEL_ROWS:
+        report[name] = measure_generation() if name == "llama" else measure_training()
+        return "\n".join(_model_rows(name, report[name]))
     try:
         work = _workload(name)
         result = report["shapes"][name] = measure(work, report["back_to_back"]) | {
@@ -173,7 +185,7 @@ def _help() -> str:
     shapes = "\n".join(
         ["\b", "Your own shape is KIND:BATCHxLENGTH, then any settings. These are the defaults:", *kinds]
     )
-    named = f"llama runs only if it is named, and so do the sets {', '.join(SWEEPS)}."
+    named = f"llama and training run only if they are named, and so do the sets {', '.join(SWEEPS)}."
     return f"The standard rows are {', '.join(_NAMES)}. serving stands for the S rows. {named}\n\n{shapes}"
 
 

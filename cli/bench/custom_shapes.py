@@ -15,6 +15,7 @@ CustomShape = DecodeBenchShape | PrefillBenchShape | MlaBenchShape
 DEFAULTS = {
     "decode": {"heads": "32/8", "head_dim": "128", "dtype": "bf16", "block_size": "16"},
     "prefill": {"heads": "32/8", "head_dim": "128", "dtype": "bf16", "causal": "1", "block_size": "0"},
+    "backward": {"heads": "32/8", "head_dim": "128", "dtype": "bf16", "causal": "1"},
     "mla": {"heads": "128", "dtype": "bf16", "q_len": "1", "topk": "0"},
 }
 # The host draws data and checks results too, and these keep its part small.
@@ -38,7 +39,7 @@ def parse_shape(text: str) -> CustomShape:
         if name in given:
             raise ValueError(f"{name} is given twice")
         given[name] = value
-    make = {"decode": _decode, "prefill": _prefill, "mla": _mla}[kind]
+    make = {"decode": _decode, "prefill": _prefill, "backward": _backward, "mla": _mla}[kind]
     return make(_integer("the batch", batch, MAX_COUNT), length, DEFAULTS[kind] | given)
 
 
@@ -60,6 +61,11 @@ def _prefill(batch: int, length: str, settings: dict[str, str]) -> CustomShape:
     if block_size and tokens % block_size:
         raise ValueError(f"block_size is {block_size}; it needs to divide the length")
     return PrefillBenchShape(batch, tokens, *_heads(settings["heads"]), head_dim, v_dim, causal, dtype, block_size)
+
+
+def _backward(batch: int, length: str, settings: dict[str, str]) -> CustomShape:
+    _dtype(settings["dtype"], "bf16", "fp16")
+    return _prefill(batch, length, settings | {"block_size": "0"})
 
 
 def _mla(batch: int, length: str, settings: dict[str, str]) -> CustomShape:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 
+from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.limits import ceil_div
 from rtc_attn.runtime.gpu import import_cupy
 
@@ -15,6 +17,11 @@ DISTINCT_TOKENS = 4099  # drawn on the host; a cache repeats them, each time at 
 
 def copies_to_cycle(bytes_per_call: int, most: int) -> int:
     return min(ceil_div(CYCLED_BYTES, bytes_per_call), most)
+
+
+@functools.lru_cache(8)
+def normal_pool(seed: int, size: tuple[int, ...], dtype: Dtype) -> Any:
+    return np.random.default_rng(seed).standard_normal(size, np.float32).astype(dtype.numpy)
 
 
 def repeated(pool: Any, count: int) -> Any:

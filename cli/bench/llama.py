@@ -1,4 +1,4 @@
-"""Generation by a whole model in transformers, through our back end and through SDPA."""
+"""Generation and a training step of a whole model in transformers, through our back end and through SDPA."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 LLAMA_1B = {
@@ -20,21 +21,54 @@ LLAMA_1B = {
     "tie_word_embeddings": True,
 }
 BATCH, PROMPT = 8, 4096
+TRAINING_BATCH = 4
 STEPS = 16
 ROUNDS = 3
 CAPACITY = PROMPT + 64  # with room for the steps, and aligned as SDPA likes its masks
 
 
-def measure_generation() -> dict[str, Any]:
-    """Tokens per second, by case and then by attention implementation. The weights are random."""
+def _random_model() -> Any:
     import torch
     import transformers
 
     importlib.import_module("rtc_attn.integrations.transformers")
-    config = transformers.LlamaConfig(**LLAMA_1B)
     with torch.device("cuda"):  # not around the timing, since it slows every call
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
-        tokens = torch.randint(config.vocab_size, (BATCH, PROMPT))
+        return transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**LLAMA_1B), dtype=torch.bfloat16)
+
+
+def measure_training() -> dict[str, Any]:
+    """Tokens per second and peak GiB of a forward pass, a backward pass and AdamW's update, in the same form."""
+    import torch
+
+    model = _random_model().train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    tokens = torch.randint(model.config.vocab_size, (TRAINING_BATCH, PROMPT), device="cuda")
+    lengths = PROMPT - torch.arange(TRAINING_BATCH, device="cuda")[:, None] * PROMPT // (2 * TRAINING_BATCH)
+
+    def step(mask: Any) -> None:
+        model(tokens, mask, labels=tokens, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    rates: dict[str, dict[str, float]] = {}
+    peaks: dict[str, dict[str, float]] = {}
+    for case, mask in (("equal lengths", None), ("right-padded", torch.arange(PROMPT, device="cuda") < lengths)):
+        for name in ("rtc_attn", "sdpa"):
+            model.set_attn_implementation(name)
+            torch.cuda.reset_peak_memory_stats()
+            real = tokens.numel() if mask is None else int(mask.sum())
+            rates.setdefault(case, {})[name] = real / _seconds(partial(step, mask), ROUNDS + 2)
+            peaks.setdefault(case, {})[name] = torch.cuda.max_memory_allocated() / 2**30
+    return {"description": f"Llama 1B, bf16, {TRAINING_BATCH} x {PROMPT}", "tokens_per_s": rates, "peak_gib": peaks}
+
+
+def measure_generation() -> dict[str, Any]:
+    """Tokens per second, by case and then by attention implementation. The weights are random."""
+    import torch
+
+    model = _random_model().eval().requires_grad_(False)
+    with torch.device("cuda"):
+        tokens = torch.randint(model.config.vocab_size, (BATCH, PROMPT))
         left_padded = torch.arange(CAPACITY) >= torch.arange(BATCH)[:, None] * PROMPT // (2 * BATCH)
     rates: dict[str, dict[str, float]] = {}
     for batch, mask in (("equal lengths", None), ("left-padded", left_padded)):

@@ -74,17 +74,18 @@ class MaskWorkload(PrefillWorkload):
         return {"FlexAttention": self._flex_attention} if is_installed("torch") else {}
 
     def _flex_attention(self) -> Calls:
-        """It gets copies in its own layout, and its block mask is made ahead of the timing."""
-        import torch
-        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
+        """It gets copies in its own layout."""
         inputs = [[as_tensor(x).transpose(1, 2).contiguous() for x in qkv] for qkv in self.inputs]
-        length, device = self.shape.length, inputs[0][0].device
-        mask_mod = self.shape.mask_mod(functools.partial(torch.tensor, device=device))
-        block_mask = create_block_mask(mask_mod, None, None, length, length, device=device)
-        compiled = torch.compile(flex_attention, dynamic=False)
-
-        def run(*qkv: Any) -> Any:
-            return compiled(*qkv, block_mask=block_mask, enable_gqa=True).transpose(1, 2)
-
+        run = flex_attention_of(self.shape, inputs[0][0].device)
         return [functools.partial(run, *qkv) for qkv in inputs]
+
+
+def flex_attention_of(shape: MaskBenchShape, device: Any) -> Callable[..., Any]:
+    """It takes the heads first, and gives the tokens first. Its block mask is made ahead of the timing."""
+    import torch
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    mask_mod = shape.mask_mod(functools.partial(torch.tensor, device=device))
+    block_mask = create_block_mask(mask_mod, None, None, shape.length, shape.length, device=device)
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return lambda *qkv: compiled(*qkv, block_mask=block_mask, enable_gqa=True).transpose(1, 2)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,19 @@ def workspace(peer: str) -> Any:
     import torch
 
     return torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
+
+
+def sdpa_of(backend: str, causal: bool) -> Callable[..., Any]:
+    """One back end of PyTorch's SDPA. It takes the heads first, and gives the tokens first."""
+
+    def run(*qkv: Any) -> Any:
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+        from torch.nn.functional import scaled_dot_product_attention
+
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            return scaled_dot_product_attention(*qkv, is_causal=causal, enable_gqa=True).transpose(1, 2)
+
+    return run
 
 
 def _is_hopper() -> bool:

@@ -54,10 +54,13 @@ def rows_of(report: dict[str, Any]) -> Iterator[Row]:
         rates = {library: result[key] * result["us"] / us for library, us in times.items()}
         label = name if ":" in name else f"{name}: {result['description']}"
         yield Row(report["gpu"], UNITS[key], name, label, rates, limits.get(key))
-    for case, rates in report.get("llama", {}).get("tokens_per_s", {}).items():
-        unit = "tokens/s in " + ("prefill" if case.startswith("prefill") else "decode")
-        label = f"{report['llama']['description']}: {case}"
-        yield Row(report["gpu"], unit, "llama", label, {OURS: rates["rtc_attn"], "SDPA": rates["sdpa"]})
+    for name in ("llama", "training"):
+        for case, rates in report.get(name, {}).get("tokens_per_s", {}).items():
+            unit = "tokens/s in " + (
+                name if name == "training" else "prefill" if case.startswith("prefill") else "decode"
+            )
+            label = f"{report[name]['description']}: {case}"
+            yield Row(report["gpu"], unit, name, label, {OURS: rates["rtc_attn"], "SDPA": rates["sdpa"]})
 
 
 def draw(rows: Iterable[Row], path: Path) -> None:

@@ -15,8 +15,8 @@ from rtc_attn import attention, paged_attention
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.experimental import Variant
 
-from .data import DISTINCT_TOKENS, copies_to_cycle, distance, repeated, to_device, to_host
-from .peers import as_tensor, flashinfer_backend, int32_tensor, is_installed, workspace
+from .data import DISTINCT_TOKENS, copies_to_cycle, distance, normal_pool, repeated, to_device, to_host
+from .peers import as_tensor, flashinfer_backend, int32_tensor, is_installed, sdpa_of, workspace
 from .workload import ALLOWED_8_BIT_ERROR, Calls, Peers, Workload
 
 CHECKED_TOKENS = 8  # at each of three positions
@@ -75,11 +75,6 @@ PREFILL_SHAPES = {
 VARIANT_SHAPES = {"P1-softcap": PrefillBenchShape(4, 4096, softcap=30.0)}
 
 
-@functools.lru_cache(8)
-def _pool(seed: int, tokens: int, heads: int, width: int, dtype: Dtype) -> Any:
-    return np.random.default_rng(seed).standard_normal((tokens, heads, width), np.float32).astype(dtype.numpy)
-
-
 class PrefillWorkload(Workload[PrefillBenchShape]):
     """A shape's arrays on the GPU, in as many copies as it takes. In a paged shape, the pages are shuffled."""
 
@@ -92,7 +87,7 @@ class PrefillWorkload(Workload[PrefillBenchShape]):
             self.allowed_error = self.allowed_peer_error = ALLOWED_8_BIT_ERROR
         tokens = shape.batch * shape.length
         sizes = ((shape.heads, shape.head_dim), (shape.kv_heads, shape.head_dim), (shape.kv_heads, shape.v_dim))
-        self._pools = [_pool(seed, DISTINCT_TOKENS, *size, shape.dtype) for seed, size in enumerate(sizes)]
+        self._pools = [normal_pool(seed, (DISTINCT_TOKENS, *size), shape.dtype) for seed, size in enumerate(sizes)]
         self.inputs = [
             [repeated(pool, tokens).reshape(shape.batch, shape.length, *pool.shape[1:]) for pool in self._pools]
             for _ in range(shape.copies)
@@ -155,13 +150,7 @@ class PrefillWorkload(Workload[PrefillBenchShape]):
         return [partial(run, *map(as_tensor, qkv), causal=self.shape.causal) for qkv in self.inputs]
 
     def _sdpa(self, backend: str) -> Calls:
-        from torch.nn.attention import SDPBackend, sdpa_kernel
-        from torch.nn.functional import scaled_dot_product_attention
-
-        def run(*qkv: Any) -> Any:
-            with sdpa_kernel(getattr(SDPBackend, backend)):
-                return scaled_dot_product_attention(*qkv, is_causal=self.shape.causal, enable_gqa=True).transpose(1, 2)
-
+        run = sdpa_of(backend, self.shape.causal)
         return [partial(run, *(as_tensor(x).transpose(1, 2) for x in qkv)) for qkv in self.inputs]
 
     def _flashinfer(self) -> Calls:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
@@ -13,7 +13,16 @@ from rtc_attn import attention, paged_attention, plan_decode
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.limits import ceil_div
 
-from .data import DISTINCT_TOKENS, copies_to_cycle, distance, first_middle_last, repeated, to_device, to_host
+from .data import (
+    DISTINCT_TOKENS,
+    copies_to_cycle,
+    distance,
+    first_middle_last,
+    normal_pool,
+    repeated,
+    to_device,
+    to_host,
+)
 from .peers import as_tensor, has_vllm_fa3, import_vllm_fa3, int32_tensor, is_installed, workspace
 from .workload import ALLOWED_8_BIT_ERROR, Calls, Peers, Workload
 
@@ -108,11 +117,6 @@ SERVING_SHAPES = {
 }
 
 
-@lru_cache(4)
-def _normal(seed: int, size: tuple[int, ...], dtype: Dtype) -> Any:
-    return np.random.default_rng(seed).standard_normal(size, np.float32).astype(dtype.numpy)
-
-
 def _random_tree(nodes: int) -> Any:
     """A mask in which each node sees itself and its ancestors. Its parent is any earlier node."""
     rng, tree = np.random.default_rng(0), np.eye(nodes, dtype=bool)
@@ -146,8 +150,8 @@ class ServingWorkload(Workload[ServingBenchShape]):
         self.seq_lens = to_device(np.array(shape.lengths, np.int32))
 
         page = (BLOCK_SIZE, shape.kv_heads, shape.head_dim)
-        self._pools = _normal(0, (2, DISTINCT_TOKENS // BLOCK_SIZE + 1, *page), shape.kv_dtype)
-        self._q = _normal(1, (sum(shape.q_lens), shape.heads, shape.head_dim), shape.q_dtype)
+        self._pools = normal_pool(0, (2, DISTINCT_TOKENS // BLOCK_SIZE + 1, *page), shape.kv_dtype)
+        self._q = normal_pool(1, (sum(shape.q_lens), shape.heads, shape.head_dim), shape.q_dtype)
         self.q = repeated(self._q, len(self._q))
         copies = copies_to_cycle(shape.cache_bytes, most=8)
         self.caches = [tuple(repeated(pool, pages) for pool in self._pools) for _ in range(copies)]

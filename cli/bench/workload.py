@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import click
 
-from ..timing import microseconds, microseconds_in_a_model, microseconds_interleaved
+from ..timing import Timer, microseconds, microseconds_in_a_model, microseconds_interleaved
 
 ALLOWED_ERROR = 2**-7  # relative, in the 2-norm: about three times what bf16 probabilities and outputs cost
 ALLOWED_8_BIT_ERROR = 16 * ALLOWED_ERROR  # where q and the probabilities may be rounded to 8 bits
@@ -28,6 +28,7 @@ class Workload(ABC, Generic[BenchShape]):
     standard_shapes: Mapping[str, BenchShape]  # by row name
     allowed_error = allowed_peer_error = ALLOWED_ERROR
     interleaved = True  # whether the implementations are timed in alternation, or each once, right after its check
+    own_timer: Timer | None = None  # if its calls cannot be timed in a graph
     uses_fp8_mma = False  # which picks the tensor cores' peak rate
 
     def __init__(self, shape: BenchShape, *, moved_bytes: int = 0, flops: int = 0) -> None:
@@ -66,7 +67,7 @@ def brief_reason(error: Exception) -> str:
 
 def measure(work: Workload[Any], back_to_back: bool = False) -> dict[str, Any]:
     """A row of the report. Nothing is timed before its result has passed the check."""
-    timer = microseconds if back_to_back else microseconds_in_a_model
+    timer = work.own_timer or (microseconds if back_to_back else microseconds_in_a_model)
     times: Times = {}
     interleaved: dict[str, Calls] = {}
 

@@ -165,6 +165,17 @@ def _small_operations(x: Arrays) -> Sequence[Any]:
     return [rotated, values, scale, *rtc_attn.merge_states(outs, lses)]
 
 
+def _backward_of(head_dim: int, **rules: Any) -> Callable[[Arrays], Sequence[Any]]:
+    def run(x: Arrays) -> Sequence[Any]:
+        q, k, v = x.normal(2, 200, 4, head_dim), x.normal(2, 300, 2, head_dim), x.normal(2, 300, 2, head_dim)
+        learned = {"bias": x.normal(4, 200, 300), "sinks": x.normal(4)} if "dropout" in rules else {}
+        out, lse = rtc_attn.attention(q, k, v, return_lse=True, **rules, **learned)
+        grads = rtc_attn.attention_backward(x.normal(*q.shape), q, k, v, out, lse, **rules, **learned)
+        return [grad for grad in (out, *grads) if grad is not None]
+
+    return run
+
+
 CASES = [
     Case("decode with a plan", _decode),
     *(Case(f"decode from {kv}", _decode_from(kv)) for kv in (Dtype.fp8_e4m3, Dtype.fp8_e4m3fnuz, Dtype.int8)),
@@ -175,6 +186,8 @@ CASES = [
     Case("prefill in FP8", _fp8_prefill, allowed_error=0.06),
     Case("a column mask", _column_mask),
     Case("a variant", _variant),
+    Case("the backward pass", _backward_of(128, causal=True, deterministic=True)),
+    Case("the same with dropout, a bias and sinks", _backward_of(64, dropout=0.2, seed=1), allowed_error=0.02),
     Case("a shared prefix", _shared_prefix),
     Case("MLA", _mla),
     Case("MLA from fp8_e4m3", _fp8_mla),

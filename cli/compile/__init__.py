@@ -28,7 +28,17 @@ from rtc_attn.runtime.gpu import current_gpu
 from ..errors import BadFile, stop_on_signals
 from ..workers import run_in_workers
 from .model_config import read_model
-from .shapes import PROLOG_HEADS, UNPAGED, MlaRow, dtype_pairs, head_shapes, mla_shapes, model_shapes, prolog_shapes
+from .shapes import (
+    PROLOG_HEADS,
+    UNPAGED,
+    MlaRow,
+    dtype_pairs,
+    head_shapes,
+    mla_shapes,
+    model_shapes,
+    prolog_shapes,
+    training_shapes,
+)
 
 Choice = TypeVar("Choice")
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -139,6 +149,8 @@ def _build_all(specs: list[Spec], jobs: int | None) -> None:
 @_list_option("--head-dim", _head_dims, "Head sizes; 192/128 gives V its own.  [default: 64,128]")
 @_list_option("--block-size", _block_size, "Tokens a page, or none. Unpaged keys are always covered.  [default: 16]")
 @_list_option("--gqa-ratio", _size, "Query heads a KV head.  [default: 1,4,8]")
+@click.option("--backward", is_flag=True, help="Also build the backward pass, for the 16-bit types.")
+@click.option("--dropout", is_flag=True, help="Also build the backward pass, and both passes with dropout.")
 @click.option("--mla", is_flag=True, help="Build MLA's kernels, and the others only if --head-dim is given.")
 @_list_option("--mla-row", _mla_row, "Latent+rope widths, or a packed format such as flashmla_656.  [default: 512+64]")
 @_list_option("--rope-dtype", _dtype, "Types of an MLA cache's rope part.  [default: that of the latent part]")
@@ -161,6 +173,8 @@ def compile_command(
     head_dim: list[tuple[int, int]],
     block_size: list[int],
     gqa_ratio: list[int],
+    backward: bool,
+    dropout: bool,
     mla: bool,
     mla_row: list[MlaRow],
     rope_dtype: list[Dtype],
@@ -170,14 +184,14 @@ def compile_command(
     jobs: int | None,
 ) -> None:
     """Build kernels ahead of time, so that serving compiles nothing."""
-    lists = (dtype, head_dim, block_size, gqa_ratio)
+    lists, backward = (dtype, head_dim, block_size, gqa_ratio), backward or dropout
     if tp and not config:
         raise click.UsageError("--tp shares the heads of a model, so it needs --config.")
     if config and (head_dim or gqa_ratio or mla or prolog):
         raise click.UsageError("--config gives the heads; leave out --head-dim, --gqa-ratio, --mla and --prolog.")
     mla = mla or bool(mla_row or rope_dtype)
     has_prolog = bool(prolog or weight_dtype)
-    if not (warm or config or record or mla or has_prolog or any(lists)):
+    if not (warm or config or record or backward or mla or has_prolog or any(lists)):
         raise click.UsageError("Say what to build: --warm, --config FILE or --from FILE.")
     if mla and not (head_dim or config) and (block_size or gqa_ratio):
         raise click.UsageError(
@@ -202,6 +216,11 @@ def compile_command(
     except ValueError as error:
         raise click.UsageError(str(error)) from None
 
+    if backward:
+        training = [(target, shape) for target, forward in wanted for shape in training_shapes(forward, dropout)]
+        if not training:
+            raise click.UsageError("Only attention over 16-bit keys has a backward pass, and none was asked for.")
+        wanted += training
     folder, began = cache.directory(), time.perf_counter()
     specs = [spec for target, shape in wanted if shape for spec in shape.specs(target)]
     unserved = {target for target, shape in wanted if shape} - {spec.target for spec in specs}

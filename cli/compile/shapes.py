@@ -9,7 +9,9 @@ from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
 from rtc_attn.core.limits import check_head_dim
 from rtc_attn.errors import listed
 from rtc_attn.jit.spec import Shape
+from rtc_attn.ops.attention.backward.config import BackwardShape
 from rtc_attn.ops.attention.decode import DecodeShape
+from rtc_attn.ops.attention.prefill_config import PrefillShape
 from rtc_attn.ops.mla.config import MlaShape, check_rope_dim, packed_shapes
 from rtc_attn.ops.mla_prolog.project import NOPE_DIMS, ROPE_DIMS, WEIGHT_FORMATS, ProjectionShape
 
@@ -52,6 +54,14 @@ def _with_checked_heads(shapes: list[DecodeShape], origin: str) -> list[DecodeSh
         for size in (shape.head_dim, shape.v_dim):
             check_head_dim(origin, size, shape.kv_dtype)
     return shapes
+
+
+def training_shapes(forward: Shape | None, dropout: bool) -> list[BackwardShape]:
+    """Those that the gradients of a forward shape need, if it has any."""
+    heads = forward.prefill if isinstance(forward, DecodeShape) else forward
+    if not isinstance(heads, PrefillShape) or heads.kv_dtype not in FLOAT16S or heads.variant:
+        return []
+    return [BackwardShape(heads.dtype, heads.head_dim, heads.v_dim, drops) for drops in dict.fromkeys((False, dropout))]
 
 
 def mla_shapes(

@@ -2,6 +2,7 @@
 // branch.
 #pragma once
 #include "attention/denominator.cuh"
+#include "attention/softcap.cuh"
 #include "attention/tree.cuh"
 #include "generated/variant.cuh"
 
@@ -67,25 +68,7 @@ struct TileScores {
       const auto distance = per_query([&](const Query& q) { return float(q.position - first_key - first_row); });
       update([&](float x, int c, int row) { return x - slope[c] * fabsf(distance[c] - (row - first_row - lag(row))); });
     }
-    if (scoring.softcap > 0) apply_softcap(scoring.softcap, scoring.inverse_softcap);
-  }
-
-  // Most tiles stay well below the cap, where a polynomial replaces tanh and its exponential.
-  RTC_FN void apply_softcap(float cap, float inverse) const {
-    constexpr float kSmall = 0.6f;
-    const auto small = [&](float x) {  // x tanh(y) / y for y = x / cap, to 2e-7
-      const float t = x * x * (inverse * inverse);
-      return x * fmaf(fmaf(fmaf(fmaf(0.015640253f, t, -0.052230973f), t, 0.133135184f), t, -0.333326215f), t, 1.0f);
-    };
-    const auto large = [&](float x) {
-      return cap - 2 * cap * fast_reciprocal(1 + fast_exp2(x * (2 * kLog2E * inverse)));
-    };
-    float amax = 0;
-    update([&](float x, int, int) { return amax = fmaxf(amax, fabsf(x)), x; });
-    if (warp_any(amax >= kSmall * cap))
-      update([&](float x, int, int) { return fabsf(x) < kSmall * cap ? small(x) : large(x); });
-    else
-      update([&](float x, int, int) { return small(x); });
+    if (scoring.softcap > 0) apply_softcap<Layout>(s, scoring.softcap, scoring.inverse_softcap);
   }
 
   // `values` is a copy. Otherwise an expression with branches recomputes a parameter's inverse for every score.
@@ -99,14 +82,9 @@ struct TileScores {
   }
 
   RTC_FN void add_bias() const {
-    const Tensor& bias = scoring.bias;
-    const auto add_as = [&](Dtype type) {
-      update_from(bias, [&](float x, const char* at) { return x + load_float(at, type); });
-    };
-    if (bias.dtype == Dtype::bf16) add_as(Dtype::bf16);
-    else if (bias.dtype == Dtype::fp16) add_as(Dtype::fp16);
-    else if (bias.dtype == Dtype::fp32) add_as(Dtype::fp32);
-    else add_as(Dtype::fp64);
+    with_float_type(scoring.bias.dtype, [&](Dtype type) {
+      update_from(scoring.bias, [&](float x, const char* at) { return x + load_float(at, type); });
+    });
   }
 
   RTC_FN void to_log2_units() const {
@@ -132,7 +110,7 @@ struct TileScores {
       for (int b = 0; b < kKeys / 16; ++b)
 #pragma unroll
         for (int i = 0; i < Layout::kValues; ++i)
-          if (Layout::lane_col(i) == c && !(bits >> (kLaneRows * b + Layout::lane_row(i)) & 1)) s[b].v[i] = -kInf;
+          if (Layout::lane_col(i) == c && !(bits >> row_bit<Layout>(b, i) & 1)) s[b].v[i] = -kInf;
     }
   }
 
@@ -149,10 +127,7 @@ struct TileScores {
   }
 
   // A bit for each of the lane's keys that comes before `key`.
-  RTC_FN u32 keys_before(int key) const {
-    const u32 rows = clamp(key - first_key - Layout::row(0), 0, kKeys);
-    return u32((u64(1) << (rows / kPeriod * kAdjacentRows + min(rows % kPeriod, kAdjacentRows))) - 1);
-  }
+  RTC_FN u32 keys_before(int key) const { return rows_before<Layout, kKeys>(key - first_key); }
 
   RTC_FN void mask_by_tree(int length) const {
     const auto seen = per_query([&](const Query& query) {

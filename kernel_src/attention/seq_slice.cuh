@@ -32,6 +32,17 @@ struct SeqSlice {
   RTC_FN int tiles(int tile_keys) const { return ceil_div(keys.size(), tile_keys); }
 };
 
+// The inverse of visible_keys: the tokens of a whole sequence that may see a key.
+RTC_FN Range seeing_tokens(const BatchParams& batch, const SeqSlice& slice, int key) {
+  if (!slice.keys.contains(key)) return {};
+  Range positions = {max(key - batch.window_right, slice.position), min(key + batch.window_left + 1, slice.length)};
+  if (batch.chunk) {
+    const int chunk_begin = key - key % batch.chunk;
+    positions = {max(positions.begin, chunk_begin), min(positions.end, chunk_begin + batch.chunk)};
+  }
+  return positions.counted_from(slice.position);
+}
+
 // The keys that every one of a slice's `tokens` sees, and that therefore need no mask.
 RTC_FN Range unmasked_keys(const BatchParams& batch, const SeqSlice& slice, Range tokens, bool is_tree = false) {
   const auto seen_by = [&](int token) { return visible_keys(batch, slice.position + token, slice.length); };

@@ -142,7 +142,7 @@ RTC_FN void describe_work(WorkTile& work, const PrefillParams& p, u32 work_id) {
   work.lse = first_of(p.output.lse) + work.split * p.lse_split_stride;
   const auto scale_of = [&](const Tensor& t) { return load_scale(t, is_real ? coord.sequence : 0, work.kv_head); };
   work.scale = p.scoring.scale * scale_of(p.q_scale) * scale_of(p.cache.k_scale);
-  work.v_scale = scale_of(p.cache.v_scale) / load_scale(p.output.scale);
+  work.v_scale = scale_of(p.cache.v_scale) / load_scale(p.output.scale) * p.dropout.factor;
 
   const Range tokens = {work.first_token, min(work.first_token + tiling.tile_tokens, queries.q_tokens)};
   work.slice = queries.slice(p.batch, coord.sequence, tokens);

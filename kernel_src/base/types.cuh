@@ -42,6 +42,7 @@ struct Range {
   RTC_FN bool is_empty() const { return end <= begin; }
   RTC_FN bool contains(int i) const { return begin <= i && i < end; }
   RTC_FN bool covers(int first, int count) const { return begin <= first && first + count <= end; }
+  RTC_FN Range within(Range other) const { return {max(begin, other.begin), min(end, other.end)}; }
   RTC_FN Range counted_from(int origin) const { return {begin - origin, end - origin}; }
 };
 

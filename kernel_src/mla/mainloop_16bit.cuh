@@ -76,7 +76,7 @@ struct Mainloop16Bit {
     const Epilogue epilogue = to.epilogue(rows.head_tile, rows.first_row, rows.finish(channel_warp == 0));
     const int first_channel = 16 * kBlocks * channel_warp;
     if (first_channel < kValueDim)
-      epilogue.store<kDtype, kValueDim, kBlocks>(acc_o, first_channel, to.out.dtype, smem.scratch[warp]);
+      epilogue.store<kDtype, kBlocks>(acc_o, first_channel, kValueDim, to.out.dtype, smem.scratch[warp]);
   }
 };
 

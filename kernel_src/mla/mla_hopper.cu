@@ -170,7 +170,7 @@ struct PvWarpgroup {
     const Destination to(p.common, split);
     if (warp % 4 * 16 < split.rows)
       to.epilogue(smem.splits.head_tile, warp % 4 * 16, smem.factors[split_index % 2][thread_index() % 128 / 4])
-          .store<kDtype, kValueDim, kChannels / 16, 1>(acc_o, warp / 4 * kChannels, to.out.dtype, scratch);
+          .store<kDtype, kChannels / 16, 1>(acc_o, warp / 4 * kChannels, kValueDim, to.out.dtype, scratch);
     fence_async_proxy();
   }
 

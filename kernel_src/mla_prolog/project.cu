@@ -199,7 +199,7 @@ struct Warp {
       if (!reduce_split_k(query) || channel >= p.weights[1].width) continue;
 #pragma unroll
       for (int m = 0; m < kMTiles; ++m)
-        work.epilogue(p, 16 * m).store<Dtype::bf16, 32, 2>(query[m], channel, p.out.dtype, scratch);
+        work.epilogue(p, 16 * m).store<Dtype::bf16, 2>(query[m], channel, 32, p.out.dtype, scratch);
     }
   }
 

@@ -176,7 +176,7 @@ struct Consumer {
 #pragma unroll
       for (int m = 0; m < kMTiles; ++m) {
         fence_operand(query[m]);
-        work.epilogue(p, own_token(m)).store<Dtype::bf16, 64, 4>(query[m], channel, p.out.dtype, smem.scratch[warp]);
+        work.epilogue(p, own_token(m)).store<Dtype::bf16, 4>(query[m], channel, 64, p.out.dtype, smem.scratch[warp]);
       }
     }
   }

@@ -94,6 +94,20 @@ RTC_FN void update(typename Layout::C (&s)[kBlocks], Change change) {
       s[b].v[i] = change(s[b].v[i], Layout::lane_col(i), 16 * b + Layout::row(i));
 }
 
+// A bit for each of the lane's rows of an accumulator tile that comes before `row`.
+template <class Layout, int kRows>
+RTC_FN u32 rows_before(int row) {
+  constexpr u32 kRun = Layout::kAdjacentRows, kPeriod = 16 * kRun * Layout::kLaneCols / Layout::kValues;
+  const u32 rows = clamp(row - Layout::row(0), 0, kRows);
+  return u32((u64(1) << (rows / kPeriod * kRun + min(rows % kPeriod, kRun))) - 1);
+}
+
+// Which of those bits stands for value i of a block of 16 rows.
+template <class Layout = WideMma>
+RTC_FN constexpr int row_bit(int block, int i) {
+  return block * Layout::kValues / Layout::kLaneCols + Layout::lane_row(i);
+}
+
 // c += a b, over the kMmaDepth fragments that one instruction takes.
 template <Dtype kType, class Layout = WideMma>
 RTC_FN void accumulate(WideMma::C& c, const WideMma::A (&a)[kMmaDepth], const WideMma::B (&b)[kMmaDepth]) {

@@ -5,17 +5,21 @@
 
 namespace rtc {
 
+// Who arrives at a barrier for a warp. One lane is enough after sync_warp(). But racecheck credits an arrival only to
+// the lane that makes it, so it can check ordinary loads and stores only if every lane arrives.
+enum class Arrival { one_lane, every_lane };
+
 // The barriers of a circular buffer in shared memory, between producer and consumer warps. The n-th use, counted from
 // the start of the kernel, takes stage n % kDepth.
-template <int kDepth>
+template <int kDepth, Arrival kProducers = Arrival::one_lane, Arrival kConsumers = Arrival::one_lane>
 struct Pipeline {
   Mbarrier full[kDepth], empty[kDepth];
 
   // `producer_warps` fill each stage together.
   RTC_FN void init(int consumer_warps, int producer_warps = 1) {
     for (int stage = 0; stage < kDepth; ++stage) {
-      full[stage].init(producer_warps);
-      empty[stage].init(consumer_warps);
+      full[stage].init(producer_warps * (kProducers == Arrival::every_lane ? kLanes : 1));
+      empty[stage].init(consumer_warps * (kConsumers == Arrival::every_lane ? kLanes : 1));
     }
   }
 
@@ -26,15 +30,21 @@ struct Pipeline {
   // For a stage that the warp filled with ordinary stores.
   RTC_FN void producer_commit(u32 n) {
     fence_async_proxy();
+    producer_commit_unfenced(n);
+  }
+
+  // The fence waits for the stores. If the producer has no time for that, the consumer fences after its wait.
+  RTC_FN void producer_commit_unfenced(u32 n) {
     sync_warp();
-    if (lane() == 0) full_barrier(n).arrive();
+    if (kProducers == Arrival::every_lane || lane() == 0) full_barrier(n).arrive();
   }
 
   RTC_FN void consumer_wait(u32 n) { full[n % kDepth].wait(n / kDepth % 2); }
 
   RTC_FN void consumer_release(u32 n) {
     sync_warp();
-    if (elect_one()) empty[n % kDepth].arrive();  // short of registers, lane() would reread a special register
+    // Not lane(), which would reread a special register where registers are short.
+    if (kConsumers == Arrival::every_lane || elect_one()) empty[n % kDepth].arrive();
   }
 };
 

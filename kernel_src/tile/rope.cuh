@@ -21,7 +21,7 @@ struct RopeAngles {
       const u32 pair = interleaved ? (first + i / 2 * rotation.half) / 2 + i % 2 : first + i;
       const bool exists = position < u64(rotation.positions) && pair < rotation.pairs;
       cos[i] = exists ? look_up(rotation.cos, position, pair) : kNaN;
-      sin[i] = exists ? look_up(rotation.sin, position, pair) : kNaN;
+      sin[i] = exists ? rotation.sine_sign * look_up(rotation.sin, position, pair) : kNaN;
     }
   }
 

@@ -28,6 +28,21 @@ RTC_FN float load_float(const char* from, Dtype type) {
   return type == Dtype::fp16 ? half_to_float<Dtype::fp16>(bits) : half_to_float<Dtype::bf16>(bits);
 }
 
+// Calls use(type) with a constant, which takes the choice among those types out of a loop of load_float.
+template <class Use>
+RTC_FN void with_float_type(Dtype type, Use use) {
+  if (type == Dtype::bf16) use(Dtype::bf16);
+  else if (type == Dtype::fp16) use(Dtype::fp16);
+  else if (type == Dtype::fp32) use(Dtype::fp32);
+  else use(Dtype::fp64);
+}
+
+// Stores an element of 16 or 32 bits.
+RTC_FN void store_float(char* to, Dtype type, float x) {
+  if (type == Dtype::fp32) write(to, x);
+  else write(to, u16(type == Dtype::fp16 ? pack<Dtype::fp16>(x, 0) : pack<Dtype::bf16>(x, 0)));
+}
+
 // The last axis of a tensor, read and written four values at a time: as one access where they are
 // dense and aligned, otherwise one by one. Values past the end read as zero bits and are not written.
 struct Row {

@@ -19,10 +19,10 @@ struct Descriptor {
   // The high word gives the swizzle, and the distance from one group of eight rows to the next.
   RTC_FN u64 at_byte(u32 byte) const { return u64(kSwizzle << 30 | 8 * kSlabBytes / 16) << 32 | (low + byte / 16); }
 
-  // The same rows from a later slab on.
+  // The same rows from a later byte on. An operand that starts inside a slab must end in it.
   RTC_FN Descriptor from_byte(u32 byte) const {
     Descriptor rest = *this;
-    rest.low += byte / kSlabBytes * (kSlabStride / 16);
+    rest.low += (byte / kSlabBytes * kSlabStride + byte % kSlabBytes) / 16;
     return rest;
   }
 
@@ -50,6 +50,17 @@ RTC_FN u32 unhoisted_lane() { return fenced(lane()) % kLanes; }
 
 // thread_index(), kept in a register. Reading the special register again would wait behind the queued copies.
 RTC_FN u32 cached_thread_index() { return shuffle(thread_index(), lane()); }
+
+// One warp does it.
+template <Dtype kType, int kRows, int kWidth>
+RTC_FN void zero_rows_outside(SharedTile<kType, kRows, kWidth>& tile, Range rows) {
+  const u32 lane_id = unhoisted_lane();
+#pragma unroll 1
+  for (int row = lane_id / 8; row < kRows; row += 4)
+#pragma unroll
+    for (int slab = 0; slab < SharedTile<kType, kRows, kWidth>::kSlabs; ++slab)
+      if (!rows.contains(row)) write(tile.at(row, slab * 128 + lane_id % 8 * 16), Float4{});
+}
 
 // 32 rows of accumulators as one e4m3 operand. Of each 16 keys, a lane has 2t, 2t + 1, 2t + 8 and 2t + 9, where the
 // instruction expects 4t to 4t + 3. `transpose_bytes` puts V's keys in the same order.

@@ -15,7 +15,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from rtc_attn.core.dtypes import Dtype
-from rtc_attn.runtime.arrays import CPU, LIBRARIES, ArrayInfo, Library
+from rtc_attn.runtime.arrays import CPU, LIBRARIES, ArrayInfo, Differentiating, Library
 from rtc_attn.runtime.gpu import selected
 
 
@@ -32,11 +32,14 @@ def wrap_tensors(arrays: dict[str, Any]) -> dict[str, Any]:
     is_home = isinstance(next(iter(arrays.values())), tensor_type)
 
     def wrap(name: str, tensor: Any) -> Any:
-        if not tensor.stop_gradient and sys.modules["paddle"].is_grad_enabled():
-            raise RuntimeError(
-                f"{name} requires a gradient, and rtc-attn has no backward pass; use paddle.no_grad() or .detach()"
+        if is_home:
+            return PaddleTensor(tensor)
+        if _requires_gradient(tensor):
+            raise TypeError(
+                f"{name} requires a gradient, and the results are those of the library of {next(iter(arrays))}, which "
+                f"could not carry it; it needs {name}.detach()"
             )
-        return PaddleTensor(tensor) if is_home else tensor.detach()
+        return tensor.detach()
 
     return {name: wrap(name, array) if isinstance(array, tensor_type) else array for name, array in arrays.items()}
 
@@ -45,8 +48,29 @@ def wrap_tensor(name: str, array: Any) -> Any:
     return wrap_tensors({name: array})[name]
 
 
+def _requires_gradient(tensor: Any) -> bool:
+    return not tensor.stop_gradient and bool(sys.modules["paddle"].is_grad_enabled())
+
+
+def requires_gradient(array: Any) -> bool:
+    """For an array of Paddle, of PyTorch or of any other library."""
+    if hasattr(array, "stop_gradient"):
+        return _requires_gradient(array)
+    return bool(getattr(array, "requires_grad", False) and sys.modules["torch"].is_grad_enabled())
+
+
+def _record(operation: Any, arrays: dict[str, Any], *call: Any) -> dict[str, Any]:
+    from rtc_attn.compat.paddle_autograd import record
+
+    tensors = {name: x.tensor if isinstance(x, PaddleTensor) else x for name, x in arrays.items()}
+    return record(wrap_tensors, operation, tensors, *call)
+
+
 class Paddle(Library):
     strides_in_bytes = False
+
+    def __init__(self) -> None:
+        self._differentiating: Any = Differentiating(self, _record)
 
     def describe(self, name: str, array: Any) -> tuple[int, ArrayInfo]:
         tensor = array.tensor
@@ -64,7 +88,8 @@ class Paddle(Library):
             device = CPU
         else:
             raise ValueError(f"{name} is on {place}; it needs to be on a GPU or the CPU")
-        return pointer, (self, device, _dtype_name(tensor.dtype), shape, tuple(tensor.strides), pointer & 15, True)
+        library = self._differentiating if _requires_gradient(tensor) else self
+        return pointer, (library, device, _dtype_name(tensor.dtype), shape, tuple(tensor.strides), pointer & 15, True)
 
     def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Callable[[], tuple[Any, int]]:
         paddle, gpu = sys.modules["paddle"], self.gpu(device)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn.compat.paddle_tensors import wrap_tensor
+from rtc_attn.compat.paddle_tensors import requires_gradient, wrap_tensor
 from rtc_attn.core.arguments import check_flag, check_integer
 from rtc_attn.runtime.arrays import LIBRARIES
 from rtc_attn.runtime.inputs import read_on_host
@@ -55,5 +55,7 @@ def _read(name: str, value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     if type(value) in LIBRARIES or hasattr(type(value), "__dlpack__"):
+        if requires_gradient(value):
+            raise TypeError(f"{name} requires a gradient, and is read as a constant; it needs {name}.detach()")
         return read_on_host(name, wrap_tensor(name, value))
     return None

@@ -47,6 +47,7 @@ class Target:
     mma_depth: int = 1  # the fragments along k that its largest matrix instruction takes at once
     dies: int = 1  # each has its own L2, and blocks go to them in turn
     pdl: bool = False  # programmatic dependent launch: a kernel can start while the one before it runs
+    vector_atomics: bool = False  # one instruction adds four floats to global memory
     wgmma: bool = False  # and TMA
     spills_early: bool = False  # its compiler takes a few more registers for the same code
     prefers_fnuz: bool = False  # what "FP8" means to other software on this chip
@@ -92,7 +93,7 @@ _ampere = partial(
 )
 _turing = partial(_ampere, shared_bytes=64 * KIB, async_copy=False, packs_bf16=False, multiplies_bf16=False)
 _ada = partial(_ampere, widens_e4m3=Dtype.fp8_e4m3, packs_e4m3=True)
-_blackwell = partial(_ada, pdl=True, spills_early=True)
+_blackwell = partial(_ada, pdl=True, vector_atomics=True, spills_early=True)
 _amd = partial(
     Target,
     vendor=Vendor.amd,
@@ -115,7 +116,7 @@ TARGETS = {
         _ampere(name="sm_86", shared_bytes=99 * KIB),
         _ampere(name="sm_87", shared_bytes=163 * KIB),
         _ada(name="sm_89", shared_bytes=99 * KIB),
-        _ada(name="sm_90a", shared_bytes=227 * KIB, pdl=True, wgmma=True),
+        _ada(name="sm_90a", shared_bytes=227 * KIB, pdl=True, vector_atomics=True, wgmma=True),
         _ampere(name="sm_90-warp", shared_bytes=163 * KIB),  # Hopper held to what sm_80 has: RTC_ATTN_WARP_LEVEL=1
         _turing(name="sm_90-turing"),  # and to what sm_75 has: RTC_ATTN_AS_TURING=1
         _blackwell(name="sm_100", shared_bytes=227 * KIB),

@@ -102,6 +102,13 @@ class RecordLine:
             raise ValueError(f'"{name}" is {value!r}; it needs an integer from {least} to {MAX_LENGTH}')
         return value
 
+    def flag(self, name: str) -> bool:
+        """False if the line lacks it."""
+        value = self.members.get(name, False)
+        if not isinstance(value, bool):
+            raise ValueError(f'"{name}" is {value!r}; it needs true or false')
+        return value
+
     def head_dim(self, name: str, dtype: Dtype) -> int:
         size = self.size(name)
         check_head_dim(f'"{name}"', size, dtype)

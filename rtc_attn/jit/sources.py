@@ -80,6 +80,7 @@ def _target_headers(target: Target) -> dict[str, str]:
         "kReplicatedOperands": target.replicated_operands,
         "kMmaDepth": target.mma_depth,
         "kDies": target.dies,
+        "kAtomicFloats": 4 if target.vector_atomics else 1,
         "kPdl": target.pdl,
     }
     return {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic
 
@@ -17,6 +18,8 @@ from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
 from rtc_attn.jit.structs import I32, I64, Struct, Tensor
 from rtc_attn.ops.convert import RowGrid, convert_into, row_grids
+from rtc_attn.runtime.arrays import is_torch_tensor
+from rtc_attn.runtime.gradients import Arrays, Backward, Gradient
 from rtc_attn.runtime.operation import Operation
 
 MAX_MERGED_ARRAYS = 8
@@ -25,7 +28,8 @@ MAX_MERGED_ARRAYS = 8
 def merge_states(outs: Any, lses: Any) -> tuple[Any, Any]:
     """Combine attention results over separate sets of keys into the result over all of them.
 
-    Summing over the results, lse = log(sum(exp(lses))) and out = sum(exp(lses - lse) * outs).
+    Summing over the results, lse = log(sum(exp(lses))) and out = sum(exp(lses - lse) * outs). On PyTorch tensors it
+    is differentiable.
 
     Notation:
         LSE: the natural log of a softmax's denominator.
@@ -43,7 +47,6 @@ def merge_states(outs: Any, lses: Any) -> tuple[Any, Any]:
     Raises:
         TypeError: an argument has the wrong type or dtype.
         ValueError: there are no results, or their shapes do not match.
-        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
         SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
 
     Example:
@@ -226,6 +229,39 @@ def reference_merge_states(problem: MergeStates[Array]) -> None:
     problem.lse[...] = in_form(denominators, problem.lse_form)
 
 
+def _obstacle(arrays: Arrays, options: dict[str, Any], wanted: Collection[str]) -> str | None:
+    if not all(is_torch_tensor(x) for x in arrays.values()):
+        return "with arrays of several libraries"
+    return "across ranks" if any(options["forms"]) else None
+
+
+def _backward(call: Backward) -> Arrays:
+    """With weights w = softmax(lses): d outs = w * d_out, and d lses = w * (<d_out, outs - out> + d_lse)."""
+    import torch
+
+    def stacked(name: str, count: int | None) -> Any:
+        return call.arrays[name] if count is None else torch.stack([call.arrays[f"{name}[{n}]"] for n in range(count)])
+
+    outs, lses = map(stacked, ("outs", "lses"), call.options["counts"])
+    d_out, d_lse, dtype = call.d_results["out"], call.d_results["lse"], torch.promote_types(outs.dtype, lses.dtype)
+    is_empty = lses.isneginf()
+    weights = lses.to(dtype).masked_fill(is_empty.all(0), 0).softmax(0).masked_fill(is_empty, 0)
+    d_out = d_out.to(dtype)
+    products = (outs.masked_fill(is_empty[..., None], 0) * d_out).sum(-1)
+    stacks = {
+        "outs": weights[..., None] * d_out,
+        "lses": weights * (products - (weights * products).sum(0) + (0 if d_lse is None else d_lse)),
+    }
+    parts = {f"{name}[{n}]": stack[n] for name, stack in stacks.items() for n in range(len(stack))}
+    return {name: (stacks | parts)[name] for name in call.wanted}
+
+
 MERGE_STATES = Operation(
-    _check, launch_merge_states, reference_merge_states, resizes=True, name="merge_states", results=("out", "lse")
+    _check,
+    launch_merge_states,
+    reference_merge_states,
+    resizes=True,
+    name="merge_states",
+    results=("out", "lse"),
+    gradient=Gradient(_backward, _obstacle, results=("out", "lse")),
 )

@@ -31,7 +31,6 @@ def quantize(
     Raises:
         TypeError: an argument has the wrong type or dtype, or `dtype` is not 8-bit.
         ValueError: `scale` does not broadcast to x, an axis is out of range, or both `scale` and `axis` are given.
-        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
         SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
 
     Example:
@@ -65,7 +64,6 @@ def dequantize(
     Raises:
         TypeError: an argument has the wrong type or dtype, or x is uint8 and has no `kv_format`.
         ValueError: `scale` does not broadcast to x, or `out` has another shape.
-        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
         SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
 
     Example:

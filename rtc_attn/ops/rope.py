@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any, Generic
 
 import numpy as np
@@ -14,9 +15,10 @@ from rtc_attn.core.numerics import Array, to_real, to_stored
 from rtc_attn.core.views import A, View
 from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
-from rtc_attn.jit.structs import I32, I64, U32, Struct, Tensor, tensor
+from rtc_attn.jit.structs import F32, I32, I64, U32, Struct, Tensor, tensor
 from rtc_attn.ops.operands import check_out
 from rtc_attn.ops.varlen import Tokens, TokensParams, flattened, tokens_of, with_token_axis
+from rtc_attn.runtime.gradients import Arrays, Backward, Gradient
 from rtc_attn.runtime.host import Host
 from rtc_attn.runtime.operation import Operation
 
@@ -39,6 +41,7 @@ def apply_rope(
     """Apply rotary position embeddings: rotate the first R channels of every head, and copy the others.
 
     A pair of channels (a, b) becomes (a * cos - b * sin, a * sin + b * cos), with the angles of its token's position.
+    On PyTorch tensors it is differentiable in x, unless `out` is given.
 
     Notation:
         B: sequences in the batch.
@@ -68,7 +71,6 @@ def apply_rope(
         TypeError: an argument has the wrong type or dtype.
         ValueError: shapes or options do not fit together. A position outside `cos` and `sin` raises it only on the CPU
             or with RTC_ATTN_CHECK=1, and otherwise makes that token's rotated channels NaN.
-        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
         SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
 
     Example:
@@ -80,7 +82,7 @@ def apply_rope(
         [[1.0, 2.0, 3.0, 4.0], [-2.0, 1.0, 3.0, 4.0], [-1.0, -2.0, 3.0, 4.0]]
     """
     arrays = {"x": x, "cos": cos, "sin": sin, "positions": positions, "starts": starts, "cu_seqlens": cu_seqlens}
-    return APPLY_ROPE(arrays | {"out": out}, {"interleaved": interleaved})["out"]
+    return APPLY_ROPE(arrays | {"out": out}, {"interleaved": interleaved, "inverse": False})["out"]
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class Rotation(Generic[A]):
     cos: A  # [positions, pairs]
     sin: A
     interleaved: bool  # pair m is the channels (2m, 2m + 1), and not (m, m + pairs)
+    inverse: bool = False  # rotate by the opposite angles
 
 
 @dataclass(frozen=True)
@@ -100,13 +103,13 @@ class ApplyRope(Generic[A]):
     starts: A | None  # [B]: without `positions`, that of each sequence's first token, if not 0
 
 
-def _check(args: Arguments, interleaved: object) -> ApplyRope[View]:
+def _check(args: Arguments, interleaved: object, inverse: bool) -> ApplyRope[View]:
     layouts = ["[T, H, D] with cu_seqlens"] if "cu_seqlens" in args.given else ["[B, S, H, D]", "[T, H, D]"]
     x = args.array("x", (*args.floats, *FP8), *layouts)
     if max(x.shape[-2:]) > MAX_LENGTH:
         raise ValueError(f"x has the shape {list(x.shape)}; the limit for H and D is {MAX_LENGTH}")
     rotation = check_rotation(args, "cos", "sin", check_flag("interleaved", interleaved), x)
-    tokens = tokens_of(args, x, "cu_seqlens")
+    rotation, tokens = replace(rotation, inverse=inverse), tokens_of(args, x, "cu_seqlens")
 
     positions, starts = args.optional("positions", INDICES), args.optional("starts", INDICES, "[B]")
     counted_by = starts or tokens.cu_seqlens
@@ -159,12 +162,14 @@ class RotationParams(Struct):
     pairs: U32  # 0 makes a plain copy
     interleaved: I32
     half: U32  # where the second half of the rotated channels starts; no interleaved pair lies across it
+    sine_sign: F32 = 1.0
 
     @staticmethod
     def of(rotation: Rotation[View]) -> RotationParams:
         positions, pairs = rotation.cos.shape
         half = round_up(pairs, 2) if rotation.interleaved else pairs
-        return RotationParams(tensor(rotation.cos), tensor(rotation.sin), positions, pairs, rotation.interleaved, half)
+        tables, sign = (tensor(rotation.cos), tensor(rotation.sin)), -1.0 if rotation.inverse else 1.0
+        return RotationParams(*tables, positions, pairs, rotation.interleaved, half, sign)
 
 
 NO_ROTATION = RotationParams(Tensor(), Tensor(), 0, 0, False, 0)
@@ -244,12 +249,24 @@ def rotated(x: Array, rotation: Rotation[Array], positions: Array) -> Array:
     halves = pair_members(result[: len(positions)], rotation.cos.shape[1], rotation.interleaved)
     first, second = map(to_real, halves)
     cos, sin = (to_real(table[positions, None]) for table in (rotation.cos, rotation.sin))
+    sin = -sin if rotation.inverse else sin
     halves[0][...] = to_stored(first * cos - second * sin, x.dtype)
     halves[1][...] = to_stored(first * sin + second * cos, x.dtype)
     return result.reshape(x.shape)
 
 
-APPLY_ROPE = Operation(
+def _obstacle(arrays: Arrays, options: dict[str, Any], wanted: Collection[str]) -> str | None:
+    tables = [f"with respect to {name}" for name in wanted if name != "x"]
+    return tables[0] if tables else None
+
+
+def _backward(call: Backward) -> Arrays:
+    """A rotation's transpose is the rotation by the opposite angle."""
+    options = call.options | {"inverse": not call.options["inverse"]}
+    return {"x": call.run(APPLY_ROPE, call.arrays | {"x": call.d_results["out"], "out": None}, options)["out"]}
+
+
+APPLY_ROPE: Operation[ApplyRope[View]] = Operation(
     _check,
     _launch,
     _reference,
@@ -259,4 +276,5 @@ APPLY_ROPE = Operation(
     output="out",
     index_lists=("positions", "starts", "cu_seqlens"),
     results=("out",),
+    gradient=Gradient(_backward, _obstacle, results=("out",), keeps_arguments=False),
 )

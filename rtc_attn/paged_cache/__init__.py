@@ -79,7 +79,7 @@ class PagedKVCache:
         block_size: int = 16,
         num_layers: int = 1,
     ) -> None:
-        info = array_info("like", like.detach() if getattr(like, "requires_grad", False) else like)
+        info = array_info("like", like)
         self._library, self._device = info[0].for_results(info[1]), info[1]
         self._gpu = self._library.gpu(self._device)
         dtypes = (*(FLOAT16S if self._gpu else FLOATS), *EIGHT_BIT)

@@ -32,6 +32,8 @@ ArrayInfo = tuple["Library", int, Any, tuple[int, ...], tuple[int, ...] | None, 
 class Library(abc.ABC):
     strides_in_bytes = True
     has_current_stream = True
+    # Tells autograd that these arrays are written, so that it refuses a gradient that would be computed from them.
+    mark_written: Callable[[list[Any]], None] | None = None
 
     @abc.abstractmethod
     def describe(self, name: str, array: Any) -> tuple[int, ArrayInfo]:
@@ -60,6 +62,21 @@ class Library(abc.ABC):
         """For the graph that is being captured, if the library can have one."""
         return None
 
+    def autocast(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        """Those of the arrays that mixed precision converts, converted."""
+        return {}
+
+
+class Differentiating:
+    """Stands for a library in the signature of an array that requires a gradient. No such call is ever prepared, so
+    other calls do not pay for the test. `record` takes the operation and its arguments, and runs it under autograd."""
+
+    def __init__(self, library: Library, record: Callable[..., dict[str, Any]]) -> None:
+        self.library, self.record = library, record
+
+    def for_results(self, device: int) -> Library:
+        return self.library
+
 
 class Numpy(Library):
     def describe(self, name: str, array: Any) -> tuple[int, ArrayInfo]:
@@ -82,6 +99,8 @@ class Torch(Library):
 
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
+        self._differentiating: Any = Differentiating(self, _record_in_torch)
+        self.mark_written = getattr(torch._C, "_increment_version", None)
         self._dtype = functools.cache(lambda dtype: getattr(torch, dtype.numpy.name))
         self._device = functools.cache(lambda index: torch.device("cpu" if index == CPU else f"cuda:{index}"))
         # The private calls are those of Inductor's generated code, and each has a public fallback. The public way to
@@ -96,10 +115,10 @@ class Torch(Library):
             self._empty_here = None
 
     def describe(self, name: str, array: Any) -> tuple[int, ArrayInfo]:
-        dtype = array.dtype
+        dtype, library = array.dtype, self
         if dtype.is_floating_point and (array.requires_grad or array.is_neg()):  # which integers would only slow down
-            refuse_gradient(name, array)
             _refuse_negative_bit(name, array)
+            library = self._differentiating if self._torch.is_grad_enabled() else self
         if not (array.is_cuda or array.is_cpu):
             raise ValueError(f"{name} is on the device {array.device}; it needs to be on a GPU or the CPU")
         try:
@@ -111,7 +130,7 @@ class Torch(Library):
                 f"{name} is a {type(array).__name__} with no memory of its own, as a sparse, fake, distributed or "
                 "batched tensor is; it needs a plain tensor"
             )
-        return pointer, (self, array.get_device(), dtype, array.shape, array.stride(), pointer & 15, True)
+        return pointer, (library, array.get_device(), dtype, array.shape, array.stride(), pointer & 15, True)
 
     def allocator(self, shape: tuple[int, ...], dtype: Dtype, device: int) -> Allocate:
         empty = self._torch.empty_strided  # takes half as long as torch.empty
@@ -151,14 +170,27 @@ class Torch(Library):
     def gpu(self, device: int) -> Gpu | None:
         return None if device == CPU else torch_gpu(device)
 
+    def autocast(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        return autocast_tensors(arrays)
 
-def refuse_gradient(name: str, tensor: Any) -> None:
+
+def _record_in_torch(*call: Any) -> dict[str, Any]:
+    from rtc_attn.runtime.torch_autograd import record
+
+    return record(*call)
+
+
+def autocast_tensors(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Under torch.autocast, fp32 tensors are converted where they would be refused: on a GPU, or beside other types."""
     import torch
 
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError(
-            f"{name} requires a gradient, and rtc-attn has no backward pass; use torch.no_grad() or .detach()"
-        )
+    tensors = {name: x for name, x in arrays.items() if isinstance(x, torch.Tensor)}
+    is_mixed = len({x.dtype for x in tensors.values()}) > 1
+    return {
+        name: x.to(torch.get_autocast_dtype(x.device.type))
+        for name, x in tensors.items()
+        if x.dtype == torch.float32 and (x.is_cuda or is_mixed) and torch.is_autocast_enabled(x.device.type)
+    }
 
 
 def _refuse_negative_bit(name: str, tensor: Any) -> None:
@@ -178,6 +210,14 @@ def run_while_tracing(function: Function) -> Function:
 @run_while_tracing  # a trace would walk sys.modules, and fail if an import changed that
 def _is_torch_imported() -> bool:
     return "torch.compiler" in sys.modules
+
+
+def is_torch_tensor(array: Any) -> bool:
+    if not _is_torch_imported():
+        return False
+    import torch
+
+    return isinstance(array, torch.Tensor)
 
 
 def _is_traced() -> bool:

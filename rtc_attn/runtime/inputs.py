@@ -27,7 +27,7 @@ INDEX_LIST, FLOAT_LIST, BOOL_LIST = ListType("iu", np.int64), ListType("iuf", np
 
 def array_info(name: str, value: Any) -> ArrayInfo:
     library, array = _alone(name, value)
-    return library.describe(name, array)[1]
+    return library, *library.describe(name, array)[1][1:]  # whether it requires a gradient or not
 
 
 def capture_id_of(array: Any) -> int | None:
@@ -43,6 +43,7 @@ def read_on_host(name: str, value: Any, waits: bool = True, list_type: ListType 
     """A NumPy copy of an argument. For one on a GPU that takes a wait, or without `waits` gives None."""
     library, array = _alone(name, value, list_type)
     pointer, info = library.describe(name, array)
+    info = library, *info[1:]
     home, device, view = library.for_results(info[1]), info[1], view_of(name, info)
     gpu = home.gpu(device)
     if gpu is None:
@@ -82,7 +83,7 @@ def adopt(name: str, value: Any, signature: Signature, list_type: ListType | Non
     kinds, dtype = list_type
     try:
         values = np.asarray(value)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(f"{name} is a list that is not a rectangle of numbers ({error})") from None
     if values.size and values.dtype.kind not in kinds:
         raise TypeError(f"{name} is a list of {values.dtype}; it needs {np.dtype(dtype)}")

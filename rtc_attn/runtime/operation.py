@@ -19,9 +19,20 @@ from rtc_attn.core.symbolic import Lazy, Replays, untraced
 from rtc_attn.core.views import Address, View
 from rtc_attn.jit.program import SCRATCH, Program
 from rtc_attn.jit.structs import RUNTIME_SCALAR
-from rtc_attn.runtime.arrays import CPU, LIBRARIES, Allocate, ArrayInfo, Library, is_traced, run_while_tracing, view_of
+from rtc_attn.runtime.arrays import (
+    CPU,
+    LIBRARIES,
+    Allocate,
+    ArrayInfo,
+    Differentiating,
+    Library,
+    is_traced,
+    run_while_tracing,
+    view_of,
+)
 from rtc_attn.runtime.executable import Executable
 from rtc_attn.runtime.gpu import Gpu, selected
+from rtc_attn.runtime.gradients import Gradient
 from rtc_attn.runtime.host import Host
 from rtc_attn.runtime.inputs import (
     BOOL_LIST,
@@ -63,6 +74,7 @@ class _Prepared(Generic[P]):
     allocators: list[tuple[str, Allocate]]  # of the results and the scratch
     item_types: list[tuple[str, list[type]]]  # of the options that are tuples, which the key does not show
     extents: list[Extents]  # of the pairs of arrays that must not overlap
+    written: list[tuple[Callable[[list[Any]], None], list[str]]]  # each library's `mark_written`, and its arrays
     launches: _Launches | None = None
 
 
@@ -86,6 +98,10 @@ class Operation(Generic[P]):
     float_lists: tuple[str, ...] = ()
     bool_lists: tuple[str, ...] = ()
 
+    gradient: Gradient | None = None
+    backward_of: str | None = None  # the operation whose gradients this one computes
+    autocasts: tuple[str, ...] = ()  # the arrays that mixed precision may convert to 16 bits
+
     # The rest is for its PyTorch custom op. With no name it has none, and torch.compile breaks the graph around it.
     name: str | None = None
     results: tuple[str, ...] = ()  # all that the check may allocate
@@ -104,7 +120,12 @@ class Operation(Generic[P]):
 
     def with_check(self, check: Callable[..., P], name: str | None = None, **changes: Any) -> Operation[P]:
         """Another operation, which comes to the same kind of problem from other arguments."""
-        return replace(self, check=check, name=name, **changes)
+        return replace(self, check=check, name=name, gradient=None, autocasts=(), **changes)
+
+    def written_by(self, options: dict[str, Any]) -> tuple[str | None, ...]:
+        """The arrays that a call writes in place, if they are given."""
+        asked_for = [name for option, names in self.writes_if.items() if options.get(option) for name in names]
+        return self.output, *self.writes, *asked_for
 
     def __call__(
         self, arrays: dict[str, Any], options: dict[str, Any], runtime_scalar: int | None = None
@@ -140,6 +161,8 @@ class Operation(Generic[P]):
         try:
             token = _options_token(is_in_place, *options.values())
         except TypeError:
+            if results := self._reroute(arrays, options, runtime_scalar, signature):
+                return results
             self._prepare(signature, options, is_in_place)  # which refuses unhashable options by name
             raise
         key = (*signature, *signature.values(), token)
@@ -148,6 +171,8 @@ class Operation(Generic[P]):
                 if [*map(type, options[name])] != types:
                     prepared = None
         if prepared is None:
+            if results := self._reroute(arrays, options, runtime_scalar, signature):
+                return results
             prepared = self._resize(signature, options, is_in_place, token)
             _remember(self._prepared, key, prepared, MAX_SIGNATURES)
 
@@ -157,6 +182,8 @@ class Operation(Generic[P]):
         for pair in prepared.extents:
             if pair.least < pointers[pair.other] - pointers[pair.written] < pair.most:
                 check_overlap(pair, pointers)
+        for mark_written, names in prepared.written:
+            mark_written([*map(arrays.get, names)])
         if launches is None:
             return self._run_on_cpu(prepared, get_problem(), arrays, pointers)
 
@@ -177,6 +204,24 @@ class Operation(Generic[P]):
         finally:
             gpu.restore(previous)
         return arrays
+
+    def _reroute(
+        self, arrays: dict[str, Any], options: dict[str, Any], runtime_scalar: int | None, signature: Signature
+    ) -> dict[str, Any] | None:
+        """The results of a call that autocast or autograd has to see first. Both then call again."""
+        if self.autocasts and (
+            cast := home_of(signature)[0].autocast({name: arrays.get(name) for name in self.autocasts})
+        ):
+            return self(arrays | cast, options, runtime_scalar)
+        for name, info in signature.items():
+            if not isinstance(info, float) and isinstance(autograd := info[0], Differentiating):
+                if autograd.library is not home_of(signature)[0]:
+                    raise TypeError(
+                        f"{name} requires a gradient, and the results are those of the library of "
+                        f"{next(iter(signature))}, which could not carry it; it needs {name}.detach()"
+                    )
+                return autograd.record(self, arrays, options, runtime_scalar)
+        return None
 
     def _list_type(self, name: str) -> ListType | None:
         argument = name.partition("[")[0]
@@ -225,7 +270,15 @@ class Operation(Generic[P]):
         problem = self.check(arguments, **options)
         allocators = [(v.name, untraced(library.allocator)(v.shape, v.dtype, device)) for v in arguments.results]
         extents = extents_of(arguments.disjoint)
-        prepared = _Prepared(Lazy(problem), library, device, allocators, _item_types(options), extents)
+        prepared = _Prepared(
+            Lazy(problem),
+            library,
+            device,
+            allocators,
+            _item_types(options),
+            extents,
+            _to_mark(infos, self.written_by(options)),
+        )
         if gpu is None:
             return prepared
 
@@ -244,6 +297,14 @@ def _remember(table: OrderedDict[Any, T], key: object, value: T, most: int) -> T
         table.popitem(last=False)
     table[key] = value
     return value
+
+
+def _to_mark(infos: dict[str, ArrayInfo], written: tuple[str | None, ...]) -> list[tuple[Any, list[str]]]:
+    names: dict[Any, list[str]] = {}
+    for name, (library, *_) in infos.items():
+        if library.mark_written and name.partition("[")[0] in written:
+            names.setdefault(library.mark_written, []).append(name)
+    return list(names.items())
 
 
 def _item_types(options: dict[str, Any]) -> list[tuple[str, list[type]]]:

@@ -17,9 +17,11 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from rtc_attn.core.arguments import Arguments
 from rtc_attn.core.dtypes import Dtype
-from rtc_attn.runtime.arrays import refuse_gradient, run_while_tracing, traced_view
+from rtc_attn.runtime.arrays import autocast_tensors, run_while_tracing, traced_view
 from rtc_attn.runtime.gpu import gpu
+from rtc_attn.runtime.gradients import why_no_gradient
 from rtc_attn.runtime.inputs import LISTS, length_hint
+from rtc_attn.runtime.torch_autograd import run_backward, save_call
 
 if TYPE_CHECKING:
     from rtc_attn.runtime.operation import Operation
@@ -29,14 +31,21 @@ _defined: set[str] = set()
 
 
 def define(name: str, operation: Operation[Any]) -> None:
-    """Register the op, unless that has been done. It has an overload for calls that write, and one for the others."""
+    """Register the op, unless that has been done. Calls that write have an overload, and so do those that need
+    gradients, which spares inference autograd's dispatch."""
     if name in _defined:
         return
     returns = ", ".join(["Tensor"] * len(operation.results))
-    for overload, written in ((name, "Tensor[]"), (f"{name}.writing", "Tensor(a!)[]")):
+    overloads = {name: "Tensor[]", f"{name}.writing": "Tensor(a!)[]"}
+    if operation.gradient:
+        overloads[f"{name}.differentiable"] = "Tensor[]"
+    for overload, written in overloads.items():
         _LIBRARY.define(f"{overload}(str call, Tensor[] read, {written} written, SymInt[] sizes) -> ({returns})")
         _LIBRARY.impl(overload, functools.partial(_run, operation), "CompositeExplicitAutograd")
         torch.library.register_fake(f"rtc_attn::{overload}", functools.partial(_fake, operation), lib=_LIBRARY)
+    if operation.gradient:
+        backward, save = functools.partial(_backward, operation), functools.partial(_save, operation)
+        torch.library.register_autograd(f"rtc_attn::{name}.differentiable", backward, setup_context=save, lib=_LIBRARY)
     _defined.add(name)
 
 
@@ -49,8 +58,34 @@ between_graphs: Callable[..., dict[str, Any]] = torch.compiler.disable(_call)
 
 def trace(operation: Operation[Any], name: str, arrays: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
     """What torch.compile sees in place of `Operation.__call__`."""
-    asked_for = [key for option, keys in operation.writes_if.items() if options.get(option) for key in keys]
-    writes, size_names = (operation.output, *operation.writes, *asked_for), operation.sizes + operation.length_hints
+    arrays = arrays | autocast_tensors({key: arrays[key] for key in operation.autocasts})
+    tensors = {key: value for key, value in arrays.items() if isinstance(value, torch.Tensor)}
+    wanted = [key for key, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()]
+    if not wanted:
+        return _call_op(operation, name, arrays, options)
+    message = why_no_gradient(operation, arrays, options, wanted)
+    if operation.gradient and not message:
+        return _call_op(operation, name, arrays, operation.gradient.forward_options(options), is_differentiable=True)
+
+    with torch.no_grad():
+        results = _call_op(operation, name, arrays, options)
+    inputs, written = [tensors[key] for key in wanted], operation.written_by(options)
+    for key, x in list(results.items()):
+        is_written = key.partition("[")[0] in written and key in tensors
+        if isinstance(x, torch.Tensor) and x.is_floating_point() and (is_written or key not in tensors):
+            marked = torch.ops.rtc_attn.without_gradient(x.detach(), inputs, message)
+            results[key] = x.copy_(marked) if is_written else marked
+    return results
+
+
+def _call_op(
+    operation: Operation[Any],
+    name: str,
+    arrays: dict[str, Any],
+    options: dict[str, Any],
+    is_differentiable: bool = False,
+) -> dict[str, Any]:
+    writes, size_names = operation.written_by(options), operation.sizes + operation.length_hints
     devices = [value.device for value in arrays.values() if isinstance(value, torch.Tensor)]
     read: dict[str, Any] = {}
     written: dict[str, Any] = {}
@@ -59,7 +94,6 @@ def trace(operation: Operation[Any], name: str, arrays: dict[str, Any], options:
         if isinstance(value, (np.ndarray, *LISTS)):
             value = torch.as_tensor(value, device=devices[0] if devices else None)
         if isinstance(value, torch.Tensor):
-            refuse_gradient(key, value)
             (written if key.partition("[")[0] in writes else read)[key] = value
         elif value is not None:
             numbers[key] = _constant(value)
@@ -67,7 +101,7 @@ def trace(operation: Operation[Any], name: str, arrays: dict[str, Any], options:
     constants = {key: _constant(value, operation.json_option) for key, value in options.items() if key not in sizes}
     call = _to_text([list(arrays), [*read, *written], list(sizes), numbers, constants])
     overloads = getattr(torch.ops.rtc_attn, name)
-    run = overloads.writing if written else overloads.default
+    run = overloads.differentiable if is_differentiable else overloads.writing if written else overloads.default
     results = run(call, list(read.values()), list(written.values()), list(sizes.values()))
     results = (results,) if len(operation.results) == 1 else results or ()
     return arrays | {key: result for key, result in zip(operation.results, results, strict=True) if result is not None}
@@ -134,6 +168,53 @@ def _fake(operation: Operation[Any], call: str, read: list[Any], written: list[A
     operation.check(arguments, **options)
     made = {v.name: first.new_empty(v.shape, dtype=getattr(torch, v.dtype.numpy.name)) for v in arguments.results}
     return _returned(operation, made)
+
+
+def _save(operation: Operation[Any], ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    assert operation.gradient is not None
+    call, read, _, sizes = inputs
+    arrays, ctx.options = _arguments(operation, call, read, sizes)
+    ctx.names, ctx.no_sizes = _from_text(call, operation.json_option)[1], None if sizes else []
+    results = dict(zip(operation.results, output if isinstance(output, tuple) else [output], strict=True))
+    save_call(ctx, operation.gradient, arrays | results, [key for key in ctx.names if arrays[key].requires_grad])
+
+
+def _backward(operation: Operation[Any], ctx: Any, *d_results: Any) -> tuple[Any, ...]:
+    def run(other: Operation[Any], arrays: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+        assert other.name is not None
+        define(other.name, other)
+        return trace(other, other.name, arrays, options)
+
+    assert operation.gradient is not None
+    gradients = run_backward(ctx, operation.gradient, ctx.options, d_results, run)
+    return None, [gradients.get(key) for key in ctx.names], [], ctx.no_sizes
+
+
+def _define_missing_gradient() -> None:
+    """`without_gradient` copies a result, and its gradient is `no_gradient`, which raises only when the graph runs."""
+
+    def fail(d_result: Any, message: str) -> Any:
+        if d_result.count_nonzero():  # a compiled graph gets zeros for a result that the loss does not depend on
+            raise RuntimeError(message)
+        return d_result.new_zeros(())
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.shapes, ctx.message = [x.shape for x in inputs[1]], inputs[2]
+
+    def backward(ctx: Any, d_result: Any) -> tuple[Any, ...]:
+        failure = torch.ops.rtc_attn.no_gradient(d_result, ctx.message)
+        return None, [failure.expand(shape) for shape in ctx.shapes], None
+
+    _LIBRARY.define("without_gradient(Tensor result, Tensor[] inputs, str message) -> Tensor")
+    _LIBRARY.define("no_gradient(Tensor d_result, str message) -> Tensor")
+    _LIBRARY.impl("without_gradient", lambda result, *_: result.clone(), "CompositeExplicitAutograd")
+    _LIBRARY.impl("no_gradient", fail, "CompositeExplicitAutograd")
+    torch.library.register_fake("rtc_attn::without_gradient", lambda result, *_: torch.empty_like(result), lib=_LIBRARY)
+    torch.library.register_fake("rtc_attn::no_gradient", lambda d_result, _: d_result.new_empty(()), lib=_LIBRARY)
+    torch.library.register_autograd("rtc_attn::without_gradient", backward, setup_context=save, lib=_LIBRARY)
+
+
+_define_missing_gradient()
 
 
 def _check_offset(name: str, written: Any) -> None:

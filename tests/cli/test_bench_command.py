@@ -64,7 +64,7 @@ def test_an_own_shape_is_checked_and_timed(shape):
     ("shape", "message"),
     [
         ("D9", "not one of D1, "),
-        ("train:1x1", "it needs decode, prefill or mla"),
+        ("train:1x1", "it needs decode, prefill, backward or mla"),
         ("decode:64", "BATCHxLENGTH"),
         ("decode:0x16", "the batch is '0'"),
         ("decode:1x4k", "the length is '4k'"),

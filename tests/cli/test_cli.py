@@ -95,7 +95,7 @@ def test_a_record_is_read_as_editors_save_it(tmp_path, encoding):
         (RECORD.replace('"gqa_ratio": 16', '"gqa_ratio": 0'), 'line 2: "gqa_ratio" is 0'),
         (RECORD.replace("fp16", "fp8_e4m3"), "line 2: \"dtype\" is 'fp8_e4m3'"),
         (PREFILL_RECORD.replace('"kv_dtype": "fp8_e4m3"', '"kv_dtype": "int8"'), "line 1: \"kv_dtype\" is 'int8'"),
-        (PREFILL_RECORD.replace("prefill_hopper", "backward"), "line 1: \"kernel\" is 'backward'"),
+        (PREFILL_RECORD.replace("prefill_hopper", "sideways"), "line 1: \"kernel\" is 'sideways'"),
         (MLA_RECORD.replace('"latent_dim": 48', '"latent_dim": 40'), 'line 1: "latent_dim" is 40'),
         (MLA_RECORD.replace('"rope_dim": 24', '"rope_dim": 584'), 'line 1: "rope_dim" is 584'),
         (MLA_RECORD.replace('"rope_dim": 24', '"rope_dim": 0'), "line 1: \"rope_dtype\" is 'fp16'; it needs int8"),

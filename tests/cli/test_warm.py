@@ -14,12 +14,14 @@ from rtc_attn.core.dtypes import FLOAT16S, Dtype, find_dtype
 from rtc_attn.core.targets import TARGETS
 from rtc_attn.jit.build import warm_command
 from rtc_attn.jit.record import record
+from rtc_attn.ops.attention.backward.config import BackwardShape, BackwardSpec
 from rtc_attn.ops.attention.decode import DecodeShape, DecodeSpec
 from rtc_attn.ops.attention.prefill_config import PrefillSpec
 from rtc_attn.ops.mla.config import MlaShape, MlaSpec, packed_shapes
 from rtc_attn.ops.mla_prolog.project import ProjectionSpec
-from tests.support import decode_cases, flash_cases, mla_cases, plain_rope, prefill_cases, prolog_cases
+from tests.support import backward_cases, decode_cases, flash_cases, mla_cases, plain_rope, prefill_cases, prolog_cases
 from tests.support.block_cases import Layer, PaddleLayer
+from tests.support.commands import run_command
 from tests.support.decode_cases import Inputs
 from tests.support.oracle import BF16, E4M3, FP16, UINT8
 from tests.support.picked_kernels import ARCHS, picked
@@ -42,6 +44,32 @@ def test_a_shapes_flags_cover_its_paged_and_unpaged_calls(warmed):
         calls = [kind(case).run for kind in kinds]
         for arch in ARCHS:
             assert picked(arch, *calls) <= warmed("compile", "--warm", "--arch", arch, *flags(case)), case.name
+
+
+def test_the_command_and_the_record_of_a_backward_call_cover_it(warmed, record_path):
+    for case, arch in itertools.product(backward_cases.CASES, ARCHS):
+        specs = picked(arch, backward_cases.Inputs(case).run)
+        main = next(spec for spec in specs if isinstance(spec, BackwardSpec))
+        command = [*warm_command(main).split()[1:], "--gqa-ratio", case.heads[0] // case.heads[1]]
+        assert specs <= warmed(*command), case.name
+        for spec in specs:
+            record(spec)
+        assert specs <= warmed("compile", "--from", record_path), case.name
+        record_path.unlink()
+
+
+def test_only_training_builds_the_backward_pass(warmed, tmp_path):
+    (tmp_path / "config.json").write_text('{"hidden_size": 512, "num_attention_heads": 4, "dtype": "bfloat16"}')
+
+    def backward_shapes(*flags):
+        specs = warmed("compile", "--warm", "--arch", "sm_90a", "--config", tmp_path, *flags)
+        return {spec.shape for spec in specs if isinstance(spec, BackwardSpec)}
+
+    plain = BackwardShape(Dtype.bf16, 128, 128)
+    assert backward_shapes() == set()
+    assert backward_shapes("--backward") == {plain}
+    assert backward_shapes("--dropout") == {plain, replace(plain, dropout=True)}
+    assert "none was asked for" in run_command("compile", "--backward", "--mla", "--arch", "sm_90a", status=2)
 
 
 def test_the_command_and_the_record_of_an_mla_call_cover_it(warmed, record_path):

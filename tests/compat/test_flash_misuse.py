@@ -64,15 +64,15 @@ def test_a_warm_call_with_that_scale_changes_nothing():
         flash_attn_func(*BATCHED, 0.1)
     assert str(raised.value) == (
         "flash_attn_func has FlashAttention-3's signature, where positional argument 4 is softmax_scale, but this call "
-        "fits FlashAttention-2's, where it is dropout_p. Pass the arguments after v by keyword. Leave out dropout_p: "
-        "rtc-attn has no dropout."
+        "fits FlashAttention-2's, where it is dropout_p. Pass the arguments after v by keyword. Leave out dropout_p, "
+        "or for dropout call rtc_attn.attention."
     )
 
 
 @pytest.mark.parametrize(("function", "arrays"), [*NO_CACHE.values(), (flash_attn_with_kvcache, BATCHED)])
 @pytest.mark.parametrize(
     ("name", "advice"),
-    [("dropout_p", "no dropout"), ("alibi_slopes", "rtc_attn.attention"), ("block_table", "page_table")],
+    [("dropout_p", "for dropout call"), ("alibi_slopes", "rtc_attn.attention"), ("block_table", "page_table")],
 )
 def test_a_keyword_of_version_2(function, arrays, name, advice):
     with pytest.raises(

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from rtc_attn import ColumnMask, attention, attention_backward
 from rtc_attn.compat import paddle as ours
 from rtc_attn.compat.paddle_tensors import Paddle
 from rtc_attn.runtime.executable import Executable
@@ -67,10 +68,45 @@ def test_scalars_may_be_tensors(paddle, call):
 def test_a_tensor_that_needs_a_gradient(paddle, call):
     floats = [name for name, x in call.arguments.items() if isinstance(x, np.ndarray) and x.dtype.kind not in "iu"]
     for name in floats:
-        with pytest.raises(RuntimeError, match=rf"^{name} requires a gradient.* paddle.no_grad\(\)"):
-            call.function(**{other: put(x, other != name) for other, x in call.arguments.items()})
+        assert_as_with_numpy(call, {other: put(x, other != name) for other, x in call.arguments.items()})
     with paddle.no_grad():
         assert_as_with_numpy(call, {name: put(x, name not in floats) for name, x in call.arguments.items()})
+
+
+def test_flashmask_attention_has_the_gradients_of_attention_backward(paddle):
+    q, k, v, d_out = np.random.default_rng(0).normal(size=(4, 1, 40, 2, 64)).astype(np.float32)
+    mask, tensors = ColumnMask.causal_documents([15, 25]), [put(q, False), put(k, True), put(v, False)]
+    out = ours.flashmask_attention(*tensors, put(mask.ranges), causal=True)
+    (out * put(d_out)).sum().backward()
+    expected = attention_backward(d_out, q, k, v, *attention(q, k, v, mask=mask, return_lse=True), mask=mask)
+    assert_same_results([tensors[0].grad.numpy(), tensors[2].grad.numpy()], [expected.dq, expected.dv])
+    assert tensors[1].grad is None
+
+
+@pytest.mark.parametrize("changed", ["input", "result"])
+def test_a_tensor_that_changes_before_the_backward_pass_is_noticed(paddle, changed):
+    x = put(np.ones((1, 4, 2, 64), np.float32), False) * 1
+    out = ours.flashmask_attention(x, x, x, causal=True)
+    (x if changed == "input" else out).scale_(3)
+    with pytest.raises((RuntimeError, OSError), match="changed in place"):
+        out.sum().backward()
+
+
+def test_a_second_derivative_raises(paddle):
+    q, k = (put(np.ones((1, 4, 2, 64), np.float32), False) for _ in range(2))
+    dq, _ = paddle.grad(ours.flashmask_attention(q, k, k.detach(), causal=True).sum(), [q, k], create_graph=True)
+    with pytest.raises((RuntimeError, OSError), match="attention has no second derivative"):
+        dq.sum().backward()
+
+
+def test_flashmask_across_ranks_passes_gradients_through_pytorch(paddle):
+    from rtc_attn.compat.paddle_autograd import through_torch
+
+    needs_module("torch")
+    x, y = put(np.float32([2, 3]), False), put(np.float32([5, 7]))
+    product, square = through_torch(lambda a, b: (a * b, a * a), [x, y])
+    (product + square).sum().backward()
+    assert (product.tolist(), x.grad.tolist()) == ([10, 21], [9, 13])
 
 
 def bias_parameter(paddle):
@@ -82,8 +118,11 @@ def bias_parameter(paddle):
 
 def test_a_parameter_as_the_bias(paddle):
     given = {name: put(x) for name, x in BLOCK.arguments.items()} | {"qkv_bias": bias_parameter(paddle)}
-    with pytest.raises(RuntimeError, match="qkv_bias requires a gradient"):
-        BLOCK.function(**given)
+    out = BLOCK.function(
+        **{name: put(x) for name, x in BLOCK.arguments.items()} | {"qkv_bias": given["qkv_bias"], "out_scale": -1}
+    )[0]
+    with pytest.raises((RuntimeError, OSError), match="block_multihead_attention has no gradient"):  # Paddle wraps it
+        out.astype("float32").sum().backward()
     with paddle.no_grad():
         assert_as_with_numpy(BLOCK, given)
         assert all(x is given[name] for x, name in zip(BLOCK.function(**given)[1:], BLOCK.writes, strict=True))
@@ -91,7 +130,7 @@ def test_a_parameter_as_the_bias(paddle):
 
 def test_a_parameter_and_caches_behind_an_array_of_another_library(paddle):
     tensors = {name: put(BLOCK.arguments[name]) for name in BLOCK.writes[1:]} | {"qkv_bias": bias_parameter(paddle)}
-    with pytest.raises(RuntimeError, match="qkv_bias requires a gradient"):
+    with pytest.raises(TypeError, match="qkv_bias requires a gradient"):
         BLOCK.function(**BLOCK.copied() | tensors)
     with paddle.no_grad():
         out, _, *caches = BLOCK.function(**BLOCK.copied() | tensors)

@@ -14,7 +14,7 @@ import pytest
 
 import rtc_attn
 from tests.support import ROOT
-from tests.support.backends import make_backend, missing
+from tests.support.backends import make_backend, missing, needs_module
 
 DOCS = ROOT / "docs"
 PAGES = {path.relative_to(DOCS).as_posix(): path.read_text() for path in sorted(DOCS.rglob("*.md"))}
@@ -48,13 +48,17 @@ def run_examples(page, on_gpu=False):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```py" in PAGES[page] and page not in HAVE_OWN_TESTS])
 def test_the_examples_run(page):
+    if "import torch" in PAGES[page]:
+        needs_module("torch")
     run_examples(page)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if re.search("```python gpu|cupy as xp", text)])
+@pytest.mark.parametrize(
+    "page", [page for page, text in PAGES.items() if re.search("```python gpu|cupy as xp", text)] + ["training.md"]
+)
 def test_the_examples_run_on_a_gpu(page):
-    make_backend("cupy")  # skips if there is no GPU
+    make_backend("torch" if "import torch" in PAGES[page] else "cupy")  # skips if there is no GPU
     run_examples(page, on_gpu=True)
 
 
@@ -104,6 +108,7 @@ def test_the_reference_has_every_public_name():
 def test_a_call_has_every_keyword_in_its_section_or_in_one_that_it_cites(name):
     text = section_of(name)
     cited = re.findall(r"(?:keyword|hints) of `(\w+)`", text)
+    cited += [second for first in cited for second in re.findall(r"keyword of `(\w+)`", section_of(first))]
     assert parameters(getattr(rtc_attn, name)).keys() <= words_in_code(text + "".join(map(section_of, cited)))
 
 

@@ -94,12 +94,17 @@ def generation_logits(model, padding, **options):
     )
 
 
-def test_smollm2_generates_the_tokens_of_eager_attention():
+def smollm2():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
         hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=10)  # fails at once, with no retries
     except Exception as error:
         missing(f"the Hugging Face hub cannot be reached ({type(error).__name__})")
+    return name
+
+
+def test_smollm2_generates_the_tokens_of_eager_attention():
+    name = smollm2()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     model = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="rtc_attn", dtype=torch.float32)
     prompts = ["The capital of France is", "Once upon a time, in a village by the sea, there lived", "1, 2,"]
@@ -418,13 +423,66 @@ def test_refusals(place):
     model, (tokens, _) = tiny("llama", place), batch("none", place)
     with pytest.raises(ValueError, match="output_attentions was given"):
         model(tokens, output_attentions=True)
-    with torch.enable_grad(), pytest.raises(RuntimeError, match="no backward pass"):
-        model(tokens)
     if place == "cuda":
         with pytest.raises(TypeError, match=r"load it with dtype=torch\.bfloat16"):
             model.float()(tokens)
     with torch.autocast(place, torch.bfloat16):
         assert model.float()(tokens).logits.isfinite().all()
-    model.model.layers[0].self_attn.attention_dropout = 0.1
-    with pytest.raises(ValueError, match=r"call model\.eval"):
-        model.train()(tokens)
+
+
+def weight_gradients(model, padding):
+    tokens, is_real = batch(padding, model.device)
+    with torch.enable_grad():
+        logits = model.train()(tokens, attention_mask=is_real, use_cache=False).logits
+        logits.float().log_softmax(-1)[is_real.bool()][:, 0].sum().backward()
+    return torch.cat([weight.grad.flatten() for name, weight in model.named_parameters() if "self_attn" in name])
+
+
+@pytest.mark.parametrize(
+    ("kind", "padding"), [("llama", "none"), ("llama", "holes"), ("gemma2", "left"), ("gpt_oss", "right")]
+)
+def test_training_gives_the_gradients_of_eager_attention(place, kind, padding):
+    assert_matches_eager(kind, place, functools.partial(weight_gradients, padding=padding))
+
+
+@pytest.mark.parametrize("way", ["checkpointing", "compiled"])
+def test_training_under_autocast(place, way):
+    def run(model):
+        model.float()
+        if way == "compiled":
+            model.compile(fullgraph=True, backend="aot_eager")
+        else:
+            model.gradient_checkpointing_enable()
+        with torch.autocast(place, torch.bfloat16):
+            return weight_gradients(model, "none")
+
+    assert_matches_eager("llama", place, functools.partial(weight_gradients, padding="none"), run)
+
+
+def test_a_model_drops_attention_weights_only_in_training(place):
+    model, (tokens, _) = tiny("llama", place), batch("none", place)
+    model.model.layers[0].self_attn.attention_dropout = 0.5
+    assert torch.equal(model(tokens).logits, model(tokens).logits)
+    assert not torch.equal(model.train()(tokens).logits, model(tokens).logits)
+
+
+def test_fine_tuning_smollm2_gives_the_losses_of_eager_attention():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2())
+    texts = ["The lighthouse keeper counted seven ships before dawn.", "Salt and tar."]
+    inputs = tokenizer(texts, padding=True, return_tensors="pt")
+    labels = inputs.input_ids.masked_fill(inputs.attention_mask == 0, -100)
+
+    def losses(implementation):
+        options = {"attn_implementation": implementation, "dtype": torch.float32}
+        model = transformers.AutoModelForCausalLM.from_pretrained(smollm2(), **options).train()
+        optimizer = torch.optim.SGD([x for name, x in model.named_parameters() if "self_attn" in name], lr=0.01)
+        for _ in range(4):
+            with torch.enable_grad():
+                (loss := model(**inputs, labels=labels).loss).backward()
+            optimizer.step()
+            model.zero_grad()
+            yield loss.item()
+
+    ours, eager = list(losses("rtc_attn")), list(losses("eager"))
+    assert ours == pytest.approx(eager, rel=1e-4)
+    assert ours[-1] < 0.9 * ours[0]

@@ -17,6 +17,7 @@ from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
 from rtc_attn.core.targets import TARGETS, find_target
 from rtc_attn.jit.sources import Source, source_of
 from rtc_attn.jit.spec import HelperSpec
+from rtc_attn.ops.attention.backward.config import BackwardShape, backward_specs, bias_gradient_spec
 from rtc_attn.ops.attention.decode import DecodeShape, decode_specs
 from rtc_attn.ops.attention.prefill_config import PrefillShape, PrefillSpec, ScoreMods, prefill_specs
 from rtc_attn.ops.convert import CONVERT_KERNEL
@@ -124,6 +125,38 @@ def test_hoppers_prefill_widens_a_cache_without_spilling(kv_dtype):
 def test_benchmarked_masks_do_not_spill(target):
     spec = PrefillSpec(TARGETS[target], usual(BENCHMARKED_PREFILL[0], target), ScoreMods.none, masked=True)
     assert assert_fits(spec).spilled == 0
+
+
+@pytest.mark.parametrize(
+    ("target", "dims"),
+    [
+        *(("sm_90a", dims) for dims in ((64, 64), (128, 128), (192, 128), (256, 256))),
+        *(
+            pytest.param(t, (128, 128), marks=exhaustive_unless(t in ONE_OF_A_KIND))
+            for t in MAIN_TARGETS
+            if t != "sm_90a"
+        ),
+    ],
+    ids=str,
+)
+def test_the_benchmarked_backward_pass_does_not_spill(target, dims):
+    for spec in backward_specs(TARGETS[target], BackwardShape(TARGETS[target].default_float16, *dims), False):
+        assert assert_fits(spec).spilled == 0, spec.label
+
+
+@pytest.mark.parametrize("target", ONE_OF_A_KIND)
+def test_the_backward_pass_with_every_option_fits(target):
+    shape, chip = BackwardShape(Dtype.fp16, 72, 128, dropout=True), TARGETS[target]
+    for spec in (*backward_specs(chip, shape, True), bias_gradient_spec(chip, shape), shape.specs(chip)[-1]):
+        assert_fits(spec)
+
+
+def test_the_tiles_of_every_allowed_backward_shape_fit_every_chip():
+    sizes = range(8, 513, 8)
+    for target, head_dim, v_dim in itertools.product(TARGETS.values(), sizes, sizes[::7]):
+        for spec in BackwardShape(Dtype.fp16, head_dim, v_dim).specs(target):
+            assert spec.shared_bytes <= target.shared_bytes
+            assert spec.tiles.keys % (16 * target.mma_depth) == 0 or spec.kernel != "prefill"
 
 
 @on_main_targets(MLA_SHAPES.values(), lambda row: next(name for name in MLA_SHAPES if MLA_SHAPES[name] is row))

@@ -242,9 +242,6 @@ def test_mistakes_keep_their_messages():
     compiled = torch.compile(lambda q, k: rtc_attn.attention(q, k, k), backend="aot_eager")
     with pytest.raises(Exception, match="k has a head size of 32"):
         compiled(q, q[..., :32])
-    torch.compiler.reset()
-    with pytest.raises(RuntimeError, match="q requires a gradient"):
-        compiled(q.clone().requires_grad_(), q)
 
 
 def test_a_compatibility_call_runs_between_graphs():

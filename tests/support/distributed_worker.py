@@ -151,6 +151,60 @@ def flashmask(world):
     rotated(world, operator if world.group is None else function)
 
 
+def gradients(world):
+    """Against one process, with a loss that all ranks compute from the whole result."""
+    length = 80 * world.size
+    arrays, weights = [*world.qkv(length, length), world.normal(HEADS)], world.put(world.normal(2, length, HEADS, DIM))
+
+    def run(attend, **rules):
+        q, k, v, sinks = inputs = [world.put(x).clone().requires_grad_() for x in arrays]
+        out, lse = attend(q, k, v, sinks=sinks, return_lse=True, **rules)
+        return [x.float() for x in torch.autograd.grad((out * weights).float().sum() + lse.sum(), inputs)]
+
+    def across_ranks(*qkv, **keywords):
+        return map(cp.unshard, cp.ring_attention(*map(cp.shard, qkv), **keywords))
+
+    for rules in ({}, {"causal": True}, {"window": (50, 9)}, {"mask": ColumnMask.causal_documents([70, length - 70])}):
+        for part, whole in zip(run(across_ranks, **rules), run(rtc_attn.attention, **rules), strict=True):
+            total = ranks.Ranks(None).gather(part).sum(0)
+            assert (total - whole).norm() <= 2**-7 * whole.norm(), rules
+
+
+def flashmask_gradients(world):
+    q, k, v = world.qkv(40, 40 * world.size)
+    ranges, _, _ = random_mask(world, 40, 40 * world.size, False, 2)
+    whole = [world.put(x).clone().requires_grad_() for x in (q, k, v)]
+    own = [whole[0], *(x.chunk(world.size, 1)[world.rank] for x in whole[1:])]
+    order = np.roll(np.arange(40 * world.size), -(world.rank + 1) * 40)
+    out = paddle.flashmask_attention(*own, world.put(ranges[:, :, order].copy()), group=dist.group.WORLD)
+    expected = torch.autograd.grad(rtc_attn.attention(*whole, mask=ColumnMask(ranges)).float().sum(), whole)
+    for part, wanted in zip(torch.autograd.grad(out.float().sum(), whole), expected, strict=True):
+        mean = ranks.Ranks(None).gather(part.float()).mean(0)  # all ranks have the same queries
+        assert (mean - wanted).norm() <= 2**-7 * wanted.float().norm()
+
+
+def autocast(world):
+    q, k, v = world.shards(*world.qkv(8 * world.size, 8 * world.size))
+    q = q.float().requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16):
+        out = cp.ring_attention(q, k, v)
+    assert (out.dtype, torch.autograd.grad(out.sum(), q)[0].dtype) == (torch.bfloat16, torch.float32)
+
+
+def calls_with_no_gradient(world):
+    q, k, v = world.qkv(8 * world.size, 8 * world.size)
+    cache, (q, k, v) = paged(world, np.ones(k.shape[:2], bool), k, v), world.shards(q, k, v)
+    q.requires_grad_()
+    with pytest.raises(RuntimeError, match="ring_attention has no gradient with scales"):
+        cp.ring_attention(q, k, v, k_scale=2.0).sum().backward()
+    with pytest.raises(RuntimeError, match="sharded_paged_attention has no gradient"):
+        cp.sharded_paged_attention(q[:, 0], *cache).sum().backward()
+    with pytest.raises(RuntimeError, match="ring_attention has no second derivative"):
+        torch.autograd.grad(cp.ring_attention(q, k, v).sum(), q, create_graph=True)[0].sum().backward()
+    with pytest.raises(ValueError, match="dropout was given"):
+        cp.ring_attention(q, k, v, dropout=0.1)
+
+
 def paged(world, is_own, *arrays):
     """This rank's caches, table and lengths, for the tokens of arrays [B, S, ...] that `is_own` [B, S] picks."""
     pages = -(-is_own.shape[1] // PAGE)
@@ -459,10 +513,18 @@ def one_bad_rank_stops_all(world):
     layout(world)
 
 
-ON_ANY_DEVICE = [layout, prefill, decode, huge_logits, masked_prefill, rotated, flashmask]  # few kernels to compile
+ON_ANY_DEVICE = [layout, prefill, decode, huge_logits, masked_prefill, rotated, flashmask, gradients]  # few kernels
 ON_THE_CPU = [
     *(prefill_keywords, decode_keywords, scales_travel_with_their_shards, causal_work_is_even_and_overlaps_transfers),
-    *(both_ways_of_sending, subgroups, bad_input, one_bad_rank_stops_all),
+    *(
+        flashmask_gradients,
+        autocast,
+        calls_with_no_gradient,
+        both_ways_of_sending,
+        subgroups,
+        bad_input,
+        one_bad_rank_stops_all,
+    ),
     *(nccl_gets_sms_while_it_transfers, nccl_runs_on_the_device_of_the_tensors, nccl_ranks_compare_what_changes),
 ]
 

@@ -9,6 +9,7 @@ from tests.support import random_rows
 from tests.support.backends import LACKS_BF16
 from tests.support.oracle import BF16, E4M3, E4M3_FNUZ, E5M2, FP16, INT8, UINT8
 from tests.support.random_attention import decode, fp8_prefill, masked, packed, prefill
+from tests.support.random_backward import backward
 from tests.support.random_block import block
 from tests.support.random_draws import Draws, Scattered
 from tests.support.random_mla import dense, prolog, sparse
@@ -22,6 +23,8 @@ QUICK = {
     "prefill_dense": family(prefill, mods="dense"),
     "packed": packed,
     "masked": masked,
+    "backward": backward,
+    "backward_extras": family(backward, mods=True),
     "mla": dense,
     "sparse": sparse,
     "prolog": prolog,
@@ -74,6 +77,13 @@ FAMILIES = QUICK | {
     "masked_e4m3_extras": family(masked, kv_dtype=E4M3, mods="computed"),
     "masked_dense": family(masked, mods="dense"),
     "masked_512": family(masked, dims=(512, 512)),
+    "backward_128": family(backward, **LLAMA),
+    "backward_128_fp16_extras": family(backward, dtype=FP16, mods=True, **LLAMA),
+    "backward_dropout": family(backward, dropout=True),
+    "backward_dropout_extras": family(backward, dropout=True, mods=True),
+    "backward_192_128": family(backward, dims=(192, 128)),
+    "backward_256": family(backward, dims=(256, 256)),
+    "backward_24_264": family(backward, dims=(24, 264)),
     "mla_extras": family(dense, mods="computed"),
     "mla_fp16": family(dense, dtype=FP16),
     "mla_256_32": family(dense, dims=(256, 32)),

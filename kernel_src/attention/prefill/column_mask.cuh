@@ -29,16 +29,11 @@ struct WorkMask {
   RTC_FN bool hides(int level, int index) const {
     bool is_hidden = false;
     if (level == 0 && mask.blocks.data)
-      is_hidden = !is_set(entry(mask.blocks, work.first_token / kMaskBlock, index / (kMaskBlock / kKeys)));
+      is_hidden = !is_set(mask.blocks, entry(mask.blocks, work.first_token / kMaskBlock, index / (kMaskBlock / kKeys)));
 #pragma unroll
     for (int r = 0; r < 2; ++r)
       is_hidden |= rows(level, index, MaskSummary::always(r)).covers(work.first_token, work.slice.active_tokens);
     return is_hidden;
-  }
-
-  RTC_FN bool is_set(const char* flag) const {
-    const Dtype type = mask.blocks.dtype;
-    return type == Dtype::boolean ? read<u8>(flag) : type == Dtype::int32 ? read<u32>(flag) : read<u64>(flag);
   }
 
   RTC_FN bool touches(int tile, int r) const {

@@ -1,6 +1,6 @@
-// What summarize_mask.cu makes of a column mask, for the prefill kernels.
+// What summarize_mask.cu makes of a column mask, for the prefill and backward kernels.
 #pragma once
-#include "target/target.cuh"
+#include "tile/tensor.cuh"
 
 namespace rtc {
 
@@ -20,5 +20,11 @@ struct MaskSummary {
   static RTC_FN constexpr int always(int range) { return range; }
   static RTC_FN constexpr int ever(int range) { return 2 + range; }
 };
+
+// An entry of a block mask.
+RTC_FN bool is_set(const Tensor& blocks, const char* flag) {
+  const Dtype type = blocks.dtype;
+  return type == Dtype::boolean ? read<u8>(flag) : type == Dtype::int32 ? read<u32>(flag) : read<u64>(flag);
+}
 
 }  // namespace rtc

@@ -27,7 +27,7 @@ using KTile = SharedTile<kDtype, kTileKeys, kHeadDim>;
 using VTile = Conditional<kValueQuery, SharedTile<kDtype, kTileKeys, kValueDim>,
                           ValueTile<kDtype, kTileKeys, kValueDim>>::Type;
 using ValueQTile = SharedTile<kDtype, kValueQuery ? kRows : 16, kValueQuery ? kValueDim : 8>;
-using Block = QueryBlock<kDtype, kTileKeys, kScoreMods>;
+using Block = QueryBlock<kDtype, kTileKeys, kScoreMods, kDropout>;
 
 struct Shared {
   Conditional<kQInRegisters, WideMma::Scratch[kWarps], QTile>::Type q;  // and then the epilogue's scratch
@@ -218,7 +218,7 @@ RTC_FN void attend(const PrefillParams& p, Shared& smem) {
 #pragma unroll
   for (int m = 0; m < kMTiles; ++m) {
     const Epilogue epilogue(Block{p, work, first_row_of_warp() + 16 * m, softmax[m]}, first_channel == 0);
-    epilogue.store<kDtype, kValueDim, kOutBlocks>(acc_o[m], first_channel, p.output.out.dtype, scratch);
+    epilogue.store<kDtype, kOutBlocks>(acc_o[m], first_channel, kValueDim, p.output.out.dtype, scratch);
   }
 }
 

@@ -19,7 +19,7 @@
 
 namespace rtc {
 
-using Block = QueryBlock<kProbType, kTileKeys, kScoreMods>;
+using Block = QueryBlock<kProbType, kTileKeys, kScoreMods, kDropout>;
 
 // How often FP8 promotes its accumulators and lets its row max fall. On normal data, 768 keys give a relative error of
 // 0.027, and 1536 give 0.029 at 6% more speed.
@@ -138,7 +138,7 @@ struct Consumer {
   RTC_FN void store(const Block& block) const {
     constexpr Dtype kOutType = kFp8Probs ? Dtype::bf16 : kDtype;
     const Epilogue epilogue(block, true, acc_o[kAccBlocks - 1], kFp8Probs && !block.scales_values());
-    epilogue.store<kOutType, kValueDim, kValueBlocks>(acc_o, 0, p.output.out.dtype, scratch());
+    epilogue.store<kOutType, kValueBlocks>(acc_o, 0, kValueDim, p.output.out.dtype, scratch());
   }
 
   RTC_FN void issue_first_qk() {

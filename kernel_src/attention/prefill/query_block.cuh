@@ -1,6 +1,7 @@
 // The softmax step for 16 query rows of a prefill tile: from Q K^T to probabilities. One warp holds the rows, as the
 // columns of `WideMma`.
 #pragma once
+#include "attention/dropout.cuh"
 #include "attention/prefill/key_rows.cuh"
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
@@ -22,7 +23,7 @@ struct BlockQueries {
   }
 };
 
-template <Dtype kProbType, int kKeys, ScoreMods kScoreMods>
+template <Dtype kProbType, int kKeys, ScoreMods kScoreMods, bool kDropout>
 struct QueryBlock {
   static constexpr bool kHasScoreMods = kScoreMods != ScoreMods::none;
   static constexpr int kCols = WideMma::kLaneCols;
@@ -38,6 +39,7 @@ struct QueryBlock {
 
   using Scores = WideMma::C[kKeys / 16];
   float pending_scale;  // turns a score of the current tile into a logit in log2 units
+  u32 kept[kCols];      // with kDropout: a bit for each of the lane's keys of the current tile
 
   RTC_FN void ignore_absent_rows() const {
 #pragma unroll
@@ -79,6 +81,22 @@ struct QueryBlock {
     if (!unmasked.covers(first_key, kKeys)) {
       if (!kHasScoreMods && !(pending_scale > 0)) apply_pending_scale(s);
       scores(s, first_key).template mask_invisible<kHasScoreMods && !variant::kExists>(work.valid.end);
+    }
+    if constexpr (kDropout) draw_dropout(first_key);
+  }
+
+  RTC_FN void draw_dropout(int first_key) {
+#pragma unroll
+    for (int c = 0; c < kCols; ++c) {
+      const Query query = BlockQueries{p.tiling, work, first_row}[c];
+      const DropoutPattern pattern(p.dropout, work.slice.sequence, query.head);
+      kept[c] = 0;
+#pragma unroll
+      for (int n = 0; n < kKeys / 16 * WideMma::kValues; ++n) {
+        const int block = n / WideMma::kValues, i = n % WideMma::kValues;
+        if (WideMma::lane_col(i) == c && pattern.keeps(query.token, first_key + 16 * block + WideMma::row(i)))
+          kept[c] |= 1u << row_bit(block, i);
+      }
     }
   }
 
@@ -124,6 +142,10 @@ struct QueryBlock {
     WideMma::C probs[1] = {s[block]};
     update(probs, [&](float x, int c, int) { return softmax.exp_score(x, c, pending_scale, is_summed); });
     if (scales_values()) update(probs, [&](float x, int, int row) { return x * scales.v[16 * block + row]; });
+    if constexpr (kDropout)
+#pragma unroll
+      for (int i = 0; i < WideMma::kValues; ++i)
+        if (!(kept[WideMma::lane_col(i)] >> row_bit(block, i) & 1)) probs[0].v[i] = 0;
     return probs[0];
   }
 

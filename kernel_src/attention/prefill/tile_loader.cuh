@@ -41,14 +41,7 @@ struct TileLoader {
   // Invalid rows hold whatever lies around the sequence, and a probability of 0 would not cancel a NaN.
   template <class Tile>
   RTC_FN void zero_invalid_rows(Tile& tile) const {
-    if (is_all_valid()) return;
-    const Range rows = work.valid.counted_from(key);
-    const u32 lane_id = unhoisted_lane();
-#pragma unroll 1
-    for (int row = lane_id / 8; row < kKeys; row += 4)
-#pragma unroll
-      for (int slab = 0; slab < Tile::kSlabs; ++slab)
-        if (!rows.contains(row)) write(tile.at(row, slab * 128 + lane_id % 8 * 16), Float4{});
+    if (!is_all_valid()) zero_rows_outside(tile, work.valid.counted_from(key));
   }
 
   // Returns when the tile has landed. It looks up all rows first, and only then acquires the stage.

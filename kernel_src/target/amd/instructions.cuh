@@ -67,6 +67,17 @@ RTC_FN u32 atomic_add(u32* at, u32 value) {
   return __hip_atomic_fetch_add(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
+// The compiler's own atomic would be a compare-and-swap loop, in case the memory is the host's.
+RTC_FN void atomic_add_floats(char* at, const float* x) {
+  __builtin_amdgcn_global_atomic_fadd_f32((float __attribute__((address_space(1)))*)u64(at), x[0]);
+}
+
+RTC_FN void fence_device() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"); }
+RTC_FN u32 load_relaxed(const u32* at) { return __hip_atomic_load(at, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
+RTC_FN void store_relaxed(u32* at, u32 value) {
+  __hip_atomic_store(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
 // There are no named barriers, so only a whole block can synchronise.
 RTC_FN void named_barrier_sync(int, int) { sync_block(); }
 RTC_FN void sync_for_locality(int, int) {}

@@ -32,6 +32,9 @@ struct Mma : ColumnLayout {
 };
 
 struct WideMma : Mma {
+  template <class Tile>
+  static RTC_FN B load_b_transposed(const Tile& tile, int row, int byte) { return load_transposed(tile, row, byte); }
+
   // Two fragments along k at once. That numbers k differently, but alike in A and B.
   using Mma::accumulate;
   template <Dtype kType>

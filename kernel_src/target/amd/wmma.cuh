@@ -54,6 +54,15 @@ struct Mma : ColumnLayout {
 };
 
 struct WideMma : Mma {
+  template <class Tile>
+  static RTC_FN B load_b_transposed(const Tile& tile, int row, int byte) {
+    const u32 column = 2 * for_addresses(b_col());
+    u16 elements[kValues];
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) elements[i] = read<u16>(tile.in_block(row, byte, Mma::row(i), column));
+    return bit_cast<B>(elements);
+  }
+
   // Never called, since a lane's rows are one 16-byte store already.
   using Scratch = Vector<u32, 4>;
   static RTC_FN void exchange_for_store(Vector<u32, 4>&, Scratch&) {}

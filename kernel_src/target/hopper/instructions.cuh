@@ -74,6 +74,15 @@ RTC_FN void tma_prefetch(const TensorMap& map, int x, int y, int z, int w) {
                :: "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w));
 }
 
+// Has TMA add floats from shared to global memory. It returns once they have been read, or with `is_awaited` added.
+RTC_FN void tma_add_floats(char* to, const void* smem, u32 bytes, bool is_awaited) {
+  if (is_awaited) asm volatile("fence.proxy.async.global;" ::: "memory");
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;"
+               :: "l"(to), "r"(shared_address(smem)), "r"(bytes) : "memory");
+  if (is_awaited) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+  else asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 // The inverse of ldmatrix.
 template <bool kTransposed>
 RTC_FN void stmatrix(const u32 (&r)[4], void* smem_row) {

@@ -38,6 +38,27 @@ RTC_FN int count_bits(u64 bits) { return __popcll(bits); }
 RTC_FN void atomic_max(u32* at, u32 value) { atomicMax(at, value); }
 RTC_FN u32 atomic_add(u32* at, u32 value) { return atomicAdd(at, value); }
 
+// Adds kAtomicFloats values to global memory, and does not wait.
+RTC_FN void atomic_add_floats(char* at, const float* x) {
+  if constexpr (kAtomicFloats == 4)
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+                 :: "l"(at), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]) : "memory");
+  else
+    asm volatile("red.global.add.f32 [%0], %1;" :: "l"(at), "f"(x[0]) : "memory");
+}
+
+// For signals between blocks: a fence and then a relaxed store releases, and a relaxed load and then a fence acquires.
+RTC_FN void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+RTC_FN void store_relaxed(u32* at, u32 value) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" :: "l"(at), "r"(value) : "memory");
+}
+
+RTC_FN u32 load_relaxed(const u32* at) {
+  u32 value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
+  return value;
+}
+
 // Named barriers 1 to 15. Waits until `warps` warps have arrived.
 RTC_FN void named_barrier_sync(int id, int warps) {
   asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(32 * warps) : "memory");

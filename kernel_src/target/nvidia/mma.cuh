@@ -98,6 +98,14 @@ struct WideMma {
     return b;
   }
 
+  // From a tile whose rows are B's rows.
+  template <class Tile>
+  static RTC_FN B load_b_transposed(const Tile& tile, int row, int byte) {
+    B b;
+    ldmatrix<true>(b.r, tile.in_block(row, byte, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2 * 16));
+    return b;
+  }
+
   template <Dtype kType>
   static RTC_FN B to_b(const C& c) {
     const auto pair = [&](int i) { return pack<kType>(c.v[i], c.v[i + 1]); };

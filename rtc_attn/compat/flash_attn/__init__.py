@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rtc_attn.compat.flash_attn.forward import FORWARD, check_forward, check_window_size, longest, run_forward
+from rtc_attn.compat.flash_attn.forward import check_forward, check_window_size, forward_with, longest, run_forward
 from rtc_attn.compat.flash_attn.kvcache import WITH_KVCACHE
 from rtc_attn.compat.flash_attn.misuse import refuses_version_2
 from rtc_attn.compat.scalars import flag, integer, scalar, scalars, window_sides
@@ -49,7 +49,7 @@ def flash_attn_func(
 ) -> Any:
     """FlashAttention-3's attention over a batch of sequences. Masks align to the bottom right.
 
-    Unlike upstream, it has no backward pass, and takes any head sizes that are multiples of 8 (16 for FP8) up to 512.
+    Unlike upstream, it takes any head sizes that are multiples of 8 (16 for FP8) up to 512.
 
     Notation:
         B: sequences in the batch.
@@ -67,7 +67,7 @@ def flash_attn_func(
         q_descale, k_descale, v_descale: fp32 [B, Hk], read only for FP8.
         num_splits, pack_gqa, sm_margin: performance hints. With few queries and many keys, pass `num_splits=0` for the
             automatic choice.
-        deterministic: has no effect, because the same call always gives the same bits.
+        deterministic: make the gradients the same bits at every run. The results always are.
         return_attn_probs: also return the LSE. No probabilities are returned.
 
     Returns:
@@ -98,6 +98,7 @@ def flash_attn_func(
         pack_gqa=pack_gqa,
         sm_margin=sm_margin,
         return_lse=flag("return_attn_probs", return_attn_probs),
+        deterministic=deterministic,
     )
 
 
@@ -157,6 +158,7 @@ def flash_attn_qkvpacked_func(
         num_splits=1,
         sm_margin=sm_margin,
         return_lse=flag("return_attn_probs", return_attn_probs),
+        deterministic=deterministic,
         num_heads_q=num_heads_q,
     )
 
@@ -176,7 +178,7 @@ def _check_packed(args: Arguments, num_heads_q: object, **keywords: Any) -> Atte
     return check_forward(args, **keywords)
 
 
-_QKV_PACKED = FORWARD.with_check(_check_packed)
+_QKV_PACKED = forward_with(_check_packed)
 
 
 @refuses_version_2("max_seqlen_k")
@@ -263,6 +265,7 @@ def flash_attn_varlen_func(
         pack_gqa=pack_gqa,
         sm_margin=sm_margin,
         return_lse=flag("return_attn_probs", return_attn_probs),
+        deterministic=deterministic,
         max_seqlen_q=longest("max_seqlen_q", max_seqlen_q),
         max_seqlen_k=longest("max_seqlen_k", max_seqlen_k),
     )
@@ -383,6 +386,7 @@ def flash_attn_with_kvcache(
         "v_descale": v_descale,
     }
     options = {
+        "appends": k is not None or v is not None,
         "has_one_length": length is not None,
         "rotary_interleaved": rotary_interleaved,
         "packed_q_len": packed_q_len,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from rtc_attn.compat.gradients import with_gradient
 from rtc_attn.compat.scalars import scalar, scalars, window_sides
 from rtc_attn.core.arguments import Arguments, check_flag, check_integer, check_number, check_shape
 from rtc_attn.core.dtypes import FLOAT16S, FLOATS, Dtype
@@ -48,7 +49,7 @@ def check_window_size(window_size: object) -> tuple[int, int]:
 
 def check_no_dropout(name: str, probability: object) -> None:
     if check_number(name, scalar(name, probability)):
-        raise ValueError(f"{name} is {probability}; rtc-attn has no dropout, so it needs to be 0")
+        raise ValueError(f"{name} is {probability}; only rtc_attn.attention has dropout, so here it needs to be 0")
 
 
 def _at_least(name: str, value: object, least: int) -> int:
@@ -72,6 +73,7 @@ def check_forward(
     return_lse: bool,
     max_seqlen_q: int,
     max_seqlen_k: int,
+    deterministic: object = False,
 ) -> Attention[View]:
     """Put upstream's arguments to one of our own checks. `names` are upstream's for q, k and v."""
     is_packed = "cu_seqlens_q" in args.given
@@ -97,6 +99,7 @@ def check_forward(
         max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_k,
     )
+    check_flag("deterministic", deterministic)  # which only the backward pass needs
     for descale in descales:
         check_shape(descale, (problem.batch.sequences, k.shape[-2]), "with one value for each sequence and KV head")
     if problem.value_q and softmax_scale is None:
@@ -138,7 +141,7 @@ def reference_forward(problem: Attention[Array]) -> None:
         problem.lse[...] = math.inf
 
 
-FORWARD = Operation(
+_FORWARD = Operation(
     check_forward,
     launch_forward,
     reference_forward,
@@ -146,6 +149,14 @@ FORWARD = Operation(
     resizes=True,
     index_lists=("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k"),
 )
+
+
+def forward_with(check: Callable[..., Attention[View]]) -> Operation[Attention[View]]:
+    """A differentiable operation, whose check ends in `check_forward`."""
+    return with_gradient(_FORWARD.with_check(check))
+
+
+FORWARD = replace(forward_with(check_forward), autocasts=("q", "k", "v"))
 
 
 def run_forward(

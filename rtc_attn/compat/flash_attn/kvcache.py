@@ -55,7 +55,12 @@ class ExtendCache(Generic[A]):
 
 
 def _check(
-    args: Arguments, has_one_length: bool, rotary_interleaved: object, packed_q_len: int | None, **keywords: Any
+    args: Arguments,
+    appends: bool,
+    has_one_length: bool,
+    rotary_interleaved: object,
+    packed_q_len: int | None,
+    **keywords: Any,
 ) -> ExtendCache[View]:
     """`has_one_length` tells that cache_seqlens is an integer. `packed_q_len` stands for the Sq of a packed q."""
     upstream = replace(args, given=dict(args.given))  # check_forward renames them, and takes "k" and "v" for the cache
@@ -65,7 +70,7 @@ def _check(
     tables = [name for name in ("rotary_cos", "rotary_sin") if name in upstream.given]
     length = 0 if has_one_length else None
 
-    if "k" not in upstream.given and "v" not in upstream.given:
+    if not appends:
         if tables:
             raise ValueError(f"{tables[0]} was given without k and v; only a call that appends can rotate")
         return ExtendCache(problem, None, length)
@@ -274,6 +279,7 @@ WITH_KVCACHE = Operation(
     _reference,
     _check_indices,
     bind=_bind,
+    writes_if={"appends": ("k_cache", "v_cache")},
     index_lists=(
         *("cache_seqlens", "cache_batch_idx", "cache_leftpad", "page_table"),
         *("cu_seqlens_q", "cu_seqlens_k_new", "rotary_seqlens"),

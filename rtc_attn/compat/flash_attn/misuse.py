@@ -18,7 +18,7 @@ from rtc_attn.runtime.inputs import array_info
 P = ParamSpec("P")
 
 _ADVICE = {  # for the arguments that FlashAttention-3 lacks
-    "dropout_p": "Leave out dropout_p: rtc-attn has no dropout.",
+    "dropout_p": "Leave out dropout_p, or for dropout call rtc_attn.attention.",
     "alibi_slopes": "For alibi_slopes, call rtc_attn.attention or rtc_attn.paged_attention.",
     "block_table": "Pass block_table as the page_table of compat.flash_attn.flash_attn_with_kvcache.",
 }

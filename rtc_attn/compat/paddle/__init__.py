@@ -91,8 +91,8 @@ def flashmask_attention(
     Raises:
         TypeError: an argument has the wrong type or dtype.
         ValueError: shapes or options do not fit together, or an argument that must keep its default does not.
-        RuntimeError: a tensor requires a gradient; or, with several ranks, torch.distributed is not initialised or
-            another rank refused its arguments.
+        RuntimeError: with several ranks, torch.distributed is not initialised or another rank refused its
+            arguments.
 
     Example:
         >>> import numpy as np
@@ -156,8 +156,8 @@ def flashmask_attention_v2(
     Raises:
         TypeError: an argument has the wrong type or dtype.
         ValueError: shapes or options do not fit together.
-        RuntimeError: a tensor requires a gradient; or, with several ranks, torch.distributed is not initialised or
-            another rank refused its arguments.
+        RuntimeError: with several ranks, torch.distributed is not initialised or another rank refused its
+            arguments.
 
     Example:
         >>> import numpy as np
@@ -266,7 +266,6 @@ def block_multihead_attention(
         TypeError: an argument has the wrong type or dtype, or a uint8 cache lacks one of its four scales.
         ValueError: shapes or options do not fit together. A length or a page out of range raises it only on the CPU or
             with RTC_ATTN_CHECK=1, and otherwise gives NaN for that sequence.
-        RuntimeError: a tensor requires a gradient. Call under `paddle.no_grad()`.
 
     Example:
         >>> import numpy as np

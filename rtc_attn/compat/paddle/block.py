@@ -192,5 +192,7 @@ def _check_updatable(args: Arguments, qkv: View) -> View:
 
 
 BLOCK_MULTIHEAD_ATTENTION = BLOCK_ATTENTION.with_check(
-    _check, index_lists=("seq_lens_encoder", "seq_lens_decoder", "cu_seqlens_q", "block_tables")
+    _check,
+    writes=("qkv", "key_cache", "value_cache"),
+    index_lists=("seq_lens_encoder", "seq_lens_decoder", "cu_seqlens_q", "block_tables"),
 )

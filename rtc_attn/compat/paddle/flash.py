@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rtc_attn.compat.flash_attn.forward import FORWARD, check_forward, check_no_dropout, longest, run_forward
+from rtc_attn.compat.flash_attn.forward import check_forward, check_no_dropout, forward_with, longest, run_forward
 from rtc_attn.compat.flash_attn.misuse import refuses_version_2
 from rtc_attn.compat.paddle_tensors import wrap_tensors
 from rtc_attn.compat.scalars import flag, scalar
@@ -30,7 +30,7 @@ def flash_attention(
 ) -> tuple[Any, None]:
     """Paddle's FlashAttention over a batch of sequences.
 
-    Unlike upstream, it has no dropout and no backward pass. It takes Paddle tensors, and other libraries' arrays too.
+    Unlike upstream, it has no dropout. It takes Paddle tensors, and other libraries' arrays too.
 
     Notation:
         B: sequences in the batch.
@@ -52,7 +52,6 @@ def flash_attention(
     Raises:
         TypeError: an argument has the wrong type or dtype.
         ValueError: shapes do not fit together, or dropout or `return_softmax` is asked for.
-        RuntimeError: a tensor requires a gradient. Call under `paddle.no_grad()`.
 
     Example:
         >>> import numpy as np
@@ -97,7 +96,6 @@ def flash_attn_qkvpacked(
     Raises:
         TypeError: an argument has the wrong type or dtype.
         ValueError: shapes do not fit together, or dropout or `return_softmax` is asked for.
-        RuntimeError: a tensor requires a gradient. Call under `paddle.no_grad()`.
 
     Example:
         >>> import numpy as np
@@ -149,7 +147,6 @@ def flash_attn_unpadded(
     Raises:
         TypeError: an argument has the wrong type or dtype.
         ValueError: shapes do not fit together, or dropout or `return_softmax` is asked for.
-        RuntimeError: a tensor requires a gradient. Call under `paddle.no_grad()`.
 
     Example:
         >>> import numpy as np
@@ -220,7 +217,6 @@ def flash_attn_varlen_func(
         TypeError: an argument has the wrong type or dtype, or the call was written for FlashAttention-2 and would mean
             something else here. To be safe, pass optional arguments by keyword.
         ValueError: shapes or options do not fit together.
-        RuntimeError: a tensor requires a gradient. Call under `paddle.no_grad()`.
 
     Example:
         >>> import numpy as np
@@ -304,7 +300,6 @@ def flash_attn_v3(
         TypeError: an argument has the wrong type or dtype, or the call was written for FlashAttention-2 and would mean
             something else here. To be safe, pass optional arguments by keyword.
         ValueError: shapes or options do not fit together.
-        RuntimeError: a tensor requires a gradient. Call under `paddle.no_grad()`.
 
     Example:
         >>> import numpy as np
@@ -376,7 +371,6 @@ def flash_attn_v3_varlen(
     Raises:
         TypeError: an argument has the wrong type or dtype.
         ValueError: shapes or options do not fit together.
-        RuntimeError: a tensor requires a gradient. Call under `paddle.no_grad()`.
 
     Example:
         >>> import numpy as np
@@ -436,4 +430,4 @@ def _check_version_3(args: Arguments, **keywords: Any) -> Attention[View]:
     return check_forward(args, **keywords)
 
 
-_QKV_PACKED, _VERSION_3 = FORWARD.with_check(_check_packed), FORWARD.with_check(_check_version_3)
+_QKV_PACKED, _VERSION_3 = forward_with(_check_packed), forward_with(_check_version_3)

@@ -1,11 +1,11 @@
 """The conventions of Paddle's FlashMask, on one device and across several."""
 
 import math
-import sys
 from dataclasses import dataclass, replace
 from typing import Any, Generic
 
 from rtc_attn.compat.flash_attn.forward import heads_first_lse, launch_forward, reference_forward
+from rtc_attn.compat.gradients import with_gradient
 from rtc_attn.compat.paddle_tensors import PaddleTensor, wrap_tensors
 from rtc_attn.compat.scalars import integer, scalars, window_sides
 from rtc_attn.core.arguments import Arguments, check_number, check_shape
@@ -37,7 +37,7 @@ class FlashMask(Generic[A]):
 
 def run_flashmask(arrays: dict[str, Any], rank: object, nranks: object, group: Any, **options: Any) -> tuple[Any, Any]:
     """(out, lse). `arrays` holds q, k and v under the caller's names for them, then the ranges and the block mask."""
-    options |= {"names": tuple(arrays)[:3], "shards": _count_shards(rank, nranks, group)}
+    options = {"return_lse": True, **options, "names": tuple(arrays)[:3], "shards": _count_shards(rank, nranks, group)}
     if options["shards"] > 1:
         return _across_ranks(arrays, group, options)
     results = _OPERATION(wrap_tensors(arrays), scalars(options))
@@ -52,16 +52,23 @@ def _across_ranks(arrays: dict[str, Any], group: Any, options: dict[str, Any]) -
     from rtc_attn.integrations.distributed.ranks import Ranks
 
     with Ranks(group).sharing_errors():
-        arrays = wrap_tensors(arrays)
-        is_paddle = isinstance(arrays[options["names"][0]], PaddleTensor)
-        arrays |= {n: torch.from_dlpack(x.tensor.detach()) for n, x in arrays.items() if isinstance(x, PaddleTensor)}
-        q, k, v = (check_tensor(name, arrays[name]) for name in options["names"])
-        problem = _check(_arguments(arrays), **scalars(options))
-    mask = ColumnMask(arrays[ROWS], options["causal"], arrays["block_mask"])
-    out, lse = rotated_attention(q, k, v, mask, scale=problem.attention.scale, group=group)
-    lse = (lse if k.numel() else lse.fill_(math.inf)).swapaxes(1, 2)
-    if is_paddle:
-        out, lse = (sys.modules["paddle"].from_dlpack(result.contiguous()) for result in (out, lse))
+        given = wrap_tensors(arrays)
+        tensors = given | {
+            n: torch.from_dlpack(x.tensor.detach()) for n, x in given.items() if isinstance(x, PaddleTensor)
+        }
+        qkv = [check_tensor(name, tensors[name]) for name in options["names"]]
+        problem = _check(_arguments(tensors), **scalars(options))
+    mask = ColumnMask(tensors[ROWS], options["causal"], tensors["block_mask"])
+
+    def attend(q: Any, k: Any, v: Any) -> tuple[Any, Any]:
+        out, lse = rotated_attention(q, k, v, mask, scale=problem.attention.scale, group=group)
+        return out, (lse if k.numel() else torch.full_like(lse, math.inf)).swapaxes(1, 2)
+
+    if not all(isinstance(given[name], PaddleTensor) for name in options["names"]):
+        return attend(*qkv)
+    from rtc_attn.compat.paddle_autograd import through_torch
+
+    out, lse = through_torch(attend, [arrays[name] for name in options["names"]])
     return out, lse
 
 
@@ -118,7 +125,7 @@ def _check(
     causal: bool,
     any_form: bool,
     window: Window | None = None,
-    return_lse: bool = True,
+    return_lse: bool,
     shards: int,
 ) -> FlashMask[View]:
     """With several shards, this checks the attention over all of them, before any is sent."""
@@ -178,4 +185,4 @@ def _reference(problem: FlashMask[Array]) -> None:
         result[...] = value
 
 
-_OPERATION = Operation(_check, _launch, _reference)
+_OPERATION = with_gradient(Operation(_check, _launch, _reference), lambda problem: problem.attention)

@@ -271,4 +271,6 @@ def _reference(problem: NpuProlog[Array]) -> None:
     reference_prolog(problem.prolog)
 
 
-PROLOG = Operation(_check, _launch, _reference, index_lists=("cache_index", "actual_seq_len"))
+PROLOG = Operation(
+    _check, _launch, _reference, index_lists=("cache_index", "actual_seq_len"), writes=("kv_cache", "kr_cache")
+)

@@ -14,6 +14,7 @@ from rtc_attn.core.arguments import check_flag
 from rtc_attn.integrations.distributed.arguments import AS_STATE, as_tensor, check_tensor, destination, refuse
 from rtc_attn.integrations.distributed.ranks import Ranks
 from rtc_attn.ops.merge_states import merge_partial_states
+from rtc_attn.runtime.torch_autograd import without_gradient
 
 REFUSED = ("window", "chunk", "alibi_slopes", "variant", "out_scale")
 
@@ -159,10 +160,11 @@ def _decode(
         terms.update(out=list(out.shape))
 
     # One collective for both. Every rank then merges the same states in the same order.
-    states = ranks.gather(torch.cat([part.flatten(), denominators.flatten().view(part.dtype)]))
+    states = ranks.gather(torch.cat([part.flatten(), denominators.detach().flatten().view(part.dtype)]))
     parts, rest = states.tensor_split([part.numel()], 1)
     all_denominators = rest.view(denominators.dtype).unflatten(1, denominators.shape)
     merged, lse = merge_partial_states(parts.unflatten(1, part.shape), all_denominators, is_final=True)
+    merged, lse = (without_gradient(x, [part], f"sharded_{attend.__name__} has no gradient") for x in (merged, lse))
     out.copy_(merged)
     return (out, lse) if return_lse else out
 

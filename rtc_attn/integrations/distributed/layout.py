@@ -55,6 +55,8 @@ def shard(x: Tensor, dim: int = 1, *, group: Any = None) -> Tensor:
 def unshard(x: Tensor, dim: int = 1, *, group: Any = None) -> Tensor:
     """Gather the whole sequence on every rank, which undoes `shard`. Every rank of the group must call it.
 
+    Its gradient is `shard`, which suits a loss that every rank computes alike from the whole sequence.
+
     Args:
         x: this rank's shard, a tensor of the same shape and dtype on all ranks.
         dim: the token axis.
@@ -81,8 +83,19 @@ def unshard(x: Tensor, dim: int = 1, *, group: Any = None) -> Tensor:
     with ranks.agreement() as terms:
         check_shard("x", check_tensor("x", x).size(dim))
         terms.update(x=x, dim=dim % x.ndim)
-    early, late = zip(*(part.tensor_split(2, dim) for part in ranks.gather(x)), strict=True)
-    return torch.cat([*early, *reversed(late)], dim)
+    return _Unshard.apply(x, dim, ranks)
+
+
+class _Unshard(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, ranks: Ranks) -> Tensor:
+        ctx.dim, ctx.own = dim, chunks_of(ranks.rank, ranks.size, x.size(dim))
+        early, late = zip(*(part.tensor_split(2, dim) for part in ranks.gather(x)), strict=True)
+        return torch.cat([*early, *reversed(late)], dim)
+
+    @staticmethod
+    def backward(ctx: Any, d_whole: Tensor) -> tuple[Any, ...]:
+        return joined(d_whole, ctx.dim, ctx.own), None, None
 
 
 def chunks_of(rank: int, size: int, shard_length: int) -> list[range]:

@@ -13,10 +13,11 @@ from rtc_attn.integrations.distributed.layout import check_shard, chunks_of
 from rtc_attn.integrations.distributed.masks import check_mask, local_mask
 from rtc_attn.integrations.distributed.ranks import Ranks
 from rtc_attn.integrations.distributed.ring import ALL, Ring, Step
+from rtc_attn.runtime.arrays import autocast_tensors
 
 REFUSED = (
     *("cu_seqlens_q", "cu_seqlens_k", "seq_lens_q", "seq_lens_k", "kv_starts"),
-    *("alibi_slopes", "bias", "tree_mask", "variant", "out_scale"),
+    *("alibi_slopes", "bias", "tree_mask", "variant", "out_scale", "dropout"),
 )
 
 
@@ -39,7 +40,8 @@ def ring_attention(
     """Compute this rank's shard of `attention` over a sequence that is sharded across the ranks.
 
     The shards of K and V travel around a ring, and each transfer overlaps the attention over the previous shard. Every
-    rank of the group must call it.
+    rank of the group must call it. It is differentiable in q, k, v and `sinks`, and every rank must then run `backward`
+    too. The gradient of `sinks` is that of this rank's queries, so sum it over the ranks like that of any parameter.
 
     Notation:
         B: sequences in the batch.
@@ -58,7 +60,7 @@ def ring_attention(
         out, out_dtype: the tensor to write, or the result's dtype. It must have at least 16 bits.
         return_lse: also return the LSE.
         group: a process group of torch.distributed. None stands for the default group.
-        **keywords: `scale`, `softcap`, `kv_format`, `batch_invariant` and the performance hints, as in
+        **keywords: `scale`, `softcap`, `kv_format`, `batch_invariant`, `deterministic` and the performance hints, as in
             `help(rtc_attn.paged_attention)`; and `q_scale`, `k_scale` and `v_scale`, which describe this rank's shards.
             Under NCCL, `sm_margin` defaults to 8 in every step but the last, which leaves SMs for the transfers. The
             other keywords of `attention` are refused.
@@ -83,8 +85,9 @@ def ring_attention(
         True
         >>> dist.destroy_process_group()
     """
-    ranks = Ranks(group)
+    ranks, (q, k, v) = Ranks(group), _autocast(q=q, k=k, v=v)
     with ranks.agreement() as terms:
+        keywords["dropout"] = keywords.get("dropout") or None
         refuse(keywords, *REFUSED)
         ring = Ring(q, k, v, sinks, keywords)
         ring.dry_run(causal=causal, window=window, chunk=chunk)
@@ -163,7 +166,7 @@ def rotated_attention(
         ((1, 32, 2, 64), (1, 32, 2))
         >>> dist.destroy_process_group()
     """
-    ranks = Ranks(group)
+    ranks, (q, k, v) = Ranks(group), _autocast(q=q, k=k, v=v)
     with ranks.agreement() as terms:
         ring = Ring(q, k, v, None, {"scale": scale})
         q_len, k_len = q.shape[1], k.shape[1]
@@ -180,3 +183,7 @@ def rotated_attention(
 
     merged, lse = ring.run(ranks, plan)
     return out.copy_(merged), lse
+
+
+def _autocast(**arrays: Tensor) -> list[Tensor]:
+    return list((arrays | autocast_tensors(arrays)).values())

@@ -6,7 +6,7 @@ NCCL works on the current device, which need not be that of the tensors, so thei
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -48,25 +48,37 @@ class Ranks:
 
     def circulate(self, own: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         """The tensors of this rank, then of the one before it, and so on. The next travel while these are in use."""
-        after, before = (dist.get_global_rank(self._group, (self.rank + side) % self.size) for side in (1, -1))
-        held, outgoing = own, [self._for_sending(x) for x in own.values()]
+        held = own
         for _ in range(self.size - 1):
-            incoming = [torch.empty_like(data) for data in outgoing]
-            operations = [
-                dist.P2POp(operation, data, peer, self._group, tag)
-                for operation, buffers, peer in ((dist.isend, outgoing, after), (dist.irecv, incoming, before))
-                for tag, data in enumerate(buffers)
-            ]
-            # NCCL's stream waits for the work queued so far, which includes the last use of the memory of `incoming`.
-            with torch.cuda.device_of(outgoing[0]):
-                transfers = dist.batch_isend_irecv(operations)
+            receive = self.pass_on(held)
             yield held
+            held = receive()
+        yield held
+
+    def pass_on(self, own: dict[str, Tensor], first_tag: int = 0) -> Callable[[], dict[str, Tensor]]:
+        """Starts to send tensors to the next rank. The function waits for those of the one before, and returns them.
+        Transfers that overlap need different tags."""
+        if self.size == 1:
+            return lambda: own
+        after, before = (dist.get_global_rank(self._group, (self.rank + side) % self.size) for side in (1, -1))
+        outgoing = [self._for_sending(x) for x in own.values()]
+        incoming = [torch.empty_like(data) for data in outgoing]
+        operations = [
+            dist.P2POp(operation, data, peer, self._group, tag)
+            for operation, buffers, peer in ((dist.isend, outgoing, after), (dist.irecv, incoming, before))
+            for tag, data in enumerate(buffers, first_tag)
+        ]
+        # NCCL's stream waits for the work queued so far, which includes the last use of the memory of `incoming`.
+        with torch.cuda.device_of(outgoing[0]):
+            transfers = dist.batch_isend_irecv(operations)
+
+        def receive() -> dict[str, Tensor]:
             with torch.cuda.device_of(outgoing[0]):
                 for transfer in transfers:
                     transfer.wait()  # with NCCL the current stream waits, and not the host
-            held = {name: _restored(data, x) for (name, x), data in zip(own.items(), incoming, strict=True)}
-            outgoing = incoming
-        yield held
+            return {name: _restored(data, x) for (name, x), data in zip(own.items(), incoming, strict=True)}
+
+        return receive
 
     @contextlib.contextmanager
     def agreement(self) -> Iterator[dict[str, object]]:

@@ -1,13 +1,12 @@
 """An attention back end for transformers. Importing this module registers it as "rtc_attn".
 
 Load a model with `attn_implementation="rtc_attn"`, or switch a loaded one with
-`model.set_attn_implementation("rtc_attn")`. Call it under `torch.no_grad()`, as `generate` does itself.
+`model.set_attn_implementation("rtc_attn")`. It serves training too.
 
 Raises:
     ImportError: at import, if PyTorch or transformers is missing, or transformers is older than 5.4.
-    ValueError: a layer asks for what the back end lacks, such as dropout or `output_attentions`.
+    ValueError: a layer asks for what the back end lacks, such as `output_attentions`.
     TypeError: the model computes in fp32 on a GPU, outside autocast.
-    RuntimeError: the model is called with gradients on.
 
 Example:
     A tiny model with random weights. `from_pretrained` takes the same keyword.
@@ -17,8 +16,7 @@ Example:
     >>> import rtc_attn.integrations.transformers
     >>> config = LlamaConfig(vocab_size=100, hidden_size=64, num_attention_heads=2, num_hidden_layers=1)
     >>> model = AutoModelForCausalLM.from_config(config, attn_implementation="rtc_attn").eval()
-    >>> with torch.no_grad():
-    ...     logits = model(torch.tensor([[1, 5, 7]])).logits
+    >>> logits = model(torch.tensor([[1, 5, 7]])).logits
     >>> tuple(logits.shape)
     (1, 3, 100)
 """
@@ -62,8 +60,6 @@ def _attend(
     **others: Any,
 ) -> tuple[Any, None]:
     """From [B, H, S, D] to [B, Sq, Hq, Dv]. `is_causal` and `sliding_window` count only where there is no mask."""
-    if dropout:
-        raise ValueError(f"the attention dropout is {dropout}; rtc_attn has none, so call model.eval()")
     for name in _REFUSED:
         if others.get(name) is not None and others[name] is not False:
             raise ValueError(f'{name} was given, which rtc_attn cannot serve; it needs attn_implementation="eager"')
@@ -89,7 +85,8 @@ def _attend(
         position_bias = position_bias if starts is None else counted_from(starts, position_bias)
         keywords["bias"] = position_bias if bias is None else position_bias + bias
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return attention(q, k, v, scale=scaling, softcap=softcap, sinks=sinks if s_aux is None else s_aux, **keywords), None
+    sinks = sinks if s_aux is None else s_aux
+    return attention(q, k, v, scale=scaling, softcap=softcap, sinks=sinks, dropout=dropout, **keywords), None
 
 
 def _check_mask(mask: Any, q_len: int, kv_len: int) -> None:

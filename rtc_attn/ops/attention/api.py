@@ -3,6 +3,7 @@
 import numbers
 from typing import Any
 
+from rtc_attn.ops.attention.backward.api import ATTENTION_GRADIENT
 from rtc_attn.ops.attention.checks import (
     ATTENTION_DECLARATIONS,
     check_attention,
@@ -10,6 +11,7 @@ from rtc_attn.ops.attention.checks import (
 )
 from rtc_attn.ops.attention.column_mask import ColumnMask
 from rtc_attn.ops.attention.dispatch import launch_attention
+from rtc_attn.ops.attention.dropout import seed_beside
 from rtc_attn.ops.attention.plan import DecodePlan, boundaries_of
 from rtc_attn.ops.attention.reference import reference_attention
 from rtc_attn.ops.attention.shared_prefix import check_shared_pages, check_with_shared_prefix, launch_with_shared_prefix
@@ -52,11 +54,17 @@ def attention(
     num_splits: int | None = None,
     sm_margin: int = 0,
     variant: Variant | None = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    deterministic: bool | None = None,
 ) -> Any:
     """Attend from each sequence's queries to its keys and values, which are not paged.
 
     Per head, out = softmax(scale * q @ k.T) @ v over the visible keys. Query i has the position p = i + Lk - Lq, so the
     last query lines up with the last key. A query that sees no key gives out = 0 and LSE = -inf.
+
+    On PyTorch tensors, both results are differentiable in q, k, v, `sinks` and `bias`. A call with 8-bit arrays,
+    scales, `out`, `tree_mask` or `variant` has no gradient, and says so in `backward`.
 
     Notation:
         B: sequences in the batch.
@@ -80,6 +88,11 @@ def attention(
         causal: query i sees key j only if j <= p.
         mask: a `ColumnMask`, or bool broadcast to [B, Hq, Sq, Sk], where True is visible. Not for varlen arrays.
         scale: multiplies dot(q, k). The default is D ** -0.5.
+        dropout: the probability of dropping a softmax weight. The others are divided by 1 - dropout, and the LSE is
+            that before dropout.
+        seed: an integer, or an array of one. With the sequence, the head, i and j it decides what is dropped, alike on
+            every device. Tensors draw one from PyTorch's generator by default, and other arrays need one.
+        deterministic: make the gradients the same bits at every run. None follows `torch.use_deterministic_algorithms`.
 
         The other keywords are explained in `help(rtc_attn.paged_attention)`:
 
@@ -97,7 +110,6 @@ def attention(
         TypeError: an argument has the wrong type or dtype.
         ValueError: shapes or options do not fit together. A length out of range raises it only on the CPU or with
             RTC_ATTN_CHECK=1, and otherwise gives NaN for that sequence.
-        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
         SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
 
     Example:
@@ -155,6 +167,10 @@ def attention(
         options["mask_is_causal"] = mask.causal
     if variant is not None:
         add_variant(variant, arrays, options)
+    if dropout:
+        arrays["seed"], options["dropout"] = seed_beside(q, seed), dropout
+    if deterministic is not None:
+        options["deterministic"] = deterministic
     results = ATTENTION(arrays, options)
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
@@ -277,7 +293,6 @@ def paged_attention(
         ValueError: shapes or options do not fit together, or a cache on a GPU is not aligned to 16 bytes. A length or a
             page out of range raises it only on the CPU or with RTC_ATTN_CHECK=1, and otherwise gives NaN for that
             sequence.
-        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
         SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
 
     Example:
@@ -343,6 +358,8 @@ ATTENTION = Operation(
     reference_attention,
     check_attention_indices,
     name="attention",
+    gradient=ATTENTION_GRADIENT,
+    autocasts=("q", "k", "v"),
     **ATTENTION_DECLARATIONS,
 )
 PAGED_ATTENTION = Operation(

@@ -18,6 +18,7 @@ from rtc_attn.core.limits import MAX_LENGTH, check_head_dim, check_limit
 from rtc_attn.core.views import View
 from rtc_attn.ops.attention.batch import check_batch, check_lengths, check_paged_batch, check_pages
 from rtc_attn.ops.attention.column_mask import RANGES, check_column_ranges
+from rtc_attn.ops.attention.dropout import check_dropout
 from rtc_attn.ops.attention.problem import AnyAttention, Attention, Batch, BoundVariant, Hints, Scaled
 from rtc_attn.ops.attention.variant_code import VariantCode
 from rtc_attn.ops.kv_cache.layout import as_nhd, check_caches
@@ -36,7 +37,7 @@ ATTENTION_DECLARATIONS: dict[str, Any] = {
     "output": "out",
     "index_lists": (
         *("seq_lens", "seq_lens_q", "seq_lens_k", "cu_seqlens_q", "cu_seqlens_k", "kv_starts"),
-        *("block_table", "indices", "topk_lens"),
+        *("block_table", "indices", "topk_lens", "seed"),
     ),
     "float_lists": ("q_scale", "k_scale", "v_scale", "out_scale", "alibi_slopes", "sinks", "bias"),
     "bool_lists": ("mask", "tree_mask"),
@@ -83,6 +84,8 @@ def check_attention(
     window: object = None,
     chunk: object = None,
     mask_is_causal: bool = False,
+    dropout: object = 0.0,
+    deterministic: object = False,
     **keywords: Any,
 ) -> Attention[View]:
     """Besides the arrays of `attention`, `args` may hold "cache_rows" and "value_q", and q alone may be packed."""
@@ -116,6 +119,11 @@ def check_attention(
             raise ValueError(f"{dense.name} covers {dense.shape[-1]} keys; it needs 1 or the {slots} of {k.name}")
     if RANGES in args.given:
         problem = replace(problem, column_mask=check_column_ranges(args, problem, mask_is_causal))
+    check_flag("deterministic", deterministic)  # which only the backward pass needs
+    if drops := check_dropout(args, dropout):
+        if problem.tree_mask:
+            raise ValueError("dropout was given with tree_mask; a tree of drafts is for inference")
+        problem = replace(problem, dropout=drops)
     return problem
 
 

@@ -47,7 +47,7 @@ def launch_attention(program: Program, problem: Attention[View]) -> None:
 
 def _multiplies_fp8(target: Target, problem: Attention[View]) -> bool:
     q, k, v = problem.q.values, problem.k.values, problem.v.values
-    is_allowed = not (problem.column_mask or problem.variant)
+    is_allowed = not (problem.column_mask or problem.variant or problem.dropout)
     return is_allowed and q.dtype is k.dtype is Dtype.fp8_e4m3 and fits_hopper(target, k.shape[3], v.shape[3])
 
 
@@ -56,7 +56,7 @@ def _gqa_ratio(problem: Attention[View]) -> int:
 
 
 def _can_decode(problem: Attention[View]) -> bool:
-    return not (problem.value_q or problem.column_mask) and (
+    return not (problem.value_q or problem.column_mask or problem.dropout) and (
         problem.hints.pack_gqa is not False or _gqa_ratio(problem) == 1
     )
 

@@ -113,6 +113,17 @@ class Scoring(Struct):
         )
 
 
+class DropoutParams(Struct):
+    seed: Tensor = ABSENT
+    threshold: U32 = 0
+    factor: F32 = 1.0  # of the weights that are kept
+
+    @staticmethod
+    def of(problem: Attention[View]) -> DropoutParams:
+        given = problem.dropout
+        return DropoutParams(tensor(given.seed), given.threshold, given.factor) if given else DropoutParams()
+
+
 class VariantArray(Struct):
     elements: Tensor = ABSENT
     last: Annotated[tuple[I32, ...], 4] = (0, 0, 0, 0)  # index along each axis

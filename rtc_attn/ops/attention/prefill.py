@@ -12,7 +12,16 @@ from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
 from rtc_attn.jit.structs import I32, I64, U32, Divisor, Map, Pointer, Struct, Tensor, divisor, tensor, tensor_map
 from rtc_attn.ops.attention.mask_summary import ColumnMaskParams, summarized_mask
-from rtc_attn.ops.attention.params import BatchParams, Output, PagedCache, Scoring, VariantValues, key_map, per_query
+from rtc_attn.ops.attention.params import (
+    BatchParams,
+    DropoutParams,
+    Output,
+    PagedCache,
+    Scoring,
+    VariantValues,
+    key_map,
+    per_query,
+)
 from rtc_attn.ops.attention.prefill_config import PrefillShape, PrefillSpec, ScoreMods
 from rtc_attn.ops.attention.problem import MASK_BLOCK, Attention, Batch, Packing
 from rtc_attn.ops.kv_cache.layout import PageTable
@@ -68,6 +77,7 @@ class PrefillParams(Struct):
     out_split_stride: I64
     lse_split_stride: I64
     column_mask: ColumnMaskParams
+    dropout: DropoutParams
     variant: VariantValues
 
 
@@ -82,7 +92,8 @@ class HopperPrefillParams(Struct):
 def launch_prefill(program: Program, problem: Attention[View], short_tokens: int = 0) -> None:
     """Sequences of a packed q with at most `short_tokens` tokens are left out."""
     q, k, v = problem.q.values, problem.k.values, problem.v.values
-    shape = PrefillShape(q.dtype, k.dtype, k.shape[3], v.shape[3], problem.variant.code if problem.variant else None)
+    variant = problem.variant.code if problem.variant else None
+    shape = PrefillShape(q.dtype, k.dtype, k.shape[3], v.shape[3], variant, problem.dropout is not None)
     has_value_q, is_masked = bool(problem.value_q), bool(problem.column_mask)
     spec = PrefillSpec(program.chip.target, shape, _score_mods(problem), has_value_q, is_masked)
     if large := spec.tile_m_192_spec:
@@ -114,6 +125,7 @@ def launch_prefill(program: Program, problem: Attention[View], short_tokens: int
         out_split_stride=outs.strides[0] if outs else 0,
         lse_split_stride=lses.strides[0] if lses else 0,
         column_mask=column_mask,
+        dropout=DropoutParams.of(problem),
         variant=VariantValues.of(problem),
     )
     program.launch_blocks(spec, tiling.blocks, _with_maps(problem, common, box_keys) if spec.is_hopper else common)

@@ -41,6 +41,7 @@ class PrefillShape:
     head_dim: int
     v_dim: int
     variant: VariantCode | None = None
+    dropout: bool = False
 
     def specs(self, target: Target) -> list[PrefillSpec]:
         if not target.multiplies(self.dtype if self.dtype in FLOAT16S else Dtype.bf16):
@@ -52,12 +53,15 @@ class PrefillShape:
 
     def warm_options(self) -> str | None:
         head_dim = self.head_dim if self.head_dim == self.v_dim else f"{self.head_dim}/{self.v_dim}"
-        return None if self.variant else f"{dtype_option(self.dtype, self.kv_dtype)} --head-dim {head_dim}"
+        if self.variant or (self.dropout and self.kv_dtype is not self.dtype):
+            return None
+        return f"{dtype_option(self.dtype, self.kv_dtype)} --head-dim {head_dim}{' --dropout' if self.dropout else ''}"
 
     def record_fields(self, **more: object) -> dict[str, object]:
         dtypes = {"dtype": self.dtype.name, "kv_dtype": self.kv_dtype.name}
         variant = {"variant": self.variant.to_json()} if self.variant else {}
-        return {**dtypes, "head_dim": self.head_dim, "v_dim": self.v_dim, **more, **variant}
+        dropout = {"dropout": True} if self.dropout else {}
+        return {**dtypes, "head_dim": self.head_dim, "v_dim": self.v_dim, **more, **variant, **dropout}
 
     @staticmethod
     def from_record(line: RecordLine, q_dtypes: tuple[Dtype, ...] = (*FLOAT16S, Dtype.fp8_e4m3)) -> PrefillShape:
@@ -67,7 +71,7 @@ class PrefillShape:
         variant = VariantCode.from_json(line.members["variant"]) if "variant" in line.members else None
         if variant and re.search("[\ud800-\udfff]", f"{variant.score}{variant.keep}"):
             raise ValueError('"variant" holds half of a surrogate pair, which is not text')
-        return PrefillShape(dtype, kv_dtype, *dims, variant)
+        return PrefillShape(dtype, kv_dtype, *dims, variant, line.flag("dropout"))
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ class PrefillSpec(AttentionSpec):
         rows, which saves traffic from L2 and so power. But its KV tiles are shorter, which slows the widening of an
         8-bit cache."""
         s, is_plain = self.shape, self.score_mods is ScoreMods.none and not self.masked
-        has_room = s.kv_dtype.itemsize == 2 and 64 < max(s.head_dim, s.v_dim) <= 128
+        has_room = s.kv_dtype.itemsize == 2 and not s.dropout and 64 < max(s.head_dim, s.v_dim) <= 128
         return replace(self, tile_m_192=True) if self.is_hopper and is_plain and has_room else None
 
     @property
@@ -103,7 +107,7 @@ class PrefillSpec(AttentionSpec):
     @property
     def label(self) -> str:
         s, mods = self.shape, "" if self.score_mods is ScoreMods.none else f" score_mods={self.score_mods.name}"
-        flags = label_flags(qv=self.value_query, masked=self.masked, tile_m_192=self.tile_m_192)
+        flags = label_flags(qv=self.value_query, masked=self.masked, tile_m_192=self.tile_m_192, dropout=s.dropout)
         flags += variant_label(s.variant)
         return f"{self.kernel} q={s.dtype} kv={s.kv_dtype} head_dim={s.head_dim}/{s.v_dim}{mods}{flags}"
 
@@ -113,6 +117,7 @@ class PrefillSpec(AttentionSpec):
             "kScoreMods": self.score_mods,
             "kValueQuery": self.value_query,
             "kMasked": self.masked,
+            "kDropout": self.shape.dropout,
         }
 
 
@@ -121,7 +126,7 @@ def prefill_specs(target: Target, shape: PrefillShape) -> list[PrefillSpec]:
     wide = shape if shape.dtype in FLOAT16S else replace(shape, dtype=Dtype.bf16)
     choices = [mods for mods in ScoreMods if mods is not ScoreMods.none or not shape.variant]
     specs = [PrefillSpec(target, wide, mods, masked=on) for on in (True, False) for mods in choices]
-    if shape.variant:
+    if shape.variant or shape.dropout:
         return specs
     if large := PrefillSpec(target, wide, ScoreMods.none).tile_m_192_spec:
         specs.append(large)
@@ -152,7 +157,7 @@ def _tiles_with_q_in_registers(spec: PrefillSpec) -> Tiles | None:
     target, head_dim, v_dim = spec.target, spec.shape.head_dim, spec.shape.v_dim
     if target.async_copy or spec.value_query:
         return None
-    is_plain, registers = spec.score_mods is ScoreMods.none, TILE_REGISTERS
+    is_plain, registers = spec.score_mods is ScoreMods.none and not spec.shape.dropout, TILE_REGISTERS
     if target.replicated_operands:  # they take twice the registers, which leaves few for widening a cache
         registers -= 8 if spec.shape.kv_dtype is spec.shape.dtype else 24
     layouts = [(8, 1)]  # warps, and M tiles per warp
@@ -176,7 +181,7 @@ def _warp_tiles(spec: PrefillSpec) -> Tiles:
     query_bytes = k_row + (v_row if spec.value_query else 0)
     channel_warps = 1 if v_dim <= 256 else 2
     layouts = [(4, 1), (2, 1)]  # warps, and M tiles per warp
-    if v_dim <= 128 and spec.score_mods is ScoreMods.none:
+    if v_dim <= 128 and spec.score_mods is ScoreMods.none and not spec.shape.dropout:
         layouts.insert(0, (4, 2))
     for (warps, m_tiles), keys in itertools.product(layouts, (64, 32, 16)):
         would_spill = target.spills_early and spec.masked and (m_tiles, keys) == (2, 64)
@@ -190,7 +195,10 @@ def _warp_tiles(spec: PrefillSpec) -> Tiles:
 
 def _hopper_tiles(spec: PrefillSpec) -> Tiles:
     dtype, v_dim, is_dense = spec.shape.dtype, spec.shape.v_dim, spec.score_mods is ScoreMods.dense
-    is_fp8, is_plain = dtype.itemsize == 1, spec.score_mods is ScoreMods.none and not spec.masked
+    is_fp8, is_plain = (
+        dtype.itemsize == 1,
+        spec.score_mods is ScoreMods.none and not (spec.masked or spec.shape.dropout),
+    )
     widens = spec.shape.kv_dtype.itemsize < dtype.itemsize
     k_row, v_row, channels = _row_bytes(dtype, spec.shape.head_dim), _row_bytes(dtype, v_dim), round_up(v_dim, 16)
     key_extra_bytes = (0 if spec.score_mods is ScoreMods.none else 8) + (MASK_BYTES if spec.masked else 0)

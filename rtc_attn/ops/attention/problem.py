@@ -111,6 +111,21 @@ class BoundVariant(Generic[A]):
     arrays: tuple[A, ...]
 
 
+@dataclass(frozen=True)
+class Dropout(Generic[A]):
+    probability: float
+    seed: A  # one integer
+
+    @property
+    def threshold(self) -> int:
+        """A softmax weight is dropped if its hash of 32 bits is below this."""
+        return int(self.probability * 2**32)
+
+    @property
+    def factor(self) -> float:
+        return 1 / (1 - self.probability)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Attention(AnyAttention[A]):
     q: Scaled[A]  # [q_rows, q_len, Hq, D]
@@ -119,6 +134,7 @@ class Attention(AnyAttention[A]):
     value_q: A | None = None  # [q_rows, q_len, Hq, Dv]: <value_q, v> is added to <q, k>
     column_mask: ColumnRanges[A] | None = None
     variant: BoundVariant[A] | None = None
+    dropout: Dropout[A] | None = None
     shared_prefix: A | int = 0  # how many keys of every sequence lie on the pages of the table's first row
 
     @property

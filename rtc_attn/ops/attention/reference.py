@@ -7,6 +7,7 @@ import numpy as np
 
 from rtc_attn.core.numerics import Array, to_real, to_stored
 from rtc_attn.ops.attention.batch import SequenceKeys, live_sequences
+from rtc_attn.ops.attention.dropout import dropout_factors
 from rtc_attn.ops.attention.problem import MASK_BLOCK, AnyAttention, Attention, ColumnRanges, Packing, Scaled
 from rtc_attn.ops.merge_states import LseForm, in_form, merge_stacked, of_one_key, softmax
 
@@ -30,10 +31,10 @@ class RowResults:
     def max_logits(self) -> Array:
         return self.denominators[..., 0]
 
-    def attend(self, index: Index, logits: Array, v: Array) -> None:
-        """`index` picks the rows from [q_rows, q_len, Hq]."""
+    def attend(self, index: Index, logits: Array, v: Array, kept: Array | None = None) -> None:
+        """`index` picks the rows from [q_rows, q_len, Hq]. `kept` holds dropout's factors."""
         probs, self.denominators[index] = softmax(logits)
-        self.out[index] = probs @ v
+        self.out[index] = (probs if kept is None else probs * kept) @ v
 
     def store(self) -> None:
         problem, out, denominators = self.problem, self.out, self.denominators
@@ -69,7 +70,7 @@ def dequantized(stored: Scaled[Array], index: Index, sequence: int, kv_head: int
 def attend_batch(problem: AnyAttention[Array], cache_shape: tuple[int, ...], operands: Operands) -> RowResults:
     rows = RowResults(problem)
     _, block_size, kv_heads, _ = cache_shape
-    group = problem.out.shape[2] // kv_heads
+    group, dropout = problem.out.shape[2] // kv_heads, problem.dropout if isinstance(problem, Attention) else None
     for sequence in live_sequences(problem.batch):
         rows.is_stored[sequence.q_rows] = True
         keys = np.arange(sequence.keys.start, sequence.keys.stop)
@@ -77,18 +78,27 @@ def attend_batch(problem: AnyAttention[Array], cache_shape: tuple[int, ...], ope
         if problem.block_table is not None:
             entries, offsets = np.divmod(offsets, block_size)
             pages = problem.block_table[sequence.cache_row, entries]
-        row, token = np.divmod(np.arange(sequence.q_len), problem.out.shape[1])
-        row += sequence.q_rows.start
-        step = max(1, MAX_SCORES // (group * max(1, len(keys))))
+        row, token = query_rows(problem, sequence)
 
         for kv_head in range(kv_heads):
             heads = slice(kv_head * group, (kv_head + 1) * group)
             q, k, v = operands(sequence.index, (row, token, heads), (pages, offsets, kv_head))
-            for first in range(0, sequence.q_len, step):
-                tokens = slice(first, min(first + step, sequence.q_len))
-                logits = _logits(problem, sequence, q[tokens] @ k.T, tokens, heads, keys)
-                rows.attend((row[tokens], token[tokens], heads), logits, v)
+            for tokens in token_chunks(sequence, group):
+                logits, _ = logits_of(problem, sequence, q[tokens] @ k.T, tokens, heads, keys)
+                kept = dropout_factors(dropout, sequence.index, np.r_[heads], np.r_[tokens], keys) if dropout else None
+                rows.attend((row[tokens], token[tokens], heads), logits, v, kept)
     return rows
+
+
+def query_rows(problem: AnyAttention[Array], sequence: SequenceKeys) -> tuple[Array, Array]:
+    """Where each of a sequence's tokens lies in [q_rows, q_len]."""
+    row, token = np.divmod(np.arange(sequence.q_len), problem.out.shape[1])
+    return row + sequence.q_rows.start, token
+
+
+def token_chunks(sequence: SequenceKeys, heads: int) -> list[slice]:
+    step = max(1, MAX_SCORES // (heads * max(1, len(sequence.keys))))
+    return [slice(first, min(first + step, sequence.q_len)) for first in range(0, sequence.q_len, step)]
 
 
 def capped(scores: Array, softcap: float) -> Array:
@@ -107,10 +117,10 @@ def columns_allow(mask: ColumnRanges[Array], sequence: int, heads: Array, tokens
     return allowed
 
 
-def _logits(
+def logits_of(
     problem: AnyAttention[Array], sequence: SequenceKeys, dots: Array, tokens: slice, heads: slice, keys: Array
-) -> Array:
-    """From dot products [tokens, heads, keys] to logits, with -inf for hidden keys."""
+) -> tuple[Array, Array | float]:
+    """From dot products [tokens, heads, keys] to logits, with -inf for hidden keys, and the soft cap's derivative."""
     first = sequence.length - sequence.q_len
     depth, key_position = np.arange(sequence.q_len), keys
     allowed: Any = True
@@ -125,6 +135,7 @@ def _logits(
     if problem.alibi_slopes is not None:
         s -= to_real(problem.alibi_slopes)[heads, None] * np.abs(position - key_position)
     s = capped(s, problem.softcap)
+    cap_slope = 1 - (s / problem.softcap) ** 2 if problem.softcap else 1.0
 
     def per_score(dense: Array) -> Array:
         rows = dense[sequence.index, heads, tokens].swapaxes(0, 1)
@@ -142,4 +153,4 @@ def _logits(
     visible = allowed & (key_position >= position - left) & (key_position <= position + right)
     if chunk:
         visible &= key_position // chunk == position // chunk
-    return np.where(visible, s, -np.inf)
+    return np.where(visible, s, -np.inf), cap_slope

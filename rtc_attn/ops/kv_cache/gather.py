@@ -56,7 +56,6 @@ def gather_kv(
         TypeError: an argument has the wrong type or dtype.
         ValueError: shapes or options do not fit together. A slot beyond the cache raises it only on the CPU or with
             RTC_ATTN_CHECK=1, and otherwise gives NaN.
-        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
         SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
 
     Example:
@@ -171,7 +170,6 @@ def copy_kv(
         TypeError: an argument has the wrong type or dtype.
         ValueError: shapes do not fit together, or a cache is read-only. A slot beyond the cache or a repeated
             destination raises it only on the CPU or with RTC_ATTN_CHECK=1.
-        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
         SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
 
     Example:

@@ -101,7 +101,6 @@ def mla_attention(
         ValueError: shapes or options do not fit together, or a cache on a GPU is not aligned to 16 bytes. A length or a
             page out of range raises it only on the CPU or with RTC_ATTN_CHECK=1, and otherwise gives NaN for that
             sequence.
-        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
         SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
 
     Example:
@@ -212,7 +211,6 @@ def sparse_mla_attention(
         TypeError: an argument has the wrong type or dtype.
         ValueError: shapes or options do not fit together. A listed position on a page that is out of range raises it
             only on the CPU or with RTC_ATTN_CHECK=1, and otherwise gives NaN for that token.
-        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
         SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
 
     Example:

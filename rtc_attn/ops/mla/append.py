@@ -59,7 +59,6 @@ def append_mla_kv(
         TypeError: an argument has the wrong type or dtype, or a required scale is missing.
         ValueError: shapes or options do not fit together, or a cache is read-only. A slot that is repeated or beyond
             the cache raises it only on the CPU or with RTC_ATTN_CHECK=1.
-        RuntimeError: a PyTorch tensor requires a gradient, and gradients are on. There is no backward pass.
         SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
 
     Example:

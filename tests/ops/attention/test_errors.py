@@ -209,12 +209,3 @@ def test_arrays_choose_the_device_and_the_current_one_stays():
         there.call(paged_attention, **DECODE | {"v_cache": here.put(DECODE["v_cache"])})
     with pytest.raises(ValueError, match=f"k is on GPU {here.gpu.index} and q is on GPU {there.gpu.index}"):
         there.call(attention, **BATCHED | {"k": here.put(BATCHED["k"])})
-
-
-def test_a_gradient_is_refused():
-    torch = pytest.importorskip("torch")
-    q, cache = torch.ones(2, 8, 64, requires_grad=True), torch.ones(4, 16, 2, 64)
-    with pytest.raises(RuntimeError, match="q requires a gradient"):
-        paged_attention(q, cache, cache, [[0], [1]], [3, 4])
-    with torch.no_grad():
-        assert (paged_attention(q, cache, cache, [[0], [1]], [3, 4]) == 1).all()

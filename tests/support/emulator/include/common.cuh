@@ -32,6 +32,15 @@ inline void pdl_launch_dependents() {}
 inline int count_bits(u64 bits) { return __builtin_popcountll(bits); }
 inline void atomic_max(u32* at, u32 value) { *at = max(*at, value); }
 inline u32 atomic_add(u32* at, u32 value) { return (*at += value) - value; }
+inline void fence_device() {}
+inline u32 load_relaxed(const u32* at) { return *static_cast<const volatile u32*>(at); }
+inline void store_relaxed(u32* at, u32 value) { *at = value; }
+
+inline void atomic_add_floats(char* at, const float* x) {
+  auto& sums = *reinterpret_cast<Vector<float, kAtomicFloats>*>(at);
+  for (int i = 0; i < kAtomicFloats; ++i) sums[i] += x[i];
+}
+
 inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline float fast_log2(float x) { return __builtin_log2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }

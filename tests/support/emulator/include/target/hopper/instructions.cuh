@@ -30,6 +30,11 @@ inline void tma_load(void* smem, const TensorMap& map, Mbarrier& barrier, int x,
   emulator::tma_load(smem, &map, &barrier.state, x, y, z, w);
 }
 
+inline void tma_add_floats(char* to, const void* smem, u32 bytes, bool) {
+  emulator::shared_offset(smem, bytes);
+  for (u32 byte = 0; byte < bytes; byte += 16) atomic_add_floats(to + byte, static_cast<const float*>(smem) + byte / 4);
+}
+
 template <bool kTransposed>
 void stmatrix(const u32 (&r)[4], void* smem_row) {
   u32 rows[4];
