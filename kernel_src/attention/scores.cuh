@@ -63,7 +63,8 @@ struct TileScores {
   // a slice that has keys.
   RTC_FN void apply_alibi_and_softcap() const {
     if (const Tensor& slopes = scoring.slopes; slopes.data) {
-      const auto slope = per_query([&](const Query& q) { return load_float(at(slopes, q.head), slopes.dtype); });
+      const auto slope =
+          per_query([&](const Query& q) { return load_float(at(slopes, slice.sequence, q.head), slopes.dtype); });
       const int first_row = Layout::row(0);
       const auto distance = per_query([&](const Query& q) { return float(q.position - first_key - first_row); });
       update([&](float x, int c, int row) { return x - slope[c] * fabsf(distance[c] - (row - first_row - lag(row))); });

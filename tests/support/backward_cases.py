@@ -154,7 +154,7 @@ class Inputs:
     def _draw_rules(self, rng, scores):
         case, self._column_mask, self._allowed = self.case, None, None
         if case.has_alibi:
-            self.keywords["alibi_slopes"] = rng.uniform(-0.02, 0.3, scores[1]).astype(np.float32)
+            self.keywords["alibi_slopes"] = rng.uniform(-0.02, 0.3, scores[:2]).astype(np.float32)
         if case.sinks:
             self.keywords["sinks"] = rng.uniform(-2, 6, scores[1]).astype(case.sinks)
         if case.bias:
@@ -186,7 +186,7 @@ class Inputs:
             if self._allowed is not None:
                 visible = visible & np.broadcast_to(self._allowed, scores)[pairs]
             if self.case.has_alibi:
-                rules["slope"] = float(get("alibi_slopes")[h])
+                rules["slope"] = float(get("alibi_slopes")[b, h])
             if self.case.bias:
                 rules["bias"] = np.broadcast_to(get("bias"), scores)[pairs].astype(np.float64)
             if get("dropout"):

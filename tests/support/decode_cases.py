@@ -41,6 +41,10 @@ def slopes(rng, b, hq, sq, sk):
     return rng.uniform(-0.02, 0.3, hq).astype(np.float32)
 
 
+def slopes_of_sequences(rng, b, hq, sq, sk):
+    return rng.uniform(-0.02, 0.3, (b, hq)).astype(np.float32)
+
+
 def sinks(dtype):
     return lambda rng, b, hq, sq, sk: rng.uniform(-2, 6, hq).astype(dtype)
 
@@ -99,6 +103,7 @@ CASES = [
     Case("fp64 sinks and a window", arrays={"sinks": sinks(np.float64)}, options={"window": (9, None)}),
     Case("fp8 sinks", arrays={"sinks": sinks(E4M3)}),
     Case("alibi", q_len=2, arrays={"alibi_slopes": slopes}),
+    Case("alibi for each sequence", q_len=2, arrays={"alibi_slopes": slopes_of_sequences}),
     Case("softcap", q_magnitude=8, options={"softcap": 5.0}),
     Case("bias", q_len=5, arrays={"bias": full_bias}),
     Case("bias of the most negative float", arrays={"bias": key_bias}),
@@ -249,7 +254,7 @@ class Inputs:
     def _keywords_of(self, b):
         """As the oracle takes them for one sequence."""
         keywords = dict(self.keywords, change=self.change and functools.partial(self.change, b))
-        for name, rank in (("bias", 4), ("mask", 4), ("tree_mask", 3)):
+        for name, rank in (("bias", 4), ("mask", 4), ("tree_mask", 3), ("alibi_slopes", 2)):
             if name in keywords and keywords[name].ndim == rank:
                 keywords[name] = keywords[name][b]
         for name in {"bias", "mask"} & set(keywords):

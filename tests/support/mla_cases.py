@@ -11,7 +11,7 @@ import pytest
 from rtc_attn import mla_attention, sparse_mla_attention
 from tests.support import decode_cases, oracle
 from tests.support.arrays import filled, junk
-from tests.support.decode_cases import full_bias, key_bias, sinks, slopes, trees
+from tests.support.decode_cases import full_bias, key_bias, sinks, slopes, slopes_of_sequences, trees
 from tests.support.oracle import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, FP16, FP32, INT8
 
 SCALE = 192**-0.5
@@ -92,6 +92,7 @@ DENSE = [
     Case("three splits", lengths=(800, 20), arrays={"sinks": sinks(FP32)}, options={"num_splits": 3}),
     Case("wrong hints", lengths=(600, 20), options={"num_splits": 1000, "max_seqlen_k": 1, "max_seqlen_q": 0}),
     Case("alibi", q_len=2, arrays={"alibi_slopes": slopes}, **WITH_MODS),
+    Case("alibi for each sequence", arrays={"alibi_slopes": slopes_of_sequences}, **WITH_MODS),
     Case("softcap", q_magnitude=8, options={"softcap": 5.0}, **WITH_MODS),
     Case("bias", q_len=2, arrays={"bias": full_bias}, **WITH_MODS),
     Case("bias of the most negative float", arrays={"bias": key_bias}, **WITH_MODS),

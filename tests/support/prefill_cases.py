@@ -9,7 +9,7 @@ import numpy as np
 
 from rtc_attn import attention
 from tests.support.arrays import junk
-from tests.support.decode_cases import Case, Inputs, full_bias, key_bias, sinks, slopes, trees
+from tests.support.decode_cases import Case, Inputs, full_bias, key_bias, sinks, slopes, slopes_of_sequences, trees
 from tests.support.oracle import BF16, E4M3, E5M2_FNUZ, FP16, INT8
 
 
@@ -73,6 +73,7 @@ CASES = [
     long("sinks", arrays={"sinks": sinks(BF16)}),
     ragged("fp8 sinks and splits", arrays={"sinks": sinks(E4M3)}, options={"num_splits": 2}),
     long("alibi", arrays={"alibi_slopes": slopes}),
+    long("alibi for each sequence", arrays={"alibi_slopes": slopes_of_sequences}),
     long("softcap", q_magnitude=8, options={"softcap": 5.0}),
     long("softcap far above the scores", options={"softcap": 50.0}),
     long("bias", arrays={"bias": full_bias}),

@@ -74,7 +74,7 @@ struct ScoreGradients {
     WideMma::C x[1] = {scores};
     update(x, [&](float s, int, int) { return s * scoring.scale; });
     if (scoring.slopes.data) {
-      const float alibi = load_float(at(scoring.slopes, step.head), scoring.slopes.dtype);
+      const float alibi = load_float(at(scoring.slopes, tile.slice.sequence, step.head), scoring.slopes.dtype);
       const int position = tile.slice.position + first_token;
       update(x, [&](float s, int c, int row) { return s - alibi * fabsf(float(position + row - key(c))); });
     }

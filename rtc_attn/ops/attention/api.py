@@ -243,7 +243,7 @@ def paged_attention(
         The score s of query i for key j is built in this order:
 
         scale: s = scale * dot(q, k). The default is D ** -0.5.
-        alibi_slopes: floats [Hq]. s -= slope * abs(p - j).
+        alibi_slopes: floats [Hq] or [B, Hq]. s -= slope * abs(p - j).
         softcap: s = softcap * tanh(s / softcap). None or 0 turns it off.
         variant: an `experimental.Variant`, which changes s or hides the key. It needs a GPU.
         bias: floats broadcast to [B, Hq, Sq, Sk], where Sk is at least the longest Lk. s += bias. Not for a varlen q.

@@ -210,11 +210,7 @@ def check_common(
     cap = 0.0 if softcap is None else check_number("softcap", softcap)
     if cap and cap < 1e-30:
         raise ValueError(f"softcap is {cap}; it needs to be positive, or 0 or None for no cap")
-
-    def per_head(name: str) -> View | None:
-        view = args.optional(name, (*FLOATS, *FP8), "[Hq]")
-        return view and check_shape(view, (heads,), "with one value for each query head")
-
+    sinks = args.optional("sinks", (*FLOATS, *FP8), "[Hq]")
     out = check_out(args, out_shape, (*args.floats, *EIGHT_BIT), out_dtype, default_dtype)
     lse, lse_form = _check_lse(args, return_lse, out_shape)
     return AnyAttention(
@@ -222,11 +218,11 @@ def check_common(
         block_table=table,
         scale=check_number("scale", scale),
         softcap=cap,
-        alibi_slopes=per_head("alibi_slopes"),
+        alibi_slopes=_check_slopes(args, count, heads),
         bias=bias,
         mask=mask,
         tree_mask=tree_mask,
-        sinks=per_head("sinks"),
+        sinks=sinks and check_shape(sinks, (heads,), "with one value for each query head"),
         out=with_token_axis(out),
         out_scale=_check_out_scale(args, out),
         lse=lse,
@@ -240,6 +236,15 @@ def check_common(
         ),
         plan=args.optional("plan", [Dtype.int32]),
     )
+
+
+def _check_slopes(args: Arguments, count: int, heads: int) -> View | None:
+    slopes = args.optional("alibi_slopes", (*FLOATS, *FP8), "[Hq]", "[B, Hq]")
+    if slopes is None:
+        return None
+    check_shape(slopes, (*slopes.shape[:-1], heads), "with one value for each query head")
+    slopes = check_broadcast(slopes, (count, heads))
+    return slopes if count else None  # rows outside any sequence have no slope to read
 
 
 def _check_out_scale(args: Arguments, out: View) -> View | float:

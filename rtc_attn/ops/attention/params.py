@@ -95,7 +95,7 @@ class Scoring(Struct):
     scale: F32
     softcap: F32
     inverse_softcap: F32
-    slopes: Tensor  # [head]
+    slopes: Tensor  # [sequence, head]
     bias: Tensor  # [sequence, head, token, key]
     mask: Tensor
     tree_mask: Tensor  # [sequence, token, node]

@@ -74,7 +74,7 @@ class AnyAttention(Generic[A]):
     block_table: A | None  # without it, a sequence's keys lie in one page, of any size
     scale: float
     softcap: float
-    alibi_slopes: A | None  # [Hq]
+    alibi_slopes: A | None  # [B, Hq]
     bias: A | None  # [B, Hq, q_len, max_keys]
     mask: A | None  # the same, True for visible
     tree_mask: A | None  # [B, q_len, q_len]

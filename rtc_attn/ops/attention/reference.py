@@ -133,7 +133,7 @@ def logits_of(
 
     s = problem.scale * dots
     if problem.alibi_slopes is not None:
-        s -= to_real(problem.alibi_slopes)[heads, None] * np.abs(position - key_position)
+        s -= to_real(problem.alibi_slopes[sequence.index])[heads, None] * np.abs(position - key_position)
     s = capped(s, problem.softcap)
     cap_slope = 1 - (s / problem.softcap) ** 2 if problem.softcap else 1.0
 

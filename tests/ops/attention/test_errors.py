@@ -67,6 +67,8 @@ DECODE_ERRORS = [
     ({"v_scale": zeros(1)}, TypeError, "v_scale has the dtype bf16; it needs fp32"),
     ({"sinks": float_ones(2)}, ValueError, r"sinks has the shape \[2\]; it needs \[8\]"),
     ({"alibi_slopes": int_zeros(8)}, TypeError, "alibi_slopes has the dtype int32"),
+    ({"alibi_slopes": float_ones(3, 8)}, ValueError, r"alibi_slopes has the shape \[3, 8\].* broadcast"),
+    ({"alibi_slopes": float_ones(2, 1)}, ValueError, r"alibi_slopes has the shape \[2, 1\]; it needs \[2, 8\]"),
     ({"bias": float_ones(3, 1, 1, 48)}, ValueError, "bias has the shape .* broadcast"),
     ({"tree_mask": zeros(2, 2, dtype=bool)}, ValueError, r"tree_mask has the shape \[2, 2\]"),
     ({"tree_mask": int_zeros(1, 1)}, TypeError, "tree_mask has the dtype int32; it needs bool"),
