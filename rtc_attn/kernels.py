@@ -9,7 +9,7 @@ from typing import Any
 
 from rtc_attn.core.arguments import check_dtype, check_size
 from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED
-from rtc_attn.core.limits import check_head_dim
+from rtc_attn.core.limits import check_any_head_dim, check_head_dim, padded_head_dim
 from rtc_attn.core.targets import find_target
 from rtc_attn.jit import build
 from rtc_attn.jit.compilers import Resources, resources_of
@@ -140,7 +140,11 @@ class Kernels(tuple[Kernel, ...]):
         kv = q if kv_dtype is None else check_dtype("kv_dtype", kv_dtype, (q, *QUANTIZED))
         dims = check_size("head_dim", head_dim), check_size("v_dim", head_dim if v_dim is None else v_dim)
         for name, size in zip(("head_dim", "v_dim"), dims, strict=True):
-            check_head_dim(name, size, kv)
+            if block_size is None:
+                check_any_head_dim(name, size)
+            else:
+                check_head_dim(name, size, kv)
+        dims = padded_head_dim(dims[0], kv), padded_head_dim(dims[1], kv)
         paging = 0 if block_size is None else check_size("block_size", block_size)
         shape = DecodeShape(q, kv, *dims, paging, check_size("gqa_ratio", gqa_ratio))
         target = find_target(arch)

@@ -25,7 +25,7 @@ LAYERS = [
 ]
 # Within a family, these plan launches. The other modules check arguments, or hold the problem or the reference.
 PLANNING = {"config", "decode", "dispatch", "launch", "mask_summary", "params", "prefill", "prefill_config", "project"}
-PLANNING |= {"spec", "split_kv"}
+PLANNING |= {"padding", "spec", "split_kv"}
 
 
 def home_of(name):

@@ -6,7 +6,7 @@ import itertools
 from dataclasses import replace
 
 from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
-from rtc_attn.core.limits import check_head_dim
+from rtc_attn.core.limits import check_any_head_dim, check_head_dim, padded_head_dim
 from rtc_attn.errors import listed
 from rtc_attn.jit.spec import Shape
 from rtc_attn.ops.attention.backward.config import BackwardShape
@@ -43,17 +43,25 @@ def head_shapes(
     dtypes: list[Dtype], head_dims: list[tuple[int, int]], block_sizes: list[int], gqa_ratios: list[int]
 ) -> list[DecodeShape]:
     pairs = dtype_pairs(dtypes)
-    block_sizes = [*(block_sizes or COMMON_BLOCK_SIZES), UNPAGED]
-    sizes = (head_dims or COMMON_HEAD_DIMS, block_sizes, gqa_ratios or COMMON_GQA_RATIOS)
+    blocks = [*(block_sizes or COMMON_BLOCK_SIZES), UNPAGED]
+    sizes = (head_dims or COMMON_HEAD_DIMS, blocks, gqa_ratios or COMMON_GQA_RATIOS)
     shapes = [DecodeShape(*pair, *dims, block, ratio) for pair, dims, block, ratio in itertools.product(pairs, *sizes)]
-    return _with_checked_heads(shapes, "--head-dim")
+    return _as_launched(shapes, "--head-dim", needs_pages=bool(block_sizes))
 
 
-def _with_checked_heads(shapes: list[DecodeShape], origin: str) -> list[DecodeShape]:
+def _as_launched(shapes: list[DecodeShape], origin: str, needs_pages: bool) -> list[DecodeShape]:
+    """Unpaged heads are padded. Pages cannot be, so their shapes are left out, or refused if they were asked for."""
+    launched = []
     for shape in shapes:
-        for size in (shape.head_dim, shape.v_dim):
-            check_head_dim(origin, size, shape.kv_dtype)
-    return shapes
+        sizes = shape.head_dim, shape.v_dim
+        for size in sizes:
+            check_any_head_dim(origin, size)
+            if needs_pages and shape.block_size != UNPAGED:
+                check_head_dim(f"for a paged cache, {origin}", size, shape.kv_dtype)
+        head_dim, v_dim = (padded_head_dim(size, shape.kv_dtype) for size in sizes)
+        if shape.block_size == UNPAGED or (head_dim, v_dim) == sizes:
+            launched.append(replace(shape, head_dim=head_dim, v_dim=v_dim))
+    return launched
 
 
 def training_shapes(forward: Shape | None, dropout: bool) -> list[BackwardShape]:
@@ -101,6 +109,7 @@ def model_shapes(
 ) -> list[Shape]:
     """Unpaged 16-bit keys, as transformers has them, and a server's paged cache in each of `dtypes`."""
     pairs = dtype_pairs(dtypes, model.dtype)
+    needs_pages = bool(block_sizes) or any(dtype in QUANTIZED for dtype in dtypes)
     shapes: list[Shape] = []
     for layer in model.layers:
         caches = [(q, q, UNPAGED) for q in _q_dtypes(pairs)]
@@ -111,7 +120,7 @@ def model_shapes(
         else:
             caches += [(*pair, block) for pair in pairs for block in block_sizes or COMMON_BLOCK_SIZES]
         heads = [DecodeShape(q, kv, layer.head_dim, layer.v_dim, block, layer.gqa_ratio) for q, kv, block in caches]
-        shapes += _with_checked_heads(heads, "the model's head size")
+        shapes += _as_launched(heads, "the model's head size", needs_pages)
         if layer.prolog_head and layer.prolog_head in PROLOG_HEADS.values() and Dtype.bf16 in _q_dtypes(pairs):
             shapes += prolog_shapes([layer.prolog_head], weights)
         elif weights:

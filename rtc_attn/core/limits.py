@@ -23,7 +23,23 @@ def check_limit(name: str, count: int, what: str, limit: int = MAX_LENGTH) -> No
         raise ValueError(f"{name} has {count} {what}; the limit is {limit}")
 
 
+def _head_dim_multiple(dtype: Dtype) -> int:
+    return 16 if dtype.itemsize == 1 else 8
+
+
+def padded_head_dim(size: int, dtype: Dtype) -> int:
+    """The next head size that the kernels take."""
+    return round_up(size, _head_dim_multiple(dtype))
+
+
+def check_any_head_dim(name: str, size: int) -> None:
+    """For keys and values that may be copied, and so padded."""
+    if not 0 < size <= MAX_HEAD_DIM:
+        raise ValueError(f"{name} is {size}; it needs to be from 1 to {MAX_HEAD_DIM}")
+
+
 def check_head_dim(name: str, size: int, dtype: Dtype, largest: int = MAX_HEAD_DIM) -> None:
-    multiple = 16 if dtype.itemsize == 1 else 8
+    """For a cache, which the kernels read as it lies."""
+    multiple = _head_dim_multiple(dtype)
     if not 0 < size <= largest or size % multiple:
         raise ValueError(f"{name} is {size}; {dtype} needs a multiple of {multiple} up to {largest}")

@@ -46,6 +46,19 @@ def test_a_shapes_flags_cover_its_paged_and_unpaged_calls(warmed):
             assert picked(arch, *calls) <= warmed("compile", "--warm", "--arch", arch, *flags(case)), case.name
 
 
+def test_a_head_size_that_is_padded_builds_the_kernels_of_its_calls(warmed, tmp_path):
+    for case in prefill_cases.PADDED_HEADS:
+        built = warmed("compile", "--arch", "sm_90a", *flags(replace(case, block_size="none")))
+        assert picked("sm_90a", UnpagedInputs(case).run) <= built, case.name
+
+    (tmp_path / "config.json").write_text('{"hidden_size": 200, "num_attention_heads": 2, "num_key_value_heads": 1}')
+    specs = picked("sm_90a", backward_cases.Inputs(backward_cases.wide((100, 100))).run)
+    for heads in (["--config", tmp_path], ["--head-dim", 100, "--gqa-ratio", 2]):
+        built = warmed("compile", "--arch", "sm_90a", "--backward", *heads)
+        assert specs <= built
+        assert {spec.shape.block_size for spec in built if isinstance(spec, DecodeSpec)} == {0}
+
+
 def test_the_command_and_the_record_of_a_backward_call_cover_it(warmed, record_path):
     for case, arch in itertools.product(backward_cases.CASES, ARCHS):
         specs = picked(arch, backward_cases.Inputs(case).run)

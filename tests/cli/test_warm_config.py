@@ -210,7 +210,7 @@ def test_a_config_covers_its_models_calls(arch, warmed, saved):
         (LLAMA | {"num_attention_heads": "32"}, "", '"num_attention_heads" is "32"; it needs an integer'),
         (LLAMA | {"num_key_value_heads": 0}, "", '"num_key_value_heads" is 0'),
         (LLAMA | {"num_key_value_heads": 5}, "", "32 query heads; it needs a multiple of its 5 KV heads"),
-        (LLAMA | {"head_dim": 100}, "", "the model's head size is 100; bf16 needs a multiple of 8"),
+        (LLAMA | {"head_dim": 100}, "--block-size 16", "the model's head size is 100; bf16 needs a multiple of 8"),
         (LLAMA | {"head_dim": 72}, "--dtype int8", "the model's head size is 72; int8 needs a multiple of 16"),
         (DEEPSEEK | {"kv_lora_rank": 1024}, "", "the latent width of the model's MLA row is 1024"),
         (DEEPSEEK | {"qk_rope_head_dim": None}, "", 'there is no "qk_rope_head_dim"'),

@@ -93,6 +93,9 @@ CASES = [
     wide((136, 24)),
     wide((24, 264)),
     wide((512, 512), bias="hqk"),
+    wide((3, 1)),
+    wide((61, 64), is_packed=True, has_d_lse=True),
+    wide((64, 57), bias="k"),
 ]
 
 

@@ -117,6 +117,16 @@ ONLY_UNPAGED = [
     long("decode with a mask", q_len=3, arrays={"mask": random_mask}, padding=(1, 0, 4, 9)),
     ragged("packed decode", q_len=(1, 1, 0, 2, 1, 1, 1)),
 ]
+# Head sizes that are padded, which pages cannot have. Other cases have the padded sizes, and so the same kernels.
+PADDED_HEADS = [
+    wide("head 1/3", (1, 3)),
+    wide("head 63/64", (63, 64), arrays={"bias": full_bias}),
+    wide("head 19/257", (19, 257)),
+    long("head 64/57, decode", q_len=1, dims=(64, 57)),
+    ragged("head 60, packed, fp8 out", dims=(60, 60), options={"out_dtype": E4M3, "out_scale": 0.02}),
+    wide("head 120/113, e4m3 keys", (120, 113), kv_dtype=E4M3, kv_scales="number"),
+    wide("head 72/8, offset uint8", (72, 8), kv_dtype=INT8, kv_scales="head", options={"kv_format": "uint8_offset"}),
+]
 
 
 def fp8(case):

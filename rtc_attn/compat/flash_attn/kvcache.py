@@ -9,7 +9,7 @@ import numpy as np
 from rtc_attn.compat.flash_attn.forward import check_forward, launch_forward, reference_forward
 from rtc_attn.core.arguments import Arguments, check_flag, check_shape, check_writable
 from rtc_attn.core.dtypes import INDICES, Dtype
-from rtc_attn.core.limits import MAX_LENGTH
+from rtc_attn.core.limits import MAX_LENGTH, check_head_dim
 from rtc_attn.core.numerics import Array
 from rtc_attn.core.views import A, Address, View
 from rtc_attn.jit.program import Program
@@ -66,6 +66,8 @@ def _check(
     upstream = replace(args, given=dict(args.given))  # check_forward renames them, and takes "k" and "v" for the cache
     check = _check_paged if "page_table" in args.given else check_attention
     problem = check_forward(args, check, names=("q", "k_cache", "v_cache"), **keywords)
+    for cache in (problem.k.values, problem.v.values):  # which is too large to pad at every step
+        check_head_dim(f"the head size of {cache.name}", cache.shape[3], cache.dtype)
     interleaved = check_flag("rotary_interleaved", rotary_interleaved)
     tables = [name for name in ("rotary_cos", "rotary_sin") if name in upstream.given]
     length = 0 if has_one_length else None

@@ -79,8 +79,8 @@ def attention(
     Args:
         q: [B, Sq, Hq, D], or varlen [Tq, Hq, D]. fp16, bf16, int8 or FP8; on the CPU also fp32 or fp64.
         k, v: [B, Sk, Hk, D or Dv], or varlen [Tk, Hk, D or Dv]. Both have q's dtype, or the same 8-bit dtype. Hq is a
-            multiple of Hk. D and Dv are multiples of 8 up to 512, or of 16 for 8-bit data. If q, k and v are all e4m3,
-            the softmax probabilities may be rounded to e4m3 too.
+            multiple of Hk. D and Dv are from 1 to 512. On a GPU, a size that is not a multiple of 8, or of 16 for 8-bit
+            keys, costs a padded copy. If q, k and v are all e4m3, the softmax probabilities may be rounded to e4m3 too.
         cu_seqlens_q, cu_seqlens_k: integers [B + 1]. Where each sequence starts in the varlen arrays, and then where
             the last one ends. Give both or neither.
         seq_lens_q, seq_lens_k: integers [B]. Lq and Lk, for sequences that are padded on the right. Queries beyond Lq

@@ -14,7 +14,7 @@ from rtc_attn.core.arguments import (
     check_shape,
 )
 from rtc_attn.core.dtypes import EIGHT_BIT, FLOAT16S, FLOATS, FP8, INDICES, QUANTIZED, Dtype
-from rtc_attn.core.limits import MAX_LENGTH, check_head_dim, check_limit
+from rtc_attn.core.limits import MAX_LENGTH, check_any_head_dim, check_head_dim, check_limit
 from rtc_attn.core.views import View
 from rtc_attn.ops.attention.batch import check_batch, check_lengths, check_paged_batch, check_pages
 from rtc_attn.ops.attention.column_mask import RANGES, check_column_ranges
@@ -142,7 +142,7 @@ def _check_keywords(
 ) -> Attention[View]:
     """`as_pages` takes k, v and their scales from the caller's layout to [pages, block_size, Hk, D]."""
     q, k, v = with_token_axis(given_q), as_pages(given_k), as_pages(given_v)
-    _check_heads(q, k, v)
+    _check_heads(q, k, v, is_paged=table is not None)
     if args.chip:
         for view in (q, k):
             args.chip.target.check_multiplies(view.name, view.dtype)
@@ -265,13 +265,16 @@ def row_statistic(args: Arguments, name: str, out_shape: tuple[int, ...]) -> Vie
     return result.with_axis(1) if result.ndim == 2 else result
 
 
-def _check_heads(q: View, k: View, v: View) -> None:
+def _check_heads(q: View, k: View, v: View, is_paged: bool) -> None:
     if k.dtype not in QUANTIZED and k.dtype != q.dtype and not (q.dtype in EIGHT_BIT and k.dtype in FLOAT16S):
         raise TypeError(f"{k.name} has the dtype {k.dtype} and {q.name} has {q.dtype}; it needs the same, or 8 bits")
     if k.shape[3] != q.shape[-1]:
         raise ValueError(f"{k.name} has a head size of {k.shape[3]}; it needs that of {q.name}, {q.shape[-1]}")
     for view in (q, k, v):
-        check_head_dim(f"the head size of {view.name}", view.shape[-1], view.dtype)
+        if is_paged:
+            check_head_dim(f"the head size of {view.name}", view.shape[-1], view.dtype)
+        else:
+            check_any_head_dim(f"the head size of {view.name}", view.shape[-1])
     check_groups(q, k, " (is the layout right?)")
 
 

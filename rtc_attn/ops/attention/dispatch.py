@@ -8,6 +8,7 @@ from rtc_attn.core.targets import Target
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
 from rtc_attn.ops.attention.decode import decode_shape, decode_spec, launch_decode
+from rtc_attn.ops.attention.padding import needs_padding, padded_forward, trim_into
 from rtc_attn.ops.attention.prefill import launch_prefill
 from rtc_attn.ops.attention.prefill_config import fits_hopper
 from rtc_attn.ops.attention.problem import Attention, Packing, Scaled
@@ -25,6 +26,9 @@ def launch_attention(program: Program, problem: Attention[View]) -> None:
         check_cache_alignment(problem.v.values)
     if problem.out.size == 0:
         return
+    if needs_padding(problem):
+        launch_attention(program, padded := padded_forward(program, problem))
+        return trim_into(program, padded.out, problem.out)
     if _is_decode(problem):
         if problem.batch.packing is Packing.varlen and (longest := problem.hints.max_seqlen_q) > 1:
             problem = replace(problem, batch=replace(problem.batch, packing=Packing.drafts, q_len=longest))

@@ -93,7 +93,7 @@ ATTENTION_ERRORS = [
     (keys(2, 50, 3, 64), ValueError, "q has 8 heads; it needs a multiple of the 3 heads of k"),
     (keys(2, 50, 0, 64), ValueError, "the 0 heads of k"),
     (keys(2, 50, 2, 32), ValueError, "k has a head size of 32; it needs that of q, 64"),
-    ({"v": zeros(2, 50, 2, 12)}, ValueError, "head size of v is 12"),
+    ({"v": zeros(2, 50, 2, 513)}, ValueError, "head size of v is 513; it needs to be from 1 to 512"),
     ({"v": zeros(2, 50, 2, 0)}, ValueError, "head size of v is 0"),
     (keys(2, 50, 2, 64, dtype=FP16), TypeError, "k has the dtype fp16 and q has bf16"),
     ({"v": zeros(2, 50, 2, 64, dtype=FP16)}, TypeError, "v has the dtype fp16; it needs that of k, bf16"),

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.decode_cases import Inputs, by_name
 from tests.support.picked_kernels import picked
-from tests.support.prefill_cases import CASES, FP8_CASES, ONLY_UNPAGED, UnpagedInputs
+from tests.support.prefill_cases import CASES, FP8_CASES, ONLY_UNPAGED, PADDED_HEADS, UnpagedInputs
 
 
 @by_name(CASES)
@@ -12,7 +12,7 @@ def test_paged(any_schedule, case):
     Inputs(case).run_into_junk_and_check(any_schedule)
 
 
-@by_name(CASES + ONLY_UNPAGED)
+@by_name(CASES + ONLY_UNPAGED + PADDED_HEADS)
 def test_unpaged(any_schedule, case):
     UnpagedInputs(case).run_into_junk_and_check(any_schedule)
 

@@ -27,6 +27,7 @@ from rtc_attn.ops.attention.backward.params import (
 from rtc_attn.ops.attention.backward.problem import AttentionBackward
 from rtc_attn.ops.attention.dispatch import readable_per_head
 from rtc_attn.ops.attention.mask_summary import summarized_mask
+from rtc_attn.ops.attention.padding import needs_padding, padded_backward, trim_into
 from rtc_attn.ops.attention.params import BatchParams, DropoutParams, Scoring, key_map, per_query
 from rtc_attn.ops.attention.prefill import launch_prefill
 from rtc_attn.ops.attention.problem import Attention, Batch, Hints, Packing, Scaled
@@ -42,6 +43,11 @@ FINISH_DQ_KERNEL = HelperKernel("attention/backward/finish_dq.cu", shared_bytes=
 
 
 def launch_backward(program: Program, problem: AttentionBackward[View]) -> None:
+    if needs_padding(problem.forward):
+        launch_backward(program, padded := padded_backward(program, problem))
+        for wide, result in ((padded.dq, problem.dq), (padded.dk, problem.dk), (padded.dv, problem.dv)):
+            trim_into(program, wide, result)
+        return
     has_scores = problem.dq.size > 0 and problem.dk.size > 0
     for array in problem.cleared if has_scores else (*problem.cleared, problem.dk, problem.dv, problem.d_bias):
         if array:
