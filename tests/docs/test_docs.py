@@ -4,7 +4,6 @@ A page's examples run from top to bottom as a reader would paste them, starting 
 ```python gpu runs only on a GPU. For a GPU, the line `CODE  # for a GPU: OTHER` of a page's setup becomes `OTHER`.
 """
 
-import importlib
 import inspect
 import json
 import re
@@ -55,7 +54,9 @@ def test_the_examples_run(page):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "page", [page for page, text in PAGES.items() if re.search("```python gpu|cupy as xp", text)] + ["training.md"]
+    "page",
+    [page for page, text in PAGES.items() if re.search("```python gpu|cupy as xp", text)]
+    + ["training.md", "moving/sdpa.md"],
 )
 def test_the_examples_run_on_a_gpu(page):
     make_backend("torch" if "import torch" in PAGES[page] else "cupy")  # skips if there is no GPU
@@ -140,7 +141,7 @@ def test_a_class_has_every_member_and_keyword_on_its_page(page, kind):
 def test_a_page_on_moving_starts_with_its_import_and_has_every_call(page):
     module = f"rtc_attn.compat.{Path(page).stem.replace('-', '_')}"
     assert PAGES[page].splitlines()[3].startswith(f"from {module} import")
-    assert set(importlib.import_module(module).__all__) <= words_in_code(PAGES[page])
+    assert set(needs_module(module).__all__) <= words_in_code(PAGES[page])
 
 
 def links_of(page):

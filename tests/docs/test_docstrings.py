@@ -10,7 +10,7 @@ import pytest
 
 from rtc_attn import compat
 
-MODULES = ["", ".experimental", ".integrations.distributed", ".integrations.transformers"]
+MODULES = ["", ".experimental", ".integrations.distributed", ".integrations.transformers", ".compat.sdpa"]
 MODULES += [f".compat.{name}" for name in compat.__all__]
 
 
@@ -30,6 +30,8 @@ def test_every_public_name_is_explained_and_its_example_runs(path, monkeypatch):
     if "integrations" in path:
         pytest.importorskip("transformers" if "transformers" in path else "torch.distributed")
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    if "sdpa" in path:
+        pytest.importorskip("torch")
     module = importlib.import_module(path)
     public = {f"{path}.{name}": getattr(module, name) for name in module.__all__}
     for name, thing in ({name: thing for name, thing in public.items() if callable(thing)} or {path: module}).items():
