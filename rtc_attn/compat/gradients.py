@@ -23,18 +23,27 @@ from rtc_attn.runtime.operation import Operation
 
 P = TypeVar("P")
 
+_INPUTS = ("q", "k", "v", "qkv", "kv")  # of the operations that have a custom op
 
-def with_gradient(forward: Operation[P], attention_of: Callable[[P], Any] = lambda problem: problem) -> Operation[P]:
-    """For an operation with the results "out" and "lse", and the option `return_lse`."""
+
+def with_gradient(
+    forward: Operation[P], attention_of: Callable[[P], Any] = lambda problem: problem, name: str | None = None
+) -> Operation[P]:
+    """For an operation with the results "out" and "lse", and the option `return_lse`. `name` is its custom op's."""
     backward = Operation(
         partial(_check, lambda args, **options: attention_of(forward.check(args, **options))),
         launch_backward,
         reference_backward,
         check_backward_indices,
         index_lists=forward.index_lists,
+        float_lists=forward.float_lists,
         backward_of="attention",
+        name=name and f"{name}_backward",
+        results=tuple(f"d_{array}" for array in _INPUTS),
+        length_hints=forward.length_hints,
     )
-    return replace(forward, gradient=Gradient(partial(_backward, backward), _obstacle, ("out", "lse"), "return_lse"))
+    gradient = Gradient(partial(_backward, backward), _obstacle, ("out", "lse"), "return_lse")
+    return replace(forward, gradient=gradient, name=name)
 
 
 def _check(
@@ -69,6 +78,8 @@ def _check(
 def _obstacle(arrays: Arrays, options: dict[str, Any], wanted: Collection[str]) -> str | None:
     if any(arrays.get(name) is not None for name in ("qv", "q_v_")):
         return "with qv"
+    if "alibi_slopes" in wanted:
+        return "with respect to alibi_slopes"
     first = next(iter(arrays.values()))
     return "with 8-bit inputs" if "float8" in str(getattr(first, "dtype", "")) else None
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from rtc_attn.compat.paddle_tensors import requires_gradient, wrap_tensor
 from rtc_attn.core.arguments import check_flag, check_integer
-from rtc_attn.runtime.arrays import LIBRARIES
+from rtc_attn.runtime.arrays import LIBRARIES, is_traced
 from rtc_attn.runtime.inputs import read_on_host
 
 _PYTHON_TYPES = frozenset((type(None), bool, int, float, str, tuple))
@@ -35,8 +35,15 @@ def flag(name: str, value: object) -> bool:
     return value if type(value) is bool else check_flag(name, scalar(name, value))
 
 
-def integer(name: str, value: object, least: int) -> int:
-    return value if type(value) is int and value >= least else check_integer(name, scalar(name, value), least)
+def integer(name: str, value: Any, least: int) -> Any:
+    if (type(value) is int or is_symbolic(value)) and value >= least:
+        return value
+    return check_integer(name, scalar(name, value), least)
+
+
+def is_symbolic(value: object) -> bool:
+    """Whether it is a size as torch.export sees it. torch.compile shows those as integers."""
+    return type(value).__name__ == "SymInt"
 
 
 def window_sides(window_size: Any) -> Any:
@@ -45,14 +52,16 @@ def window_sides(window_size: Any) -> Any:
         return window_size
     if (values := _read("window_size", window_size)) is not None:
         window_size = values.tolist()
-    if not isinstance(window_size, tuple | list):
+    if not isinstance(window_size, (tuple, list)):
         return window_size
     return tuple(scalar("a side of window_size", side) for side in window_size)
 
 
 def _read(name: str, value: Any) -> Any:
     """A NumPy array, or None for what is no array."""
-    if isinstance(value, np.ndarray | np.generic):
+    if is_traced() and hasattr(value, "shape"):
+        raise TypeError(f"{name} is an array or a NumPy number; in torch.compile it needs Python numbers")
+    if isinstance(value, (np.ndarray, np.generic)):
         return np.asarray(value)
     if type(value) in LIBRARIES or hasattr(type(value), "__dlpack__"):
         if requires_gradient(value):

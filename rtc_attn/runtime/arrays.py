@@ -225,13 +225,18 @@ def _is_traced() -> bool:
         return False
     import torch
 
-    return bool(torch.compiler.is_dynamo_compiling())
+    return _tracing_test(torch)()
 
 
-# Whether torch.compile is reading this code, with tensors that have no memory and may have symbolic sizes.
-is_traced: Callable[[], bool] = (
-    sys.modules["torch.compiler"].is_dynamo_compiling if _is_torch_imported() else _is_traced
-)
+def _tracing_test(torch: Any) -> Callable[[], bool]:
+    is_compiling, is_exporting = torch.compiler.is_dynamo_compiling, torch.compiler.is_exporting
+    # The flag of torch.export is the whole process's. Fake tensors are on only in the thread that it traces.
+    return lambda: is_compiling() or (is_exporting() and torch._guards.active_fake_mode() is not None)
+
+
+# Whether torch.compile or torch.export is reading this code, with tensors that have no memory and may have symbolic
+# sizes.
+is_traced: Callable[[], bool] = _tracing_test(sys.modules["torch"]) if _is_torch_imported() else _is_traced
 
 
 class Cupy(Library):

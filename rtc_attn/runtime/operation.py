@@ -139,7 +139,7 @@ class Operation(Generic[P]):
 
             if self.name is None:
                 return between_graphs(self, arrays, options, runtime_scalar)
-            return trace(self, _define_custom_op(self.name), arrays, options)
+            return trace(self, _define_custom_op(self.name), arrays, options, runtime_scalar)
         signature: Signature = {}
         pointers: dict[str, int] = {}
         adopted = {}  # what stands for an argument that is not an array of a known library

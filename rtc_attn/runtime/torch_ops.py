@@ -1,4 +1,4 @@
-"""The operations as PyTorch custom ops. Only torch.compile comes here, when it traces an `Operation`.
+"""The operations as PyTorch custom ops. Only torch.compile and torch.export come here, to trace an `Operation`.
 
 All ops take a call in one form: a text with its constants, the tensors that it reads, those that it writes, and the
 sizes that may be symbolic. Their fake implementation is the operation's own check, which knows the results' shapes.
@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from rtc_attn.core.arguments import Arguments
 from rtc_attn.core.dtypes import Dtype
+from rtc_attn.jit.structs import RUNTIME_SCALAR
 from rtc_attn.runtime.arrays import autocast_tensors, run_while_tracing, traced_view
 from rtc_attn.runtime.gpu import gpu
 from rtc_attn.runtime.gradients import why_no_gradient
@@ -56,11 +57,21 @@ def _call(operation: Operation[Any], *arguments: Any) -> dict[str, Any]:
 between_graphs: Callable[..., dict[str, Any]] = torch.compiler.disable(_call)
 
 
-def trace(operation: Operation[Any], name: str, arrays: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    """What torch.compile sees in place of `Operation.__call__`."""
-    arrays = arrays | autocast_tensors({key: arrays[key] for key in operation.autocasts})
+def trace(
+    operation: Operation[Any],
+    name: str,
+    arrays: dict[str, Any],
+    options: dict[str, Any],
+    runtime_scalar: int | None = None,
+) -> dict[str, Any]:
+    """What torch.compile and torch.export see in place of `Operation.__call__`."""
+    if runtime_scalar is not None:
+        options = options | {RUNTIME_SCALAR: runtime_scalar}
+    arrays = arrays | autocast_tensors({key: arrays.get(key) for key in operation.autocasts})
     tensors = {key: value for key, value in arrays.items() if isinstance(value, torch.Tensor)}
     wanted = [key for key, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()]
+    if not wanted and operation.gradient and torch.compiler.is_exporting() and torch.is_grad_enabled():
+        wanted = list(tensors)[:1]  # an exported program is not traced again when its inputs come to need gradients
     if not wanted:
         return _call_op(operation, name, arrays, options)
     message = why_no_gradient(operation, arrays, options, wanted)
@@ -85,7 +96,7 @@ def _call_op(
     options: dict[str, Any],
     is_differentiable: bool = False,
 ) -> dict[str, Any]:
-    writes, size_names = operation.written_by(options), operation.sizes + operation.length_hints
+    writes, size_names = operation.written_by(options), (*operation.sizes, *operation.length_hints, RUNTIME_SCALAR)
     devices = [value.device for value in arrays.values() if isinstance(value, torch.Tensor)]
     read: dict[str, Any] = {}
     written: dict[str, Any] = {}
@@ -155,7 +166,8 @@ def _run(operation: Operation[Any], call: str, read: list[Any], written: list[An
         if options.get(key):
             options[key] = length_hint(key, options[key])
     given = [key for key in operation.results if key in arrays]  # an op must not return its arguments
-    return _returned(operation, operation(arrays, options) | dict.fromkeys(given))
+    runtime_scalar = options.pop(RUNTIME_SCALAR, None)
+    return _returned(operation, operation(arrays, options, runtime_scalar) | dict.fromkeys(given))
 
 
 def _fake(operation: Operation[Any], call: str, read: list[Any], written: list[Any], sizes: list[int]) -> Any:
@@ -165,6 +177,7 @@ def _fake(operation: Operation[Any], call: str, read: list[Any], written: list[A
     first = next(value for value in arrays.values() if isinstance(value, torch.Tensor))
     given = {key: traced_view(key, x) if isinstance(x, torch.Tensor) else float(x) for key, x in arrays.items()}
     arguments = Arguments(given, gpu(first.device.index).chip if first.is_cuda else None)
+    options.pop(RUNTIME_SCALAR, None)
     operation.check(arguments, **options)
     made = {v.name: first.new_empty(v.shape, dtype=getattr(torch, v.dtype.numpy.name)) for v in arguments.results}
     return _returned(operation, made)

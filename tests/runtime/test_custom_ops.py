@@ -6,7 +6,7 @@ import pytest
 
 import rtc_attn
 from rtc_attn import ColumnMask
-from rtc_attn.compat.flash_attn import flash_attn_func
+from rtc_attn.compat.paddle import flash_attention
 from rtc_attn.experimental import Variant
 from rtc_attn.runtime.operation import OPERATIONS
 from tests.support.backends import make_backend, missing
@@ -234,7 +234,7 @@ def test_caches_that_are_views_of_one_tensor(place):
 
 def test_every_public_call_has_an_op():
     calls = {name for name in rtc_attn.__all__ if name.islower() and callable(getattr(rtc_attn, name))}
-    assert set(OPERATIONS) == calls
+    assert {name for name in OPERATIONS if not name.startswith("flash_attn")} == {*calls, "get_scheduler_metadata"}
 
 
 def test_mistakes_keep_their_messages():
@@ -244,9 +244,9 @@ def test_mistakes_keep_their_messages():
         compiled(q, q[..., :32])
 
 
-def test_a_compatibility_call_runs_between_graphs():
+def test_a_call_that_has_no_op_runs_between_graphs():
     def step(q):
-        return flash_attn_func(q + 1, q, q, causal=True) * 2
+        return flash_attention(q + 1, q, q, causal=True)[0] * 2
 
     assert_same(torch.compile(step, backend="aot_eager"), step, (normal("cpu", 1, 4, 2, DIM),))
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 from rtc_attn.compat.flash_attn.forward import check_forward, check_window_size, forward_with, longest, run_forward
-from rtc_attn.compat.flash_attn.kvcache import WITH_KVCACHE
+from rtc_attn.compat.flash_attn.kvcache import WITH_KVCACHE, one_length
 from rtc_attn.compat.flash_attn.misuse import refuses_version_2
 from rtc_attn.compat.scalars import flag, integer, scalar, scalars, window_sides
-from rtc_attn.core.arguments import Arguments, check_integer, check_shape
+from rtc_attn.core.arguments import Arguments, check_count, check_integer, check_shape
 from rtc_attn.core.dtypes import INDICES, Dtype
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
@@ -14,7 +14,6 @@ from rtc_attn.ops.attention.problem import Attention
 from rtc_attn.ops.convert import fill
 from rtc_attn.ops.merge_states import MergeStates, launch_merge_states, reference_merge_states
 from rtc_attn.ops.operands import check_out
-from rtc_attn.runtime.inputs import length_hint
 from rtc_attn.runtime.operation import Operation
 
 __all__ = [
@@ -89,6 +88,7 @@ def flash_attn_func(
     """
     return run_forward(
         {"q": q, "k": k, "v": v, "qv": qv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale},
+        _BATCHED,
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=window_size,
@@ -178,7 +178,9 @@ def _check_packed(args: Arguments, num_heads_q: object, **keywords: Any) -> Atte
     return check_forward(args, **keywords)
 
 
-_QKV_PACKED = forward_with(_check_packed)
+_BATCHED = forward_with(check_forward, "flash_attn_func", autocasts=("q", "k", "v"))
+_VARLEN = forward_with(check_forward, "flash_attn_varlen_func", autocasts=("q", "k", "v"))
+_QKV_PACKED = forward_with(_check_packed, "flash_attn_qkvpacked_func")
 
 
 @refuses_version_2("max_seqlen_k")
@@ -256,6 +258,7 @@ def flash_attn_varlen_func(
     }
     return run_forward(
         arrays,
+        _VARLEN,
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=window_size,
@@ -359,8 +362,7 @@ def flash_attn_with_kvcache(
     """
     if cu_seqlens_q is not None and max_seqlen_q is None:
         raise ValueError("max_seqlen_q is None; a packed q needs it as well as cu_seqlens_q")
-    is_one_length = isinstance(cache_seqlens, (int, float)) or getattr(cache_seqlens, "ndim", None) == 0
-    length = integer("cache_seqlens", cache_seqlens, 0) if is_one_length else None
+    length = one_length(cache_seqlens)
     window_size, packed_q_len = window_sides(window_size), None
     if cu_seqlens_q is not None and rotary_cos is not None and (right := check_window_size(window_size)[1]) >= 0:
         # It matters only whether the window's right side spans the queries, so longer ones share a signature.
@@ -400,7 +402,7 @@ def flash_attn_with_kvcache(
         "sm_margin": sm_margin,
         "return_lse": flag("return_softmax_lse", return_softmax_lse),
         "max_seqlen_q": 0 if cu_seqlens_q is None else longest("max_seqlen_q", max_seqlen_q),
-        "max_seqlen_k": length_hint("cache_seqlens", length) if length else 0,
+        "max_seqlen_k": 0 if length is None else longest("cache_seqlens", length),
     }
     results = WITH_KVCACHE(arrays, scalars(options), length)
     return (results["out"], results["lse"], None, None) if options["return_lse"] else results["out"]
@@ -450,7 +452,7 @@ def get_scheduler_metadata(
 
 def _check_metadata(args: Arguments, batch_size: object) -> View:
     lengths = args.array("cache_seqlens", INDICES, "[B]")
-    check_shape(lengths, (check_integer("batch_size", batch_size, 0),), "to match batch_size")
+    check_shape(lengths, (check_count("batch_size", batch_size),), "to match batch_size")
     return args.result("metadata", Dtype.int32, (1,))
 
 
@@ -459,7 +461,13 @@ def _launch_metadata(program: Program, metadata: View) -> None:
 
 
 _METADATA = Operation(
-    _check_metadata, _launch_metadata, lambda metadata: metadata.fill(0), index_lists=("cache_seqlens",)
+    _check_metadata,
+    _launch_metadata,
+    lambda metadata: metadata.fill(0),
+    index_lists=("cache_seqlens",),
+    name="get_scheduler_metadata",
+    results=("metadata",),
+    sizes=("batch_size",),
 )
 
 
@@ -510,4 +518,11 @@ def _check_combine(args: Arguments, out_dtype: object) -> MergeStates[View]:
     return MergeStates((outs,), (lses,), out, lse.transposed(0, 2, 1))
 
 
-_COMBINE = Operation(_check_combine, launch_merge_states, reference_merge_states, output="out")
+_COMBINE = Operation(
+    _check_combine,
+    launch_merge_states,
+    reference_merge_states,
+    output="out",
+    name="flash_attn_combine",
+    results=("out", "lse"),
+)

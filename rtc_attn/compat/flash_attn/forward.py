@@ -4,10 +4,10 @@ import math
 import numbers
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from rtc_attn.compat.gradients import with_gradient
-from rtc_attn.compat.scalars import scalar, scalars, window_sides
+from rtc_attn.compat.scalars import is_symbolic, scalar, scalars, window_sides
 from rtc_attn.core.arguments import Arguments, check_flag, check_integer, check_number, check_shape
 from rtc_attn.core.dtypes import FLOAT16S, FLOATS, Dtype
 from rtc_attn.core.numerics import Array
@@ -19,6 +19,7 @@ from rtc_attn.ops.attention.prefill_config import MAX_VALUE_QUERY_HEAD_DIM
 from rtc_attn.ops.attention.problem import Attention
 from rtc_attn.ops.attention.reference import reference_attention
 from rtc_attn.ops.convert import fill
+from rtc_attn.runtime.arrays import is_traced
 from rtc_attn.runtime.inputs import length_hint
 from rtc_attn.runtime.operation import Operation
 
@@ -34,8 +35,10 @@ _OUR_NAMES = _DESCALES | {
 }
 
 
-def longest(name: str, value: object) -> int:
+def longest(name: str, value: Any) -> int:
     """A max_seqlen argument as a hint. An array counts as unknown, since reading it could wait for the GPU."""
+    if is_traced() and (type(value) is int or is_symbolic(value)):
+        return cast(int, value)  # it may come from `item`, and is then known only to the op
     return 0 if hasattr(value, "shape") and not isinstance(value, numbers.Number) else length_hint(name, value)
 
 
@@ -147,16 +150,21 @@ _FORWARD = Operation(
     reference_forward,
     check_attention_indices,
     resizes=True,
-    index_lists=("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k"),
+    index_lists=("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "seed"),
+    float_lists=("alibi_slopes",),
+    results=("out", "lse"),
+    length_hints=("max_seqlen_q", "max_seqlen_k"),
 )
 
 
-def forward_with(check: Callable[..., Attention[View]]) -> Operation[Attention[View]]:
-    """A differentiable operation, whose check ends in `check_forward`."""
-    return with_gradient(_FORWARD.with_check(check))
+def forward_with(
+    check: Callable[..., Attention[View]], name: str | None = None, autocasts: tuple[str, ...] = ()
+) -> Operation[Attention[View]]:
+    """A differentiable operation, whose check ends in `check_forward`. With a name it has a custom op."""
+    return with_gradient(replace(_FORWARD, check=check, autocasts=autocasts), name=name)
 
 
-FORWARD = replace(forward_with(check_forward), autocasts=("q", "k", "v"))
+FORWARD = forward_with(check_forward, autocasts=("q", "k", "v"))
 
 
 def run_forward(

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Generic
 import numpy as np
 
 from rtc_attn.compat.flash_attn.forward import check_forward, launch_forward, reference_forward
+from rtc_attn.compat.scalars import integer, is_symbolic
 from rtc_attn.core.arguments import Arguments, check_flag, check_shape, check_writable
 from rtc_attn.core.dtypes import INDICES, Dtype
 from rtc_attn.core.limits import MAX_LENGTH, check_head_dim
@@ -52,6 +53,12 @@ class ExtendCache(Generic[A]):
     attention: Attention[A]
     new: NewKeys[A] | None
     length: int | None  # of every sequence, in place of seq_lens. It is the call's runtime scalar
+
+
+def one_length(cache_seqlens: Any) -> Any:
+    """The integer that stands for all lengths, or None if `cache_seqlens` is not one."""
+    is_one = isinstance(cache_seqlens, (int, float)) or getattr(cache_seqlens, "ndim", None) == 0
+    return integer("cache_seqlens", cache_seqlens, 0) if is_one or is_symbolic(cache_seqlens) else None
 
 
 def _check(
@@ -281,6 +288,9 @@ WITH_KVCACHE = Operation(
     _reference,
     _check_indices,
     bind=_bind,
+    name="flash_attn_with_kvcache",
+    results=("out", "lse"),
+    length_hints=("max_seqlen_q", "max_seqlen_k"),
     writes_if={"appends": ("k_cache", "v_cache")},
     index_lists=(
         *("cache_seqlens", "cache_batch_idx", "cache_leftpad", "page_table"),
