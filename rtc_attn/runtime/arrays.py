@@ -229,7 +229,7 @@ def _is_traced() -> bool:
 
 
 def _tracing_test(torch: Any) -> Callable[[], bool]:
-    is_compiling, is_exporting = torch.compiler.is_dynamo_compiling, torch.compiler.is_exporting
+    is_compiling, is_exporting = torch.compiler.is_dynamo_compiling, getattr(torch.compiler, "is_exporting", bool)
     # The flag of torch.export is the whole process's. Fake tensors are on only in the thread that it traces.
     return lambda: is_compiling() or (is_exporting() and torch._guards.active_fake_mode() is not None)
 

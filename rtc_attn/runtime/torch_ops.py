@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_scalar
 
 from rtc_attn.core.arguments import Arguments
 from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.views import View
 from rtc_attn.jit.structs import RUNTIME_SCALAR
 from rtc_attn.runtime.arrays import autocast_tensors, run_while_tracing, traced_view
 from rtc_attn.runtime.gpu import gpu
@@ -27,6 +28,7 @@ from rtc_attn.runtime.torch_autograd import run_backward, save_call
 if TYPE_CHECKING:
     from rtc_attn.runtime.operation import Operation
 
+_USUAL_SIZE = 16
 _LIBRARY = torch.library.Library("rtc_attn", "DEF")
 _defined: set[str] = set()
 
@@ -175,12 +177,32 @@ def _fake(operation: Operation[Any], call: str, read: list[Any], written: list[A
         _check_offset(key, tensor)
     arrays, options = _arguments(operation, call, read + written, sizes)
     first = next(value for value in arrays.values() if isinstance(value, torch.Tensor))
-    given = {key: traced_view(key, x) if isinstance(x, torch.Tensor) else float(x) for key, x in arrays.items()}
-    arguments = Arguments(given, gpu(first.device.index).chip if first.is_cuda else None)
     options.pop(RUNTIME_SCALAR, None)
-    operation.check(arguments, **options)
-    made = {v.name: first.new_empty(v.shape, dtype=getattr(torch, v.dtype.numpy.name)) for v in arguments.results}
+
+    def check() -> list[View]:
+        given = {key: traced_view(key, x) if isinstance(x, torch.Tensor) else float(x) for key, x in arrays.items()}
+        arguments = Arguments(given, gpu(first.device.index).chip if first.is_cuda else None)
+        operation.check(arguments, **options)
+        return arguments.results
+
+    results = _assuming_usual_sizes(check, first)
+    made = {v.name: first.new_empty(v.shape, dtype=getattr(torch, v.dtype.numpy.name)) for v in results}
     return _returned(operation, made)
+
+
+def _assuming_usual_sizes(check: Callable[[], list[View]], fake: Any) -> list[View]:
+    """A trace knows nothing of a size that depends on data, as that of `nonzero` does. What the check asks about such
+    sizes is answered as if all were equal, and neither 0 nor huge. The graph asserts each answer when it runs."""
+    asked = set()
+    while True:
+        try:
+            return check()
+        except GuardOnDataDependentSymNode as error:
+            if (question := error.cond) in asked:
+                raise
+            asked.add(question)
+            is_true = question.subs(dict.fromkeys(question.free_symbols, _USUAL_SIZE))
+            torch._check(fake.fake_mode.shape_env.create_symboolnode(question if is_true else ~question))
 
 
 def _save(operation: Operation[Any], ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
