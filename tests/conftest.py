@@ -1,4 +1,5 @@
 import os
+import sys
 import traceback
 from collections import Counter
 from pathlib import Path
@@ -75,6 +76,21 @@ def as_if_large(monkeypatch, unprepared):
     """Where a call's size picks between two kernels, small inputs get that of large ones."""
     monkeypatch.setattr("rtc_attn.ops.attention.prefill._is_large", lambda *_: True)
     monkeypatch.setattr("rtc_attn.ops.mla.launch._is_small", lambda *_: False)
+
+
+@pytest.fixture
+def undone_aliases(monkeypatch):
+    """The test may call `alias_flash_attn`. A FlashAttention that has been imported is hidden from it."""
+
+    def imported():
+        return [name for name in sys.modules if name.partition(".")[0] in ("flash_attn", "flash_attn_interface")]
+
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    for name in imported():
+        monkeypatch.delitem(sys.modules, name)
+    yield
+    for name in imported():
+        del sys.modules[name]
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rtc_attn.compat import flash_attn, flash_mla, paddle
+from rtc_attn.compat import flash_attn, flash_attn_2, flash_mla, paddle
 from tests.support.backends import Emulated
 from tests.support.compat_calls import CALLS, MODULES, SQUARE, name_of, results_of
 from tests.support.flash_cases import PACKED, Step, StepInputs
@@ -14,7 +14,8 @@ every_call = pytest.mark.parametrize("call", CALLS, ids=name_of)
 
 def test_every_entry_point_has_a_call():
     public = {getattr(module, name) for module in MODULES for name in module.__all__}
-    assert public - {call.function for call in CALLS} == {flash_mla.FlashMLASchedMeta, paddle.flashmask_get_unique_id}
+    others = {flash_attn_2.bert_padding, flash_mla.FlashMLASchedMeta, paddle.flashmask_get_unique_id}
+    assert public - {call.function for call in CALLS} == others
 
 
 def tensor(value):

@@ -64,19 +64,16 @@ def test_a_warm_call_with_that_scale_changes_nothing():
         flash_attn_func(*BATCHED, 0.1)
     assert str(raised.value) == (
         "flash_attn_func has FlashAttention-3's signature, where positional argument 4 is softmax_scale, but this call "
-        "fits FlashAttention-2's, where it is dropout_p. Pass the arguments after v by keyword. Leave out dropout_p, "
-        "or for dropout call rtc_attn.attention."
+        "fits FlashAttention-2's, where it is dropout_p. Pass the arguments after v by keyword. "
+        "For FlashAttention-2's signature, import from rtc_attn.compat.flash_attn_2."
     )
 
 
 @pytest.mark.parametrize(("function", "arrays"), [*NO_CACHE.values(), (flash_attn_with_kvcache, BATCHED)])
-@pytest.mark.parametrize(
-    ("name", "advice"),
-    [("dropout_p", "for dropout call"), ("alibi_slopes", "rtc_attn.attention"), ("block_table", "page_table")],
-)
-def test_a_keyword_of_version_2(function, arrays, name, advice):
+@pytest.mark.parametrize("name", ["dropout_p", "alibi_slopes", "block_table"])
+def test_a_keyword_of_version_2(function, arrays, name):
     with pytest.raises(
-        TypeError, match=f"FlashAttention-3's signature, and only FlashAttention-2 has {name}. .*{advice}"
+        TypeError, match=f"FlashAttention-3's signature, and only FlashAttention-2 has {name}. .*compat.flash_attn_2"
     ):
         function(*arrays, **{name: None})
 

@@ -86,7 +86,7 @@ CALLS = [
         ({"kcache": DENSE["k_cache"]}, TypeError, "kcache has the dtype bf16"),
     ]),
     ("flash_attn_varlen_func", PREFILL | {"k": zeros(6, 2, 64), "v": zeros(6, 2, 32)}, [
-        ({"dropout_p": 0.1}, ValueError, "dropout_p is 0.1; only rtc_attn.attention has dropout"),
+        ({"dropout_p": 0.1}, ValueError, "dropout_p is 0.1; only .* have dropout"),
         ({"dropout_p": None}, TypeError, "dropout_p is a NoneType"),
         ({"q": zeros(1, 4, 4, 64)}, ValueError, r"q has the shape .* it needs \[T, H, D\]"),
         ({"v": zeros(6, 2, 32, dtype=FP16)}, TypeError, "v has the dtype fp16; it needs bf16"),

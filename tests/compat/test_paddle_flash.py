@@ -81,7 +81,7 @@ STACKED = junk((2, 5, 6, KV_HEADS, HEAD_DIM), BF16)
 @pytest.mark.parametrize(
     ("function", "arguments", "message"),
     [
-        (paddle.flash_attention, (*BATCHED, 0.1), "dropout is 0.1; only rtc_attn.attention has dropout"),
+        (paddle.flash_attention, (*BATCHED, 0.1), "dropout is 0.1; only .* have dropout"),
         (paddle.flash_attention, (*BATCHED, None), "dropout is a NoneType"),
         (paddle.flash_attention, (*BATCHED, 0.0, 0.125), "causal is 0.125"),
         (paddle.flash_attention, (*BATCHED, 0.0, False, True), "return_softmax is True"),

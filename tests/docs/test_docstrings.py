@@ -10,8 +10,9 @@ import pytest
 
 from rtc_attn import compat
 
-MODULES = ["", ".experimental", ".integrations.distributed", ".integrations.transformers", ".compat.sdpa"]
-MODULES += [f".compat.{name}" for name in compat.__all__]
+MODULES = ["", ".experimental", ".integrations.distributed", ".integrations.transformers"]
+MODULES += [f".compat.{name}" for name in compat.__all__ if inspect.ismodule(getattr(compat, name))]
+MODULES += [".compat", ".compat.sdpa", ".compat.flash_attn_2.bert_padding"]
 
 
 def check_text(name, thing):
@@ -25,12 +26,13 @@ def check_text(name, thing):
         assert inspect.signature(function).parameters.keys() - {"self"} <= set(re.findall(r"\w+", prose)), name
 
 
+@pytest.mark.usefixtures("undone_aliases")
 @pytest.mark.parametrize("path", [f"rtc_attn{module}" for module in MODULES])
 def test_every_public_name_is_explained_and_its_example_runs(path, monkeypatch):
     if "integrations" in path:
         pytest.importorskip("transformers" if "transformers" in path else "torch.distributed")
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    if "sdpa" in path:
+    if "sdpa" in path or "bert_padding" in path:
         pytest.importorskip("torch")
     module = importlib.import_module(path)
     public = {f"{path}.{name}": getattr(module, name) for name in module.__all__}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rtc_attn.compat import aiter, flash_attn, flash_mla, paddle, torch_npu
+from rtc_attn.compat import aiter, flash_attn, flash_attn_2, flash_mla, paddle, torch_npu
 from tests.support.arrays import random
 from tests.support.backends import Reference
 from tests.support.block_cases import PaddleLayer
@@ -16,7 +16,7 @@ from tests.support.flash_mla_cases import Dense, Pool
 from tests.support.oracle import BF16, E4M3, UINT8
 from tests.support.upstream_arguments import aiter_arguments, npu_arguments
 
-MODULES = aiter, flash_attn, flash_mla, paddle, torch_npu
+MODULES = aiter, flash_attn, flash_attn_2, flash_mla, paddle, torch_npu
 
 
 class Call(NamedTuple):
@@ -48,6 +48,18 @@ def _flash_attn():
     yield call(flash_attn.flash_attn_with_kvcache, **StepInputs(step).given, **OPTIONS, writes=("k_cache", "v_cache"))
     yield call(flash_attn.get_scheduler_metadata, 3, 1, 96, HEADS, KV_HEADS, HEAD_DIM, np.zeros(3, np.int32))
     yield call(flash_attn.flash_attn_combine, *partials(), np.zeros((2, 5, 3, 40), np.float32), writes=("out",))
+
+
+def _flash_attn_2():
+    (q, k, v, *lengths), step = PACKED, Step("every scalar", new=1, rotary=32)
+    yield call(flash_attn_2.flash_attn_func, *SQUARE, **OPTIONS)
+    yield call(flash_attn_2.flash_attn_qkvpacked_func, np.stack([SQUARE[1]] * 3, 2))
+    yield call(flash_attn_2.flash_attn_kvpacked_func, SQUARE[0], np.stack(SQUARE[1:], 2))
+    yield call(flash_attn_2.flash_attn_varlen_func, *PACKED, **OPTIONS)
+    yield call(flash_attn_2.flash_attn_varlen_qkvpacked_func, np.stack([q] * 3, 1), STARTS_Q, 20)
+    yield call(flash_attn_2.flash_attn_varlen_kvpacked_func, q, np.stack([k, v], 1), *lengths)
+    given = {name: x for name, x in StepInputs(step).given.items() if x is not None}
+    yield call(flash_attn_2.flash_attn_with_kvcache, **given, **OPTIONS, writes=("k_cache", "v_cache"))
 
 
 def _flash_mla():
@@ -117,7 +129,7 @@ def _others():
 
 OPTIONS = {"softmax_scale": 0.25, "window_size": (5, 1), "softcap": 1.5}
 SQUARE = qkv((2, 20), (2, 20), BF16)
-CALLS = [*_flash_attn(), *_flash_mla(), *_paddle(), *_others()]
+CALLS = [*_flash_attn(), *_flash_attn_2(), *_flash_mla(), *_paddle(), *_others()]
 
 
 def name_of(call):

@@ -60,6 +60,7 @@ def assert_sequence(out, lse, q, k, v, qv, sequence, keywords):
         "window": [max(side, -1) for side in get("window_size", (-1, -1))],
         "chunk": max(get("attention_chunk", 0), 0),
         "softcap": max(get("softcap", 0), 0),
+        "alibi_slopes": get("alibi_slopes")[sequence] if "alibi_slopes" in keywords else None,
     }
     exact, exact_lse = oracle.attend(q, k, v, **meaning)
     assert out.dtype == (BF16 if dtype == E4M3 else dtype)

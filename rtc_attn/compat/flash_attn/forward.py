@@ -38,7 +38,10 @@ _OUR_NAMES = _DESCALES | {
 def longest(name: str, value: Any) -> int:
     """A max_seqlen argument as a hint. An array counts as unknown, since reading it could wait for the GPU."""
     if is_traced() and (type(value) is int or is_symbolic(value)):
-        return cast(int, value)  # it may come from `item`, and is then known only to the op
+        import torch
+
+        torch._check(value >= 0)  # it may come from `item`, and a comparison could not be traced then
+        return cast(int, value)
     return 0 if hasattr(value, "shape") and not isinstance(value, numbers.Number) else length_hint(name, value)
 
 
@@ -52,7 +55,10 @@ def check_window_size(window_size: object) -> tuple[int, int]:
 
 def check_no_dropout(name: str, probability: object) -> None:
     if check_number(name, scalar(name, probability)):
-        raise ValueError(f"{name} is {probability}; only rtc_attn.attention has dropout, so here it needs to be 0")
+        raise ValueError(
+            f"{name} is {probability}; only rtc_attn.attention and compat.flash_attn_2 have dropout, so here it "
+            "needs to be 0"
+        )
 
 
 def _at_least(name: str, value: object, least: int) -> int:
@@ -150,7 +156,7 @@ _FORWARD = Operation(
     reference_forward,
     check_attention_indices,
     resizes=True,
-    index_lists=("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "seed"),
+    index_lists=("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "seed"),
     float_lists=("alibi_slopes",),
     results=("out", "lse"),
     length_hints=("max_seqlen_q", "max_seqlen_k"),

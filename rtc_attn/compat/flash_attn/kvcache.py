@@ -1,5 +1,6 @@
 """`flash_attn_with_kvcache`, which rotates and appends the new keys and then attends to the cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, Generic
@@ -53,6 +54,7 @@ class ExtendCache(Generic[A]):
     attention: Attention[A]
     new: NewKeys[A] | None
     length: int | None  # of every sequence, in place of seq_lens. It is the call's runtime scalar
+    counted: Tokens[A] | None = None  # or their counts stand in place of seq_lens
 
 
 def one_length(cache_seqlens: Any) -> Any:
@@ -61,17 +63,22 @@ def one_length(cache_seqlens: Any) -> Any:
     return integer("cache_seqlens", cache_seqlens, 0) if is_one or is_symbolic(cache_seqlens) else None
 
 
-def _check(
+def _check(args: Arguments, packed_q_len: int | None, **keywords: Any) -> ExtendCache[View]:
+    """`packed_q_len` stands for the Sq of a packed q."""
+    return check_with_cache(args, partial(_hides_keys, packed_q_len=packed_q_len), **keywords)
+
+
+def check_with_cache(
     args: Arguments,
+    is_local: Callable[[Batch[View]], bool],
     appends: bool,
     has_one_length: bool,
     rotary_interleaved: object,
-    packed_q_len: int | None,
     **keywords: Any,
 ) -> ExtendCache[View]:
-    """`has_one_length` tells that cache_seqlens is an integer. `packed_q_len` stands for the Sq of a packed q."""
+    """`is_local` tells whether a call counts as windowed, and `has_one_length` that cache_seqlens is an integer."""
     upstream = replace(args, given=dict(args.given))  # check_forward renames them, and takes "k" and "v" for the cache
-    check = _check_paged if "page_table" in args.given else check_attention
+    check = check_paged if "page_table" in args.given else check_attention
     problem = check_forward(args, check, names=("q", "k_cache", "v_cache"), **keywords)
     for cache in (problem.k.values, problem.v.values):  # which is too large to pad at every step
         check_head_dim(f"the head size of {cache.name}", cache.shape[3], cache.dtype)
@@ -95,12 +102,12 @@ def _check(
             new,
             rotation=_check_rotation(upstream, interleaved, problem),
             starts=starts and check_shape(starts, (problem.batch.sequences,), "to match the sequences of q"),
-            queries_advance=bool(keywords["causal"]) or _hides_keys(problem.batch, packed_q_len),
+            queries_advance=bool(keywords["causal"]) or is_local(problem.batch),
         )
     return ExtendCache(problem, new, length)
 
 
-def _check_paged(args: Arguments, **keywords: Any) -> Attention[View]:
+def check_paged(args: Arguments, **keywords: Any) -> Attention[View]:
     """Our paged call always has an array of lengths, so one that is never read stands in for a missing one."""
     check = partial(check_paged_attention, args, layout="NHD", kv_format=None, **keywords)
     count = tokens_of(args, args.array("q", list(Dtype)), "cu_seqlens_q").sequences
@@ -138,7 +145,7 @@ def _check_rotation(args: Arguments, interleaved: bool, problem: Attention[View]
     if problem.block_table and positions < problem.batch.max_slots:
         raise ValueError(
             f"rotary_cos has {positions} positions; it needs the {problem.batch.max_slots} that a row of "
-            "page_table holds"
+            f"{holder_of(problem)} holds"
         )
     return rotation
 
@@ -170,7 +177,10 @@ def _bind(problem: ExtendCache[View], length: int) -> ExtendCache[View]:
 def _check_indices(problem: ExtendCache[View], host: Host) -> None:
     holder, new = holder_of(problem.attention), problem.new
     batch: Batch[Array] = host(problem.attention.batch)
-    before = after = _lengths_before(batch, problem.length)
+    counted = host(problem.counted) if problem.counted else None
+    if counted:
+        counted.check("cu_seqlens_k")
+    before = after = _lengths_before(batch, problem.length, counted)
     check_lengths(replace(batch, seq_lens=before), holder)
     if new:
         tokens = host(new.tokens)
@@ -221,11 +231,12 @@ def _launch(program: Program, problem: ExtendCache[View]) -> None:
 def _launch_extend(program: Program, problem: ExtendCache[View]) -> Attention[View]:
     """Returns the attention that is left to do."""
     attention, batch, new = problem.attention, problem.attention.batch, problem.new
-    if new is None and problem.length is None:
+    if new is None and problem.length is None and problem.counted is None:
         return attention
 
-    no_tokens = TokensParams(Tensor(), batch.sequences, 0, 0)
-    copies = [RotatedCopy(Tensor(), Tensor(), no_tokens, NO_ROTATION, 0, 0, 0, 0, False)] * 3
+    # The kernel adds the counts of the keys' tokens to the lengths, even if it has nothing to copy.
+    tokens = TokensParams.of(problem.counted or Tokens(batch.sequences, 0, 0))
+    copies = [RotatedCopy(Tensor(), Tensor(), tokens, NO_ROTATION, 0, 0, 0, 0, False)] * 3
     q = attention.q.values
     if new:
         copies[0] = RotatedCopy.of(new.k, attention.k.values, new.tokens, new.rotation)
@@ -259,7 +270,7 @@ def _reference(problem: ExtendCache[Array]) -> None:
 def _reference_extend(problem: ExtendCache[Array]) -> Attention[Array]:
     """Returns the attention that is left to do."""
     attention, batch, new = problem.attention, problem.attention.batch, problem.new
-    lengths, q = _lengths_before(batch, problem.length), attention.q.values
+    lengths, q = _lengths_before(batch, problem.length, problem.counted), attention.q.values
     if new:
         k, starts = new.k, lengths if new.starts is None else new.starts
         if new.rotation:
@@ -276,7 +287,9 @@ def _reference_extend(problem: ExtendCache[Array]) -> Attention[Array]:
     return replace(attention, batch=replace(batch, seq_lens=lengths), q=replace(attention.q, values=q))
 
 
-def _lengths_before(batch: Batch[Array], length: int | None) -> Array:
+def _lengths_before(batch: Batch[Array], length: int | None, counted: Tokens[Array] | None) -> Array:
+    if counted:
+        return counted.counts()
     if batch.seq_lens is not None:
         return batch.seq_lens.astype(np.int64)
     return np.full(batch.sequences, batch.max_slots if length is None else length, np.int64)
@@ -293,7 +306,8 @@ WITH_KVCACHE = Operation(
     length_hints=("max_seqlen_q", "max_seqlen_k"),
     writes_if={"appends": ("k_cache", "v_cache")},
     index_lists=(
-        *("cache_seqlens", "cache_batch_idx", "cache_leftpad", "page_table"),
-        *("cu_seqlens_q", "cu_seqlens_k_new", "rotary_seqlens"),
+        *("cache_seqlens", "cache_batch_idx", "cache_leftpad", "page_table", "block_table"),
+        *("cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_k_new", "rotary_seqlens"),
     ),
+    float_lists=("alibi_slopes",),
 )

@@ -17,11 +17,8 @@ from rtc_attn.runtime.inputs import array_info
 
 P = ParamSpec("P")
 
-_ADVICE = {  # for the arguments that FlashAttention-3 lacks
-    "dropout_p": "Leave out dropout_p, or for dropout call rtc_attn.attention.",
-    "alibi_slopes": "For alibi_slopes, call rtc_attn.attention or rtc_attn.paged_attention.",
-    "block_table": "Pass block_table as the page_table of compat.flash_attn.flash_attn_with_kvcache.",
-}
+_OWN_KEYWORDS = frozenset(("dropout_p", "alibi_slopes", "block_table"))  # those that FlashAttention-3 lacks
+_ADVICE = "For FlashAttention-2's signature, import from rtc_attn.compat.flash_attn_2."
 
 # FlashAttention-2's calls without a cache go on with dropout_p and softmax_scale, and share these keywords.
 _KEYWORDS = frozenset(("softmax_scale", "causal", "window_size", "softcap", "deterministic", "return_attn_probs"))
@@ -44,24 +41,22 @@ def refuses_version_2(last_shared: str, has_cache: bool = False) -> Callable[[Ca
 
     def decorate(function: Callable[P, Any]) -> Callable[P, Any]:
         names = list(inspect.signature(function).parameters)
-        shared, own_keywords = names.index(last_shared) + 1, frozenset(_ADVICE)
+        shared = names.index(last_shared) + 1
         read_as_version_2 = _read_with_cache if has_cache else _read_without_cache
 
-        def refusal(reason: str, arguments: list[str]) -> TypeError:
-            advice = [text for name, text in _ADVICE.items() if name in arguments]
-            return TypeError(" ".join([f"{function.__name__} has FlashAttention-3's signature, {reason}.", *advice]))
+        def refusal(reason: str) -> TypeError:
+            return TypeError(f"{function.__name__} has FlashAttention-3's signature, {reason}. {_ADVICE}")
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> Any:
-            if not own_keywords.isdisjoint(kwargs):
-                given = [name for name in kwargs if name in own_keywords]
-                raise refusal(f"and only FlashAttention-2 has {' and '.join(given)}", given)
+            if not _OWN_KEYWORDS.isdisjoint(kwargs):
+                given = [name for name in kwargs if name in _OWN_KEYWORDS]
+                raise refusal(f"and only FlashAttention-2 has {' and '.join(given)}")
             if len(args) > shared and (theirs := read_as_version_2(args, shared, kwargs)):
                 at, name = next(iter(theirs.items()))
                 raise refusal(
                     f"where positional argument {at + 1} is {names[at]}, but this call fits FlashAttention-2's, where "
-                    f"it is {name}. Pass the arguments after {last_shared} by keyword",
-                    list(theirs.values()),
+                    f"it is {name}. Pass the arguments after {last_shared} by keyword"
                 )
             return function(*args, **kwargs)
 
