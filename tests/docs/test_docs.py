@@ -21,6 +21,7 @@ NOTEBOOKS = [f"../notebooks/{path.name}" for path in sorted(ROOT.glob("notebooks
 FUNCTIONS = [name for name in rtc_attn.__all__ if inspect.isfunction(getattr(rtc_attn, name))]
 FENCE = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.M | re.S)
 HAVE_OWN_TESTS = ("development.md", "distributed.md", "pytorch.md")
+NATIVE_MOVES = ("moving/flashinfer.md",)  # to our own calls, with no module in compat
 
 
 def sections(text):
@@ -45,6 +46,7 @@ def run_examples(page, on_gpu=False):
                 exec(compiled, names)
 
 
+@pytest.mark.usefixtures("undone_aliases")
 @pytest.mark.parametrize("page", [page for page in PAGES if "```py" in PAGES[page] and page not in HAVE_OWN_TESTS])
 def test_the_examples_run(page):
     if "import torch" in PAGES[page]:
@@ -137,7 +139,7 @@ def test_a_class_has_every_member_and_keyword_on_its_page(page, kind):
     assert members.keys() - {"__init__"} | keywords <= words_in_code(PAGES[page])
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.startswith("moving/")])
+@pytest.mark.parametrize("page", [page for page in PAGES if page.startswith("moving/") and page not in NATIVE_MOVES])
 def test_a_page_on_moving_starts_with_its_import_and_has_every_call(page):
     module = f"rtc_attn.compat.{Path(page).stem.replace('-', '_')}"
     assert PAGES[page].splitlines()[3].startswith(f"from {module} import")
