@@ -105,6 +105,7 @@ class Torch(Library):
         self._device = functools.cache(lambda index: torch.device("cpu" if index == CPU else f"cuda:{index}"))
         # The private calls are those of Inductor's generated code, and each has a public fallback. The public way to
         # a stream builds an object, which takes 5 us, and that to a tensor passes through the dispatcher.
+        self._forward_ad = torch.autograd.forward_ad
         self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
             lambda device: torch.cuda.current_stream(device).cuda_stream
         )
@@ -119,6 +120,8 @@ class Torch(Library):
         if dtype.is_floating_point and (array.requires_grad or array.is_neg()):  # which integers would only slow down
             _refuse_negative_bit(name, array)
             library = self._differentiating if self._torch.is_grad_enabled() else self
+        if self._forward_ad._current_level >= 0 and self._forward_ad.unpack_dual(array).tangent is not None:
+            raise TypeError(f"{name} is a dual tensor; rtc-attn has no forward-mode derivatives")
         if not (array.is_cuda or array.is_cpu):
             raise ValueError(f"{name} is on the device {array.device}; it needs to be on a GPU or the CPU")
         try:

@@ -171,6 +171,14 @@ def test_dropout_follows_the_generator_and_both_passes_drop_the_same(place, wrap
     torch.testing.assert_close((dv.double() * v).sum(), out.double().square().sum(), rtol=1e-3, atol=0)
 
 
+def test_a_dual_tensor_is_refused_and_not_stripped_of_its_tangent(place):
+    q, k, v = (x.detach() for x in qkv(place))
+    with torch.autograd.forward_ad.dual_level():
+        assert attention(q, k, v).shape == q.shape
+        with pytest.raises(TypeError, match="k is a dual tensor"):
+            attention(q, torch.autograd.forward_ad.make_dual(k, k), v)
+
+
 def test_autocast_takes_fp32_beside_16_bits(place, wrap):
     (q, k, v), dtype = qkv(place), torch.float16
     q32 = q.detach().float().requires_grad_()
