@@ -31,6 +31,7 @@ FAMILIES: dict[str, dict[str, ShapeReader]] = {
         "paged_decode": DecodeShape.from_record,
         "prefill": PrefillShape.from_record,
         "prefill_hopper": PrefillShape.from_record,
+        "visible_blocks": PrefillShape.from_record,
         "backward": BackwardShape.from_record,
         "backward_hopper": BackwardShape.from_record,
         "bias_gradient": BackwardShape.from_record,

@@ -1,5 +1,5 @@
-"""Attention variants, written as C++ expressions and compiled into the kernels."""
+"""Attention variants, written as Python functions or in C++, and compiled into the kernels."""
 
-from rtc_attn.ops.attention.variant import Variant
+from rtc_attn.ops.attention.variant.api import Variant
 
 __all__ = ["Variant"]

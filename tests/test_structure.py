@@ -25,7 +25,7 @@ LAYERS = [
 ]
 # Within a family, these plan launches. The other modules check arguments, or hold the problem or the reference.
 PLANNING = {"config", "decode", "dispatch", "launch", "mask_summary", "params", "prefill", "prefill_config", "project"}
-PLANNING |= {"padding", "spec", "split_kv"}
+PLANNING |= {"padding", "spec", "split_kv", "visible_blocks"}
 
 
 def home_of(name):
@@ -68,7 +68,7 @@ def test_a_family_keeps_its_problem_its_reference_and_its_planning_apart():
     for module, imported in IMPORTS:
         (family, _, name), (other_family, _, other) = module.rpartition("."), imported.rpartition(".")
         if family.startswith("ops."):
-            assert not (name == "problem" and other_family == family and other != "variant_code"), (module, imported)
+            assert not (name == "problem" and other_family == family and other != "code"), (module, imported)
             assert not (name == "reference" and other in PLANNING), (module, imported)
             assert not (name in PLANNING and other_family == "runtime"), (module, imported)
 

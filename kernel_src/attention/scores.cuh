@@ -78,7 +78,7 @@ struct TileScores {
     const auto positions = per_query([](const Query& query) { return query.position; });
     const int sequence = slice.sequence;
     update([&](float x, int c, int row) {
-      return variant::apply(values, x, sequence, heads[c], positions[c], first_key + row - lag(row));
+      return variant::apply(values, x, sequence, heads[c], positions[c], first_key + row - lag(row)).logit();
     });
   }
 

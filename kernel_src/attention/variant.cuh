@@ -8,6 +8,13 @@ namespace rtc::variant {
 
 constexpr float inf = kInf;
 
+struct Result {
+  float score, slope;  // the new score, and its derivative
+  bool is_kept;
+
+  RTC_FN float logit() const { return is_kept ? score : -kInf; }
+};
+
 // An index that is a float may be NaN, or beyond any integer.
 template <class T> RTC_FN T as_integer(T index) { return index; }
 RTC_FN int as_integer(float index) { return int(fminf(fmaxf(index, 0), 1 << 30)); }
@@ -26,6 +33,10 @@ struct Array {
     const i64 clamped = clamp<decltype(+whole)>(whole, 0, array.last[kAxis]);
     return get<kRank - 1>(from + clamped * array.elements.stride[kAxis]);
   }
+
+  // As in Python, a negative index counts from the end.
+  template <class Index>
+  RTC_FN auto from_either_end(Index index) const { return (*this)[index < 0 ? index + array.last[kAxis] + 1 : index]; }
 
   template <int kLeft>
   RTC_FN auto get(const char* at) const {
@@ -74,5 +85,38 @@ template <class T> RTC_FN auto abs(T x) { return x < 0 ? -x : x; }
 template <class A, class B> RTC_FN auto min(A a, B b) { return b < a ? b : a; }
 template <class A, class B> RTC_FN auto max(A a, B b) { return a < b ? b : a; }
 template <class A, class B, class C> RTC_FN auto clamp(A x, B low, C high) { return min(max(x, low), high); }
+
+// For traced functions: Python's operators, and names that no parameter can shadow. Nothing traps, whatever the
+// operands.
+namespace traced {
+
+using variant::abs, variant::divisor, variant::max, variant::min;
+
+template <class T>
+RTC_FN T modulo(T x, T by) {
+  const T rest = by == 0 || by == -1 ? 0 : x % by;
+  return rest != 0 && (rest < 0) != (by < 0) ? rest + by : rest;
+}
+
+RTC_FN float modulo(float x, float by) {
+  const float rest = fmodf(x, by);
+  return rest != 0 && (rest < 0) != (by < 0) ? rest + by : rest;
+}
+
+template <class T>
+RTC_FN T floor_divide(T x, T by) {
+  if (by == 0 || by == -1) return x * by;
+  return x / by - (x % by != 0 && (x < 0) != (by < 0));
+}
+
+RTC_FN float floor_divide(float x, float by) { return by == 0 ? x / by : rintf((x - modulo(x, by)) / by); }
+
+template <class T> RTC_FN T shift_left(T x, T bits) { return u64(x) << clamp(bits, 0, 63); }
+template <class T> RTC_FN T shift_right(T x, T bits) { return x >> clamp(bits, 0, int(8 * sizeof(T) - 1)); }
+
+RTC_FN int to_int(bool x) { return x; }
+RTC_FN long long to_int(float x) { return x == x ? clamp(x, -0x1p62f, 0x1p62f) : 0; }
+
+}  // namespace traced
 
 }  // namespace rtc::variant

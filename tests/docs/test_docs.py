@@ -58,7 +58,7 @@ def test_the_examples_run(page):
 @pytest.mark.parametrize(
     "page",
     [page for page, text in PAGES.items() if re.search("```python gpu|cupy as xp", text)]
-    + ["training.md", "moving/sdpa.md"],
+    + ["training.md", "moving/sdpa.md", "moving/flex-attention.md"],
 )
 def test_the_examples_run_on_a_gpu(page):
     make_backend("torch" if "import torch" in PAGES[page] else "cupy")  # skips if there is no GPU

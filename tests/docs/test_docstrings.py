@@ -12,7 +12,7 @@ from rtc_attn import compat
 
 MODULES = ["", ".experimental", ".integrations.distributed", ".integrations.transformers"]
 MODULES += [f".compat.{name}" for name in compat.__all__ if inspect.ismodule(getattr(compat, name))]
-MODULES += [".compat", ".compat.sdpa", ".compat.flash_attn_2.bert_padding"]
+MODULES += [".compat", ".compat.sdpa", ".compat.flex_attention", ".compat.flash_attn_2.bert_padding"]
 
 
 def check_text(name, thing):
@@ -32,10 +32,11 @@ def test_every_public_name_is_explained_and_its_example_runs(path, monkeypatch):
     if "integrations" in path:
         pytest.importorskip("transformers" if "transformers" in path else "torch.distributed")
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    if "sdpa" in path or "bert_padding" in path:
+    if path.endswith(("sdpa", "flex_attention", "bert_padding")):
         pytest.importorskip("torch")
     module = importlib.import_module(path)
     public = {f"{path}.{name}": getattr(module, name) for name in module.__all__}
+    public = {name: x for name, x in public.items() if not getattr(x, "__module__", "").startswith("torch.")}
     for name, thing in ({name: thing for name, thing in public.items() if callable(thing)} or {path: module}).items():
         check_text(name, thing)
         for section in ("Returns", "Raises", "Example") if inspect.isfunction(thing) else ("Example",):

@@ -77,7 +77,7 @@ class Backend:
         """Call with copies of NumPy arrays, and return NumPy arrays."""
         result = function(*map(self.put, args), **{name: self.put(x) for name, x in kwargs.items()})
         if isinstance(result, tuple):
-            return tuple(x if isinstance(x, float) else self.get(x) for x in result)
+            return tuple(x if isinstance(x, float | None) else self.get(x) for x in result)
         return self.get(result)
 
 

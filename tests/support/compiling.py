@@ -40,7 +40,7 @@ class Clang:
     #define __shared__ __attribute__((shared))
     #define __forceinline__ inline __attribute__((always_inline))
     """ + "".join(
-        f"#define {name} __builtin_{name}\n" for name in ("fabsf", "fmaxf", "fminf", "fmaf", "rintf", "sqrtf")
+        f"#define {name} __builtin_{name}\n" for name in ("fabsf", "fmaxf", "fminf", "fmaf", "fmodf", "rintf", "sqrtf")
     )
 
     def __init__(self):

@@ -9,7 +9,7 @@ from rtc_attn.core.targets import TARGETS, Chip
 from rtc_attn.core.views import Address, View
 from rtc_attn.jit.program import Program
 from rtc_attn.ops.attention.decode import DecodeShape
-from rtc_attn.ops.attention.variant import add_variant
+from rtc_attn.ops.attention.variant.api import add_variant
 from rtc_attn.runtime.operation import OPERATIONS
 
 

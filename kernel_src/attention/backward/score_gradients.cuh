@@ -7,6 +7,7 @@
 #include "attention/denominator.cuh"
 #include "attention/dropout.cuh"
 #include "attention/softcap.cuh"
+#include "generated/variant.cuh"
 
 namespace rtc {
 
@@ -66,8 +67,21 @@ struct ScoreGradients {
     });
   }
 
+  // A row that does not exist, or sees no key, has an infinite LSE. A variant may give anything there.
+  RTC_FN void apply_variant(const VariantValues values, WideMma::C& x, WideMma::C& slope, const WideMma::C& lse,
+                            int first_position) const {
+    const int sequence = tile.slice.sequence, head = step.head;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      const int position = first_position + WideMma::row(i);
+      const auto result = variant::apply(values, x.v[i], sequence, head, position, key(WideMma::lane_col(i)));
+      x.v[i] = lse.v[i] == kInf ? -kInf : result.logit();
+      slope.v[i] *= result.slope;
+    }
+  }
+
   // The modifications of attention/scores.cuh for one block of tokens. Returns the logits less the LSE, in log2 units,
-  // and sets `slope` to the derivative of the soft cap.
+  // and sets `slope` to the derivative of the soft cap and the variant.
   RTC_FN WideMma::C modified(const WideMma::C& scores, int block, WideMma::C& slope) const {
     const Scoring& scoring = p.scoring;
     const int first_token = step.first_token + 16 * block;
@@ -86,10 +100,12 @@ struct ScoreGradients {
     }
 
     const WideMma::C lse = per_row(stats[block].lse);
-    if (const Tensor& bias = scoring.bias; bias.data) {
+    if constexpr (variant::kExists) apply_variant(p.variant, x[0], slope, lse, tile.slice.position + first_token);
+    if (const Tensor& bias = scoring.bias; bias.data)
       with_float_type(bias.dtype, [&](Dtype type) {
         update_from(x, first_token, bias, [&](float s, const char* at) { return s + load_float(at, type); });
       });
+    if (p.scratch.lse_rests) {
       const float* rests = tile.scratch_of(p, step).lse_rests();
       const int last = tile.tokens_in(step) - 1;
 #pragma unroll
@@ -104,7 +120,7 @@ struct ScoreGradients {
     return x[0];
   }
 
-  template <bool kMasked, bool kThroughCap>
+  template <bool kMasked, bool kWithSlope>
   RTC_FN void to_probs_with(ScoreTile& s, OperandTile& probs, const WideMma::C* loaded_lse,
                             const RowBits& visible) const {
 #pragma unroll
@@ -121,32 +137,36 @@ struct ScoreGradients {
       for (int i = 0; i < kValues; ++i) {
         const bool is_visible = !kMasked || visible[WideMma::lane_col(i)] >> row_bit(b, i) & 1;
         x.v[i] = is_visible ? fast_exp2(x.v[i]) : 0;
-        s[b].v[i] = kHasScoreMods && kThroughCap ? x.v[i] * slope.v[i] : x.v[i];
+        const bool has_slope = kHasScoreMods && kWithSlope && !(variant::kExists && x.v[i] == 0);  // it may be NaN
+        s[b].v[i] = has_slope ? x.v[i] * slope.v[i] : x.v[i];
       }
       if constexpr (kDropout) drop(s[b], x, b);
       probs[b] = WideMma::to_b<kDtype>(x);
     }
   }
 
-  // The sign of `weights` remembers what was dropped.
-  RTC_FN void drop(WideMma::C& weights, WideMma::C& probs, int block) const {
+  RTC_FN bool is_dropped(int block, int i) const {
     const DropoutPattern pattern(p.dropout, tile.slice.sequence, step.head);
+    return !pattern.keeps(step.first_token + 16 * block + WideMma::row(i), key(WideMma::lane_col(i)));
+  }
+
+  // The sign of `weights` remembers what was dropped, unless a variant's slope needs it.
+  RTC_FN void drop(WideMma::C& weights, WideMma::C& probs, int block) const {
 #pragma unroll
     for (int i = 0; i < kValues; ++i)
-      if (!pattern.keeps(step.first_token + 16 * block + WideMma::row(i), key(WideMma::lane_col(i))))
-        probs.v[i] = 0, weights.v[i] = -weights.v[i];
+      if (is_dropped(block, i)) probs.v[i] = 0, weights.v[i] = variant::kExists ? weights.v[i] : -weights.v[i];
   }
 
   // Makes `probs` the P that multiplies dO, and leaves in `s` what to_d_scores needs. A bias is added after the soft
-  // cap, so its gradient does not pass through that.
-  template <bool kThroughCap = true>
+  // cap and the variant, so its gradient has no slope.
+  template <bool kWithSlope = true>
   RTC_FN void to_probs(ScoreTile& s, OperandTile& probs, const WideMma::C* loaded_lse = nullptr) const {
     RowBits visible;
 #pragma unroll
     for (int c = 0; c < kCols; ++c) visible[c] = ~0u;
     if (step.is_masked) visible = visible_rows();
-    if (kHasScoreMods || kDropout || step.is_masked) to_probs_with<true, kThroughCap>(s, probs, loaded_lse, visible);
-    else to_probs_with<false, kThroughCap>(s, probs, loaded_lse, visible);
+    if (kHasScoreMods || kDropout || step.is_masked) to_probs_with<true, kWithSlope>(s, probs, loaded_lse, visible);
+    else to_probs_with<false, kWithSlope>(s, probs, loaded_lse, visible);
   }
 
   // dS of one block of tokens, without the softmax's scale.
@@ -156,7 +176,9 @@ struct ScoreGradients {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       const float weight = s[block].v[i], d_prob = d_probs[block].v[i];
-      if constexpr (kDropout)
+      if constexpr (kDropout && variant::kExists)
+        d_scores.v[i] = weight * ((is_dropped(block, i) ? 0 : d_prob * p.dropout.factor) - delta.v[i]);
+      else if constexpr (kDropout)
         d_scores.v[i] = fabsf(weight) * ((weight > 0 ? d_prob * p.dropout.factor : 0) - delta.v[i]);
       else
         d_scores.v[i] = weight * (d_prob - delta.v[i]);

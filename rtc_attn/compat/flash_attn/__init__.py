@@ -48,7 +48,7 @@ def flash_attn_func(
 ) -> Any:
     """FlashAttention-3's attention over a batch of sequences. Masks align to the bottom right.
 
-    Unlike upstream, it takes any head sizes that are multiples of 8 (16 for FP8) up to 512.
+    Unlike upstream, it takes any head sizes up to 512.
 
     Notation:
         B: sequences in the batch.

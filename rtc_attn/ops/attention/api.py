@@ -15,7 +15,7 @@ from rtc_attn.ops.attention.dropout import seed_beside
 from rtc_attn.ops.attention.plan import DecodePlan, boundaries_of
 from rtc_attn.ops.attention.reference import reference_attention
 from rtc_attn.ops.attention.shared_prefix import check_shared_pages, check_with_shared_prefix, launch_with_shared_prefix
-from rtc_attn.ops.attention.variant import Variant, add_variant
+from rtc_attn.ops.attention.variant.api import Variant, add_variant
 from rtc_attn.runtime.inputs import hashable, length_hint
 from rtc_attn.runtime.operation import Operation
 
@@ -64,7 +64,7 @@ def attention(
     last query lines up with the last key. A query that sees no key gives out = 0 and LSE = -inf.
 
     On PyTorch tensors, both results are differentiable in q, k, v, `sinks` and `bias`. A call with 8-bit arrays,
-    scales, `out`, `tree_mask` or `variant` has no gradient, and says so in `backward`.
+    scales, `out`, `tree_mask` or a score in C++ has no gradient, and says so in `backward`.
 
     Notation:
         B: sequences in the batch.
@@ -245,7 +245,7 @@ def paged_attention(
         scale: s = scale * dot(q, k). The default is D ** -0.5.
         alibi_slopes: floats [Hq] or [B, Hq]. s -= slope * abs(p - j).
         softcap: s = softcap * tanh(s / softcap). None or 0 turns it off.
-        variant: an `experimental.Variant`, which changes s or hides the key. It needs a GPU.
+        variant: an `experimental.Variant`, which changes s or hides the key.
         bias: floats broadcast to [B, Hq, Sq, Sk], where Sk is at least the longest Lk. s += bias. Not for a varlen q.
         sinks: floats [Hq]. Attention sinks: one extra logit per head, which joins the softmax's denominator and adds
             nothing to out.

@@ -19,8 +19,9 @@ from rtc_attn.core.views import View
 from rtc_attn.ops.attention.batch import check_batch, check_lengths, check_paged_batch, check_pages
 from rtc_attn.ops.attention.column_mask import RANGES, check_column_ranges
 from rtc_attn.ops.attention.dropout import check_dropout
-from rtc_attn.ops.attention.problem import AnyAttention, Attention, Batch, BoundVariant, Hints, Scaled
-from rtc_attn.ops.attention.variant_code import VariantCode
+from rtc_attn.ops.attention.problem import AnyAttention, Attention, Batch, Hints, Scaled
+from rtc_attn.ops.attention.variant.code import BoundVariant, VariantCode
+from rtc_attn.ops.attention.variant.window import fold_window
 from rtc_attn.ops.kv_cache.layout import as_nhd, check_caches
 from rtc_attn.ops.merge_states import LseForm
 from rtc_attn.ops.operands import check_integers_have_scale, check_keys_and_values, check_out
@@ -157,20 +158,21 @@ def _check_keywords(
     value_q = args.optional("value_q", [q.dtype])
     dtype = Dtype.bf16 if q.dtype in EIGHT_BIT else q.dtype
     scale = int(q.shape[3]) ** -0.5 if scale is None else scale  # the size may be symbolic
-    common = check_common(args, batch, table, shape, dtype, scale, **keywords)
+    bound, window = fold_window(_bind(args, *variant), batch.window) if variant else (None, batch.window)
+    common = check_common(args, replace(batch, window=window), table, shape, dtype, scale, **keywords)
     return Attention(
         **vars(common),
         q=scaled("q_scale", given_q, with_token_axis),
         k=scaled("k_scale", given_k, as_pages),
         v=scaled("v_scale", given_v, as_pages),
         value_q=value_q and with_token_axis(check_shape(value_q, shape, f"to match {q.name} and {v.name}")),
-        variant=variant and _bind(args, *variant),
+        variant=bound,
     )
 
 
 def _bind(args: Arguments, code: VariantCode, scalars: tuple[int, ...]) -> BoundVariant[View]:
-    if args.chip is None:
-        raise ValueError("variant was given with arrays on the CPU; its expressions are C++, and run only on a GPU")
+    if args.chip is None and (isinstance(code.score, str) or isinstance(code.keep, str)):
+        raise ValueError("variant was given with arrays on the CPU; its C++ runs only on a GPU, so it needs functions")
     return BoundVariant(code, scalars, tuple(args.array(f"variant.{name}", [dtype]) for name, dtype, _ in code.arrays))
 
 

@@ -70,6 +70,8 @@ class ColumnMask:
         >>> mask = ColumnMask([[4], [2], [4], [4]], causal=True)  # key 1 is hidden from query 2 on
         >>> rows(mask), mask.ranges.shape, mask.causal, mask.block_mask
         (['1000', '1100', '1010', '1011'], (4, 1), True, None)
+        >>> rows(ColumnMask.from_dense(np.eye(3, dtype=bool)))
+        ['100', '010', '001']
         >>> q = k = v = np.ones((1, 4, 2, 64), np.float16)
         >>> attention(q, k, v, mask=mask).shape
         (1, 4, 2, 64)
@@ -172,6 +174,24 @@ class ColumnMask:
             ValueError: a number is out of range, such as more `global_tokens` than `length`.
         """
         return cls(mask_patterns.global_window(length, global_tokens, window, check_flag("causal", causal)), causal)
+
+    @classmethod
+    def from_dense(cls, mask: Any) -> ColumnMask:
+        """Make the mask that hides what a dense one does. If that is on a GPU, this synchronises with it.
+
+        Args:
+            mask: bool [queries, keys] or [sequences, mask heads, queries, keys], where True is visible.
+
+        Returns:
+            A `ColumnMask` for that number of queries.
+
+        Raises:
+            TypeError: the mask is not bool.
+            ValueError: it has another number of axes, or some key is hidden from more than two ranges of queries.
+        """
+        constant = DeviceConstant("mask", mask)
+        Arguments({"mask": constant.view}, None).array("mask", [Dtype.boolean], "[Sq, Sk]", "[B, Hm, Sq, Sk]")
+        return cls(mask_patterns.from_dense(np.array(constant.on_host(), copy=None, ndmin=4)))
 
     @property
     def ranges(self) -> Any:

@@ -30,7 +30,7 @@ from rtc_attn.ops.attention.split_kv import (
     even_partitions,
     launch_combine,
 )
-from rtc_attn.ops.attention.variant_code import VariantCode, variant_label
+from rtc_attn.ops.attention.variant.code import VariantCode, variant_label
 
 STAGE_BYTES = 8192  # about what a warp asks for at a time
 PREFETCHED_TILES = 3  # about what memory can deliver while a small kernel runs

@@ -104,3 +104,22 @@ def _depth(value: Any) -> int:
     if isinstance(value, LISTS):
         return 1 + (_depth(value[0]) if value else 0)
     return getattr(value, "ndim", 0)
+
+
+def from_dense(visible: Array) -> Array:
+    sequences, heads, _, keys = visible.shape
+    ranges = np.zeros((sequences, heads, keys, 4), np.int32)
+    for sequence, head in np.ndindex(sequences, heads):
+        is_edge = np.diff(visible[sequence, head].T, prepend=True, append=True)  # where a hidden range begins or ends
+        edges = is_edge.sum(1)
+        if (edges > 4).any():
+            key = int((edges > 4).argmax())
+            raise ValueError(
+                f"column {key} of mask, in sequence {sequence} and head {head}, hides {edges[key] // 2} separate "
+                "ranges of queries; a ColumnMask holds at most 2, so pass the dense mask itself"
+            )
+        key_of, row = np.nonzero(is_edge)
+        # A lone range is the second unless it starts at the top, so that neighbouring keys agree and tiles are skipped.
+        first_entry = np.where((edges == 2) & ~is_edge[:, 0], 2, 0) - (np.cumsum(edges) - edges)
+        ranges[sequence, head, key_of, first_entry[key_of] + np.arange(len(row))] = row
+    return ranges

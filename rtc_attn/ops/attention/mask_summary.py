@@ -57,7 +57,8 @@ def summarized_mask(program: Program, problem: Attention[View], tile_keys: int) 
         blocks=for_every_sequence(given.blocks),
         query_heads=divisor(problem.out.shape[2] // given.heads),
     )
-    begins, ends = (tuple(map(tensor, (*side, None)[:2])) for side in zip(*given.hidden, strict=True))
+    two_ranges = (*given.hidden, (None, None), (None, None))[:2]
+    begins, ends = (tuple(map(tensor, side)) for side in zip(*two_ranges, strict=True))
     summarize = SummarizeMaskParams(begins, ends, len(given.hidden), given.heads, groups, keys, tile_keys, mask)
     program.launch_blocks(SUMMARIZE_MASK_KERNEL, given.sequences * given.heads * groups, summarize)
     return mask

@@ -9,7 +9,7 @@ from rtc_attn.core.symbolic import smaller
 from rtc_attn.core.views import View
 from rtc_attn.jit.structs import ABSENT, F32, I32, U32, Struct, Tensor, TensorMap, tensor, tensor_map
 from rtc_attn.ops.attention.problem import AnyAttention, Attention, Batch, Packing
-from rtc_attn.ops.attention.variant_code import MAX_ARRAYS, MAX_SCALARS
+from rtc_attn.ops.attention.variant.code import MAX_ARRAYS, MAX_SCALARS
 from rtc_attn.ops.kv_cache.layout import PageTable
 from rtc_attn.ops.merge_states import LseForm
 

@@ -24,6 +24,7 @@ from rtc_attn.ops.attention.params import (
 )
 from rtc_attn.ops.attention.prefill_config import PrefillShape, PrefillSpec, ScoreMods
 from rtc_attn.ops.attention.problem import MASK_BLOCK, Attention, Batch, Packing
+from rtc_attn.ops.attention.visible_blocks import with_visible_blocks
 from rtc_attn.ops.kv_cache.layout import PageTable
 from rtc_attn.ops.merge_states import LseForm, MergeStates, launch_merge_states
 
@@ -94,6 +95,7 @@ def launch_prefill(program: Program, problem: Attention[View], short_tokens: int
     q, k, v = problem.q.values, problem.k.values, problem.v.values
     variant = problem.variant.code if problem.variant else None
     shape = PrefillShape(q.dtype, k.dtype, k.shape[3], v.shape[3], variant, problem.dropout is not None)
+    problem = with_visible_blocks(program, problem, shape)
     has_value_q, is_masked = bool(problem.value_q), bool(problem.column_mask)
     spec = PrefillSpec(program.chip.target, shape, _score_mods(problem), has_value_q, is_masked)
     if large := spec.tile_m_192_spec:

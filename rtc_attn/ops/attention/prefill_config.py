@@ -12,10 +12,11 @@ from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
 from rtc_attn.core.limits import round_up
 from rtc_attn.core.targets import Target
 from rtc_attn.jit.record import RecordLine
-from rtc_attn.jit.spec import label_flags
+from rtc_attn.jit.spec import Spec, label_flags
 from rtc_attn.ops.attention.problem import MASK_BLOCK
 from rtc_attn.ops.attention.spec import AttentionSpec, Tiles, dtype_option
-from rtc_attn.ops.attention.variant_code import VariantCode, variant_label
+from rtc_attn.ops.attention.variant.code import VariantCode, variant_label
+from rtc_attn.ops.attention.visible_blocks import VisibleBlocksSpec
 
 MAX_HOPPER_HEAD_DIM = 256
 MAX_VALUE_QUERY_HEAD_DIM = 64
@@ -43,10 +44,11 @@ class PrefillShape:
     variant: VariantCode | None = None
     dropout: bool = False
 
-    def specs(self, target: Target) -> list[PrefillSpec]:
+    def specs(self, target: Target) -> list[Spec]:
         if not target.multiplies(self.dtype if self.dtype in FLOAT16S else Dtype.bf16):
             return []
-        specs = prefill_specs(target, self)
+        specs: list[Spec] = [VisibleBlocksSpec(target, self)] if self.variant and self.variant.hides_blocks else []
+        specs += prefill_specs(target, self)
         if self.kv_dtype is Dtype.uint8_offset and self.dtype in FLOAT16S:  # Paddle's prompts see unquantised keys
             specs += prefill_specs(target, replace(self, kv_dtype=self.dtype, variant=None))
         return specs

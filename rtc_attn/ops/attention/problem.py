@@ -6,7 +6,7 @@ from typing import Generic
 
 from rtc_attn.core.limits import MAX_LENGTH
 from rtc_attn.core.views import A
-from rtc_attn.ops.attention.variant_code import VariantCode
+from rtc_attn.ops.attention.variant.code import BoundVariant
 from rtc_attn.ops.merge_states import LseForm
 from rtc_attn.ops.varlen import Tokens
 
@@ -94,21 +94,12 @@ class AnyAttention(Generic[A]):
 
 @dataclass(frozen=True)
 class ColumnRanges(Generic[A]):
-    """Key j is hidden from the query tokens begin[j] <= i < end[j] of each of one or two ranges."""
+    """Key j is hidden from the query tokens begin[j] <= i < end[j] of each of at most two ranges."""
 
     sequences: int  # 1 or B
     heads: int  # a divisor of Hq; neighbouring query heads share one
     hidden: tuple[tuple[A | None, A | None], ...]  # (begin, end), each [sequences, heads, Sk] or None for an open side
     blocks: A | None  # [sequences, heads, Sq / MASK_BLOCK, Sk / MASK_BLOCK], where 0 hides
-
-
-@dataclass(frozen=True)
-class BoundVariant(Generic[A]):
-    """A user's expressions, with the values of their parameters in the order of `code`."""
-
-    code: VariantCode
-    scalars: tuple[int, ...]  # their 32 bits
-    arrays: tuple[A, ...]
 
 
 @dataclass(frozen=True)

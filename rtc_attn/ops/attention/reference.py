@@ -9,6 +9,7 @@ from rtc_attn.core.numerics import Array, to_real, to_stored
 from rtc_attn.ops.attention.batch import SequenceKeys, live_sequences
 from rtc_attn.ops.attention.dropout import dropout_factors
 from rtc_attn.ops.attention.problem import MASK_BLOCK, AnyAttention, Attention, ColumnRanges, Packing, Scaled
+from rtc_attn.ops.attention.variant.evaluation import apply_variant
 from rtc_attn.ops.merge_states import LseForm, in_form, merge_stacked, of_one_key, softmax
 
 MAX_SCORES = 1 << 24  # held at a time
@@ -118,9 +119,15 @@ def columns_allow(mask: ColumnRanges[Array], sequence: int, heads: Array, tokens
 
 
 def logits_of(
-    problem: AnyAttention[Array], sequence: SequenceKeys, dots: Array, tokens: slice, heads: slice, keys: Array
+    problem: AnyAttention[Array],
+    sequence: SequenceKeys,
+    dots: Array,
+    tokens: slice,
+    heads: slice,
+    keys: Array,
+    with_slope: bool = False,
 ) -> tuple[Array, Array | float]:
-    """From dot products [tokens, heads, keys] to logits, with -inf for hidden keys, and the soft cap's derivative."""
+    """From dot products [tokens, heads, keys] to logits, with -inf for hidden keys, and their slope in the scores."""
     first = sequence.length - sequence.q_len
     depth, key_position = np.arange(sequence.q_len), keys
     allowed: Any = True
@@ -135,7 +142,11 @@ def logits_of(
     if problem.alibi_slopes is not None:
         s -= to_real(problem.alibi_slopes[sequence.index])[heads, None] * np.abs(position - key_position)
     s = capped(s, problem.softcap)
-    cap_slope = 1 - (s / problem.softcap) ** 2 if problem.softcap else 1.0
+    slope = 1 - (s / problem.softcap) ** 2 if problem.softcap else 1.0
+    if isinstance(problem, Attention) and problem.variant:
+        where = {"batch": sequence.index, "head": np.r_[heads][:, None], "q_pos": position, "k_pos": key_position}
+        s, variant_slope, is_kept = apply_variant(problem.variant, with_slope, score=s, **where)
+        slope, allowed = slope * variant_slope, allowed & is_kept
 
     def per_score(dense: Array) -> Array:
         rows = dense[sequence.index, heads, tokens].swapaxes(0, 1)
@@ -153,4 +164,4 @@ def logits_of(
     visible = allowed & (key_position >= position - left) & (key_position <= position + right)
     if chunk:
         visible &= key_position // chunk == position // chunk
-    return np.where(visible, s, -np.inf), cap_slope
+    return np.where(visible, s, -np.inf), slope

@@ -6,7 +6,7 @@ from typing import Any
 
 from rtc_attn.core.dtypes import FLOAT16S, Dtype
 from rtc_attn.jit.spec import Spec
-from rtc_attn.ops.attention.variant_code import variant_header
+from rtc_attn.ops.attention.variant.header import variant_headers
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class AttentionSpec(Spec):
         return of_shape | of_tiles | self.tiles.constants
 
     def headers(self) -> dict[str, str]:
-        return {"generated/variant.cuh": variant_header(self.shape.variant)}
+        return variant_headers(self.shape.variant)
 
 
 def dtype_option(dtype: Dtype, kv_dtype: Dtype) -> str:

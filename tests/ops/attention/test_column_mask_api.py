@@ -233,3 +233,25 @@ def test_a_mask_that_does_not_fit_its_call_is_refused_by_name(backend, shape, bl
     arrays = qkv((20,), (30,)) if "cu_seqlens_q" in keywords else qkv((2, 20), (2, 30))
     with pytest.raises(ValueError, match=message):
         backend.call(attention, *arrays, mask=ColumnMask(int_zeros(*shape), block_mask=blocks), **keywords)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_dense_mask_comes_back_as_it_was(seed):
+    ranges = np.sort(np.random.default_rng(seed).integers(0, 8, (2, 3, 40, 4)))
+    dense = ColumnMask(ranges).to_dense(7)
+    np.testing.assert_array_equal(ColumnMask.from_dense(dense).to_dense(7), dense)
+    np.testing.assert_array_equal(ColumnMask.from_dense(dense[1, 2]).to_dense(7)[0, 0], dense[1, 2])
+
+
+def test_neighbouring_keys_of_a_dense_mask_hide_the_same_side_by_the_same_range():
+    ranges = ColumnMask.from_dense(ColumnMask.documents([2, 2]).to_dense()).ranges[0, 0]
+    assert ranges.tolist() == [[0, 0, 2, 4], [0, 0, 2, 4], [0, 2, 0, 0], [0, 2, 0, 0]]
+
+
+def test_a_dense_mask_that_ranges_cannot_describe_is_refused_with_its_column():
+    dense = np.ones((6, 5), bool)
+    dense[::2, 3] = False
+    with pytest.raises(ValueError, match=r"column 3 of mask, in sequence 0 and head 0, hides 3 separate ranges"):
+        ColumnMask.from_dense(dense)
+    with pytest.raises(TypeError, match="mask has the dtype fp64"):
+        ColumnMask.from_dense(dense * 1.0)

@@ -12,7 +12,7 @@ from rtc_attn.experimental import Variant
 from rtc_attn.jit import build
 from rtc_attn.jit.build import warm_command
 from rtc_attn.jit.record import record
-from rtc_attn.ops.attention.variant import add_variant
+from rtc_attn.ops.attention.variant.api import add_variant
 from tests.support.compiling import ONE_OF_A_KIND, assert_fits, compiled
 from tests.support.decode_cases import Case, Inputs, by_name, full_bias, slopes, trees
 from tests.support.oracle import BF16
@@ -168,7 +168,7 @@ def test_a_record_builds_the_variant(warmed, record_path):
     ("make", "error", "message"),
     [
         (lambda: Variant(), TypeError, "needs an expression"),
-        (lambda: Variant(lambda s: s), TypeError, "score is a function"),
+        (lambda: Variant(2.0), TypeError, "score is a float"),
         (lambda: Variant(keep=" "), ValueError, "keep is ' '"),
         (lambda: Variant('#include "x"\nscore'), ValueError, "no preprocessor line"),
         (lambda: Variant("score", head=1), ValueError, "named 'head'"),
@@ -183,7 +183,7 @@ def test_a_record_builds_the_variant(warmed, record_path):
         (lambda: Variant("score", **{f"x{n}": 1 for n in range(17)}), ValueError, "17 numbers; the limit is 16"),
         (lambda: SOFTCAP.with_values(capp=1), TypeError, "no parameter capp; it has cap"),
         (lambda: attention(*np.ones((3, 1, 1, 1, 8)), variant="score"), TypeError, "variant is a str"),
-        (lambda: attention(*np.ones((3, 1, 1, 1, 8)), variant=SOFTCAP), ValueError, "run only on a GPU"),
+        (lambda: attention(*np.ones((3, 1, 1, 1, 8)), variant=SOFTCAP), ValueError, "runs only on a GPU"),
     ],
 )
 def test_a_bad_variant_is_refused_by_name(make, error, message):

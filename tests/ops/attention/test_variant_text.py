@@ -8,7 +8,7 @@ import pytest
 
 from rtc_attn.catalog import read_record
 from rtc_attn.experimental import Variant
-from rtc_attn.ops.attention.variant import add_variant
+from rtc_attn.ops.attention.variant.api import add_variant
 from tests.support.compiling import compiled
 from tests.support.programs import code_of, specs_of
 

@@ -10,6 +10,7 @@ from rtc_attn.ops.attention.backward.reference import reference_backward
 from rtc_attn.ops.attention.checks import ATTENTION_DECLARATIONS, DENOMINATORS
 from rtc_attn.ops.attention.column_mask import ColumnMask
 from rtc_attn.ops.attention.dropout import seed_beside
+from rtc_attn.ops.attention.variant.api import Variant, add_variant
 from rtc_attn.runtime.arrays import is_torch_tensor
 from rtc_attn.runtime.gradients import Arrays, Backward, Gradient
 from rtc_attn.runtime.inputs import hashable
@@ -17,7 +18,7 @@ from rtc_attn.runtime.operation import Operation
 
 # The keywords of `attention` that the backward pass does not need, and those that it cannot serve.
 _IGNORED = ("out_dtype", "return_lse", "batch_invariant", "max_seqlen_q", "max_seqlen_k", "num_splits", "sm_margin")
-_WITHOUT_GRADIENT = ("q_scale", "k_scale", "v_scale", "out_scale", "kv_format", "tree_mask", "variant")
+_WITHOUT_GRADIENT = ("q_scale", "k_scale", "v_scale", "out_scale", "kv_format", "tree_mask")
 _INPUTS = ("q", "k", "v", "sinks", "bias")
 
 
@@ -63,6 +64,7 @@ def attention_backward(
     mask: Any = None,
     scale: float | None = None,
     alibi_slopes: Any = None,
+    variant: Variant | None = None,
     softcap: float | None = None,
     bias: Any = None,
     window: tuple[int | None, int | None] | None = None,
@@ -97,9 +99,9 @@ def attention_backward(
 
         cu_seqlens_q, cu_seqlens_k, seq_lens_q, seq_lens_k, kv_starts: say where the sequences lie.
         causal, window, chunk, mask: hide keys.
-        scale, alibi_slopes, softcap, bias, sinks: change the scores.
+        scale, alibi_slopes, softcap, variant, bias, sinks: change the scores.
         dropout, seed: drop softmax weights. Here `dropout` always needs its seed.
-        **others: its hints, `out_dtype` and `return_lse` are ignored. Scales, `tree_mask` and `variant` are refused.
+        **others: its hints, `out_dtype` and `return_lse` are ignored. Scales and `tree_mask` are refused.
 
     Returns:
         An `AttentionGrads`: (dq, dk, dv, d_sinks, d_bias). A bias that is broadcast gets its summed gradient.
@@ -139,6 +141,10 @@ def attention_backward(
     if isinstance(mask, ColumnMask):
         arrays |= {"mask": None, **mask._arrays_beside(q)}
         options["mask_is_causal"] = mask.causal
+    if variant is not None:
+        add_variant(variant, arrays, options)
+        if _has_text_score(options):
+            raise ValueError("variant has a score in C++; attention has a gradient only with a Python function")
     results = ATTENTION_BACKWARD(arrays, options)
     return AttentionGrads(*[results.get(name) for name in ATTENTION_BACKWARD.results])
 
@@ -159,7 +165,7 @@ ATTENTION_BACKWARD = Operation(
     name="attention_backward",
     backward_of="attention",
     results=tuple(f"d_{name}" for name in _INPUTS),
-    **{kind: ATTENTION_DECLARATIONS[kind] for kind in ("index_lists", "float_lists", "bool_lists")},
+    **{kind: ATTENTION_DECLARATIONS[kind] for kind in ("index_lists", "float_lists", "bool_lists", "json_option")},
 )
 
 
@@ -167,10 +173,15 @@ def _obstacle(arrays: Arrays, options: dict[str, Any], wanted: Collection[str]) 
     dtypes = {name: getattr(arrays[name], "dtype", None) for name in "qk"} | {"out": options["out_dtype"]}
     found = [f"with an 8-bit {name}" for name, dtype in dtypes.items() if _has_8_bits(dtype)]
     found += [f"with {name}" for name in _WITHOUT_GRADIENT if arrays.get(name, options.get(name)) is not None]
+    found += ["with a variant whose score is C++"] if _has_text_score(options) else []
     found += [f"with respect to {name}" for name in wanted if name not in _INPUTS]
     if options["return_lse"] == DENOMINATORS:
         found.append("across ranks")
     return found[0] if found else None
+
+
+def _has_text_score(options: dict[str, Any]) -> bool:
+    return "variant" in options and isinstance(options["variant"][0].score, str)
 
 
 def _has_8_bits(dtype: object) -> bool:

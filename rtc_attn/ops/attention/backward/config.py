@@ -14,6 +14,8 @@ from rtc_attn.jit.record import RecordLine
 from rtc_attn.jit.spec import Spec, label_flags
 from rtc_attn.ops.attention.prefill_config import PrefillShape, fits_hopper
 from rtc_attn.ops.attention.spec import Tiles
+from rtc_attn.ops.attention.variant.code import VariantCode, variant_label
+from rtc_attn.ops.attention.variant.header import variant_headers
 
 MAX_WARPS = 8
 MAX_SUMMED_CHANNELS = 256  # of dK and dV together, for a warp of 32 lanes that holds 16 keys
@@ -39,20 +41,22 @@ class BackwardShape:
     head_dim: int
     v_dim: int
     dropout: bool = False
+    variant: VariantCode | None = None
 
     @property
     def prefill(self) -> PrefillShape:
-        return PrefillShape(self.dtype, self.dtype, self.head_dim, self.v_dim, dropout=self.dropout)
+        return PrefillShape(self.dtype, self.dtype, self.head_dim, self.v_dim, self.variant, self.dropout)
 
     def specs(self, target: Target) -> list[Spec]:
         if not target.multiplies(self.dtype):
             return []
-        main = [spec for has_score_mods in (False, True) for spec in backward_specs(target, self, has_score_mods)]
+        kinds = [True] if self.variant else [False, True]
+        main = [spec for has_score_mods in kinds for spec in backward_specs(target, self, has_score_mods)]
         return [*main, bias_gradient_spec(target, self), *self.prefill.specs(target)]
 
     def warm_options(self) -> str | None:
         options = self.prefill.warm_options()
-        return options if self.dropout else f"{options} --backward"
+        return options if self.dropout or self.variant else f"{options} --backward"
 
     def record_fields(self) -> dict[str, object]:
         return self.prefill.record_fields()
@@ -60,7 +64,7 @@ class BackwardShape:
     @staticmethod
     def from_record(line: RecordLine) -> BackwardShape:
         shape = PrefillShape.from_record(line, FLOAT16S)
-        return BackwardShape(shape.dtype, shape.head_dim, shape.v_dim, shape.dropout)
+        return BackwardShape(shape.dtype, shape.head_dim, shape.v_dim, shape.dropout, shape.variant)
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ class BackwardSpec(Spec):
     target: Target
     shape: BackwardShape
     gradients: Gradients
-    has_score_mods: bool  # ALiBi, softcap, a bias and a dense mask
+    has_score_mods: bool  # ALiBi, softcap, a bias, a dense mask and a variant
 
     load_order = 0  # the command that builds it builds prefill too
 
@@ -97,7 +101,11 @@ class BackwardSpec(Spec):
     @property
     def label(self) -> str:
         s, flags = self.shape, label_flags(score_mods=self.has_score_mods, dropout=self.shape.dropout)
+        flags += variant_label(s.variant)
         return f"{self.kernel} dtype={s.dtype} head_dim={s.head_dim}/{s.v_dim}{flags}{self.gradients.value}".rstrip()
+
+    def headers(self) -> dict[str, str]:
+        return variant_headers(self.shape.variant)
 
     def constants(self) -> dict[str, int]:
         return self.tiles.constants | {

@@ -28,9 +28,10 @@ from rtc_attn.ops.attention.backward.problem import AttentionBackward
 from rtc_attn.ops.attention.dispatch import readable_per_head
 from rtc_attn.ops.attention.mask_summary import summarized_mask
 from rtc_attn.ops.attention.padding import needs_padding, padded_backward, trim_into
-from rtc_attn.ops.attention.params import BatchParams, DropoutParams, Scoring, key_map, per_query
+from rtc_attn.ops.attention.params import BatchParams, DropoutParams, Scoring, VariantValues, key_map, per_query
 from rtc_attn.ops.attention.prefill import launch_prefill
 from rtc_attn.ops.attention.problem import Attention, Batch, Hints, Packing, Scaled
+from rtc_attn.ops.attention.visible_blocks import with_visible_blocks
 from rtc_attn.ops.convert import fill, in_vectors
 from rtc_attn.ops.merge_states import LseForm
 from rtc_attn.ops.sum_axes import sum_into
@@ -53,6 +54,8 @@ def launch_backward(program: Program, problem: AttentionBackward[View]) -> None:
         if array:
             fill(program, array, 0.0)
     problem = _readable(program, problem)
+    if has_scores:
+        problem = replace(problem, forward=with_visible_blocks(program, problem.forward, _shape_of(problem).prefill))
     forward, batch = problem.forward, BatchParams.of(problem.forward.batch)
     scratch = _query_scratch(program, forward)
     _prepare(program, problem, scratch, has_scores)
@@ -63,6 +66,11 @@ def launch_backward(program: Program, problem: AttentionBackward[View]) -> None:
             launches.launch_bias_gradient(problem.d_bias)
     finish = FinishDqParams(batch, scratch, per_query(forward.batch, problem.dq), problem.dq.shape[3], forward.scale)
     program.launch(FINISH_DQ_KERNEL, scratch.blocks.count * scratch.heads.value, finish)
+
+
+def _shape_of(problem: AttentionBackward[View]) -> BackwardShape:
+    forward, variant = problem.forward, problem.forward.variant.code if problem.forward.variant else None
+    return BackwardShape(problem.dq.dtype, problem.dq.shape[3], problem.dv.shape[3], bool(forward.dropout), variant)
 
 
 def _readable(program: Program, problem: AttentionBackward[View]) -> AttentionBackward[View]:
@@ -89,7 +97,7 @@ def _query_scratch(program: Program, forward: Attention[View]) -> QueryScratch:
     rows, channel_blocks = heads * blocks.count * BLOCK_TOKENS, ceil_div(head_dim, 16)
     return QueryScratch(
         stats=program.scratch(Dtype.fp32, rows, 2).address,
-        lse_rests=program.scratch(Dtype.fp32, rows).address if forward.bias else None,
+        lse_rests=program.scratch(Dtype.fp32, rows).address if _may_have_huge_logits(forward) else None,
         dq=program.scratch(Dtype.fp32, rows, 16 * channel_blocks).address,
         blocks=blocks,
         heads=divisor(heads),
@@ -97,9 +105,14 @@ def _query_scratch(program: Program, forward: Attention[View]) -> QueryScratch:
     )
 
 
+def _may_have_huge_logits(forward: Attention[View]) -> bool:
+    """A bias or a variant may hide a whole row with the most negative float. The LSE is then that float too, whatever
+    the number of keys."""
+    return bool(forward.bias or (forward.variant and forward.variant.code.score))
+
+
 def _forward_again(program: Program, forward: Attention[View]) -> tuple[View, View]:
-    """The output and its denominators. A bias may hide a whole row with the most negative float, and the LSE is then
-    that float too, whatever the number of keys."""
+    """The output and its denominators."""
     out = program.scratch(forward.out.dtype, *forward.out.shape)
     denominators = program.scratch(Dtype.fp32, *out.shape[:-1], 2)
     launch_prefill(program, replace(forward, out=out, lse=denominators, lse_form=LseForm.max_and_sum, hints=Hints()))
@@ -110,7 +123,8 @@ def _prepare(program: Program, problem: AttentionBackward[View], scratch: QueryS
     forward, rows = problem.forward, problem.d_out.shape[:-1]
     d_row_bias = problem.d_bias if has_scores and problem.d_bias and problem.d_bias.shape[3] == 1 else None
     sink_terms, bias_terms = (result and program.scratch(Dtype.fp32, *rows) for result in (problem.d_sinks, d_row_bias))
-    own_out, own_denominators = _forward_again(program, forward) if forward.bias and has_scores else (None, None)
+    runs_again = has_scores and _may_have_huge_logits(forward)
+    own_out, own_denominators = _forward_again(program, forward) if runs_again else (None, None)
     params = PrepareBackwardParams(
         batch=BatchParams.of(forward.batch),
         scratch=scratch,
@@ -140,14 +154,9 @@ class _KeyLaunches:
     problem: AttentionBackward[View]
     scratch: QueryScratch
 
-    @property
-    def _shape(self) -> BackwardShape:
-        dq, dv = self.problem.dq, self.problem.dv
-        return BackwardShape(dq.dtype, dq.shape[3], dv.shape[3], self.problem.forward.dropout is not None)
-
     def launch_main(self) -> None:
         program, problem = self.program, self.problem
-        specs = backward_specs(program.chip.target, self._shape, problem.forward.changes_scores)
+        specs = backward_specs(program.chip.target, _shape_of(problem), problem.forward.has_score_mods)
         tiling = self._tiling(specs[0])
         splits, blocks = tiling.splits.value, tiling.tiles.count * tiling.head_splits.value
         dk, dv = (
@@ -166,7 +175,7 @@ class _KeyLaunches:
 
     def launch_bias_gradient(self, d_bias: View) -> None:
         program, batch, heads = self.program, self.problem.forward.batch, self.problem.dq.shape[2]
-        spec, (*_, tokens, keys) = bias_gradient_spec(program.chip.target, self._shape), d_bias.shape
+        spec, (*_, tokens, keys) = bias_gradient_spec(program.chip.target, _shape_of(self.problem)), d_bias.shape
         # Summed over the tokens, and over heads or sequences too, it would have too few tiles to fill the chip.
         is_partial = tokens == 1 and d_bias.shape[:2] != (batch.sequences, heads)
         result = program.scratch(Dtype.fp32, batch.sequences, heads, 1, keys) if is_partial else d_bias
@@ -212,6 +221,7 @@ class _KeyLaunches:
             v=tensor(forward.v.values),
             dk=KeyGradient(tensor(dk.layer(0)), dk.strides[0], forward.scale),
             dv=KeyGradient(tensor(dv.layer(0)), dv.strides[0], dropout.factor),
+            variant=VariantValues.of(forward),
         )
 
     def _with_maps(self, spec: BackwardSpec, common: BackwardParams) -> HopperBackwardParams:

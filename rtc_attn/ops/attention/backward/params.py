@@ -2,7 +2,7 @@
 
 from rtc_attn.jit.structs import F32, I32, I64, U32, Divisor, Map, Pointer, Struct, Tensor
 from rtc_attn.ops.attention.mask_summary import ColumnMaskParams
-from rtc_attn.ops.attention.params import BatchParams, DropoutParams, Scoring
+from rtc_attn.ops.attention.params import BatchParams, DropoutParams, Scoring, VariantValues
 
 
 class TileNumbering(Struct):
@@ -75,6 +75,7 @@ class BackwardParams(Struct):
     v: Tensor
     dk: KeyGradient
     dv: KeyGradient
+    variant: VariantValues
 
 
 class HopperBackwardParams(Struct):

@@ -45,7 +45,7 @@ class _Sums:
         for tokens in token_chunks(sequence, group):
             rows = row[tokens], token[tokens], heads
             q, out, d_out = (to_real(x[rows]) for x in (forward.q.values, forward.out, self.problem.d_out))
-            logits, cap_slope = logits_of(forward, sequence, q @ k.T, tokens, heads, keys)
+            logits, slope = logits_of(forward, sequence, q @ k.T, tokens, heads, keys, with_slope=True)
             probs, sink_probs = _probabilities(logits, self.sinks[heads], self.lse[rows])
             kept: Array | float = 1.0
             if forward.dropout:
@@ -53,7 +53,7 @@ class _Sums:
 
             delta = (d_out * out).sum(-1) - self.d_lse[rows]
             d_logits = np.where(probs == 0, 0, probs * (kept * (d_out @ v.T) - delta[..., None]))
-            d_dots = d_logits * cap_slope * forward.scale
+            d_dots = d_logits * np.where(probs == 0, 0, slope) * forward.scale
             self.dq[rows] = d_dots @ k
             self.dk[slots] += np.tensordot(d_dots, q, ((0, 1), (0, 1)))
             self.dv[slots] += np.tensordot(probs * kept, d_out, ((0, 1), (0, 1)))

@@ -81,3 +81,7 @@ u32 shared_offset(const void* at, u64 bytes = 0);
 #define __forceinline__ inline
 extern "C" float fabsf(float) noexcept, fmaxf(float, float) noexcept, fminf(float, float) noexcept,
     rintf(float) noexcept, sqrtf(float) noexcept, tanhf(float) noexcept, fmaf(float, float, float) noexcept;
+// For traced variants.
+extern "C" float fmodf(float, float) noexcept, powf(float, float) noexcept, expf(float) noexcept, exp2f(float) noexcept,
+    logf(float) noexcept, log2f(float) noexcept, log1pf(float) noexcept, sinf(float) noexcept, cosf(float) noexcept,
+    floorf(float) noexcept;

@@ -1,21 +1,23 @@
-"""The part of a variant that is compiled: its expressions, their parameters' names and types, and their header."""
+"""The part of a variant that is compiled: its expressions, and their parameters' names and types."""
 
 from __future__ import annotations
 
 import re
+import struct
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic
 
 from rtc_attn.core.dtypes import FLOATS, INDICES, Dtype, find_dtype
+from rtc_attn.core.views import A
 from rtc_attn.errors import listed
-from rtc_attn.jit.structs import declare_constants
+from rtc_attn.ops.attention.variant.expression import INPUTS, Expression
+from rtc_attn.runtime.arrays import is_traced
 
 MAX_SCALARS = 16
 MAX_ARRAYS = 8
 MAX_RANK = 4
 SCALAR_TYPES = ("float", "int", "bool")
 ARRAY_DTYPES = (*FLOATS, *INDICES, Dtype.boolean)
-INPUTS = ("score", "batch", "head", "q_pos", "k_pos")
 _RESERVED = re.compile(  # C++'s keywords, and the macros in scope
     "alignas|alignof|and|and_eq|asm|auto|bitand|bitor|bool|break|case|catch|char|char16_t|char32_t|class|compl|const|"
     "const_cast|constexpr|continue|decltype|default|delete|do|double|dynamic_cast|else|enum|explicit|export|extern|"
@@ -28,16 +30,18 @@ _RESERVED = re.compile(  # C++'s keywords, and the macros in scope
 
 @dataclass(frozen=True)
 class VariantCode:
-    score: str | None
-    keep: str | None
+    score: str | Expression | None  # C++, or a traced function
+    keep: str | Expression | None
     scalars: tuple[tuple[str, str], ...] = ()  # name and C++ type
     arrays: tuple[tuple[str, Dtype, int], ...] = ()  # name, dtype and rank
 
     def __post_init__(self) -> None:
+        if is_traced():  # the custom op makes it again from its JSON
+            return
         for name, text in (("score", self.score), ("keep", self.keep)):
-            if text is not None and not isinstance(text, str):
-                raise TypeError(f"{name} is a {type(text).__name__}; it needs a C++ expression, as a string")
-            if text is not None and (not text.strip() or re.search(r"^\s*#|\0", text, re.MULTILINE)):
+            if not isinstance(text, str | Expression | None):
+                raise TypeError(f"{name} is a {type(text).__name__}; it needs a function, or C++ as a string")
+            if isinstance(text, str) and (not text.strip() or re.search(r"^\s*#|\0", text, re.MULTILINE)):
                 raise ValueError(f"{name} is {text!r}; it needs a C++ expression, with no preprocessor line")
         for what, given, most in (("numbers", self.scalars, MAX_SCALARS), ("arrays", self.arrays, MAX_ARRAYS)):
             if len(given) > most:
@@ -58,69 +62,60 @@ class VariantCode:
                 raise TypeError(f"variant.{name} has the dtype {dtype}; it needs {listed(ARRAY_DTYPES)}")
             if type(rank) is not int or not 0 <= rank <= MAX_RANK:
                 raise ValueError(f"variant.{name} has {rank} axes; the limit is {MAX_RANK}")
+        ranks = {name: 0 for name, _ in self.scalars} | {name: rank for name, _, rank in self.arrays}
+        for step in (step for x in (self.score, self.keep) if isinstance(x, Expression) for step in x.steps):
+            if step.operator == "parameter" and ranks.get(step.text) != len(step.operands):
+                raise ValueError(f"variant.{step.text} needs {len(step.operands)} axes, as its function indexes it")
 
     def __str__(self) -> str:
         return ", ".join(f"{name}={text!r}" for name, text in (("score", self.score), ("keep", self.keep)) if text)
 
+    def keep_reads(self, name: str) -> bool:
+        """Whether `keep` may depend on one of the inputs."""
+        keep = self.keep
+        return keep.reads(name) if isinstance(keep, Expression) else bool(re.search(rf"\b{name}\b", keep or ""))
+
+    @property
+    def hides_blocks(self) -> bool:
+        """Whether the keys that it hides can be found before the scores are."""
+        return self.keep is not None and not self.keep_reads("score")
+
     def kinds(self) -> dict[str, str]:
         """What each parameter, or each of its elements, is in the expressions: "float", "int" or "bool"."""
-        return dict(self.scalars) | {
-            name: "float" if dtype in FLOATS else "int" if dtype in INDICES else "bool"
-            for name, dtype, _ in self.arrays
-        }
+        return dict(self.scalars) | {name: kind_of(dtype) for name, dtype, _ in self.arrays}
 
     def to_json(self) -> dict[str, Any]:
         arrays = {name: [dtype.name, rank] for name, dtype, rank in self.arrays}
-        return {"score": self.score, "keep": self.keep, "scalars": dict(self.scalars), "arrays": arrays}
+        score, keep = [x.to_json() if isinstance(x, Expression) else x for x in (self.score, self.keep)]
+        return {"score": score, "keep": keep, "scalars": dict(self.scalars), "arrays": arrays}
 
     @staticmethod
     def from_json(data: Any) -> VariantCode:
         try:
             arrays: Any = [(name, find_dtype(dtype), rank) for name, (dtype, rank) in data["arrays"].items()]
-            return VariantCode(
-                data["score"], data["keep"], tuple(sorted(data["scalars"].items())), tuple(sorted(arrays))
-            )
+            score, keep = (Expression.from_json(x) if isinstance(x, list) else x for x in (data["score"], data["keep"]))
+            return VariantCode(score, keep, tuple(sorted(data["scalars"].items())), tuple(sorted(arrays)))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f'"variant" is not as RTC_ATTN_RECORD writes it ({error})') from None
 
 
-def variant_header(code: VariantCode | None) -> str:
-    """The header that attention/scores.cuh includes. With no variant, its function changes nothing."""
-    lines = [
-        '#pragma once\n#include "attention/variant.cuh"\nnamespace rtc::variant {',
-        declare_constants({"kExists": code is not None}),
-        "RTC_FN float apply(const VariantValues& _values, const float score, const int batch, const int head,",
-        "                   const int q_pos, const int k_pos) {",
-    ]
-    code = code or VariantCode(None, None)
-    for n, (name, kind) in enumerate(code.scalars):
-        value = f"_values.scalars[{n}]" if kind == "bool" else f"::rtc::bit_cast<{kind}>(_values.scalars[{n}])"
-        lines.append(f"[[maybe_unused]] const {kind} {name} = {value};")
-        lines.append(f"[[maybe_unused]] const auto _by_{name} = ::rtc::variant::divisor({name});")
-    for n, (name, dtype, rank) in enumerate(code.arrays):
-        array = f"::rtc::variant::array_of<::rtc::Dtype::{dtype.name}, {rank}>(_values.arrays[{n}])"
-        lines.append(f"[[maybe_unused]] const auto {name} = {array};")
-    scalars = [name for name, _ in code.scalars]
-    lines += _definition("float", "score", code.score or "score", scalars)
-    lines += _definition("bool", "keep", code.keep or "true", scalars)
-    return "\n".join([*lines, "return _keep ? _score : -::rtc::kInf;", "}", "}\n"])
+@dataclass(frozen=True)
+class BoundVariant(Generic[A]):
+    """A user's expressions, with the values of their parameters in the order of `code`."""
+
+    code: VariantCode
+    scalars: tuple[int, ...]  # their 32 bits
+    arrays: tuple[A, ...]
+
+    def numbers(self) -> dict[str, float]:
+        return {
+            name: struct.unpack("<f" if kind == "float" else "<i", bits.to_bytes(4, "little"))[0]
+            for (name, kind), bits in zip(self.code.scalars, self.scalars, strict=True)
+        }
 
 
-def _definition(kind: str, name: str, text: str, scalars: list[str]) -> list[str]:
-    """Each parameter or plain literal after "/" becomes a `Divisor`, which gives the same quotient sooner."""
-
-    def define(variable: str, label: str, expression: str) -> str:  # the marker points messages into the expression
-        return f'[[maybe_unused]] const {kind} {variable} = (\n#line 1 "{label}"\n{expression}\n);'
-
-    def as_divisor(match: re.Match[str]) -> str:
-        if match[2] in scalars:
-            return f"{match[1]}_by_{match[2]}"
-        return f"{match[1]}::rtc::variant::divisor({match[2]})" if match[2][0].isdigit() else match[0]
-
-    quick = re.sub(r"(?<![*/])(/\s*)(\d+\.?\d*f?|[A-Za-z]\w*)(?![\w.'])", as_divisor, text)
-    if quick == text or "{" in text:  # a lambda may give a name another meaning, or need a constant
-        return [define(f"_{name}", f"Variant.{name}", text)]
-    return [define(f"_{name}_as_given", f"Variant.{name}", text), define(f"_{name}", "the same, rewritten", quick)]
+def kind_of(dtype: Dtype) -> str:
+    return "float" if dtype in FLOATS else "int" if dtype in INDICES else "bool"
 
 
 def variant_label(variant: VariantCode | None) -> str:

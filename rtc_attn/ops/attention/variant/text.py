@@ -12,7 +12,8 @@ from typing import Literal, NamedTuple, NoReturn
 
 import numpy as np
 
-from rtc_attn.ops.attention.variant_code import INPUTS, VariantCode
+from rtc_attn.ops.attention.variant.code import VariantCode
+from rtc_attn.ops.attention.variant.expression import INPUTS
 
 # A "//" starts a comment if two words follow it, which no Python expression has unless one of them is an operator.
 _WORDS = "(?:and|or|not|xor|bitand|bitor|if|else|in|is)\\b"
@@ -68,9 +69,9 @@ _Use = Literal["condition", "float"] | None  # what becomes of a value: only its
 
 @functools.lru_cache(256)  # for `with_values`
 def check_text(code: VariantCode) -> None:
-    kinds = dict.fromkeys(INPUTS, "int") | {"score": "float", "inf": "float"} | code.kinds()
+    kinds = INPUTS | {"inf": "float"} | code.kinds()
     for name, text in (("score", code.score), ("keep", code.keep)):
-        if text is not None:
+        if isinstance(text, str):
             reader = _Reader(name, kinds)
             reader.check(reader.items(text), "condition" if name == "keep" else "float")
 
