@@ -196,6 +196,15 @@ def autocast_tensors(arrays: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def autocast_as_pytorch(tensor: Any) -> Any:
+    """As torch.autocast converts an input of PyTorch's own attention."""
+    import torch
+
+    device = "cuda" if tensor.is_cuda else "cpu"
+    is_cast = torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype(device)) if is_cast else tensor
+
+
 def _refuse_negative_bit(name: str, tensor: Any) -> None:
     if tensor.is_neg():
         raise ValueError(

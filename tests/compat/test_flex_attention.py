@@ -1,17 +1,20 @@
 """compat.flex_attention against PyTorch's own in float64, which runs on the CPU with no compiler."""
 
 import functools
+import math
 import random
 
 import pytest
 
 from tests.support.backends import make_backend, missing
+from tests.support.programs import code_of
 
 try:
     import torch
     from torch.nn.attention import flex_attention as theirs
 
     from rtc_attn.compat import flex_attention as ours
+    from rtc_attn.compat.flex_attention.variants import variant_of
 except ImportError:
     torch = None
 
@@ -166,13 +169,75 @@ def test_one_compiled_graph_serves_any_number_of_keys():
             torch.testing.assert_close(compiled(q, k), step(q, k))
 
 
-@pytest.mark.parametrize("rule", [lambda i, j: not j, lambda i, j: i > j and j > 2], ids=["not", "and"])
-def test_a_compiled_graph_refuses_pythons_logic_too(rule):
+@pytest.mark.parametrize(
+    "rule",
+    [lambda i, j: not j, lambda i, j: i > j and j > 2, lambda i, j: (j.clamp_(max=3), j)[1], lambda i, j: j.data],
+    ids=["not", "and", "in place", "data"],
+)
+def test_a_compiled_graph_refuses_what_an_eager_call_does(rule):
     def step(q):
         return ours.flex_attention(q, q, q, lambda s, b, h, i, j: s + rule(i, j))
 
     with pytest.raises(torch._dynamo.exc.TorchDynamoException):
         torch.compile(step, fullgraph=True, backend="eager")(torch.randn(1, 2, 8, 16))
+
+
+def test_t5_buckets_and_fractional_bounds_round_as_in_pytorch():
+    q, k, v = torch.randn(3, 1, 2, 140, 16)
+    table = torch.randn(17)
+
+    def t5(s, b, h, i, j):
+        return s + table[8 + (torch.log((i - j).clamp(8, 128).float() / 8) / math.log(16) * 8).long()]
+
+    got, wanted = (
+        library.flex_attention(
+            q, k, v, t5, library.create_block_mask(lambda b, h, i, j: (j <= i * 0.7) * (j >= 0), 1, 1, 140, 140, "cpu")
+        )
+        for library in (ours, theirs)
+    )
+    torch.testing.assert_close(got, wanted)
+
+
+def test_a_slope_of_zero_cancels_an_infinite_one():
+    def rule(s, *_):
+        return s.relu().sqrt()
+
+    *inputs, d_out = torch.randn(4, 1, 2, 9, 16, dtype=torch.float64)
+    got = with_gradients(lambda *x: ours.flex_attention(*x, rule), inputs, d_out)
+    torch.testing.assert_close(
+        got, with_gradients(lambda q, k, v: rule(q @ k.mT / 4).softmax(-1) @ v, inputs, d_out), atol=1e-5, rtol=1e-5
+    )
+
+
+def test_an_offset_that_changes_needs_no_new_kernel_or_graph():
+    def rules(offset):
+        def mask_mod(b, h, i, j):
+            is_visible = i + offset >= j
+            is_visible &= j % 3 != 1
+            return is_visible
+
+        return mask_mod
+
+    def step(q, mask_mod):
+        return ours.flex_attention(q, q, q, None, ours.create_block_mask(mask_mod, 1, 1, 12, 12))
+
+    q, compiled = torch.randn(1, 2, 12, 16), torch.compile(step, fullgraph=True, backend="eager")
+    assert len({code_of(variant_of(None, rules(offset), q, q)) for offset in (2, 3, 700)}) == 1
+    for offset in (2, 3, 4):
+        with torch.compiler.set_stance("fail_on_recompile" if offset == 4 else "default"):
+            got = compiled(q, rules(offset))
+        wanted = torch.nn.functional.scaled_dot_product_attention(
+            q, q, q, rules(offset)(0, 0, *torch.meshgrid(*[torch.arange(12)] * 2, indexing="ij"))
+        )
+        torch.testing.assert_close(got, wanted)
+        torch.testing.assert_close(step(q, rules(offset)), wanted)
+
+
+def test_autocast_lowers_fp32(place):
+    q = torch.randn(1, 2, 8, 64, device=place)
+    with torch.autocast(place, torch.float16):
+        got = ours.flex_attention(q, q, q)
+    torch.testing.assert_close(got, ours.flex_attention(*[q.half()] * 3))
 
 
 def test_a_tensor_that_a_function_reads_has_no_gradient():

@@ -13,6 +13,7 @@ from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
 from rtc_attn.compat.flex_attention.variants import variant_of
 from rtc_attn.core.arguments import check_integer
 from rtc_attn.ops.attention.api import attention
+from rtc_attn.runtime.arrays import autocast_as_pytorch
 
 __all__ = ["BlockMask", "and_masks", "create_block_mask", "flex_attention", "noop_mask", "or_masks"]
 
@@ -141,11 +142,11 @@ def flex_attention(
     _check_tensors({"query": query, "key": key, "value": value}, enable_gqa)
     if not (score_mod is None or callable(score_mod)):
         raise TypeError(f"score_mod is a {type(score_mod).__name__}; it needs a function of (score, b, h, i, j)")
-    if return_aux is not None and (return_lse or return_aux.max_scores):
-        raise ValueError("return_aux may ask only for lse, and not together with return_lse")
+    if return_aux is not None and (return_lse or getattr(return_aux, "max_scores", True)):
+        raise ValueError("return_aux needs an AuxRequest that asks only for lse, and no return_lse beside it")
     mask_mod = None if block_mask is None else _mask_mod_of(block_mask, (*query.shape[:3], key.shape[2]))
     variant = variant_of(score_mod, mask_mod, query, key)
-    q, k, v = [x.transpose(1, 2).expand(len(query), -1, -1, -1) for x in (query, key, value)]
+    q, k, v = [autocast_as_pytorch(x).transpose(1, 2).expand(len(query), -1, -1, -1) for x in (query, key, value)]
     if not (return_lse or (return_aux is not None and return_aux.lse)):
         out = attention(q, k, v, scale=scale, variant=variant).transpose(1, 2)
         return out if return_aux is None else (out, pytorchs.AuxOutput())

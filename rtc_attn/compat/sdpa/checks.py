@@ -9,6 +9,7 @@ from rtc_attn.compat.sdpa.operation import BOTTOM_RIGHT, TOP_LEFT
 from rtc_attn.core.arguments import check_flag, check_number
 from rtc_attn.core.limits import MAX_HEAD_DIM
 from rtc_attn.errors import listed
+from rtc_attn.runtime.arrays import autocast_as_pytorch
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
@@ -68,10 +69,7 @@ def _dense(name: str, x: object) -> Tensor:
         raise ValueError(f"{name} is on the device {x.device}; it needs to be on a GPU or the CPU")
     if not torch.compiler.is_compiling() and unpack_dual(x).tangent is not None:
         raise TypeError(f"{name} is a dual tensor; attention has no forward-mode derivative")
-    device = "cuda" if x.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device) and x.is_floating_point() and x.dtype != torch.float64:
-        return x.to(torch.get_autocast_dtype(device))
-    return x
+    return autocast_as_pytorch(x)
 
 
 def _check_beside(name: str, x: Tensor, query: Tensor, *dtypes: torch.dtype) -> None:

@@ -183,7 +183,7 @@ class ColumnMask:
             mask: bool [queries, keys] or [sequences, mask heads, queries, keys], where True is visible.
 
         Returns:
-            A `ColumnMask` for that number of queries.
+            A `ColumnMask`. Any further queries see what the last one does, so a mask with one row serves all.
 
         Raises:
             TypeError: the mask is not bool.

@@ -107,7 +107,7 @@ def _depth(value: Any) -> int:
 
 
 def from_dense(visible: Array) -> Array:
-    sequences, heads, _, keys = visible.shape
+    sequences, heads, q_len, keys = visible.shape
     ranges = np.zeros((sequences, heads, keys, 4), np.int32)
     for sequence, head in np.ndindex(sequences, heads):
         is_edge = np.diff(visible[sequence, head].T, prepend=True, append=True)  # where a hidden range begins or ends
@@ -121,5 +121,7 @@ def from_dense(visible: Array) -> Array:
         key_of, row = np.nonzero(is_edge)
         # A lone range is the second unless it starts at the top, so that neighbouring keys agree and tiles are skipped.
         first_entry = np.where((edges == 2) & ~is_edge[:, 0], 2, 0) - (np.cumsum(edges) - edges)
-        ranges[sequence, head, key_of, first_entry[key_of] + np.arange(len(row))] = row
+        ranges[sequence, head, key_of, first_entry[key_of] + np.arange(len(row))] = np.where(
+            row == q_len, MAX_LENGTH, row
+        )
     return ranges

@@ -57,9 +57,8 @@ def with_visible_blocks(program: Program, problem: Attention[View], shape: Any) 
     rows, columns = ceil_div(batch.q_len, MASK_BLOCK), ceil_div(batch.max_slots, MASK_BLOCK)
     if problem.block_table or problem.column_mask or problem.tree_mask or min(rows, columns) < MIN_BLOCKS:
         return problem
-    sequences = (
-        batch.sequences if code.keep_reads("batch") or batch.seq_lens or batch.seq_lens_q or batch.kv_starts else 1
-    )
+    has_own_lengths = batch.seq_lens or batch.seq_lens_q or batch.kv_starts or batch.cu_seqlens_k
+    sequences = batch.sequences if has_own_lengths or code.keep_reads("batch") else 1
     sizes = sequences, problem.out.shape[2] if code.keep_reads("head") else 1, rows, columns
     blocks = program.scratch(Dtype.boolean, *sizes)
     params = VisibleBlocksParams(BatchParams.of(batch), tensor(blocks), *sizes, VariantValues.of(problem))

@@ -243,9 +243,14 @@ def test_a_dense_mask_comes_back_as_it_was(seed):
     np.testing.assert_array_equal(ColumnMask.from_dense(dense[1, 2]).to_dense(7)[0, 0], dense[1, 2])
 
 
+def test_a_dense_mask_with_one_row_serves_all_queries():
+    padding = np.arange(5) < np.array([3, 5])[:, None, None, None]
+    np.testing.assert_array_equal(ColumnMask.from_dense(padding).to_dense(6), np.broadcast_to(padding, (2, 1, 6, 5)))
+
+
 def test_neighbouring_keys_of_a_dense_mask_hide_the_same_side_by_the_same_range():
     ranges = ColumnMask.from_dense(ColumnMask.documents([2, 2]).to_dense()).ranges[0, 0]
-    assert ranges.tolist() == [[0, 0, 2, 4], [0, 0, 2, 4], [0, 2, 0, 0], [0, 2, 0, 0]]
+    assert ranges.clip(max=4).tolist() == [[0, 0, 2, 4], [0, 0, 2, 4], [0, 2, 0, 0], [0, 2, 0, 0]]
 
 
 def test_a_dense_mask_that_ranges_cannot_describe_is_refused_with_its_column():

@@ -213,6 +213,7 @@ def branches(score, q_pos):
         (lambda score, table: table[0, score], "the indices are int, float; the array needs 2 ints"),
         (lambda score, table: score + table[0], "2 axes has 1 indices"),
         (lambda table: sum(table), "can only be indexed"),
+        (lambda head: (head > 1) + (head > 2), "two bools are added"),
         (lambda score: None, "score returns no number: a value is a NoneType"),
         (lambda s, q, k: s, r"score takes \(s, q, k\); it needs \(score, batch, head, q_pos, k_pos\)"),
         (lambda s, head, b, q, k: s, "in that order"),
@@ -223,9 +224,11 @@ def test_what_cannot_be_traced_is_refused_with_its_line(function, message):
         Variant(function, table=TABLE)
 
 
-def test_keep_needs_a_bool_and_an_array_keeps_its_axes():
+def test_mistakes_in_keep_and_in_new_values_are_refused():
     with pytest.raises(TypeError, match="keep returns an int; it needs a comparison"):
         Variant(keep=lambda k_pos: k_pos % 2)
+    with pytest.raises(TypeError, match=r"keep takes \(b, h, i, j, w\); it needs \(batch, head, q_pos, k_pos\)"):
+        Variant(keep=lambda b, h, i, j, w: i - j <= w, window=8)
     with pytest.raises(ValueError, match=r"variant\.table needs 2 axes"):
         everything().with_values(table=TABLE[0])
 

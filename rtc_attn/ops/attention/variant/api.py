@@ -78,7 +78,7 @@ class Variant:
             trace(name, part, tape, types) if callable(part) else part
             for name, part in (("score", score), ("keep", keep))
         ]
-        values |= {name: _checked(f"variant.{name}", tensor) for name, tensor in tape.captured.items()}
+        values |= tape.offsets | {name: _checked(f"variant.{name}", tensor) for name, tensor in tape.captured.items()}
         self._values = {name: values[name] for name in sorted(values)}
         scalars = {name: value for name, value in self._values.items() if not isinstance(value, DeviceConstant)}
         self._arrays = {name: value for name, value in self._values.items() if isinstance(value, DeviceConstant)}

@@ -27,6 +27,7 @@ _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "sin": lambda y, a: (a.cos(),),
     "cos": lambda y, a: (-a.sin(),),
 }
+_STEEP = ("div", "pow", "log", "log2", "log1p", "sqrt")  # a partial may be infinite, and a slope of 0 must cancel it
 # The operators that choose one of their last two operands, and the condition for the first of those.
 _CHOICES: dict[str, Callable[..., Value]] = {
     "where": lambda condition, a, b: condition,
@@ -55,6 +56,7 @@ def _slope(operator: str, result: Value, operands: list[Value], slopes: list[Val
     if operator not in _PARTIALS:  # a comparison, or some rounding
         return None
     partials = zip(slopes, _PARTIALS[operator](result, *operands), strict=True)
-    first, *others = (slope * partial for slope, partial in partials if slope is not None)
+    terms = [(slope, slope * partial) for slope, partial in partials if slope is not None]
+    first, *others = (where(slope == 0, 0.0, term) if operator in _STEEP else term for slope, term in terms)
     total: Value = sum(others, first)
     return total

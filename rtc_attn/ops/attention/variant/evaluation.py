@@ -9,7 +9,7 @@ from rtc_attn.ops.attention.variant.code import BoundVariant
 from rtc_attn.ops.attention.variant.derivative import derivative
 from rtc_attn.ops.attention.variant.expression import OPERATORS, Expression, TracedStep, constant_of
 
-_DTYPES = {"bool": np.bool_, "int": np.int64, "float": np.float64}
+_DTYPES = {"bool": np.bool_, "int": np.int64, "float": np.float32}
 _LARGEST_INT = 2.0**62  # that a float converts to
 
 
@@ -28,10 +28,19 @@ def _evaluate(expression: Expression, names: dict[str, Any]) -> Any:
     last_reader = {operand: number for number, step in enumerate(expression.steps) for operand in step.operands}
     with np.errstate(all="ignore"):  # as on a GPU, where hidden scores are computed too
         for number, step in enumerate(expression.steps):
-            values.append(np.asarray(_value(step, [values[n] for n in step.operands], names), _DTYPES[step.kind]))
+            value = np.asarray(_value(step, [values[n] for n in step.operands], names))
+            values.append(value if _stays_wide(step, value, names) else value.astype(_DTYPES[step.kind], copy=False))
             for operand in step.operands:
                 values[operand] = None if last_reader[operand] == number else values[operand]
     return values[-1]
+
+
+def _stays_wide(step: TracedStep, value: Array, names: dict[str, Any]) -> bool:
+    """Only the score and fp64 arrays bring in fp64. The rest is in fp32, as in the kernels and in PyTorch, since a
+    comparison or a floor may hinge on the rounding."""
+    if step.operator == "parameter":
+        return getattr(names[step.text], "dtype", None) == np.float64
+    return value.dtype == np.float64 and step.kind == "float" and step.operator not in ("constant", "cast")
 
 
 def _value(step: TracedStep, operands: list[Any], names: dict[str, Any]) -> Any:

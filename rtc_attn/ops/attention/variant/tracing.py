@@ -10,15 +10,17 @@ from typing import Any
 from rtc_attn.errors import listed
 from rtc_attn.ops.attention.variant.expression import INPUTS, Expression
 from rtc_attn.ops.attention.variant.values import Tape, cast
+from rtc_attn.runtime.arrays import is_traced
 
 _LIBRARIES = ("rtc_attn", "torch", "numpy")
 
 
-class TakesEverything:
-    """A function that gets all inputs and parameters by name. Dynamo cannot read the signature of another."""
+class Retraced:
+    """A function that is traced anew at each call, as FlexAttention's are, and whose errors call it `name`. It gets all
+    inputs and parameters by name, since Dynamo cannot read a signature."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self.name, self.function = name, function
 
     def __call__(self, **values: Any) -> Any:
         return self.function(**values)
@@ -29,23 +31,24 @@ def trace(name: str, function: Callable[..., Any], tape: Tape, parameters: dict[
     values = {key: tape.parameter(key, kind, rank) for key, (kind, rank) in parameters.items()}
     values |= {key: tape.add("input", kind, text=key) for key, kind in INPUTS.items()}
     by_position, by_name = _arguments(name, function, list(parameters))
+    label, tape.lifts_offsets = (function.name, True) if isinstance(function, Retraced) else (name, False)
     try:
         result = function(*[values[key] for key in by_position], **{key: values[key] for key in by_name})
     except Exception as error:
-        raise TypeError(f"{name} cannot be traced: {error}{_users_line(error)}") from error
+        raise TypeError(f"{label} cannot be traced: {error}{'' if is_traced() else _users_line(error)}") from error
     try:
         value = tape.value(result)
     except TypeError as error:
-        raise TypeError(f"{name} returns no number: {error}") from None
+        raise TypeError(f"{label} returns no number: {error}") from None
     if name == "keep" and value.kind != "bool":
-        raise TypeError(f"keep returns {'an' if value.kind == 'int' else 'a'} {value.kind}; it needs a comparison")
+        raise TypeError(f"{label} returns {'an' if value.kind == 'int' else 'a'} {value.kind}; it needs a comparison")
     return tape.expression(cast(value, "float" if name == "score" else "bool"))
 
 
 def _arguments(name: str, function: Callable[..., Any], parameters: list[str]) -> tuple[list[str], list[str]]:
     """The inputs and parameters that the function takes by position, and those that it takes by name."""
     known = [*INPUTS, *parameters]
-    if isinstance(function, TakesEverything):
+    if isinstance(function, Retraced):
         return [], known
     declared = list(inspect.signature(function).parameters.values())
     plain = [x for x in declared if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
@@ -57,10 +60,11 @@ def _arguments(name: str, function: Callable[..., Any], parameters: list[str]) -
         return list(INPUTS), by_name
     if all(key in INPUTS for key in given):
         return [], given + by_name
-    inputs = list(INPUTS)[1:] if name == "keep" and len(given) == 4 else list(INPUTS)
+    # A fifth argument of `keep` might be a misspelt parameter.
+    inputs = list(INPUTS)[1:] if name == "keep" and given[0] not in ("score", "s", "_") else list(INPUTS)
     if len(given) != len(inputs) or any(key in INPUTS and key != wanted for key, wanted in zip(given, inputs)):  # noqa: B905
         raise TypeError(
-            f"{name} takes ({', '.join(given)}); it needs ({', '.join(INPUTS)}) in that order, or arguments that are "
+            f"{name} takes ({', '.join(given)}); it needs ({', '.join(inputs)}) in that order, or arguments that are "
             f"all named {listed(known)}"
         )
     return inputs, by_name

@@ -15,6 +15,7 @@ import numpy as np
 from rtc_attn.ops.attention.variant.expression import KINDS, Expression, steps_leading_to
 from rtc_attn.runtime.arrays import is_torch_tensor, run_while_tracing
 
+MAX_OFFSETS = 12  # of the 16 numbers that a variant may have
 MAX_MULTIPLIED_POWER = 8  # an int to a constant power up to this stays an int
 
 
@@ -24,6 +25,8 @@ class Tape:
     def __init__(self, taken_names: list[str]) -> None:
         self.steps: list[tuple[str, str, tuple[int, ...], str]] = []
         self.captured: dict[str, Any] = {}
+        self.offsets: dict[str, int] = {}
+        self.lifts_offsets = False
         self._taken_names = taken_names
 
     def add(self, operator: str, kind: str, *operands: Value, text: str = "") -> Value:
@@ -41,10 +44,24 @@ class Tape:
         self.captured[name] = tensor
         return self.parameter(name, kind_named(tensor.dtype), tensor.ndim)
 
+    def offset(self, x: Value) -> Value:
+        """With `lifts_offsets`, an int that is added or compared becomes a parameter. It may be a length or a position,
+        and each new value would otherwise need new kernels."""
+        operator, _, _, text = self.steps[x.number]
+        if not (self.lifts_offsets and operator == "constant" and 1 < abs(int(text)) < 2**31):
+            return x
+        if len(self.offsets) == MAX_OFFSETS:
+            return x
+        name = f"offset{len(self.offsets)}"
+        self.offsets[name] = int(text)
+        return self.add("parameter", "int", text=name)
+
     def expression(self, result: Value) -> Expression:
         return Expression(steps_leading_to(result.number, tuple(self.steps)))
 
     def value(self, x: Any) -> Value:
+        if type(x).__name__ in ("SymInt", "SymFloat"):  # under torch.export
+            x = sys.modules["torch"].full((), x)
         x = self.capture(x) if is_torch_tensor(x) else x
         if isinstance(x, Value):
             if x.tape is not self:
@@ -150,10 +167,16 @@ class Value:
 
 @run_while_tracing
 def name_in_pytorch(function: Any) -> str:
+    """That of a function which works in place ends in one underscore."""
     if function is sys.modules["torch"].Tensor.where:
         return "where_method"
     name: str = function.__name__
-    return name if name in ("__bool__", "__int__", "__float__") else name.strip("_")  # those are not the casts
+    if name in ("__bool__", "__int__", "__float__", "and_", "or_"):  # not the casts, nor methods that work in place
+        return f"{name.strip('_')}()" if name.startswith("__") else name[:-1]
+    if name.startswith("__") or getattr(function, "__module__", "") == "_operator":
+        name = name.strip("_")
+        return f"{name[1:]}_" if name[0] == "i" and name[1:] in FUNCTIONS else name
+    return name
 
 
 def call_by_name(name: str, arguments: Any, keywords: dict[str, Any]) -> Any:
@@ -162,7 +185,8 @@ def call_by_name(name: str, arguments: Any, keywords: dict[str, Any]) -> Any:
     tapes = [x.tape for x in among if isinstance(x, (Value, ArrayValue))]
     if not tapes:
         return NotImplemented
-    tape, (first, *others) = tapes[0], arguments
+    keywords = dict(keywords)
+    tape, (first, *others) = tapes[0], arguments or [keywords.pop("condition" if name == "where" else "input")]
     if name == "getitem":
         array = tape.capture(first) if is_torch_tensor(first) else first
         if not isinstance(array, ArrayValue):
@@ -178,6 +202,9 @@ def call_by_name(name: str, arguments: Any, keywords: dict[str, Any]) -> Any:
 
 
 def cast(x: Value, kind: str) -> Value:
+    operator, _, _, text = x.tape.steps[x.number]
+    if operator == "constant" and x.kind != "float":
+        return x.tape.add("constant", kind, text=text if kind != "bool" else "0" if text == "0" else "1")
     return x if x.kind == kind else x.tape.add("cast", kind, x)
 
 
@@ -193,7 +220,14 @@ def _unary(operator: str) -> Callable[[Value], Value]:
 
 def _binary(operator: str, least: str = "int", result: str | None = None) -> Callable[[Value, Any], Value]:
     def function(x: Value, other: Any) -> Value:
-        a, b = _promoted(x, other, least=least)
+        y = x.tape.value(other)
+        if x.kind == y.kind == "bool" and operator == "add":
+            raise TypeError("two bools are added, which is a count in Python and `or` in PyTorch; use .int(), or |")
+        if x.kind == y.kind == "bool" and operator in ("mul", "min", "max"):
+            return x | y if operator == "max" else x & y
+        a, b = _promoted(x, y, least=least)
+        if a.kind == "int" and operator in ("add", "sub", "lt", "le", "eq"):
+            a, b = x.tape.offset(a), x.tape.offset(b)
         if a.kind == "float" and operator in ("and", "or", "xor", "lshift", "rshift"):
             raise TypeError("a bitwise operator got a float; put each comparison in brackets, as in (a < b) & (b < c)")
         return x.tape.add(operator, result or a.kind, a, b)
@@ -201,8 +235,8 @@ def _binary(operator: str, least: str = "int", result: str | None = None) -> Cal
     return function
 
 
-def where(condition: Value, x: Any, other: Any) -> Value:
-    a, b = _promoted(condition.tape.value(x), other)
+def where(condition: Value, input: Any, other: Any) -> Value:
+    a, b = _promoted(condition.tape.value(input), other)
     return a.tape.add("where", a.kind, cast(condition, "bool"), a, b)
 
 
@@ -285,7 +319,7 @@ _BY_NAMES: dict[str, Callable[..., Value]] = {
     "clamp_max": lambda x, max: _clamp(x, max=max),
     "where where_method": lambda x, condition, other: where(x.tape.value(condition), x, other),
     "masked_fill": lambda x, mask, value: where(x.tape.value(mask), value, x),
-    "to astype type_as": _to,
+    "to astype type type_as": _to,
     "bool": lambda x: cast(x, "bool"),
     "int long": lambda x: cast(x, "int"),
     "float double half bfloat16": lambda x: cast(x, "float"),

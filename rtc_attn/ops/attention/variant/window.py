@@ -65,8 +65,6 @@ class _Conditions:
         step = self.steps[number]
         if step.operator == "and":
             return {condition for n in step.operands for condition in self.of(n)}
-        if step.operator == "cast" and self.steps[step.operands[0]].operator == "constant":
-            step = self.steps[step.operands[0]]
         if step.operator == "constant" and constant_of(step):
             return set()
         if step.operator not in ("lt", "le"):
