@@ -93,25 +93,35 @@ def adopt(name: str, value: Any, signature: Signature, list_type: ListType | Non
     return library, library.upload(values.astype(dtype), device)
 
 
-def split_first_sizes(signature: Signature) -> tuple[Sizes, tuple[Any, ...]]:
-    """The size of each array's first axis, and all else that the signature holds."""
+def split_sizes(signature: Signature, grows: dict[str, int]) -> tuple[Sizes, tuple[Any, ...]]:
+    """The sizes that change from step to step, and all else that the signature holds.
+
+    They are the size of each array's first axis. An array that `grows` adds that of another axis, and its strides.
+    """
     sizes, rest = [], list[Any](signature)
-    for info in signature.values():
+    for name, info in signature.items():
         if isinstance(info, float) or not info[3]:
             rest.append(info)
-        else:
-            library, device, dtype, (size, *shape), strides, misalignment, writable = info
-            sizes.append(size)
-            rest += library, device, dtype, *shape, strides, misalignment, writable
+            continue
+        library, device, dtype, (size, *shape), strides, misalignment, writable = info
+        sizes.append(size)
+        if name in grows and strides and len(strides) == 4:
+            sizes += shape.pop(grows[name] - 1), *strides[:3]
+            strides = strides[3:]
+        rest += library, device, dtype, *shape, strides, misalignment, writable
     return tuple(sizes), tuple(rest)
 
 
-def with_first_sizes(signature: Signature, sizes: Sizes) -> Signature:
-    first = iter(sizes)
-    return {
-        name: info if isinstance(info, float) or not info[3] else (*info[:3], (next(first), *info[3][1:]), *info[4:])
-        for name, info in signature.items()
-    }
+def with_sizes(signature: Signature, grows: dict[str, int], sizes: Sizes) -> Signature:
+    """The inverse of `split_sizes`."""
+    given, resized = iter(sizes), dict(signature)
+    for name, info in signature.items():
+        if not isinstance(info, float) and info[3]:
+            shape, strides = [next(given), *info[3][1:]], info[4]
+            if name in grows and strides and len(strides) == 4:
+                shape[grows[name]], strides = next(given), (next(given), next(given), next(given), strides[3])
+            resized[name] = (*info[:3], tuple(shape), strides, *info[5:])
+    return resized
 
 
 def lists_last(arrays: dict[str, Any]) -> dict[str, Any]:

@@ -43,8 +43,8 @@ from rtc_attn.runtime.inputs import (
     Signature,
     adopt,
     home_of,
-    split_first_sizes,
-    with_first_sizes,
+    split_sizes,
+    with_sizes,
 )
 from rtc_attn.runtime.lifetime import memory_of_graph, using_foreign_arrays
 from rtc_attn.runtime.overlap import Extents, check_overlap, disjoint_from_output, extents_of
@@ -90,6 +90,8 @@ class Operation(Generic[P]):
     bind: Callable[[P, int], P] | None = None  # checks a call's runtime scalar, and puts it into the problem
     # Whether the first axes of its arrays change from step to step. Its check and launch then get symbolic sizes.
     resizes: bool = False
+    # By an array's name, another axis that does so if the array has four, as in a cache that grows by concatenation.
+    grows: dict[str, int] = field(default_factory=dict)
 
     # The array in which a caller may supply a result's memory. It may be the first array itself, and no other input.
     output: str | None = None
@@ -247,13 +249,13 @@ class Operation(Generic[P]):
         return arrays
 
     def _resize(self, signature: Signature, options: dict[str, Any], is_in_place: bool, token: object) -> _Prepared[P]:
-        """Prepares a new signature, by a replay if an earlier one differed only in its arrays' first sizes."""
+        """Prepares a new signature, by a replay if an earlier one differed only in sizes that may change."""
         if not self.resizes or home_of(signature)[1] == CPU:
             return self._prepare(signature, options, is_in_place)
-        sizes, rest = split_first_sizes(signature)
+        sizes, rest = split_sizes(signature, self.grows)
         key = (rest, token, *(tuple(types) for _, types in _item_types(options)))
         replays = self._replays.get(key) or _remember(self._replays, key, Replays(), MAX_RESIZED)
-        return replays(lambda sizes: self._prepare(with_first_sizes(signature, sizes), options, is_in_place), sizes)
+        return replays(lambda new: self._prepare(with_sizes(signature, self.grows, new), options, is_in_place), sizes)
 
     def _prepare(self, signature: Signature, options: dict[str, Any], is_in_place: bool) -> _Prepared[P]:
         library, device = home_of(signature)

@@ -50,6 +50,14 @@ def encoder(tokens, sequences):
     flash_attn.flash_attn_varlen_func(*arrays, 512, 512)
 
 
+def concatenated_cache(tokens, sequences):
+    """Heads first, with one bool per key, as in transformers."""
+    k, v = (Phantom(sequences, tokens, 8, 128) for _ in "kv")
+    k.strides = v.strides = (k.strides[0], 256, tokens * 256, 2)
+    mask = Phantom(sequences, 1, 1, tokens, dtype=bool)
+    rtc_attn.attention(Phantom(sequences, 1, 32, 128), k, v, mask=mask, kv_starts=ints(sequences))
+
+
 def mla(tokens, sequences):
     rtc_attn.mla_attention(Phantom(tokens, 16, 576), Phantom(500, 64, 576), **batch(sequences), scale=0.1)
 
@@ -67,7 +75,9 @@ def launches_of(executable):
 
 
 @pytest.mark.parametrize("device", range(len(GPUS)), ids=[gpu.chip.target.name for gpu in GPUS])
-@pytest.mark.parametrize("call", [mixed_step, shared_prefix, drafts, decode, encoder, mla, append, plan])
+@pytest.mark.parametrize(
+    "call", [mixed_step, shared_prefix, drafts, decode, encoder, concatenated_cache, mla, append, plan]
+)
 def test_few_plans_serve_all_sizes_and_launch_what_a_fresh_one_would(call, device, monkeypatch, preparations):
     gpu, rng, run = GPUS[device], np.random.default_rng(0), Operation.__call__
     monkeypatch.setattr(Phantom, "device", device)

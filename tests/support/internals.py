@@ -6,7 +6,7 @@ from dataclasses import replace
 from rtc_attn.core.symbolic import trace_of
 from rtc_attn.ops import plan_decode as planning
 from rtc_attn.runtime.arrays import CPU
-from rtc_attn.runtime.inputs import home_of, split_first_sizes, with_first_sizes
+from rtc_attn.runtime.inputs import home_of, split_sizes, with_sizes
 from rtc_attn.runtime.operation import Operation
 from tests.support.programs import operation_of
 
@@ -34,13 +34,13 @@ def forget_prepared_calls(monkeypatch, name):
 
 
 def trace_every_call(monkeypatch):
-    """As if an earlier call had differed from it in the first size of every array."""
+    """As if an earlier call had differed from it in every size that may change."""
 
     def resize(operation, signature, options, is_in_place, token):
         def prepare(sizes):
-            return operation._prepare(with_first_sizes(signature, sizes), options, is_in_place)
+            return operation._prepare(with_sizes(signature, operation.grows, sizes), options, is_in_place)
 
-        sizes, _ = split_first_sizes(signature)
+        sizes, _ = split_sizes(signature, operation.grows)
         is_traced = operation.resizes and home_of(signature)[1] != CPU
         return trace_of(prepare, sizes, range(len(sizes)))(*sizes) if is_traced else prepare(sizes)
 

@@ -35,6 +35,7 @@ DENOMINATORS = "denominators"
 # What the operations that take these keywords declare alike.
 ATTENTION_DECLARATIONS: dict[str, Any] = {
     "resizes": True,
+    "grows": {"k": 1, "v": 1, "mask": 3, "bias": 3},
     "output": "out",
     "index_lists": (
         *("seq_lens", "seq_lens_q", "seq_lens_k", "cu_seqlens_q", "cu_seqlens_k", "kv_starts"),
