@@ -1,5 +1,6 @@
 """A paged KV cache that does its own bookkeeping."""
 
+import copy
 import itertools
 import math
 import numbers
@@ -249,6 +250,14 @@ class PagedKVCache:
             ValueError: `sequence` is unknown.
         """
         self._pages.free(*_names((sequence,)))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PagedKVCache":
+        self._arrays(0)  # so that the current stream has waited for all writes
+        twin = copy.copy(self)
+        with selected(self._gpu):
+            twin._layers, twin._pages = copy.deepcopy((self._layers, self._pages), memo)
+        twin._uploads, twin._order = {}, copy.copy(self._order)
+        return twin
 
     def __repr__(self) -> str:
         pages, lengths, (heads, head_dim), (_, v_dim) = self._pages, self.lengths, *self._tokens.values()
