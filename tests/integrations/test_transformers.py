@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 from tests.support.backends import make_backend, missing
+from tests.support.decoders import MODELS, NEW, PADDINGS, PROMPT, assert_matches_eager, batch, generation_logits, tiny
 
 try:
     import huggingface_hub as hub
@@ -18,21 +19,10 @@ try:
 
     import rtc_attn.integrations.transformers  # noqa: F401
     from rtc_attn.integrations.transformers import documents as transformers_documents
-    from rtc_attn.integrations.transformers.masks import LayerMask
+    from rtc_attn.integrations.transformers.forward import compute_dtype
+    from rtc_attn.integrations.transformers.layer_mask import LayerMask
 except ImportError:
     transformers = None
-
-SIZES = {"vocab_size": 96, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "pad_token_id": 0}
-SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64, "initializer_range": 0.1}
-SIZES |= {"bos_token_id": 1, "eos_token_id": None}
-MODELS = {
-    "llama": {},
-    "gemma2": {"sliding_window": 22, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 32},
-    # Every token uses every expert, so that rounding cannot change the choice.
-    "gpt_oss": {"sliding_window": 8, "num_local_experts": 2, "num_experts_per_tok": 2},
-}
-PROMPT, NEW = 20, 5  # so Gemma's window fills during generation, and that of gpt-oss before
-PADDINGS = {"none": (), "left": [(0, 0, 7), (2, 0, 19)], "right": [(0, 13, 20)], "holes": [(0, 0, 3), (1, 5, 9)]}
 
 
 @pytest.fixture(autouse=True)
@@ -50,48 +40,6 @@ def place(request):
     if request.param == "cuda":
         make_backend("torch")
     return request.param
-
-
-def tiny(kind, place="cpu", implementation="rtc_attn", dtype="bfloat16"):
-    """The same weights every time, which bf16 holds exactly."""
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES, **MODELS[kind])
-    experts = {"experts_implementation": "batched_mm"} if kind == "gpt_oss" else {}
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation, **experts)
-    for name, weight in model.named_parameters():
-        weight.data = (weight * 20 if name.endswith("sinks") else weight).bfloat16().to(getattr(torch, dtype))
-    return model.to(place).eval()
-
-
-def batch(padding, place="cpu", length=PROMPT):
-    tokens = torch.randint(1, SIZES["vocab_size"], (3, length), generator=torch.Generator().manual_seed(1))
-    is_real = torch.ones_like(tokens)
-    for row, begin, end in PADDINGS[padding]:
-        is_real[row, begin:end] = 0
-    return tokens.to(place), is_real.to(place)
-
-
-def assert_matches_eager(kind, place, run, run_ours=None):
-    """With at most twice the error of eager attention in bf16, for the worst token."""
-    exact, eager = (run(tiny(kind, place, "eager", dtype)).float() for dtype in ("float32", "bfloat16"))
-    ours = (run_ours or run)(tiny(kind, place)).float()
-    assert (ours - exact).norm(dim=-1).max() <= 2 * (eager - exact).norm(dim=-1).max()
-
-
-def generation_logits(model, padding, **options):
-    """All models are made to choose the same tokens, so that their logits stay comparable."""
-    tokens, is_real = batch(padding, model.device)
-    return torch.stack(
-        model.generate(
-            tokens,
-            attention_mask=is_real,
-            max_new_tokens=NEW,
-            prefix_allowed_tokens_fn=lambda row, so_far: [row + len(so_far)],
-            output_logits=True,
-            return_dict_in_generate=True,
-            **options,
-        ).logits
-    )
 
 
 def smollm2():
@@ -180,6 +128,7 @@ def assert_same_mask(make, q_len, bias=False):
     expected = (q @ k.mT / 8**0.5 + added).masked_fill(~visible, -torch.inf).softmax(-1) @ v
     got, rows = attend(q, k, v, ours, position_bias=added if bias else None), visible[:, 0].any(-1)
     torch.testing.assert_close(got[rows], expected.transpose(1, 2)[rows])
+    assert (make("rtc_attn") == 0).equal(visible)  # for a model that computes with it
     return ours
 
 
@@ -232,6 +181,46 @@ def test_overlays(kind):
     assert form(is_real, or_mask_function=lambda b, h, i, j: (i < 10) & (j < 10)) is LayerMask
     assert form(is_real, and_mask_function=lambda b, h, i, j: (i + j) % 2 == 0) is torch.Tensor
     form(is_real, allow_is_causal_skip=False)
+
+
+def test_a_mask_acts_as_the_tensor_of_eager_attention():
+    make, scores = mask_maker("causal", PROMPT, batch("left")[1]), torch.randn(3, 2, PROMPT, PROMPT)
+    for use in (
+        *(lambda m: scores + m, lambda m: m + scores, lambda m: 1 - m / 2, lambda m: -m * 0.5, lambda m: m < -1),
+        *(lambda m: m[:, 0, 2:], lambda m: torch.cat([m, m], -1), lambda m: m.bool(), lambda m: m.to(torch.float64)),
+        lambda m: m.to("cpu")[:, :, -3:, :].clone(),
+    ):
+        assert use(make("rtc_attn")).equal(use(make("eager")))
+    assert make("rtc_attn").to("cpu")[:, :, -3:, :].dense is None
+
+    q, k, v = (torch.randn(3, 2, PROMPT, 8) for _ in range(3))
+    ours, eager = make("rtc_attn"), make("eager")
+    ours[..., 8] = eager[..., 8] = -torch.inf
+    assert attend(q, k, v, ours).equal(attend(q, k, v, eager))
+
+
+def test_a_mask_of_another_shape_is_refused_unless_it_hides_nothing():
+    q, k, v = (torch.randn(3, 2, PROMPT, 8) for _ in range(3))
+    assert attend(q, k, v, mask_maker("bidirectional", 5, None)("rtc_attn")).equal(attend(q, k, v, None))
+    with pytest.raises(ValueError, match=r"made a mask \[3, 1, 5, 5\] for 20 queries and 20 keys"):
+        attend(q, k, v, mask_maker("causal", 5, None)("rtc_attn"))
+
+
+def test_a_layer_sees_only_the_keys_that_its_indexer_lists():
+    q, k, v = (torch.randn(3, 2, PROMPT, 8) for _ in range(3))
+    indices = torch.randint(-1, PROMPT + 1, (3, PROMPT, 6), dtype=torch.int32)
+    ours, dense = map(mask_maker("causal", PROMPT, batch("left")[1]), ("rtc_attn", "eager"))
+    visible = (dense == 0) & (indices[..., None] == torch.arange(PROMPT)).any(2)[:, None]
+    torch.testing.assert_close(attend(q, k, v, ours, indices=indices), attend(q, k, v, visible))
+    with pytest.raises(ValueError, match="block_indices was given, which rtc_attn cannot serve"):
+        attend(q, k, v, ours, block_indices=indices)
+
+
+def test_fp32_on_a_gpu_is_narrowed_only_in_a_layer_of_16_bits():
+    states, layer = mock.Mock(is_cuda=True, dtype=torch.float32, device=torch.device("cuda")), torch.nn.Linear(1, 1)
+    with pytest.raises(TypeError, match=r"computes in torch.float32.*from_pretrained\(name, dtype=torch.bfloat16\)"):
+        compute_dtype(states, layer)
+    assert compute_dtype(states, layer.half()) is torch.float16
 
 
 def test_a_layer_with_no_mask_is_causal_only_if_it_says_so():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.utils.import_utils import is_tracing
 
-from rtc_attn.integrations.transformers.masks import LayerMask, Prompt, Rule, counted_from, prompt_of
+from rtc_attn.integrations.transformers.layer_mask import LayerMask, Prompt, Rule, counted_from, prompt_of
 
 __all__: list[str] = []
 

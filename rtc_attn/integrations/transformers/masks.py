@@ -2,50 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from rtc_attn.ops.attention.column_mask import ColumnMask
+from rtc_attn.integrations.transformers.layer_mask import LayerMask, Prompt, Rule, counted_from, with_prompt
 
 __all__: list[str] = []
-
-
-class Rule(NamedTuple):
-    causal: bool = False
-    window: tuple[int, int] | None = None
-    chunk: int | None = None
-
-
-class Prompt(NamedTuple):
-    """What a mask for several queries was made from, for `with_documents`."""
-
-    offset: Any  # the number of keys before the first query's own
-    padding: Any  # the 2D attention_mask
-    memo: dict[Any, Any]
-
-
-class LayerMask(NamedTuple):
-    """What a layer gets in place of a dense mask. It is no tensor, so a model that computes with its mask fails."""
-
-    shape: tuple[int, int, int, int]  # of the dense mask
-    rule: Rule = Rule()
-    starts: Any = None  # [B], the first key that counts
-    ends: Any = None  # [B], after the last one
-    columns: Any = None  # from `starts` on: bool [B, 1, 1, Sk] for one query, or else the ranges of a ColumnMask
-    prompt: Prompt | None = None
-
-    @property
-    def ndim(self) -> int:
-        return 4
-
-    def keywords(self) -> dict[str, Any]:
-        mask = self.columns if self.columns is None or self.columns.dtype == torch.bool else ColumnMask(self.columns)
-        causal, window, chunk = self.rule
-        limits = {"kv_starts": self.starts, "seq_lens_k": self.ends}
-        return {"causal": causal, "window": window, "chunk": chunk, "mask": mask, **limits}
 
 
 def make_mask(attention_mask: Any = None, **asked: Any) -> Any:
@@ -53,20 +18,12 @@ def make_mask(attention_mask: Any = None, **asked: Any) -> Any:
     if isinstance(attention_mask, LayerMask):  # `generate` makes the masks for a static cache ahead of the model
         return attention_mask
     mask = _translated(attention_mask, asked)
-    if asked["q_length"] == 1:
-        return mask
-    prompt = Prompt(asked.get("q_offset", 0) - asked.get("kv_offset", 0), attention_mask, {})
-    if isinstance(mask, LayerMask):
-        return LayerMask(mask.shape, mask.rule, mask.starts, mask.ends, mask.columns, prompt)
-    if not is_tracing():
-        mask.rtc_attn_prompt = prompt  # which tells it from a mask of the user's
+    offset = asked.get("q_offset", 0) - asked.get("kv_offset", 0)
+    prompt = None if asked["q_length"] == 1 else Prompt(offset, attention_mask, {})
+    if not isinstance(mask, LayerMask):
+        return with_prompt(mask, prompt)
+    mask.prompt, mask.dtype, mask.device = prompt, asked.get("dtype", torch.float32), asked["device"]
     return mask
-
-
-def prompt_of(mask: Any) -> Prompt | None:
-    if isinstance(mask, LayerMask):
-        return mask.prompt
-    return None if is_tracing() else getattr(mask, "rtc_attn_prompt", None)
 
 
 def _translated(attention_mask: Any, asked: dict[str, Any]) -> Any:
@@ -90,14 +47,6 @@ def _translated(attention_mask: Any, asked: dict[str, Any]) -> Any:
         return LayerMask(shape, rule, None, ends)
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_len, first)
     return _padded(shape, rule, padding[:, first : first + kv_len].expand(batch, -1), ends)
-
-
-def counted_from(starts: Any, dense: Any) -> Any:
-    """[B, H, Sq, Sk] with each sequence's keys moved to the front, as `attention` wants it with `kv_starts`."""
-    count = dense.shape[-1]
-    keys = (torch.arange(count, device=dense.device) + starts[:, None, None, None]).clamp(max=count - 1)
-    shape = (starts.shape[0], *dense.shape[1:])
-    return dense.expand(shape).gather(-1, keys.expand(shape))
 
 
 def _find_rule(
