@@ -129,6 +129,7 @@ def seed_range(text):
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="build every benchmarked kernel for every main target")
+    parser.addoption("--every-model", action="store_true", help="run a tiny model of every type in transformers")
     parser.addoption("--no-memory-pool", action="store_true", help="give compute-sanitizer each CuPy array's true end")
     parser.addoption("--seeds", type=seed_range, metavar="FIRST:END", help="the seeds of each family of random cases")
 
