@@ -162,6 +162,17 @@ def test_running_out_of_pages_leaves_it_usable():
     assert_same(model(tokens[:2, 12:], past_key_values=cache).logits, model(tokens[:2]).logits[:, 12:])
 
 
+def test_a_recurrent_layer_that_ran_ahead_needs_a_reset():
+    model, tokens = other("lfm2", layer_types=["conv", "full_attention"]), batch("none")[0][:1]
+    cache = PagedCache(model, 1)
+    with pytest.raises(MemoryError, match="out of pages"):
+        model(tokens, past_key_values=cache)
+    with pytest.raises(ValueError, match=r"after a recurrent layer took a step; call its reset\(\)"):
+        model(tokens[:, :9], past_key_values=cache)
+    cache.reset()
+    assert_same(model(tokens[:, :9], past_key_values=cache).logits, model(tokens[:, :9]).logits)
+
+
 def test_layers_that_differ_share_keys_or_are_recurrent():
     kinds = ["sliding_attention", "full_attention"] * 2
     fields = {"num_hidden_layers": 4, "layer_types": kinds, "num_kv_shared_layers": 2, "sliding_window": 8}

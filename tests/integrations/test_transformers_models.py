@@ -39,6 +39,11 @@ SAMPLE = {
     "deberta-v2": "refused",  # makes its own masks
     "git": "refused",  # its table has only eager attention
 }
+# Where eager attention and sdpa disagree, and sdpa is right.
+LIKE_SDPA = {
+    "recurrent_gemma",  # it reads what padding attends to, which in eager attention includes later tokens
+    "blt_global_transformer",  # without the mask of the whole model, eager attention forgets that it is causal
+}
 
 
 def pytest_generate_tests(metafunc):
@@ -97,7 +102,7 @@ def outcome_of(kind):
     if is_refused(first := next(builds)):
         return "refused"
     build, runs = first_that_runs(itertools.chain([first], builds))
-    if kind == "recurrent_gemma":  # it reads what padding attends to, which in eager attention includes later tokens
+    if kind in LIKE_SDPA:
         runs = tiny_models.runs_of(build("sdpa"))
     if kind.startswith("moonshine_streaming"):  # with no mask, eager attention forgets the windows that its layers name
         del runs["unpadded"]

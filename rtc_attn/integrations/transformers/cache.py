@@ -36,7 +36,8 @@ class PagedCache(cache_utils.Cache):  # type: ignore[misc]
         TypeError: `model` is not a model of transformers, `num_pages` is not an integer, or `dtype` is not supported.
         ValueError: the model has another attention back end, or caches more than keys, values and recurrent states.
             One that computes with its cached keys raises it in its first step.
-        MemoryError: in a step that needs more pages than are free. The cache keeps the earlier steps.
+        MemoryError: in a step that needs more pages than are free. The cache keeps the earlier steps, but with
+            recurrent layers it needs a `reset`.
 
     Example:
         >>> import torch
@@ -63,7 +64,8 @@ class PagedCache(cache_utils.Cache):  # type: ignore[misc]
             )
         for index, layer in enumerate(layers):
             if kinds[index] in _PAGED:
-                layers[index] = PagedLayer(self._num_pages, dtype, layer.sliding_window if layer.is_sliding else None)
+                window = layer.sliding_window if layer.is_sliding else None
+                layers[index] = PagedLayer(self._num_pages, dtype, window, "LinearAttentionLayer" in kinds[:index])
         super().__init__(layers=layers)
 
     @property
@@ -80,9 +82,11 @@ class PagedLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
     supports_early_init = False
     keys = values = property(refuse_reading)
 
-    def __init__(self, num_pages: int, dtype: Any, sliding_window: int | None) -> None:
+    def __init__(self, num_pages: int, dtype: Any, sliding_window: int | None, follows_states: bool) -> None:
         self.num_pages, self.stored_dtype = num_pages, dtype
         self.sliding_window, self.is_sliding = sliding_window, sliding_window is not None
+        self.follows_states = follows_states  # of recurrent layers, which cannot undo a step that fails here
+        self.needs_reset = False
         self.store: Any = None
         self.sequences: list[int] = []  # the name in the store of each row of the batch
         self.length = 0
@@ -99,6 +103,8 @@ class PagedLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
 
     def update(self, key_states: Any, value_states: Any, *_: Any, **__: Any) -> tuple[PagedStates, PagedStates]:
         batch, heads, count, _head_dim = key_states.shape
+        if self.needs_reset:
+            raise ValueError("the PagedCache ran out of pages after a recurrent layer took a step; call its reset()")
         if self.sequences and batch != len(self.sequences):
             raise ValueError(
                 f"the PagedCache holds {len(self.sequences)} sequences, and the batch has {batch}; "
@@ -112,10 +118,11 @@ class PagedLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
         try:
             self.store.append(sequences, k.transpose(1, 2), v.transpose(1, 2))
         except MemoryError:
+            self.needs_reset = self.follows_states
             raise MemoryError(
                 f"the PagedCache is out of pages: {self.store.free_pages} of {self.num_pages} are free, too few to "
-                f"take {batch} sequences from {self.length} to {self.length + count} tokens. It is as before this "
-                "step; call its reset() or crop(), or make one with a larger num_pages"
+                f"take {batch} sequences from {self.length} to {self.length + count} tokens; call its reset(), or "
+                "make one with a larger num_pages"
             ) from None
         kv_len, first = self.get_mask_sizes(count)
         self.sequences, self.length = sequences, self.length + count
@@ -149,6 +156,7 @@ class PagedLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
 
     def reset(self) -> None:
         self._keep([])
+        self.needs_reset = False
 
     def batch_select_indices(self, indices: Any) -> None:
         if self.sequences:
