@@ -30,7 +30,7 @@ struct KvReader {
     AsyncCopy<4> k_scale, v_scale;
   };
 
-  const PagedCache& cache;
+  const PagedKv& cache;
   const char* table_row;
   int head;
   Range slots;  // still to be read, counted along the table row
@@ -38,7 +38,7 @@ struct KvReader {
   bool saw_bad_page = false;
   Copies pending;  // with kLoadsAhead
 
-  RTC_FN KvReader(const PagedCache& cache, const SeqSlice& slice, int head, Range keys)
+  RTC_FN KvReader(const PagedKv& cache, const SeqSlice& slice, int head, Range keys)
       : cache(cache), table_row(at(cache.table.entries, slice.cache_row)), head(head),
         slots{slice.first_slot + keys.begin, slice.first_slot + keys.end},
         entry{u32(kBlockSize ? 0 : slice.cache_row)} {

@@ -16,7 +16,7 @@ struct KeyRow {
 
   KeyRow() = default;
 
-  RTC_FN KeyRow(const PagedCache& cache, const WorkTile& work, int key) {
+  RTC_FN KeyRow(const PagedKv& cache, const WorkTile& work, int key) {
     if (work.valid.is_empty()) return;
     const int slot = work.slice.first_slot + clamp(key, work.valid.begin, work.valid.end - 1);
     const CacheLocation location = locate_in_row(cache.table, work.slice.cache_row, slot);
@@ -33,7 +33,7 @@ struct KeyRow {
 
   // The same for per-token scales, in `count` lanes. The caller commits and waits.
   template <class Scales>
-  RTC_FN void copy_scales(Scales& scales, const PagedCache& cache, const WorkTile& work, int key, int first,
+  RTC_FN void copy_scales(Scales& scales, const PagedKv& cache, const WorkTile& work, int key, int first,
                           int count) const {
     const auto copy = [&](float* to, const Tensor& from) {
       if (!from.data || lane() >= count) return;

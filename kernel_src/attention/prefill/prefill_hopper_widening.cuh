@@ -67,7 +67,7 @@ struct WideningProducer : Producer {
   // this one. The first iteration is at no tile yet, and the last at none any more.
   RTC_FN void load_work_tile(const WorkTile& whole) {
     const WorkTile work = in_registers(whole);
-    const PagedCache& cache = p.common.cache;
+    const PagedKv& cache = p.common.cache;
     TileWalk<kTileKeys, kMasked> walk;
     KeyRow row;
 #pragma unroll 1

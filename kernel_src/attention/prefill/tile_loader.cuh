@@ -66,7 +66,7 @@ struct TileLoader {
 
   template <class Scales>
   RTC_FN void copy_scales(Scales& scales) const {
-    const PagedCache& cache = p.common.cache;
+    const PagedKv& cache = p.common.cache;
     if (!cache.k_token_scale.data && !cache.v_token_scale.data) return;
 #pragma unroll 1
     for (int first = 0; first < kKeys; first += kLanes)

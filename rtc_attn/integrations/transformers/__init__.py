@@ -29,7 +29,7 @@ if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 4):  # before 
         f"transformers is {transformers.__version__}; rtc_attn needs 5.4 or later: pip install -U transformers"
     )
 
-from rtc_attn.integrations.transformers.cache import PagedModelCache as PagedCache
+from rtc_attn.integrations.transformers.cache import PagedCache
 from rtc_attn.integrations.transformers.forward import NAME, attend
 from rtc_attn.integrations.transformers.loading import check_models_as_they_load
 from rtc_attn.integrations.transformers.masks import make_mask

@@ -17,7 +17,7 @@ from rtc_attn.jit.program import Program
 from rtc_attn.jit.record import RecordLine
 from rtc_attn.jit.spec import Spec, label_flags
 from rtc_attn.jit.structs import I32, U32, Divisor, Struct, Tensor, divisor, tensor
-from rtc_attn.ops.attention.params import BatchParams, Output, PagedCache, Scoring, VariantValues, per_query
+from rtc_attn.ops.attention.params import BatchParams, Output, PagedKv, Scoring, VariantValues, per_query
 from rtc_attn.ops.attention.prefill_config import PrefillShape
 from rtc_attn.ops.attention.problem import Attention
 from rtc_attn.ops.attention.spec import AttentionSpec, Tiles
@@ -160,7 +160,7 @@ class DecodeParams(Struct):
     prefetched_tiles: I32  # per warp, before the PDL wait
     schedule: Schedule
     batch: BatchParams
-    cache: PagedCache
+    cache: PagedKv
     q: Tensor  # [row, token, head, channel]
     q_scale: Tensor  # [sequence, KV head]
     q_token_scale: Tensor  # [row, token, head]
@@ -188,7 +188,7 @@ def launch_decode(program: Program, problem: Attention[View]) -> None:
         prefetched_tiles=PREFETCHED_TILES if schedule.plan and _prefetches(problem, split_k_warps) else 0,
         schedule=schedule,
         batch=batch,
-        cache=PagedCache.of(problem),
+        cache=PagedKv.of(problem),
         q=per_query(problem.batch, q),
         q_scale=tensor(problem.q.per_sequence),
         q_token_scale=per_query(problem.batch, problem.q.per_token),

@@ -68,7 +68,7 @@ class BatchParams(Struct):
         )
 
 
-class PagedCache(Struct):
+class PagedKv(Struct):
     table: PageTable
     k: Tensor  # [page, slot, head, channel]
     v: Tensor
@@ -78,9 +78,9 @@ class PagedCache(Struct):
     v_token_scale: Tensor
 
     @staticmethod
-    def of(problem: Attention[View]) -> PagedCache:
+    def of(problem: Attention[View]) -> PagedKv:
         k, v = problem.k, problem.v
-        return PagedCache(
+        return PagedKv(
             table=PageTable.of(problem.block_table, k.values.shape[0], k.values.shape[1], problem.batch.max_slots),
             k=tensor(k.values),
             v=tensor(v.values),

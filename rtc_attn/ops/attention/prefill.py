@@ -16,7 +16,7 @@ from rtc_attn.ops.attention.params import (
     BatchParams,
     DropoutParams,
     Output,
-    PagedCache,
+    PagedKv,
     Scoring,
     VariantValues,
     key_map,
@@ -68,7 +68,7 @@ class PlanPrefillParams(Struct):
 class PrefillParams(Struct):
     tiling: Tiling
     batch: BatchParams
-    cache: PagedCache
+    cache: PagedKv
     q: Tensor  # [row, token, head, channel]
     value_q: Tensor
     q_scale: Tensor  # [sequence, KV head]
@@ -117,7 +117,7 @@ def launch_prefill(program: Program, problem: Attention[View], short_tokens: int
     common = PrefillParams(
         tiling=tiling,
         batch=BatchParams.of(problem.batch),
-        cache=PagedCache.of(problem),
+        cache=PagedKv.of(problem),
         q=per_query(problem.batch, q),
         value_q=per_query(problem.batch, problem.value_q),
         q_scale=tensor(problem.q.per_sequence),
@@ -211,7 +211,7 @@ def _plan(
     )
     if has_plan:
         checkers = smaller(batch.sequences, program.chip.num_sms) if problem.block_table else 0
-        table = PagedCache.of(problem).table
+        table = PagedKv.of(problem).table
         plan = PlanPrefillParams(BatchParams.of(batch), tiling, table, short_tokens, checkers)
         program.launch_blocks(PLAN_PREFILL_KERNEL, 1 + checkers, plan)
     return tiling
