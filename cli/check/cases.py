@@ -97,9 +97,9 @@ def _column_mask(x: Arrays) -> Sequence[Any]:
 
 
 def _variant(x: Arrays) -> Sequence[Any]:
-    """The NumPy path takes no variant, but has a keyword for this one."""
-    rule: dict[str, Any] = {"variant": Variant(score="2 * tanh(score / 2)")} if x.on_gpu else {"softcap": 2.0}
-    return [rtc_attn.attention(*(x.normal(1, 200, 2, 64) for _ in "qkv"), **rule)]
+    """Long enough for the search for the tiles that `keep` hides."""
+    documents = Variant(lambda score: 2 * np.tanh(score / 2), lambda q_pos, k_pos: q_pos // 300 == k_pos // 300)
+    return [rtc_attn.attention(*(x.normal(1, 900, 1, 64) for _ in "qkv"), variant=documents)]
 
 
 def _shared_prefix(x: Arrays) -> Sequence[Any]:
@@ -188,6 +188,7 @@ CASES = [
     Case("a variant", _variant),
     Case("the backward pass", _backward_of(128, causal=True, deterministic=True)),
     Case("the same with dropout, a bias and sinks", _backward_of(64, dropout=0.2, seed=1), allowed_error=0.02),
+    Case("the same with heads of 320", _backward_of(320, causal=True)),
     Case("a shared prefix", _shared_prefix),
     Case("MLA", _mla),
     Case("MLA from fp8_e4m3", _fp8_mla),

@@ -14,6 +14,7 @@ import rtc_attn
 from rtc_attn.compat.flash_attn import flash_attn_with_kvcache
 from rtc_attn.compat.flash_mla import get_mla_metadata
 from rtc_attn.compat.torch_npu import npu_mla_prolog_v3
+from rtc_attn.experimental import Variant
 from tests.support import ROOT, prolog_cases
 from tests.support.arrays import noise, starts_of
 from tests.support.backends import Cupy, make_backend
@@ -98,6 +99,29 @@ def masked(backend, size):
     q, k, v = noise(0, 1, 300, heads, head_dim), *(noise(seed, 1, keys, 2, head_dim) for seed in (1, 2))
     mask = rtc_attn.ColumnMask(ranges_in_runs(np.random.default_rng(0), (1, heads, keys, 4), 300, 170))
     return placed(backend, rtc_attn.attention, q, k, v, mask=mask, num_splits=5), []
+
+
+@launches("visible_blocks", "summarize_mask", "prefill_hopper")
+def variant(backend, size):
+    q, k, v = (noise(seed, 1, size(900, 6000), size(1, 8), 64) for seed in range(3))
+    documents = Variant(lambda score: 2 * np.tanh(score / 2), lambda q_pos, k_pos: q_pos // 300 == k_pos // 300)
+    return placed(backend, rtc_attn.attention, q, k, v, variant=documents), []
+
+
+@launches(
+    "prepare_backward",
+    "finish_dq",
+    bf16=(["backward_hopper"], {}),
+    learned=(["backward_hopper", "bias_gradient", "sum_axes"], {"head_dim": 64, "is_learned": True}),
+    wide=(["backward"], {"head_dim": 320}),
+)
+def backward(backend, size, head_dim=128, is_learned=False):
+    length, kv_heads = size(150, 2000), size(1, 512 // head_dim)
+    q, k, v, d_out = (noise(seed, 2, length, n * kv_heads, head_dim) for seed, n in enumerate((2, 1, 1, 2)))
+    rules = {"bias": noise(4, length, length), "sinks": noise(5, 2 * kv_heads)} if is_learned else {}
+    out, lse = placed(backend, rtc_attn.attention, q, k, v, causal=True, return_lse=True, **rules)()
+    call = placed(backend, rtc_attn.attention_backward, d_out, q, k, v, causal=True, deterministic=True, **rules)
+    return functools.partial(call, out, lse), []
 
 
 @launches("plan_prefill", "prefill_hopper", "paged_decode", "merge_pieces")

@@ -17,6 +17,7 @@ import types
 from torch import _C
 
 version = types.SimpleNamespace(hip="7.0")
+autograd = types.SimpleNamespace(forward_ad=types.SimpleNamespace(_current_level=-1))
 cuda = types.SimpleNamespace(current_stream=lambda device: types.SimpleNamespace(cuda_stream=0))
 
 class Dtype(str):
