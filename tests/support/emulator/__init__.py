@@ -30,6 +30,11 @@ COMPILER = shutil.which(os.environ.get("CXX", "g++"))
 FLAGS = ["-std=c++17", "-fPIC", "-shared", "-fno-strict-aliasing", "-fno-plt", "-Wno-psabi", "-Wl,-Bsymbolic"]
 KERNEL_FLAGS = ["-O1", "-ffp-contract=off", "-fsanitize=alignment"]
 KERNEL_FLAGS += ["-fsanitize-undefined-trap-on-error"] * (not sanitizer.IS_ON)
+# The suite builds a thousand kernels. What these flags turn off takes 40% of that time, and makes no kernel faster.
+SLOW_PASSES = """tree-pta ivopts tree-dominator-opts dse tree-dse ipa-modref ipa-pure-const forward-propagate tree-sink
+cprop-registers move-loop-invariants if-conversion if-conversion2 tree-bit-ccp tree-slsr tree-reassoc exceptions"""
+KERNEL_FLAGS += [*(f"-fno-{name}" for name in SLOW_PASSES.split()), "-fira-region=one", "-fira-algorithm=priority"]
+KERNEL_FLAGS += ["-pipe", "-nodefaultlibs", "-lm", "-lgcc"] * (not sanitizer.IS_ON)  # the runtime loads libstdc++
 RUNTIME_FLAGS = ["-O3", "-march=native", "-fno-semantic-interposition", "-fno-math-errno"]
 FIBER_FLAGS = ["-U_FORTIFY_SOURCE", "-fcf-protection=none"]  # both object to switching stacks
 NUM_SMS = 3
@@ -84,7 +89,7 @@ def _build(mains, files, flags):
             for name, text in files.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_text(text)
-            command = [COMPILER, *flags, "-I.", "-x", "c++", *mains, "-o", "out.so"]
+            command = [COMPILER, "-I.", "-x", "c++", *mains, *flags, "-o", "out.so"]
             unsanitized = os.environ | {"LD_PRELOAD": ""}
             done = subprocess.run(command, cwd=folder, env=unsanitized, capture_output=True, text=True)
             assert done.returncode == 0, done.stderr[:4000]
