@@ -28,6 +28,7 @@ from .llama import measure_generation, measure_training
 from .masks import MaskWorkload
 from .mla import MlaWorkload
 from .mla_prolog import MlaPrologWorkload
+from .model_calls import ModelCallWorkload
 from .plot import UNITS, Row, check_can_draw, draw, rows_of
 from .prefill import PrefillWorkload, VariantWorkload
 from .roofline import free_bytes, peak_rates
@@ -44,6 +45,7 @@ WORKLOADS: list[_Kind] = [
     PrefillWorkload,
     VariantWorkload,
     MaskWorkload,
+    ModelCallWorkload,
     BackwardWorkload,
     MlaWorkload,
     MlaPrologWorkload,
@@ -58,7 +60,7 @@ _CUSTOM_KINDS: dict[str, _Kind] = {
 _STANDARD_ROWS = {name: workload for workload in WORKLOADS for name in workload.standard_shapes}
 _MODEL_ROWS = ("llama", "training")
 _NAMES = (*_STANDARD_ROWS, "host", *_MODEL_ROWS)
-_SETS = {"serving": list(ServingWorkload.standard_shapes), **SWEEPS}
+_SETS = {"serving": list(ServingWorkload.standard_shapes), "models": list(ModelCallWorkload.standard_shapes), **SWEEPS}
 
 _HEADINGS = ("", "batch x length, heads, cache", "us", "rate", "no plan", "peer / us", "peers, us")
 _ROW = "{:10} {:46} {:>7} {:>22} {:>8} {:>10}  {}"
@@ -186,7 +188,8 @@ def _help() -> str:
         ["\b", "Your own shape is KIND:BATCHxLENGTH, then any settings. These are the defaults:", *kinds]
     )
     named = f"llama and training run only if they are named, and so do the sets {', '.join(SWEEPS)}."
-    return f"The standard rows are {', '.join(_NAMES)}. serving stands for the S rows. {named}\n\n{shapes}"
+    sets = "serving stands for the S rows, and models for the W rows."
+    return f"The standard rows are {', '.join(_NAMES)}. {sets} {named}\n\n{shapes}"
 
 
 @click.command(epilog=_help())

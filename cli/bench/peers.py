@@ -36,7 +36,7 @@ def workspace(peer: str) -> Any:
     return torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
 
 
-def sdpa_of(backend: str, causal: bool) -> Callable[..., Any]:
+def sdpa_of(backend: str, causal: bool, bias: Any = None) -> Callable[..., Any]:
     """One back end of PyTorch's SDPA. It takes the heads first, and gives the tokens first."""
 
     def run(*qkv: Any) -> Any:
@@ -44,7 +44,7 @@ def sdpa_of(backend: str, causal: bool) -> Callable[..., Any]:
         from torch.nn.functional import scaled_dot_product_attention
 
         with sdpa_kernel(getattr(SDPBackend, backend)):
-            return scaled_dot_product_attention(*qkv, is_causal=causal, enable_gqa=True).transpose(1, 2)
+            return scaled_dot_product_attention(*qkv, bias, is_causal=causal, enable_gqa=True).transpose(1, 2)
 
     return run
 
