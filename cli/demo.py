@@ -1,15 +1,9 @@
-"""`rtc-attn demo`
-
-smollm2-layer15.npz holds activations of layer 15 of HuggingFaceTB/SmolLM2-135M-Instruct (Apache-2.0) reading 1,000
-tokens of the Apache licence: `k` and `v` for all of them and `q` for the last 64, after RoPE, as bf16 bits. `out` is
-PyTorch's fp32 causal attention for those 64, stored as fp16.
-"""
+"""`rtc-attn demo`"""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
@@ -18,6 +12,7 @@ import numpy as np
 from rtc_attn import SetupError, append_kv, attention, paged_attention
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.targets import TARGETS
+from rtc_attn.examples.activations import load_activations
 from rtc_attn.jit import build
 from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.ops.attention.prefill_config import PrefillSpec
@@ -31,11 +26,6 @@ ALLOWED_ERROR = 2**-7  # of the largest output: twice what rounding it to bf16 c
 Timer = Callable[[Callable[[], Any]], float]
 
 
-def load_activations(dtype: Dtype = Dtype.bf16) -> dict[str, Any]:
-    with np.load(Path(__file__).with_name("smollm2-layer15.npz")) as data:
-        return {"out": data["out"]} | {name: data[name].view(Dtype.bf16.numpy).astype(dtype.numpy) for name in "qkv"}
-
-
 def _check(out: Any, expected: Any) -> None:
     expected = expected.astype(np.float32)
     error = np.abs((out if isinstance(out, np.ndarray) else out.get()).astype(np.float32) - expected).max()
@@ -47,7 +37,7 @@ def _check(out: Any, expected: Any) -> None:
 
 def _decode(xp: Any, dtype: Dtype, batch: int, time_call: Timer) -> None:
     """Every sequence gets its own copy of the text in shuffled pages, and decodes one of its last tokens."""
-    data = load_activations(dtype)
+    data = load_activations(dtype.numpy)
     tokens, kv_heads, head_dim = data["k"].shape
     pages = -(-tokens // BLOCK_SIZE)
     table = np.random.default_rng(0).permutation(batch * pages).reshape(batch, pages).astype(np.int32)
@@ -69,7 +59,7 @@ def _decode(xp: Any, dtype: Dtype, batch: int, time_call: Timer) -> None:
 
 def _prefill(xp: Any, dtype: Dtype, batch: int, time_call: Timer) -> None:
     """Every sequence takes the text's last tokens at once, as the last chunk of a prompt."""
-    data = load_activations(dtype)
+    data = load_activations(dtype.numpy)
     (queries, heads, head_dim), tokens = data["q"].shape, len(data["k"])
     q, k, v = (xp.asarray(np.stack([data[name]] * batch)) for name in "qkv")
     click.echo(f"attention: prefilling the last {queries} of {tokens} tokens in {batch} sequences")

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -17,7 +18,8 @@ async def execute(path: Path, folder: Path) -> bool:
     notebook, began = nbformat.read(path, 4), time.perf_counter()
     client = NotebookClient(notebook, allow_errors=True, record_timing=False, coalesce_streams=True)
     try:
-        await client.async_execute(cwd=HERE)
+        with tempfile.TemporaryDirectory() as empty:  # a notebook needs no other file
+            await client.async_execute(cwd=empty)
     except RuntimeError as error:  # the kernel died, which must not cost the other notebooks
         problems = [str(error)]
     else:

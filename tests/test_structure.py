@@ -21,7 +21,7 @@ MODULES = {
 LAYERS = [
     *("errors", "core", "jit", "runtime", "ops.operands", "ops.varlen"),
     *(family for family in FAMILIES if family.startswith("ops.")),
-    *("experimental", "kernels", "paged_cache", "integrations", "compat", "catalog", "cli"),
+    *("experimental", "kernels", "paged_cache", "integrations", "compat", "catalog", "examples", "cli"),
 ]
 # Within a family, these plan launches. The other modules check arguments, or hold the problem or the reference.
 PLANNING = {"config", "decode", "dispatch", "launch", "mask_summary", "params", "prefill", "prefill_config", "project"}

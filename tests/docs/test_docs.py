@@ -13,7 +13,8 @@ import pytest
 
 import rtc_attn
 from tests.support import ROOT
-from tests.support.backends import make_backend, missing, needs_module
+from tests.support.backends import make_backend, needs_module
+from tests.support.hub import smollm2
 
 DOCS = ROOT / "docs"
 PAGES = {path.relative_to(DOCS).as_posix(): path.read_text() for path in sorted(DOCS.rglob("*.md"))}
@@ -79,11 +80,7 @@ def test_the_distributed_examples_run_as_one_rank(monkeypatch):
 
 def test_the_pytorch_examples_run():
     pytest.importorskip("transformers")
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        hub.get_hf_file_metadata(hub.hf_hub_url("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json"), timeout=10)
-    except Exception as error:
-        missing(f"the Hugging Face hub cannot be reached ({type(error).__name__})")
+    smollm2()
     run_examples("pytorch.md")
 
 

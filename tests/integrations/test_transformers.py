@@ -10,9 +10,9 @@ import pytest
 
 from tests.support.backends import make_backend, missing
 from tests.support.decoders import MODELS, NEW, PADDINGS, PROMPT, assert_matches_eager, batch, generation_logits, tiny
+from tests.support.hub import smollm2
 
 try:
-    import huggingface_hub as hub
     import torch
     import transformers
     from transformers import masking_utils
@@ -40,15 +40,6 @@ def place(request):
     if request.param == "cuda":
         make_backend("torch")
     return request.param
-
-
-def smollm2():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=10)  # fails at once, with no retries
-    except Exception as error:
-        missing(f"the Hugging Face hub cannot be reached ({type(error).__name__})")
-    return name
 
 
 def test_smollm2_generates_the_tokens_of_eager_attention():

@@ -29,7 +29,7 @@ def flash_attn_varlen_func(
 ) -> tuple[Any, Any]:
     """FlashMLA's dense prefill, over sequences that are concatenated along one axis.
 
-    Unlike upstream, it also takes fp16, and any head sizes that are multiples of 8 up to 512.
+    Unlike upstream, it also takes fp16, and any head sizes up to 512.
 
     Notation:
         B: sequences in the batch.

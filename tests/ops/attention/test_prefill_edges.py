@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from cli.demo import ALLOWED_ERROR, load_activations
+from cli.demo import ALLOWED_ERROR
 from rtc_attn import append_kv, attention, cache_slots, paged_attention
 from rtc_attn.core.dtypes import Dtype
+from rtc_attn.examples.activations import load_activations
 from tests.support import emulator, faults
 from tests.support.arrays import ints, junk, normal, padded
 from tests.support.backends import WITH_KERNELS, Emulated, Reference, backend_fixture, make_backend, span

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from cli.demo import ALLOWED_ERROR, load_activations
+from cli.demo import ALLOWED_ERROR
 from rtc_attn import append_kv, paged_attention
+from rtc_attn.examples.activations import load_activations
 from tests.support import oracle
 from tests.support.append_cases import KEPT, SLOTS, dynamic_scale, with_rows
 from tests.support.backends import span
