@@ -92,7 +92,7 @@ class ModelCallWorkload(Workload[ModelCallShape]):
         self._options: dict[str, Any] = {"causal": shape.causal} | ({"softcap": shape.softcap} if shape.softcap else {})
 
     def our_calls(self) -> dict[str, Calls]:
-        return {"us": [partial(attention, *qkv, **self._options, **self._rule) for qkv in self.inputs]}
+        return {"us": [partial(attention, q, k, v, **self._options, **self._rule) for q, k, v in self.inputs]}
 
     @functools.cached_property
     def _expected(self) -> Any:
