@@ -24,6 +24,8 @@ from rtc_attn.ops.plan_decode import plan_decode as plan_decode
 from rtc_attn.ops.quantize import dequantize as dequantize
 from rtc_attn.ops.quantize import quantize as quantize
 from rtc_attn.ops.rope import apply_rope as apply_rope
+from rtc_attn.ops.select_keys.api import select_keys as select_keys
+from rtc_attn.ops.sparse_attention.api import sparse_attention as sparse_attention
 from rtc_attn.paged_cache import PagedKVCache as PagedKVCache
 
 __version__: str

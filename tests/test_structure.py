@@ -103,7 +103,7 @@ def test_the_wheel_has_every_package():
 KERNEL_LAYERS = [
     *("base", "target", "target/amd", "target/nvidia", "target/hopper", "tile", "elementwise", "kv_cache"),
     *("attention", "attention/decode", "attention/prefill", "attention/backward"),
-    *("mla", "mla_prolog", "block_attention", "compat"),
+    *("sparse", "mla", "mla_prolog", "block_attention", "compat"),
 ]
 
 

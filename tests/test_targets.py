@@ -5,20 +5,23 @@ from dataclasses import replace
 import pytest
 
 import rtc_attn
-from tests.support import backward_cases, decode_cases, mla_cases, prefill_cases
+from tests.support import backward_cases, decode_cases, mla_cases, prefill_cases, sparse_cases
 from tests.support.arrays import int_zeros, zeros
 from tests.support.backends import Emulated, make_backend
 from tests.support.oracle import BF16, E4M3, FP16
 from tests.support.random_families import QUICK, failure_of
 
 KINDS = ["sm_75", "gfx1100", "gfx1201", "gfx950"]
-ALWAYS_RUN = {"decode-llama", "prefill-llama", "backward-llama", "mla-plain"}  # the others need --exhaustive
+# The others need --exhaustive.
+ALWAYS_RUN = {"decode-llama", "prefill-llama", "backward-llama", "mla-plain", "sparse-plain", "select-plain"}
 LISTS = {
     "decode": (decode_cases.Inputs, decode_cases.CASES),
     "prefill": (decode_cases.Inputs, prefill_cases.CASES),
     "unpaged": (prefill_cases.UnpagedInputs, prefill_cases.CASES + prefill_cases.ONLY_UNPAGED),
     "backward": (backward_cases.Inputs, backward_cases.CASES),
     "mla": (mla_cases.inputs_of, mla_cases.DENSE + mla_cases.SPARSE),
+    "sparse": (sparse_cases.AttentionInputs, sparse_cases.ATTENTION),
+    "select": (sparse_cases.SelectionInputs, sparse_cases.SELECTION),
 }
 
 
@@ -39,7 +42,7 @@ def in_fp16(case):
     def changed(dtype):
         return tuple(map(changed, dtype)) if isinstance(dtype, tuple) else FP16 if dtype == BF16 else dtype
 
-    if not 2**-10 <= case.q_magnitude <= 2**10:
+    if not 2**-10 <= getattr(case, "q_magnitude", 1) <= 2**10:
         pytest.skip("fp16 cannot hold this q")
     return replace(case, **{name: changed(x) for name in ("dtype", "kv_dtype") if (x := getattr(case, name, None))})
 

@@ -33,6 +33,7 @@ from .plot import UNITS, Row, check_can_draw, draw, rows_of
 from .prefill import PrefillWorkload, VariantWorkload
 from .roofline import free_bytes, peak_rates
 from .serving import ServingWorkload
+from .sparse import SelectionWorkload, SparseWorkload
 from .sweeps import SWEEPS
 from .workload import Workload, brief_reason, measure
 
@@ -49,6 +50,8 @@ WORKLOADS: list[_Kind] = [
     BackwardWorkload,
     MlaWorkload,
     MlaPrologWorkload,
+    SelectionWorkload,
+    SparseWorkload,
     ServingWorkload,  # last, since importing vLLM changes torch.compile, which other rows' peers use
 ]
 _CUSTOM_KINDS: dict[str, _Kind] = {

@@ -108,6 +108,19 @@ def _shared_prefix(x: Arrays) -> Sequence[Any]:
     return [rtc_attn.paged_attention(q, *x.caches(), table, lengths, shared_prefix=x.ints([320]))]
 
 
+def _sparse(x: Arrays) -> Sequence[Any]:
+    q, blocks = x.normal(len(LENGTHS), 8, 128), x.ints(x.rng.integers(-20, 100, (len(LENGTHS), 2, 40)))
+    return [rtc_attn.sparse_attention(q, *x.caches(), *x.batch(), blocks, index_block=4)]
+
+
+def _select_keys(x: Arrays) -> Sequence[Any]:
+    """Whole numbers keep the scores exact, so that rounding cannot change the choice."""
+    shapes = (len(LENGTHS), 64, 128), (PAGES, BLOCK_SIZE, 128), (len(LENGTHS), 64)
+    dtypes = Dtype.fp8_e4m3, Dtype.fp8_e4m3, Dtype.fp32
+    q, k, weights = (x.put(x.rng.integers(-3, 4, s).astype(t.numpy)) for s, t in zip(shapes, dtypes, strict=True))
+    return [rtc_attn.select_keys(q, k, weights, *x.batch(), topk=64)]
+
+
 def _mla(x: Arrays) -> Sequence[Any]:
     q, cache = x.normal(len(LENGTHS), 64, 576), x.normal(PAGES, BLOCK_SIZE, 576)
     return [rtc_attn.mla_attention(q, cache, *x.batch(), scale=0.05)]
@@ -190,6 +203,8 @@ CASES = [
     Case("the same with dropout, a bias and sinks", _backward_of(64, dropout=0.2, seed=1), allowed_error=0.02),
     Case("the same with heads of 320", _backward_of(320, causal=True)),
     Case("a shared prefix", _shared_prefix),
+    Case("sparse attention", _sparse),
+    Case("selecting keys", _select_keys, allowed_error=0),
     Case("MLA", _mla),
     Case("MLA from fp8_e4m3", _fp8_mla),
     Case("sparse MLA from packed rows", _sparse_mla),

@@ -21,8 +21,10 @@ from rtc_attn.core.targets import Target, find_target
 from rtc_attn.errors import listed
 from rtc_attn.jit import build, cache
 from rtc_attn.jit.spec import Shape, Spec
+from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.ops.mla.config import packed_shapes
 from rtc_attn.ops.mla_prolog.project import WEIGHT_FORMATS, ProjectionShape
+from rtc_attn.ops.sparse_attention.launch import SparseShape
 from rtc_attn.runtime.gpu import current_gpu
 
 from ..errors import BadFile, stop_on_signals
@@ -34,6 +36,7 @@ from .shapes import (
     MlaRow,
     dtype_pairs,
     head_shapes,
+    indexer_shapes,
     mla_shapes,
     model_shapes,
     prolog_shapes,
@@ -91,6 +94,13 @@ def _mla_row(text: str) -> MlaRow:
     if not (latent.isdecimal() and rope.isdecimal()):
         raise ValueError(f"{text!r} is neither latent+rope widths, such as 512+64, nor one of {listed(formats)}")
     return int(latent), int(rope)
+
+
+def _indexer(text: str) -> tuple[int, int]:
+    heads, times, head_dim = text.partition("x")
+    if not times:
+        raise ValueError(f"{text!r} is not a number of heads and their size, such as 64x128")
+    return _size(heads), _size(head_dim)
 
 
 def _prolog_head(text: str) -> tuple[int, int]:
@@ -151,6 +161,8 @@ def _build_all(specs: list[Spec], jobs: int | None) -> None:
 @_list_option("--gqa-ratio", _size, "Query heads a KV head.  [default: 1,4,8]")
 @click.option("--backward", is_flag=True, help="Also build the backward pass, for the 16-bit types.")
 @click.option("--dropout", is_flag=True, help="Also build the backward pass, and both passes with dropout.")
+@click.option("--sparse", is_flag=True, help="Also build sparse_attention.")
+@_list_option("--indexer", _indexer, "Build select_keys for these heads x head size, such as 64x128.")
 @click.option("--mla", is_flag=True, help="Build MLA's kernels, and the others only if --head-dim is given.")
 @_list_option("--mla-row", _mla_row, "Latent+rope widths, or a packed format such as flashmla_656.  [default: 512+64]")
 @_list_option("--rope-dtype", _dtype, "Types of an MLA cache's rope part.  [default: that of the latent part]")
@@ -175,6 +187,8 @@ def compile_command(
     gqa_ratio: list[int],
     backward: bool,
     dropout: bool,
+    sparse: bool,
+    indexer: list[tuple[int, int]],
     mla: bool,
     mla_row: list[MlaRow],
     rope_dtype: list[Dtype],
@@ -187,11 +201,13 @@ def compile_command(
     lists, backward = (dtype, head_dim, block_size, gqa_ratio), backward or dropout
     if tp and not config:
         raise click.UsageError("--tp shares the heads of a model, so it needs --config.")
-    if config and (head_dim or gqa_ratio or mla or prolog):
-        raise click.UsageError("--config gives the heads; leave out --head-dim, --gqa-ratio, --mla and --prolog.")
+    if config and (head_dim or gqa_ratio or mla or prolog or indexer):
+        raise click.UsageError(
+            "--config gives the heads; leave out --head-dim, --gqa-ratio, --mla and --prolog, and --indexer too."
+        )
     mla = mla or bool(mla_row or rope_dtype)
     has_prolog = bool(prolog or weight_dtype)
-    if not (warm or config or record or backward or mla or has_prolog or any(lists)):
+    if not (warm or config or record or backward or sparse or indexer or mla or has_prolog or any(lists)):
         raise click.UsageError("Say what to build: --warm, --config FILE or --from FILE.")
     if mla and not (head_dim or config) and (block_size or gqa_ratio):
         raise click.UsageError(
@@ -208,14 +224,18 @@ def compile_command(
             shapes = model_shapes(model, dtype, block_size, rope_dtype, mla_row, weight_dtype)
             wanted += itertools.product(arch or [_this_gpu()], shapes)
             click.echo(f"{config}: {model.dtype or 'no 16-bit dtype'}; {'; '.join(map(str, model.layers))}")
-        elif mla or has_prolog or any(lists) or not record:
+        elif mla or has_prolog or indexer or any(lists) or not record:
             shapes = [*mla_shapes(dtype_pairs(dtype), rope_dtype, mla_row)] if mla else []
             shapes += prolog_shapes(prolog, weight_dtype) if has_prolog else []
-            shapes += head_shapes(*lists) if head_dim or (not mla and (any(lists) or not has_prolog)) else []
+            shapes += indexer_shapes(dtype_pairs(dtype), indexer, "--indexer")
+            asks_for_heads = block_size or gqa_ratio or sparse or (not indexer and (dtype or not has_prolog))
+            shapes += head_shapes(*lists) if head_dim or (not mla and asks_for_heads) else []
             wanted += itertools.product(arch or [_this_gpu()], shapes)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
 
+    if sparse or (model and model.lists_keys):
+        wanted += [(target, SparseShape.of(shape)) for target, shape in wanted if isinstance(shape, DecodeShape)]
     if backward:
         training = [(target, shape) for target, forward in wanted for shape in training_shapes(forward, dropout)]
         if not training:

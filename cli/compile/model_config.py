@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,10 @@ MAX_FILE_BYTES = 16 << 20
 TEXT_CONFIG = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
 LAYER_CONFIGS = ("per_layer_config", "block_configs")
 KINDS_OF_LAYER = ("swa_", "sliding_", "global_", "encoder_")  # in a member's name, as in "num_global_key_value_heads"
+INDEXERS = (
+    ("index_topk", "index_n_heads", "index_head_dim"),
+    ("indexer_budget", "indexer_n_heads", "indexer_head_dim"),
+)
 WITHOUT_ATTENTION = ("mamba2", "xlstm")  # although their configs have heads
 
 _READ = ("model_type", "dtype", "torch_dtype", "attn_config", *TEXT_CONFIG, *LAYER_CONFIGS)
@@ -45,6 +49,8 @@ class Layer:
 class Model:
     dtype: Dtype | None  # if the config names a 16-bit one
     layers: list[Layer]  # one of each kind
+    lists_keys: bool = False  # whether some layer attends sparsely
+    indexer: tuple[int, int] | None = None  # the heads of a lightning indexer, and their size
 
 
 def read_model(path: Path, ranks: int) -> Model:
@@ -73,12 +79,21 @@ def _model(config: Any, ranks: int) -> Model:
     if nested := [config[key] for key in TEXT_CONFIG if isinstance(config.get(key), dict) and config[key]]:
         text, encoder = _model(nested[0], ranks), config.get("encoder")
         layers = _model(encoder, ranks).layers if isinstance(encoder, dict) and "vocab_size" in encoder else []
-        return Model(dtype or text.dtype, list(dict.fromkeys(text.layers + layers)))
+        return replace(text, dtype=dtype or text.dtype, layers=list(dict.fromkeys(text.layers + layers)))
     family = str(config.get("model_type")).strip().lower()
     kinds = [] if family in WITHOUT_ATTENTION else _kinds_of_layer(config, family)
     if not kinds:
         raise ValueError(f'this model, of "model_type" {brief(config.get("model_type"))}, has no attention layer')
-    return Model(dtype, list(dict.fromkeys(_layer(members, ranks) for members in kinds)))
+    layers, indexer = list(dict.fromkeys(_layer(members, ranks) for members in kinds)), _indexer(config)
+    return Model(dtype, layers, bool(indexer or config.get("index_topk_blocks")), indexer)
+
+
+def _indexer(config: Config) -> tuple[int, int] | None:
+    """Every rank has all its heads."""
+    for budget, heads, head_dim in INDEXERS:
+        if all(config.get(key) for key in (budget, heads, head_dim)):
+            return check_size(heads, config[heads]), check_size(head_dim, config[head_dim])
+    return None
 
 
 def _kinds_of_layer(config: Config, family: str) -> list[Members]:

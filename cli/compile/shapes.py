@@ -14,6 +14,7 @@ from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.ops.attention.prefill_config import PrefillShape
 from rtc_attn.ops.mla.config import MlaShape, check_rope_dim, packed_shapes
 from rtc_attn.ops.mla_prolog.project import NOPE_DIMS, ROPE_DIMS, WEIGHT_FORMATS, ProjectionShape
+from rtc_attn.ops.select_keys.launch import IndexerShape
 
 from .model_config import Model
 
@@ -93,6 +94,15 @@ def mla_shapes(
     return shapes
 
 
+def indexer_shapes(pairs: list[DtypePair], heads: list[tuple[int, int]], origin: str) -> list[IndexerShape]:
+    """An 8-bit q runs in fp16."""
+    pairs = pairs + [(Dtype.fp16, kv) for _, kv in pairs if kv in QUANTIZED]
+    shapes = [IndexerShape(q, kv, head_dim, count) for (q, kv), (count, head_dim) in itertools.product(pairs, heads)]
+    for shape in shapes:
+        check_head_dim(f"the head size of {origin}", shape.head_dim, shape.kv_dtype)
+    return shapes
+
+
 def prolog_shapes(heads: list[tuple[int, int]], formats: list[ProjectionShape]) -> list[ProjectionShape]:
     """The down projection in each weight format, and the up projection for each head size too."""
     downs, heads = formats or [WEIGHT_FORMATS["bf16"]], heads or COMMON_PROLOG_HEADS
@@ -110,7 +120,7 @@ def model_shapes(
     """Unpaged 16-bit keys, as transformers has them, and a server's paged cache in each of `dtypes`."""
     pairs = dtype_pairs(dtypes, model.dtype)
     needs_pages = bool(block_sizes) or any(dtype in QUANTIZED for dtype in dtypes)
-    shapes: list[Shape] = []
+    shapes: list[Shape] = [*indexer_shapes(pairs, [model.indexer] if model.indexer else [], "the model's indexer")]
     for layer in model.layers:
         caches = [(q, q, UNPAGED) for q in _q_dtypes(pairs)]
         if layer.mla_row:

@@ -115,6 +115,18 @@ def in_vectors(program: Program, view: View, dtype: Dtype | None = None, forward
     return view if is_readable else copied(program, view, dtype)
 
 
+def has_joined_rows(view: View) -> bool:
+    """Whether one stride covers its first two axes."""
+    return view.shape[0] == 1 or view.shape[1] == 1 or view.strides[0] == view.shape[1] * view.strides[1]
+
+
+def joined_rows(program: Program, view: View) -> View:
+    """With its first two axes as one, which may take a copy."""
+    view = view if has_joined_rows(view) else copied(program, view, view.dtype)
+    stride = view.strides[0 if view.shape[1] == 1 else 1]
+    return view.relaid((view.shape[0] * view.shape[1], *view.shape[2:]), (stride, *view.strides[2:]))
+
+
 def fill(program: Program, result: View, value: float) -> None:
     convert_into(program, None, result, value)
 

@@ -19,7 +19,16 @@ from rtc_attn.ops.attention.decode import DecodeShape, DecodeSpec
 from rtc_attn.ops.attention.prefill_config import PrefillSpec
 from rtc_attn.ops.mla.config import MlaShape, MlaSpec, packed_shapes
 from rtc_attn.ops.mla_prolog.project import ProjectionSpec
-from tests.support import backward_cases, decode_cases, flash_cases, mla_cases, plain_rope, prefill_cases, prolog_cases
+from tests.support import (
+    backward_cases,
+    decode_cases,
+    flash_cases,
+    mla_cases,
+    plain_rope,
+    prefill_cases,
+    prolog_cases,
+    sparse_cases,
+)
 from tests.support.block_cases import Layer, PaddleLayer
 from tests.support.commands import run_command
 from tests.support.decode_cases import Inputs
@@ -83,6 +92,18 @@ def test_only_training_builds_the_backward_pass(warmed, tmp_path):
     assert backward_shapes("--backward") == {plain}
     assert backward_shapes("--dropout") == {plain, replace(plain, dropout=True)}
     assert "none was asked for" in run_command("compile", "--backward", "--mla", "--arch", "sm_90a", status=2)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_command_and_the_record_of_a_sparse_call_cover_it(arch, warmed, record_path):
+    calls = [sparse_cases.AttentionInputs(case).run for case in sparse_cases.ATTENTION[-6:]]
+    calls += [sparse_cases.SelectionInputs(case).run for case in sparse_cases.SELECTION[:2]]
+    for specs in (picked(arch, call) for call in calls):
+        (main,) = (spec for spec in specs if spec.shape)
+        assert specs <= warmed(*warm_command(main).split()[1:]), main.label
+        record(main)
+        assert specs <= warmed("compile", "--from", record_path), main.label
+        record_path.unlink()
 
 
 def test_the_command_and_the_record_of_an_mla_call_cover_it(warmed, record_path):

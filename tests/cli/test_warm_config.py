@@ -268,3 +268,18 @@ def test_a_warmed_model_generates_without_compiling(empty_cache, tmp_path):
     kernels = {json.loads(line)["kernel"] for line in record.read_text().splitlines()}
     assert "paged_decode" in kernels and kernels & {"prefill", "prefill_hopper"}
     assert set(empty_cache.iterdir()) == entries
+
+
+@pytest.mark.parametrize(
+    ("members", "indexers"),
+    [
+        ({}, None),
+        ({"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}, {(64, 128)}),
+        ({"indexer_budget": 2048, "indexer_n_heads": 16, "indexer_head_dim": 256}, {(16, 256)}),
+        ({"index_topk_blocks": 16, "index_n_heads": 4, "index_head_dim": 128}, set()),
+    ],
+)
+def test_a_sparse_model_gets_the_sparse_kernels(members, indexers, saved, warmed):
+    specs = warmed("compile", "--config", saved({"text_config": LLAMA | members}), "--arch", "sm_90a")
+    assert any(spec.kernel == "sparse_decode" for spec in specs) == (indexers is not None)
+    assert {(s.shape.heads, s.shape.head_dim) for s in specs if s.kernel == "score_keys"} == (indexers or set())

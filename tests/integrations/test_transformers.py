@@ -11,6 +11,7 @@ import pytest
 from tests.support.backends import make_backend, missing
 from tests.support.decoders import MODELS, NEW, PADDINGS, PROMPT, assert_matches_eager, batch, generation_logits, tiny
 from tests.support.hub import smollm2
+from tests.support.internals import forget_prepared_calls
 
 try:
     import torch
@@ -197,13 +198,19 @@ def test_a_mask_of_another_shape_is_refused_unless_it_hides_nothing():
         attend(q, k, v, mask_maker("causal", 5, None)("rtc_attn"))
 
 
-def test_a_layer_sees_only_the_keys_that_its_indexer_lists():
-    q, k, v = (torch.randn(3, 2, PROMPT, 8) for _ in range(3))
-    indices = torch.randint(-1, PROMPT + 1, (3, PROMPT, 6), dtype=torch.int32)
+@pytest.mark.parametrize(("entries", "is_sparse"), [(3, True), (6, False)])
+@pytest.mark.parametrize("heads", [1, 2])
+def test_a_layer_sees_only_the_keys_that_its_indexer_lists(entries, is_sparse, heads, preparations, monkeypatch):
+    forget_prepared_calls(monkeypatch, "sparse_attention")
+    q, k, v = (torch.randn(3, n, PROMPT, 8) for n in (4, 2, 2))
+    indices = torch.randint(-1, PROMPT + 1, (3, heads, PROMPT, entries), dtype=torch.int32)
     ours, dense = map(mask_maker("causal", PROMPT, batch("left")[1]), ("rtc_attn", "eager"))
-    visible = (dense == 0) & (indices[..., None] == torch.arange(PROMPT)).any(2)[:, None]
-    torch.testing.assert_close(attend(q, k, v, ours, indices=indices), attend(q, k, v, visible))
-    with pytest.raises(ValueError, match="block_indices was given, which rtc_attn cannot serve"):
+    visible = (dense == 0) & (indices[..., None] == torch.arange(PROMPT)).any(3).repeat_interleave(4 // heads, dim=1)
+    for mask, rows in ((ours, ...), (dense, visible.any(3).transpose(1, 2))):  # eager's mask leaves no row empty
+        got = attend(q, k, v, mask, indices=indices.squeeze(1))
+        torch.testing.assert_close(got[rows], attend(q, k, v, visible)[rows])
+    assert ("sparse_attention" in preparations) == is_sparse
+    with pytest.raises(ValueError, match="gave block_indices in a form that rtc_attn does not know"):
         attend(q, k, v, ours, block_indices=indices)
 
 

@@ -23,6 +23,8 @@ from rtc_attn.ops.attention.prefill_config import PrefillShape, PrefillSpec, Sco
 from rtc_attn.ops.convert import CONVERT_KERNEL
 from rtc_attn.ops.mla.config import MAX_LATENT_DIM, MAX_ROPE_DIM, MlaShape, mla_spec, packed_shapes
 from rtc_attn.ops.mla_prolog.project import NOPE_DIMS, ROPE_DIMS, WEIGHT_FORMATS, ProjectionShape
+from rtc_attn.ops.select_keys.launch import IndexerShape
+from rtc_attn.ops.sparse_attention.launch import SparseShape
 from rtc_attn.runtime.gpu import target_of
 from tests.support import emulator
 from tests.support.backends import make_backend
@@ -167,6 +169,20 @@ def test_benchmarked_mla_does_not_spill(target, row):
     spec = mla_spec(TARGETS[target], usual(shape, target), group_rows, sparse=bool(row.topk))
     for form in {spec, spec.small_batch_spec or spec}:
         assert assert_fits(form).spilled == 0, form.label
+
+
+@pytest.mark.parametrize("target", [pytest.param(t, marks=exhaustive_unless(t in ONE_OF_A_KIND)) for t in MAIN_TARGETS])
+def test_the_benchmarked_sparse_kernels_do_not_spill(target):
+    minimax = SparseShape.of(DecodeShape(Dtype.bf16, Dtype.bf16, 128, 128, 16, 16))
+    for shape in (usual(minimax, target), IndexerShape(Dtype.fp16, Dtype.fp8_e4m3, 128, 64)):
+        assert assert_fits(shape.specs(TARGETS[target])[0]).spilled == 0, shape
+
+
+def test_the_tiles_of_every_allowed_indexer_fit_every_chip():
+    for target, dtype, heads in itertools.product(TARGETS.values(), (Dtype.fp16, Dtype.int8), (1, 64, 65)):
+        for head_dim in range(16, 513, 16):
+            (spec,) = IndexerShape(Dtype.fp16, dtype, head_dim, heads).specs(target)
+            assert 0 < spec.shared_bytes <= target.shared_bytes
 
 
 @on_main_targets(dict.fromkeys(row.layer.dtype for row in MLA_PROLOG_SHAPES.values()))

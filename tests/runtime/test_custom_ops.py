@@ -121,6 +121,15 @@ def latent(place, batch):
     return step, (x, weights, cos, sin, kv, cache, *pages(place, batch))
 
 
+def sparse(place, batch):
+    def step(q, cache, weights, table, lens):
+        indices = rtc_attn.select_keys(q, cache[:, :, 0], weights, table, lens, topk=10)
+        return indices, rtc_attn.sparse_attention(q, cache, cache, table, lens, indices, return_lse=True)
+
+    q, cache = normal(place, batch, HEADS, DIM), normal(place, PAGES, BLOCK, KV_HEADS, DIM)
+    return step, (q, cache, normal(place, batch, HEADS).float(), *pages(place, batch))
+
+
 def masked(place, batch):
     def step(q, k, outer, ranges):
         attend = functools.partial(rtc_attn.attention, q, k, k)
@@ -132,7 +141,7 @@ def masked(place, batch):
     return step, (q, k, ColumnMask.causal_documents([batch, length - batch]), ranges)
 
 
-STEPS = [decode, forks, prefill, eight_bits, block, latent, masked]
+STEPS = [decode, forks, prefill, eight_bits, block, latent, sparse, masked]
 
 
 def assert_same(compiled, step, arguments):

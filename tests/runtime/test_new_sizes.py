@@ -62,6 +62,12 @@ def mla(tokens, sequences):
     rtc_attn.mla_attention(Phantom(tokens, 16, 576), Phantom(500, 64, 576), **batch(sequences), scale=0.1)
 
 
+def sparse(tokens, sequences):
+    q, weights = Phantom(tokens, 32, 128), Phantom(tokens, 32, dtype=np.float32)
+    rtc_attn.select_keys(q, Phantom(500, 16, 128), weights, **batch(sequences), topk=2048)
+    rtc_attn.sparse_attention(q, cache(), cache(), indices=ints(tokens, 2048), **batch(sequences))
+
+
 def append(tokens, sequences):
     rtc_attn.append_kv(Phantom(tokens, 8, 128), Phantom(tokens, 8, 128), cache(), cache(), ints(tokens))
 
@@ -76,7 +82,7 @@ def launches_of(executable):
 
 @pytest.mark.parametrize("device", range(len(GPUS)), ids=[gpu.chip.target.name for gpu in GPUS])
 @pytest.mark.parametrize(
-    "call", [mixed_step, shared_prefix, drafts, decode, encoder, concatenated_cache, mla, append, plan]
+    "call", [mixed_step, shared_prefix, drafts, decode, encoder, concatenated_cache, mla, sparse, append, plan]
 )
 def test_few_plans_serve_all_sizes_and_launch_what_a_fresh_one_would(call, device, monkeypatch, preparations):
     gpu, rng, run = GPUS[device], np.random.default_rng(0), Operation.__call__

@@ -15,7 +15,16 @@ from rtc_attn.compat.flash_attn import flash_attn_varlen_func, flash_attn_with_k
 from rtc_attn.compat.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from rtc_attn.compat.torch_npu import npu_mla_prolog_v3
 from rtc_attn.ops.attention.plan import DecodePlan
-from tests.support import block_cases, emulator, flash_cases, flash_mla_cases, mla_cases, plain_rope, prolog_cases
+from tests.support import (
+    block_cases,
+    emulator,
+    flash_cases,
+    flash_mla_cases,
+    mla_cases,
+    plain_rope,
+    prolog_cases,
+    sparse_cases,
+)
 from tests.support.arrays import by_slot, junk, random
 from tests.support.column_masks import FORMS, dense_without_causal
 from tests.support.decode_cases import PLAN_SIZES, Case, Inputs, key_bias
@@ -102,6 +111,8 @@ LARGE = {
     "large mla": ATTENTION["mla"],
 }
 SPARSE = {
+    "sparse": (sparse_cases.AttentionInputs, sparse_cases.Case("", q_len=(2, 1, 1), index_block=4)),
+    "sparse, batched": (sparse_cases.AttentionInputs, sparse_cases.Case("", q_len=2)),
     "sparse mla": (mla_cases.SparseInputs, mla_cases.Case("", heads=(2, 1), topk=40, topk_lens=(40, 9, 33))),
     "sparse mla, by position": (
         mla_cases.SparseInputs,
@@ -188,6 +199,16 @@ def test_attention_stays_inside_its_arrays_whatever_they_hold(device, form, widt
         inputs.args = [arguments[n] for n in range(len(inputs.args))]
         results = attend(device, inputs, **{name: arguments[name] for name in inputs.keywords})
     inputs.check(*results)
+
+
+@both_widths
+def test_so_does_select_keys(device, width, rng):
+    inputs = sparse_cases.SelectionInputs(sparse_cases.SelectionCase("", q_len=(2, 1, 0, 5, 2, 1), index_dtype=width))
+    given, expected = dict(enumerate(inputs.args)) | inputs.keywords, inputs.expected()
+    for arguments in [*rounds_of_junk(given, width, rng), given]:
+        args, keywords = [arguments[n] for n in range(5)], {name: arguments[name] for name in inputs.keywords}
+        chosen, _ = call(device, rtc_attn.select_keys, *args, **keywords, out=0 * expected, written=["out"])
+    assert_same_bits(chosen, expected)
 
 
 @pytest.mark.parametrize("form", LARGE)

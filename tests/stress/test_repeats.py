@@ -176,6 +176,23 @@ def sparse_mla(backend, size):
     return placed(backend, rtc_attn.sparse_mla_attention, *arrays, **keywords), []
 
 
+@launches("sparse_decode", "merge_pieces")
+def sparse(backend, size):
+    pages, tokens = size(8, PAGES), size(3, 48)
+    indices = np.random.default_rng(0).integers(-100, 1000, (tokens, 2, size(500, 2000)))
+    arrays = noise(0, tokens, 8, 64), *(noise(seed, pages, 16, 2, 64) for seed in (1, 2))
+    batch = ragged_batch(tokens, 4000, 16, pages)
+    return placed(backend, rtc_attn.sparse_attention, *arrays, *batch, indices, index_block=4), []
+
+
+@launches("score_keys", "top_keys")
+def select(backend, size):
+    pages, tokens = size(8, PAGES), size(3, 200)
+    arrays = noise(0, tokens, 6, 64), noise(1, pages, 16, 64), noise(2, tokens, 6, dtype=np.float32)
+    batch = ragged_batch(tokens, size(900, 60_000), 16, pages)
+    return placed(backend, rtc_attn.select_keys, *arrays, *batch, topk=size(100, 2048)), []
+
+
 @launches("mla_metadata")
 def flash_mla_plan(backend, size):
     return placed(backend, get_mla_metadata, ragged_batch(size(9, 500), 30_000, 64, 1)[1], 16, 1), []

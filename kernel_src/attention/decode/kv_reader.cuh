@@ -1,7 +1,6 @@
-// How a decode warp loads a range of one head's keys and values into shared memory, tile by tile.
+// How a decode warp loads one head's keys and values into shared memory, tile by tile.
 #pragma once
-#include "attention/seq_slice.cuh"
-#include "tile/pages.cuh"
+#include "attention/decode/range_cursor.cuh"
 #include "tile/transposed_tile.cuh"
 
 namespace rtc {
@@ -18,12 +17,16 @@ struct KvStage {
   float k_scale[kKeys], v_scale[kKeys];  // filled only for per-token scales
 };
 
-// Lane r looks up row r of each tile, so a tile may start anywhere and span any number of pages. A kBlockSize of 0
-// means that there is no block table, and the slice's cache row is its only page.
+struct NoValues {};
+
+// The `Cursor` says which keys each tile has. A `Stage` whose VFill is NoValues gets the keys alone.
 //
 // With kLoadsAhead, a tile's copies stay in registers while the warp works on the previous tile.
-template <class Stage, int kKeys, int kBlockSize, bool kTokenScales, bool kLoadsAhead>
+template <class Stage, class Cursor, bool kTokenScales, bool kLoadsAhead>
 struct KvReader {
+  static constexpr bool kHasValues = !__is_empty(typename Stage::VFill);
+  static constexpr int kKeys = sizeof(Stage::k_scale) / sizeof(float);
+
   struct Copies {
     typename Stage::KFill k;
     typename Stage::VFill v;
@@ -31,61 +34,36 @@ struct KvReader {
   };
 
   const PagedKv& cache;
-  const char* table_row;
   int head;
-  Range slots;  // still to be read, counted along the table row
-  Index entry;  // the page of this lane's row of the next tile
-  bool saw_bad_page = false;
+  Cursor cursor;
   Copies pending;  // with kLoadsAhead
 
-  RTC_FN KvReader(const PagedKv& cache, const SeqSlice& slice, int head, Range keys)
-      : cache(cache), table_row(at(cache.table.entries, slice.cache_row)), head(head),
-        slots{slice.first_slot + keys.begin, slice.first_slot + keys.end},
-        entry{u32(kBlockSize ? 0 : slice.cache_row)} {
-    look_up();
-  }
-
-  // Rows past the end repeat the last one, so that every address is readable.
-  RTC_FN u32 lane_slot() const { return min(slots.begin + lane() % kKeys, slots.end - 1); }
-  RTC_FN u32 lane_offset() const { return kBlockSize ? lane_slot() % max(kBlockSize, 1) : lane_slot(); }
-
-  RTC_FN void look_up() {
-    if (!kBlockSize || slots.is_empty()) return;
-    entry = load_page(cache.table.entries, table_row, lane_slot() / max(kBlockSize, 1));
-  }
-
-  RTC_FN bool is_bad_page() const { return !entry.is_below(cache.table.pages); }
+  RTC_FN KvReader(const PagedKv& cache, int head, const Cursor& cursor) : cache(cache), head(head), cursor(cursor) {}
 
   // Prefetches the next tile into L2, and advances past it.
   RTC_FN void prefetch_tile() {
-    if (slots.is_empty()) return;
-    if (!is_bad_page() && lane() < kKeys) {
-      prefetch<Stage::K::kRowBytes>(at(cache.k, entry.low, lane_offset(), head));
-      prefetch<Stage::V::kRowBytes>(at(cache.v, entry.low, lane_offset(), head));
+    if (cursor.slots.is_empty()) return;
+    if (!cursor.is_bad_page() && lane() < kKeys) {
+      prefetch<Stage::K::kRowBytes>(at(cache.k, cursor.entry.low, cursor.lane_offset(), head));
+      prefetch<Stage::V::kRowBytes>(at(cache.v, cursor.entry.low, cursor.lane_offset(), head));
     }
-    slots.begin += kKeys;
-    look_up();
+    cursor.advance();
   }
 
   // Starts to copy the next tile, if there is one, and commits a group of copies in any case.
   RTC_FN void fetch(Stage& stage) {
-    const int count = slots.size();
-    if (count > 0) {
-      const u32 page = is_bad_page() ? 0 : entry.low, offset = lane_offset();
-      saw_bad_page |= is_bad_page();
-      slots.begin += kKeys;
-      look_up();  // before the copies, or it would queue behind them
+    cursor.take_tile([&](u32 page, u32 offset, int count) {
       Copies at_once;
       Copies& copies = kLoadsAhead ? pending : at_once;
       copies.k.start(stage.k, 0, at(cache.k, page, offset, head), {0, count});
       if (!kLoadsAhead) copies.k.flush();
-      copies.v.start(stage.v, 0, at(cache.v, page, offset, head), {0, count});
+      if constexpr (kHasValues) copies.v.start(stage.v, 0, at(cache.v, page, offset, head), {0, count});
       if constexpr (kTokenScales) {
         start_scale(copies.k_scale, stage.k_scale, cache.k_token_scale, page, offset);
-        start_scale(copies.v_scale, stage.v_scale, cache.v_token_scale, page, offset);
+        if constexpr (kHasValues) start_scale(copies.v_scale, stage.v_scale, cache.v_token_scale, page, offset);
       }
       if (!kLoadsAhead) flush_values_and_scales(copies);
-    }
+    });
     commit_copies();
   }
 
@@ -108,9 +86,9 @@ struct KvReader {
   }
 
   RTC_FN void flush_values_and_scales(const Copies& copies) const {
-    copies.v.flush();
+    if constexpr (kHasValues) copies.v.flush();
     if (!skips(cache.k_token_scale)) copies.k_scale.flush();
-    if (!skips(cache.v_token_scale)) copies.v_scale.flush();
+    if (kHasValues && !skips(cache.v_token_scale)) copies.v_scale.flush();
   }
 };
 

@@ -30,6 +30,11 @@ struct Queries {
       }
   }
 
+  RTC_FN void negate(int m_tile) {
+#pragma unroll
+    for (int n = 0; n < KTile::kFragments * kRegs; ++n) operand[m_tile][n / kRegs].r[n % kRegs] ^= twice(0x8000);
+  }
+
   // Converts the queries to kOperandType, and returns the factor that undoes their scaling.
   RTC_FN float convert() {
     if constexpr (kOperandType == kType) {

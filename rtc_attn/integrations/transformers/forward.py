@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from rtc_attn.integrations.transformers import key_lists
 from rtc_attn.integrations.transformers.documents import with_documents
 from rtc_attn.integrations.transformers.layer_mask import LayerMask, Rule, counted_from
 from rtc_attn.integrations.transformers.paged_states import PagedStates
@@ -14,7 +15,7 @@ from rtc_attn.ops.attention.api import attention
 __all__: list[str] = []
 
 NAME = "rtc_attn"
-_REFUSED = ("output_attentions", "head_mask", "block_indices", "block_table")
+_REFUSED = ("output_attentions", "head_mask", "block_table")
 _FLOAT16S = (torch.float16, torch.bfloat16)
 
 
@@ -32,6 +33,7 @@ def attend(
     sinks: Any = None,
     position_bias: Any = None,
     indices: Any = None,
+    block_indices: Any = None,
     is_causal: bool | None = None,
     sliding_window: int | tuple[int, int] | None = None,
     **others: Any,
@@ -41,6 +43,8 @@ def attend(
         if others.get(name) is not None and others[name] is not False:
             raise ValueError(f'{name} was given, which rtc_attn cannot serve; it needs attn_implementation="eager"')
     mask, (batch, _, q_len, _), kv_len = attention_mask, query.shape, key.shape[2]
+    if block_indices is not None:
+        indices, is_causal = key_lists.keys_of_blocks(module, block_indices, others), False
     if mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         window = (sliding_window - 1,) * 2 if isinstance(sliding_window, int) else sliding_window
@@ -49,22 +53,30 @@ def attend(
     if q_len > 1 or others.get("cu_seq_lens_q") is not None:
         mask = with_documents(mask, query, kv_len, others)
 
-    keywords = _mask_keywords(mask, kv_len, query.device, isinstance(key, PagedStates))
-    if position_bias is not None:
-        _add_bias(keywords, position_bias)
-    if indices is not None:
-        _add_bias(keywords, _selection_bias(indices, query, kv_len))
     sinks = sinks if s_aux is None else s_aux
     has_token_sinks = sinks is not None and sinks.ndim == 4  # [B, Hq, Sq, 1]
-    keywords |= {"scale": scaling, "softcap": softcap}
-    keywords |= {"return_lse": True} if has_token_sinks else {"sinks": sinks}
+    scoring = {"scale": scaling, "softcap": softcap} | ({"return_lse": True} if has_token_sinks else {"sinks": sinks})
+    lists = indices if indices is None else (indices[:, None] if indices.ndim == 3 else indices).long()
+
+    def dense_keywords() -> dict[str, Any]:
+        keywords = _mask_keywords(mask, kv_len, query.device, isinstance(key, PagedStates))
+        if position_bias is not None:
+            _add_bias(keywords, position_bias)
+        if lists is not None:
+            _add_bias(keywords, key_lists.as_bias(lists, query, kv_len))
+        return keywords | scoring
 
     dtype = compute_dtype(query, module)
     q = _as_input(query, dtype)
     if isinstance(key, PagedStates):
-        out = key.attend(q, value, dropout, keywords)
+        out = key.attend(q, value, dropout, dense_keywords())
     else:
-        out = attention(q, _as_input(key, dtype), _as_input(value, dtype), dropout=dropout, **keywords)
+        k, v = _as_input(key, dtype), _as_input(value, dtype)
+        has_only_lists = lists is not None and position_bias is None and not dropout
+        if has_only_lists and key_lists.suits_sparse_kernels(lists, q, k, v, mask):
+            out = key_lists.attend_sparsely(lists, q, k, v, mask, scoring)
+        else:
+            out = attention(q, k, v, dropout=dropout, **dense_keywords())
     if has_token_sinks:  # the keys keep their share of the denominator
         out, lse = out
         out = (out * (lse[..., None] - sinks.transpose(1, 2)).sigmoid()).to(dtype)
@@ -125,10 +137,3 @@ def _add_bias(keywords: dict[str, Any], added: Any) -> None:
     starts, bias = keywords.get("kv_starts"), keywords.get("bias")
     added = added if starts is None else counted_from(starts, added)
     keywords["bias"] = added if bias is None else added + bias
-
-
-def _selection_bias(indices: Any, query: Any, kv_len: int) -> Any:
-    """Hides all but the keys that an indexer has listed in [B, Sq, n] or [B, Hq, Sq, n]. Other entries are unused."""
-    indices = (indices[:, None] if indices.ndim == 3 else indices).long()
-    hidden = query.new_full((*indices.shape[:3], kv_len + 1), -torch.inf)
-    return hidden.scatter(-1, indices.where((indices >= 0) & (indices < kv_len), kv_len), 0.0)[..., :kv_len]

@@ -21,6 +21,7 @@ from transformers import PreTrainedModel
 from rtc_attn.errors import listed
 from rtc_attn.integrations.transformers.direct_sdpa import redirect
 from rtc_attn.integrations.transformers.forward import NAME
+from rtc_attn.integrations.transformers.key_lists import lists_blocks, pass_key_counts
 from rtc_attn.integrations.transformers.layer_mask import dense_masks
 
 __all__: list[str] = []
@@ -85,6 +86,8 @@ def _adopt(model: Any) -> None:
         if _calls_interface(kind):
             if _needs_a_tensor(kind) and dense_masks not in layer._forward_pre_hooks.values():
                 layer.register_forward_pre_hook(dense_masks, with_kwargs=True)
+            if lists_blocks(layer) and pass_key_counts not in layer._forward_pre_hooks.values():
+                layer.register_forward_pre_hook(pass_key_counts, with_kwargs=True)
         elif "scaled_dot_product_attention" in _words(kind):
             redirect(layer, model.config, asks_for_sdpa="sdpa" in _words(kind))
         elif isinstance(layer, torch.nn.MultiheadAttention) or _computes_attention(kind):

@@ -7,6 +7,7 @@ its keys and reduce their results in shared memory. The thresholds are where bot
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rtc_attn.core.dtypes import FLOAT16S, Dtype
@@ -171,13 +172,19 @@ class DecodeParams(Struct):
 
 
 def launch_decode(program: Program, problem: Attention[View]) -> None:
+    spec = decode_spec(program.chip.target, decode_shape(problem), problem.batch.q_len, problem.has_score_mods)
+    launch_slices(program, spec, problem, lambda params: params)
+
+
+def launch_slices(
+    program: Program, spec: DecodeSpec, problem: Attention[View], params_of: Callable[[DecodeParams], Struct]
+) -> None:
+    """Schedules and launches any kernel that has decode's main loop, and then the combine."""
     batch = BatchParams.of(problem.batch)
     if batch.num_slices == 0:
         return
     q, v = problem.q.values, problem.v.values
     heads, (kv_heads, v_dim) = q.shape[2], v.shape[2:]
-    spec = decode_spec(program.chip.target, decode_shape(problem), batch.q_len, problem.has_score_mods)
-
     chip = program.chip.with_margin(problem.hints.sm_margin)
     head_tiles = kv_heads * spec.kv_head_tiles(batch.q_len)
     schedule, split_k_warps = _choose_schedule(chip, spec, problem, batch, head_tiles)
@@ -197,7 +204,7 @@ def launch_decode(program: Program, problem: Attention[View]) -> None:
         output=Output.of(problem),
         variant=VariantValues.of(problem),
     )
-    program.launch(spec, schedule.num_partitions * head_tiles * split_k_warps, decode)
+    program.launch(spec, schedule.num_partitions * head_tiles * split_k_warps, params_of(decode))
     launch_combine(program, batch, schedule, decode.partials, decode.output, problem.batch_invariant)
 
 

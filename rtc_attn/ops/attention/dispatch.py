@@ -32,10 +32,10 @@ def launch_attention(program: Program, problem: Attention[View]) -> None:
     if _is_decode(problem):
         if problem.batch.packing is Packing.varlen and (longest := problem.hints.max_seqlen_q) > 1:
             problem = replace(problem, batch=replace(problem.batch, packing=Packing.drafts, q_len=longest))
-        return launch_decode(program, _readable(program, problem, keeps_fp8=False))
+        return launch_decode(program, readable(program, problem, keeps_fp8=False))
 
     q, is_fp8 = problem.q.values, _multiplies_fp8(program.chip.target, problem)
-    problem = _readable(program, problem, is_fp8)
+    problem = readable(program, problem, is_fp8)
     shape = decode_shape(problem)  # a program that was recorded on prompts will also decode
     program.related.append(decode_spec(program.chip.target, replace(shape, dtype=Dtype.bf16) if is_fp8 else shape, 1))
     short_tokens = 0
@@ -95,7 +95,7 @@ def readable_per_head(program: Program, view: View | None) -> View | None:
     return copied(program, view, Dtype.fp32) if view is not None and view.dtype in FP8 else view
 
 
-def _readable(program: Program, problem: Attention[View], keeps_fp8: bool) -> Attention[View]:
+def readable(program: Program, problem: Attention[View], keeps_fp8: bool) -> Attention[View]:
     """With copies of the arrays that the kernels cannot read as they lie."""
 
     def keys(stored: Scaled[View]) -> Scaled[View]:

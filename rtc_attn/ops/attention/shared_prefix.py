@@ -22,7 +22,7 @@ from rtc_attn.ops.attention.dispatch import launch_attention, readable_per_head
 from rtc_attn.ops.attention.params import BatchParams, Output
 from rtc_attn.ops.attention.problem import Attention, Batch, Packing
 from rtc_attn.ops.attention.split_kv import Partials
-from rtc_attn.ops.convert import copied
+from rtc_attn.ops.convert import joined_rows
 from rtc_attn.ops.merge_states import LseForm
 from rtc_attn.runtime.host import Host
 
@@ -118,11 +118,7 @@ def _over_prefix(program: Program, problem: Attention[View], length: View, most_
     tokens = problem.batch.q_rows * problem.batch.q_len
 
     def as_one_sequence(view: View) -> View:
-        (rows, q_len), (row_stride, token_stride) = view.shape[:2], view.strides[:2]
-        if min(rows, q_len) > 1 and row_stride != q_len * token_stride:
-            return as_one_sequence(copied(program, view, view.dtype))
-        stride = token_stride if q_len > 1 else row_stride
-        return view.relaid((1, tokens, *view.shape[2:]), (0, stride, *view.strides[2:]))
+        return joined_rows(program, view).with_axis(0)
 
     max_slots, q = min(problem.batch.max_slots, most_keys), problem.q
     return replace(

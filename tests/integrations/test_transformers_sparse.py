@@ -1,0 +1,74 @@
+"""The models whose layers list their keys, against eager attention."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+
+from rtc_attn.ops.sparse_attention import api
+from tests.support.backends import make_backend, missing
+from tests.support.decoders import NEW, SIZES, batch, generation_logits
+
+transformers = None
+with contextlib.suppress(ImportError):
+    import torch
+    import transformers
+
+    import rtc_attn.integrations.transformers  # noqa: F401
+
+DENSE_MLPS = {"mlp_layer_types": ["dense"], "num_hidden_layers": 1}
+LATENT = {"num_key_value_heads": 8, "q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 64}
+LATENT |= {"qk_rope_head_dim": 32, "head_dim": 32, "index_n_heads": 16, "index_head_dim": 64, "index_topk": 4}
+MODELS = {
+    "deepseek_v32": LATENT,
+    "glm_moe_dsa": LATENT,
+    "minimax_m3_vl_text": {"index_n_heads": 2, "index_head_dim": 64, "index_block_size": 2, "index_topk_blocks": 2},
+    "qwen4_text": {"indexer_head_dim": 64, "indexer_budget": 2, "indexer_compress_ratio": 2},
+}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    if transformers is None:
+        missing("PyTorch or transformers is not installed")
+    if request.param == "cuda":
+        make_backend("torch")
+    return request.param
+
+
+def tiny(kind, place, implementation):
+    """One layer, so that its indexer gets the same input under both back ends."""
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip("this version of transformers lacks the model")
+    torch.manual_seed(0)
+    layers = {"layer_types": ["indexed_attention"], "dense_intermediate_size": 128}
+    config = transformers.AutoConfig.for_model(kind, **SIZES | DENSE_MLPS | layers | MODELS[kind])
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
+    return model.to(place, torch.float16 if place == "cuda" else torch.float32).eval()
+
+
+def assert_close(ours, eager):
+    assert (ours - eager).norm() <= (1e-2 if ours.is_cuda else 1e-5) * eager.norm()
+
+
+@pytest.mark.parametrize(("padding", "cache"), [("none", "dynamic"), ("left", "dynamic"), ("left", "static")])
+@pytest.mark.parametrize("kind", MODELS)
+def test_generation_runs_the_sparse_kernels_and_matches_eager_attention(kind, padding, cache, place):
+    def logits(implementation):
+        return generation_logits(
+            tiny(kind, place, implementation), padding, cache_implementation=cache, disable_compile=True
+        )
+
+    with mock.patch.object(api, "SPARSE_ATTENTION", wraps=api.SPARSE_ATTENTION) as sparse:
+        assert_close(logits("rtc_attn"), logits("eager"))
+    assert sparse.call_count == NEW
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_training_gives_the_gradients_of_eager_attention(kind, place):
+    def gradient(implementation):
+        model, (tokens, is_real) = tiny(kind, place, implementation), batch("right", place)
+        model(tokens, is_real, labels=tokens.masked_fill(is_real == 0, -100), use_cache=False).loss.backward()
+        return model.get_input_embeddings().weight.grad
+
+    assert_close(gradient("rtc_attn"), gradient("eager"))
