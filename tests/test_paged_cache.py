@@ -12,7 +12,9 @@ from rtc_attn.paged_cache.pages import _common_pages
 from rtc_attn.runtime.arrays import LIBRARIES
 from rtc_attn.runtime.stream_order import StreamOrder
 from tests.support import ROOT, emulator, oracle
+from tests.support.arrays import by_slot
 from tests.support.backends import Emulated, Torch, make_backend
+from tests.support.internals import key_storage
 from tests.support.oracle import BF16
 from tests.support.streams import Stream
 
@@ -22,11 +24,11 @@ HEADS, KV_HEADS, DIM, PAGE = 8, 2, 64, 16
 class Checked:
     """Does everything to a cache and to the model."""
 
-    def __init__(self, backend, pages=8, layers=1, dtype=None, v_dim=DIM):
+    def __init__(self, backend, pages=8, layers=1, dtype=None, v_dim=DIM, key_offset=0):
         self.backend, self.rng, self.dtype, self.v_dim = backend, np.random.default_rng(0), dtype, v_dim
         sizes = {"num_kv_heads": KV_HEADS, "head_dim": DIM, "v_dim": v_dim, "num_layers": layers}
         self.cache = PagedKVCache(pages, like=backend.put(self.normal(1)), dtype=dtype, **sizes)
-        self.layers = [{} for _ in range(layers)]
+        self.layers, self.key_offset = [{} for _ in range(layers)], key_offset
 
     def normal(self, *shape):
         return self.rng.normal(size=shape).astype(BF16)
@@ -47,10 +49,27 @@ class Checked:
     def append(self, names, counts=None, layer=0):
         kv, sections, packing = self.draw(names, counts, KV_HEADS, DIM + self.v_dim)
         k, v = kv[..., :DIM], kv[..., DIM:]
+        k[..., :4] += BF16.type(self.key_offset * self.rng.normal() if self.key_offset else 0)
         self.cache.append(names, self.backend.put(k), self.backend.put(v), layer=layer, **packing)
         rows = np.concatenate([self.stored(k), self.stored(v)], -1).astype(float).reshape(-1, *kv.shape[-2:])
         for name, new in zip(names, np.split(rows, sections), strict=True):
             self.layers[layer][name] = np.concatenate([self.tokens(layer, name), new])
+        for name, given in zip(names, np.split(k.reshape(-1, *k.shape[-2:]), sections), strict=True):
+            if self.dtype and len(given):
+                self.note_offsets(name, layer, given.astype(float))
+
+    def note_offsets(self, name, layer, given):
+        """A key that was stored less an offset must be within the rounding of half its size."""
+        pages, *arrays = key_storage(self.cache, name, layer)
+        length, (values, scales, offsets) = len(self.tokens(layer, name)), map(self.backend.get, arrays)
+        values, scales = (by_slot(x[pages])[length - len(given) : length] for x in (values, scales))
+        multiples = (scales.view(np.uint32) << 16).view(np.float32)
+        has_offset = scales[..., 0] < 0
+        with np.errstate(all="ignore"):  # in the other rows
+            keys = (values.astype(float) * scales + multiples * offsets[pages[0]].astype(float))[has_offset]
+        rounding = 1 / 250 if self.dtype == "int8" else 1 / 16
+        assert (np.abs(keys - given[has_offset]).max(1) <= rounding / 2 * np.abs(given[has_offset]).max(1)).all()
+        self.layers[layer][name][-len(given) :, :, :DIM][has_offset] = keys
 
     def attend(self, names, counts=None, layer=0, **keywords):
         q, sections, packing = self.draw(names, counts, HEADS, DIM)
@@ -147,6 +166,44 @@ def test_random_operations_match_a_plain_model(backend):
 @pytest.mark.parametrize("dtype", ["fp8_e4m3", "int8"])
 def test_scales_follow_their_tokens(unemulated, dtype):
     play(Checked(unemulated, pages=6, layers=2, dtype=dtype, v_dim=32), 50)
+
+
+def test_offsets_follow_their_sequences(backend):
+    checked = Checked(backend, pages=6, layers=2, dtype="fp8_e4m3", key_offset=10)
+    play(checked, 20 if isinstance(backend, Emulated) else 100)
+
+
+def errors_beside_16_bits(backend, dtype, k, first_tokens, q_len, **keywords):
+    """Of out, relative in the 2-norm, and of the LSE. Two sequences have the keys k and -k."""
+    rng, k = np.random.default_rng(1), np.stack([k, -k]).astype(BF16)
+    q, v = rng.normal(size=(2, q_len, HEADS, DIM)).astype(BF16), rng.normal(size=k.shape).astype(BF16)
+    cache = PagedKVCache(40, num_kv_heads=KV_HEADS, head_dim=DIM, like=backend.put(v), dtype=dtype)
+    for part in (np.s_[:, :first_tokens], np.s_[:, first_tokens:]):
+        cache.append([0, 1], backend.put(k[part]), backend.put(v[part]))
+    out, lse = backend.call(cache.attend, [0, 1], q, return_lse=True, **keywords)
+    results = (oracle.attend(*(x[b].astype(float) for x in (q, k, v)), **keywords) for b in (0, 1))
+    exact, exact_lse = map(np.stack, zip(*results, strict=True))
+    return np.array([np.linalg.norm(out.astype(float) - exact) / np.linalg.norm(exact), np.std(lse - exact_lse)])
+
+
+@pytest.mark.parametrize("dtype", ["fp8_e4m3", "int8"])
+@pytest.mark.parametrize(("first_tokens", "q_len"), [(1, 4), (200, 4), (200, 40)])
+@pytest.mark.parametrize("rules", [{}, {"softcap": 50.0, "sinks": np.linspace(0, 30, HEADS)}], ids=["plain", "capped"])
+def test_constants_in_some_key_channels_cost_little_accuracy(backend, dtype, first_tokens, q_len, rules):
+    k, constants = np.random.default_rng(0).normal(size=(256, KV_HEADS, DIM)), 100 * (np.arange(DIM) % 16 == 3)
+    without, beside = (
+        errors_beside_16_bits(backend, dtype, x, first_tokens, q_len, **rules) for x in (k, k + constants)
+    )
+    assert beside[0] <= 2 * without[0]
+    assert beside[1] <= 0.01
+
+
+@pytest.mark.parametrize("first_key", [1000.0, 1e20, np.nan])
+def test_an_unusual_first_key_spoils_no_later_one(backend, first_key):
+    k = np.random.default_rng(0).normal(size=(100, KV_HEADS, DIM))
+    usual = errors_beside_16_bits(backend, "int8", k, 1, 4, window=(64, 0))
+    k[0, :, ::2] = first_key
+    assert errors_beside_16_bits(backend, "int8", k, 1, 4, window=(64, 0)).tolist() == usual.tolist()
 
 
 def test_cpu_tensors_and_a_weight_to_be_like():
@@ -553,7 +610,7 @@ def test_it_shows_what_it_holds():
     for n in range(9):
         checked.fork("prompt", n)
     assert repr(checked.cache) == (
-        "<PagedKVCache int8 on the CPU, 2.1 MiB: layers=2, kv_heads=2, head_dim=64\n"
+        "<PagedKVCache int8 on the CPU, 2.2 MiB: layers=2, kv_heads=2, head_dim=64\n"
         " 3 of 256 pages of 16 tokens in use, 3 shared; "
         "lengths={'prompt': 40, 0: 40, 1: 40, 2: 40, 3: 40, 4: 40, 5: 40, 6: 40, and 2 more}>"
     )

@@ -5,6 +5,7 @@
 #include "attention/softcap.cuh"
 #include "attention/tree.cuh"
 #include "generated/variant.cuh"
+#include "tile/key_offset.cuh"
 
 namespace rtc {
 
@@ -57,6 +58,14 @@ struct TileScores {
     update([&](float x, int c, int row) {
       return change(x, rows[c] + clamp(first_key + row, 0, last) * dense.stride[3]);
     });
+  }
+
+  // Completes the scaled scores of keys that are stored less an offset. `unit` converts from natural units.
+  RTC_FN void add_key_offsets(const Tensor& offset_scores, const float* k_scales, float unit = 1) const {
+    if (!offset_scores.data) return;
+    const auto of_offset =
+        per_query([&](const Query& q) { return read<float>(at(offset_scores, slice.q_row, q.token, q.head)) * unit; });
+    update([&](float x, int c, int row) { return fmaf(offset_multiple(k_scales[row]), of_offset[c], x); });
   }
 
   // The modifications and masks follow in the order in which they apply. All but mask_invisible need scaled scores, and

@@ -18,7 +18,8 @@ from rtc_attn.errors import listed
 from rtc_attn.ops.attention.api import paged_attention
 from rtc_attn.ops.kv_cache.append import append_kv
 from rtc_attn.ops.kv_cache.gather import copy_kv
-from rtc_attn.paged_cache.pages import Holding, Pages, Row
+from rtc_attn.ops.kv_cache.offsets import APPEND_LESS_OFFSETS, AVERAGED_KEYS, FIND_OFFSETS, ScalesAndOffsets
+from rtc_attn.paged_cache.pages import Growth, Holding, Pages, Row
 from rtc_attn.runtime.arrays import view_of
 from rtc_attn.runtime.gpu import selected
 from rtc_attn.runtime.inputs import LISTS, array_info, length_hint
@@ -42,8 +43,8 @@ class PagedKVCache:
         head_dim, v_dim: the head size of the keys, and of the values. `v_dim` defaults to `head_dim`.
         like: any array. The cache uses its library and its device.
         dtype: fp16, bf16, int8 or an FP8 type; on the CPU also fp32 or fp64. An 8-bit cache finds and keeps a scale per
-            token and head. The default is the dtype of `like`, and `append` then refuses values that it would have to
-            round.
+            token and head, and an offset for the keys of each sequence. The default is the dtype of `like`, and
+            `append` then refuses values that it would have to round.
         num_layers: the number of layers. Each has its own keys and values.
 
     Raises:
@@ -93,14 +94,15 @@ class PagedKVCache:
         check_head_dim("v_dim", v_dim, self._dtype)
 
         self._tokens = {"k": (heads, head_dim), "v": (heads, v_dim)}
-        rows = {"k_cache": (head_dim, self._dtype), "v_cache": (v_dim, self._dtype)}
+        page = {"k_cache": (block_size, head_dim, self._dtype), "v_cache": (block_size, v_dim, self._dtype)}
         if self._dtype in EIGHT_BIT:
-            rows |= dict.fromkeys(("k_scale", "v_scale"), (1, Dtype.fp32))
+            page |= dict.fromkeys(("k_scale", "v_scale"), (block_size, 1, Dtype.fp32))
+            page["k_offsets"] = (1, head_dim, Dtype.bf16)
         self._layers = [
-            {name: self._empty((pages, block_size, heads, width), kind) for name, (width, kind) in rows.items()}
+            {name: self._empty((pages, rows, heads, width), kind) for name, (rows, width, kind) in page.items()}
             for _ in range(layers)
         ]
-        self._bytes = layers * pages * block_size * heads * sum(width * kind.itemsize for width, kind in rows.values())
+        self._bytes = layers * pages * heads * sum(rows * width * kind.itemsize for rows, width, kind in page.values())
         self._pages = Pages(pages, block_size, layers)
         self._uploads: dict[Callable[..., ArrayLike], tuple[object, Any]] = {}
         self._order = StreamOrder(self._library, self._device) if self._gpu else None
@@ -154,14 +156,20 @@ class PagedKVCache:
         # Until the commit, all writes go to slots that no sequence counts as its own.
         growth, size = self._pages.plan(names, each, layer), self._pages.block_size
         if growth.copies:
-            sources, destinations = (
-                self._on_device(_all_slots, side, size) for side in zip(*growth.copies, strict=True)
-            )
-            for stored in self._layers:
-                copy_kv(**stored, sources=sources, destinations=destinations)
+            self._copy_pages(growth)
         ends = [(held.pages, held.lengths[layer]) for held in growth.holdings.values()]
-        for part in _as_rows(k=k, v=v, slots=self._on_device(_newest_slots, ends, each, size, leading)):
-            append_kv(**part, **arrays, dynamic_scales="k_scale" in arrays)
+        tokens = {"k": k, "v": v, "slots": self._on_device(_newest_slots, ends, each, size, leading)}
+        if "k_offsets" in arrays:
+            if any(0 < count == end for (_, end), count in zip(ends, each, strict=True)):
+                FIND_OFFSETS(
+                    {"k": k, "spans": self._on_device(_new_spans, ends, each), "k_offsets": arrays["k_offsets"]}, {}
+                )
+            first_pages = self._on_device(_first_pages, [row[:1] for row, _ in ends], each, leading)
+            for part in _as_rows(**tokens, first_pages=first_pages):
+                APPEND_LESS_OFFSETS(part | arrays, {})
+        else:
+            for part in _as_rows(**tokens):
+                append_kv(**part, **arrays)
         self._pages.commit(growth)
 
     def attend(
@@ -216,7 +224,9 @@ class PagedKVCache:
         }
         if counts is not None:
             given |= {"cu_seqlens_q": self._on_device(np.cumsum, [0, *each]), "max_seqlen_q": max(each, default=0)}
-        return paged_attention(q, **arrays, **given | keywords)
+        if "k_offsets" in arrays:
+            given |= {"k_scale": ScalesAndOffsets(arrays["k_scale"], arrays["k_offsets"]), "v_scale": arrays["v_scale"]}
+        return paged_attention(q, arrays["k_cache"], arrays["v_cache"], **given | keywords)
 
     def fork(self, parent: Hashable, child: Hashable, length: int | None = None) -> None:
         """Start the sequence `child` with the tokens of `parent`. They share their pages, copy-on-write.
@@ -283,6 +293,17 @@ class PagedKVCache:
                 self._order.move_to(stream)
                 self._uploads.clear()
         return self._layers[layer]
+
+    def _copy_pages(self, growth: Growth) -> None:
+        sides = list(zip(*growth.copies, strict=True))
+        sources, destinations = (self._on_device(_all_slots, side, self._pages.block_size) for side in sides)
+        for stored in self._layers:
+            tokens = {name: array for name, array in stored.items() if name != "k_offsets"}
+            copy_kv(**tokens, sources=sources, destinations=destinations)
+        if "k_offsets" in self._layers[0]:
+            pages = [self._on_device(_all_slots, side, 1) for side in sides]
+            for stored in self._layers:
+                copy_kv(stored["k_offsets"], stored["k_offsets"], *pages)
 
     def _check_not_rounded(self, name: str, array: Any) -> None:
         given = view_of(name, array_info(name, array)).dtype
@@ -390,3 +411,13 @@ def _newest_slots(ends: list[tuple[Row, int]], counts: list[int], size: int, sha
     return np.reshape(
         [row[p // size] * size + p % size for (row, end), n in tokens for p in range(end - n, end)], shape
     )
+
+
+def _first_pages(starts_of_rows: list[Row], counts: list[int], shape: tuple[int, ...]) -> ArrayLike:
+    return np.repeat([row[0] if row else -1 for row in starts_of_rows], counts).reshape(shape)
+
+
+def _new_spans(ends: list[tuple[Row, int]], counts: list[int]) -> ArrayLike:
+    """For each sequence that gets its first tokens: those of k that make its offset, and its first page."""
+    sequences = zip(ends, counts, itertools.accumulate(counts), strict=True)
+    return [(stop - min(n, AVERAGED_KEYS), stop, row[0]) for (row, end), n, stop in sequences if 0 < n == end]

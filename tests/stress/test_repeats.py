@@ -261,6 +261,19 @@ def append_copy_and_gather(backend, size):
     return call, [*caches, *scales.values()]
 
 
+@launches("find_offsets", "append_less_offsets", "offset_scores")
+def key_offsets(backend, size):
+    sequences = size(2, 64)
+    q, k, v = backend.put(tuple(noise(seed, sequences, n, 2, 64, mean=9) for seed, n in enumerate((1, 100, 100))))
+
+    def call():
+        cache = rtc_attn.PagedKVCache(7 * sequences, num_kv_heads=2, head_dim=64, like=k, dtype="fp8_e4m3")
+        cache.append(list(range(sequences)), k, v)
+        return cache.attend(list(range(sequences)), q, return_lse=True)
+
+    return call, []
+
+
 @launches("append_packed")
 def append_packed_rows(backend, size):
     pages = size(1, 128)

@@ -28,6 +28,12 @@ def ranges_on_host(mask):
     return mask._on_host()
 
 
+def key_storage(cache, name, layer):
+    """A sequence's pages in an 8-bit PagedKVCache, and the layer's keys, their scales and their offsets."""
+    arrays = cache._layers[layer]
+    return list(cache._pages.of(name).pages), *(arrays[part] for part in ("k_cache", "k_scale", "k_offsets"))
+
+
 def forget_prepared_calls(monkeypatch, name):
     for table in ("_prepared", "_replays"):
         monkeypatch.setitem(vars(operation_of(name)), table, OrderedDict())

@@ -103,6 +103,8 @@ struct Attention {
     scores.update([&](float x, int c, int) { return x * scales[m][c]; });
     if (kHasScoreMods && p.cache.k_token_scale.data)
       scores.update([&](float x, int, int row) { return x * stage.k_scale[row]; });
+    if constexpr (kHasScoreMods && size_of(kKvDtype) == 1)
+      scores.add_key_offsets(p.offset_scores, stage.k_scale, has_score_mods() ? 1 : kLog2E);
     if (has_score_mods()) {
       scores.apply_alibi_and_softcap();
       if constexpr (variant::kExists) scores.apply_variant(p.variant);

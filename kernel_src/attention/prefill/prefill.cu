@@ -27,7 +27,7 @@ using KTile = SharedTile<kDtype, kTileKeys, kHeadDim>;
 using VTile = Conditional<kValueQuery, SharedTile<kDtype, kTileKeys, kValueDim>,
                           ValueTile<kDtype, kTileKeys, kValueDim>>::Type;
 using ValueQTile = SharedTile<kDtype, kValueQuery ? kRows : 16, kValueQuery ? kValueDim : 8>;
-using Block = QueryBlock<kDtype, kTileKeys, kScoreMods, kDropout>;
+using Block = QueryBlock<kKvDtype, kDtype, kTileKeys, kScoreMods, kDropout>;
 
 struct Shared {
   Conditional<kQInRegisters, WideMma::Scratch[kWarps], QTile>::Type q;  // and then the epilogue's scratch

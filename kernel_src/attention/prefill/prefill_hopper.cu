@@ -19,7 +19,7 @@
 
 namespace rtc {
 
-using Block = QueryBlock<kProbType, kTileKeys, kScoreMods, kDropout>;
+using Block = QueryBlock<kKvDtype, kProbType, kTileKeys, kScoreMods, kDropout>;
 
 // How often FP8 promotes its accumulators and lets its row max fall. On normal data, 768 keys give a relative error of
 // 0.027, and 1536 give 0.029 at 6% more speed.

@@ -23,7 +23,7 @@ struct BlockQueries {
   }
 };
 
-template <Dtype kProbType, int kKeys, ScoreMods kScoreMods, bool kDropout>
+template <Dtype kKvType, Dtype kProbType, int kKeys, ScoreMods kScoreMods, bool kDropout>
 struct QueryBlock {
   static constexpr bool kHasScoreMods = kScoreMods != ScoreMods::none;
   static constexpr int kCols = WideMma::kLaneCols;
@@ -59,6 +59,7 @@ struct QueryBlock {
     });
     update(s, [&](float x, int c, int) { return x * scale[c]; });
     if (p.cache.k_token_scale.data) update(s, [&](float x, int, int row) { return x * scales.k[row]; });
+    if constexpr (size_of(kKvType) == 1) scores.add_key_offsets(p.offset_scores, scales.k);
     scores.apply_alibi_and_softcap();
     if constexpr (variant::kExists) scores.apply_variant(p.variant);
     if constexpr (kScoreMods != ScoreMods::dense) return kLog2E;

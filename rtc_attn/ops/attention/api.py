@@ -16,6 +16,7 @@ from rtc_attn.ops.attention.plan import DecodePlan, boundaries_of
 from rtc_attn.ops.attention.reference import reference_attention
 from rtc_attn.ops.attention.shared_prefix import check_shared_pages, check_with_shared_prefix, launch_with_shared_prefix
 from rtc_attn.ops.attention.variant.api import Variant, add_variant
+from rtc_attn.ops.kv_cache.offsets import ScalesAndOffsets
 from rtc_attn.runtime.inputs import hashable, length_hint
 from rtc_attn.runtime.operation import Operation
 
@@ -326,6 +327,8 @@ def paged_attention(
     }
     if out_scale is not None:  # Python builds a dict of more than 15 items much more slowly
         arrays["out_scale"] = out_scale
+    if type(k_scale) is ScalesAndOffsets:
+        arrays["k_scale"], arrays["k_offsets"] = k_scale
     if plan is not None:
         arrays["plan"] = boundaries_of(plan)
     options = {

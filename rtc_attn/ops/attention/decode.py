@@ -169,6 +169,7 @@ class DecodeParams(Struct):
     partials: Partials
     output: Output
     variant: VariantValues
+    offset_scores: Tensor  # [row, token, head]
 
 
 def launch_decode(program: Program, problem: Attention[View]) -> None:
@@ -203,6 +204,7 @@ def launch_slices(
         partials=Partials.allocate(program, schedule, batch.num_slices, batch.q_len * heads, v_dim),
         output=Output.of(problem),
         variant=VariantValues.of(problem),
+        offset_scores=per_query(problem.batch, problem.offset_scores),
     )
     program.launch(spec, schedule.num_partitions * head_tiles * split_k_warps, params_of(decode))
     launch_combine(program, batch, schedule, decode.partials, decode.output, problem.batch_invariant)

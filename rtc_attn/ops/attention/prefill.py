@@ -80,6 +80,7 @@ class PrefillParams(Struct):
     column_mask: ColumnMaskParams
     dropout: DropoutParams
     variant: VariantValues
+    offset_scores: Tensor  # [row, token, head]
 
 
 class HopperPrefillParams(Struct):
@@ -129,6 +130,7 @@ def launch_prefill(program: Program, problem: Attention[View], short_tokens: int
         column_mask=column_mask,
         dropout=DropoutParams.of(problem),
         variant=VariantValues.of(problem),
+        offset_scores=per_query(problem.batch, problem.offset_scores),
     )
     program.launch_blocks(spec, tiling.blocks, _with_maps(problem, common, box_keys) if spec.is_hopper else common)
     if outs and lses:

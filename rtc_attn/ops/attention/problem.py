@@ -127,6 +127,8 @@ class Attention(AnyAttention[A]):
     variant: BoundVariant[A] | None = None
     dropout: Dropout[A] | None = None
     shared_prefix: A | int = 0  # how many keys of every sequence lie on the pages of the table's first row
+    k_offsets: A | None = None  # [pages, 1, Hk, D], as in ops/kv_cache/offsets.py
+    offset_scores: A | None = None  # [q_rows, q_len, Hq], which a GPU first computes from those
 
     @property
     def has_score_mods(self) -> bool:

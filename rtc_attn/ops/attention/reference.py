@@ -10,6 +10,7 @@ from rtc_attn.ops.attention.batch import SequenceKeys, live_sequences
 from rtc_attn.ops.attention.dropout import dropout_factors
 from rtc_attn.ops.attention.problem import MASK_BLOCK, AnyAttention, Attention, ColumnRanges, Packing, Scaled
 from rtc_attn.ops.attention.variant.evaluation import apply_variant
+from rtc_attn.ops.kv_cache.offsets import multiples_in
 from rtc_attn.ops.merge_states import LseForm, in_form, merge_stacked, of_one_key, softmax
 
 MAX_SCORES = 1 << 24  # held at a time
@@ -55,6 +56,9 @@ def reference_attention(problem: Attention[Array]) -> None:
     def operands(sequence: int, queries: Index, slots: Index) -> tuple[Array, Array, Array]:
         q = dequantized(problem.q, queries, sequence, slots[2])
         k, v = (dequantized(cache, slots, sequence, slots[2]) for cache in (problem.k, problem.v))
+        if problem.k_offsets is not None and problem.block_table is not None and problem.k.per_token is not None:
+            offset = to_real(problem.k_offsets[problem.block_table[sequence, 0], 0, slots[2]])
+            k = k + multiples_in(problem.k.per_token[slots]) * offset
         if problem.value_q is not None:
             q, k = np.concatenate([q, to_real(problem.value_q[queries])], -1), np.hstack([k, v])
         return q, k, v

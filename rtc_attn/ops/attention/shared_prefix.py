@@ -19,6 +19,7 @@ from rtc_attn.jit.structs import I32, U32, Divisor, Pointer, Struct, Tensor, div
 from rtc_attn.ops.attention.batch import live_sequences
 from rtc_attn.ops.attention.checks import check_attention_indices, check_paged_attention
 from rtc_attn.ops.attention.dispatch import launch_attention, readable_per_head
+from rtc_attn.ops.attention.offset_scores import with_offset_scores
 from rtc_attn.ops.attention.params import BatchParams, Output
 from rtc_attn.ops.attention.problem import Attention, Batch, Packing
 from rtc_attn.ops.attention.split_kv import Partials
@@ -34,7 +35,7 @@ MERGE_SHARED_PREFIX_KERNEL = HelperKernel("attention/merge_shared_prefix.cu")
 
 def check_with_shared_prefix(args: Arguments, shared_prefix: object = 0, **keywords: Any) -> Attention[View]:
     """The length is an option if it is a number, and otherwise an array."""
-    problem = check_paged_attention(args, **keywords)
+    problem = replace(check_paged_attention(args, **keywords), k_offsets=args.optional("k_offsets", [Dtype.bf16]))
     if on_device := args.optional("shared_prefix", INDICES):
         return replace(problem, shared_prefix=check_one_value(on_device))
     return replace(problem, shared_prefix=check_count("shared_prefix", shared_prefix))
@@ -74,6 +75,7 @@ class MergeSharedPrefixParams(Struct):
 
 
 def launch_with_shared_prefix(program: Program, problem: Attention[View]) -> None:
+    problem = with_offset_scores(program, problem)
     if not _reads_prefix_once(problem):
         return launch_attention(program, problem)
 
@@ -127,5 +129,6 @@ def _over_prefix(program: Program, problem: Attention[View], length: View, most_
         q=replace(q, values=as_one_sequence(q.values), per_token=q.per_token and as_one_sequence(q.per_token)),
         out=as_one_sequence(problem.out),
         lse=problem.lse and as_one_sequence(problem.lse),
+        offset_scores=problem.offset_scores and as_one_sequence(problem.offset_scores),
         hints=replace(problem.hints, max_seqlen_k=min(problem.hints.max_seqlen_k or max_slots, max_slots)),
     )
