@@ -24,6 +24,7 @@ from rtc_attn.jit.spec import Shape, Spec
 from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.ops.mla.config import packed_shapes
 from rtc_attn.ops.mla_prolog.project import WEIGHT_FORMATS, ProjectionShape
+from rtc_attn.ops.select_keys.launch import IndexerShape
 from rtc_attn.ops.sparse_attention.launch import SparseShape
 from rtc_attn.runtime.gpu import current_gpu
 
@@ -214,6 +215,8 @@ def compile_command(
             "MLA's kernels serve every block size and number of heads. "
             "Leave out --block-size and --gqa-ratio, or add --head-dim to build the other kernels too."
         )
+    if sparse and mla and not head_dim:
+        raise click.UsageError("--mla builds sparse MLA anyway. Leave out --sparse, or add --head-dim for its heads.")
     try:
         wanted = _recorded(record, arch) if record else []
         model = read_model(config, tp or 1) if config else None
@@ -243,7 +246,8 @@ def compile_command(
         wanted += training
     folder, began = cache.directory(), time.perf_counter()
     specs = [spec for target, shape in wanted if shape for spec in shape.specs(target)]
-    unserved = {target for target, shape in wanted if shape} - {spec.target for spec in specs}
+    served = {spec.target for spec in specs if not (model and isinstance(spec.shape, IndexerShape))}
+    unserved = {target for target, shape in wanted if shape} - served
     for target in (target for target in unserved if not target.multiplies_bf16):
         advice = "" if record or has_prolog else " Add fp16 to --dtype."
         raise click.UsageError(f"All of these kernels multiply bf16, which {target.name} cannot.{advice}")

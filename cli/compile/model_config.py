@@ -23,6 +23,7 @@ INDEXERS = (
     ("index_topk", "index_n_heads", "index_head_dim"),
     ("indexer_budget", "indexer_n_heads", "indexer_head_dim"),
 )
+LISTS_BLOCKS = ("index_topk_blocks", "sparse_attention_config")
 WITHOUT_ATTENTION = ("mamba2", "xlstm")  # although their configs have heads
 
 _READ = ("model_type", "dtype", "torch_dtype", "attn_config", *TEXT_CONFIG, *LAYER_CONFIGS)
@@ -85,7 +86,7 @@ def _model(config: Any, ranks: int) -> Model:
     if not kinds:
         raise ValueError(f'this model, of "model_type" {brief(config.get("model_type"))}, has no attention layer')
     layers, indexer = list(dict.fromkeys(_layer(members, ranks) for members in kinds)), _indexer(config)
-    return Model(dtype, layers, bool(indexer or config.get("index_topk_blocks")), indexer)
+    return Model(dtype, layers, bool(indexer or any(map(config.get, LISTS_BLOCKS))), indexer)
 
 
 def _indexer(config: Config) -> tuple[int, int] | None:

@@ -2,9 +2,8 @@
 //
 // Roles.  A warp takes one token and one of the `splits` parts of its keys. It keeps kQueryRows heads in registers, and
 //         the keys stream past them as in decode. With more heads it makes several passes, and adds up their scores.
-// Math.   S^T = K Q^T, so a lane's columns are heads. 2 max(0, x) is x + |x|, which also takes the sign of a key's
-// scale
-//         in its one instruction. The sign of a query's scale goes into q, and the sizes of both scales apply later.
+// Math.   S^T = K Q^T, so a lane's columns are heads. 2 max(0, x) is x + |x|, whose one instruction also takes the sign
+//         of a key's scale. The sign of a query's scale goes into q, and the sizes of both scales apply later.
 // Memory. Each warp has kStages tiles of K.
 // Sync.   Each warp waits for its own copies and then for its own lanes.
 #include "attention/decode/kv_reader.cuh"

@@ -16,7 +16,7 @@ _MAX_WORK = 10**6  # of NumPy's exact test, which takes exponential time for the
 
 def disjoint_from_output(out: View, inputs: list[View]) -> Iterator[Disjoint]:
     """`out` may take the place of the call's first array, row for row."""
-    for view in (view for view in inputs if view.dtype not in INDICES):  # which saves warm calls some time
+    for view in (view for view in inputs if view.dtype not in INDICES or out.dtype in INDICES):  # saves host time
         axes = zip(out.shape[::-1], out.strides[::-1], view.strides[::-1], strict=False)
         has_same_steps = out.ndim <= view.ndim and all(size == 1 or step == other for size, step, other in axes)
         need = f"it needs memory of its own, or to be {inputs[0].name} itself and no other input"

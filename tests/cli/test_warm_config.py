@@ -283,3 +283,8 @@ def test_a_sparse_model_gets_the_sparse_kernels(members, indexers, saved, warmed
     specs = warmed("compile", "--config", saved({"text_config": LLAMA | members}), "--arch", "sm_90a")
     assert any(spec.kernel == "sparse_decode" for spec in specs) == (indexers is not None)
     assert {(s.shape.heads, s.shape.head_dim) for s in specs if s.kernel == "score_keys"} == (indexers or set())
+
+
+def test_an_indexer_alone_does_not_count_as_serving_a_model(saved):
+    config = saved(LLAMA | {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128})
+    assert "Add fp16" in run_command("compile", "--config", config, "--dtype", "fp8_e4m3", "--arch", "sm_75", status=2)

@@ -72,3 +72,17 @@ def test_training_gives_the_gradients_of_eager_attention(kind, place):
         return model.get_input_embeddings().weight.grad
 
     assert_close(gradient("rtc_attn"), gradient("eager"))
+
+
+def test_blocks_that_are_chosen_across_packed_documents_are_refused(place):
+    model, starts = tiny("minimax_m3_vl_text", place, "rtc_attn"), torch.tensor([0, 7, 20], device=place)
+    with pytest.raises(ValueError, match="chooses blocks across packed documents"):
+        model(batch("none", place)[0][:1], cu_seq_lens_q=starts, cu_seq_lens_k=starts)
+
+
+def test_sinks_get_their_gradient_when_nothing_else_learns(place):
+    q = torch.randn(1, 2, 1, 64, device=place).half()
+    sinks, indices = torch.zeros(2, device=place, requires_grad=True), torch.zeros(1, 1, 1, device=place).long()
+    out, _ = transformers.AttentionInterface()["rtc_attn"](None, q, q / 64, q, None, indices=indices, s_aux=sinks)
+    out.square().sum().backward()
+    assert (sinks.grad < 0).all()

@@ -68,6 +68,12 @@ def sparse(tokens, sequences):
     rtc_attn.sparse_attention(q, cache(), cache(), indices=ints(tokens, 2048), **batch(sequences))
 
 
+def sparse_over_a_concatenated_cache(tokens, sequences):
+    k, v = (Phantom(sequences, tokens, 8, 128) for _ in "kv")
+    pages = ints(sequences, 1), ints(sequences)
+    rtc_attn.sparse_attention(Phantom(sequences, 1, 32, 128), k, v, *pages, ints(sequences, 1, 512), num_splits=2)
+
+
 def append(tokens, sequences):
     rtc_attn.append_kv(Phantom(tokens, 8, 128), Phantom(tokens, 8, 128), cache(), cache(), ints(tokens))
 
@@ -82,7 +88,20 @@ def launches_of(executable):
 
 @pytest.mark.parametrize("device", range(len(GPUS)), ids=[gpu.chip.target.name for gpu in GPUS])
 @pytest.mark.parametrize(
-    "call", [mixed_step, shared_prefix, drafts, decode, encoder, concatenated_cache, mla, sparse, append, plan]
+    "call",
+    [
+        mixed_step,
+        shared_prefix,
+        drafts,
+        decode,
+        encoder,
+        concatenated_cache,
+        mla,
+        sparse,
+        sparse_over_a_concatenated_cache,
+        append,
+        plan,
+    ],
 )
 def test_few_plans_serve_all_sizes_and_launch_what_a_fresh_one_would(call, device, monkeypatch, preparations):
     gpu, rng, run = GPUS[device], np.random.default_rng(0), Operation.__call__

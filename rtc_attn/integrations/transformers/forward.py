@@ -51,7 +51,11 @@ def attend(
         mask = LayerMask((batch, 1, q_len, kv_len), Rule(causal, window))
     mask = _checked(mask, q_len, kv_len)
     if q_len > 1 or others.get("cu_seq_lens_q") is not None:
-        mask = with_documents(mask, query, kv_len, others)
+        whole_rows, mask = mask, with_documents(mask, query, kv_len, others)
+        if block_indices is not None and mask is not whole_rows:
+            raise ValueError(
+                "the model's indexer chooses blocks across packed documents; it needs one document per row"
+            )
 
     sinks = sinks if s_aux is None else s_aux
     has_token_sinks = sinks is not None and sinks.ndim == 4  # [B, Hq, Sq, 1]
@@ -73,7 +77,7 @@ def attend(
     else:
         k, v = _as_input(key, dtype), _as_input(value, dtype)
         has_only_lists = lists is not None and position_bias is None and not dropout
-        if has_only_lists and key_lists.suits_sparse_kernels(lists, q, k, v, mask):
+        if has_only_lists and key_lists.suits_sparse_kernels(lists, q, k, v, mask, sinks):
             out = key_lists.attend_sparsely(lists, q, k, v, mask, scoring)
         else:
             out = attention(q, k, v, dropout=dropout, **dense_keywords())

@@ -47,12 +47,12 @@ def as_bias(lists: Any, query: Any, kv_len: int) -> Any:
     return bias if lists.shape[1] == 1 else bias.repeat_interleave(query.shape[1] // lists.shape[1], dim=1)
 
 
-def suits_sparse_kernels(lists: Any, q: Any, k: Any, v: Any, mask: Any) -> bool:
+def suits_sparse_kernels(lists: Any, q: Any, k: Any, v: Any, mask: Any, sinks: Any) -> bool:
     """Whether they can serve these [B, S, H, D], and would be quicker. They have no gradient."""
     (q_len, heads), (kv_len, kv_heads) = q.shape[1:3], k.shape[1:3]
     if {lists.shape[1], mask.shape[1]} - {1, kv_heads}:
         return False
-    if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, sinks)):
         return False
     if any(x.stride(3) != 1 or any(n % 8 for n in (x.shape[3], *x.stride()[:3])) for x in (k, v)):
         return False

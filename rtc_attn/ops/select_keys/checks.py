@@ -1,9 +1,10 @@
 """From the arguments of `select_keys` to its problem."""
 
 from rtc_attn.core.arguments import Arguments, check_broadcast, check_shape, check_size
-from rtc_attn.core.dtypes import EIGHT_BIT, FLOAT16S, QUANTIZED, Dtype
+from rtc_attn.core.dtypes import BYTE_DTYPES, EIGHT_BIT, FLOAT16S, QUANTIZED, Dtype, find_dtype
 from rtc_attn.core.limits import check_head_dim, check_limit
 from rtc_attn.core.views import View
+from rtc_attn.errors import listed
 from rtc_attn.ops.attention.batch import check_lengths, check_paged_batch, check_pages
 from rtc_attn.ops.attention.checks import query_dtypes
 from rtc_attn.ops.operands import check_out, check_stored
@@ -44,6 +45,10 @@ def _without_head(cache: View) -> View:
 
 
 def _check_cache(args: Arguments, kv_format: object) -> tuple[View, View | float]:
+    is_bytes = args.array("k_cache", list(Dtype)).dtype is Dtype.uint8
+    if is_bytes and find_dtype(kv_format) not in BYTE_DTYPES:
+        formats = listed([DEEPGEMM, *BYTE_DTYPES])
+        raise TypeError(f"k_cache is uint8, so kv_format needs to say what it holds: {formats}. It is {kv_format!r}")
     given = check_stored(args, "k_cache", kv_format, *CACHE_LAYOUTS)
     k, scale = _without_head(given), _check_scale(args, "k_scale", given)
     return k, scale.relaid(scale.shape[:2], scale.strides[:2]) if isinstance(scale, View) else scale

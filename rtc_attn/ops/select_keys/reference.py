@@ -19,8 +19,8 @@ def reference_select_keys(problem: SelectKeys[Array]) -> None:
         for token in range(sequence.q_len):
             place = sequence.q_rows.start + token // batch.q_len, token % batch.q_len
             visible = max(sequence.length - sequence.q_len + token + batch.window[1] + 1, 0)
-            scores = np.maximum(distinct @ _real(problem.q, problem.q_scale, place).T, 0) @ problem.weights[place]
-            scores = scores[which[:visible]]
+            dots = distinct @ _real(problem.q, problem.q_scale, place).T
+            scores = ((dots + np.abs(dots)) @ problem.weights[place])[which[:visible]]  # -inf gives NaN, as on a GPU
             chosen = np.sort(np.lexsort((-scores, ~np.isnan(scores)))[:topk])
             problem.out[place][: len(chosen)] = chosen
 

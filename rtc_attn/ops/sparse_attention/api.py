@@ -123,11 +123,13 @@ def sparse_attention(
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
 
+# In transformers, each sequence is one page, which grows at every step.
+_DECLARATIONS: dict[str, Any] = ATTENTION_DECLARATIONS | {"grows": {"k_cache": 1, "v_cache": 1}}
 SPARSE_ATTENTION = Operation(
     check_sparse_attention,
     launch_sparse_attention,
     reference_sparse_attention,
     check_listed_pages,
     name="sparse_attention",
-    **ATTENTION_DECLARATIONS,
+    **_DECLARATIONS,
 )

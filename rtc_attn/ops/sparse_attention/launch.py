@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from rtc_attn.core.limits import MAX_LENGTH
+from rtc_attn.core.symbolic import smaller
 from rtc_attn.core.targets import Target
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
@@ -27,6 +28,7 @@ from rtc_attn.ops.kv_cache.layout import check_cache_alignment
 from rtc_attn.ops.sparse_attention.problem import SparseAttention
 
 ANY_BLOCK_SIZE = -1
+SPLITS_PER_SM = 16  # at most, over all tokens. Each split has scratch for a token's whole result
 
 
 @dataclass(frozen=True)
@@ -89,12 +91,16 @@ def launch_sparse_attention(program: Program, given: SparseAttention[View]) -> N
     out = given.out if has_joined_rows(given.out) else program.scratch(given.out.dtype, *given.out.shape)
     tokens, listed = given.batch.q_rows * given.batch.q_len, indices.shape[3] * given.index_block
     q, unlimited = problem.q, (MAX_LENGTH, MAX_LENGTH)
+    most_splits = max(program.chip.num_sms * SPLITS_PER_SM // tokens, 1)
+    splits = 1 if given.batch_invariant else smaller(given.hints.num_splits, most_splits)
     problem = replace(
         problem,
         batch=Batch(tokens, None, None, None, Packing.batched, tokens, 1, unlimited, chunk=0, max_slots=listed),
         q=replace(q, values=by_token(q.values), per_token=q.per_token and by_token(q.per_token)),
         out=by_token(out),
         lse=problem.lse and by_token(problem.lse),
+        hints=replace(problem.hints, num_splits=splits),
+        batch_invariant=False,
     )
     lists = KeyLists(BatchParams.of(given.batch), tensor(indices), divisor(given.index_block))
     spec = _spec(program.chip.target, SparseShape.of(decode_shape(problem)), problem.has_score_mods)

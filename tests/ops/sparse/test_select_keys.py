@@ -98,7 +98,7 @@ def test_the_result_feeds_both_sparse_calls(unemulated):
         ({"weights": np.ones((3, 5), np.float32)}, ValueError, r"weights has the shape \[3, 5\]; it needs \[3, 4\]"),
         ({"k_cache": zeros(2, 16, 2, 64)}, ValueError, "k_cache has 2 heads"),
         ({"k_cache": zeros(2, 16, 32)}, ValueError, "k_cache has a head size of 32"),
-        ({"k_cache": np.zeros((2, 16, 68), UINT8)}, TypeError, "kv_format needs to say"),
+        ({"k_cache": np.zeros((2, 16, 68), UINT8)}, TypeError, "kv_format needs to say what it holds: deepgemm"),
         ({"kv_format": "deepgemm"}, TypeError, "k_cache has the dtype bf16; it needs uint8"),
         ({"k_cache": np.zeros((2, 16, 64), UINT8), "kv_format": "deepgemm"}, ValueError, "less its 4 bytes of scale"),
         ({"k_cache": np.zeros((2, 16, 80), UINT8)[..., :68], "kv_format": "deepgemm"}, ValueError, "contiguous"),
@@ -112,3 +112,9 @@ def test_bad_arguments_are_refused(change, error, message):
     good = {"q": zeros(3, 4, 64), "k_cache": zeros(2, 16, 64), "weights": np.ones((3, 4), np.float32), "topk": 8}
     with pytest.raises(error, match=message):
         select_keys(**good | change, block_table=int_zeros(3, 1), seq_lens=int_zeros(3))
+
+
+def test_out_may_not_overlap_the_table():
+    arrays, table = (zeros(3, 4, 64), zeros(2, 16, 64), np.ones((3, 4), np.float32)), int_zeros(3, 4)
+    with pytest.raises(ValueError, match=r"out .*block_table"):
+        select_keys(*arrays, table, int_zeros(3), topk=4, out=table)

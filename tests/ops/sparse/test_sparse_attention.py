@@ -7,6 +7,7 @@ from rtc_attn import paged_attention, sparse_attention
 from tests.support import oracle
 from tests.support.arrays import int_zeros, zeros
 from tests.support.decode_cases import by_name
+from tests.support.programs import program_of
 from tests.support.sparse_cases import ATTENTION, MORE_ATTENTION, AttentionInputs, Case
 
 
@@ -77,3 +78,11 @@ def test_bad_lists_are_refused(indices, keywords, error, message):
     cache = zeros(1, 16, 2, 64)
     with pytest.raises(error, match=message):
         sparse_attention(zeros(3, 8, 64), cache, cache, int_zeros(3, 1), int_zeros(3), indices, **keywords)
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_invariant": True}, {"num_splits": 8}], ids=str)
+def test_a_long_prompt_needs_little_scratch(options):
+    cache, options = (2048, 16, 4, 128), options | {"index_block": 128, "layout": "NHD", "kv_format": None}
+    shapes = {"q": (32768, 64, 128), "k_cache": cache, "v_cache": cache, "indices": (32768, 16)}
+    batch = {"block_table": (1, 2048), "seq_lens": (1,), "cu_seqlens_q": (2,)}
+    assert program_of("sm_90a", "sparse_attention", options, **shapes, **batch).scratch_bytes < 32 << 20
