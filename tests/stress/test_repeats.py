@@ -108,6 +108,13 @@ def variant(backend, size):
     return placed(backend, rtc_attn.attention, q, k, v, variant=documents), []
 
 
+@launches("dense_mask_blocks", "summarize_mask", "prefill_hopper")
+def dense_mask(backend, size):
+    q, k, v = (noise(seed, 1, size(900, 6000), size(1, 8), 64) for seed in range(3))
+    document = np.arange(q.shape[1]) // 300
+    return placed(backend, rtc_attn.attention, q, k, v, mask=document[:, None] == document), []
+
+
 @launches(
     "prepare_backward",
     "finish_dq",

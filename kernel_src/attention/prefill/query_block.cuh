@@ -5,6 +5,7 @@
 #include "attention/prefill/key_rows.cuh"
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
+#include "generated/ops/attention/mask_summary.cuh"
 #include "generated/ops/attention/prefill_config.cuh"
 
 namespace rtc {
@@ -51,6 +52,13 @@ struct QueryBlock {
     return {s, p.batch, p.scoring, work.slice, {p.tiling, work, first_row}, first_key};
   }
 
+  // Where these blocks are known, a work tile lies within one row of them, and a KV tile within one column.
+  RTC_FN bool is_in_unmasked_block(int first_key) const {
+    const Tensor& blocks = p.unmasked_blocks;
+    const int row = work.first_token / kMaskBlock, column = first_key / kMaskBlock;
+    return blocks.data && read<u8>(at(blocks, work.slice.sequence, work.first_head, row, column));
+  }
+
   // Returns the scale that is still pending on the modified scores.
   RTC_FN float apply_score_mods(Scores& s, int first_key, const TokenScales<kKeys>& scales) const {
     const auto scores = this->scores(s, first_key);
@@ -67,7 +75,7 @@ struct QueryBlock {
       scores.add_bias();
       scores.to_log2_units();
     }
-    scores.apply_dense_mask();
+    if (!is_in_unmasked_block(first_key)) scores.apply_dense_mask();
     return p.scoring.bias.data ? 1.0f : kLog2E;
   }
 

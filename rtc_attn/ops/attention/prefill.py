@@ -81,6 +81,7 @@ class PrefillParams(Struct):
     dropout: DropoutParams
     variant: VariantValues
     offset_scores: Tensor  # [row, token, head]
+    unmasked_blocks: Tensor  # [sequence, head, block of tokens, block of keys]
 
 
 class HopperPrefillParams(Struct):
@@ -131,6 +132,7 @@ def launch_prefill(program: Program, problem: Attention[View], short_tokens: int
         dropout=DropoutParams.of(problem),
         variant=VariantValues.of(problem),
         offset_scores=per_query(problem.batch, problem.offset_scores),
+        unmasked_blocks=tensor(problem.unmasked_blocks),
     )
     program.launch_blocks(spec, tiling.blocks, _with_maps(problem, common, box_keys) if spec.is_hopper else common)
     if outs and lses:

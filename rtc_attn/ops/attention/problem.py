@@ -124,6 +124,7 @@ class Attention(AnyAttention[A]):
     v: Scaled[A]  # [pages, block_size, Hk, Dv]
     value_q: A | None = None  # [q_rows, q_len, Hq, Dv]: <value_q, v> is added to <q, k>
     column_mask: ColumnRanges[A] | None = None
+    unmasked_blocks: A | None = None  # [B, Hq, Sq / MASK_BLOCK, Sk / MASK_BLOCK]: where `mask` is all true
     variant: BoundVariant[A] | None = None
     dropout: Dropout[A] | None = None
     shared_prefix: A | int = 0  # how many keys of every sequence lie on the pages of the table's first row

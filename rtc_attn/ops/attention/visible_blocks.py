@@ -1,4 +1,4 @@
-"""The launch that finds the blocks of scores in which a variant's `keep` is true somewhere."""
+"""The launches that find the blocks of scores in which a variant's `keep`, or a dense mask, is true somewhere."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from rtc_attn.core.limits import ceil_div
 from rtc_attn.core.targets import Target
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
-from rtc_attn.jit.spec import Spec
+from rtc_attn.jit.spec import HelperKernel, Spec
 from rtc_attn.jit.structs import I32, U32, Struct, Tensor, tensor
 from rtc_attn.ops.attention.params import BatchParams, VariantValues
 from rtc_attn.ops.attention.problem import MASK_BLOCK, Attention, ColumnRanges, Packing
@@ -17,6 +17,8 @@ from rtc_attn.ops.attention.variant.code import variant_label
 from rtc_attn.ops.attention.variant.header import variant_headers
 
 MIN_BLOCKS = 8  # along each axis. With fewer, there is too little to skip for two more launches
+
+DENSE_MASK_BLOCKS_KERNEL = HelperKernel("attention/prefill/dense_mask_blocks.cu", warps=8)
 
 
 @dataclass(frozen=True)
@@ -49,14 +51,38 @@ class VisibleBlocksParams(Struct):
     variant: VariantValues
 
 
+class DenseMaskBlocksParams(Struct):
+    mask: Tensor  # [sequence, head, token, key]
+    visible: Tensor  # [sequence, head, row, column]
+    unmasked: Tensor
+    sequences: I32
+    heads: U32
+    rows: U32
+    columns: U32
+    tokens: I32
+    keys: I32
+    has_vector_rows: I32
+
+
 def with_visible_blocks(program: Program, problem: Attention[View], shape: Any) -> Attention[View]:
-    """With a block mask that hides what `keep` does, if the call can take one. Its values say nothing new."""
+    """With a block mask that hides what `keep` or the mask does, if the call can take one. It changes no result."""
     batch, code = problem.batch, problem.variant and problem.variant.code
-    if not (code and code.hides_blocks) or batch.packing is not Packing.batched or problem.batch_invariant:
+    if not (problem.mask or (code and code.hides_blocks)):
+        return problem
+    if batch.packing is not Packing.batched or problem.batch_invariant or problem.value_q or shape.dtype.itemsize == 1:
         return problem
     rows, columns = ceil_div(batch.q_len, MASK_BLOCK), ceil_div(batch.max_slots, MASK_BLOCK)
     if problem.block_table or problem.column_mask or problem.tree_mask or min(rows, columns) < MIN_BLOCKS:
         return problem
+    if code and code.hides_blocks:
+        return _with_blocks_of_keep(program, problem, shape, rows, columns)
+    return _with_blocks_of_mask(program, problem, rows, columns)
+
+
+def _with_blocks_of_keep(
+    program: Program, problem: Attention[View], shape: Any, rows: int, columns: int
+) -> Attention[View]:
+    batch, code = problem.batch, shape.variant
     has_own_lengths = batch.seq_lens or batch.seq_lens_q or batch.kv_starts or batch.cu_seqlens_k
     sequences = batch.sequences if has_own_lengths or code.keep_reads("batch") else 1
     sizes = sequences, problem.out.shape[2] if code.keep_reads("head") else 1, rows, columns
@@ -64,3 +90,21 @@ def with_visible_blocks(program: Program, problem: Attention[View], shape: Any) 
     params = VisibleBlocksParams(BatchParams.of(batch), tensor(blocks), *sizes, VariantValues.of(problem))
     program.launch(VisibleBlocksSpec(program.chip.target, shape), math.prod(sizes), params)
     return replace(problem, column_mask=ColumnRanges(*sizes[:2], (), blocks))
+
+
+def _with_blocks_of_mask(program: Program, problem: Attention[View], rows: int, columns: int) -> Attention[View]:
+    """An axis along which the mask is broadcast is read once."""
+    mask = problem.mask
+    assert mask is not None
+    sequences, heads, tokens = (n if stride else 1 for n, stride in zip(mask.shape[:3], mask.strides[:3], strict=True))
+    keys = problem.batch.max_slots if mask.shape[3] == 1 else mask.shape[3]
+    sizes = sequences, heads, ceil_div(tokens, MASK_BLOCK), columns
+    visible, unmasked = (program.scratch(Dtype.boolean, *sizes) for _ in range(2))
+    arrays = tensor(mask), tensor(visible), tensor(unmasked)
+    params = DenseMaskBlocksParams(*arrays, *sizes, tokens, keys, mask.has_vector_rows)
+    program.launch(DENSE_MASK_BLOCKS_KERNEL, math.prod(sizes), params)
+    return replace(
+        problem,
+        column_mask=ColumnRanges(sequences, heads, (), visible.broadcast((sequences, heads, rows, columns))),
+        unmasked_blocks=unmasked.broadcast((*mask.shape[:2], rows, columns)),
+    )
