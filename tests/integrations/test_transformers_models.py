@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 from rtc_attn.ops.attention import api
+from rtc_attn.ops.sparse_attention import api as sparse_api
 from tests.support.backends import missing
 
 try:
@@ -110,10 +111,13 @@ def outcome_of(kind):
         warnings.simplefilter("always")
         model = build("rtc_attn")
     keeps_some = any("keeps its own attention" in str(warning.message) for warning in caught)
-    with mock.patch.object(api, "ATTENTION", wraps=api.ATTENTION) as ours:
+    with (
+        mock.patch.object(api, "ATTENTION", wraps=api.ATTENTION) as dense,
+        mock.patch.object(sparse_api, "SPARSE_ATTENTION", wraps=sparse_api.SPARSE_ATTENTION) as sparse,
+    ):
         for run, expected in runs.values():
             assert_close(run(model), expected)
-    if not ours.called:
+    if not (dense.called or sparse.called):
         assert keeps_some or not any("Attention" in type(layer).__name__ for layer in model.modules())
         return "no attention for us"
     if "decode" in runs:
