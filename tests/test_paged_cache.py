@@ -1,6 +1,7 @@
 """PagedKVCache, against a model that keeps each sequence's tokens in plain arrays."""
 
 import contextlib
+import copy
 import re
 from unittest import mock
 
@@ -204,6 +205,19 @@ def test_an_unusual_first_key_spoils_no_later_one(backend, first_key):
     usual = errors_beside_16_bits(backend, "int8", k, 1, 4, window=(64, 0))
     k[0, :, ::2] = first_key
     assert errors_beside_16_bits(backend, "int8", k, 1, 4, window=(64, 0)).tolist() == usual.tolist()
+
+
+@pytest.mark.parametrize("dtype", [None, "fp8_e4m3"])
+def test_a_deep_copy_has_pages_of_its_own(backend, dtype):
+    checked = Checked(backend, layers=2, dtype=dtype, key_offset=10)
+    for layer in range(2):
+        checked.append(["a", "b"], [20, 3], layer)
+    original, checked.cache = checked.cache, copy.deepcopy(checked.cache)
+    original.free("a")
+    other = backend.put(checked.normal(1, 30, KV_HEADS, DIM))
+    original.append(["c"], other, other)
+    for layer in range(2):
+        checked.attend(["a", "b"], layer=layer)
 
 
 def test_cpu_tensors_and_a_weight_to_be_like():

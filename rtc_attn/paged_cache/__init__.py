@@ -264,8 +264,8 @@ class PagedKVCache:
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedKVCache":
         self._arrays(0)  # so that the current stream has waited for all writes
         twin = copy.copy(self)
-        with selected(self._gpu):
-            twin._layers, twin._pages = copy.deepcopy((self._layers, self._pages), memo)
+        twin._layers = [{name: self._copied(array) for name, array in stored.items()} for stored in self._layers]
+        twin._pages = copy.deepcopy(self._pages, memo)
         twin._uploads, twin._order = {}, copy.copy(self._order)
         return twin
 
@@ -316,6 +316,14 @@ class PagedKVCache:
     def _empty(self, shape: tuple[int, ...], dtype: Dtype) -> Any:
         with selected(self._gpu):
             return self._library.allocator(shape, dtype, self._device)()[0]
+
+    def _copied(self, array: Any) -> Any:
+        """By our own kernel, since CuPy cannot copy FP8."""
+        pages, slots, *token = array.shape
+        twin = self._empty(tuple(array.shape), view_of("a cache", array_info("a cache", array)).dtype)
+        tokens = array.reshape((pages * slots, *token))
+        append_kv(tokens, tokens, twin, twin, self._on_device(np.arange, pages * slots))
+        return twin
 
     def _on_device(self, make: Callable[..., ArrayLike], *arguments: object) -> Any:
         """The indices that `make` gives. Its last are kept, since every layer of a step needs the same."""

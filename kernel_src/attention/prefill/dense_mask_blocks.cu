@@ -24,7 +24,7 @@ struct Seen {
 // Reads `tokens` rows of `width` chunks, the first of which is at `corner`. All lanes get the result.
 template <class Chunk>
 RTC_FN Seen read_block(const char* corner, i64 token_stride, i64 chunk_stride, int tokens, int width) {
-  constexpr int kAtOnce = 8, kRowChunks = kMaskBlock / sizeof(Chunk);
+  constexpr int kAtOnce = sizeof(Chunk) == 1 ? 32 : 8, kRowChunks = kMaskBlock / sizeof(Chunk);
   Seen seen;
 #pragma unroll 1
   for (int first = 0; first < tokens * kRowChunks && !(seen.some_true && seen.some_false); first += kAtOnce * kLanes) {
