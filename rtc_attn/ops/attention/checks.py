@@ -39,7 +39,7 @@ ATTENTION_DECLARATIONS: dict[str, Any] = {
     "output": "out",
     "index_lists": (
         *("seq_lens", "seq_lens_q", "seq_lens_k", "cu_seqlens_q", "cu_seqlens_k", "kv_starts"),
-        *("block_table", "indices", "topk_lens", "seed"),
+        *("block_table", "indices", "topk_lens", "extra_indices", "extra_topk_lens", "seed"),
     ),
     "float_lists": ("q_scale", "k_scale", "v_scale", "out_scale", "alibi_slopes", "sinks", "bias"),
     "bool_lists": ("mask", "tree_mask"),

@@ -157,6 +157,9 @@ def sparse_mla_attention(
     scale: float,
     v_dim: int = 512,
     topk_lens: Any = None,
+    extra_kv_cache: Any = None,
+    extra_indices: Any = None,
+    extra_topk_lens: Any = None,
     block_table: Any = None,
     cu_seqlens_q: Any = None,
     q_scale: Any = None,
@@ -196,6 +199,9 @@ def sparse_mla_attention(
         scale: multiplies dot(q, k).
         v_dim: the width of the latent part, which is also the value.
         topk_lens: integers [T]. How many of each token's leading indices count. It is clamped to [0, topk].
+        extra_kv_cache, extra_indices, extra_topk_lens: a second cache and its lists, whose keys join the same softmax.
+            It has the format of the first, with any number and size of pages. `k_scale` is then one value for both,
+            and there is no `block_table`.
         block_table: integers [B, max_pages]. The pages of each sequence. With it, `indices` holds positions in the
             token's sequence, and not slots.
         cu_seqlens_q: integers [B + 1]. Where each sequence starts in q, and then where the last one ends. Only with
@@ -230,6 +236,9 @@ def sparse_mla_attention(
         **spread("kv_cache", kv_cache),
         "indices": indices,
         "topk_lens": topk_lens,
+        **spread("extra_kv_cache", extra_kv_cache),
+        "extra_indices": extra_indices,
+        "extra_topk_lens": extra_topk_lens,
         "block_table": block_table,
         "cu_seqlens_q": cu_seqlens_q,
         **spread("q_scale", q_scale),

@@ -170,6 +170,9 @@ def check_sparse_mla_attention(
     if any(name.startswith("extra_") for name in args.given):
         extra = _check_one_head(check_latent_cache(args, "extra_kv_cache", kv_format, v_dim))
         _check_alike(extra, parts, table)
+        for scale in map(args.scale, members(args, "k_scale")):
+            if isinstance(scale, View) and scale.size != 1:
+                raise ValueError(f"{scale.name} has {scale.size} values; with {extra.latent.name} it needs one")
         lists.append(_check_list(args, "extra_", q[0], _scaled_cache(args, batch, extra)))
     return replace(problem, lists=tuple(lists))
 

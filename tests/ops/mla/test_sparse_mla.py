@@ -4,11 +4,19 @@ import numpy as np
 import pytest
 
 from rtc_attn import sparse_mla_attention
-from tests.support.arrays import ints, junk, normal
+from tests.support.arrays import by_slot, ints, junk, normal
 from tests.support.backends import Torch
 from tests.support.faults import assert_extra_rows_are_empty, assert_named_before_any_write, assert_nan_only_in
 from tests.support.mla_cases import SCALE, SPARSE, Case, SparseInputs, each_case_on_its_back_ends
-from tests.support.oracle import BF16, assert_empty, assert_lse_close, assert_same_bits, assert_same_results
+from tests.support.oracle import (
+    BF16,
+    E4M3,
+    assert_attends,
+    assert_empty,
+    assert_lse_close,
+    assert_same_bits,
+    assert_same_results,
+)
 
 
 @each_case_on_its_back_ends(SPARSE)
@@ -27,6 +35,41 @@ def test_a_repeated_slot_counts_each_time(any_schedule):
     out, lse = any_schedule.call(sparse_mla_attention, *arrays, scale=SCALE, return_lse=True)
     assert (out == 2).all()
     assert_lse_close(lse, np.full((1, 16), np.log(4)))
+
+
+@pytest.mark.parametrize("form", ["bf16", "a pair", "e4m3"])
+def test_the_keys_of_a_second_cache_join_the_softmax(backend, form):
+    def given(cache):
+        return (cache[..., :512].copy(), cache[..., 512:].copy()) if form == "a pair" else cache
+
+    rng, dtype, k_scale = np.random.default_rng(0), E4M3 if form == "e4m3" else BF16, 0.5
+    q, window, compressed = normal(3, 16, 576), normal(2, 64, 576, dtype=dtype), normal(9, 5, 576, dtype=dtype)
+    indices, extra, counts = rng.integers(-9, 128, (3, 70)), rng.integers(-9, 45, (3, 50)), [50, 0, 33]
+    second = {"extra_kv_cache": given(compressed), "extra_indices": extra, "extra_topk_lens": counts}
+    out = backend.call(sparse_mla_attention, q, given(window), indices, scale=SCALE, k_scale=k_scale, **second)
+    for token, count in enumerate(counts):
+        lists = (window, indices[token]), (compressed, extra[token, :count])
+        keys = (
+            np.concatenate([by_slot(cache)[slots[slots >= 0], None] for cache, slots in lists]).astype(float) * k_scale
+        )
+        assert_attends(out[None, token], q[None, token], keys, keys[..., :512], BF16, scale=SCALE)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"extra_indices": None}, TypeError, "extra_indices is None"),
+        ({"extra_kv_cache": None}, TypeError, "extra_kv_cache is None"),
+        ({"extra_kv_cache": normal(2, 16, 576, dtype=E4M3)}, ValueError, "it needs those of kv_cache"),
+        ({"k_scale": np.ones((2, 16, 1), np.float32)}, ValueError, "with extra_kv_cache it needs one"),
+        ({"block_table": [[0]]}, ValueError, "extra_kv_cache was given with block_table"),
+    ],
+)
+def test_a_second_cache_that_does_not_fit_is_refused(change, error, message):
+    cache = normal(2, 16, 576)
+    second = {"extra_kv_cache": cache, "extra_indices": [[1]]} | change
+    with pytest.raises(error, match=message):
+        sparse_mla_attention(normal(1, 16, 576), cache, [[0]], scale=SCALE, **second)
 
 
 def test_python_lists(backend):
