@@ -35,6 +35,14 @@ unemulated = backend_fixture(["reference", *ON_GPU])
 gpu = backend_fixture(ON_GPU)
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    """A PyTorch device."""
+    if request.param == "cuda":
+        make_backend("torch")
+    return request.param
+
+
 @pytest.fixture(params=["emulated-sm_90a", ON_GPU[0]])
 def hopper(request):
     backend = make_backend(request.param)

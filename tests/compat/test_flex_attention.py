@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from tests.support.backends import make_backend, missing
+from tests.support.backends import missing
 from tests.support.programs import code_of
 
 try:
@@ -27,13 +27,6 @@ def _seeded():
         missing("PyTorch is not installed")
     torch.manual_seed(0)
     torch.compiler.reset()
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    if request.param == "cuda":
-        make_backend("torch")
-    return request.param
 
 
 def score_mods(on):

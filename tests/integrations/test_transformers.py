@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from tests.support.backends import make_backend, missing
+from tests.support.backends import make_backend
 from tests.support.decoders import MODELS, NEW, PADDINGS, PROMPT, assert_matches_eager, batch, generation_logits, tiny
 from tests.support.hub import smollm2
 from tests.support.internals import forget_prepared_calls
@@ -25,22 +25,7 @@ try:
 except ImportError:
     transformers = None
 
-
-@pytest.fixture(autouse=True)
-def _inference():
-    if transformers is None:
-        missing("PyTorch or transformers is not installed")
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    if request.param == "cuda":
-        make_backend("torch")
-    return request.param
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 def test_smollm2_generates_the_tokens_of_eager_attention():

@@ -5,7 +5,7 @@ import functools
 
 import pytest
 
-from tests.support.backends import Emulated, make_backend, missing
+from tests.support.backends import Emulated
 from tests.support.decoders import MODELS, PROMPT, SIZES, assert_matches_eager, batch, generation_logits, tiny
 from tests.support.emulated_tensors import emulate_tensors
 
@@ -18,22 +18,10 @@ except ImportError:
     transformers = None
 
 # Newer versions of transformers prefer the name `cache`, which older ones do not know.
-pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
-
-
-@pytest.fixture(autouse=True)
-def _inference():
-    if transformers is None:
-        missing("PyTorch or transformers is not installed")
-    with torch.no_grad():
-        yield
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    if request.param == "cuda":
-        make_backend("torch")
-    return request.param
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated"),
+    pytest.mark.usefixtures("inference"),
+]
 
 
 def exact(kind="llama"):

@@ -10,7 +10,6 @@ import pytest
 
 from rtc_attn.ops.attention import api
 from rtc_attn.ops.sparse_attention import api as sparse_api
-from tests.support.backends import missing
 
 try:
     import torch
@@ -20,6 +19,8 @@ try:
     from tests.support import tiny_models
 except ImportError:
     transformers = None
+
+pytestmark = pytest.mark.usefixtures("inference")
 
 SAMPLE = {
     "bert": "match",
@@ -51,14 +52,6 @@ def pytest_generate_tests(metafunc):
     if "kind" in metafunc.fixturenames:
         is_sweep = transformers and metafunc.config.getoption("--every-model")
         metafunc.parametrize("kind", tiny_models.MODEL_TYPES if is_sweep else SAMPLE)
-
-
-@pytest.fixture(autouse=True)
-def _inference():
-    if transformers is None:
-        missing("PyTorch or transformers is not installed")
-    with torch.no_grad():
-        yield
 
 
 def assert_close(results, expected):

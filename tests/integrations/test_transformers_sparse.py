@@ -6,10 +6,9 @@ from unittest import mock
 import pytest
 
 from rtc_attn.ops.sparse_attention import api
-from tests.support.backends import make_backend, missing
+from tests.support.backends import needs_module
 from tests.support.decoders import NEW, SIZES, batch, generation_logits
 
-transformers = None
 with contextlib.suppress(ImportError):
     import torch
     import transformers
@@ -27,13 +26,9 @@ MODELS = {
 }
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    if transformers is None:
-        missing("PyTorch or transformers is not installed")
-    if request.param == "cuda":
-        make_backend("torch")
-    return request.param
+@pytest.fixture(autouse=True)
+def _needs_transformers():
+    needs_module("transformers")
 
 
 def tiny(kind, place, implementation):

@@ -26,13 +26,6 @@ def _seeded():
     torch.compiler.reset()
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    if request.param == "cuda":
-        make_backend("torch")
-    return request.param
-
-
 @pytest.fixture(params=["eager", "compiled"])
 def wrap(request):
     return (

@@ -2,10 +2,8 @@
 // one that is all true.
 //
 // A warp takes one block of kMaskBlock tokens and keys, and stops once it has seen both values.
-#include "generated/ops/attention/mask_summary.cuh"
-#include "generated/ops/attention/visible_blocks.cuh"
+#include "attention/prefill/block_grid.cuh"
 #include "generated/spec.cuh"
-#include "tile/tensor.cuh"
 
 namespace rtc {
 
@@ -41,9 +39,8 @@ RTC_FN Seen read_block(const char* corner, i64 token_stride, i64 chunk_stride, i
 
 RTC_KERNEL(dense_mask_blocks, DenseMaskBlocksParams, kWarps) {
   pdl_wait_and_launch_dependents();
-  const u32 warp = warp_in_grid<kWarps>(), rows = warp / p.columns, heads = rows / p.rows;
-  const int column = warp % p.columns, row = rows % p.rows, head = heads % p.heads, sequence = heads / p.heads;
-  if (sequence >= p.sequences) return;
+  const auto [sequence, head, row, column] = MaskBlock::number(warp_in_grid<kWarps>(), p.grid);
+  if (sequence >= p.grid.sequences) return;
   const int tokens = min(p.tokens - row * kMaskBlock, kMaskBlock), keys = min(p.keys - column * kMaskBlock, kMaskBlock);
   Seen seen;
   if (keys > 0) {

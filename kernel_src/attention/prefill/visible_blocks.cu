@@ -2,9 +2,8 @@
 //
 // A warp takes one block of kMaskBlock tokens and keys. Its lanes divide the keys, and it stops at the first token that
 // sees one.
+#include "attention/prefill/block_grid.cuh"
 #include "attention/seq_slice.cuh"
-#include "generated/ops/attention/visible_blocks.cuh"
-#include "generated/ops/attention/mask_summary.cuh"
 #include "generated/spec.cuh"
 #include "generated/variant.cuh"
 
@@ -29,9 +28,8 @@ RTC_FN bool keeps_any(const VariantValues values, const SeqSlice& slice, int hea
 
 RTC_KERNEL(visible_blocks, VisibleBlocksParams, kWarps) {
   pdl_wait_and_launch_dependents();
-  const u32 warp = warp_in_grid<kWarps>(), rows = warp / p.columns, heads = rows / p.rows;
-  const int column = warp % p.columns, row = rows % p.rows, head = heads % p.heads, sequence = heads / p.heads;
-  if (sequence >= p.sequences) return;
+  const auto [sequence, head, row, column] = MaskBlock::number(warp_in_grid<kWarps>(), p.grid);
+  if (sequence >= p.grid.sequences) return;
   const SeqSlice slice = describe_tokens(p.batch, sequence, sequence, p.batch.q_len, {0, p.batch.q_len});
   const Range keys = slice.keys.within({column * kMaskBlock, (column + 1) * kMaskBlock});
   bool is_visible = false;

@@ -268,11 +268,16 @@ def row_statistic(args: Arguments, name: str, out_shape: tuple[int, ...]) -> Vie
     return result.with_axis(1) if result.ndim == 2 else result
 
 
-def _check_heads(q: View, k: View, v: View, is_paged: bool) -> None:
+def check_keys_match(q: View, k: View) -> None:
+    """In their dtype and head size."""
     if k.dtype not in QUANTIZED and k.dtype != q.dtype and not (q.dtype in EIGHT_BIT and k.dtype in FLOAT16S):
         raise TypeError(f"{k.name} has the dtype {k.dtype} and {q.name} has {q.dtype}; it needs the same, or 8 bits")
-    if k.shape[3] != q.shape[-1]:
-        raise ValueError(f"{k.name} has a head size of {k.shape[3]}; it needs that of {q.name}, {q.shape[-1]}")
+    if k.shape[-1] != q.shape[-1]:
+        raise ValueError(f"{k.name} has a head size of {k.shape[-1]}; it needs that of {q.name}, {q.shape[-1]}")
+
+
+def _check_heads(q: View, k: View, v: View, is_paged: bool) -> None:
+    check_keys_match(q, k)
     for view in (q, k, v):
         if is_paged:
             check_head_dim(f"the head size of {view.name}", view.shape[-1], view.dtype)

@@ -41,13 +41,19 @@ class VisibleBlocksSpec(Spec):
         return variant_headers(self.shape.variant)
 
 
-class VisibleBlocksParams(Struct):
-    batch: BatchParams
-    blocks: Tensor  # [sequence, head, row, column]
+class BlockGrid(Struct):
+    """The shape of a block mask."""
+
     sequences: I32
     heads: U32
     rows: U32
     columns: U32
+
+
+class VisibleBlocksParams(Struct):
+    batch: BatchParams
+    blocks: Tensor  # [sequence, head, row, column]
+    grid: BlockGrid
     variant: VariantValues
 
 
@@ -55,10 +61,7 @@ class DenseMaskBlocksParams(Struct):
     mask: Tensor  # [sequence, head, token, key]
     visible: Tensor  # [sequence, head, row, column]
     unmasked: Tensor
-    sequences: I32
-    heads: U32
-    rows: U32
-    columns: U32
+    grid: BlockGrid
     tokens: I32
     keys: I32
     has_vector_rows: I32
@@ -87,7 +90,7 @@ def _with_blocks_of_keep(
     sequences = batch.sequences if has_own_lengths or code.keep_reads("batch") else 1
     sizes = sequences, problem.out.shape[2] if code.keep_reads("head") else 1, rows, columns
     blocks = program.scratch(Dtype.boolean, *sizes)
-    params = VisibleBlocksParams(BatchParams.of(batch), tensor(blocks), *sizes, VariantValues.of(problem))
+    params = VisibleBlocksParams(BatchParams.of(batch), tensor(blocks), BlockGrid(*sizes), VariantValues.of(problem))
     program.launch(VisibleBlocksSpec(program.chip.target, shape), math.prod(sizes), params)
     return replace(problem, column_mask=ColumnRanges(*sizes[:2], (), blocks))
 
@@ -101,7 +104,7 @@ def _with_blocks_of_mask(program: Program, problem: Attention[View], rows: int, 
     sizes = sequences, heads, ceil_div(tokens, MASK_BLOCK), columns
     visible, unmasked = (program.scratch(Dtype.boolean, *sizes) for _ in range(2))
     arrays = tensor(mask), tensor(visible), tensor(unmasked)
-    params = DenseMaskBlocksParams(*arrays, *sizes, tokens, keys, mask.has_vector_rows)
+    params = DenseMaskBlocksParams(*arrays, BlockGrid(*sizes), tokens, keys, mask.has_vector_rows)
     program.launch(DENSE_MASK_BLOCKS_KERNEL, math.prod(sizes), params)
     return replace(
         problem,

@@ -1,12 +1,12 @@
 """From the arguments of `select_keys` to its problem."""
 
 from rtc_attn.core.arguments import Arguments, check_broadcast, check_shape, check_size
-from rtc_attn.core.dtypes import BYTE_DTYPES, EIGHT_BIT, FLOAT16S, QUANTIZED, Dtype, find_dtype
+from rtc_attn.core.dtypes import BYTE_DTYPES, Dtype, find_dtype
 from rtc_attn.core.limits import check_head_dim, check_limit
 from rtc_attn.core.views import View
 from rtc_attn.errors import listed
 from rtc_attn.ops.attention.batch import check_lengths, check_paged_batch, check_pages
-from rtc_attn.ops.attention.checks import query_dtypes
+from rtc_attn.ops.attention.checks import check_keys_match, query_dtypes
 from rtc_attn.ops.operands import check_out, check_stored
 from rtc_attn.ops.select_keys.problem import SelectKeys
 from rtc_attn.runtime.host import Host
@@ -88,10 +88,7 @@ def _check_scale(args: Arguments, name: str, stored: View) -> View | float:
 
 
 def _check_heads(args: Arguments, q: View, k: View) -> None:
-    if k.dtype not in QUANTIZED and k.dtype != q.dtype and not (q.dtype in EIGHT_BIT and k.dtype in FLOAT16S):
-        raise TypeError(f"{k.name} has the dtype {k.dtype} and {q.name} has {q.dtype}; it needs the same, or 8 bits")
-    if k.shape[-1] != q.shape[-1]:
-        raise ValueError(f"{k.name} has a head size of {k.shape[-1]}; it needs that of {q.name}, {q.shape[-1]}")
+    check_keys_match(q, k)
     if not q.shape[-2]:
         raise ValueError(f"{q.name} has the shape {list(q.shape)}; it needs at least one head")
     check_limit(q.name, q.shape[-2], "heads")
