@@ -204,7 +204,7 @@ def compile_command(
         raise click.UsageError("--tp shares the heads of a model, so it needs --config.")
     if config and (head_dim or gqa_ratio or mla or prolog or indexer):
         raise click.UsageError(
-            "--config gives the heads; leave out --head-dim, --gqa-ratio, --mla and --prolog, and --indexer too."
+            "--config gives the heads; leave out --head-dim, --gqa-ratio, --mla, --prolog and --indexer."
         )
     mla = mla or bool(mla_row or rope_dtype)
     has_prolog = bool(prolog or weight_dtype)

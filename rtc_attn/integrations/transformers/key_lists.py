@@ -13,7 +13,7 @@ from rtc_attn.ops.sparse_attention.api import sparse_attention
 __all__: list[str] = []
 
 KEY_COUNTS = "rtc_attn_key_counts"
-# Dense attention reads the keys once per this many query rows, but under a bias about four times as slowly.
+# Dense attention reads the keys once per this many query rows. The cost of its bias is an estimate, not a measurement.
 DENSE_TILE_ROWS, DENSE_KEY_COST = 128, 4
 
 
@@ -48,7 +48,7 @@ def as_bias(lists: Any, query: Any, kv_len: int) -> Any:
 
 
 def suits_sparse_kernels(lists: Any, q: Any, k: Any, v: Any, mask: Any, sinks: Any) -> bool:
-    """Whether they can serve these [B, S, H, D], and would be quicker. They have no gradient."""
+    """Whether they can serve these [B, S, H, D], and should be quicker. They have no gradient."""
     (q_len, heads), (kv_len, kv_heads) = q.shape[1:3], k.shape[1:3]
     if {lists.shape[1], mask.shape[1]} - {1, kv_heads}:
         return False
