@@ -15,7 +15,7 @@ from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.ops.attention.prefill_config import PrefillShape
 from rtc_attn.ops.mla.config import MlaShape
 from rtc_attn.ops.mla_prolog.project import ProjectionShape
-from rtc_attn.ops.select_keys.launch import IndexerShape
+from rtc_attn.ops.select_keys.config import IndexerShape
 from rtc_attn.ops.sparse_attention.launch import SparseShape
 
 ShapeReader = Callable[[RecordLine], Shape]
@@ -39,7 +39,7 @@ FAMILIES: dict[str, dict[str, ShapeReader]] = {
         "bias_gradient": BackwardShape.from_record,
     },
     "ops.sparse_attention": {"sparse_decode": SparseShape.from_record},
-    "ops.select_keys": {"score_keys": IndexerShape.from_record},
+    "ops.select_keys": {"score_keys": IndexerShape.from_record, "score_keys_hopper": IndexerShape.from_record},
     "ops.mla": {"mla": MlaShape.from_record, "mla_hopper": MlaShape.from_record},
     "ops.plan_decode": {},
     "ops.mla_prolog": {"project": ProjectionShape.from_record, "project_hopper": ProjectionShape.from_record},

@@ -24,7 +24,7 @@ from rtc_attn.jit.spec import Shape, Spec
 from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.ops.mla.config import packed_shapes
 from rtc_attn.ops.mla_prolog.project import WEIGHT_FORMATS, ProjectionShape
-from rtc_attn.ops.select_keys.launch import IndexerShape
+from rtc_attn.ops.select_keys.config import IndexerShape
 from rtc_attn.ops.sparse_attention.launch import SparseShape
 from rtc_attn.runtime.gpu import current_gpu
 

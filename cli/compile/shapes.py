@@ -14,7 +14,7 @@ from rtc_attn.ops.attention.decode import DecodeShape
 from rtc_attn.ops.attention.prefill_config import PrefillShape
 from rtc_attn.ops.mla.config import MlaShape, check_rope_dim, packed_shapes
 from rtc_attn.ops.mla_prolog.project import NOPE_DIMS, ROPE_DIMS, WEIGHT_FORMATS, ProjectionShape
-from rtc_attn.ops.select_keys.launch import IndexerShape
+from rtc_attn.ops.select_keys.config import IndexerShape
 
 from .model_config import Model
 
@@ -95,8 +95,9 @@ def mla_shapes(
 
 
 def indexer_shapes(pairs: list[DtypePair], heads: list[tuple[int, int]], origin: str) -> list[IndexerShape]:
-    """An 8-bit q runs in fp16."""
-    pairs = pairs + [(Dtype.fp16, kv) for _, kv in pairs if kv in QUANTIZED]
+    """An 8-bit q runs in fp16, unless it and the keys are e4m3."""
+    quantized = [kv for _, kv in pairs if kv in QUANTIZED]
+    pairs = pairs + [(Dtype.fp16, kv) for kv in quantized] + [(kv, kv) for kv in quantized if kv is Dtype.fp8_e4m3]
     shapes = [IndexerShape(q, kv, head_dim, count) for (q, kv), (count, head_dim) in itertools.product(pairs, heads)]
     for shape in shapes:
         check_head_dim(f"the head size of {origin}", shape.head_dim, shape.kv_dtype)

@@ -2,31 +2,19 @@
 //
 // Roles.  A warp takes one token and one of the `splits` parts of its keys. It keeps kQueryRows heads in registers, and
 //         the keys stream past them as in decode. With more heads it makes several passes, and adds up their scores.
-// Math.   S^T = K Q^T, so a lane's columns are heads. 2 max(0, x) is x + |x|, whose one instruction also takes the sign
-//         of a key's scale. The sign of a query's scale goes into q, and the sizes of both scales apply later.
+// Math.   S^T = K Q^T, so a lane's columns are heads. The sign of a query's scale goes into q, and that of a key's into
+//         max(0, x). The sizes of both scales apply later.
 // Memory. Each warp has kStages tiles of K.
 // Sync.   Each warp waits for its own copies and then for its own lanes.
-#include "attention/decode/kv_reader.cuh"
 #include "attention/decode/queries.cuh"
-#include "generated/spec.cuh"
-#include "sparse/ranks.cuh"
+#include "sparse/key_stream.cuh"
 
 namespace rtc {
 
 constexpr int kMTiles = kQueryRows / Mma::kCols;
-constexpr int kShortestSplit = 8 * kTileKeys;  // loading the queries takes about half as long
-
-struct Stage {
-  using K = SharedTile<kKvDtype, kTileKeys, kHeadDim>;
-  using KFill = K::Fill<kTileKeys, kKvDtype>;
-  using VFill = NoValues;
-  K k;
-  float k_scale[kTileKeys];
-};
 static_assert(sizeof(Stage) * kStages * kWarps == kSharedBytes);
 
 using Q = Queries<Stage::K, kDtype, kHeadDim, kMTiles>;
-using Reader = KvReader<Stage, RangeCursor<kTileKeys, kAnyBlockSize>, true, false>;
 
 // Up to kQueryRows heads of one token.
 struct Heads {
@@ -64,16 +52,12 @@ struct Heads {
 #pragma unroll
     for (int first = 0; first < Mma::kValues; first += Mma::kLaneCols) {  // one of the lane's rows
       const int row = first_row + Mma::row(first);
-      const float scale = cache.k_token_scale.data ? stage.k_scale[row] : load_scale(cache.k_scale);
-      const float sign = scale < 0 ? -1 : 1;
+      const float scale = stage.scale(cache, row), sign = scale < 0 ? -1 : 1;
       float sum = 0;
 #pragma unroll
       for (int m = 0; m < kMTiles; ++m)
 #pragma unroll
-        for (int c = 0; c < Mma::kLaneCols; ++c) {
-          const float dot = dots[m].v[first + c];
-          sum = fmaf(fmaf(dot, sign, fabsf(dot)), weights[m][c], sum);
-        }
+        for (int c = 0; c < Mma::kLaneCols; ++c) sum = fmaf(twice_relu(dots[m].v[first + c], sign), weights[m][c], sum);
       sum = warp_sum(sum, (kLanes - 1) & ~Mma::kReduceMask);
       if (Mma::col(0) == 0) use(row, sum * fabsf(scale));
     }
@@ -114,7 +98,7 @@ RTC_KERNEL(score_keys, ScoreKeysParams, kWarps) {
   if (split >= p.splits) return;
   const SeqSlice token = describe_token(p.ranks, index);
   const int length = uniform(token.keys.end);
-  const int split_keys = max<int>(ceil_div<u32>(length, p.splits * kTileKeys) * kTileKeys, kShortestSplit);
+  const int split_keys = keys_per_part(length, p.splits);
   if (length <= p.ranks.topk || i64(split) * split_keys >= length) return;
   const Range keys = {int(split) * split_keys, min(int(split + 1) * split_keys, length)};
 

@@ -17,7 +17,7 @@ struct Threshold { u32 digits, wanted; };
 
 struct Shared {
   u32 histogram[kBins];  // with the highest digit first
-  i64 warp_sums[kWarps];
+  u32 warp_sums[kWarps];
   Threshold found;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
@@ -28,21 +28,16 @@ struct Selection {
   int length;
   int own_warp = warp_in_block();
 
-  struct Sums { i64 before, total; };
+  struct Sums { u32 before, total; };
 
   // Over the block's threads.
-  RTC_FN Sums prefix_sum(i64 x) const {
-    const i64 in_warp = warp_prefix_sum(x);
+  RTC_FN Sums prefix_sum(u32 x) const {
+    const u32 in_warp = warp_prefix_sum(x);
     sync_block();
     if (lane() == kLanes - 1) smem.warp_sums[own_warp] = in_warp;
     sync_block();
-    Sums sums = {in_warp - x, 0};
-#pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) {
-      sums.before += warp < own_warp ? smem.warp_sums[warp] : 0;
-      sums.total += smem.warp_sums[warp];
-    }
-    return sums;
+    const u32 of_warps = warp_prefix_sum(lane() < kWarps ? smem.warp_sums[lane()] : 0);
+    return {shuffle(of_warps, own_warp) - shuffle(in_warp, kLanes - 1) + in_warp - x, shuffle(of_warps, kLanes - 1)};
   }
 
   // Rows are padded to whole vectors.
@@ -52,7 +47,7 @@ struct Selection {
 
   // Counts the digit of `bits` bits that starts at bit `shift`, among the ranks whose higher bits are `digits`.
   RTC_FN void count_digits(u32 digits, int shift, int bits) const {
-    constexpr int kAtOnce = 4;
+    constexpr int kAtOnce = 8;
     for (int bin = thread_index(); bin < kBins; bin += kThreads) smem.histogram[bin] = 0;
     sync_block();
 #pragma unroll 1
@@ -88,34 +83,38 @@ struct Selection {
   // Calls write(index, position) for the keys that a complete threshold selects.
   template <class Write>
   RTC_FN void collect(Threshold threshold, Write write) const {
-    constexpr int kThreadKeys = 8;
-    constexpr i64 kHigher = i64(1) << 32, kEqual = 1;  // so that one sum counts both
-    i64 earlier = 0;
+    constexpr int kThreadKeys = 32;
+    static_assert(kThreadKeys * kThreads < 1 << 16, "one sum counts the higher ranks and the equal ones");
+    u32 all_higher = 0, all_equal = 0;
 #pragma unroll 1
     for (int start = 0; start < length; start += kThreadKeys * kThreads) {
       const int first = start + kThreadKeys * thread_index();
-      const FourRanks loaded[] = {load(first), load(first + 4)};
-      const auto kind = [&](int n) {
-        const u32 rank = loaded[n / 4][n % 4];
-        return first + n >= length || rank < threshold.digits ? 0 : rank > threshold.digits ? kHigher : kEqual;
-      };
-      i64 own = 0;
+      u32 is_higher = 0, is_equal = 0;  // a bit per key
 #pragma unroll
-      for (int n = 0; n < kThreadKeys; ++n) own += kind(n);
-      const Sums sums = prefix_sum(own);
-      i64 before = earlier + sums.before;
-      earlier += sums.total;
+      for (int vector = 0; vector < kThreadKeys; vector += 4) {
+        const FourRanks loaded = load(first + vector);
 #pragma unroll
-      for (int n = 0; n < kThreadKeys; before += kind(n++)) {
-        const u32 higher = before >> 32, equal = before;
-        if (kind(n) == kHigher || (kind(n) == kEqual && equal < threshold.wanted))
-          write(higher + min(equal, threshold.wanted), first + n);
+        for (int n = 0; n < 4; ++n) {
+          if (loaded[n] > threshold.digits) is_higher |= 1u << (vector + n);
+          if (loaded[n] == threshold.digits) is_equal |= 1u << (vector + n);
+        }
+      }
+      const u32 exists = u32((u64(1) << clamp(length - first, 0, kThreadKeys)) - 1);
+      const Sums sums = prefix_sum(count_bits(is_higher & exists) << 16 | count_bits(is_equal & exists));
+      u32 higher = all_higher + (sums.before >> 16), equal = all_equal + (sums.before & 0xffff);
+      all_higher += sums.total >> 16, all_equal += sums.total & 0xffff;
+#pragma unroll 1
+      for (u32 left = (is_higher | is_equal) & exists; left; left &= left - 1) {
+        const int key = lowest_bit(left);
+        const bool is_tie = is_equal >> key & 1;
+        if (!is_tie || equal < threshold.wanted) write(higher + min(equal, threshold.wanted), first + key);
+        is_tie ? ++equal : ++higher;
       }
     }
   }
 };
 
-RTC_KERNEL(top_keys, TopKeysParams, kWarps) {
+RTC_KERNEL_MAXNREG(top_keys, TopKeysParams, kWarps, 64) {
   pdl_wait_and_launch_dependents();
   const SeqSlice token = describe_token(p.ranks, block_index());
   const int length = sequences_overlap(p.ranks.batch) ? 0 : token.keys.end, topk = p.ranks.topk;

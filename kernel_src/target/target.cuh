@@ -43,10 +43,11 @@ RTC_FN float warp_sum(float x, int lane_mask = kLanes - 1) {
 }
 
 // Inclusive scan: the sum over this lane and those below it.
-RTC_FN i64 warp_prefix_sum(i64 x) {
+template <class T>
+RTC_FN T warp_prefix_sum(T x) {
 #pragma unroll
   for (int step = 1; step < kLanes; step *= 2) {
-    const i64 below = shuffle(x, max(lane() - step, 0));
+    const T below = shuffle(x, max(lane() - step, 0));
     if (lane() >= step) x += below;
   }
   return x;

@@ -282,7 +282,7 @@ def test_a_warmed_model_generates_without_compiling(empty_cache, tmp_path):
 def test_a_sparse_model_gets_the_sparse_kernels(members, indexers, saved, warmed):
     specs = warmed("compile", "--config", saved({"text_config": LLAMA | members}), "--arch", "sm_90a")
     assert any(spec.kernel == "sparse_decode" for spec in specs) == (indexers is not None)
-    assert {(s.shape.heads, s.shape.head_dim) for s in specs if s.kernel == "score_keys"} == (indexers or set())
+    assert {(s.shape.heads, s.shape.head_dim) for s in specs if "score_keys" in s.kernel} == (indexers or set())
 
 
 def test_an_indexer_alone_does_not_count_as_serving_a_model(saved):

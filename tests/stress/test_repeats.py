@@ -192,10 +192,10 @@ def sparse(backend, size):
     return placed(backend, rtc_attn.sparse_attention, *arrays, *batch, indices, index_block=4), []
 
 
-@launches("score_keys", "top_keys")
-def select(backend, size):
+@launches("top_keys", few_heads=(["score_keys_hopper"], {"heads": 6}), many_heads=(["score_keys"], {"heads": 70}))
+def select(backend, size, heads):
     pages, tokens = size(8, PAGES), size(3, 200)
-    arrays = noise(0, tokens, 6, 64), noise(1, pages, 16, 64), noise(2, tokens, 6, dtype=np.float32)
+    arrays = noise(0, tokens, heads, 64), noise(1, pages, 16, 64), noise(2, tokens, heads, dtype=np.float32)
     batch = ragged_batch(tokens, size(900, 60_000), 16, pages)
     return placed(backend, rtc_attn.select_keys, *arrays, *batch, topk=size(100, 2048)), []
 

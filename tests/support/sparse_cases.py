@@ -107,6 +107,7 @@ SELECTION = [
     SelectionCase(
         "deepseek", heads=64, head_dim=128, dtype=E4M3, scales=True, block_size=64, options={"kv_format": "deepgemm"}
     ),
+    SelectionCase("packed e4m3", q_len=(9, 1, 0, 3, 2, 6), heads=50, head_dim=128, dtype=E4M3, scales=True),
     SelectionCase("one key", topk=1, block_size=1, index_dtype=np.int64),
     SelectionCase("nearly all keys", lengths=(9001, 9000), topk=8999, block_size=53),
     SelectionCase("three tokens", q_len=3, scales=True),

@@ -39,7 +39,7 @@ RTC_FN void list_tiles(const PlanPrefillParams& p, PlanHeader& header) {
     i64 before = 0;
     for (int first = 0; first < kBuckets; first += kLanes) {
       const u32 tiles = next_tile[first + lane()];
-      const i64 through = before + warp_prefix_sum(tiles);
+      const i64 through = before + warp_prefix_sum<i64>(tiles);
       next_tile[first + lane()] = through - tiles;
       before = shuffle(through, kLanes - 1);
     }

@@ -58,7 +58,8 @@ def test_tokens_take_turns_at_a_bounded_scratch(device, monkeypatch, launches):
     monkeypatch.setattr("rtc_attn.ops.select_keys.launch.MAX_SCORE_BYTES", 20_000)
     forget_prepared_calls(monkeypatch, "select_keys")
     SelectionInputs(SelectionCase("turns", q_len=3)).run_into_junk_and_check(device)
-    assert (launches["top_keys"].ranks.first_token, launches["score_keys"].tokens) == (16, 2)
+    scoring = launches.get("score_keys") or launches["score_keys_hopper"]
+    assert (launches["top_keys"].ranks.first_token, scoring.tokens) == (16, 2)
 
 
 @pytest.mark.parametrize("fault", ["page", "length"])
@@ -73,6 +74,13 @@ def test_a_token_with_a_bad_page_or_length_gets_no_key(backend, fault):
     else:
         with pytest.raises(ValueError, match="sequence 1 has"):
             inputs.run(backend)
+
+
+def test_a_bad_page_spares_the_tokens_before_it(device):
+    inputs = SelectionInputs(SelectionCase("bad", lengths=(322,), q_len=4))
+    expected = np.reshape(inputs.expected(), (4, 40)).tolist()
+    inputs.args[3][0, 20] = -1
+    assert np.reshape(inputs.run(device), (4, 40)).tolist() == [*expected[:2], [-1] * 40, [-1] * 40]
 
 
 def test_the_result_feeds_both_sparse_calls(unemulated):
