@@ -82,7 +82,7 @@ def preparations(monkeypatch):
 @pytest.fixture
 def as_if_large(monkeypatch, unprepared):
     """Where a call's size picks between two kernels, small inputs get that of large ones."""
-    monkeypatch.setattr("rtc_attn.ops.attention.prefill._is_large", lambda *_: True)
+    monkeypatch.setattr("rtc_attn.ops.attention.prefill_choice._is_large", lambda *_: True)
     monkeypatch.setattr("rtc_attn.ops.mla.launch._is_small", lambda *_: False)
 
 

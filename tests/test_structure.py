@@ -25,7 +25,7 @@ LAYERS = [
 ]
 # Within a family, these plan launches. The other modules check arguments, or hold the problem or the reference.
 PLANNING = {"config", "decode", "dispatch", "launch", "mask_summary", "params", "prefill", "prefill_config", "project"}
-PLANNING |= {"offset_scores", "padding", "spec", "split_kv", "visible_blocks"}
+PLANNING |= {"offset_scores", "padding", "prefill_choice", "spec", "split_kv", "tile_scheduler", "visible_blocks"}
 
 
 def home_of(name):

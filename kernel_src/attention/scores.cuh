@@ -71,14 +71,19 @@ struct TileScores {
   // The modifications and masks follow in the order in which they apply. All but mask_invisible need scaled scores, and
   // a slice that has keys.
   RTC_FN void apply_alibi_and_softcap() const {
-    if (const Tensor& slopes = scoring.slopes; slopes.data) {
-      const auto slope =
-          per_query([&](const Query& q) { return load_float(at(slopes, slice.sequence, q.head), slopes.dtype); });
-      const int first_row = Layout::row(0);
-      const auto distance = per_query([&](const Query& q) { return float(q.position - first_key - first_row); });
-      update([&](float x, int c, int row) { return x - slope[c] * fabsf(distance[c] - (row - first_row - lag(row))); });
-    }
+    if (scoring.slopes.data) apply_alibi(load_slopes());
     if (scoring.softcap > 0) apply_softcap<Layout>(s, scoring.softcap, scoring.inverse_softcap);
+  }
+
+  RTC_FN Vector<float, kCols> load_slopes() const {
+    const Tensor& slopes = scoring.slopes;
+    return per_query([&](const Query& q) { return load_float(at(slopes, slice.sequence, q.head), slopes.dtype); });
+  }
+
+  RTC_FN void apply_alibi(const Vector<float, kCols>& slope) const {
+    const int first_row = Layout::row(0);
+    const auto distance = per_query([&](const Query& q) { return float(q.position - first_key - first_row); });
+    update([&](float x, int c, int row) { return x - slope[c] * fabsf(distance[c] - (row - first_row - lag(row))); });
   }
 
   // `values` is a copy. Otherwise an expression with branches recomputes a parameter's inverse for every score.
@@ -107,21 +112,27 @@ struct TileScores {
 
   // Masks the keys from `length` on, and those outside a query's window, chunk or branch of the tree. Without kTrees,
   // kPlainTrees still applies a tree mask, but no other rule may then depend on the depths of its nodes.
+  // With `only_by_length`, the caller knows that every query sees all the tile's other keys.
   template <bool kPlainTrees = false>
-  RTC_FN void mask_invisible(int length) const {
+  RTC_FN void mask_invisible(int length, bool only_by_length = false) const {
     if (kTrees && tree().exists() && first_key + kKeys > slice.position) return mask_by_tree(length);
+    Vector<u32, kCols> visible;
+    if (only_by_length) {
+      visible = per_query([&](const Query&) { return keys_before(length); });
+    } else {
+      visible = per_query([&](const Query& query) {
+        const Range seen = visible_keys(batch, query.position, length);
+        const u32 bits = query.attends ? keys_before(max(seen.end, 0)) & ~keys_before(max(seen.begin, 0)) : 0;
+        return kPlainTrees && tree().exists() && length > 0 ? bits & keys_in_branch(query.token) : bits;
+      });
+    }
 #pragma unroll
-    for (int c = 0; c < kCols; ++c) {
-      const Query query = queries[c];
-      const Range seen = visible_keys(batch, query.position, length);
-      u32 bits = query.attends ? keys_before(max(seen.end, 0)) & ~keys_before(max(seen.begin, 0)) : 0;
-      if (kPlainTrees && tree().exists() && length > 0) bits &= keys_in_branch(query.token);
+    for (int c = 0; c < kCols; ++c)
 #pragma unroll
       for (int b = 0; b < kKeys / 16; ++b)
 #pragma unroll
         for (int i = 0; i < Layout::kValues; ++i)
-          if (Layout::lane_col(i) == c && !(bits >> row_bit<Layout>(b, i) & 1)) s[b].v[i] = -kInf;
-    }
+          if (Layout::lane_col(i) == c && !(visible[c] >> row_bit<Layout>(b, i) & 1)) s[b].v[i] = -kInf;
   }
 
   // A bit for each of the lane's keys that comes before the tree, or that the token's row of the tree mask allows.

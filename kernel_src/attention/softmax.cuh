@@ -96,6 +96,23 @@ struct OnlineSoftmax {
     return rescale;
   }
 
+  // Whether the largest logits of a tile would saturate e4m3, or a row_max is large.
+  RTC_FN bool needs_update(const float (&tile_max)[kCols]) const {
+    constexpr float kLog2OfLargest = 8.75f;
+    bool overflows = has_large_max;
+#pragma unroll
+    for (int c = 0; c < kCols; ++c) overflows |= tile_max[c] - row_max[c] > kLog2OfLargest;
+    return team.any(overflows);
+  }
+
+  // Whether row_max stands for a negative logit in some row.
+  RTC_FN bool has_negative_max() const {
+    bool is_negative = false;
+#pragma unroll
+    for (int c = 0; c < kCols; ++c) is_negative |= row_max[c] < -kMaxOffset;
+    return team.any(is_negative);
+  }
+
   // The probability of the logit score * scale.
   RTC_FN float exp_score(float score, int c, float scale = 1, bool is_summed = true) {
     const float prob = fast_exp2(fmaf(score, scale, -row_max[c]));
@@ -104,10 +121,9 @@ struct OnlineSoftmax {
   }
 
   // Calls exp_tile() with row_max as it is, which saves the search for the tile's maximum. Returns false, with `sum`
-  // unchanged, if a probability may be too large for its type or if a row_max is large. The sums reveal such an
-  // overflow, except in the narrow range of e4m3, where saturates(column) must.
-  template <class ExpTile, class Saturates>
-  RTC_FN bool try_skip_rescale(ExpTile exp_tile, Saturates saturates) {
+  // unchanged, if a probability may be too large for its 16-bit type, which the sums reveal, or if a row_max is large.
+  template <class ExpTile>
+  RTC_FN bool try_skip_rescale(ExpTile exp_tile) {
     constexpr float kLimit = kProbType == Dtype::fp16 ? 65504.0f : 0x1p24f;
     float before[kCols];
 #pragma unroll
@@ -115,7 +131,7 @@ struct OnlineSoftmax {
     exp_tile();
     bool overflows = has_large_max;
 #pragma unroll
-    for (int c = 0; c < kCols; ++c) overflows |= kIsE4m3 ? saturates(c) & !is_ignored(c) : sum[c] > kLimit;
+    for (int c = 0; c < kCols; ++c) overflows |= sum[c] > kLimit;
     overflows = team.any(overflows);
 #pragma unroll
     for (int c = 0; c < kCols; ++c) sum[c] = overflows ? before[c] : before[c] + sum[c];

@@ -84,7 +84,7 @@ constexpr u32 kFewestKeys = 2048;
 // it sees the most keys. On a chip of several dies, the KV heads vary fastest, and a section has a multiple of the
 // dies' number of them where it can. Each die's L2 then sees only its own heads.
 struct WorkCoord {
-  int sequence, tile, group, split;
+  int sequence, tile, later_tiles, group, split;
 
   RTC_FN WorkCoord(const BatchParams& batch, const Tiling& tiling, u32 work_id) {
     TileRun run = {0, 0, tiling.uniform_tiles, u32(batch.max_slots)};
@@ -99,20 +99,25 @@ struct WorkCoord {
     const u32 full_width = ceil_div(kv_heads, sections * kDies) * kDies * tiling.kv_head_splits.value;
     const u32 first = work_id / (full_width * run.tiles) * full_width, rest = work_id - first * run.tiles;
     const u32 width = min(full_width, head_splits - first), place = rest % width, heads = width / tiling.kv_head_splits;
-    const u32 head_split = first + (kDies > 1 ? place % heads * tiling.kv_head_splits.value + place / heads : place);
-    tile = run.tiles - 1 - rest / width;
+    u32 head_split = first + (kDies > 1 ? place % heads * tiling.kv_head_splits.value + place / heads : place);
+    if (const Divisor& sequences = tiling.interleaved_sequences; sequences.value > 1) {
+      const u32 kv_head = head_split / tiling.kv_head_splits;
+      head_split = kv_head % sequences * tiling.head_splits.value + kv_head / sequences * tiling.kv_head_splits.value +
+                   head_split % tiling.kv_head_splits;
+    }
+    later_tiles = rest / width, tile = run.tiles - 1 - later_tiles;
     sequence = run.sequence + head_split / tiling.head_splits;
     group = head_split % tiling.head_splits / tiling.splits;
     split = head_split % tiling.head_splits % tiling.splits;
   }
 };
 
-// Chooses the keys of a work tile whose slice is known. With a column mask, KV tiles are aligned to its summaries.
-template <int kTileKeys, bool kMasked>
+// Chooses the keys of a work tile whose slice is known. With kAligned, KV tiles start at multiples of their size.
+template <int kTileKeys, bool kAligned>
 RTC_FN void choose_keys(WorkTile& work, const PrefillParams& p) {
   const SeqSlice& slice = work.slice;
-  const int begin = kMasked ? slice.keys.begin / kTileKeys * kTileKeys
-                            : slice.keys.begin - (slice.first_slot + slice.keys.begin & p.tiling.key_alignment - 1);
+  const int begin = kAligned ? slice.keys.begin / kTileKeys * kTileKeys
+                             : slice.keys.begin - (slice.first_slot + slice.keys.begin & p.tiling.key_alignment - 1);
   const u32 tiles = ceil_div<u32>(slice.keys.end - begin, kTileKeys);
   const u32 split_tiles = (tiles + p.tiling.splits.value - 1) / p.tiling.splits, first = work.split * split_tiles;
   if (slice.faulty || slice.keys.is_empty() || first >= tiles) return work.drop_keys(kTileKeys);
@@ -124,13 +129,16 @@ RTC_FN void choose_keys(WorkTile& work, const PrefillParams& p) {
 }
 
 // Fills in `work` field by field, because Hopper's producer warps have too few registers to hold all of it.
-template <int kTileKeys, bool kMasked>
+template <int kTileKeys, bool kAligned>
 RTC_FN void describe_work(WorkTile& work, const PrefillParams& p, u32 work_id) {
   const Tiling& tiling = p.tiling;
   const WorkCoord coord(p.batch, tiling, work_id);
   const QueryRange queries = QueryRange::of(p.batch, coord.sequence);
   const bool is_real = coord.sequence < p.batch.sequences;
-  work.first_token = coord.tile * tiling.tile_tokens;
+  const int end = tiling.aligns_tiles_to_end ? queries.q_tokens - coord.later_tiles * tiling.tile_tokens
+                                             : (coord.tile + 1) * tiling.tile_tokens;
+  const Range tokens = {max(end - tiling.tile_tokens, 0), min(end, queries.q_tokens)};
+  work.first_token = tokens.begin;
   work.first_head = coord.group * tiling.packed_heads;
   work.kv_head = u32(work.first_head) / tiling.gqa_ratio;
   work.split = coord.split;
@@ -144,10 +152,9 @@ RTC_FN void describe_work(WorkTile& work, const PrefillParams& p, u32 work_id) {
   work.scale = p.scoring.scale * scale_of(p.q_scale) * scale_of(p.cache.k_scale);
   work.v_scale = scale_of(p.cache.v_scale) / load_scale(p.output.scale) * p.dropout.factor;
 
-  const Range tokens = {work.first_token, min(work.first_token + tiling.tile_tokens, queries.q_tokens)};
   work.slice = queries.slice(p.batch, coord.sequence, tokens);
   if (tiling.faults && is_real && tiling.faults[coord.sequence]) work.slice.faulty = true;
-  choose_keys<kTileKeys, kMasked>(work, p);
+  choose_keys<kTileKeys, kAligned>(work, p);
 }
 
 }  // namespace rtc

@@ -121,7 +121,7 @@ struct QueryRows {
       if (invalid_keys) update(s, [&](float x, int, int row) { return invalid_keys >> row & 1 ? -kInf : x; });
       fold_max(max_logit.v);
     }
-    if (softmax.try_skip_rescale(exp_tile, [](int) { return false; })) return {false};
+    if (softmax.try_skip_rescale(exp_tile)) return {false};
 
     apply_pending_scale();
     float tile_max[kCols];

@@ -69,15 +69,6 @@ RTC_FN WideMma::B to_e4m3_operand(const WideMma::C& first, const WideMma::C& sec
   return {{four(first, 0), four(first, 2), four(second, 0), four(second, 2)}};
 }
 
-// Whether any e4m3 value in one of the lane's columns is the largest one or NaN. None may be negative.
-template <int kCount>
-RTC_FN bool any_saturated(const WideMma::B (&b)[kCount], int column) {
-  u32 carries = 0;
-#pragma unroll
-  for (int n = column; n < kCount * 4; n += 2) carries |= b[n / 4].r[n % 4] + 0x02020202;
-  return carries & 0x80808080;
-}
-
 // One warp transposes 8-bit [key][channel] into [channel][key], because FP8 wgmma takes only K-major operands.
 template <class Transposed, Dtype kType, int kKeys, int kChannels>
 RTC_FN void transpose_bytes(Transposed& to, const SharedTile<kType, kKeys, kChannels>& from) {

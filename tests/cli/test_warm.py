@@ -16,7 +16,7 @@ from rtc_attn.jit.build import warm_command
 from rtc_attn.jit.record import record
 from rtc_attn.ops.attention.backward.config import BackwardShape, BackwardSpec
 from rtc_attn.ops.attention.decode import DecodeShape, DecodeSpec
-from rtc_attn.ops.attention.prefill_config import PrefillSpec
+from rtc_attn.ops.attention.prefill_config import SINGLE_MODS, PrefillSpec
 from rtc_attn.ops.mla.config import MlaShape, MlaSpec, packed_shapes
 from rtc_attn.ops.mla_prolog.project import ProjectionSpec
 from tests.support import (
@@ -165,9 +165,12 @@ def test_the_defaults_cover_flash_attention_and_the_small_operations(arch, warme
     assert picked(arch, *calls) <= defaults
     masked = {spec for spec in defaults if isinstance(spec, PrefillSpec) and spec.masked}
     m192 = {spec for spec in defaults if isinstance(spec, PrefillSpec) and spec.tile_m_192}
-    assert len(defaults - masked - m192 - set(helper_specs(TARGETS[arch]))) <= 110  # at over a second each
-    assert len(m192) == 2 * TARGETS[arch].wgmma  # for two dtypes, with heads of 128
-    assert len(masked) == 3 * 4  # for two dtypes and two head sizes
+    short = {spec for spec in defaults if isinstance(spec, PrefillSpec) and spec.short_tile}
+    single = {spec for spec in defaults if isinstance(spec, PrefillSpec) and spec.score_mods in SINGLE_MODS}
+    others = defaults - masked - m192 - short - single - set(helper_specs(TARGETS[arch]))
+    assert len(others) <= 110  # at over a second each
+    assert len(masked - single) == 3 * 4  # for two dtypes and two head sizes
+    assert (len(m192), len(short), len(single)) == ((2, 2 * 3, 5 * 4) if TARGETS[arch].wgmma else (0, 0, 0))
 
 
 @pytest.mark.parametrize("arch", ARCHS)

@@ -19,11 +19,11 @@ from rtc_attn.jit.sources import Source, source_of
 from rtc_attn.jit.spec import HelperSpec
 from rtc_attn.ops.attention.backward.config import BackwardShape, backward_specs, bias_gradient_spec
 from rtc_attn.ops.attention.decode import DecodeShape, decode_specs
-from rtc_attn.ops.attention.prefill_config import PrefillShape, PrefillSpec, ScoreMods, prefill_specs
+from rtc_attn.ops.attention.prefill_config import RUN_TIME_MODS, PrefillShape, PrefillSpec, ScoreMods, prefill_specs
 from rtc_attn.ops.convert import CONVERT_KERNEL
 from rtc_attn.ops.mla.config import MAX_LATENT_DIM, MAX_ROPE_DIM, MlaShape, mla_spec, packed_shapes
 from rtc_attn.ops.mla_prolog.project import NOPE_DIMS, ROPE_DIMS, WEIGHT_FORMATS, ProjectionShape
-from rtc_attn.ops.select_keys.launch import IndexerShape
+from rtc_attn.ops.select_keys.config import IndexerShape
 from rtc_attn.ops.sparse_attention.launch import SparseShape
 from rtc_attn.runtime.gpu import target_of
 from tests.support import emulator
@@ -112,8 +112,8 @@ def test_helper_kernels_do_not_spill(target):
 def test_benchmarked_prefill_does_not_spill(target, row):
     wide = replace(row, dtype=Dtype.bf16)  # which brings the e4m3 products along
     plain = [spec for spec in prefill_specs(TARGETS[target], usual(wide, target)) if spec.score_mods is ScoreMods.none]
-    last = plain[-1]  # it multiplies e4m3 or has tile_m 192, where the chip can
-    for spec in {last, replace(last, tile_m_192=False)}:
+    last = plain[-1]  # it multiplies e4m3 or has the most rows, where the chip can
+    for spec in {last, replace(last, tile_m_192=False, short_tile=None)}:
         assert assert_fits(spec).spilled == 0, spec.label
 
 
@@ -174,15 +174,15 @@ def test_benchmarked_mla_does_not_spill(target, row):
 @pytest.mark.parametrize("target", [pytest.param(t, marks=exhaustive_unless(t in ONE_OF_A_KIND)) for t in MAIN_TARGETS])
 def test_the_benchmarked_sparse_kernels_do_not_spill(target):
     minimax = SparseShape.of(DecodeShape(Dtype.bf16, Dtype.bf16, 128, 128, 16, 16))
-    for shape in (usual(minimax, target), IndexerShape(Dtype.fp16, Dtype.fp8_e4m3, 128, 64)):
+    for shape in (usual(minimax, target), IndexerShape(Dtype.fp8_e4m3, Dtype.fp8_e4m3, 128, 64)):
         assert assert_fits(shape.specs(TARGETS[target])[0]).spilled == 0, shape
 
 
 def test_the_tiles_of_every_allowed_indexer_fit_every_chip():
     for target, dtype, heads in itertools.product(TARGETS.values(), (Dtype.fp16, Dtype.int8), (1, 64, 65)):
         for head_dim in range(16, 513, 16):
-            (spec,) = IndexerShape(Dtype.fp16, dtype, head_dim, heads).specs(target)
-            assert 0 < spec.shared_bytes <= target.shared_bytes
+            specs = IndexerShape(Dtype.fp16, dtype, head_dim, heads).specs(target)
+            assert 0 < max(spec.shared_bytes for spec in specs) <= target.shared_bytes
 
 
 @on_main_targets(dict.fromkeys(row.layer.dtype for row in MLA_PROLOG_SHAPES.values()))
@@ -254,7 +254,7 @@ def test_the_tiles_of_every_allowed_shape_fit_every_chip():
                 assert spec.shared_bytes <= target.shared_bytes
 
 
-@pytest.mark.parametrize("mods", ScoreMods, ids=lambda mods: mods.name)
+@pytest.mark.parametrize("mods", [ScoreMods.none, *RUN_TIME_MODS], ids=lambda mods: mods.name)
 def test_hopper_asks_for_all_the_shared_memory_that_fp8_prefill_declares(mods):
     """The header asserts it, and g++ reads that alone far sooner than NVRTC builds a kernel."""
     target = make_backend("emulated-sm_90a").gpu.chip.target

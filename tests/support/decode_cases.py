@@ -256,7 +256,7 @@ class Inputs:
         keywords = dict(self.keywords, change=self.change and functools.partial(self.change, b))
         for name, rank in (("bias", 4), ("mask", 4), ("tree_mask", 3), ("alibi_slopes", 2)):
             if name in keywords and keywords[name].ndim == rank:
-                keywords[name] = keywords[name][b]
+                keywords[name] = keywords[name][b % len(keywords[name])]
         for name in {"bias", "mask"} & set(keywords):
             dense = keywords[name]
             keywords[name] = np.broadcast_to(dense, (self.case.heads[0], self.q_lens[b], dense.shape[-1]))

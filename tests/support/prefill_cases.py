@@ -5,6 +5,7 @@ Tiles hold up to 192 rows and 128 keys, so lengths of a few hundred reach first,
 
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 
 from rtc_attn import attention
@@ -29,6 +30,13 @@ def random_mask(rng, b, hq, sq, sk):
     mask = rng.random((b, 1, sq, sk)) < 0.5
     mask[:, :, ::7] = False
     return mask
+
+
+def shared_bias(rng, b, hq, sq, sk):
+    """As in T5. In some rows, every key has the most negative value."""
+    bias = rng.normal(size=(1, hq, sq, sk)).astype(BF16)
+    bias[:, :, ::5, ::3] = bias[:, :, ::9] = ml_dtypes.finfo(BF16).min
+    return bias
 
 
 OPEN = {"causal": False}
@@ -74,6 +82,8 @@ CASES = [
     ragged("fp8 sinks and splits", arrays={"sinks": sinks(E4M3)}, options={"num_splits": 2}),
     long("alibi", arrays={"alibi_slopes": slopes}),
     long("alibi for each sequence", arrays={"alibi_slopes": slopes_of_sequences}),
+    long("alibi over many tiles", lengths=(700, 450), q_len=300, arrays={"alibi_slopes": slopes}, options=OPEN),
+    ragged("alibi, packed, with splits", arrays={"alibi_slopes": slopes}, options={"num_splits": 2}),
     long("softcap", q_magnitude=8, options={"softcap": 5.0}),
     long("softcap far above the scores", options={"softcap": 50.0}),
     long("bias", arrays={"bias": full_bias}),
@@ -94,6 +104,9 @@ CASES = [
     long(
         "e4m3 keys, many tiles", lengths=(900, 20), kv_dtype=E4M3, dims=(128, 128), kv_scales="one", options=ONE_SPLIT
     ),
+    long(
+        "e4m3 keys, q beyond fp16", kv_dtype=E4M3, kv_scales="number", q_magnitude=2.0**30, options={"scale": 2.0**-33}
+    ),
     wide("int8 keys, head 256", (256, 256), kv_dtype=INT8, kv_scales="head"),
     ragged("e4m3 keys, per token", kv_dtype=E4M3, kv_scales="token", layout="HND"),
     long("e4m3 keys, tiny values", kv_dtype=E4M3, kv_scales="token", v_magnitude=1e-7, dtype=FP16),
@@ -113,6 +126,12 @@ CASES = [
 ONLY_UNPAGED = [
     long("dense mask", arrays={"mask": random_mask}, options=OPEN),
     long("dense mask and bias", arrays={"mask": random_mask, "bias": full_bias}),
+    # With rows of a multiple of 16 bytes, Hopper loads these by TMA.
+    long("aligned mask", lengths=(304, 70, 0), arrays={"mask": random_mask}, options=OPEN),
+    long("aligned mask with padding", lengths=(304, 90), padding=(5, 37), arrays={"mask": random_mask}),
+    long("aligned bias", lengths=(301, 70, 0), arrays={"bias": full_bias}),
+    long("aligned bias and a window", lengths=(397, 99), arrays={"bias": full_bias}, options={"window": (133, 0)}),
+    long("aligned bias for all", lengths=(264, 70, 200), q_len=200, arrays={"bias": shared_bias}, options=OPEN),
     long("decode", q_len=1),
     long("decode with a mask", q_len=3, arrays={"mask": random_mask}, padding=(1, 0, 4, 9)),
     ragged("packed decode", q_len=(1, 1, 0, 2, 1, 1, 1)),
@@ -139,6 +158,7 @@ FP8_CASES = [
     fp8(long("fp8, head 64, splits and sinks", arrays={"sinks": sinks(BF16)}, options={"num_splits": 2})),
     fp8(long("fp8, per token and capped", kv_scales="token", options={"softcap": 10.0})),
     fp8(long("fp8, tree and block 7", lengths=(300, 70), block_size=7, arrays={"tree_mask": trees})),
+    fp8(long("fp8, sharp", lengths=(900, 300), dims=(128, 128), options={"scale": 0.3, **ONE_SPLIT})),
     fp8(wide("fp8, head 208/80", (208, 80))),
     fp8(wide("fp8, head 256", (256, 256))),
     fp8(

@@ -56,7 +56,9 @@ RTC_KERNEL_MAXNREG(paged_decode, DecodeParams, kWarps, kRegisters) {
   if (partition_id >= p.schedule.num_partitions) return;
 
   if (__builtin_expect(kPdl && p.prefetched_tiles, false)) prefetch_first_tiles(p, partition_id, head_tile);
-  pdl_wait_and_launch_dependents();
+  if (__builtin_expect(p.runs_beside_prefill, false)) fence_device();  // which drops stale lines of L1
+  else pdl_wait();
+  pdl_launch_dependents();
   Partition partition = find_partition(p.batch, p.schedule, kTileKeys, partition_id);
 
   bool records_splits = head_tile_id == 0 && split_k.rank == 0 && lane() == 0;
@@ -77,11 +79,13 @@ RTC_KERNEL_MAXNREG(paged_decode, DecodeParams, kWarps, kRegisters) {
     }
 
     // The partitions take turns at the rows that drafts leave over, and never split one.
-    if (p.batch.packing != Packing::drafts) return;
+    if (p.batch.packing != Packing::drafts) break;
     leftover = leftover < 0 ? first_leftover_row(p.batch) + partition_id : leftover + p.schedule.num_partitions;
     if (leftover >= p.batch.q_rows) return;
     partition = {{p.batch.num_slices + leftover, 0}, {p.batch.num_slices + leftover + 1, 0}};
   }
+  // A kernel that waits for this one then waits for prefill too.
+  if (p.runs_beside_prefill && partition_id == p.schedule.num_partitions - 1) pdl_wait();
 }
 
 }  // namespace rtc

@@ -63,6 +63,13 @@ struct WorkMask {
   }
 };
 
+// Whether a dense mask is known to be all true in a KV tile. Where its blocks are known, a work tile lies within one
+// row of them, and a KV tile within one column.
+RTC_FN bool is_in_unmasked_block(const PrefillParams& p, const WorkTile& work, int first_key) {
+  const int row = work.first_token / kMaskBlock, column = first_key / kMaskBlock;
+  return p.unmasked_blocks.data && read<u8>(at(p.unmasked_blocks, work.slice.sequence, work.first_head, row, column));
+}
+
 // Shrinks a work tile's keys so that its first and last KV tiles are not fully masked. A whole warp calls it.
 template <int kKeys>
 RTC_FN void trim_masked_tiles(WorkTile& work, const ColumnMaskParams& mask) {

@@ -169,7 +169,7 @@ RTC_FN void attend(const PrefillParams& p, Shared& smem) {
   const auto start_keys = [&](const KeyRow& row, int key, int parity) {
     k.start(smem.k, p.cache.k, row, work, key);
     if (!kAsyncCopy && key >= work.keys.end) return;
-    if (Block::kHasScoreMods && k.exists())
+    if (Block::kHasRunTimeMods && k.exists())
       row.copy_scales(smem.scales[parity], p.cache, work, key, k.first(), k.kCount);
     if (kMasked && warp_in_block() == 0) smem.masks[parity].start_copy(p.column_mask, work, key);
   };
@@ -206,7 +206,7 @@ RTC_FN void attend(const PrefillParams& p, Shared& smem) {
       Block block = {p, work, first_row + 16 * m, softmax[m]};
       block.apply_mods_and_mask(s[m], key, smem.scales[parity]);
       if constexpr (kMasked) smem.masks[parity].hide(block.scores(s[m], key));
-      block.update_max(s[m], smem.scales[parity]).apply(acc_o[m]);
+      block.update_max(s[m], block.find_max(s[m], smem.scales[parity])).apply(acc_o[m]);
 #pragma unroll
       for (int b = 0; b < kKeyBlocks; ++b) s[m][b] = block.exp_scores(s[m], b, smem.scales[parity]);
     }

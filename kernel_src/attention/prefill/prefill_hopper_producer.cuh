@@ -9,8 +9,9 @@
 namespace rtc {
 
 constexpr int kLookaheadKeys = 4 * kTileKeys;  // the next work tile is fetched when this many are left to load
+constexpr bool kClaimsSeveral = kWorkStages > 4;
 
-using Loader = TileLoader<kTileKeys, kMasked>;
+using Loader = TileLoader<kTileKeys, kAlignedTiles>;
 
 struct Producer {
   const HopperPrefillParams& p;
@@ -19,20 +20,28 @@ struct Producer {
   u32 phase = 0;  // of this warp's own barrier: `nearly_done` or `landed`
 
   RTC_FN bool uses_tma() const { return p.box_keys; }
+  RTC_FN u32 claimed_tiles() const { return kClaimsSeveral ? p.common.tiling.claimed_tiles : 1; }
 
-  // Fetches this block's n-th work tile. With no counter the schedule is static: each round goes over the blocks in the
-  // opposite direction to the last, which evens out the decreasing lengths.
-  RTC_FN void schedule(u32 n) {
+  // Describing a work tile takes longer than attending to a few hundred keys, so for short ones each of several lanes
+  // describes one. With no counter the schedule is static: each round goes over the blocks in the opposite direction to
+  // the last, which evens out the decreasing lengths.
+  RTC_FN void describe_from(u32 first) {
     const Tiling& tiling = p.common.tiling;
+    const u32 count = claimed_tiles(), n = first + (kClaimsSeveral ? lane() : 0);
+    smem.work_pipeline.producer_acquire(first + count - 1);
+    u32 work_id = n * tiling.blocks + (n % 2 ? tiling.blocks - 1 - block_index() : block_index());
+    if (PlanHeader* plan = reinterpret_cast<PlanHeader*>(tiling.header); plan && first > 0)
+      work_id = count * tiling.blocks + uniform(lane() == 0 ? atomic_add(&plan->work_counter, count) : 0) + n - first;
+    if (lane() >= count) return;
     WorkTile& work = smem.work[n % kWorkStages];
-    smem.work_pipeline.producer_acquire(n);
-    if (lane() == 0) {
-      PlanHeader* plan = reinterpret_cast<PlanHeader*>(tiling.header);
-      u32 work_id = n * tiling.blocks + (n % 2 ? tiling.blocks - 1 - block_index() : block_index());
-      if (n > 0 && plan) work_id = tiling.blocks + atomic_add(&plan->work_counter, 1);
-      if (work_id < count_work_tiles(tiling)) describe_work<kTileKeys, kMasked>(work, p.common, work_id);
-      else work.keys = {};
-    }
+    if (work_id < count_work_tiles(tiling)) describe_work<kTileKeys, kAlignedTiles>(work, p.common, work_id);
+    else work.keys = {};
+  }
+
+  // Hands out this block's n-th work tile.
+  RTC_FN void schedule(u32 n) {
+    WorkTile& work = smem.work[n % kWorkStages];
+    if ((n & claimed_tiles() - 1) == 0) describe_from(n);
     if constexpr (kMasked) trim_masked_tiles<kTileKeys>(work, p.common.column_mask);
     smem.work_pipeline.producer_commit(n);
     if (work.exists()) load_queries(n, work);
@@ -56,7 +65,8 @@ struct Producer {
   }
 
   RTC_FN void load_keys(u32 n, const Loader& loader, int next_key) {
-    KTile& tile = smem.k[n % kStages];
+    KTile& tile = smem.k(n);
+    const bool has_dense_tile = kLoadsBias || (kLoadsMask && !is_in_unmasked_block(p.common, loader.work, loader.key));
     const auto acquire = [&] { smem.k_pipeline.producer_acquire(n); };
     if (uses_tma()) {
       acquire();
@@ -64,10 +74,23 @@ struct Producer {
     } else {
       loader.gather<kKvDtype>(tile, p.common.cache.k, acquire);
     }
-    if constexpr (kHasScoreMods) loader.copy_scales(smem.scales[n % kStages]);
+    if constexpr (kHasRunTimeMods) loader.copy_scales(smem.scales[n % kStages]);
+    if (kLoadsMask && kMasked && lane() == 0) smem.masks[n % kStages].has_dense_tile = has_dense_tile;
+    const int dense_bytes = has_dense_tile ? start_dense_tma(n, loader.work, loader.key) : 0;
     if constexpr (kMasked) load_mask(smem.masks[n % kStages], loader.work, loader.key, next_key);
     if (!uses_tma()) smem.k_pipeline.producer_commit(n);
-    else if (lane() == 0) smem.k_pipeline.full_barrier(n).arrive_expect_tx(sizeof(KTile));
+    else if (lane() == 0) smem.k_pipeline.full_barrier(n).arrive_expect_tx(sizeof(KTile) + dense_bytes);
+  }
+
+  // Returns the bytes to expect.
+  RTC_FN int start_dense_tma(u32 n, const WorkTile& work, int key) const {
+    constexpr int kSlabKeys = 128 / size_of(DenseTile::kDtype);
+    if constexpr (kLoadsBias || kLoadsMask)
+      if (elect_one())
+        for (int slab = 0; slab < DenseTile::kSlabs; ++slab)
+          tma_load(smem.dense(n).at(0, slab * 128), p.dense_map, smem.k_pipeline.full_barrier(n),
+                   key + slab * kSlabKeys, work.first_head, work.first_token, work.slice.sequence);
+    return DenseTile::kSlabs * p.common.tiling.tile_tokens * p.common.tiling.packed_heads * 128;
   }
 
   RTC_FN void load_mask(MaskStage& stage, const WorkTile& work, int key, int next_key) const {
@@ -138,7 +161,7 @@ struct Producer {
 #pragma unroll 1
       for (int key = work.keys.begin, next; key < work.keys.end && (alternates || warp == 0); key = next, ++n) {
         next = walk.after(key, p.common, work);
-        if (!alternates || n % 2 == warp % 2) load(n, Loader(p, work, key), next);
+        if (!alternates || n % 2 == warp % 2) load(n, Loader(p, work, visited_tile(work, key)), next);
         if (kSchedules && warp == 0 && lane() == 0 && passes_lookahead(key, next, work.keys.end))
           smem.nearly_done.arrive();
       }

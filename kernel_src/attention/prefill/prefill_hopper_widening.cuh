@@ -1,4 +1,4 @@
-// The producer of prefill_hopper.cu for an 8-bit cache and 16-bit products.
+// prefill_hopper.cu with an 8-bit cache and a 16-bit q. The products are in fp16.
 //
 // Widening a tile takes one warp longer than the consumers need for it, and a stage is free for only that long. So all
 // four warps widen every tile, each a band of its rows, and they load the stored bytes into staging buffers before the
@@ -9,6 +9,32 @@
 #include "attention/prefill/prefill_hopper_producer.cuh"
 
 namespace rtc {
+
+// A consumer warp converts its 16 rows of bf16 queries in place, and gets the factor that undoes their scaling. Rows
+// that hold no query may hold anything, and do not count.
+RTC_FN float queries_to_fp16(QTile& tile, const Tiling& tiling, const WorkTile& work, int warp) {
+  constexpr int kLaneChunks = QTile::kSteps;  // two lanes share a row
+  const u32 lane_id = unhoisted_lane(), row = 16 * warp + lane_id % 16;
+  const auto chunk = [&](int n) { return tile.at(row, 32 * n + lane_id / 16 * 16); };
+  const auto low = [](u32 pair) { return half_to_float<Dtype::bf16>(pair); };
+  const auto high = [](u32 pair) { return half_to_float<Dtype::bf16>(pair >> 16); };
+  float amax = 0;
+#pragma unroll 4
+  for (int n = 0; n < kLaneChunks; ++n) {
+    const auto pairs = read<Vector<u32, 4>>(chunk(n));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) amax = fmaxf(amax, fmaxf(finite_abs(low(pairs[i])), finite_abs(high(pairs[i]))));
+  }
+  const int shift = fp16_shift(warp_max(TileRow(tiling, row).token < u32(work.slice.active_tokens) ? amax : 0));
+  const float factor = power_of_two(-shift);
+#pragma unroll 4
+  for (int n = 0; n < kLaneChunks; ++n)
+    write(chunk(n), map<u32>(read<Vector<u32, 4>>(chunk(n)), [&](u32 pair) {
+      return pack<Dtype::fp16>(low(pair) * factor, high(pair) * factor);
+    }));
+  fence_async_proxy();
+  return power_of_two(shift);
+}
 
 template <class Staged>
 struct WideningProducer : Producer {
@@ -32,8 +58,8 @@ struct WideningProducer : Producer {
     band.this_lane = unhoisted_lane();
     wait_for_copies<1>();
     smem.k_pipeline.producer_acquire(n);
-    band.widen(staged.k, smem.k[n % kStages], first_row());
-    if constexpr (kHasScoreMods)
+    band.widen(staged.k, smem.k(n), first_row());
+    if constexpr (kHasRunTimeMods)
       if (lane() < kBandKeys) {
         smem.scales[n % kStages].k[first_row() + lane()] = staged.scales.k[lane()];
         smem.scales[n % kStages].v[first_row() + lane()] = staged.scales.v[lane()];
@@ -79,7 +105,8 @@ struct WideningProducer : Producer {
       if (has_tile) widen_keys(whole, key, next);
       if (next < work.keys.end) {
         start_loads<KBand>(staged.k, cache.k, work, next, next_row);
-        if constexpr (kHasScoreMods) next_row.copy_scales(staged.scales, cache, work, next + first_row(), 0, kBandKeys);
+        if constexpr (kHasRunTimeMods)
+          next_row.copy_scales(staged.scales, cache, work, next + first_row(), 0, kBandKeys);
       }
       commit_copies();
 

@@ -2,10 +2,10 @@
 // columns of `WideMma`.
 #pragma once
 #include "attention/dropout.cuh"
+#include "attention/prefill/column_mask.cuh"
 #include "attention/prefill/key_rows.cuh"
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
-#include "generated/ops/attention/mask_summary.cuh"
 #include "generated/ops/attention/prefill_config.cuh"
 
 namespace rtc {
@@ -26,7 +26,9 @@ struct BlockQueries {
 
 template <Dtype kKvType, Dtype kProbType, int kKeys, ScoreMods kScoreMods, bool kDropout>
 struct QueryBlock {
-  static constexpr bool kHasScoreMods = kScoreMods != ScoreMods::none;
+  static constexpr bool kHasRunTimeMods = kScoreMods == ScoreMods::computed || kScoreMods == ScoreMods::dense;
+  // A variant or a bias may mask a key with the most negative float, which only logit_of converts.
+  static constexpr bool kHasHugeScores = variant::kExists || kScoreMods == ScoreMods::bias;
   static constexpr int kCols = WideMma::kLaneCols;
   static constexpr int kRescaleThreshold = kProbType == Dtype::fp8_e4m3 ? 3 : 4;
   using Softmax = OnlineSoftmax<WideMma, kProbType, kRescaleThreshold>;
@@ -35,12 +37,15 @@ struct QueryBlock {
   const WorkTile& work;
   int first_row;
   Softmax& softmax;
+  float q_factor = 1;              // undoes a scaling of the queries
   Range unmasked = work.unmasked;  // copies, so that they stay in registers
-  float scale = work.scale * kLog2E;
+  float scale = kScoreMods == ScoreMods::bias ? kLog2E : work.scale * q_factor * kLog2E;  // a bias needs it sooner
 
   using Scores = WideMma::C[kKeys / 16];
+  struct TileMax { float logits[kCols]; };  // the lane's largest in each column
   float pending_scale;  // turns a score of the current tile into a logit in log2 units
   u32 kept[kCols];      // with kDropout: a bit for each of the lane's keys of the current tile
+  Vector<float, kCols> slopes;  // with ScoreMods::alibi
 
   RTC_FN void ignore_absent_rows() const {
 #pragma unroll
@@ -52,18 +57,24 @@ struct QueryBlock {
     return {s, p.batch, p.scoring, work.slice, {p.tiling, work, first_row}, first_key};
   }
 
-  // Where these blocks are known, a work tile lies within one row of them, and a KV tile within one column.
-  RTC_FN bool is_in_unmasked_block(int first_key) const {
-    const Tensor& blocks = p.unmasked_blocks;
-    const int row = work.first_token / kMaskBlock, column = first_key / kMaskBlock;
-    return blocks.data && read<u8>(at(blocks, work.slice.sequence, work.first_head, row, column));
+  // ALiBi alone is applied to the unscaled scores, which saves a multiplication per score.
+  RTC_FN void load_slopes(Scores& s) {
+    if (work.valid.is_empty()) slopes = {};
+    else slopes = map<float>(scores(s, 0).load_slopes(), [&](float x) { return x * fast_reciprocal(work.scale); });
+  }
+
+  // The hardware's tanh is off by about 1e-5 of its value, and takes a quarter of the instructions of apply_softcap.
+  RTC_FN void apply_softcap_alone(Scores& s) {
+    const float factor = p.scoring.scale * p.scoring.inverse_softcap;
+    update(s, [&](float x, int, int) { return fast_tanh(x * factor); });
+    pending_scale = p.scoring.softcap * kLog2E;
   }
 
   // Returns the scale that is still pending on the modified scores.
-  RTC_FN float apply_score_mods(Scores& s, int first_key, const TokenScales<kKeys>& scales) const {
+  RTC_FN float apply_run_time_mods(Scores& s, int first_key, const TokenScales<kKeys>& scales) const {
     const auto scores = this->scores(s, first_key);
     const auto scale = scores.per_query([&](const Query& query) {
-      return work.scale * load_scale(p.q_token_scale, work.slice.q_row, query.token, query.head);
+      return work.scale * q_factor * load_scale(p.q_token_scale, work.slice.q_row, query.token, query.head);
     });
     update(s, [&](float x, int c, int) { return x * scale[c]; });
     if (p.cache.k_token_scale.data) update(s, [&](float x, int, int row) { return x * scales.k[row]; });
@@ -75,21 +86,26 @@ struct QueryBlock {
       scores.add_bias();
       scores.to_log2_units();
     }
-    if (!is_in_unmasked_block(first_key)) scores.apply_dense_mask();
+    if (!is_in_unmasked_block(p, work, first_key)) scores.apply_dense_mask();
     return p.scoring.bias.data ? 1.0f : kLog2E;
   }
 
-  // Scores become probabilities in three steps: this, update_max and exp_scores. After the second, the caller rescales
-  // its accumulators.
+  // Scores become probabilities in four steps: this, find_max, update_max and exp_scores. After the third, the caller
+  // rescales its accumulators.
   template <class Scales>
   RTC_FN void apply_mods_and_mask(Scores& s, int first_key, const Scales& scales) {
     // The pending scale is folded into the exponential, unless it is not positive. Then it would change which score is
     // largest, so it is applied here, and no tile counts as unmasked.
     pending_scale = scale;
-    if constexpr (kHasScoreMods) pending_scale = work.valid.is_empty() ? 1.0f : apply_score_mods(s, first_key, scales);
+    if constexpr (kHasRunTimeMods)
+      pending_scale = work.valid.is_empty() ? 1.0f : apply_run_time_mods(s, first_key, scales);
+    if constexpr (kScoreMods == ScoreMods::alibi) scores(s, first_key).apply_alibi(slopes);
+    if constexpr (kScoreMods == ScoreMods::softcap) apply_softcap_alone(s);
     if (!unmasked.covers(first_key, kKeys)) {
-      if (!kHasScoreMods && !(pending_scale > 0)) apply_pending_scale(s);
-      scores(s, first_key).template mask_invisible<kHasScoreMods && !variant::kExists>(work.valid.end);
+      if (kScoreMods == ScoreMods::none && !(pending_scale > 0)) apply_pending_scale(s);
+      const bool sees_to_the_end = unmasked.begin <= first_key && unmasked.end == work.valid.end;
+      constexpr bool kTrees = kHasRunTimeMods && !variant::kExists;
+      scores(s, first_key).template mask_invisible<kTrees>(work.valid.end, sees_to_the_end);
     }
     if constexpr (kDropout) draw_dropout(first_key);
   }
@@ -110,8 +126,9 @@ struct QueryBlock {
   }
 
   template <class Scales>
-  RTC_FN Rescale<WideMma> update_max(Scores& s, const Scales& scales, int threshold = kRescaleThreshold) {
-    float tile_max[kCols];
+  RTC_FN TileMax find_max(Scores& s, const Scales& scales) const {
+    TileMax found;
+    float (&tile_max)[kCols] = found.logits;
 #pragma unroll
     for (int c = 0; c < kCols; ++c) tile_max[c] = -kInf;
     if (scales_values()) {
@@ -123,21 +140,35 @@ struct QueryBlock {
 #pragma unroll
       for (int c = 0; c < kCols; ++c) tile_max[c] = logit_of(tile_max[c]);
     }
+    return found;
+  }
+
+  // The same, but at least 0. Floats of that sign are ordered as their bits are, and Hopper finds the largest of three
+  // integers in one instruction.
+  RTC_FN TileMax find_max_from_zero(Scores& s) const {
+    int bits[kCols] = {};
+    update(s, [&](float x, int c, int) { return bits[c] = max(bits[c], bit_cast<int>(x)), x; });
+    TileMax found;
+#pragma unroll
+    for (int c = 0; c < kCols; ++c) found.logits[c] = logit_of(bit_cast<float>(bits[c]));
+    return found;
+  }
+
+  RTC_FN Rescale<WideMma> update_max(Scores& s, const TileMax& found, int threshold = kRescaleThreshold) {
+    const float (&tile_max)[kCols] = found.logits;
     bool is_large = false;
 #pragma unroll
     for (int c = 0; c < kCols; ++c) is_large |= Softmax::is_large(tile_max[c]) && !softmax.is_ignored(c);
     if (warp_any(is_large)) apply_pending_scale(s);
     const Rescale<WideMma> rescale = softmax.update_max(tile_max, threshold);
-    // A row's first key may yet have a huge negative score (see logit_of), which only logit_of converts.
-    if constexpr (variant::kExists)
+    if constexpr (kHasHugeScores)  // a row's first key may yet be one
 #pragma unroll
       for (int c = 0; c < kCols; ++c) softmax.has_large_max |= softmax.row_max[c] == Softmax::kLowest;
     return rescale;
   }
 
-  // A variant may mask a key with the most negative float, as a bias may.
   RTC_FN float logit_of(float score) const {
-    return variant::kExists && pending_scale != 1 ? to_log2_units(score) : score * pending_scale;
+    return kHasHugeScores && pending_scale != 1 ? to_log2_units(score) : score * pending_scale;
   }
 
   RTC_FN void apply_pending_scale(Scores& s) {
@@ -158,7 +189,7 @@ struct QueryBlock {
     return probs[0];
   }
 
-  RTC_FN bool scales_values() const { return kHasScoreMods && p.cache.v_token_scale.data; }
+  RTC_FN bool scales_values() const { return kHasRunTimeMods && p.cache.v_token_scale.data; }
 };
 
 }  // namespace rtc

@@ -6,7 +6,7 @@
 
 namespace rtc {
 
-template <int kKeys, bool kMasked>
+template <int kKeys, bool kAligned>
 struct TileLoader {
   static constexpr int kBand = 16;
 
@@ -18,7 +18,7 @@ struct TileLoader {
   RTC_FN TileLoader(const HopperPrefillParams& p, const WorkTile& work, int key)
       : p(p), work(work), key(key), row(p.common.cache, work, key + min<int>(lane() * p.box_keys, kKeys - 1)) {
     row.offset &= -p.common.tiling.key_alignment;
-    if (kMasked && p.box_keys) row.offset = work.slice.first_slot + key;  // one box, which may start before the window
+    if (kAligned && p.box_keys) row.offset = work.slice.first_slot + key;  // one box, which may start before the window
   }
 
   RTC_FN bool is_all_valid() const { return work.valid.covers(key, kKeys); }

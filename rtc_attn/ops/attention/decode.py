@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rtc_attn.core.dtypes import FLOAT16S, Dtype
 from rtc_attn.core.limits import MAX_LENGTH, ceil_div, round_up
@@ -19,8 +19,8 @@ from rtc_attn.jit.record import RecordLine
 from rtc_attn.jit.spec import Spec, label_flags
 from rtc_attn.jit.structs import I32, U32, Divisor, Struct, Tensor, divisor, tensor
 from rtc_attn.ops.attention.params import BatchParams, Output, PagedKv, Scoring, VariantValues, per_query
-from rtc_attn.ops.attention.prefill_config import PrefillShape
-from rtc_attn.ops.attention.problem import Attention
+from rtc_attn.ops.attention.prefill_config import PrefillShape, PrefillSpec
+from rtc_attn.ops.attention.problem import Attention, Packing
 from rtc_attn.ops.attention.spec import AttentionSpec, Tiles
 from rtc_attn.ops.attention.split_kv import (
     MAX_FIXED_SPLITS,
@@ -159,6 +159,7 @@ class DecodeParams(Struct):
     split_k_warps: Divisor  # per head tile
     kv_head_tiles: U32  # head tiles per KV head
     prefetched_tiles: I32  # per warp, before the PDL wait
+    runs_beside_prefill: I32  # that kernel comes just before, has waited for all inputs, and writes other rows
     schedule: Schedule
     batch: BatchParams
     cache: PagedKv
@@ -174,7 +175,9 @@ class DecodeParams(Struct):
 
 def launch_decode(program: Program, problem: Attention[View]) -> None:
     spec = decode_spec(program.chip.target, decode_shape(problem), problem.batch.q_len, problem.has_score_mods)
-    launch_slices(program, spec, problem, lambda params: params)
+    follows_prefill = bool(program.launches) and isinstance(program.launches[-1].spec, PrefillSpec)
+    is_beside = follows_prefill and problem.batch.packing is Packing.short_sequences
+    launch_slices(program, spec, problem, lambda params: replace(params, runs_beside_prefill=is_beside))
 
 
 def launch_slices(
@@ -194,6 +197,7 @@ def launch_slices(
         split_k_warps=divisor(split_k_warps),
         kv_head_tiles=spec.kv_head_tiles(batch.q_len),
         prefetched_tiles=PREFETCHED_TILES if schedule.plan and _prefetches(problem, split_k_warps) else 0,
+        runs_beside_prefill=False,
         schedule=schedule,
         batch=batch,
         cache=PagedKv.of(problem),

@@ -10,7 +10,7 @@ from rtc_attn.jit.program import Program
 from rtc_attn.ops.attention.decode import decode_shape, decode_spec, launch_decode
 from rtc_attn.ops.attention.padding import needs_padding, padded_forward, trim_into
 from rtc_attn.ops.attention.prefill import launch_prefill
-from rtc_attn.ops.attention.prefill_config import fits_hopper
+from rtc_attn.ops.attention.prefill_choice import prefill_shape
 from rtc_attn.ops.attention.problem import Attention, Packing, Scaled
 from rtc_attn.ops.convert import copied, in_vectors
 from rtc_attn.ops.kv_cache.layout import check_cache_alignment
@@ -50,9 +50,8 @@ def launch_attention(program: Program, problem: Attention[View]) -> None:
 
 
 def _multiplies_fp8(target: Target, problem: Attention[View]) -> bool:
-    q, k, v = problem.q.values, problem.k.values, problem.v.values
-    is_allowed = not (problem.column_mask or problem.variant or problem.dropout)
-    return is_allowed and q.dtype is k.dtype is Dtype.fp8_e4m3 and fits_hopper(target, k.shape[3], v.shape[3])
+    shape, is_allowed = prefill_shape(problem), not (problem.column_mask or problem.variant or problem.dropout)
+    return is_allowed and shape.dtype is shape.kv_dtype is Dtype.fp8_e4m3 and shape.fits_hopper(target)
 
 
 def _gqa_ratio(problem: Attention[View]) -> int:

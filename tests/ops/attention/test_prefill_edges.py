@@ -443,9 +443,9 @@ def test_real_activations_in_chunks(backend):
 @pytest.mark.parametrize(("num_sms", "is_static"), [(7, True), (5, True), (3, True), (2, False)])
 def test_every_work_tile_is_run_by_the_static_and_the_dynamic_scheduler(launches, num_sms, is_static):
     """Ten work tiles: a static schedule of two waves, of two full ones and of four, or the atomic counter."""
-    inputs = UnpagedInputs(long("work tiles", lengths=(200,), q_len=200, heads=(5, 5)), spare=0)
+    inputs = UnpagedInputs(long("work tiles", lengths=(200,), q_len=200, heads=(5, 5), dims=(128, 128)), spare=0)
     del inputs.keywords["seq_lens_k"]
-    inputs.run_and_check(Emulated("sm_90a", num_sms), out=junk((1, 200, 5, 64), BF16), num_splits=1)
+    inputs.run_and_check(Emulated("sm_90a", num_sms), out=junk((1, 200, 5, 128), BF16), num_splits=1)
     assert launches["prefill_hopper"].common.tiling.uniform_work_tiles == 10
     assert ("plan_prefill" not in launches) == is_static
 

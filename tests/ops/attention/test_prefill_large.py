@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from rtc_attn import attention, paged_attention
-from rtc_attn.ops.attention.prefill_config import fits_hopper
 from tests.support import oracle
 from tests.support.arrays import noise
 from tests.support.backends import only_cupy
@@ -72,7 +71,7 @@ def test_the_fp8_error_does_not_grow_with_the_keys(gpu, dim):
 
     long, short = error(LONG), error(SHORT)
     assert max(long, short) < 2**-7
-    if long > short and not fits_hopper(gpu.gpu.chip.target, dim, dim):
+    if long > short and not gpu.gpu.chip.target.wgmma:
         pytest.xfail(f"the warp-level kernel's sums drift, here from {short:.1e} to {long:.1e}")
     assert long <= short
 

@@ -12,7 +12,7 @@ from rtc_attn.core.limits import ceil_div, round_up
 from rtc_attn.core.targets import Target, Vendor
 from rtc_attn.jit.record import RecordLine
 from rtc_attn.jit.spec import Spec, label_flags
-from rtc_attn.ops.attention.prefill_config import PrefillShape, fits_hopper
+from rtc_attn.ops.attention.prefill_config import MAX_HOPPER_HEAD_DIM, PrefillShape
 from rtc_attn.ops.attention.spec import Tiles
 from rtc_attn.ops.attention.variant.code import VariantCode, variant_label
 from rtc_attn.ops.attention.variant.header import variant_headers
@@ -78,7 +78,7 @@ class BackwardSpec(Spec):
 
     @property
     def is_hopper(self) -> bool:
-        return self.gradients is not Gradients.bias and fits_hopper(self.target, self.shape.head_dim, self.shape.v_dim)
+        return self.gradients is not Gradients.bias and _fits_hopper(self.target, self.shape)
 
     @property
     def source(self) -> str:
@@ -123,13 +123,17 @@ class BackwardSpec(Spec):
 
 def backward_specs(target: Target, shape: BackwardShape, has_score_mods: bool) -> list[BackwardSpec]:
     """The launches that together give dq, dk and dv."""
-    is_split = fits_hopper(target, shape.head_dim, shape.v_dim) and _summed_channels(shape) > MAX_SUMMED_CHANNELS
+    is_split = _fits_hopper(target, shape) and _summed_channels(shape) > MAX_SUMMED_CHANNELS
     launches = (Gradients.v, Gradients.qk) if is_split else (Gradients.qkv,)
     return [BackwardSpec(target, shape, gradients, has_score_mods) for gradients in launches]
 
 
 def bias_gradient_spec(target: Target, shape: BackwardShape) -> BackwardSpec:
     return BackwardSpec(target, shape, Gradients.bias, has_score_mods=True)
+
+
+def _fits_hopper(target: Target, shape: BackwardShape) -> bool:
+    return target.wgmma and max(shape.head_dim, shape.v_dim) <= MAX_HOPPER_HEAD_DIM
 
 
 def _summed_channels(shape: BackwardShape) -> int:
