@@ -126,7 +126,7 @@ CASES = [
 ONLY_UNPAGED = [
     long("dense mask", arrays={"mask": random_mask}, options=OPEN),
     long("dense mask and bias", arrays={"mask": random_mask, "bias": full_bias}),
-    # With rows of a multiple of 16 bytes, Hopper loads these by TMA.
+    # With rows of a multiple of 16 bytes, Hopper needs no copy of these.
     long("aligned mask", lengths=(304, 70, 0), arrays={"mask": random_mask}, options=OPEN),
     long("aligned mask with padding", lengths=(304, 90), padding=(5, 37), arrays={"mask": random_mask}),
     long("aligned bias", lengths=(301, 70, 0), arrays={"bias": full_bias}),

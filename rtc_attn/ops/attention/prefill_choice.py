@@ -1,10 +1,11 @@
 """Which of a shape's prefill kernels a call gets."""
 
 import functools
+import math
 from dataclasses import replace
 
 from rtc_attn.core.dtypes import Dtype
-from rtc_attn.core.limits import MAX_LENGTH, ceil_div
+from rtc_attn.core.limits import MAX_LENGTH, ceil_div, round_up
 from rtc_attn.core.symbolic import untraced
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
@@ -12,8 +13,10 @@ from rtc_attn.ops.attention.prefill_config import SINGLE_MODS, PrefillShape, Pre
 from rtc_attn.ops.attention.problem import Attention, Packing
 from rtc_attn.ops.attention.tile_scheduler import SHORT_KEYS, knows_keys, most_keys, packed_heads_of, typical_q_len
 from rtc_attn.ops.attention.visible_blocks import with_visible_blocks
+from rtc_attn.ops.convert import convert_into
 
 FACTOR_RANGE = 2**20  # a kernel with a single score mod divides by the scale, and multiplies the soft cap into it
+MAX_COPIED_BYTES = 128 << 20  # of a bias or a mask, so that scratch does not grow with Sq x Sk without bound
 # Fitted to heads of 64 on an H200. A work tile takes as long as if it had so many more rows and keys.
 OVERHEAD_ROWS, OVERHEAD_KEYS, OVERHEAD_KEYS_PER_TILE = 128, 80, 20
 
@@ -25,16 +28,17 @@ def prefill_shape(problem: Attention[View]) -> PrefillShape:
 
 
 def choose_kernel(program: Program, given: Attention[View]) -> tuple[PrefillSpec, Attention[View]]:
-    """The problem comes back with any block mask that the kernel expects."""
+    """The problem comes back with any copy and block mask that the kernel expects."""
     shape, target = prefill_shape(given), program.chip.target
-    problem = with_visible_blocks(program, given, shape)
-    spec = PrefillSpec(target, shape, _run_time_mods(problem), bool(problem.value_q), bool(problem.column_mask))
     mod = _single_mod(given) if shape.has_single_mod_kernels(target) else None
-    if mod in (ScoreMods.bias, ScoreMods.mask):
+    has_dense_mod = mod in (ScoreMods.bias, ScoreMods.mask)
+    aligned = _with_aligned_rows(program, given) if has_dense_mod else given
+    problem = with_visible_blocks(program, aligned or given, shape)
+    spec = PrefillSpec(target, shape, _run_time_mods(problem), bool(problem.value_q), bool(problem.column_mask))
+    if mod and has_dense_mod:
         kinds = (False, True) if mod is ScoreMods.mask else (False,)
         program.alternatives += [replace(spec, score_mods=m, masked=on) for m in (ScoreMods.dense, mod) for on in kinds]
-        mod = mod if _tma_can_load_dense(problem) else None
-    if mod:
+    if mod and aligned:
         return replace(spec, score_mods=mod), problem
     if large := spec.tile_m_192_spec:
         program.alternatives += [spec, large]
@@ -67,12 +71,21 @@ def _single_mod(problem: Attention[View]) -> ScoreMods | None:
     return mods[0]
 
 
-def _tma_can_load_dense(problem: Attention[View]) -> bool:
-    """A bias or a mask arrives with the keys, so TMA must be able to load those too."""
+def _with_aligned_rows(program: Program, problem: Attention[View]) -> Attention[View] | None:
+    """With a bias or a mask that TMA can load, or None. It arrives with the keys, so TMA must load those too."""
     dense = problem.bias or problem.mask
     assert dense is not None
-    runs_backwards = any(view.runs_backwards for view in (dense, problem.k.values, problem.v.values))
-    return dense.size > 0 and dense.has_vector_rows and not runs_backwards
+    if dense.size == 0 or dense.strides[3] == 0 or problem.k.values.runs_backwards or problem.v.values.runs_backwards:
+        return None
+    if dense.has_vector_rows and not dense.runs_backwards:
+        return problem
+    *rows, keys = (size if stride else 1 for size, stride in zip(dense.shape, dense.strides, strict=True))
+    if math.prod(rows) * keys * dense.dtype.itemsize > MAX_COPIED_BYTES:
+        return None
+    copy = program.scratch(dense.dtype, *rows, round_up(keys, 16)).sliced(3, 0, keys)
+    convert_into(program, dense.relaid(copy.shape, dense.strides), copy)
+    aligned = copy.broadcast(dense.shape)
+    return replace(problem, bias=aligned) if problem.bias else replace(problem, mask=aligned)
 
 
 def _is_large(program: Program, problem: Attention[View], rows: int) -> bool:

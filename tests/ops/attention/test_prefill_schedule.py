@@ -62,8 +62,9 @@ def test_wide_values_may_overwrite_q(hopper):
         ("softcap", {}, "softcap"),
         ("aligned bias", {}, "bias"),
         ("aligned mask", {}, "mask"),
-        ("bias", {}, "dense"),
-        ("dense mask", {}, "dense"),
+        ("bias", {}, "bias"),
+        ("bias of the most negative float", {}, "dense"),
+        ("dense mask and bias", {}, "dense"),
         ("aligned bias", {"batch_invariant": True}, "dense"),
         ("alibi", {"softcap": 5.0}, "computed"),
         ("alibi", {"scale": 0.0}, "computed"),
@@ -74,3 +75,11 @@ def test_a_mod_alone_gets_its_own_kernel_if_that_can_serve_the_call(name, change
     inputs = UnpagedInputs(next(case for case in CASES + ONLY_UNPAGED if case.name == name))
     inputs.keywords |= changes
     assert [spec.score_mods.name for spec in picked("sm_90a", inputs.run) if spec.shape] == [mods]
+
+
+def test_unaligned_rows_are_copied_only_up_to_a_size(monkeypatch, unprepared):
+    monkeypatch.setattr("rtc_attn.ops.attention.prefill_choice.MAX_COPIED_BYTES", 1000)
+    inputs = UnpagedInputs(next(case for case in ONLY_UNPAGED if case.name == "dense mask"))
+    specs = picked("sm_90a", inputs.run)
+    assert "convert" not in {spec.kernel for spec in specs}
+    assert [spec.score_mods.name for spec in specs if spec.shape] == ["dense"]
