@@ -1,4 +1,4 @@
-"""The error of an 8-bit PagedKVCache on keys that are unlike normal noise."""
+"""The error of a quantised PagedKVCache on keys that are unlike normal noise."""
 
 import numpy as np
 import pytest
@@ -23,7 +23,7 @@ def errors_beside_16_bits(backend, dtype, k, first_tokens, q_len, **keywords):
     return np.array([np.linalg.norm(out.astype(float) - exact) / np.linalg.norm(exact), np.std(lse - exact_lse)])
 
 
-@pytest.mark.parametrize("dtype", ["fp8_e4m3", "int8"])
+@pytest.mark.parametrize("dtype", ["fp8_e4m3", "int8", "nvfp4"])
 @pytest.mark.parametrize(("first_tokens", "q_len"), [(1, 4), (200, 4), (200, 40)])
 @pytest.mark.parametrize("rules", [{}, {"softcap": 50.0, "sinks": np.linspace(0, 30, HEADS)}], ids=["plain", "capped"])
 def test_constants_in_some_key_channels_cost_little_accuracy(backend, dtype, first_tokens, q_len, rules):
@@ -32,7 +32,7 @@ def test_constants_in_some_key_channels_cost_little_accuracy(backend, dtype, fir
         errors_beside_16_bits(backend, dtype, x, first_tokens, q_len, **rules) for x in (k, k + constants)
     )
     assert beside[0] <= 2 * without[0]
-    assert beside[1] <= 0.01
+    assert beside[1] <= (0.04 if dtype == "nvfp4" else 0.01)  # e2m1 rounds four times as coarsely as e4m3
 
 
 @pytest.mark.parametrize("first_key", [1000.0, 1e20, np.nan])

@@ -44,7 +44,7 @@ def parse_shape(text: str) -> CustomShape:
 
 
 def _decode(batch: int, length: str, settings: dict[str, str]) -> CustomShape:
-    dtype = _dtype(settings["dtype"], "bf16", "fp16", "fp8_e4m3", "int8")
+    dtype = _dtype(settings["dtype"], "bf16", "fp16", "fp8_e4m3", "int8", "nvfp4")
     lengths = (_integer("the length", length),) * batch
     block_size = _integer("block_size", settings["block_size"], MAX_COUNT)
     return DecodeBenchShape(

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rtc_attn import DecodePlan, paged_attention, plan_decode, quantize
+from rtc_attn import DecodePlan, append_kv, paged_attention, plan_decode, quantize
+from rtc_attn.core import nvfp4
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.limits import ceil_div, round_up
 
@@ -27,8 +28,13 @@ class DecodeBenchShape:
     block_size: int = 16
 
     @property
+    def row_bytes(self) -> int:
+        is_nvfp4 = self.kv_dtype is Dtype.nvfp4
+        return nvfp4.row_bytes(self.head_dim) if is_nvfp4 else self.head_dim * self.kv_dtype.itemsize
+
+    @property
     def cache_bytes(self) -> int:
-        return sum(self.lengths) * self.kv_heads * self.head_dim * 2 * self.kv_dtype.itemsize
+        return sum(self.lengths) * self.kv_heads * 2 * self.row_bytes
 
     @property
     def copies(self) -> int:
@@ -38,8 +44,8 @@ class DecodeBenchShape:
     def device_bytes(self) -> int:
         """About what a run allocates: whole pages, q and the results."""
         slots = sum(round_up(length, self.block_size) for length in self.lengths)
-        caches = self.copies * slots * self.kv_heads * 2 * self.kv_dtype.itemsize
-        return (caches + 3 * len(self.lengths) * self.heads * 2) * self.head_dim
+        caches = self.copies * slots * self.kv_heads * 2 * self.row_bytes
+        return caches + 3 * len(self.lengths) * self.heads * 2 * self.head_dim
 
     def __str__(self) -> str:
         shortest, longest = min(self.lengths), max(self.lengths)
@@ -57,6 +63,7 @@ DECODE_SHAPES = {
     "D7": DecodeBenchShape((4096,) * 64, heads=64, head_dim=64),
     "D5-int8": DecodeBenchShape((4096,) * 64, kv_dtype=Dtype.int8),
     "D1-block1": DecodeBenchShape((4096,) * 64, block_size=1),
+    "X6": DecodeBenchShape((4096,) * 64, kv_dtype=Dtype.nvfp4),
 }
 
 
@@ -83,10 +90,18 @@ class DecodeWorkload(Workload[DecodeBenchShape]):
 
         page = (shape.block_size, shape.kv_heads, shape.head_dim)
         kv = rng.standard_normal((2, DISTINCT_TOKENS // shape.block_size + 1, *page), np.float32)
-        self._pools = kv.astype(self._q.dtype) if is_16_bit else quantize(kv, shape.kv_dtype, scale=self.scale or 1)[0]
+        self._format: dict[str, Any] = {"kv_format": "nvfp4"} if shape.kv_dtype is Dtype.nvfp4 else {}
+        self._pools = kv.astype(self._q.dtype) if is_16_bit else self._quantized(kv)
         self.q, self.table = to_device(self._q), to_device(self._table)
         self.seq_lens = to_device(np.array(shape.lengths, np.int32))
         self.caches = [tuple(repeated(pool, len(self.page_order)) for pool in self._pools) for _ in range(shape.copies)]
+
+    def _quantized(self, kv: Any) -> Any:
+        if not self._format:
+            return quantize(kv, self.shape.kv_dtype, scale=self.scale or 1)[0]
+        pools, tokens = np.zeros((*kv.shape[:-1], self.shape.row_bytes), np.uint8), kv.reshape(2, -1, *kv.shape[3:])
+        append_kv(tokens[0], tokens[1], pools[0], pools[1], np.arange(tokens.shape[1]), **self._format)
+        return pools
 
     def plan(self) -> DecodePlan:
         shape = self.shape
@@ -97,7 +112,7 @@ class DecodeWorkload(Workload[DecodeBenchShape]):
         return {"us": self.calls(plan=self.plan()), "us_without_plan": self.calls()}
 
     def calls(self, **keywords: Any) -> Calls:
-        attend = partial(paged_attention, k_scale=self.scale, v_scale=self.scale, **keywords)
+        attend = partial(paged_attention, k_scale=self.scale, v_scale=self.scale, **self._format, **keywords)
         return [partial(attend, self.q, k, v, self.table, self.seq_lens) for k, v in self.caches]
 
     def report_members(self, times: Times) -> dict[str, Any]:
@@ -108,14 +123,14 @@ class DecodeWorkload(Workload[DecodeBenchShape]):
         rows = self._checked_rows
         table, lengths = self._table[rows] % self._pools.shape[1], np.array(self.shape.lengths)[rows]
         scales: dict[str, Any] = {"k_scale": self.scale, "v_scale": self.scale, "out_dtype": "fp32"}
-        return paged_attention(self._q[rows], self._pools[0], self._pools[1], table, lengths, **scales)
+        return paged_attention(self._q[rows], self._pools[0], self._pools[1], table, lengths, **scales | self._format)
 
     def relative_error(self, out: Any) -> float:
         """Of the first, middle and last sequence together."""
         return distance(to_host(out)[self._checked_rows].reshape(self._expected.shape), self._expected)
 
     def peers(self) -> Peers:
-        if not is_installed("flashinfer") or self.shape.kv_dtype is Dtype.int8:
+        if not is_installed("flashinfer") or self.shape.kv_dtype in (Dtype.int8, Dtype.nvfp4):
             return {}
         peers: Peers = {"FlashInfer fa2": self._flashinfer_fa2}
         if self.shape.block_size in (16, 32, 64, 128):

@@ -77,6 +77,10 @@ def _prefill(x: Arrays) -> Sequence[Any]:
     return [*rtc_attn.attention(q, k, v, causal=True, return_lse=True)]
 
 
+def _biased_prefill(x: Arrays) -> Sequence[Any]:
+    return [rtc_attn.attention(*(x.normal(2, 150, 2, 64) for _ in "qkv"), bias=x.normal(2, 150, 150))]
+
+
 def _wide_prefill(x: Arrays) -> Sequence[Any]:
     return [rtc_attn.attention(*(x.normal(1, 100, 2, 320) for _ in "qkv"))]
 
@@ -171,6 +175,14 @@ def _cache_operations(x: Arrays) -> Sequence[Any]:
     return rtc_attn.gather_kv(*caches, copies, **scales)
 
 
+def _nvfp4(x: Arrays) -> Sequence[Any]:
+    k_cache, v_cache = (x.zeros(20, BLOCK_SIZE, 2, 72, dtype=Dtype.uint8) for _ in "kv")
+    k, v, slots = x.normal(300, 2, 128), x.normal(300, 2, 128), x.ints(range(300))
+    rtc_attn.append_kv(k, v, k_cache, v_cache, slots, kv_format="nvfp4")
+    q, batch, starts = x.normal(71, 8, 128), (x.ints([range(20)] * 2), x.ints([300, 200])), x.ints([0, 70, 71])
+    return [rtc_attn.paged_attention(q, k_cache, v_cache, *batch, cu_seqlens_q=starts, kv_format="nvfp4")]
+
+
 def _small_operations(x: Arrays) -> Sequence[Any]:
     rotated = rtc_attn.apply_rope(x.normal(2, 9, 4, 64), x.normal(9, 32), x.normal(9, 32))
     values, scale = rtc_attn.quantize(x.normal(40, 128), "fp8_e4m3", axis=-1)
@@ -194,8 +206,10 @@ CASES = [
     *(Case(f"decode from {kv}", _decode_from(kv)) for kv in (Dtype.fp8_e4m3, Dtype.fp8_e4m3fnuz, Dtype.int8)),
     Case("drafts with a window, a soft cap and sinks", _drafts),
     Case("prefill", _prefill),
+    Case("prefill with a bias", _biased_prefill),
     Case("prefill with heads of 320", _wide_prefill),
     Case("prompts among decodes, from fp8_e4m3", _mixed_step),
+    Case("the same from NVFP4, with its append", _nvfp4),
     Case("prefill in FP8", _fp8_prefill, allowed_error=0.06),
     Case("a column mask", _column_mask),
     Case("a variant", _variant),

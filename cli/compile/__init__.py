@@ -15,7 +15,7 @@ import click
 
 from rtc_attn import SetupError
 from rtc_attn.catalog import helper_specs, read_record
-from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype, find_dtype
+from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED_PAGES, Dtype, find_dtype
 from rtc_attn.core.limits import MAX_LENGTH
 from rtc_attn.core.targets import Target, find_target
 from rtc_attn.errors import listed
@@ -68,7 +68,7 @@ def _by_dtype(choices: dict[str, Choice], text: str) -> Choice:
     return choices[name]
 
 
-_dtype = partial(_by_dtype, {str(dtype): dtype for dtype in (*FLOAT16S, *QUANTIZED)})
+_dtype = partial(_by_dtype, {str(dtype): dtype for dtype in (*FLOAT16S, *QUANTIZED_PAGES)})
 _weight_format = partial(_by_dtype, WEIGHT_FORMATS)
 
 

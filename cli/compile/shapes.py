@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
+from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, QUANTIZED_PAGES, Dtype
 from rtc_attn.core.limits import check_any_head_dim, check_head_dim, padded_head_dim
 from rtc_attn.errors import listed
 from rtc_attn.jit.spec import Shape
@@ -33,7 +33,7 @@ UNPAGED = 0  # as a block size
 def dtype_pairs(dtypes: list[Dtype], default: Dtype | None = None) -> list[DtypePair]:
     """A listed dtype is a cache's. An 8-bit one is built for each listed 16-bit q, or else for `default` or both."""
     q_dtypes = [dtype for dtype in dtypes if dtype in FLOAT16S] or ([default] if default else [*FLOAT16S])
-    return [(q, kv) for kv in dtypes or q_dtypes for q in q_dtypes if kv == q or kv in QUANTIZED]
+    return [(q, kv) for kv in dtypes or q_dtypes for q in q_dtypes if kv == q or kv in QUANTIZED_PAGES]
 
 
 def _q_dtypes(pairs: list[DtypePair]) -> list[Dtype]:
@@ -47,13 +47,13 @@ def head_shapes(
     blocks = [*(block_sizes or COMMON_BLOCK_SIZES), UNPAGED]
     sizes = (head_dims or COMMON_HEAD_DIMS, blocks, gqa_ratios or COMMON_GQA_RATIOS)
     shapes = [DecodeShape(*pair, *dims, block, ratio) for pair, dims, block, ratio in itertools.product(pairs, *sizes)]
-    return _as_launched(shapes, "--head-dim", needs_pages=bool(block_sizes))
+    return _as_launched(shapes, "--head-dim", needs_pages=bool(block_sizes) or Dtype.nvfp4 in dtypes)
 
 
 def _as_launched(shapes: list[DecodeShape], origin: str, needs_pages: bool) -> list[DecodeShape]:
     """Unpaged heads are padded. Pages cannot be, so their shapes are left out, or refused if they were asked for."""
     launched = []
-    for shape in shapes:
+    for shape in (shape for shape in shapes if shape.block_size != UNPAGED or shape.kv_dtype is not Dtype.nvfp4):
         sizes = shape.head_dim, shape.v_dim
         for size in sizes:
             check_any_head_dim(origin, size)
@@ -86,6 +86,8 @@ def mla_shapes(
             continue
         latent_dim, rope_dim = row
         for q, kv in pairs:
+            if kv is Dtype.nvfp4:
+                raise ValueError("--dtype has nvfp4, which is not a dtype of MLA's cache")
             check_head_dim(f"the latent width of {origin}", latent_dim, kv)
             for rope in rope_dtypes if rope_dtypes and rope_dim else [kv]:
                 if rope in (q, *QUANTIZED):
@@ -97,7 +99,8 @@ def mla_shapes(
 def indexer_shapes(pairs: list[DtypePair], heads: list[tuple[int, int]], origin: str) -> list[IndexerShape]:
     """An 8-bit q runs in fp16, unless it and the keys are e4m3."""
     quantized = [kv for _, kv in pairs if kv in QUANTIZED]
-    pairs = pairs + [(Dtype.fp16, kv) for kv in quantized] + [(kv, kv) for kv in quantized if kv is Dtype.fp8_e4m3]
+    pairs = [pair for pair in pairs if pair[1] is not Dtype.nvfp4]
+    pairs += [(Dtype.fp16, kv) for kv in quantized] + [(kv, kv) for kv in quantized if kv is Dtype.fp8_e4m3]
     shapes = [IndexerShape(q, kv, head_dim, count) for (q, kv), (count, head_dim) in itertools.product(pairs, heads)]
     for shape in shapes:
         check_head_dim(f"the head size of {origin}", shape.head_dim, shape.kv_dtype)
@@ -120,7 +123,7 @@ def model_shapes(
 ) -> list[Shape]:
     """Unpaged 16-bit keys, as transformers has them, and a server's paged cache in each of `dtypes`."""
     pairs = dtype_pairs(dtypes, model.dtype)
-    needs_pages = bool(block_sizes) or any(dtype in QUANTIZED for dtype in dtypes)
+    needs_pages = bool(block_sizes) or any(dtype in QUANTIZED_PAGES for dtype in dtypes)
     shapes: list[Shape] = [*indexer_shapes(pairs, [model.indexer] if model.indexer else [], "the model's indexer")]
     for layer in model.layers:
         caches = [(q, q, UNPAGED) for q in _q_dtypes(pairs)]

@@ -2,7 +2,7 @@
 // one token.
 #pragma once
 #include "generated/ops/kv_cache/append.cuh"
-#include "tile/rows.cuh"
+#include "kv_cache/nvfp4_row.cuh"
 
 namespace rtc {
 
@@ -27,6 +27,10 @@ struct Append {
   RTC_FN Row source(const AppendSideParams& s) const { return row_of(s.source, 0, token, head, s.width); }
   RTC_FN Row cache(const AppendSideParams& s) const { return row_of(s.cache, page, offset, head, s.width); }
   RTC_FN Row scales(const AppendSideParams& s) const { return row_of(s.scale, page, offset, head, s.width); }
+
+  RTC_FN Nvfp4Row nvfp4(const AppendSideParams& s) const {
+    return {cache(s).data, at(s.groups, page, offset, head), s.width};
+  }
 };
 
 }  // namespace rtc

@@ -33,6 +33,11 @@ RTC_KERNEL(append_kv, AppendParams, kWarps) {
     if (lane() == 0 && !(is_shared && append.side == 1)) write(scales.data, scale);
     scales.data = nullptr;
   }
+  if (side.groups.data)
+    return append.nvfp4(side).store([&](int first) {
+      const float divisor = load_scales(scales, scale, first)[0];
+      return map<float>(from.load(first), [&](float x) { return x / divisor; });
+    });
   for (int first = 4 * lane(); first < side.width; first += kWarpValues)
     convert4(to, from, first, load_scales(scales, scale, first), side.scaling);
 }

@@ -61,8 +61,9 @@ RTC_KERNEL(append_less_offsets, AppendLessOffsetsParams, kWarps) {
       residual.multiple = 0;
   }
   if (lane() == 0) write(append.scales(side).data, scale);
-  for (int first = 4 * lane(); first < side.width; first += kWarpValues)
-    append.cache(side).store(first, map<float>(residual.load(first), [&](float x) { return x / scale; }));
+  const auto scaled = [&](int first) { return map<float>(residual.load(first), [&](float x) { return x / scale; }); };
+  if (side.groups.data) return append.nvfp4(side).store(scaled);
+  for (int first = 4 * lane(); first < side.width; first += kWarpValues) append.cache(side).store(first, scaled(first));
 }
 
 }  // namespace rtc

@@ -20,7 +20,8 @@ RTC_KERNEL(gather_kv, GatherParams, kWarps) {
   for (int first = 4 * lane(); first < side.width; first += kWarpValues) {
     if (exists) {
       const Float4 scale = load_scales(entry.scales(side), side.scale.value, first);
-      convert4(to, entry.cache(side), first, scale, side.scaling);
+      if (!side.groups.data) convert4(to, entry.cache(side), first, scale, side.scaling);
+      else to.store(first, map<float>(entry.nvfp4(side).load(first), [&](float x) { return x * scale[0]; }));
     } else {
       to.store(first, {{blank, blank, blank, blank}});
     }

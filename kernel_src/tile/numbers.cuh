@@ -9,6 +9,9 @@ RTC_FN constexpr int size_of(Dtype type) {
   return type == Dtype::fp32 ? 4 : type == Dtype::fp16 || type == Dtype::bf16 ? 2 : 1;
 }
 
+// Of NVFP4, the values without their scales.
+RTC_FN constexpr int bytes_of(Dtype type, int count) { return type == Dtype::nvfp4 ? count / 2 : count * size_of(type); }
+
 struct Fp8 {
   int mantissa_bits, bias;
   float largest;

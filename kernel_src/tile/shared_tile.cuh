@@ -10,19 +10,19 @@ template <Dtype kElementType, int kWidth>
 struct TileChannels {
   static constexpr Dtype kDtype = kElementType;
   static constexpr bool kBytewise = size_of(kDtype) == 1;
-  static constexpr int kRowBytes = kWidth * size_of(kDtype);
+  static constexpr int kRowBytes = bytes_of(kDtype, kWidth);
   static_assert(kRowBytes % 16 == 0);
 
-  // A step is the 32 bytes per row of one operand load: one fragment of 16 channels, or two of 8-bit data.
+  // A step is the 32 bytes per row of one operand load: one fragment of 16 channels, two of 8-bit data or four of NVFP4.
   static constexpr int kSteps = (kRowBytes + 31) / 32;
-  static constexpr int kStepFragments = kBytewise ? 2 : 1;
+  static constexpr int kStepFragments = 32 / bytes_of(kDtype, 16);
   static constexpr int kFragments = kSteps * kStepFragments;
 
   // The channel that an element of a fragment holds. Operand loads move 16-bit elements, so 8-bit data comes out as the
-  // even channels of a step and then the odd ones. Nothing puts them back in order: q is loaded to match K, and the
-  // output is stored to match V.
+  // even channels of a step and then the odd ones, and NVFP4 as every fourth. Nothing puts them back in order: q is
+  // loaded to match K, and the output is stored to match V.
   static RTC_FN constexpr int channel(int fragment, int element) {
-    return kBytewise ? fragment / 2 * 32 + element * 2 + fragment % 2 : fragment * 16 + element;
+    return (fragment / kStepFragments * 16 + element) * kStepFragments + fragment % kStepFragments;
   }
 };
 
@@ -136,13 +136,17 @@ struct SharedTile : TileChannels<kType, kWidth> {
   };
 };
 
+template <bool kTransposed, class Tile>
+RTC_FN Mma::A load_operand(const Tile& tile, int row, int byte) {
+  return kTransposed ? tile.template load_transposed<Mma>(row, byte) : Mma::load(tile, row, byte);
+}
+
 // Calls use(fragment, operand) for the 16 rows of a tile from `row` on, as [row][channel] or transposed.
 template <bool kTransposed, class Tile, class Use>
 RTC_FN void for_each_fragment(const Tile& tile, int row, Use use) {
 #pragma unroll
   for (int step = 0; step < Tile::kSteps; ++step) {
-    const int byte = 32 * step;
-    const Mma::A raw = kTransposed ? tile.template load_transposed<Mma>(row, byte) : Mma::load(tile, row, byte);
+    const Mma::A raw = load_operand<kTransposed>(tile, row, 32 * step);
     if constexpr (Tile::kBytewise)
       widen_operand<Tile::kDtype>(raw, [&](int odd, const Mma::A& a) { use(2 * step + odd, a); });
     else use(step, raw);

@@ -23,6 +23,7 @@ class Dtype(enum.IntEnum):
     int64 = enum.auto()
     boolean = enum.auto()
     fp8_e8m0 = enum.auto()  # 2^(byte - 127), for scales alone
+    nvfp4 = enum.auto()  # the bytes of such a cache, which core/nvfp4.py explains
 
     def __str__(self) -> str:
         return "bool" if self is Dtype.boolean else self.name
@@ -41,6 +42,8 @@ class Dtype(enum.IntEnum):
     @property
     def largest(self) -> float:
         """The magnitude that a dynamic scale maps the largest value to."""
+        if self is Dtype.nvfp4:
+            return 6 * Dtype.fp8_e4m3.largest
         return 127.0 if self.numpy.kind in "iu" else float(ml_dtypes.finfo(self.numpy).max)
 
 
@@ -60,6 +63,7 @@ _NUMPY: dict[Dtype, np.dtype[Any]] = {
     Dtype.int64: np.dtype(np.int64),
     Dtype.boolean: np.dtype(np.bool_),
     Dtype.fp8_e8m0: np.dtype(ml_dtypes.float8_e8m0fnu),
+    Dtype.nvfp4: np.dtype([("nvfp4", np.uint8)]),
 }
 _BY_NAME = {dtype.name: dtype for dtype in Dtype} | {native.name: dtype for dtype, native in _NUMPY.items()}
 
@@ -69,6 +73,7 @@ FP8 = (Dtype.fp8_e4m3, Dtype.fp8_e5m2, Dtype.fp8_e4m3fnuz, Dtype.fp8_e5m2fnuz)
 EIGHT_BIT = (*FP8, Dtype.int8)
 BYTE_DTYPES = (*FP8, Dtype.uint8_offset)
 QUANTIZED = (*EIGHT_BIT, Dtype.uint8_offset)
+QUANTIZED_PAGES = (*QUANTIZED, Dtype.nvfp4)  # of paged keys and values
 INDICES = (Dtype.int32, Dtype.int64)
 
 

@@ -24,7 +24,7 @@ def check_limit(name: str, count: int, what: str, limit: int = MAX_LENGTH) -> No
 
 
 def _head_dim_multiple(dtype: Dtype) -> int:
-    return 16 if dtype.itemsize == 1 else 8
+    return 64 if dtype is Dtype.nvfp4 else 16 if dtype.itemsize == 1 else 8
 
 
 def padded_head_dim(size: int, dtype: Dtype) -> int:

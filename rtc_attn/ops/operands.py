@@ -19,13 +19,15 @@ def check_out(args: Arguments, shape: tuple[int, ...], dtypes: Sequence[Dtype], 
     return check_writable(check_shape(out, shape))
 
 
-def check_stored(args: Arguments, name: str, kv_format: object, *layouts: str) -> View:
+def check_stored(
+    args: Arguments, name: str, kv_format: object, *layouts: str, formats: Sequence[Dtype] = BYTE_DTYPES
+) -> View:
     """An array that may be quantised. The bytes of a uint8 one mean what `kv_format` says."""
     view = args.array(name, (*args.floats, *EIGHT_BIT, Dtype.uint8), *layouts)
-    meaning = None if kv_format is None else check_dtype("kv_format", kv_format, BYTE_DTYPES, ValueError)
+    meaning = None if kv_format is None else check_dtype("kv_format", kv_format, formats, ValueError)
     if view.dtype is Dtype.uint8:
         if meaning is None:
-            raise TypeError(f"{view.name} is uint8, so kv_format needs to say what it holds: {listed(BYTE_DTYPES)}")
+            raise TypeError(f"{view.name} is uint8, so kv_format needs to say what it holds: {listed(formats)}")
         return view.reinterpreted(meaning)
     if meaning and meaning != view.dtype:
         raise ValueError(f"kv_format is {meaning}, but {view.name} is {view.dtype}; it is for uint8 arrays")
@@ -33,9 +35,9 @@ def check_stored(args: Arguments, name: str, kv_format: object, *layouts: str) -
 
 
 def check_keys_and_values(
-    args: Arguments, k_name: str, v_name: str, kv_format: object, layout: str
+    args: Arguments, k_name: str, v_name: str, kv_format: object, layout: str, formats: Sequence[Dtype] = BYTE_DTYPES
 ) -> tuple[View, View]:
-    k, v = (check_stored(args, name, kv_format, layout) for name in (k_name, v_name))
+    k, v = (check_stored(args, name, kv_format, layout, formats=formats) for name in (k_name, v_name))
     if v.dtype != k.dtype:
         raise TypeError(f"{v.name} has the dtype {v.dtype}; it needs that of {k.name}, {k.dtype}")
     return k, check_shape(v, (*k.shape[:-1], v.shape[-1]), f"to match {k.name}")

@@ -8,7 +8,7 @@ from typing import Any, Generic
 import numpy as np
 
 from rtc_attn.core.arguments import Arguments, check_dtype, check_flag, check_integer, check_shape
-from rtc_attn.core.dtypes import FLOAT16S, INDICES, QUANTIZED, Dtype
+from rtc_attn.core.dtypes import FLOAT16S, INDICES, QUANTIZED_PAGES, Dtype
 from rtc_attn.core.formats import PACKED_V_DIM, find_format
 from rtc_attn.core.limits import ceil_div, check_head_dim
 from rtc_attn.core.numerics import Array
@@ -142,7 +142,7 @@ def _check(
 
 
 def _cache_dtype(args: Arguments, kv_dtype: object) -> Dtype:
-    return check_dtype("kv_dtype", kv_dtype, (*(FLOAT16S if args.chip else args.floats), *QUANTIZED))
+    return check_dtype("kv_dtype", kv_dtype, (*(FLOAT16S if args.chip else args.floats), *QUANTIZED_PAGES))
 
 
 def _mla_shape(args: Arguments, kv_dtype: object, head_dim: int, v_dim: int) -> MlaShape:

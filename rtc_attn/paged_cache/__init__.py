@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rtc_attn.core import nvfp4
 from rtc_attn.core.arguments import check_dtype, check_integer, check_size
 from rtc_attn.core.dtypes import EIGHT_BIT, FLOAT16S, FLOATS, Dtype
 from rtc_attn.core.limits import check_head_dim
@@ -42,9 +43,9 @@ class PagedKVCache:
         num_kv_heads: the number of KV heads.
         head_dim, v_dim: the head size of the keys, and of the values. `v_dim` defaults to `head_dim`.
         like: any array. The cache uses its library and its device.
-        dtype: fp16, bf16, int8 or an FP8 type; on the CPU also fp32 or fp64. An 8-bit cache finds and keeps a scale per
-            token and head, and an offset for the keys of each sequence. The default is the dtype of `like`, and
-            `append` then refuses values that it would have to round.
+        dtype: fp16, bf16, int8, an FP8 type or "nvfp4"; on the CPU also fp32 or fp64. A quantised cache finds and keeps
+            a scale per token and head, and an offset for the keys of each sequence. The default is the dtype of
+            `like`, and `append` then refuses values that it would have to round.
         num_layers: the number of layers. Each has its own keys and values.
 
     Raises:
@@ -84,7 +85,7 @@ class PagedKVCache:
         info = array_info("like", like)
         self._library, self._device = info[0].for_results(info[1]), info[1]
         self._gpu = self._library.gpu(self._device)
-        dtypes = (*(FLOAT16S if self._gpu else FLOATS), *EIGHT_BIT)
+        dtypes = (*(FLOAT16S if self._gpu else FLOATS), *EIGHT_BIT, Dtype.nvfp4)
         self._dtype = check_dtype("dtype", str(view_of("like", info).dtype) if dtype is None else dtype, dtypes)
         sizes = {"num_pages": num_pages, "block_size": block_size, "num_kv_heads": num_kv_heads}
         sizes |= {"head_dim": head_dim, "v_dim": head_dim if v_dim is None else v_dim, "num_layers": num_layers}
@@ -95,7 +96,12 @@ class PagedKVCache:
 
         self._tokens = {"k": (heads, head_dim), "v": (heads, v_dim)}
         page = {"k_cache": (block_size, head_dim, self._dtype), "v_cache": (block_size, v_dim, self._dtype)}
-        if self._dtype in EIGHT_BIT:
+        self._format = "nvfp4" if self._dtype is Dtype.nvfp4 else None
+        if self._format:
+            page = {name: (block_size, nvfp4.row_bytes(width), Dtype.uint8) for name, (_, width, _) in page.items()}
+            if any(block_size * heads * width % 16 for _, width, _ in page.values()):
+                raise ValueError(f"block_size is {block_size}; nvfp4 needs pages of a multiple of 16 bytes, as with 4")
+        if self._dtype not in FLOATS:
             page |= dict.fromkeys(("k_scale", "v_scale"), (block_size, 1, Dtype.fp32))
             page["k_offsets"] = (1, head_dim, Dtype.bf16)
         self._layers = [
@@ -166,7 +172,7 @@ class PagedKVCache:
                 )
             first_pages = self._on_device(_first_pages, [row[:1] for row, _ in ends], each, leading)
             for part in _as_rows(**tokens, first_pages=first_pages):
-                APPEND_LESS_OFFSETS(part | arrays, {})
+                APPEND_LESS_OFFSETS(part | arrays, {"kv_format": self._format})
         else:
             for part in _as_rows(**tokens):
                 append_kv(**part, **arrays)
@@ -226,7 +232,7 @@ class PagedKVCache:
             given |= {"cu_seqlens_q": self._on_device(np.cumsum, [0, *each]), "max_seqlen_q": max(each, default=0)}
         if "k_offsets" in arrays:
             given |= {"k_scale": ScalesAndOffsets(arrays["k_scale"], arrays["k_offsets"]), "v_scale": arrays["v_scale"]}
-        return paged_attention(q, arrays["k_cache"], arrays["v_cache"], **given | keywords)
+        return paged_attention(q, arrays["k_cache"], arrays["v_cache"], kv_format=self._format, **given | keywords)
 
     def fork(self, parent: Hashable, child: Hashable, length: int | None = None) -> None:
         """Start the sequence `child` with the tokens of `parent`. They share their pages, copy-on-write.
@@ -299,7 +305,7 @@ class PagedKVCache:
         sources, destinations = (self._on_device(_all_slots, side, self._pages.block_size) for side in sides)
         for stored in self._layers:
             tokens = {name: array for name, array in stored.items() if name != "k_offsets"}
-            copy_kv(**tokens, sources=sources, destinations=destinations)
+            copy_kv(**tokens, sources=sources, destinations=destinations, kv_format=self._format)
         if "k_offsets" in self._layers[0]:
             pages = [self._on_device(_all_slots, side, 1) for side in sides]
             for stored in self._layers:
@@ -320,9 +326,10 @@ class PagedKVCache:
     def _copied(self, array: Any) -> Any:
         """By our own kernel, since CuPy cannot copy FP8."""
         pages, slots, *token = array.shape
-        twin = self._empty(tuple(array.shape), view_of("a cache", array_info("a cache", array)).dtype)
-        tokens = array.reshape((pages * slots, *token))
-        append_kv(tokens, tokens, twin, twin, self._on_device(np.arange, pages * slots))
+        dtype = view_of("a cache", array_info("a cache", array)).dtype
+        twin, tokens = self._empty(tuple(array.shape), dtype), array.reshape((pages * slots, *token))
+        any_bytes = "uint8_offset" if dtype is Dtype.uint8 else None
+        append_kv(tokens, tokens, twin, twin, self._on_device(np.arange, pages * slots), kv_format=any_bytes)
         return twin
 
     def _on_device(self, make: Callable[..., ArrayLike], *arguments: object) -> Any:

@@ -36,9 +36,9 @@ struct Attention {
       : p(p), slice(slice), head_tile(head_tile) {
     const Tree tree = {p.scoring.tree_mask, slice};
     const auto of_sequence = [&](const Tensor& scale) { return load_scale(scale, slice.sequence, head_tile.kv_head); };
-    const float q_scale = of_sequence(p.q_scale), k_scale = of_sequence(p.cache.k_scale);
+    const float q_scale = of_sequence(p.q_scale), k_scale = of_sequence(p.cache.k_scale) * Stage::kUnit;
     const int active_rows = head_tile.rows(slice.active_tokens);
-    v_scale = of_sequence(p.cache.v_scale);
+    v_scale = of_sequence(p.cache.v_scale) * Stage::kUnit;
     unmasked = unmasked_keys(p.batch, slice, {0, slice.tokens}, kHasScoreMods && tree.exists());
 #pragma unroll
     for (int m = 0; m < kMTiles; ++m) {
@@ -75,7 +75,7 @@ struct Attention {
     Mma::C s[kMTiles][kKeyBlocks] = {};
 #pragma unroll
     for (int b = 0; b < kKeyBlocks; ++b)
-      for_each_fragment<false>(stage.k, 16 * b, [&](int f, const Mma::A& k) {
+      stage.for_each_k(16 * b, [&](int f, const Mma::A& k) {
 #pragma unroll
         for (int m = 0; m < kMTiles; ++m) Mma::accumulate<kOperandType>(s[m][b], k, q.operand[m][f]);
       });
@@ -88,7 +88,7 @@ struct Attention {
       Mma::B probs[kMTiles];
 #pragma unroll
       for (int m = 0; m < kMTiles; ++m) probs[m] = Mma::to_b<kOperandType>(s[m][b]);
-      for_each_fragment<true>(stage.v, 16 * b, [&](int f, const Mma::A& v) {
+      stage.for_each_v(16 * b, [&](int f, const Mma::A& v) {
 #pragma unroll
         for (int m = 0; m < kMTiles; ++m) Mma::accumulate<kOperandType>(acc_o[m][f], v, probs[m]);
       });

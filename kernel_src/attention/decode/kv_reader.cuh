@@ -1,23 +1,56 @@
 // How a decode warp loads one head's keys and values into shared memory, tile by tile.
 #pragma once
 #include "attention/decode/range_cursor.cuh"
+#include "tile/nvfp4.cuh"
 #include "tile/transposed_tile.cuh"
 
 namespace rtc {
 
 template <Dtype kType, int kKeys, int kHeadDim, int kValueDim>
-struct KvStage {
-  template <int kWidth> static constexpr int kSlabBytes = kWidth * size_of(kType) > 64 ? 128 : 64;
+struct PlainKvStage {
+  template <int kWidth> static constexpr int kSlabBytes = bytes_of(kType, kWidth) > 64 ? 128 : 64;
   using K = SharedTile<kType, kKeys, kHeadDim, kSlabBytes<kHeadDim>>;
   using V = ValueTile<kType, kKeys, kValueDim, kSlabBytes<kValueDim>>;
   using KFill = typename K::template Fill<kKeys, kType, true>;
   using VFill = typename V::template Fill<kKeys, kType, true>;
+  static constexpr float kUnit = 1;  // of the operands
+
   K k;
   V v;
   float k_scale[kKeys], v_scale[kKeys];  // filled only for per-token scales
+
+  // These call use(fragment, operand) for 16 keys.
+  template <class Use>
+  RTC_FN void for_each_k(int row, Use use) const { for_each_fragment<false>(k, row, use); }
+  template <class Use>
+  RTC_FN void for_each_v(int row, Use use) const { for_each_fragment<true>(v, row, use); }
 };
 
+template <int kKeys, int kHeadDim, int kValueDim>
+struct Nvfp4KvStage : PlainKvStage<Dtype::nvfp4, kKeys, kHeadDim, kValueDim> {
+  template <int kWidth> using Scales = ScaleTile<kKeys, kWidth, (kWidth > 128 ? 128 : 64)>;
+  static constexpr float kUnit = kNvfp4Unit;
+
+  Scales<kHeadDim> k_groups;
+  Scales<kValueDim> v_groups;
+
+  struct GroupCopies {
+    typename Scales<kHeadDim>::Copies k;
+    typename Scales<kValueDim>::Copies v;
+  };
+
+  template <class Use>
+  RTC_FN void for_each_k(int row, Use use) const { for_each_scaled_fragment<false>(this->k, k_groups, row, use); }
+  template <class Use>
+  RTC_FN void for_each_v(int row, Use use) const { for_each_scaled_fragment<true>(this->v, v_groups, row, use); }
+};
+
+template <Dtype kType, int kKeys, int kHeadDim, int kValueDim>
+using KvStage = typename Conditional<kType == Dtype::nvfp4, Nvfp4KvStage<kKeys, kHeadDim, kValueDim>,
+                                     PlainKvStage<kType, kKeys, kHeadDim, kValueDim>>::Type;
+
 struct NoValues {};
+struct NoGroups { struct GroupCopies {}; };
 
 // The `Cursor` says which keys each tile has. A `Stage` whose VFill is NoValues gets the keys alone.
 //
@@ -25,12 +58,14 @@ struct NoValues {};
 template <class Stage, class Cursor, bool kTokenScales, bool kLoadsAhead>
 struct KvReader {
   static constexpr bool kHasValues = !__is_empty(typename Stage::VFill);
+  static constexpr bool kHasGroups = Stage::K::kDtype == Dtype::nvfp4;
   static constexpr int kKeys = sizeof(Stage::k_scale) / sizeof(float);
 
   struct Copies {
     typename Stage::KFill k;
     typename Stage::VFill v;
     AsyncCopy<4> k_scale, v_scale;
+    typename Conditional<kHasGroups, Stage, NoGroups>::Type::GroupCopies groups;
   };
 
   const PagedKv& cache;
@@ -58,6 +93,10 @@ struct KvReader {
       copies.k.start(stage.k, 0, at(cache.k, page, offset, head), {0, count});
       if (!kLoadsAhead) copies.k.flush();
       if constexpr (kHasValues) copies.v.start(stage.v, 0, at(cache.v, page, offset, head), {0, count});
+      if constexpr (kHasGroups) {
+        copies.groups.k.start(stage.k_groups, at(cache.k_groups, page, offset, head));
+        copies.groups.v.start(stage.v_groups, at(cache.v_groups, page, offset, head));
+      }
       if constexpr (kTokenScales) {
         start_scale(copies.k_scale, stage.k_scale, cache.k_token_scale, page, offset);
         if constexpr (kHasValues) start_scale(copies.v_scale, stage.v_scale, cache.v_token_scale, page, offset);
@@ -72,6 +111,7 @@ struct KvReader {
   RTC_FN void wait(Stage& stage) {
     wait_for_copies<kStages - 1>();
     if constexpr (kLoadsAhead) pending.k.flush(), flush_values_and_scales(pending), fetch(stage);
+    if constexpr (kHasGroups) stage.k_groups.expand(), stage.v_groups.expand();
   }
 
   // Once the whole warp is done with a stage.
@@ -87,6 +127,7 @@ struct KvReader {
 
   RTC_FN void flush_values_and_scales(const Copies& copies) const {
     if constexpr (kHasValues) copies.v.flush();
+    if constexpr (kHasGroups) copies.groups.k.flush(), copies.groups.v.flush();
     if (!skips(cache.k_token_scale)) copies.k_scale.flush();
     if (kHasValues && !skips(cache.v_token_scale)) copies.v_scale.flush();
   }

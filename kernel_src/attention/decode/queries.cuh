@@ -6,7 +6,7 @@ namespace rtc {
 
 template <class KTile, Dtype kType, int kHeadDim, int kMTiles>
 struct Queries {
-  // 8-bit keys are widened to fp16, so the queries must become fp16 too.
+  // Quantised keys are widened to fp16, so the queries must become fp16 too.
   static constexpr Dtype kOperandType = KTile::kBytewise ? Dtype::fp16 : kType;
   static constexpr int kRegs = sizeof(Mma::B) / 4;
 
@@ -20,7 +20,12 @@ struct Queries {
       for (int i = 0; i < kRegs; ++i) {
         const int channel = KTile::channel(f, Mma::b_row(i));
         if (KTile::channel(f, 15) >= kHeadDim && channel >= kHeadDim) continue;
-        if constexpr (KTile::kBytewise) {
+        if constexpr (KTile::kStepFragments == 4) {
+          const auto pairs = read<Vector<u32, 4>>(row + channel * 2);
+#pragma unroll
+          for (int j = 0; j < 4; ++j)
+            operand[m_tile][f + j].r[i] = permute_bytes(pairs[j / 2], pairs[2 + j / 2], j % 2 ? 0x7632 : 0x5410);
+        } else if constexpr (KTile::kBytewise) {
           const auto pairs = read<Vector<u32, 2>>(row + channel * 2);
           operand[m_tile][f].r[i] = (pairs[0] & 0xffff) | pairs[1] << 16;
           operand[m_tile][f + 1].r[i] = pairs[0] >> 16 | (pairs[1] & 0xffff0000);

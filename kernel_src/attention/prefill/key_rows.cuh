@@ -1,13 +1,19 @@
 // Where the keys of a prefill tile lie in the cache, and how one warp copies a band of their rows.
 #pragma once
 #include "attention/tile_scheduler.cuh"
+#include "tile/nvfp4.cuh"
 #include "tile/pages.cuh"
-#include "tile/shared_tile.cuh"
 
 namespace rtc {
 
 template <int kKeys>
 struct TokenScales { float k[kKeys], v[kKeys]; };
+
+// K or V of a cache.
+struct CacheSide { const Tensor &values, &groups; };
+
+RTC_FN CacheSide keys_of(const PagedKv& cache) { return {cache.k, cache.k_groups}; }
+RTC_FN CacheSide values_of(const PagedKv& cache) { return {cache.v, cache.v_groups}; }
 
 // The cache location of one key, or of the nearest valid one, so that the address is always readable. plan_prefill.cu
 // has checked the pages of the valid keys.
@@ -24,10 +30,11 @@ struct KeyRow {
   }
 
   RTC_FN const char* in(const Tensor& t, const WorkTile& work) const { return at(t, page, offset, work.kv_head); }
+  RTC_FN StoredRow in(CacheSide of, const WorkTile& work) const { return {in(of.values, work), in(of.groups, work)}; }
 
   // Lane r has the location of row first + r of the tile that starts at `key`.
   template <class Fill, class Tile>
-  RTC_FN void start(Fill& fill, Tile& tile, const Tensor& from, const WorkTile& work, int key, int first) const {
+  RTC_FN void start(Fill& fill, Tile& tile, CacheSide from, const WorkTile& work, int key, int first) const {
     fill.start(tile, first, in(from, work), work.valid.counted_from(key + first));
   }
 

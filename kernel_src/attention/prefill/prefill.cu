@@ -3,8 +3,8 @@
 // Roles.   A block takes one work tile (attention/tile_scheduler.cuh). Each warp owns kMTiles times 16 of its query
 //          rows. If V is too wide for one warp's registers, kChannelWarps warps have the same rows and divide the
 //          channels.
-// Memory.  One tile each of Q, K and V. V is loaded during Q K^T, and the next K during P V. 8-bit data is widened in
-//          place. kValueQuery adds a tile of queries for V, and kMasked two tiles of the mask. Where shared memory
+// Memory.  One tile each of Q, K and V. V is loaded during Q K^T, and the next K during P V. Quantised data is widened
+//          in place. kValueQuery adds a tile of queries for V, and kMasked two tiles of the mask. Where shared memory
 //          is small, Q stays in registers if they have room (kQInRegisters).
 // Sync.    Two block barriers per KV tile. Each says that one of K and V has landed and that the other is free.
 #include "attention/prefill/column_mask.cuh"
@@ -24,7 +24,7 @@ constexpr int kOutBlocks = (kValueDim - 1) / (16 * kChannelWarps) + 1;  // hipRT
 
 using QTile = SharedTile<kDtype, kRows, kHeadDim>;
 using KTile = SharedTile<kDtype, kTileKeys, kHeadDim>;
-using VTile = Conditional<kValueQuery, SharedTile<kDtype, kTileKeys, kValueDim>,
+using VTile = Conditional<kValueQuery || kKvDtype == Dtype::nvfp4, SharedTile<kDtype, kTileKeys, kValueDim>,
                           ValueTile<kDtype, kTileKeys, kValueDim>>::Type;
 using ValueQTile = SharedTile<kDtype, kValueQuery ? kRows : 16, kValueQuery ? kValueDim : 8>;
 using Block = QueryBlock<kKvDtype, kDtype, kTileKeys, kScoreMods, kDropout>;
@@ -45,12 +45,12 @@ template <class Tile>
 struct Band {
   static constexpr int kLeast = kAsyncCopy || (kLanes == 64 && kKvDtype != kDtype) ? 16 : 8;
   static constexpr int kCount = max(kTileKeys / kWarps, kLeast);
-  typename Tile::template Fill<kCount, kKvDtype> fill;
+  FillFrom<Tile, kCount, kKvDtype> fill;
 
   static RTC_FN int first() { return warp_in_block() * kCount; }
   static RTC_FN bool exists() { return kCount * kWarps == kTileKeys || first() < kTileKeys; }
 
-  RTC_FN void start(Tile& tile, const Tensor& from, const KeyRow& row, const WorkTile& work, int key) {
+  RTC_FN void start(Tile& tile, CacheSide from, const KeyRow& row, const WorkTile& work, int key) {
     if (exists()) row.start(fill, tile, from, work, key, first());
     else fill = {};  // or the last copies would keep their registers through the whole loop
   }
@@ -167,7 +167,7 @@ RTC_FN void attend(const PrefillParams& p, Shared& smem) {
   Band<VTile> v;
   const auto look_up = [&](int key) { return KeyRow(p.cache, work, key + k.first() + lane() % k.kCount); };
   const auto start_keys = [&](const KeyRow& row, int key, int parity) {
-    k.start(smem.k, p.cache.k, row, work, key);
+    k.start(smem.k, keys_of(p.cache), row, work, key);
     if (!kAsyncCopy && key >= work.keys.end) return;
     if (Block::kHasRunTimeMods && k.exists())
       row.copy_scales(smem.scales[parity], p.cache, work, key, k.first(), k.kCount);
@@ -187,7 +187,7 @@ RTC_FN void attend(const PrefillParams& p, Shared& smem) {
 #pragma unroll 1
   for (int key = work.keys.begin, next, parity = 0; key < work.keys.end; key = next, parity ^= 1) {
     k.finish(smem.k);
-    v.start(smem.v, p.cache.v, row, work, key);
+    v.start(smem.v, values_of(p.cache), row, work, key);
     next = walk.after(key, p, work);
     row = look_up(next);
     WideMma::C s[kMTiles][kKeyBlocks] = {};

@@ -32,8 +32,8 @@ using DenseTile = SharedTile<kLoadsBias ? kDtype : Dtype::boolean, kRows, kTileK
 
 // A cache that is widened passes through here. Each producer warp takes a band of every tile's rows.
 constexpr int kBandKeys = kWidens ? kTileKeys / kProducerWarps : 8;
-using KBand = KTile::Fill<kBandKeys, kKvDtype>;
-using VBand = StoredVTile::Fill<kBandKeys, kKvDtype>;
+using KBand = FillFrom<KTile, kBandKeys, kKvDtype>;
+using VBand = FillFrom<StoredVTile, kBandKeys, kKvDtype>;
 
 struct StagedBand {
   KBand::Staging k;

@@ -1,4 +1,4 @@
-// prefill_hopper.cu with an 8-bit cache and a 16-bit q. The products are in fp16.
+// prefill_hopper.cu with a quantised cache and a 16-bit q. The products are in fp16.
 //
 // Widening a tile takes one warp longer than the consumers need for it, and a stage is free for only that long. So all
 // four warps widen every tile, each a band of its rows, and they load the stored bytes into staging buffers before the
@@ -44,7 +44,7 @@ struct WideningProducer : Producer {
   RTC_FN int first_row() const { return warp * kBandKeys; }
 
   template <class Band>
-  RTC_FN void start_loads(typename Band::Staging& staging, const Tensor& from, const WorkTile& work, int key,
+  RTC_FN void start_loads(typename Band::Staging& staging, CacheSide from, const WorkTile& work, int key,
                           const KeyRow& row) const {
     Band band;
     band.this_lane = unhoisted_lane();
@@ -104,7 +104,7 @@ struct WideningProducer : Producer {
 
       if (has_tile) widen_keys(whole, key, next);
       if (next < work.keys.end) {
-        start_loads<KBand>(staged.k, cache.k, work, next, next_row);
+        start_loads<KBand>(staged.k, keys_of(cache), work, next, next_row);
         if constexpr (kHasRunTimeMods)
           next_row.copy_scales(staged.scales, cache, work, next + first_row(), 0, kBandKeys);
       }
@@ -112,7 +112,7 @@ struct WideningProducer : Producer {
 
       if (key > work.keys.begin) widen_values(n - 1, smem.v);
       if (key >= work.keys.end) return;
-      if (has_tile) start_loads<VBand>(staged.v, cache.v, work, key, row), ++n;
+      if (has_tile) start_loads<VBand>(staged.v, values_of(cache), work, key, row), ++n;
       commit_copies();
       key = next, row = next_row;
     }

@@ -31,7 +31,8 @@ class PagedCache(cache_utils.Cache):  # type: ignore[misc]
         model: a decoder that was loaded with `attn_implementation="rtc_attn"`.
         num_pages: each layer holds this many pages of 16 tokens for the whole batch, padding included. It allocates
             them when it gets its first tokens.
-        dtype: int8 or an FP8 type, such as "fp8_e4m3", with a scale per token and head. The default is the model's.
+        dtype: int8, an FP8 type such as "fp8_e4m3", or "nvfp4", with a scale per token and head. The default is the
+            model's.
 
     Raises:
         TypeError: `model` is not a model of transformers, `num_pages` is not an integer, or `dtype` is not supported.

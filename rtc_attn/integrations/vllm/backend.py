@@ -9,9 +9,11 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 import rtc_attn
+from rtc_attn.core import nvfp4
 from rtc_attn.core.limits import MAX_HEAD_DIM
 from rtc_attn.errors import listed
 from rtc_attn.integrations.vllm.kv_cache import (
+    NVFP4,
     PER_LAYER_SCALES,
     PER_TOKEN_SCALES,
     SCALE_BYTES,
@@ -29,8 +31,8 @@ from rtc_attn.ops.attention.prefill_config import MAX_HOPPER_HEAD_DIM
 class RtcAttentionBackend(BaseBackend):
     forward_includes_kv_cache_update = False
     supported_kv_cache_dtypes: ClassVar[list[str]] = [*UNQUANTIZED, *PER_LAYER_SCALES]
-    if hasattr(BaseBackend, "customize_spec"):  # in vLLM 0.26 a back end cannot widen a row
-        supported_kv_cache_dtypes += PER_TOKEN_SCALES
+    if hasattr(BaseBackend, "customize_spec"):  # in vLLM 0.26 a back end cannot size a row
+        supported_kv_cache_dtypes += [*PER_TOKEN_SCALES, NVFP4]
 
     @staticmethod
     def get_impl_cls() -> type:
@@ -42,9 +44,10 @@ class RtcAttentionBackend(BaseBackend):
 
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:
-        if spec.state_content_bytes is not None or not spec.kv_quant_mode.is_per_token_head:
+        mode, channels = spec.kv_quant_mode, spec.head_size + spec.head_size_v
+        if spec.state_content_bytes is not None or not (mode.is_per_token_head or mode.is_nvfp4):
             return spec
-        return replace(spec, state_content_bytes=spec.head_size + spec.head_size_v + SCALE_BYTES)
+        return replace(spec, state_content_bytes=nvfp4.row_bytes(channels) if mode.is_nvfp4 else channels + SCALE_BYTES)
 
     @staticmethod
     def get_kv_cache_shape(
@@ -71,8 +74,9 @@ class RtcAttentionBackend(BaseBackend):
 
     @classmethod
     def supports_combination(cls, head_size: int, dtype: Any, kv_cache_dtype: str | None, *_: Any, **__: Any) -> Any:
-        if head_size % 16 and kv_cache_dtype not in (None, *UNQUANTIZED):
-            return f"the head size is {head_size}; a cache in {kv_cache_dtype} needs a multiple of 16"
+        multiple = 64 if kv_cache_dtype == NVFP4 else 16
+        if head_size % multiple and kv_cache_dtype not in (None, *UNQUANTIZED):
+            return f"the head size is {head_size}; a cache in {kv_cache_dtype} needs a multiple of {multiple}"
         return None
 
     @classmethod
@@ -125,6 +129,7 @@ class RtcAttentionImpl(AttentionImpl):
         self.supports_quant_query_input = is_decoder and wants_fp8_queries(kv_cache_dtype, head_size)
         self.sinks = sinks  # its values are loaded later
         self._window_left = None if sliding_window is None else sliding_window - 1
+        self._format: dict[str, Any] = {"layout": "HND", "kv_format": NVFP4 if kv_cache_dtype == NVFP4 else None}
         self._keywords: dict[str, Any] = {
             "scale": self.scale,
             "softcap": logits_soft_cap,
@@ -151,7 +156,15 @@ class RtcAttentionImpl(AttentionImpl):
         k, v, k_scale, v_scale = self._cache_views(layer, kv_cache)
         finds_scales = self.kv_cache_dtype in PER_TOKEN_SCALES
         rtc_attn.append_kv(
-            key, value, k, v, slot_mapping, layout="HND", k_scale=k_scale, v_scale=v_scale, dynamic_scales=finds_scales
+            key,
+            value,
+            k,
+            v,
+            slot_mapping,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            dynamic_scales=finds_scales,
+            **self._format,
         )
 
     def forward(
@@ -179,7 +192,7 @@ class RtcAttentionImpl(AttentionImpl):
         if unquantized_query is not None and (step.is_decode or self._keywords["batch_invariant"]):
             query = unquantized_query
         k, v, k_scale, v_scale = self._cache_views(layer, kv_cache)
-        keywords = {"layout": "HND", "k_scale": k_scale, "v_scale": v_scale, "sinks": self.sinks, **self._keywords}
+        keywords = {"k_scale": k_scale, "v_scale": v_scale, "sinks": self.sinks, **self._format, **self._keywords}
         if query.element_size() == 1:
             keywords["q_scale"] = layer._q_scale
         rtc_attn.paged_attention(
@@ -222,6 +235,6 @@ class RtcAttentionImpl(AttentionImpl):
         if self._kv_view_cache is None or self._kv_view_cache[0] != memory:
             self._kv_view_cache = memory, split_cache(kv_cache, self.kv_cache_dtype, self.head_size)
         views = self._kv_view_cache[1]
-        if self.kv_cache_dtype in PER_LAYER_SCALES:
+        if self.kv_cache_dtype in (*PER_LAYER_SCALES, NVFP4):
             return CacheViews(views.k, views.v, layer._k_scale, layer._v_scale)
         return views

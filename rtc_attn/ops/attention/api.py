@@ -264,7 +264,8 @@ def paged_attention(
 
         q_scale, k_scale, v_scale: real value = stored value * scale. Each is a number, or fp32 of one value, of [Hk],
             of [B, Hk], or of its array's rank with each axis 1 or full. On a GPU it cannot vary along D.
-        kv_format: what the bytes of a uint8 cache mean: an FP8 type such as "fp8_e4m3", or "uint8_offset".
+        kv_format: what the bytes of a uint8 cache mean: an FP8 type such as "fp8_e4m3", "uint8_offset" or "nvfp4".
+            With "nvfp4", the last axis of a cache has 9 bytes for every 16 channels.
 
         If q and the cache are all e4m3, prefill may round the softmax probabilities to e4m3 too.
 

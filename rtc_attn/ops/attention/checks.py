@@ -13,8 +13,9 @@ from rtc_attn.core.arguments import (
     check_one_value,
     check_shape,
 )
-from rtc_attn.core.dtypes import EIGHT_BIT, FLOAT16S, FLOATS, FP8, INDICES, QUANTIZED, Dtype
+from rtc_attn.core.dtypes import EIGHT_BIT, FLOAT16S, FLOATS, FP8, INDICES, QUANTIZED_PAGES, Dtype
 from rtc_attn.core.limits import MAX_LENGTH, check_any_head_dim, check_head_dim, check_limit
+from rtc_attn.core.nvfp4 import channels_of
 from rtc_attn.core.views import View
 from rtc_attn.ops.attention.batch import check_batch, check_lengths, check_paged_batch, check_pages
 from rtc_attn.ops.attention.column_mask import RANGES, check_column_ranges
@@ -22,7 +23,7 @@ from rtc_attn.ops.attention.dropout import check_dropout
 from rtc_attn.ops.attention.problem import AnyAttention, Attention, Batch, Hints, Scaled
 from rtc_attn.ops.attention.variant.code import BoundVariant, VariantCode
 from rtc_attn.ops.attention.variant.window import fold_window
-from rtc_attn.ops.kv_cache.layout import as_nhd, check_caches
+from rtc_attn.ops.kv_cache.layout import as_nhd, check_caches, check_no_channel_scales
 from rtc_attn.ops.merge_states import LseForm
 from rtc_attn.ops.operands import check_integers_have_scale, check_keys_and_values, check_out
 from rtc_attn.ops.varlen import with_token_axis
@@ -155,7 +156,7 @@ def _check_keywords(
             raise ValueError(f"{name} has {found.per_token.shape[-1]} values along its last axis; on a GPU it needs 1")
         return found if batch.sequences else Scaled(found.values)  # rows outside any sequence have no scale to read
 
-    shape = (*given_q.shape[:-1], v.shape[3])
+    shape = (*given_q.shape[:-1], channels_of(v))
     value_q = args.optional("value_q", [q.dtype])
     dtype = Dtype.bf16 if q.dtype in EIGHT_BIT else q.dtype
     scale = int(q.shape[3]) ** -0.5 if scale is None else scale  # the size may be symbolic
@@ -270,17 +271,17 @@ def row_statistic(args: Arguments, name: str, out_shape: tuple[int, ...]) -> Vie
 
 def check_keys_match(q: View, k: View) -> None:
     """In their dtype and head size."""
-    if k.dtype not in QUANTIZED and k.dtype != q.dtype and not (q.dtype in EIGHT_BIT and k.dtype in FLOAT16S):
+    if k.dtype not in QUANTIZED_PAGES and k.dtype != q.dtype and not (q.dtype in EIGHT_BIT and k.dtype in FLOAT16S):
         raise TypeError(f"{k.name} has the dtype {k.dtype} and {q.name} has {q.dtype}; it needs the same, or 8 bits")
-    if k.shape[-1] != q.shape[-1]:
-        raise ValueError(f"{k.name} has a head size of {k.shape[-1]}; it needs that of {q.name}, {q.shape[-1]}")
+    if channels_of(k) != q.shape[-1]:
+        raise ValueError(f"{k.name} has a head size of {channels_of(k)}; it needs that of {q.name}, {q.shape[-1]}")
 
 
 def _check_heads(q: View, k: View, v: View, is_paged: bool) -> None:
     check_keys_match(q, k)
     for view in (q, k, v):
         if is_paged:
-            check_head_dim(f"the head size of {view.name}", view.shape[-1], view.dtype)
+            check_head_dim(f"the head size of {view.name}", channels_of(view), view.dtype)
         else:
             check_any_head_dim(f"the head size of {view.name}", view.shape[-1])
     check_groups(q, k, " (is the layout right?)")
@@ -319,6 +320,7 @@ def sort_scale(
             f"{scale.name} has the shape {list(scale.shape)}; it needs one value, [Hk], [B, Hk], "
             f"or the {len(given_shape)} axes of {values.name}"
         )
+    check_no_channel_scales(scale, values)
     width = 1 if scale.shape[-1] == 1 else given_shape[-1]
     scale = standard(check_broadcast(scale, (*given_shape[:-1], width)))
     if width == 1 and scale.shape[2] == kv_heads and not any(scale.strides[:2]):  # the same for all tokens

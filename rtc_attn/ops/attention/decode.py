@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from rtc_attn.core.dtypes import FLOAT16S, Dtype
 from rtc_attn.core.limits import MAX_LENGTH, ceil_div, round_up
+from rtc_attn.core.nvfp4 import channels_of
 from rtc_attn.core.targets import Chip, Target
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
@@ -36,6 +37,7 @@ from rtc_attn.ops.attention.variant.code import VariantCode, variant_label
 STAGE_BYTES = 8192  # about what a warp asks for at a time
 PREFETCHED_TILES = 3  # about what memory can deliver while a small kernel runs
 MAX_WARPS = 8
+NVFP4_WARPS = [12]  # which is bound by its conversion, and needs more warps to hide that latency
 TILE_REGISTERS = 128  # of a lane's 256. Addresses, operands and the softmax take the rest
 SLICE_COST = 2  # in tiles of each warp
 BLOCK_SPLIT_COST = 64  # in 256ths of a tile, where the split-K warps are a whole block
@@ -60,6 +62,12 @@ class DecodeShape:
     @property
     def prefill(self) -> PrefillShape:
         return PrefillShape(self.dtype, self.kv_dtype, self.head_dim, self.v_dim, self.variant)
+
+    @property
+    def row_bytes(self) -> tuple[int, int]:
+        """Of a key and a value, without NVFP4's scales."""
+        bits = 4 if self.kv_dtype is Dtype.nvfp4 else 8 * self.kv_dtype.itemsize
+        return self.head_dim * bits // 8, self.v_dim * bits // 8
 
     def specs(self, target: Target) -> list[Spec]:
         return [*decode_specs(target, self), *self.prefill.specs(target)] if target.multiplies(self.dtype) else []
@@ -90,17 +98,17 @@ class DecodeSpec(AttentionSpec):
 
     @functools.cached_property
     def tiles(self) -> Tiles:
-        s, itemsize = self.shape, self.shape.kv_dtype.itemsize
-        row_bytes = s.head_dim * itemsize, s.v_dim * itemsize
-        key_bytes = sum(round_up(size, 128 if size > 64 else 64) for size in row_bytes)
-        keys = 32 if 32 * key_bytes <= STAGE_BYTES else 16
-        stage = keys * (key_bytes + 8)  # with two per-token scales
+        s, itemsize, is_nvfp4 = self.shape, self.shape.kv_dtype.itemsize, self.shape.kv_dtype is Dtype.nvfp4
+        key_bytes = sum(round_up(size, 128 if size > 64 else 64) for size in s.row_bytes)
+        keys = 32 if 32 * key_bytes <= STAGE_BYTES // (2 if is_nvfp4 else 1) else 16
+        stage = keys * (key_bytes * (2 if is_nvfp4 else 1) + 8)  # with tiles of group scales, and two per-token scales
         result = round_up(self.query_rows * (round_up(s.v_dim, 32 // itemsize) + 6) * 4, 128)
 
         # A third stage is no faster on an H100. Without asynchronous copies, registers are the second.
         stages = 2 if self.target.async_copy else 1
         per_warp = max(stages * stage, result)
-        warps = min(MAX_WARPS, self.target.shared_bytes // per_warp)
+        most_warps = NVFP4_WARPS[0] if is_nvfp4 and self.target.pdl and self.registers <= 168 else MAX_WARPS
+        warps = min(most_warps, self.target.shared_bytes // per_warp)
         words = self.query_rows * (s.head_dim // 2 + s.v_dim) + keys * key_bytes // 4  # of Q, O and a tile in flight
         loads_ahead = not self.target.async_copy and words // self.target.warp_size <= TILE_REGISTERS
         return Tiles(self.query_rows, keys, warps, warps * per_warp, {"kStages": stages, "kLoadsAhead": loads_ahead})
@@ -188,7 +196,7 @@ def launch_slices(
     if batch.num_slices == 0:
         return
     q, v = problem.q.values, problem.v.values
-    heads, (kv_heads, v_dim) = q.shape[2], v.shape[2:]
+    heads, kv_heads, v_dim = q.shape[2], v.shape[2], channels_of(v)
     chip = program.chip.with_margin(problem.hints.sm_margin)
     head_tiles = kv_heads * spec.kv_head_tiles(batch.q_len)
     schedule, split_k_warps = _choose_schedule(chip, spec, problem, batch, head_tiles)
@@ -223,7 +231,7 @@ def _prefetches(problem: Attention[View], split_k_warps: int) -> bool:
 
 def decode_shape(problem: Attention[View]) -> DecodeShape:
     q, v = problem.q.values, problem.v.values
-    _, block_size, kv_heads, v_dim = v.shape
+    (_, block_size, kv_heads, _), v_dim = v.shape, channels_of(v)
     paging = block_size if problem.block_table else 0
     variant = problem.variant.code if problem.variant else None
     return DecodeShape(q.dtype, v.dtype, q.shape[3], v_dim, paging, q.shape[2] // kv_heads, variant)
@@ -261,7 +269,7 @@ def _split_k_if_unsplit(chip: Chip, spec: DecodeSpec, head_tiles: int, batch: Ba
     all_head_tiles, shape = batch.num_slices * head_tiles, spec.shape
     if not (choices := _split_k_choices(chip, spec, all_head_tiles)):
         return None
-    slice_bytes = batch.longest_slice * (shape.head_dim + shape.v_dim) * shape.kv_dtype.itemsize
+    slice_bytes = batch.longest_slice * sum(shape.row_bytes)
     limit = UNSPLIT_BYTES // (2 if all_head_tiles < int(chip.num_sms * FEW_BLOCKS) else 1)
     warps, slices_per_sm = choices[0], spec.warps // choices[0]
     # Where half a block cannot synchronise alone, two whole blocks run one after the other.
@@ -275,7 +283,7 @@ def _split_k_if_balanced(chip: Chip, spec: DecodeSpec, head_tiles: int, num_slic
     slowly unless one block reads those of neighbouring heads."""
     if num_slices * head_tiles > chip.num_sms * spec.query_rows / ROWS_PER_SPLIT:
         return 1
-    has_short_rows = spec.shape.head_dim * spec.shape.kv_dtype.itemsize <= SHORT_ROW_BYTES and head_tiles > 1
+    has_short_rows = spec.shape.row_bytes[0] <= SHORT_ROW_BYTES and head_tiles > 1
 
     def suits(warps: int) -> bool:
         groups = chip.num_sms * spec.warps // warps

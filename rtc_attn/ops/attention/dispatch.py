@@ -87,6 +87,8 @@ def _is_decode(problem: Attention[View]) -> bool:
 def stand_in(program: Program, empty: View) -> View:
     """In place of keys [pages, block_size, Hk, D] of which there are none: a kernel may read a row that it ignores."""
     shape = (1, max(empty.shape[1], 1), *empty.shape[2:])
+    if empty.dtype is Dtype.nvfp4:  # its scales lie at the end of the page
+        return program.scratch(empty.dtype, *shape)
     return program.scratch(empty.dtype, shape[3]).relaid(shape, (0, 0, 0, empty.dtype.itemsize))
 
 
@@ -101,7 +103,7 @@ def readable(program: Program, problem: Attention[View], keeps_fp8: bool) -> Att
         view = stored.values
         if view.size == 0:
             return Scaled(stand_in(program, view))
-        return replace(stored, values=in_vectors(program, view))
+        return stored if view.dtype is Dtype.nvfp4 else replace(stored, values=in_vectors(program, view))
 
     q, kv_dtype = problem.q.values, problem.k.values.dtype
     wide = kv_dtype if kv_dtype in FLOAT16S else program.chip.target.default_float16

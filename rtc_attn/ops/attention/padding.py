@@ -13,7 +13,8 @@ from rtc_attn.ops.convert import convert_into, fill
 
 
 def needs_padding(problem: Attention[View]) -> bool:
-    return _padded_dims(problem) != (problem.k.values.shape[3], problem.v.values.shape[3])
+    head_dims = problem.k.values.shape[3], problem.v.values.shape[3]
+    return problem.block_table is None and _padded_dims(problem) != head_dims
 
 
 def padded_forward(program: Program, problem: Attention[View]) -> Attention[View]:

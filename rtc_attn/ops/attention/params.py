@@ -10,7 +10,7 @@ from rtc_attn.core.views import View
 from rtc_attn.jit.structs import ABSENT, F32, I32, U32, Struct, Tensor, TensorMap, tensor, tensor_map
 from rtc_attn.ops.attention.problem import AnyAttention, Attention, Batch, Packing
 from rtc_attn.ops.attention.variant.code import MAX_ARRAYS, MAX_SCALARS
-from rtc_attn.ops.kv_cache.layout import PageTable
+from rtc_attn.ops.kv_cache.layout import PageTable, values_and_groups
 from rtc_attn.ops.merge_states import LseForm
 
 
@@ -76,18 +76,23 @@ class PagedKv(Struct):
     v_scale: Tensor
     k_token_scale: Tensor  # [page, slot, head]
     v_token_scale: Tensor
+    k_groups: Tensor = ABSENT  # NVFP4's scales, like k
+    v_groups: Tensor = ABSENT
 
     @staticmethod
     def of(problem: Attention[View]) -> PagedKv:
         k, v = problem.k, problem.v
+        (k_values, k_groups), (v_values, v_groups) = values_and_groups(k.values), values_and_groups(v.values)
         return PagedKv(
             table=PageTable.of(problem.block_table, k.values.shape[0], k.values.shape[1], problem.batch.max_slots),
-            k=tensor(k.values),
-            v=tensor(v.values),
+            k=tensor(k_values),
+            v=tensor(v_values),
             k_scale=tensor(k.per_sequence),
             v_scale=tensor(v.per_sequence),
             k_token_scale=tensor(k.per_token),
             v_token_scale=tensor(v.per_token),
+            k_groups=tensor(k_groups),
+            v_groups=tensor(v_groups),
         )
 
 

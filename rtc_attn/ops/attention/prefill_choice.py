@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.limits import MAX_LENGTH, ceil_div, round_up
+from rtc_attn.core.nvfp4 import channels_of
 from rtc_attn.core.symbolic import untraced
 from rtc_attn.core.views import View
 from rtc_attn.jit.program import Program
@@ -24,7 +25,7 @@ OVERHEAD_ROWS, OVERHEAD_KEYS, OVERHEAD_KEYS_PER_TILE = 128, 80, 20
 def prefill_shape(problem: Attention[View]) -> PrefillShape:
     q, k, v = problem.q.values, problem.k.values, problem.v.values
     variant = problem.variant.code if problem.variant else None
-    return PrefillShape(q.dtype, k.dtype, k.shape[3], v.shape[3], variant, problem.dropout is not None)
+    return PrefillShape(q.dtype, k.dtype, channels_of(k), channels_of(v), variant, problem.dropout is not None)
 
 
 def choose_kernel(program: Program, given: Attention[View]) -> tuple[PrefillSpec, Attention[View]]:

@@ -8,7 +8,7 @@ import itertools
 import re
 from dataclasses import dataclass, replace
 
-from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, Dtype
+from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED_PAGES, Dtype
 from rtc_attn.core.limits import round_up
 from rtc_attn.core.targets import Target
 from rtc_attn.jit.record import RecordLine
@@ -94,7 +94,7 @@ class PrefillShape:
     @staticmethod
     def from_record(line: RecordLine, q_dtypes: tuple[Dtype, ...] = (*FLOAT16S, Dtype.fp8_e4m3)) -> PrefillShape:
         dtype = line.dtype("dtype", q_dtypes)
-        kv_dtype = line.dtype("kv_dtype", (dtype, *QUANTIZED) if dtype in FLOAT16S else (dtype,))
+        kv_dtype = line.dtype("kv_dtype", (dtype, *QUANTIZED_PAGES) if dtype in FLOAT16S else (dtype,))
         dims = line.head_dim("head_dim", kv_dtype), line.head_dim("v_dim", kv_dtype)
         variant = VariantCode.from_json(line.members["variant"]) if "variant" in line.members else None
         if variant and re.search("[\ud800-\udfff]", f"{variant.score}{variant.keep}"):
@@ -162,7 +162,8 @@ def prefill_specs(target: Target, shape: PrefillShape) -> list[PrefillSpec]:
     whole, shape = shape, shape.per_launch(target)
     wide = shape if shape.dtype in FLOAT16S else replace(shape, dtype=Dtype.bf16)
     choices = RUN_TIME_MODS if shape.variant else (ScoreMods.none, *RUN_TIME_MODS)
-    specs = [PrefillSpec(target, wide, mods, masked=on) for on in (True, False) for mods in choices]
+    masks = (False,) if shape.kv_dtype is Dtype.nvfp4 else (True, False)  # pages have no column mask
+    specs = [PrefillSpec(target, wide, mods, masked=on) for on in masks for mods in choices]
     if shape.variant or shape.dropout:
         return specs
     plain = PrefillSpec(target, wide, ScoreMods.none)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rtc_attn.core.numerics import Array, to_real, to_stored
+from rtc_attn.core.nvfp4 import read_rows
 from rtc_attn.ops.attention.batch import SequenceKeys, live_sequences
 from rtc_attn.ops.attention.dropout import dropout_factors
 from rtc_attn.ops.attention.problem import MASK_BLOCK, AnyAttention, Attention, ColumnRanges, Packing, Scaled
@@ -68,7 +69,8 @@ def reference_attention(problem: Attention[Array]) -> None:
 
 def dequantized(stored: Scaled[Array], index: Index, sequence: int, kv_head: int) -> Array:
     shared = stored.per_sequence
-    values = to_real(stored.values[index]) * (shared[sequence, kv_head] if isinstance(shared, np.ndarray) else shared)
+    values = to_real(read_rows(stored.values, index))
+    values = values * (shared[sequence, kv_head] if isinstance(shared, np.ndarray) else shared)
     return np.asarray(values if stored.per_token is None else values * stored.per_token[index])
 
 

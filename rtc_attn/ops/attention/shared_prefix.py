@@ -104,7 +104,7 @@ def launch_with_shared_prefix(program: Program, problem: Attention[View]) -> Non
 def _reads_prefix_once(problem: Attention[View]) -> bool:
     """Whether every query sees the prefix alike, and sharing it pays. Otherwise each sequence reads its own row."""
     batch, (k, v), keys = problem.batch, (problem.k.values, problem.v.values), problem.shared_prefix
-    if not keys or batch.sequences < 2 or k.size == 0 or not 0 < problem.out.size // v.shape[3] <= MAX_LENGTH:
+    if not keys or batch.sequences < 2 or k.size == 0 or not 0 < problem.out.size // problem.out.shape[3] <= MAX_LENGTH:
         return False
     scales = (x.per_sequence for x in (problem.q, problem.k, problem.v))
     if any(isinstance(scale, View) and scale.strides[0] for scale in scales):

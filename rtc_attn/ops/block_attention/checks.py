@@ -47,6 +47,8 @@ def check_block_attention(
     **keywords: Any,
 ) -> BlockAttention[View]:
     cache, _ = check_caches(args, layout, kv_format)
+    if cache.dtype is Dtype.nvfp4:
+        raise ValueError("kv_format is nvfp4, which block_attention does not take; use append_kv and paged_attention")
     layouts = ["[T, W] with cu_seqlens_q"] if "cu_seqlens_q" in args.given else ["[B, W]", "[B, Sq, W]"]
     qkv, q = check_qkv(args, cache, compute_dtype, *layouts)
     out = check_out(args, (*q.shape[:-2], q.shape[-2] * q.shape[-1]), (*args.floats, *EIGHT_BIT), out_dtype, q.dtype)

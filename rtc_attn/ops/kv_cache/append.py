@@ -8,8 +8,9 @@ from typing import Annotated, Any, Generic
 
 import numpy as np
 
+from rtc_attn.core import nvfp4
 from rtc_attn.core.arguments import Arguments, check_flag, check_shape, check_writable
-from rtc_attn.core.dtypes import INDICES, QUANTIZED, Dtype
+from rtc_attn.core.dtypes import INDICES, QUANTIZED, QUANTIZED_PAGES, Dtype
 from rtc_attn.core.numerics import Array, find_scale, rescale
 from rtc_attn.core.views import A, View
 from rtc_attn.jit.program import Program
@@ -24,6 +25,7 @@ from rtc_attn.ops.kv_cache.layout import (
     check_destinations,
     check_scales_to_find,
     disjoint_sides,
+    values_and_groups,
 )
 from rtc_attn.ops.operands import check_integers_have_scale
 from rtc_attn.runtime.host import Host
@@ -43,7 +45,7 @@ def append_kv(
     kv_format: str | None = None,
     dynamic_scales: bool = False,
 ) -> None:
-    """Write keys and values to a paged cache in place, and quantise them if the cache is 8-bit.
+    """Write keys and values to a paged cache in place, and quantise them if the cache is 8-bit or NVFP4.
 
     Notation:
         Hk: KV heads.
@@ -62,7 +64,8 @@ def append_kv(
         layout: "NHD", or "HND" for caches of the shape [pages, Hk, block_size, D or Dv].
         k_scale, v_scale: stored value = real value / scale. Each is a number, or fp32 of one value, of [Hk], or of the
             cache's rank with each axis 1 or full. Writing floats to an integer cache requires them.
-        kv_format: what the bytes of a uint8 cache mean: an FP8 type such as "fp8_e4m3", or "uint8_offset".
+        kv_format: what the bytes of a uint8 cache mean: an FP8 type such as "fp8_e4m3", "uint8_offset" or "nvfp4".
+            With "nvfp4", the last axis of a cache has 9 bytes for every 16 channels.
         dynamic_scales: find a scale per token and head, and write it to `k_scale` and `v_scale`. These then have the
             cache's shape with a last axis of 1.
 
@@ -120,11 +123,12 @@ def _check(args: Arguments, layout: object, kv_format: object, dynamic_scales: o
     k, v = (args.array(name, (*args.floats, *as_stored), "[T, Hk, D]") for name in "kv")
     slots = check_shape(args.array("slots", INDICES, "[T]"), k.shape[:1], "with one slot for each token of k")
     dynamic = check_flag("dynamic_scales", dynamic_scales)
-    if dynamic and k_cache.dtype not in QUANTIZED:
-        raise TypeError(f"k_cache has the dtype {k_cache.dtype}; dynamic_scales needs an 8-bit cache")
+    if dynamic and k_cache.dtype not in QUANTIZED_PAGES:
+        raise TypeError(f"k_cache has the dtype {k_cache.dtype}; dynamic_scales needs an 8-bit or NVFP4 cache")
 
     def side(source: View, stored: View) -> AppendSide[View]:
-        check_shape(source, (*slots.shape, *stored.shape[2:]), f"to match slots and {stored.name}")
+        shape = (*slots.shape, stored.shape[2], nvfp4.channels_of(stored))
+        check_shape(source, shape, f"to match slots and {stored.name}")
         name = f"{source.name}_scale"
         scale = args.divisor(name)
         if dynamic:
@@ -163,6 +167,7 @@ APPEND_PACKED_KERNEL = HelperKernel("kv_cache/append_packed.cu")
 class AppendSideParams(Struct):
     source: Tensor  # [0, token, head, channel]
     cache: Tensor  # [page, slot, head, channel]
+    groups: Tensor  # NVFP4's scales
     scale: Tensor
     scaling: Scaling
     width: I32
@@ -187,7 +192,8 @@ class AppendParams(Struct):
         sides = tuple(
             AppendSideParams(
                 source=tensor(side.source.with_axis(0)),
-                cache=tensor(side.cache),
+                cache=tensor(values),
+                groups=tensor(groups),
                 scale=tensor(side.scale),
                 scaling=Scaling.none if side.scale is None else scaling,
                 width=side.source.shape[2],
@@ -195,6 +201,7 @@ class AppendParams(Struct):
                 copied_bytes=_copied_bytes(side),
             )
             for side in problem.sides
+            for values, groups in [values_and_groups(side.cache)]
         )
         return AppendParams(
             sides, tensor(problem.slots), pages * block_size, tokens, heads, block_size, problem.dynamic
@@ -222,6 +229,14 @@ def launch_append(program: Program, problem: AppendKv[View]) -> None:
         program.launch(APPEND_KV_KERNEL, 2 * tokens * heads, append)
 
 
+def store_rows(cache: Array, place: tuple[Array, ...], rows: Array, scale: Array | float | None) -> None:
+    if cache.dtype == Dtype.nvfp4.numpy:
+        divisor = scale[..., :1] if isinstance(scale, np.ndarray) else scale
+        nvfp4.write_rows(cache, place, rescale(rows, np.dtype(np.float32), divisor, divides=True))
+    else:
+        cache[place] = rescale(rows, cache.dtype, scale, divides=True)
+
+
 def _reference(problem: AppendKv[Array]) -> None:
     kept = problem.slots >= 0
     place = np.divmod(problem.slots[kept], problem.sides[0].cache.shape[1])
@@ -229,14 +244,14 @@ def _reference(problem: AppendKv[Array]) -> None:
     for index, side in enumerate(problem.sides):
         source, scale = side.source[kept], side.scale
         if not isinstance(scale, np.ndarray):
-            side.cache[place] = rescale(source, side.cache.dtype, scale, divides=True)
+            store_rows(side.cache, place, source, scale)
         elif problem.grouping:
             side.cache[place], found = quantize_groups(source, side.cache.dtype, problem.grouping)
             store_group_scales(scale, place, found)
         else:
             if problem.dynamic:
                 scale[..., :1][place] = np.maximum(*fits) if problem.dynamic is Dynamic.shared else fits[index]
-            side.cache[place] = rescale(source, side.cache.dtype, scale[place], divides=True)
+            store_rows(side.cache, place, source, scale[place])
 
 
 APPEND_KV = Operation(

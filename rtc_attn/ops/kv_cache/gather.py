@@ -5,8 +5,9 @@ from typing import Any, Generic
 
 import numpy as np
 
+from rtc_attn.core import nvfp4
 from rtc_attn.core.arguments import Arguments, check_dtype, check_shape, check_writable
-from rtc_attn.core.dtypes import INDICES, QUANTIZED, Dtype
+from rtc_attn.core.dtypes import INDICES, QUANTIZED_PAGES, Dtype
 from rtc_attn.core.numerics import Array, rescale
 from rtc_attn.core.views import A, View
 from rtc_attn.jit.program import Program
@@ -46,8 +47,9 @@ def gather_kv(
         layout: "NHD", or "HND" for caches of the shape [pages, Hk, block_size, D or Dv].
         k_scale, v_scale: real value = stored value * scale. Each is a number, or fp32 of one value, of [Hk], or of the
             cache's rank with each axis 1 or full.
-        kv_format: what the bytes of a uint8 cache mean: an FP8 type such as "fp8_e4m3", or "uint8_offset".
-        out_dtype: a float dtype. The default is the cache's, or bf16 for an 8-bit cache.
+        kv_format: what the bytes of a uint8 cache mean: an FP8 type such as "fp8_e4m3", "uint8_offset" or "nvfp4".
+            With "nvfp4", the last axis of a cache has 9 bytes for every 16 channels.
+        out_dtype: a float dtype. The default is the cache's, or bf16 for a quantised cache.
 
     Returns:
         (k, v), of the shapes [T, Hk, D] and [T, Hk, Dv].
@@ -78,7 +80,7 @@ GatherKv = AppendKv  # the other way: each side's source is the result, and its 
 def _check_gather(args: Arguments, layout: object, kv_format: object, out_dtype: object) -> GatherKv[View]:
     k_cache, v_cache = check_caches(args, layout, kv_format)
     slots = args.array("slots", INDICES, "[T]")
-    dtype = Dtype.bf16 if k_cache.dtype in QUANTIZED else k_cache.dtype
+    dtype = Dtype.bf16 if k_cache.dtype in QUANTIZED_PAGES else k_cache.dtype
     if out_dtype is not None:
         dtype = check_dtype("out_dtype", out_dtype, args.floats)
 
@@ -86,7 +88,8 @@ def _check_gather(args: Arguments, layout: object, kv_format: object, out_dtype:
         scale = args.scale(f"{name}_scale")
         if isinstance(scale, View):
             scale = cache_scale(scale, stored, layout)
-        return AppendSide(args.result(name, dtype, (slots.size, *stored.shape[2:])), stored, scale)
+        shape = slots.size, stored.shape[2], nvfp4.channels_of(stored)
+        return AppendSide(args.result(name, dtype, shape), stored, scale)
 
     return GatherKv((side("k", k_cache), side("v", v_cache)), slots)
 
@@ -118,7 +121,9 @@ def _reference_gather(problem: GatherKv[Array]) -> None:
     for side in problem.sides:
         scale = side.scale[place] if isinstance(side.scale, np.ndarray) else side.scale
         side.source[...] = 0
-        side.source[kept] = rescale(side.cache[place], side.source.dtype, scale, divides=False)
+        if isinstance(scale, np.ndarray) and side.cache.dtype == Dtype.nvfp4.numpy:
+            scale = scale[..., :1]
+        side.source[kept] = rescale(nvfp4.read_rows(side.cache, place), side.source.dtype, scale, divides=False)
 
 
 GATHER_KV = Operation(
@@ -142,6 +147,7 @@ def copy_kv(
     layout: str = "NHD",
     k_scale: Any = None,
     v_scale: Any = None,
+    kv_format: str | None = None,
 ) -> None:
     """Copy tokens between the slots of a paged cache, in place and bit for bit.
 
@@ -162,6 +168,7 @@ def copy_kv(
         layout: "NHD", or "HND" for caches of the shape [pages, Hk, block_size, D or Dv].
         k_scale, v_scale: per-token scales, which move with their tokens. They are fp32, of the cache's shape with a
             last axis of 1.
+        kv_format: what the bytes of a uint8 cache mean. Only "nvfp4" has to be given, since its scales lie apart.
 
     Returns:
         None.
@@ -182,7 +189,7 @@ def copy_kv(
         [[1.0, 2.0, 3.0, 4.0], [1.0, 4.0, 0.0, 0.0]]
     """
     arrays = {"k_cache": k_cache, "v_cache": v_cache, "sources": sources, "destinations": destinations}
-    COPY_KV(arrays | {"k_scale": k_scale, "v_scale": v_scale}, {"layout": layout})
+    COPY_KV(arrays | {"k_scale": k_scale, "v_scale": v_scale}, {"layout": layout, "kv_format": kv_format})
 
 
 @dataclass(frozen=True)
@@ -192,9 +199,10 @@ class CopyKv(Generic[A]):
     destinations: A
 
 
-def _check_copy(args: Arguments, layout: object) -> CopyKv[View]:
-    is_bytes = args.array("k_cache", list(Dtype)).dtype is Dtype.uint8  # whose meaning does not matter here
-    k_cache, v_cache = map(check_writable, check_caches(args, layout, Dtype.uint8_offset if is_bytes else None))
+def _check_copy(args: Arguments, layout: object, kv_format: object) -> CopyKv[View]:
+    if kv_format is None and args.array("k_cache", list(Dtype)).dtype is Dtype.uint8:
+        kv_format = Dtype.uint8_offset  # any meaning will do that has a byte per channel
+    k_cache, v_cache = map(check_writable, check_caches(args, layout, kv_format))
     sources = args.array("sources", INDICES, "[T]")
     destinations = check_shape(args.array("destinations", INDICES, "[T]"), sources.shape, "to match sources")
 
@@ -219,7 +227,11 @@ def _launch_copy(program: Program, problem: CopyKv[View]) -> None:
     """Through scratch, so that every source is read before any destination is written."""
     count = problem.sources.size
     kept = program.scratch(Dtype.int64, count)
-    for pair in problem.pairs:
+    pairs = list(problem.pairs)
+    if pairs[0][0].dtype is Dtype.nvfp4:
+        (k_values, k_groups), (v_values, v_groups) = map(nvfp4.values_and_scales, pairs[0])
+        pairs[:1] = (k_values, v_values), (k_groups, v_groups)
+    for pair in pairs:
         k, v = (AppendSide(program.scratch(cache.dtype, count, *cache.shape[2:]), cache, None) for cache in pair)
         _launch_gather(program, GatherKv((k, v), problem.sources), problem.destinations, kept)
         launch_append(program, AppendKv((k, v), kept))
@@ -230,8 +242,9 @@ def _reference_copy(problem: CopyKv[Array]) -> None:
     block_size = problem.pairs[0][0].shape[1]
     source, destination = (np.divmod(slots[kept], block_size) for slots in (problem.sources, problem.destinations))
     for pair in problem.pairs:
-        for cache, tokens in [(cache, cache[source]) for cache in pair]:
-            cache[destination] = tokens
+        parts = [part for cache in pair for part in nvfp4.parts_of(cache)]
+        for part, tokens in [(part, part[source]) for part in parts]:
+            part[destination] = tokens
 
 
 COPY_KV = Operation(

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from rtc_attn.core import nvfp4
 from rtc_attn.core.arguments import Arguments, Disjoint, check_broadcast, check_shape, check_writable
+from rtc_attn.core.dtypes import BYTE_DTYPES, Dtype
 from rtc_attn.core.limits import MAX_PAGES, check_limit
 from rtc_attn.core.numerics import Array
 from rtc_attn.core.views import View
@@ -24,11 +26,11 @@ class PageTable(Struct):
 
 
 def check_caches(args: Arguments, layout: object, kv_format: object) -> tuple[View, View]:
-    """Both caches as [pages, block_size, Hk, D]."""
+    """Both caches as [pages, block_size, Hk, D]. In NVFP4 the last axis counts bytes, and `channels_of` gives D."""
     if not isinstance(layout, str) or layout not in ("NHD", "HND"):
         raise ValueError(f'layout is {layout!r}; it needs "NHD" or "HND"')
     form = "[pages, block_size, Hk, D]" if layout == "NHD" else "[pages, Hk, block_size, D]"
-    k, v = check_keys_and_values(args, "k_cache", "v_cache", kv_format, form)
+    k, v = check_keys_and_values(args, "k_cache", "v_cache", kv_format, form, (*BYTE_DTYPES, Dtype.nvfp4))
     if 0 in k.shape[1:]:
         raise ValueError(f"{k.name} has the shape {list(k.shape)}; it needs {form} with only pages allowed to be 0")
     return check_page_size(as_nhd(k, layout)), check_page_size(as_nhd(v, layout))
@@ -43,10 +45,16 @@ def check_page_size(cache: View) -> View:
     """Of a cache [pages, block_size, Hk, D]."""
     for size, what in zip(cache.shape[1:], ("slots in a page", "heads", "channels"), strict=True):
         check_limit(cache.name, size, what)
-    return cache
+    return nvfp4.check_pages(cache) if cache.dtype is Dtype.nvfp4 else cache
 
 
-def check_cache_alignment(values: View) -> None:
+def values_and_groups(cache: View) -> tuple[View, View | None]:
+    """What the kernels address: the rows of values, and for NVFP4 those of its group scales."""
+    return nvfp4.values_and_scales(cache) if cache.dtype is Dtype.nvfp4 else (cache, None)
+
+
+def check_cache_alignment(cache: View) -> None:
+    values, _ = values_and_groups(cache)
     if not values.has_vector_rows:
         raise ValueError(
             f"{values.name} starts {values.misalignment} bytes past a multiple of 16 and has byte strides "
@@ -55,8 +63,15 @@ def check_cache_alignment(values: View) -> None:
         )
 
 
+def check_no_channel_scales(scale: View, stored: View) -> None:
+    """For a scale of the cache's rank."""
+    if stored.dtype is Dtype.nvfp4 and scale.shape[-1] != 1:
+        raise ValueError(f"{scale.name} has {scale.shape[-1]} values along its last axis; with nvfp4 it needs 1")
+
+
 def cache_scale(scale: View, stored: View, layout: object) -> View:
     if scale.ndim == 4:
+        check_no_channel_scales(scale, stored)
         return as_nhd(check_broadcast(scale, as_nhd(stored, layout).shape), layout)
     if scale.ndim > 1 and scale.size != 1:
         raise ValueError(

@@ -1,7 +1,7 @@
-"""8-bit keys whose channels have large constant parts, as a bias of the key projection gives them.
+"""Quantised keys whose channels have large constant parts, as a bias of the key projection gives them.
 
-A scale per token would spend the 8 bits on the constants. So a sequence has an offset per KV head, which is the mean of
-some of its first keys, and a key may be stored less a multiple of that:
+A scale per token would spend their bits on the constants. So a sequence has an offset per KV head, which is the mean
+of some of its first keys, and a key may be stored less a multiple of that:
 
     real key = stored value * scale + multiple * offset
 
@@ -19,13 +19,13 @@ import numpy as np
 
 from rtc_attn.core.arguments import Arguments
 from rtc_attn.core.dtypes import INDICES, Dtype
-from rtc_attn.core.numerics import Array, find_scale, finite_amax, rescale, to_real
+from rtc_attn.core.numerics import Array, find_scale, finite_amax, to_real
 from rtc_attn.core.views import A, View
 from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
 from rtc_attn.jit.structs import I32, U32, Struct, Tensor, tensor
 from rtc_attn.ops.convert import Scaling
-from rtc_attn.ops.kv_cache.append import APPEND_KV, AppendKv, AppendParams
+from rtc_attn.ops.kv_cache.append import APPEND_KV, AppendKv, AppendParams, store_rows
 from rtc_attn.ops.varlen import flattened, with_token_axis
 from rtc_attn.runtime.operation import Operation
 
@@ -105,8 +105,8 @@ class AppendLessOffsetsParams(Struct):
     first_pages: Tensor
 
 
-def _check_append(args: Arguments) -> AppendLessOffsets[View]:
-    append = APPEND_KV.check(args, layout="NHD", kv_format=None, dynamic_scales=True)
+def _check_append(args: Arguments, kv_format: object) -> AppendLessOffsets[View]:
+    append = APPEND_KV.check(args, layout="NHD", kv_format=kv_format, dynamic_scales=True)
     return AppendLessOffsets(append, args.array("k_offsets", [Dtype.bf16]), args.array("first_pages", INDICES))
 
 
@@ -128,7 +128,8 @@ def _reference_append(problem: AppendLessOffsets[Array]) -> None:
     scales = _with_multiples(find_scale(residuals[tokens, heads], dtype, (1,)), multiples[tokens, heads])
     place = (*np.divmod(problem.append.slots[tokens], side.cache.shape[1]), heads)
     assert isinstance(side.scale, np.ndarray)
-    side.cache[place], side.scale[..., :1][place] = rescale(residuals[tokens, heads], dtype, scales, True), scales
+    store_rows(side.cache, place, residuals[tokens, heads], scales)
+    side.scale[..., :1][place] = scales
 
 
 APPEND_LESS_OFFSETS = Operation(

@@ -133,10 +133,10 @@ def test_bidirectional_attention(config, attn_type, q_lens, window):
 @steps
 @pytest.mark.parametrize(
     ("kv_cache_dtype", "allowed"),
-    [("fp8", 0.07), ("fp8_e5m2", 0.1), ("fp8_per_token_head", 0.05), ("int8_per_token_head", 0.015)],
+    [("fp8", 0.07), ("fp8_e5m2", 0.1), ("fp8_per_token_head", 0.05), ("int8_per_token_head", 0.015), ("nvfp4", 0.2)],
 )
-def test_an_8_bit_cache_costs_only_its_rounding(config, q_lens, kv_cache_dtype, allowed):
-    """A value has 3, 2 or 7 bits of precision. An "fp8" cache also gets an FP8 q."""
+def test_a_quantised_cache_costs_only_its_rounding(config, q_lens, kv_cache_dtype, allowed):
+    """A value has 3, 2, 7 or 1 bits of precision. An "fp8" cache also gets an FP8 q."""
     layer = Layer(config, kv_cache_dtype)
     module = layer.module
     module._q_scale.fill_(0.25), module._v_scale.fill_(0.125)
@@ -222,7 +222,7 @@ def test_a_model_that_it_cannot_serve_is_refused(config, model, name):
         ({"dtype": torch.float32}, "dtype not supported"),
         ({"head_size": 100}, "head_size"),
         ({"head_size": 72, "kv_cache_dtype": "fp8"}, "a cache in fp8 needs a multiple of 16"),
-        ({"kv_cache_dtype": "nvfp4"}, "kv_cache_dtype"),
+        ({"kv_cache_dtype": "int4_per_token_head"}, "kv_cache_dtype"),
         ({"kv_cache_dtype": "int4_per_token_head"}, "kv_cache_dtype"),
         ({"device_capability": DeviceCapability(7, 0)}, "compute capability"),
         ({"use_dcp": True}, "DCP"),

@@ -1,0 +1,166 @@
+"""NVFP4 caches, against a layout and a rounding that are spelled out here."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import rtc_attn
+from rtc_attn import PagedKVCache, append_kv, copy_kv, gather_kv, paged_attention
+from tests.support import decode_cases, oracle, sparse_cases
+from tests.support.arrays import int_zeros, noise, zeros
+from tests.support.decode_cases import Case, by_name
+from tests.support.oracle import BF16, E4M3, FP16, UINT8
+from tests.support.prefill_cases import long, ragged
+
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+NVFP4 = {"kv_format": "nvfp4"}
+
+
+def pages_of(codes, scales):
+    """Both are [pages, A, B, ...] in the order of the cache's memory."""
+    pairs = codes[..., ::2] | codes[..., 1::2] << 4
+    flat = np.hstack([part.reshape(len(codes), -1) for part in (pairs, scales.view(UINT8))])
+    return flat.reshape(*codes.shape[:3], -1)
+
+
+def real_of(codes, scales):
+    return E2M1[codes] * scales.astype(float).repeat(16, axis=-1)
+
+
+class Nvfp4Caches:
+    """Random codes, under scales that are NaN in every slot that must not be read."""
+
+    def _make_cache(self, name):
+        case, rng = self.case, self.rng
+        shape = (self.pages, case.block_size, case.heads[1], case.dims[name == "v"])
+        codes, scales = rng.integers(16, size=shape, dtype=UINT8), np.full((*shape[:3], shape[3] // 16), np.nan, E4M3)
+        outer = np.full((*shape[:3], 1), np.nan, np.float32) if case.kv_scales == "token" else 1 / case.v_magnitude
+        self.keywords |= NVFP4 | {f"{name}_scale": outer}
+        self.real[name] = []
+        for b, length in enumerate(case.lengths):
+            keys = self._used_keys(b)
+            entries, offsets = np.divmod(keys + self.padding[b], case.block_size)
+            place, real = (self.table[b, entries], offsets), np.zeros((length, *shape[2:]))
+            scales[place] = rng.uniform(0.1, 0.5, scales[place].shape) * case.v_magnitude
+            if case.kv_scales == "token":
+                outer[place] = rng.uniform(0.5, 2, outer[place].shape)
+            real[keys] = real_of(codes[place], scales[place]) * (outer[place] if case.kv_scales else outer)
+            self.real[name].append(real)
+        return pages_of(*(x.swapaxes(1, 2) if case.layout == "HND" else x for x in (codes, scales)))
+
+
+class Inputs(Nvfp4Caches, decode_cases.Inputs):
+    pass
+
+
+class SparseInputs(Nvfp4Caches, sparse_cases.AttentionInputs):
+    pass
+
+
+CASES = [
+    Case("decode", dims=(128, 128)),
+    Case("the largest scales", dims=(128, 128), layout="HND", v_magnitude=2.0**9),
+    Case("subnormal scales", dims=(128, 128), v_magnitude=2.0**-6, padding=(5, 0, 3, 100, 16, 31)),
+    long("prefill", dims=(128, 128), heads=(8, 2), options={"window": (200, 0)}),
+    long("prefill from HND", dims=(128, 128), heads=(8, 2), layout="HND", block_size=24),
+    ragged("prompts and decodes, scaled per token", dims=(192, 64), dtype=FP16, kv_scales="token"),
+]
+# Each of these takes other kernels.
+MORE_CASES = [
+    replace(case, name=f"{case.name} with heads of {dims}", dims=dims)
+    for case in (CASES[0], CASES[3])
+    for dims in ((64, 64), (256, 256), (512, 512))
+]
+
+
+@by_name(CASES)
+def test_attention(any_schedule, case):
+    Inputs(case).run_into_junk_and_check(any_schedule)
+
+
+@by_name(MORE_CASES)
+def test_other_head_sizes(unemulated, case):
+    Inputs(case).run_into_junk_and_check(unemulated)
+
+
+def test_sparse_attention(backend):
+    SparseInputs(sparse_cases.Case("sparse", index_block=4)).run_into_junk_and_check(backend)
+
+
+@pytest.mark.parametrize("layout", ["NHD", "HND"])
+def test_append_writes_these_bytes_and_gather_reads_them(backend, layout):
+    rng = np.random.default_rng(0)
+    codes, scales = rng.integers(16, size=(3, 4, 2, 192), dtype=UINT8), rng.uniform(0.02, 400, (3, 4, 2, 12))
+    codes[..., ::16] = 7  # so that the largest value of each group gives its scale
+    real, slots = real_of(codes, scales.astype(E4M3)).reshape(12, 2, 192), rng.permutation(12)
+    expected = pages_of(*(x.swapaxes(1, 2) if layout == "HND" else x for x in (codes, scales.astype(E4M3))))
+    caches, keywords = backend.put((expected * 0, expected * 0)), {"layout": layout, "v_scale": 0.25, **NVFP4}
+    tokens = backend.put((real[slots].astype(BF16), (real[slots] / 4).astype(BF16)))
+    append_kv(*tokens, *caches, backend.put(slots), **keywords)
+    for cache in caches:
+        np.testing.assert_array_equal(backend.get(cache), expected)
+    k, v = map(backend.get, gather_kv(*caches, backend.put(np.arange(12)), out_dtype="fp32", **keywords))
+    np.testing.assert_array_equal([k, 4 * v], [real, real])
+
+
+def test_ties_go_to_even_large_values_saturate_and_nan_spoils_only_its_group(backend):
+    k = np.zeros((1, 1, 64), np.float32)
+    k[0, 0, :8] = 6, 0.25, 0.75, -1.25, 1.75, 2.5, -3.5, 5
+    k[0, 0, 16:19], k[0, 0, 32:34] = (1e6, -np.inf, 448), (1, np.nan)
+    caches = backend.put((np.zeros((1, 4, 1, 36), UINT8), np.zeros((1, 4, 1, 36), UINT8)))
+    append_kv(*backend.put((k, k)), *caches, [2], **NVFP4)
+    got = backend.get(gather_kv(*caches, [2], out_dtype="fp32", **NVFP4)[0])[0, 0]
+    assert got[:8].tolist() == [6, 0, 1, -1, 2, 2, -4, 4]
+    assert got[16:19].tolist() == [2688, -2688, 448]
+    assert np.isnan(got).tolist() == [32 <= channel < 48 for channel in range(64)]
+
+
+def test_copy_moves_a_tokens_values_and_scales(backend):
+    rng = np.random.default_rng(0)
+    parts = [rng.integers(16, size=(2, 4, 3, width), dtype=UINT8) for width in (64, 4)]
+    caches = backend.put((pages_of(*parts), pages_of(*parts)))
+    copy_kv(*caches, [0, 5], [5, 6], **NVFP4)
+    for part in parts:
+        part[1, 1:3] = part[0, 0].copy(), part[1, 1].copy()
+    for cache in caches:
+        np.testing.assert_array_equal(backend.get(cache), pages_of(*parts))
+
+
+@pytest.mark.parametrize("size", [1e-4, 1, 1e4])
+def test_a_paged_kv_cache_needs_no_calibration_and_its_forks_and_copies_agree(backend, size):
+    q, k, v = noise(0, 1, 8, 64), noise(1, 1, 41, 2, 64), (noise(2, 1, 41, 2, 64) * size).astype(BF16)
+    cache = PagedKVCache(8, num_kv_heads=2, head_dim=64, like=backend.put(q), dtype="nvfp4")
+    cache.append(["a"], *backend.put((k[:, :40], v[:, :40])))
+    cache.fork("a", "b")
+    cache.append(["b"], *backend.put((k[:, 40], v[:, 40])))
+    out = backend.call(cache.attend, ["b"], q)
+    exact = oracle.attend(q.astype(float), k[0].astype(float), v[0].astype(float))[0]
+    assert np.linalg.norm(out.astype(float) - exact) < 0.2 * np.linalg.norm(exact)  # k and v are each off by a tenth
+    oracle.assert_same_bits(backend.call(copy.deepcopy(cache).attend, ["b"], q), out)
+
+
+PAGES = np.zeros((2, 16, 2, 36), UINT8)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"cache": np.zeros((2, 16, 2, 32), UINT8)}, "rows of 32 bytes; nvfp4 needs 9"),
+        ({"cache": np.zeros((2, 16, 4, 36), UINT8)[:, :, ::2]}, "each page needs to be contiguous"),
+        ({"cache": np.zeros((2, 16, 2, 72), UINT8)}, "k_cache has a head size of 128; it needs that of q, 64"),
+        ({"cache": zeros(2, 16, 2, 36)}, "kv_format is nvfp4, but k_cache is bf16"),
+        ({"k_scale": np.ones((1, 1, 2, 64), np.float32)}, "64 values along its last axis; with nvfp4 it needs 1"),
+    ],
+)
+def test_bad_caches_are_refused(change, message):
+    cache, scale = change.get("cache", PAGES), change.get("k_scale")
+    with pytest.raises(ValueError, match=message):
+        paged_attention(zeros(1, 2, 64), cache, cache, int_zeros(1, 1), int_zeros(1), k_scale=scale, **NVFP4)
+
+
+def test_keys_that_are_not_paged_cannot_be_nvfp4():
+    """A slice of their tokens would look like a shorter page."""
+    with pytest.raises(ValueError, match="kv_format is 'nvfp4'"):
+        rtc_attn.attention(zeros(2, 1, 2, 64), PAGES, PAGES, **NVFP4)
