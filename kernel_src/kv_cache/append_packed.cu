@@ -1,7 +1,6 @@
 // Writes new tokens as packed MLA rows: the latent part quantised with one scale per group, and the rope part unscaled.
 #include "generated/spec.cuh"
 #include "kv_cache/append.cuh"
-#include "tile/groups.cuh"
 
 namespace rtc {
 
@@ -12,6 +11,8 @@ RTC_KERNEL(append_packed, AppendPackedParams, kWarps) {
 
   const AppendSideParams& side = p.append.sides[append.side];
   const Row from = append.source(side), to = append.cache(side);
+  if (p.grouping.rule == GroupRule::nvfp4)
+    return Nvfp4Row{to.data, append.scales(side).data, side.width}.store([&](int first) { return from.load(first); });
   for (int start = 0; start < side.width; start += kWarpValues) {
     const int first = start + 4 * lane();
     if (append.side == 0) store_grouped(to, append.scales(side), first, from.load(first), p.grouping);

@@ -3,7 +3,7 @@
 // one row together, and the same row of every other band.
 #pragma once
 #include "generated/spec.cuh"
-#include "tile/shared_tile.cuh"
+#include "tile/nvfp4.cuh"
 
 namespace rtc {
 
@@ -13,11 +13,11 @@ constexpr int kLatentElements = kKeepsBytes ? kLatentDim / 2 : kLatentDim;  // 1
 // A thread's row within a band, and its lane among those that copy the row.
 struct RowLane { u32 row, lane; };
 
-// Copies the kWidth channels from kFirst on, in rounds of 16 bytes per lane. A round of 8-bit data lands densely, in
-// the first half of what it will fill once widened. If it were spread out as it lands, it would be read from L2 twice.
+// Copies the kWidth channels from kFirst on, in rounds of 16 bytes per lane. A round of narrow data lands densely, at
+// the start of what it will fill once widened. If it were spread out as it lands, it would be read from L2 twice.
 template <Dtype kStored, int kFirst, int kWidth, bool kReadOnce>
 struct PartCopy {
-  static constexpr int kGrowth = 2 / size_of(kStored);
+  static constexpr int kGrowth = 4 / bytes_of(kStored, 2);
   static constexpr int kStripe = 8 * kRowLanes;  // the channels that a row's lanes write at once
   static constexpr int kRounds = (kWidth + kGrowth * kStripe - 1) / (kGrowth * kStripe);
   using Stored = Vector<u32, 4 / kGrowth>;  // eight channels
@@ -85,7 +85,8 @@ struct PartCopy {
   template <class Scale>
   static RTC_FN Vector<u32, 4> rounded(const Stored& x, Scale scale) {
     const auto scaled = [&](u32 bits) { return half_to_float<kStored>(bits) * scale; };
-    if constexpr (kGrowth == 2) return widen_in_order<kStored, kDtype>(x[0], x[1], scale);
+    if constexpr (kGrowth == 4) return widen_nvfp4<kDtype>(x[0], scale);
+    else if constexpr (kGrowth == 2) return widen_in_order<kStored, kDtype>(x[0], x[1], scale);
     else return map<u32>(x, [&](u32 pair) { return pack<kDtype>(scaled(pair), scaled(pair >> 16)); });
   }
 
@@ -118,8 +119,8 @@ struct RowCopy {
   }
 
   // Multiplies each row's latent part by element 0 of its `scales`, and its rope part by element 1.
-  template <int kBands, class Tile>
-  static RTC_FN void scale(Tile& tile, RowLane row_lane, const Float4* scales) {
+  template <int kBands, class Tile, class Scales>
+  static RTC_FN void scale(Tile& tile, RowLane row_lane, const Scales* scales) {
     const auto of_part = [&](int part) {
       return [=](int band, int, u32) { return scales[band * kBandRows + row_lane.row][part]; };
     };

@@ -16,20 +16,31 @@ constexpr int kTileBands = kTileKeys / kBandRows;
 constexpr int kQueryTiles = kRows / kBandRows;        // a tile of queries is one band
 constexpr bool kReadsOnce = !kSparse && kRows == 16;  // with more rows, other blocks tend to read the same keys
 constexpr bool kHasRowScales = kHasScoreMods || kGroupScales != GroupScales::none;
-constexpr u32 kScaleWords = kGroupScales == GroupScales::floats ? 4 : 2;
+constexpr bool kMayBeNvfp4 = kGroupScales == GroupScales::fine;
+constexpr u32 kScaleWords = kGroupScales == GroupScales::floats || kMayBeNvfp4 ? 4 : 2;  // and twice that in NVFP4
 
 // The iterator is less than kStages tiles ahead of the GEMMs, and a split has at least one tile of keys.
 constexpr int kSplitsAhead = (kStages + kQueryTiles) / (kQueryTiles + 1);
 using Splits = SplitRing<8>;
 static_assert(2 * kSplitsAhead < 7);
 
+struct RowScales {
+  Float4 words[kMayBeNvfp4 ? 2 : 1];
+
+  RTC_FN float& operator[](int n) { return reinterpret_cast<float*>(words)[n]; }
+  RTC_FN float operator[](int n) const { return reinterpret_cast<const float*>(words)[n]; }
+  RTC_FN u32 byte(int n) const { return reinterpret_cast<const u8*>(words)[n]; }
+};
+
 // The per-row data that comes with a tile.
 struct TileMeta {
-  Float4 scales[kHasRowScales ? kTileKeys : 1];  // a packed row's group scales, or one scale per part
-  u8 is_valid[kTileKeys];                        // sparse: whether the index was in range
+  static constexpr u8 kValid = 1, kNvfp4 = 2;
+
+  RowScales scales[kHasRowScales ? kTileKeys : 1];  // a packed row's group scales, or one scale per part
+  u8 flags[kTileKeys];  // sparse: whether the index was in range. The other flag is the same in all rows
 
   // A bit for each of the first 32 lanes, set if the key that it passes has an index out of range.
-  RTC_FN u32 invalid_keys(u32 key) const { return kSparse ? ballot(!is_valid[key]) : 0; }
+  RTC_FN u32 invalid_keys(u32 key) const { return kSparse ? ballot(!(kMayBeNvfp4 ? flags[key] & kValid : flags[key])) : 0; }
 };
 
 // Prefetches the block's first keys into L2, one per thread.
@@ -44,7 +55,7 @@ RTC_FN void prefetch_first_tiles(const MlaParams& p, Splits& splits) {
     return at(part, location.page, location.offset, splits.head_tile.kv_head);
   };
   if (!location.exists) return;
-  prefetch<kLatentDim * size_of(kKvDtype)>(row_of(cursor.pool().latent));
+  prefetch<bytes_of(kMayBeNvfp4 ? Dtype::nvfp4 : kKvDtype, kLatentDim)>(row_of(cursor.pool().latent));
   if constexpr (kRopeDim > 0) prefetch<kRopeDim * size_of(kRopeDtype)>(row_of(cursor.pool().rope));
 }
 
@@ -66,6 +77,7 @@ enum class TileKind : u32 { nothing, queries, keys };
 struct TileIterator {
   using QueryCopy = RowCopy<kDtype, kLatentDim, kDtype, false>;
   using KeyCopy = RowCopy<kKeepsBytes ? kDtype : kKvDtype, kLatentElements, kRopeDtype, kReadsOnce>;
+  using Nvfp4Copy = Conditional<kMayBeNvfp4, RowCopy<Dtype::nvfp4, kLatentDim, kRopeDtype, kReadsOnce>, KeyCopy>::Type;
 
   const MlaParams& p;
   Splits& splits;
@@ -193,12 +205,15 @@ struct TileIterator {
       for (int n = 0; n < kTileBands; ++n) find_scattered(sources[n], n);
 
     const bool has_scales = kGroupScales != GroupScales::none || (kHasScoreMods && p.scales_key_parts);
+    const bool is_nvfp4 = kMayBeNvfp4 && cursor.pool().is_nvfp4;
 #pragma unroll
     for (int n = 0; n < kTileBands; ++n) {
       const u32 row = n * kBandRows + row_lane().row;
-      if (kSparse) meta.is_valid[row] = sources[n].exists;
-      if (has_scales && row_lane().lane < kScaleWords) start_scale(meta.scales[row][row_lane().lane], sources[n]);
-      KeyCopy::start(to, row_lane(), n, sources[n].latent, sources[n].rope, sources[n].exists);
+      if (kSparse || kMayBeNvfp4) meta.flags[row] = sources[n].exists * TileMeta::kValid | is_nvfp4 * TileMeta::kNvfp4;
+      if (has_scales && row_lane().lane < kScaleWords << is_nvfp4)
+        start_scale(meta.scales[row][row_lane().lane], sources[n]);
+      if (is_nvfp4) Nvfp4Copy::start(to, row_lane(), n, sources[n].latent, sources[n].rope, sources[n].exists);
+      else KeyCopy::start(to, row_lane(), n, sources[n].latent, sources[n].rope, sources[n].exists);
     }
   }
 
@@ -212,14 +227,23 @@ struct TileIterator {
   template <class Tile>
   RTC_FN void finish_keys(Tile& landed, const TileMeta& meta) const {
     sync_warp();
-    if constexpr (kGroupScales != GroupScales::none) {
+    const auto of_band = [&](int n) -> const RowScales& { return meta.scales[n * kBandRows + row_lane().row]; };
+    const auto from_exponent = [](u32 byte) { return byte ? power_of_two(int(byte) - 127) : 0x1p-127f; };
+    if constexpr (kMayBeNvfp4) {
+      if (meta.flags[row_lane().row] & TileMeta::kNvfp4)
+        return Nvfp4Copy::Latent::scale<kTileBands>(landed, row_lane(), [&](int in_band, int first, u32 lane_offset) {
+          return group_scale(of_band(in_band).byte((first + lane_offset) / 16), 0);
+        });
+      KeyCopy::Latent::scale<kTileBands>(landed, row_lane(), [&](int in_band, int first, u32 lane_offset) {
+        return from_exponent(of_band(in_band).byte((first + lane_offset) / 32));
+      });
+    } else if constexpr (kGroupScales != GroupScales::none) {
       Float4 scales[kTileBands];
 #pragma unroll
-      for (int n = 0; n < kTileBands; ++n) scales[n] = meta.scales[n * kBandRows + row_lane().row];
+      for (int n = 0; n < kTileBands; ++n) scales[n] = of_band(n).words[0];
       KeyCopy::Latent::scale<kTileBands>(landed, row_lane(), [&](int in_band, int first, u32 lane_offset) {
         if (kGroupScales == GroupScales::floats) return scales[in_band][first / 128];
-        const u32 byte = bit_cast<u32>(scales[in_band][first / 256]) >> (first + lane_offset) / 64 % 4 * 8 & 0xff;
-        return byte ? power_of_two(int(byte) - 127) : 0x1p-127f;
+        return from_exponent(bit_cast<u32>(scales[in_band][first / 256]) >> (first + lane_offset) / 64 % 4 * 8 & 0xff);
       });
     } else {
       if (kHasScoreMods && p.scales_key_parts) return KeyCopy::scale<kTileBands>(landed, row_lane(), meta.scales);

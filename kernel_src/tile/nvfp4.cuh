@@ -23,6 +23,20 @@ RTC_FN u32 group_scale(u32 four, int n) {
   else return widen<Dtype::fp8_e4m3, 0>(permute_bytes(four, 0, 0x101 * n));
 }
 
+// Eight values under one `group_scale`, in order.
+template <Dtype kWide>
+RTC_FN Vector<u32, 4> widen_nvfp4(u32 eight, u32 scale) {
+  const auto x = map<u32>(widen_e2m1(eight), [&](u32 small) {
+    return multiply_fp16x2(multiply_fp16x2(small, fp16x2_power_of_two(14)), scale);
+  });
+  const auto pair = [](u32 first, u32 second, int half) {
+    if constexpr (kWide == Dtype::fp16) return permute_bytes(first, second, half ? 0x7632 : 0x5410);
+    const auto as_float = [&](u32 both) { return bit_cast<u32>(fp16_to_float(both >> 16 * half)); };
+    return permute_bytes(as_float(first), as_float(second), 0x7632);
+  };
+  return {{pair(x[0], x[1], 0), pair(x[2], x[3], 0), pair(x[0], x[1], 1), pair(x[2], x[3], 1)}};
+}
+
 // Decode's operands are too small by this factor, which saves it a multiplication: a scale can make up for only 2^7.
 // Instinct chips need the true values, since gfx90a flushes subnormal operands.
 constexpr float kNvfp4Unit = kLanes == 32 ? 128 : 1;
@@ -147,18 +161,6 @@ struct Nvfp4Fill {
       if (has(pass)) value_copies[pass][0].flush(), value_copies[pass][1].flush(), scale_copies[pass].flush();
   }
 
-  static RTC_FN Vector<u32, 4> in_order(u32 eight, u32 scale) {
-    const auto x = map<u32>(widen_e2m1(eight), [&](u32 small) {
-      return multiply_fp16x2(multiply_fp16x2(small, fp16x2_power_of_two(14)), scale);
-    });
-    const auto pair = [](u32 first, u32 second, int half) {
-      if constexpr (Tile::kDtype == Dtype::fp16) return permute_bytes(first, second, half ? 0x7632 : 0x5410);
-      const auto as_float = [&](u32 both) { return bit_cast<u32>(fp16_to_float(both >> 16 * half)); };
-      return permute_bytes(as_float(first), as_float(second), 0x7632);
-    };
-    return {{pair(x[0], x[1], 0), pair(x[2], x[3], 0), pair(x[0], x[1], 1), pair(x[2], x[3], 1)}};
-  }
-
   template <class From>
   RTC_FN void widen(From& from, Tile& tile, int first) const {
 #pragma unroll 1
@@ -168,7 +170,7 @@ struct Nvfp4Fill {
       const u32 scales = read<u32>(place(from, first, pass, 2));
 #pragma unroll
       for (int n = 0; n < 8; ++n)
-        write(place(tile, first, pass, n), in_order(values[n / 4][n % 4], group_scale(scales, n / 2)));
+        write(place(tile, first, pass, n), widen_nvfp4<Tile::kDtype>(values[n / 4][n % 4], group_scale(scales, n / 2)));
     }
   }
 

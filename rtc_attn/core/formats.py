@@ -13,6 +13,7 @@ class GroupRule(enum.IntEnum):
     power_of_two = 0  # FlashMLA's: the next one from max(amax / 448, SMALLEST_POWER_SCALE)
     fitted = 1  # Ascend's for e4m3: amax / 448, or 1 for zeros
     clipped = 2  # Ascend's for int8: limit / 127, where limit = max(amax, SMALLEST_CLIPPED_AMAX) * clip_ratio
+    nvfp4 = 3  # as in core/nvfp4.py. The latent part is then bytes of two channels each
 
 
 class Field(NamedTuple):
@@ -33,8 +34,12 @@ class KvFormat:
     scales_at_page_end: bool = False  # a page holds its rows up to `scales.offset`, and then the rest of each
 
     @property
+    def latent_dim(self) -> int:
+        return self.latent.length * (2 if self.rule is GroupRule.nvfp4 else 1)
+
+    @property
     def head_dim(self) -> int:
-        return self.latent.length + self.rope.length
+        return self.latent_dim + self.rope.length
 
 
 PACKED_V_DIM = 512  # in every format, a value is a key's first so many channels
@@ -68,6 +73,25 @@ KV_FORMATS = (
         group_size=64,
         rule=GroupRule.power_of_two,
         scales_at_page_end=True,
+    ),
+    # DeepSeek V4.1 quantises the rope channels too, so they count as latent ones.
+    KvFormat(
+        name="flashmla_528",
+        row_bytes=528,
+        latent=Field(0, 512, Dtype.fp8_e4m3),
+        rope=Field(512, 0, Dtype.fp8_e4m3),
+        scales=Field(512, 16, Dtype.uint8),
+        group_size=32,
+        rule=GroupRule.power_of_two,
+    ),
+    KvFormat(
+        name="flashmla_288",
+        row_bytes=288,
+        latent=Field(0, 256, Dtype.uint8),
+        rope=Field(256, 0, Dtype.fp8_e4m3),
+        scales=Field(256, 32, Dtype.fp8_e4m3),
+        group_size=16,
+        rule=GroupRule.nvfp4,
     ),
     _ASCEND,
     replace(_ASCEND, latent=Field(0, 512, Dtype.int8), rule=GroupRule.clipped),

@@ -73,23 +73,29 @@ def parts_of(cache: Array) -> list[Array]:
     return [part.reshape(*stored.shape[:3], n).transpose(order) for part, n in zip(parts, widths, strict=True)]
 
 
-def read_rows(cache: Array, place: tuple[Any, ...]) -> Array:
-    """cache[place] for a cache of any dtype. NVFP4 comes as fp32, with its group scales applied."""
-    if cache.dtype != Dtype.nvfp4.numpy:
-        return np.asarray(cache[place])
-    pairs, scales = (part[place] for part in parts_of(cache))
-    values = np.stack([pairs & 15, pairs >> 4], axis=-1).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
-    groups = values.reshape(*scales.shape, GROUP) * to_real(scales.view(Dtype.fp8_e4m3.numpy), np.float32)[..., None]
-    return np.asarray(groups.reshape(*scales.shape[:-1], channels_of(cache)))
-
-
-def write_rows(cache: Array, place: tuple[Any, ...], real: Array) -> None:
-    """Quantises fp32 rows. e2m1 has no NaN, so a group that holds one gets it as its scale."""
+def quantize(real: Array) -> tuple[Array, Array]:
+    """fp32 rows as the bytes of their values and scales. e2m1 has no NaN, so a group with one gets it as its scale."""
     groups = real.reshape(*real.shape[:-1], real.shape[-1] // GROUP, GROUP)
     fitted = finite_amax(groups, (-1,)) / np.float32(LARGEST_E2M1)
     scales = to_stored(np.where(np.isnan(groups).any(-1, keepdims=True), np.nan, fitted), Dtype.fp8_e4m3.numpy)
     divisors = to_real(scales, np.float32)
     scaled = np.divide(groups, divisors, out=np.zeros_like(groups), where=divisors > 0).reshape(real.shape)
     codes = scaled.clip(-LARGEST_E2M1, LARGEST_E2M1).astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
-    stored_values, stored_scales = parts_of(cache)
-    stored_values[place], stored_scales[place] = codes[..., ::2] | codes[..., 1::2] << 4, scales[..., 0].view(np.uint8)
+    return codes[..., ::2] | codes[..., 1::2] << 4, scales[..., 0].view(np.uint8)
+
+
+def dequantize(pairs: Array, scales: Array) -> Array:
+    values = np.stack([pairs & 15, pairs >> 4], axis=-1).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+    groups = values.reshape(*scales.shape, GROUP) * to_real(scales.view(Dtype.fp8_e4m3.numpy), np.float32)[..., None]
+    return np.asarray(groups.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1]))
+
+
+def read_rows(cache: Array, place: tuple[Any, ...]) -> Array:
+    """cache[place] for a cache of any dtype. NVFP4 comes as fp32, with its group scales applied."""
+    parts = [part[place] for part in parts_of(cache)]
+    return dequantize(*parts) if cache.dtype == Dtype.nvfp4.numpy else np.asarray(parts[0])
+
+
+def write_rows(cache: Array, place: tuple[Any, ...], real: Array) -> None:
+    values, scales = parts_of(cache)
+    values[place], scales[place] = quantize(real)

@@ -8,6 +8,7 @@ E4M3, E5M2 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)
 E4M3_FNUZ, E5M2_FNUZ = np.dtype(ml_dtypes.float8_e4m3fnuz), np.dtype(ml_dtypes.float8_e5m2fnuz)
 INT8, UINT8, FP32 = np.dtype(np.int8), np.dtype(np.uint8), np.dtype(np.float32)
 FP8_TYPES = {"fp8_e4m3": E4M3, "fp8_e5m2": E5M2, "fp8_e4m3fnuz": E4M3_FNUZ, "fp8_e5m2fnuz": E5M2_FNUZ}
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])  # by its code
 
 
 def rounded(x, dtype):

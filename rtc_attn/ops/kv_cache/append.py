@@ -11,7 +11,8 @@ import numpy as np
 from rtc_attn.core import nvfp4
 from rtc_attn.core.arguments import Arguments, check_flag, check_shape, check_writable
 from rtc_attn.core.dtypes import INDICES, QUANTIZED, QUANTIZED_PAGES, Dtype
-from rtc_attn.core.numerics import Array, find_scale, rescale
+from rtc_attn.core.formats import GroupRule
+from rtc_attn.core.numerics import Array, find_scale, rescale, to_real
 from rtc_attn.core.views import A, View
 from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
@@ -245,6 +246,8 @@ def _reference(problem: AppendKv[Array]) -> None:
         source, scale = side.source[kept], side.scale
         if not isinstance(scale, np.ndarray):
             store_rows(side.cache, place, source, scale)
+        elif problem.grouping and problem.grouping.rule is GroupRule.nvfp4:
+            side.cache[place], scale.view(np.uint8)[place] = nvfp4.quantize(to_real(source, np.float32))
         elif problem.grouping:
             side.cache[place], found = quantize_groups(source, side.cache.dtype, problem.grouping)
             store_group_scales(scale, place, found)

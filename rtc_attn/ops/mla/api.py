@@ -81,7 +81,8 @@ def mla_attention(
             [B, Hk], or of its array's rank with each axis 1 or full. A tuple gives each part its own scale, or None. On
             a GPU, `k_scale` may vary by token or by channel, but not by both.
         kv_format: what the bytes of a uint8 cache mean, such as "fp8_e4m3". Or it names the packed rows of a uint8,
-            int8 or e4m3 cache: "flashmla_656", "flashmla_584" or "ascend_656". Packed rows hold their own scales, and a
+            int8 or e4m3 cache: "flashmla_656", "flashmla_584", "flashmla_528", "flashmla_288" or "ascend_656".
+            Packed rows hold their own scales, and a
             further `k_scale` can only be one value, [Hk] or [B, Hk].
         out_dtype: q's 16-bit dtype by default, or bf16 if q is all 8-bit.
 
@@ -160,6 +161,7 @@ def sparse_mla_attention(
     extra_kv_cache: Any = None,
     extra_indices: Any = None,
     extra_topk_lens: Any = None,
+    extra_kv_format: str | None = None,
     block_table: Any = None,
     cu_seqlens_q: Any = None,
     q_scale: Any = None,
@@ -202,6 +204,7 @@ def sparse_mla_attention(
         extra_kv_cache, extra_indices, extra_topk_lens: a second cache and its lists, whose keys join the same softmax.
             It has the format of the first, with any number and size of pages. `k_scale` is then one value for both,
             and there is no `block_table`.
+        extra_kv_format: that of the second cache, if it differs. Only "flashmla_528" and "flashmla_288" can be mixed.
         block_table: integers [B, max_pages]. The pages of each sequence. With it, `indices` holds positions in the
             token's sequence, and not slots.
         cu_seqlens_q: integers [B + 1]. Where each sequence starts in q, and then where the last one ends. Only with
@@ -250,6 +253,7 @@ def sparse_mla_attention(
     options = {
         "scale": scale,
         "v_dim": v_dim,
+        "extra_kv_format": extra_kv_format,
         "kv_format": kv_format,
         "softcap": softcap,
         "out_dtype": out_dtype,

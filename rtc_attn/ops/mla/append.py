@@ -46,7 +46,7 @@ def append_mla_kv(
             each axis 1 or full. A single scale divides both parts, and a tuple gives each part its own. Packed rows
             hold their own scales and take none.
         kv_format: what the bytes of a uint8 cache mean, such as "fp8_e4m3". Or it names the packed rows:
-            "flashmla_656", "flashmla_584" or "ascend_656".
+            "flashmla_656", "flashmla_584", "flashmla_528", "flashmla_288" or "ascend_656".
         dynamic_scales: find a scale per token and head, and write it to `k_scale`, which then has the cache's shape
             with a last axis of 1. In a tuple, only the scales of 8-bit parts are found.
         clip_ratio: for "ascend_656" in int8, a number or one fp32 value, 1 by default. Each group of 128 latent

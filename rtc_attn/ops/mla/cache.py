@@ -20,7 +20,7 @@ _LAYOUTS = ("[pages, block_size, W]", "[pages, block_size, Hk, W]")
 class CacheParts:
     latent: View  # [pages, block_size, Hk, width]
     rope: View
-    group_scales: View | None  # of packed rows: [pages, block_size, Hk, 4] fp32, or [..., 8] uint8
+    group_scales: View | None  # of packed rows: [pages, block_size, Hk, scales], as their format has them
     v_dim: int
     rank: int  # of the caller's arrays
     format: KvFormat | None = None  # of packed rows
@@ -31,7 +31,7 @@ class CacheParts:
 
     @property
     def widths(self) -> tuple[int, int]:
-        return self.latent.shape[3], self.rope.shape[3]
+        return self.format.latent_dim if self.format else self.latent.shape[3], self.rope.shape[3]
 
 
 def check_latent_cache(args: Arguments, name: str, kv_format: object, v_dim: object) -> CacheParts:

@@ -158,7 +158,13 @@ def check_mla_indices(problem: Mla[View], host: Host) -> None:
 
 
 def check_sparse_mla_attention(
-    args: Arguments, *, v_dim: object, kv_format: object = None, is_batched: bool = False, **keywords: Any
+    args: Arguments,
+    *,
+    v_dim: object,
+    kv_format: object = None,
+    extra_kv_format: object = None,
+    is_batched: bool = False,
+    **keywords: Any,
 ) -> Mla[View]:
     """`keywords` are those of `_check_mla`. With `is_batched`, q is [B, Sq, Hq, D], indices [B, Sq, topk] and their
     lengths [B]. `args` may hold a second list of slots: "extra_kv_cache", "extra_indices" and "extra_topk_lens"."""
@@ -168,7 +174,7 @@ def check_sparse_mla_attention(
     problem = _check_mla(args, batch, q, parts, table, **keywords)
     lists = [_check_list(args, "", q[0], problem.cache)]
     if any(name.startswith("extra_") for name in args.given):
-        extra = _check_one_head(check_latent_cache(args, "extra_kv_cache", kv_format, v_dim))
+        extra = _check_one_head(check_latent_cache(args, "extra_kv_cache", extra_kv_format or kv_format, v_dim))
         _check_alike(extra, parts, table)
         for scale in map(args.scale, members(args, "k_scale")):
             if isinstance(scale, View) and scale.size != 1:
@@ -212,6 +218,8 @@ def _check_list(args: Arguments, prefix: str, q: View, cache: LatentCache[View])
 
 def _check_alike(extra: CacheParts, parts: CacheParts, table: View | None) -> None:
     def tokens_of(cache: CacheParts) -> str:
+        if cache.format and cache.format.rope.length == 0:
+            return "DeepSeek V4.1's rows"  # of which one kernel reads both kinds
         return " + ".join(f"{part.shape[3]} {part.dtype}" for part in (cache.latent, cache.rope))
 
     if tokens_of(extra) != tokens_of(parts):

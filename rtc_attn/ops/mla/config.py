@@ -30,9 +30,10 @@ class GroupScales(enum.IntEnum):
     none = 0
     floats = 1  # four fp32, one for every 128 channels
     exponents = 2  # eight uint8, of which the first seven stand for 2^(byte - 127), one for every 64 channels
+    fine = 3  # 16 such exponents, or in NVFP4 32 e4m3. One kernel reads both, since a call may have a cache of each
 
 
-GROUP_SCALES = {Dtype.fp32: GroupScales.floats, Dtype.uint8: GroupScales.exponents}  # by their dtype
+GROUP_SCALES = {4: GroupScales.floats, 8: GroupScales.exponents, 16: GroupScales.fine, 32: GroupScales.fine}  # by count
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class MlaShape:
         scales, dtype = GroupScales[name], line.dtype("dtype", FLOAT16S)
         kv_dtype = line.dtype("kv_dtype", (dtype, *QUANTIZED))
         latent_dim, rope_dim = line.head_dim("latent_dim", kv_dtype), line.size("rope_dim", least=0)
-        rope_dtypes = (Dtype.bf16,) if scales else (dtype, *QUANTIZED) if rope_dim else (kv_dtype,)
+        rope_dtypes = (kv_dtype,) if not rope_dim else (Dtype.bf16,) if scales else (dtype, *QUANTIZED)
         rope_dtype = line.dtype("rope_dtype", rope_dtypes)
         check_rope_dim('"rope_dim"', rope_dim, rope_dtype)
         shape = MlaShape(dtype, kv_dtype, rope_dtype, latent_dim, rope_dim, line.size("v_dim"), scales)
@@ -116,8 +117,16 @@ def check_rope_dim(name: str, size: int, dtype: Dtype) -> None:
 
 def packed_shape(dtype: Dtype, packed: KvFormat) -> MlaShape:
     """That of packed rows under a q of `dtype`."""
-    latent, rope, scales = packed.latent, packed.rope, GROUP_SCALES[packed.scales.dtype]
-    return MlaShape(dtype, latent.dtype, rope.dtype, latent.length, rope.length, PACKED_V_DIM, scales)
+    return shape_of_rows(
+        dtype, packed.latent.dtype, packed.rope.dtype, packed.latent.length, packed.rope.length, packed.scales.length
+    )
+
+
+def shape_of_rows(dtype: Dtype, latent: Dtype, rope: Dtype, latent_dim: int, rope_dim: int, scales: int) -> MlaShape:
+    """The same from the parts of a packed row."""
+    if GROUP_SCALES[scales] is GroupScales.fine:
+        latent, latent_dim = Dtype.fp8_e4m3, PACKED_V_DIM
+    return MlaShape(dtype, latent, rope, latent_dim, rope_dim, PACKED_V_DIM, GROUP_SCALES[scales])
 
 
 def packed_shapes(dtype: Dtype) -> dict[str, list[MlaShape]]:
@@ -197,6 +206,8 @@ def row_choices(target: Target, shape: MlaShape) -> tuple[int, ...]:
 
 
 def _tile_meta_bytes(spec: MlaSpec, keys: int) -> int:
+    if spec.shape.group_scales is GroupScales.fine:
+        return 33 * keys
     return 17 * keys if spec.has_score_mods or spec.shape.group_scales else keys + 16
 
 

@@ -24,7 +24,7 @@ from rtc_attn.ops.attention.split_kv import (
 )
 from rtc_attn.ops.convert import Convert, in_vectors, launch_convert
 from rtc_attn.ops.kv_cache.layout import check_cache_alignment
-from rtc_attn.ops.mla.config import GROUP_SCALES, GroupScales, MlaShape, MlaSpec, mla_spec, row_choices
+from rtc_attn.ops.mla.config import MlaShape, MlaSpec, mla_spec, row_choices, shape_of_rows
 from rtc_attn.ops.mla.params import BOUNDARY_KEYS, HopperMlaParams, KeyPool, MlaParams, QueryPart
 from rtc_attn.ops.mla.problem import KeyList, LatentCache, Mla
 from rtc_attn.ops.varlen import TokensParams
@@ -55,10 +55,10 @@ def launch_mla(program: Program, problem: Mla[View]) -> None:
 
 def _shape(problem: Mla[View]) -> MlaShape:
     latent, rope, scales = problem.cache.latent.values, problem.cache.rope.values, problem.cache.group_scales
-    group_scales = GROUP_SCALES[scales.dtype] if scales else GroupScales.none
-    rope_dtype = rope.dtype if rope.shape[3] else latent.dtype
-    sizes = (latent.shape[3], rope.shape[3], problem.out.shape[3])
-    return MlaShape(problem.q_latent.values.dtype, latent.dtype, rope_dtype, *sizes, group_scales)
+    dtypes = problem.q_latent.values.dtype, latent.dtype, rope.dtype if rope.shape[3] or scales else latent.dtype
+    if scales:
+        return shape_of_rows(*dtypes, latent.shape[3], rope.shape[3], scales.shape[3])
+    return MlaShape(*dtypes, latent.shape[3], rope.shape[3], problem.out.shape[3])
 
 
 def _differ(latent: Scaled[View], rope: Scaled[View]) -> bool:
@@ -187,6 +187,7 @@ def _pools(problem: Mla[View], scales_keys: bool) -> tuple[KeyPool, ...]:
         distances = [_distance(latent, part) for part in (cache.rope.values, cache.group_scales)]
         return KeyPool(
             is_scattered=scales_keys or None in distances,
+            is_nvfp4=cache.group_scales is not None and cache.group_scales.dtype is Dtype.fp8_e4m3,
             rope_distance=distances[0] or 0,
             scales_distance=distances[1] or 0,
             latent=tensor(latent),

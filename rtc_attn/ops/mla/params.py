@@ -16,6 +16,7 @@ class KeyPool(Struct):
     """A cache, and for sparse attention the lists of its keys."""
 
     is_scattered: I32  # if not, a key's rope part and scales lie at these distances from its latent part, in bytes
+    is_nvfp4: I32
     rope_distance: I64
     scales_distance: I64
     latent: Tensor  # [page, slot, head, channel]

@@ -13,7 +13,7 @@ class LatentCache(Generic[A]):
 
     latent: Scaled[A]  # [pages, block_size, Hk, width]; here `per_token` may have the full width too
     rope: Scaled[A]
-    group_scales: A | None = None  # [pages, block_size, Hk, 4 or 8]
+    group_scales: A | None = None  # [pages, block_size, Hk, scales of a packed row]
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,12 @@
 """MLA in float64, dense and sparse."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from rtc_attn.core import nvfp4
+from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.numerics import Array
 from rtc_attn.ops.attention.problem import Batch
 from rtc_attn.ops.attention.reference import Index, RowResults, attend_batch, capped, dequantized
@@ -33,11 +36,14 @@ def _queries(problem: Mla[Array], index: Index, sequence: int, kv_head: int) -> 
 
 
 def _keys(cache: LatentCache[Array], slots: Index, sequence: int) -> Array:
+    if cache.group_scales is not None and cache.group_scales.dtype == Dtype.fp8_e4m3.numpy:
+        rows = nvfp4.dequantize(cache.latent.values[slots], cache.group_scales[slots])
+        return dequantized(replace(cache.latent, values=rows), (...,), sequence, slots[2])
     latent, rope = (dequantized(part, slots, sequence, slots[2]) for part in (cache.latent, cache.rope))
     if cache.group_scales is not None:
         scales = cache.group_scales[slots]
         if scales.dtype == np.uint8:
-            scales = np.exp2(scales[:, :7] - 127.0)
+            scales = np.exp2(scales[:, : 7 if scales.shape[1] == 8 else None] - 127.0)  # an eighth is padding
         latent = latent * np.repeat(scales, latent.shape[1] // scales.shape[1], axis=1)
     return np.hstack([latent, rope])
 

@@ -11,10 +11,9 @@ from rtc_attn import PagedKVCache, append_kv, copy_kv, gather_kv, paged_attentio
 from tests.support import decode_cases, oracle, sparse_cases
 from tests.support.arrays import int_zeros, noise, zeros
 from tests.support.decode_cases import Case, by_name
-from tests.support.oracle import BF16, E4M3, FP16, UINT8
+from tests.support.oracle import BF16, E2M1, E4M3, FP16, UINT8
 from tests.support.prefill_cases import long, ragged
 
-E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 NVFP4 = {"kv_format": "nvfp4"}
 
 
