@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rtc_attn.core.arguments import check_dtype, check_size
-from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED_PAGES
+from rtc_attn.core.dtypes import FLOAT16S, QUANTIZED, QUANTIZED_PAGES
 from rtc_attn.core.limits import check_any_head_dim, check_head_dim, padded_head_dim
 from rtc_attn.core.targets import find_target
 from rtc_attn.jit import build
@@ -122,7 +122,7 @@ class Kernels(tuple[Kernel, ...]):
             arch: the GPU architecture, such as "sm_90a" or "gfx942".
             head_dim, v_dim: the head size of q and k, and of v. `v_dim` defaults to `head_dim`.
             dtype: q's dtype, fp16 or bf16.
-            kv_dtype: the cache's dtype, which is q's by default, or an 8-bit dtype.
+            kv_dtype: the cache's dtype, which is q's by default, an 8-bit dtype, or "nvfp4" for pages.
             block_size: the tokens per page, or None for keys that are not paged.
             gqa_ratio: the query heads per KV head.
 
@@ -137,7 +137,8 @@ class Kernels(tuple[Kernel, ...]):
         if not isinstance(arch, str):
             raise TypeError(f'arch is {arch!r}; it needs a name such as "sm_90a"')
         q = check_dtype("dtype", dtype, FLOAT16S)
-        kv = q if kv_dtype is None else check_dtype("kv_dtype", kv_dtype, (q, *QUANTIZED_PAGES))
+        quantized = QUANTIZED if block_size is None else QUANTIZED_PAGES
+        kv = q if kv_dtype is None else check_dtype("kv_dtype", kv_dtype, (q, *quantized))
         dims = check_size("head_dim", head_dim), check_size("v_dim", head_dim if v_dim is None else v_dim)
         for name, size in zip(("head_dim", "v_dim"), dims, strict=True):
             if block_size is None:

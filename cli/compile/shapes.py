@@ -31,7 +31,7 @@ UNPAGED = 0  # as a block size
 
 
 def dtype_pairs(dtypes: list[Dtype], default: Dtype | None = None) -> list[DtypePair]:
-    """A listed dtype is a cache's. An 8-bit one is built for each listed 16-bit q, or else for `default` or both."""
+    """A listed dtype is a cache's. A quantised one is built for each listed 16-bit q, or else for `default` or both."""
     q_dtypes = [dtype for dtype in dtypes if dtype in FLOAT16S] or ([default] if default else [*FLOAT16S])
     return [(q, kv) for kv in dtypes or q_dtypes for q in q_dtypes if kv == q or kv in QUANTIZED_PAGES]
 
@@ -43,6 +43,8 @@ def _q_dtypes(pairs: list[DtypePair]) -> list[Dtype]:
 def head_shapes(
     dtypes: list[Dtype], head_dims: list[tuple[int, int]], block_sizes: list[int], gqa_ratios: list[int]
 ) -> list[DecodeShape]:
+    if block_sizes == [UNPAGED] and Dtype.nvfp4 in dtypes:
+        raise ValueError("--block-size is none; nvfp4 is a dtype of paged caches only")
     pairs = dtype_pairs(dtypes)
     blocks = [*(block_sizes or COMMON_BLOCK_SIZES), UNPAGED]
     sizes = (head_dims or COMMON_HEAD_DIMS, blocks, gqa_ratios or COMMON_GQA_RATIOS)
@@ -78,6 +80,8 @@ def mla_shapes(
 ) -> list[MlaShape]:
     q_dtypes, shapes = _q_dtypes(pairs), []
     for rope in rope_dtypes:
+        if rope is Dtype.nvfp4:
+            raise ValueError("--rope-dtype is nvfp4, which is not a dtype of MLA's cache")
         if rope not in (*q_dtypes, *QUANTIZED):
             raise ValueError(f"--rope-dtype is {rope}; a 16-bit rope part needs q's type, which is {listed(q_dtypes)}")
     for row in rows or COMMON_MLA_ROWS:
@@ -97,9 +101,9 @@ def mla_shapes(
 
 
 def indexer_shapes(pairs: list[DtypePair], heads: list[tuple[int, int]], origin: str) -> list[IndexerShape]:
-    """An 8-bit q runs in fp16, unless it and the keys are e4m3."""
+    """An 8-bit q runs in fp16, unless it and the keys are e4m3. Beside an NVFP4 cache the keys have q's dtype."""
     quantized = [kv for _, kv in pairs if kv in QUANTIZED]
-    pairs = [pair for pair in pairs if pair[1] is not Dtype.nvfp4]
+    pairs = list(dict.fromkeys((q, q if kv is Dtype.nvfp4 else kv) for q, kv in pairs))
     pairs += [(Dtype.fp16, kv) for kv in quantized] + [(kv, kv) for kv in quantized if kv is Dtype.fp8_e4m3]
     shapes = [IndexerShape(q, kv, head_dim, count) for (q, kv), (count, head_dim) in itertools.product(pairs, heads)]
     for shape in shapes:

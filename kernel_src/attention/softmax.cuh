@@ -105,12 +105,14 @@ struct OnlineSoftmax {
     return team.any(overflows);
   }
 
-  // Whether row_max stands for a negative logit in some row.
+  // Whether row_max stands for a negative logit.
+  RTC_FN bool is_negative(int c) const { return row_max[c] < -kMaxOffset; }
+
   RTC_FN bool has_negative_max() const {
-    bool is_negative = false;
+    bool found = false;
 #pragma unroll
-    for (int c = 0; c < kCols; ++c) is_negative |= row_max[c] < -kMaxOffset;
-    return team.any(is_negative);
+    for (int c = 0; c < kCols; ++c) found |= is_negative(c);
+    return team.any(found);
   }
 
   // The probability of the logit score * scale.

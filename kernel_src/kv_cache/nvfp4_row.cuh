@@ -5,6 +5,8 @@
 namespace rtc {
 
 struct Nvfp4Row {
+  static constexpr float kSmallestScale = 0x1p-9f;  // e4m3's least above 0
+
   char *values, *scales;
   int width;
 
@@ -31,7 +33,7 @@ struct Nvfp4Row {
       const bool has_nan = x[0] != x[0] || x[1] != x[1] || x[2] != x[2] || x[3] != x[3];
       const float amax = warp_max(has_nan ? kInf : amax4(x), 3);
       const Fp8 e4m3 = Fp8::of(Dtype::fp8_e4m3);
-      const u32 scale_bits = e4m3.encode(amax < kInf ? amax / 6 : kNaN);
+      const u32 scale_bits = e4m3.encode(amax < kInf ? fmaxf(amax / 6, kSmallestScale) : kNaN);
       const float scale = e4m3.decode(scale_bits);
       const Bits4 codes = map<u32>(x, [&](float value) { return scale > 0 ? to_e2m1(value / scale) : 0; });
       if (first >= width) continue;

@@ -40,7 +40,9 @@ struct TileMeta {
   u8 flags[kTileKeys];  // sparse: whether the index was in range. The other flag is the same in all rows
 
   // A bit for each of the first 32 lanes, set if the key that it passes has an index out of range.
-  RTC_FN u32 invalid_keys(u32 key) const { return kSparse ? ballot(!(kMayBeNvfp4 ? flags[key] & kValid : flags[key])) : 0; }
+  RTC_FN u32 invalid_keys(u32 key) const {
+    return kSparse ? ballot(!(kMayBeNvfp4 ? flags[key] & kValid : flags[key])) : 0;
+  }
 };
 
 // Prefetches the block's first keys into L2, one per thread.

@@ -1,4 +1,4 @@
-// How score_keys.cu hands scores to top_keys.cu: as unsigned integers in the same order, in a row for each token.
+// How the scoring kernels hand scores to top_keys.cu: as unsigned integers in the same order, in a row for each token.
 #pragma once
 #include "generated/ops/select_keys/launch.cuh"
 #include "sparse/token_slice.cuh"

@@ -10,7 +10,9 @@ RTC_FN constexpr int size_of(Dtype type) {
 }
 
 // Of NVFP4, the values without their scales.
-RTC_FN constexpr int bytes_of(Dtype type, int count) { return type == Dtype::nvfp4 ? count / 2 : count * size_of(type); }
+RTC_FN constexpr int bytes_of(Dtype type, int count) {
+  return type == Dtype::nvfp4 ? count / 2 : count * size_of(type);
+}
 
 struct Fp8 {
   int mantissa_bits, bias;

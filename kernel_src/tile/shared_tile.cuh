@@ -13,7 +13,7 @@ struct TileChannels {
   static constexpr int kRowBytes = bytes_of(kDtype, kWidth);
   static_assert(kRowBytes % 16 == 0);
 
-  // A step is the 32 bytes per row of one operand load: one fragment of 16 channels, two of 8-bit data or four of NVFP4.
+  // A step is the 32 bytes per row of one operand load: 16 channels of 16-bit data, 32 of 8-bit or 64 of NVFP4.
   static constexpr int kSteps = (kRowBytes + 31) / 32;
   static constexpr int kStepFragments = 32 / bytes_of(kDtype, 16);
   static constexpr int kFragments = kSteps * kStepFragments;

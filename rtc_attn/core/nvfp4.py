@@ -16,6 +16,7 @@ from rtc_attn.core.views import Address, View
 
 GROUP = 16  # channels
 LARGEST_E2M1 = 6
+SMALLEST_SCALE = 2.0**-9  # e4m3's least above 0
 
 
 def row_bytes(channels: int) -> int:
@@ -76,7 +77,7 @@ def parts_of(cache: Array) -> list[Array]:
 def quantize(real: Array) -> tuple[Array, Array]:
     """fp32 rows as the bytes of their values and scales. e2m1 has no NaN, so a group with one gets it as its scale."""
     groups = real.reshape(*real.shape[:-1], real.shape[-1] // GROUP, GROUP)
-    fitted = finite_amax(groups, (-1,)) / np.float32(LARGEST_E2M1)
+    fitted = np.maximum(finite_amax(groups, (-1,)) / np.float32(LARGEST_E2M1), np.float32(SMALLEST_SCALE))
     scales = to_stored(np.where(np.isnan(groups).any(-1, keepdims=True), np.nan, fitted), Dtype.fp8_e4m3.numpy)
     divisors = to_real(scales, np.float32)
     scaled = np.divide(groups, divisors, out=np.zeros_like(groups), where=divisors > 0).reshape(real.shape)

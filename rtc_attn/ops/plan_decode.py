@@ -8,7 +8,7 @@ from typing import Any, Generic
 import numpy as np
 
 from rtc_attn.core.arguments import Arguments, check_dtype, check_flag, check_integer, check_shape
-from rtc_attn.core.dtypes import FLOAT16S, INDICES, QUANTIZED_PAGES, Dtype
+from rtc_attn.core.dtypes import FLOAT16S, INDICES, QUANTIZED, QUANTIZED_PAGES, Dtype
 from rtc_attn.core.formats import PACKED_V_DIM, find_format
 from rtc_attn.core.limits import ceil_div, check_head_dim
 from rtc_attn.core.numerics import Array
@@ -129,7 +129,7 @@ def _check(
         head_tiles = kv_heads * ceil_div(q_len * gqa_ratio, latent_spec.rows)
         partitioning = partial(mla_partitioning, chip, latent_spec, head_tiles, rows=q_len * heads)
     else:
-        dtype = _cache_dtype(args, kv_dtype)
+        dtype = _cache_dtype(args, kv_dtype, QUANTIZED_PAGES)
         check_head_dim("head_dim", head_dim, dtype)
         check_head_dim("v_dim", v_dim, dtype)
         spec = decode_spec(chip.target, DecodeShape(Dtype.bf16, dtype, head_dim, v_dim, 1, gqa_ratio), q_len)
@@ -141,8 +141,8 @@ def _check(
     return PlanDecode(check_batch(args, count, "seq_lens", count, q_len, True, window, chunk), partitioning, boundaries)
 
 
-def _cache_dtype(args: Arguments, kv_dtype: object) -> Dtype:
-    return check_dtype("kv_dtype", kv_dtype, (*(FLOAT16S if args.chip else args.floats), *QUANTIZED_PAGES))
+def _cache_dtype(args: Arguments, kv_dtype: object, quantized: tuple[Dtype, ...]) -> Dtype:
+    return check_dtype("kv_dtype", kv_dtype, (*(FLOAT16S if args.chip else args.floats), *quantized))
 
 
 def _mla_shape(args: Arguments, kv_dtype: object, head_dim: int, v_dim: int) -> MlaShape:
@@ -152,7 +152,7 @@ def _mla_shape(args: Arguments, kv_dtype: object, head_dim: int, v_dim: int) -> 
                 f"head_dim and v_dim are {head_dim} and {v_dim}; {kv_dtype} needs {packed.head_dim} and {PACKED_V_DIM}"
             )
         return packed_shape(Dtype.bf16, packed)
-    dtype = _cache_dtype(args, kv_dtype)
+    dtype = _cache_dtype(args, kv_dtype, QUANTIZED)
     check_head_dim("v_dim", v_dim, dtype)
     if head_dim - v_dim not in range(0, MAX_ROPE_DIM + 1, 8):
         raise ValueError(

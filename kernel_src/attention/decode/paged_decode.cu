@@ -10,6 +10,7 @@
 // Memory.  Each warp has kStages stages of K and V tiles. The epilogue reuses them to transpose the result into rows.
 // Sync.    Each warp waits for its own copies and then for its own lanes. sync_for_locality is for speed alone. Split-K
 //          warps also synchronise before and after they read one another's results.
+//          In a mixed step the kernel runs beside prefill, and only its last partition waits for that one to end.
 //
 // A slice that lies in one partition is stored here; merge_pieces.cu finishes those that were split.
 #include "attention/decode/head_attention.cuh"

@@ -174,7 +174,9 @@ struct Consumer {
   // enough to limit how far it falls.
   RTC_FN void softmax_fp8(Block& block, int key) {
     const bool promotes = key == promotion_key, is_due = promotes || block.scales_values();
-    const auto tile_max = is_due || has_negative_max ? block.find_max(s, scales()) : block.find_max_from_zero(s);
+    const auto tile_max = is_due             ? block.find_max(s, scales())
+                          : has_negative_max ? block.find_max_of_any_sign(s, scales())
+                                             : block.find_max_from_zero(s);
     const bool updates = is_due | block.softmax.needs_update(tile_max.logits);
     wait_pv<0>();
     if (updates) {

@@ -1,6 +1,6 @@
 // The four producer warps of prefill_hopper.cu. Warp 0 loads K. Warp 1 fetches the next work tile and loads its Q, and
 // helps with K where TMA cannot be used. Warps 2 and 3 load alternate tiles of V, and transpose them if they stay
-// 8-bit. An 8-bit cache that has to be widened is loaded by prefill_hopper_widening.cuh instead.
+// 8-bit. A quantised cache that has to be widened is loaded by prefill_hopper_widening.cuh instead.
 #pragma once
 #include "attention/prefill/tile_loader.cuh"
 #include "attention/prefill/prefill_hopper_shared.cuh"

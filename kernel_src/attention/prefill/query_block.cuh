@@ -154,6 +154,17 @@ struct QueryBlock {
     return found;
   }
 
+  // For a warp in which some row's max is negative. The other rows get what find_max_from_zero gives them, so that their
+  // bits do not depend on that row.
+  template <class Scales>
+  RTC_FN TileMax find_max_of_any_sign(Scores& s, const Scales& scales) const {
+    TileMax found = find_max(s, scales);
+#pragma unroll
+    for (int c = 0; c < kCols; ++c)
+      if (!softmax.is_negative(c)) found.logits[c] = fmaxf(found.logits[c], 0);
+    return found;
+  }
+
   RTC_FN Rescale<WideMma> update_max(Scores& s, const TileMax& found, int threshold = kRescaleThreshold) {
     const float (&tile_max)[kCols] = found.logits;
     bool is_large = false;

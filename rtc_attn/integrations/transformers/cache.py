@@ -22,7 +22,7 @@ _NAMES = itertools.count()
 
 # Public as `PagedCache`, which inside the package is the name of the kernels' struct.
 class PagedCache(cache_utils.Cache):  # type: ignore[misc]
-    """A paged KV cache for a model in transformers, which may hold 8-bit keys and values.
+    """A paged KV cache for a model in transformers, which may hold keys and values in 8 or 4 bits.
 
     Pass it to `generate` or to the model as `past_key_values`. Each row of the batch is a sequence, and beams share
     their pages. `reset`, `crop` and the other methods of a `DynamicCache` work as they do there.

@@ -235,7 +235,8 @@ def paged_attention(
     Args:
         q: [B, Hq, D], [B, Sq, Hq, D], or varlen [T, Hq, D]. fp16, bf16, int8 or FP8; on the CPU also fp32 or fp64.
         k_cache, v_cache: [pages, block_size, Hk, D or Dv]. Both have q's dtype, or the same 8-bit dtype. Hq is a
-            multiple of Hk. D and Dv are multiples of 8 up to 512, or of 16 for 8-bit data.
+            multiple of Hk. D and Dv are multiples of 8 up to 512, of 16 for 8-bit data, or of 64 for NVFP4. An NVFP4
+            cache is uint8 with rows of 9 * D / 16 bytes, and may be sliced only along its pages.
         block_table: integers [B, max_pages]. The pages of each sequence, in order.
         seq_lens: integers [B]. Lk, which includes the query tokens.
         layout: "NHD", or "HND" for caches of the shape [pages, Hk, block_size, D or Dv].

@@ -67,9 +67,12 @@ class PrefillShape:
         return specs
 
     def per_launch(self, target: Target) -> PrefillShape:
-        """Hopper's accumulators hold only half of wider values. Two launches are still faster than the other kernel."""
-        half = replace(self, v_dim=round_up(self.v_dim // 2, 8))
-        return half if self.v_dim > MAX_HOPPER_HEAD_DIM and half.fits_hopper(target) else self
+        """Hopper's accumulators hold only half of wider values. Two launches are still faster than the other kernel.
+        The rows of NVFP4 cannot be halved, since their scales lie elsewhere."""
+        if self.v_dim <= MAX_HOPPER_HEAD_DIM or self.kv_dtype is Dtype.nvfp4:
+            return self
+        half = replace(self, v_dim=round_up(self.v_dim // 2, 16 // self.kv_dtype.itemsize))
+        return half if half.fits_hopper(target) else self
 
     def fits_hopper(self, target: Target) -> bool:
         widest = self.v_dim if self.kv_dtype in FLOAT16S else max(self.head_dim, self.v_dim)

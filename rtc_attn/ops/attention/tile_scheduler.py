@@ -34,7 +34,7 @@ class Tiling(Struct):
     uniform_tiles: U32  # of a sequence
     uniform_work_tiles: U32
     blocks: U32
-    claimed_tiles: U32  # the work tiles that a Hopper block takes at a time, if it has room: a power of two
+    claimed_tiles: U32  # the work tiles that a Hopper block takes at a time: a power of two. Widening takes one
     tile_tokens: I32
     packed_heads: I32
     inverse_packed_heads: U32  # in units of 2^-16, rounded up

@@ -54,7 +54,12 @@ def values_and_groups(cache: View) -> tuple[View, View | None]:
 
 
 def check_cache_alignment(cache: View) -> None:
-    values, _ = values_and_groups(cache)
+    values, groups = values_and_groups(cache)
+    if groups and not values.has_vector_rows:
+        raise ValueError(
+            f"{cache.name} starts {cache.misalignment} bytes past a multiple of 16 and has pages {cache.strides[0]} "
+            "bytes apart; a cache is never copied, so both need to be multiples of 16 bytes"
+        )
     if not values.has_vector_rows:
         raise ValueError(
             f"{values.name} starts {values.misalignment} bytes past a multiple of 16 and has byte strides "

@@ -202,9 +202,9 @@ def sparse_mla_attention(
         v_dim: the width of the latent part, which is also the value.
         topk_lens: integers [T]. How many of each token's leading indices count. It is clamped to [0, topk].
         extra_kv_cache, extra_indices, extra_topk_lens: a second cache and its lists, whose keys join the same softmax.
-            It has the format of the first, with any number and size of pages. `k_scale` is then one value for both,
-            and there is no `block_table`.
-        extra_kv_format: that of the second cache, if it differs. Only "flashmla_528" and "flashmla_288" can be mixed.
+            It may have any number and size of pages. `k_scale` is then one value for both, and there is no
+            `block_table`.
+        extra_kv_format: that of the second cache, by default `kv_format`. Only "flashmla_528" and "flashmla_288" mix.
         block_table: integers [B, max_pages]. The pages of each sequence. With it, `indices` holds positions in the
             token's sequence, and not slots.
         cu_seqlens_q: integers [B + 1]. Where each sequence starts in q, and then where the last one ends. Only with

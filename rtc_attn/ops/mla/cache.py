@@ -34,19 +34,21 @@ class CacheParts:
         return self.format.latent_dim if self.format else self.latent.shape[3], self.rope.shape[3]
 
 
-def check_latent_cache(args: Arguments, name: str, kv_format: object, v_dim: object) -> CacheParts:
-    """`name` is an argument that went through `spread`."""
+def check_latent_cache(
+    args: Arguments, name: str, kv_format: object, v_dim: object, keyword: str = "kv_format"
+) -> CacheParts:
+    """`name` is an argument that went through `spread`, and `keyword` the one that names its format."""
     width = check_integer("v_dim", v_dim, 1)
     names = members(args, name)
     if packed := find_format(kv_format):
         if len(names) == 2:
-            raise ValueError(f"{name} is a pair; kv_format {kv_format!r} needs one array of packed rows")
+            raise ValueError(f"{name} is a pair; {keyword} {kv_format!r} needs one array of packed rows")
         given = args.array(name, (Dtype.uint8, Dtype.int8, Dtype.fp8_e4m3), *_LAYOUTS)
         packed = find_format(kv_format, given.dtype) or packed
-        return CacheParts(*_unpacked(_check_sizes(given), packed, width), width, given.ndim, packed)
+        return CacheParts(*_unpacked(_check_sizes(given), packed, width, keyword), width, given.ndim, packed)
 
     if kv_format is not None and find_dtype(kv_format) not in BYTE_DTYPES:
-        raise ValueError(f"kv_format is {kv_format!r}; it needs {listed([*BYTE_DTYPES, *PACKED_ROW_BYTES])}")
+        raise ValueError(f"{keyword} is {kv_format!r}; it needs {listed([*BYTE_DTYPES, *PACKED_ROW_BYTES])}")
     if len(names) == 2:
         latent, rope = _pair(args, names, kv_format, width)
     else:
@@ -87,13 +89,13 @@ def _pair(args: Arguments, names: tuple[str, ...], kv_format: object, v_dim: int
     return latent, check_shape(rope, (*latent.shape[:-1], rope.shape[-1]), f"to match {latent.name}")
 
 
-def _unpacked(rows: View, packed: KvFormat, v_dim: int) -> tuple[View, View, View]:
+def _unpacked(rows: View, packed: KvFormat, v_dim: int, keyword: str) -> tuple[View, View, View]:
     """The latent part, the rope part and the scales of packed rows."""
     (_, block_size, kv_heads, row_bytes), (page_stride, slot_stride, head_stride, step) = rows.shape, rows.strides
     if row_bytes != packed.row_bytes or (rows.size and step != 1):
         raise ValueError(
             f"{rows.name} has rows of {row_bytes} bytes with a stride of {step}; "
-            f"kv_format {packed.name!r} needs {packed.row_bytes} adjacent bytes"
+            f"{keyword} {packed.name!r} needs {packed.row_bytes} adjacent bytes"
         )
     if v_dim != PACKED_V_DIM:
         raise ValueError(f"v_dim is {v_dim}; kv_format {packed.name!r} needs {PACKED_V_DIM}")

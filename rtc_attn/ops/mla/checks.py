@@ -174,12 +174,15 @@ def check_sparse_mla_attention(
     problem = _check_mla(args, batch, q, parts, table, **keywords)
     lists = [_check_list(args, "", q[0], problem.cache)]
     if any(name.startswith("extra_") for name in args.given):
-        extra = _check_one_head(check_latent_cache(args, "extra_kv_cache", extra_kv_format or kv_format, v_dim))
+        extra_format = kv_format if extra_kv_format is None else extra_kv_format
+        extra = _check_one_head(check_latent_cache(args, "extra_kv_cache", extra_format, v_dim, "extra_kv_format"))
         _check_alike(extra, parts, table)
         for scale in map(args.scale, members(args, "k_scale")):
             if isinstance(scale, View) and scale.size != 1:
                 raise ValueError(f"{scale.name} has {scale.size} values; with {extra.latent.name} it needs one")
         lists.append(_check_list(args, "extra_", q[0], _scaled_cache(args, batch, extra)))
+    elif extra_kv_format is not None:
+        raise ValueError("extra_kv_format was given without extra_kv_cache, whose format it names")
     return replace(problem, lists=tuple(lists))
 
 
@@ -220,6 +223,8 @@ def _check_alike(extra: CacheParts, parts: CacheParts, table: View | None) -> No
     def tokens_of(cache: CacheParts) -> str:
         if cache.format and cache.format.rope.length == 0:
             return "DeepSeek V4.1's rows"  # of which one kernel reads both kinds
+        if cache.format:
+            return f"{cache.format.name}'s rows in {cache.latent.dtype}"
         return " + ".join(f"{part.shape[3]} {part.dtype}" for part in (cache.latent, cache.rope))
 
     if tokens_of(extra) != tokens_of(parts):

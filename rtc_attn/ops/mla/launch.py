@@ -310,6 +310,6 @@ def _keys(program: Program, cache: LatentCache[View]) -> LatentCache[View]:
         return replace(stand_in(program, view), shape=view.shape)
 
     if cache.latent.values.shape[0] == 0:
-        latent, rope = (Scaled(no_pages(stored.values)) for stored in (cache.latent, cache.rope))
+        latent, rope = (Scaled(no_pages(stored.values), stored.per_sequence) for stored in (cache.latent, cache.rope))
         return LatentCache(latent, rope, cache.group_scales and no_pages(cache.group_scales))
     return replace(cache, latent=part(cache.latent), rope=part(cache.rope))

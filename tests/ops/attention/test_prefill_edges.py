@@ -11,7 +11,7 @@ from tests.support import emulator, faults
 from tests.support.arrays import ints, junk, normal, padded
 from tests.support.backends import WITH_KERNELS, Emulated, Reference, backend_fixture, make_backend, span
 from tests.support.decode_cases import Inputs, by_name, sinks
-from tests.support.oracle import BF16, E4M3, FP16, assert_empty, assert_same_bits, assert_same_results
+from tests.support.oracle import BF16, E4M3, FP16, assert_attends, assert_empty, assert_same_bits, assert_same_results
 from tests.support.prefill_cases import OPEN, UnpagedInputs, fp8, long, ragged, wide
 from tests.support.programs import program_of
 
@@ -464,3 +464,16 @@ def test_batch_invariant_bits_of_wide_fp8_heads_ignore_the_room_after_the_keys()
     q, k, v = (normal(1, tokens, 1, 256, dtype=E4M3) for tokens in (100, 200, 200))
     keywords = {"seq_lens_k": ints([100]), "batch_invariant": True, "out_dtype": "fp32"}
     assert_same_bits(*(Emulated("sm_90a").call(attention, q, k[:, :n], v[:, :n], **keywords) for n in (100, 200)))
+
+
+def test_batch_invariant_bits_of_fp8_ignore_padded_queries():
+    q, k, v = (normal(1, tokens, 4, 128, dtype=np.float32) for tokens in (48, 512, 512))
+    k[:, 96:288] += 5 * normal(4, 128, dtype=np.float32)  # so that the row max of some rows falls afterwards
+    q, k, v = (x.astype(E4M3) for x in (q, k, v))
+    keywords = {"seq_lens_q": ints([40]), "batch_invariant": True}
+    assert_same_bits(*(Emulated("sm_90a").call(attention, q[:, :n], k, v, **keywords)[:, :40] for n in (40, 48)))
+
+
+def test_wide_8_bit_values_whose_half_is_no_multiple_of_16():
+    q, k, v = normal(1, 70, 1, 64), normal(1, 70, 1, 64, dtype=E4M3), normal(1, 70, 1, 272, dtype=E4M3)
+    assert_attends(Emulated("sm_90a").call(attention, q, k, v, causal=True)[0], q[0], k[0], v[0], q.dtype)

@@ -70,7 +70,7 @@ CASES = [
 MORE_CASES = [
     replace(case, name=f"{case.name} with heads of {dims}", dims=dims)
     for case in (CASES[0], CASES[3])
-    for dims in ((64, 64), (256, 256), (512, 512))
+    for dims in ((64, 64), (256, 256), (512, 512), (64, 320))
 ]
 
 
@@ -108,11 +108,13 @@ def test_ties_go_to_even_large_values_saturate_and_nan_spoils_only_its_group(bac
     k = np.zeros((1, 1, 64), np.float32)
     k[0, 0, :8] = 6, 0.25, 0.75, -1.25, 1.75, 2.5, -3.5, 5
     k[0, 0, 16:19], k[0, 0, 32:34] = (1e6, -np.inf, 448), (1, np.nan)
+    k[0, 0, 48] = 2.0**-8  # whose scale would round to 0
     caches = backend.put((np.zeros((1, 4, 1, 36), UINT8), np.zeros((1, 4, 1, 36), UINT8)))
     append_kv(*backend.put((k, k)), *caches, [2], **NVFP4)
     got = backend.get(gather_kv(*caches, [2], out_dtype="fp32", **NVFP4)[0])[0, 0]
     assert got[:8].tolist() == [6, 0, 1, -1, 2, 2, -4, 4]
     assert got[16:19].tolist() == [2688, -2688, 448]
+    assert got[48] == 2.0**-8
     assert np.isnan(got).tolist() == [32 <= channel < 48 for channel in range(64)]
 
 

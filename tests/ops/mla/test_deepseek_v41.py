@@ -67,3 +67,19 @@ def test_no_other_formats_mix():
     }
     with pytest.raises(ValueError, match=r"extra_kv_cache has tokens of DeepSeek V4\.1's rows; it needs those of"):
         sparse_mla_attention(q, np.zeros((1, 4, 584), UINT8), indices, scale=SCALE, kv_format="flashmla_584", **second)
+
+
+def test_packed_rows_do_not_mix_with_a_pair_of_the_same_dtypes():
+    q, indices, rows = noise(0, 1, 16, 576), np.zeros((1, 4), np.int32), np.zeros((1, 4, 656), UINT8)
+    pair = np.zeros((1, 4, 512), UINT8), np.zeros((1, 4, 64), BF16)
+    second = {"extra_kv_cache": pair, "extra_indices": indices, "extra_kv_format": "fp8_e4m3"}
+    with pytest.raises(ValueError, match=r"tokens of 512 fp8_e4m3 \+ 64 bf16; it needs those of .*flashmla_656"):
+        sparse_mla_attention(q, rows, indices, scale=SCALE, kv_format="flashmla_656", **second)
+
+
+def test_k_scale_reaches_the_second_cache_when_the_first_has_no_pages(backend):
+    (stored, keys), q, indices = rows_of_288(16), noise(0, 1, 16, 512), np.arange(16)[None]
+    second = {"extra_kv_cache": stored[None], "extra_indices": indices, "extra_kv_format": "flashmla_288"}
+    first = np.zeros((0, 16, 528), UINT8), indices * 0 - 1
+    out = backend.call(sparse_mla_attention, q, *first, scale=SCALE, k_scale=2.0, kv_format="flashmla_528", **second)
+    oracle.assert_attends(out, q, 2 * keys[:, None], 2 * keys[:, None], BF16, scale=SCALE)
