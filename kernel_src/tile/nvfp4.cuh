@@ -11,15 +11,15 @@ RTC_FN constexpr u32 fp16x2_power_of_two(int exponent) { return twice((exponent 
 // Word j has the values j and 4 + j of eight, as fp16 and 2^14 times too small. The sign moves to the top of a half,
 // and the other three bits to either side of the end of its exponent, where e2m1's subnormal is fp16's.
 RTC_FN Vector<u32, 4> widen_e2m1(u32 eight) {
-  const auto with_signs = [](u32 signs, u32 rest) { return signs & 0x80808080 | rest & 0x7f7f7f7f; };
-  const u32 even = with_signs(eight << 4, eight << 1), odd = with_signs(eight, eight >> 3);
+  constexpr u32 kSigns = 0x80808080;
+  const u32 even = select_bits(kSigns, eight << 4, eight << 1), odd = select_bits(kSigns, eight, eight >> 3);
   constexpr u32 kKept = twice(0x8e00);
   return {{even << 8 & kKept, odd << 8 & kKept, even & kKept, odd & kKept}};
 }
 
 // Scale n of a word, in both halves.
 RTC_FN u32 group_scale(u32 four, int n) {
-  if constexpr (kWidensE4m3) return e4m3_to_fp16x2(permute_bytes(four, 0, 0x11 * n), 0);
+  if constexpr (kWidensE4m3) return permute_bytes(e4m3_to_fp16x2(four, n / 2), 0, n % 2 ? 0x3232 : 0x1010);
   else return widen<Dtype::fp8_e4m3, 0>(permute_bytes(four, 0, 0x101 * n));
 }
 
@@ -46,29 +46,41 @@ constexpr float kNvfp4Unit = kLanes == 32 ? 128 : 1;
 template <int kRows, int kWidth, int kSlabBytes>
 struct ScaleTile : SharedTile<Dtype::fp16, kRows, kWidth / 4, kSlabBytes> {
   static constexpr int kSteps = kWidth / 64;
+  static constexpr int kPieceWords = kSteps % 2 ? 1 : 2, kPieces = kSteps / kPieceWords;  // a word serves a step
 
-  // Lane r copies those of row r, to where they will be expanded.
+  // Lane r copies those of row r into its row of the tile, and later expands them there.
   struct Copies {
-    AsyncCopy<4> words[kSteps];
+    AsyncCopy<4 * kPieceWords> pieces[kPieces];
 
     RTC_FN void start(ScaleTile& tile, const char* scales) {
       if (lane() >= kRows) return;
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) words[step].start(tile.at(lane(), 32 * step), scales + 4 * step, true);
+      for (int n = 0; n < kPieces; ++n) pieces[n].start(tile.at(lane(), 32 * n), scales + 4 * kPieceWords * n, true);
     }
 
     RTC_FN void flush() const {
       if (lane() >= kRows) return;
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) words[step].flush();
+      for (int n = 0; n < kPieces; ++n) pieces[n].flush();
     }
   };
 
-  RTC_FN void expand() {
+  struct Stored { Vector<u32, kPieceWords> pieces[kPieces]; };
+
+  // Apart from `expand`, so that a caller's reads overlap: none of them can move past a write.
+  RTC_FN Stored stored() const {
+    Stored row = {};
+#pragma unroll
+    for (int n = 0; n < kPieces; ++n)
+      if (lane() < kRows) row.pieces[n] = read<Vector<u32, kPieceWords>>(this->at(lane(), 32 * n));
+    return row;
+  }
+
+  RTC_FN void expand(const Stored& row) {
     if (lane() >= kRows) return;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const u32 four = read<u32>(this->at(lane(), 32 * step));
+      const u32 four = row.pieces[step / kPieceWords][step % kPieceWords];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const auto scale = [&](int n) {

@@ -12,7 +12,7 @@ from tests.support.hub import smollm2
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 # In per cent. Rounding to bf16 costs 0.17, and the DeepSeek layer does so three times.
-ERRORS = {"1": [0.2, 0.2], "2": [0.2, 7, 4, 3.5, 2], "3": [0.2, 0.2, 0.2], "4": [0.35], "5": []}
+ERRORS = {"1": [0.2, 0.2], "2": [0.2, 7, 4, 3.5, 2, 18, 15.5], "3": [0.2, 0.2, 0.2], "4": [0.35], "5": []}
 
 
 @pytest.fixture(params=NOTEBOOKS, ids=lambda path: path.stem)

@@ -39,6 +39,13 @@ struct Nvfp4KvStage : PlainKvStage<Dtype::nvfp4, kKeys, kHeadDim, kValueDim> {
     typename Scales<kValueDim>::Copies v;
   };
 
+  RTC_FN void expand_groups() {
+    const auto of_k = k_groups.stored();
+    const auto of_v = v_groups.stored();
+    k_groups.expand(of_k);
+    v_groups.expand(of_v);
+  }
+
   template <class Use>
   RTC_FN void for_each_k(int row, Use use) const { for_each_scaled_fragment<false>(this->k, k_groups, row, use); }
   template <class Use>
@@ -111,7 +118,7 @@ struct KvReader {
   RTC_FN void wait(Stage& stage) {
     wait_for_copies<kStages - 1>();
     if constexpr (kLoadsAhead) pending.k.flush(), flush_values_and_scales(pending), fetch(stage);
-    if constexpr (kHasGroups) stage.k_groups.expand(), stage.v_groups.expand();
+    if constexpr (kHasGroups) stage.expand_groups();
   }
 
   // Once the whole warp is done with a stage.

@@ -112,6 +112,8 @@ RTC_FN u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return __builtin_amdgcn_perm(high, low, choice(0) | choice(1) | choice(2) | choice(3));
 }
 
+RTC_FN u32 select_bits(u32 mask, u32 set, u32 clear) { return set & mask | clear & ~mask; }
+
 // Converts the two e4m3 values in a word's low half (0) or high half (1). They are FNUZ on gfx942, and OCP on gfx950
 // and RDNA 4. Needs kWidensE4m3Fnuz or kWidensE4m3.
 RTC_FN u32 e4m3_to_fp16x2(u32 bytes, int half) {

@@ -129,6 +129,13 @@ RTC_FN u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return low;
 }
 
+// The bits of `set` where `mask` has a 1, and those of `clear` elsewhere. Written with & and |, a constant mask becomes
+// two constants and two instructions.
+RTC_FN u32 select_bits(u32 mask, u32 set, u32 clear) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(set) : "r"(clear), "r"(mask));
+  return set;
+}
+
 // Converts the two e4m3 values in a word's low half (0) or high half (1). Needs kWidensE4m3.
 RTC_FN u32 e4m3_to_fp16x2(u32 bytes, int half) {
   u16 low, high;
@@ -193,7 +200,8 @@ struct DirectCopy {
       asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                    :: "r"(to), "l"(source), "r"(bytes) : "memory");
     else
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" :: "r"(to), "l"(source), "r"(bytes) : "memory");
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                   :: "r"(to), "l"(source), "n"(kBytes), "r"(bytes) : "memory");
   }
 
   RTC_FN void flush() const {}

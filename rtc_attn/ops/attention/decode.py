@@ -37,7 +37,7 @@ from rtc_attn.ops.attention.variant.code import VariantCode, variant_label
 STAGE_BYTES = 8192  # about what a warp asks for at a time
 PREFETCHED_TILES = 3  # about what memory can deliver while a small kernel runs
 MAX_WARPS = 8
-NVFP4_WARPS = [12]  # which is bound by its conversion, and needs more warps to hide that latency
+NVFP4_WARPS = 12  # that kernel is bound by its conversion, and needs more warps to hide that latency
 TILE_REGISTERS = 128  # of a lane's 256. Addresses, operands and the softmax take the rest
 SLICE_COST = 2  # in tiles of each warp
 BLOCK_SPLIT_COST = 64  # in 256ths of a tile, where the split-K warps are a whole block
@@ -107,7 +107,7 @@ class DecodeSpec(AttentionSpec):
         # A third stage is no faster on an H100. Without asynchronous copies, registers are the second.
         stages = 2 if self.target.async_copy else 1
         per_warp = max(stages * stage, result)
-        most_warps = NVFP4_WARPS[0] if is_nvfp4 and self.target.pdl and self.registers <= 168 else MAX_WARPS
+        most_warps = NVFP4_WARPS if is_nvfp4 and self.target.pdl and self.registers <= 168 else MAX_WARPS
         warps = min(most_warps, self.target.shared_bytes // per_warp)
         words = self.query_rows * (s.head_dim // 2 + s.v_dim) + keys * key_bytes // 4  # of Q, O and a tile in flight
         loads_ahead = not self.target.async_copy and words // self.target.warp_size <= TILE_REGISTERS

@@ -67,6 +67,8 @@ u32 pack(float low, float high) {
   return kPacksBf16 ? emulator::pack_bf16(low, high) : round_to_bf16(low) | round_to_bf16(high) << 16;
 }
 
+inline u32 select_bits(u32 mask, u32 set, u32 clear) { return (set & mask) | (clear & ~mask); }
+
 inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
   const u64 bytes = u64(high) << 32 | low;
   u32 result = 0;

@@ -11,7 +11,9 @@ Queue queues[kMaxThreads];
 Copy copies[kMaxThreads][kCapacity + 3];  // the padding spreads the threads over the cache
 
 // Sizes that the compiler knows need no call.
-void store(void* to, const u32* words, int bytes) { bytes == 16 ? memcpy(to, words, 16) : memcpy(to, words, 4); }
+void store(void* to, const u32* words, int bytes) {
+  bytes == 16 ? memcpy(to, words, 16) : bytes == 8 ? memcpy(to, words, 8) : memcpy(to, words, 4);
+}
 
 }  // namespace
 
