@@ -81,8 +81,12 @@ def _biased_prefill(x: Arrays) -> Sequence[Any]:
     return [rtc_attn.attention(*(x.normal(2, 150, 2, 64) for _ in "qkv"), bias=x.normal(2, 150, 150))]
 
 
-def _wide_prefill(x: Arrays) -> Sequence[Any]:
-    return [rtc_attn.attention(*(x.normal(1, 100, 2, 320) for _ in "qkv"))]
+def _wide_prefill_from(kv_dtype: Dtype | None) -> Callable[[Arrays], Sequence[Any]]:
+    def run(x: Arrays) -> Sequence[Any]:
+        k, v = (x.normal(1, 100, 2, 320, dtype=kv_dtype or x.dtype) for _ in "kv")
+        return [rtc_attn.attention(x.normal(1, 100, 2, 320), k, v)]
+
+    return run
 
 
 def _mixed_step(x: Arrays) -> Sequence[Any]:
@@ -117,12 +121,16 @@ def _sparse(x: Arrays) -> Sequence[Any]:
     return [rtc_attn.sparse_attention(q, *x.caches(), *x.batch(), blocks, index_block=4)]
 
 
-def _select_keys(x: Arrays) -> Sequence[Any]:
-    """Whole numbers keep the scores exact, so that rounding cannot change the choice."""
-    shapes = (len(LENGTHS), 64, 128), (PAGES, BLOCK_SIZE, 128), (len(LENGTHS), 64)
-    dtypes = Dtype.fp8_e4m3, Dtype.fp8_e4m3, Dtype.fp32
-    q, k, weights = (x.put(x.rng.integers(-3, 4, s).astype(t.numpy)) for s, t in zip(shapes, dtypes, strict=True))
-    return [rtc_attn.select_keys(q, k, weights, *x.batch(), topk=64)]
+def _select_keys_for(q_dtype: Dtype | None) -> Callable[[Arrays], Sequence[Any]]:
+    def run(x: Arrays) -> Sequence[Any]:
+        """Whole numbers keep the scores exact, so that rounding cannot change the choice."""
+        shapes = (len(LENGTHS), 64, 128), (PAGES, BLOCK_SIZE, 128), (len(LENGTHS), 64)
+        dtypes = q_dtype or x.dtype, Dtype.fp8_e4m3, Dtype.fp32
+        arrays = (x.put(x.rng.integers(-3, 4, s).astype(t.numpy)) for s, t in zip(shapes, dtypes, strict=True))
+        q, k, weights = arrays
+        return [rtc_attn.select_keys(q, k, weights, *x.batch(), topk=64)]
+
+    return run
 
 
 def _mla(x: Arrays) -> Sequence[Any]:
@@ -207,7 +215,8 @@ CASES = [
     Case("drafts with a window, a soft cap and sinks", _drafts),
     Case("prefill", _prefill),
     Case("prefill with a bias", _biased_prefill),
-    Case("prefill with heads of 320", _wide_prefill),
+    Case("prefill with heads of 320", _wide_prefill_from(None)),
+    Case("the same from fp8_e4m3", _wide_prefill_from(Dtype.fp8_e4m3)),
     Case("prompts among decodes, from fp8_e4m3", _mixed_step),
     Case("the same from NVFP4, with its append", _nvfp4),
     Case("prefill in FP8", _fp8_prefill, allowed_error=0.06),
@@ -218,7 +227,8 @@ CASES = [
     Case("the same with heads of 320", _backward_of(320, causal=True)),
     Case("a shared prefix", _shared_prefix),
     Case("sparse attention", _sparse),
-    Case("selecting keys", _select_keys, allowed_error=0),
+    Case("selecting keys", _select_keys_for(None), allowed_error=0),
+    Case("the same with a q in fp8_e4m3", _select_keys_for(Dtype.fp8_e4m3), allowed_error=0),
     Case("MLA", _mla),
     Case("MLA from fp8_e4m3", _fp8_mla),
     Case("sparse MLA from packed rows", _sparse_mla),

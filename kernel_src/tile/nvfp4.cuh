@@ -41,50 +41,57 @@ RTC_FN Vector<u32, 4> widen_nvfp4(u32 eight, u32 scale) {
 // Instinct chips need the true values, since gfx90a flushes subnormal operands.
 constexpr float kNvfp4Unit = kLanes == 32 ? 128 : 1;
 
-// The scales of a tile that stays in NVFP4. Each is repeated for the four 16-bit elements that hold its group, so that
-// the same operand load gives a lane the values and their scales.
-template <int kRows, int kWidth, int kSlabBytes>
-struct ScaleTile : SharedTile<Dtype::fp16, kRows, kWidth / 4, kSlabBytes> {
-  static constexpr int kSteps = kWidth / 64;
-  static constexpr int kPieceWords = kSteps % 2 ? 1 : 2, kPieces = kSteps / kPieceWords;  // a word serves a step
+// The scales of a tile that stays in NVFP4, as the cache has them. Lane r copies and reads those of row r.
+template <int kRows, int kWidth>
+struct StoredScales {
+  static constexpr int kWords = kWidth / 64, kPieceWords = kWords % 2 ? 1 : 2, kPieces = kWords / kPieceWords;
+  using Piece = Vector<u32, kPieceWords>;
 
-  // Lane r copies those of row r into its row of the tile, and later expands them there.
+  Piece pieces[kPieces][kRows];
+
   struct Copies {
-    AsyncCopy<4 * kPieceWords> pieces[kPieces];
+    AsyncCopy<sizeof(Piece)> of_piece[kPieces];
 
-    RTC_FN void start(ScaleTile& tile, const char* scales) {
+    RTC_FN void start(StoredScales& to, const char* scales) {
       if (lane() >= kRows) return;
 #pragma unroll
-      for (int n = 0; n < kPieces; ++n) pieces[n].start(tile.at(lane(), 32 * n), scales + 4 * kPieceWords * n, true);
+      for (int n = 0; n < kPieces; ++n) of_piece[n].start(&to.pieces[n][lane()], scales + sizeof(Piece) * n, true);
     }
 
     RTC_FN void flush() const {
       if (lane() >= kRows) return;
 #pragma unroll
-      for (int n = 0; n < kPieces; ++n) pieces[n].flush();
+      for (int n = 0; n < kPieces; ++n) of_piece[n].flush();
     }
   };
 
-  struct Stored { Vector<u32, kPieceWords> pieces[kPieces]; };
+  struct Row { u32 words[kWords]; };
 
-  // Apart from `expand`, so that a caller's reads overlap: none of them can move past a write.
-  RTC_FN Stored stored() const {
-    Stored row = {};
+  RTC_FN Row own_row() const {
+    Row row = {};
+    if (lane() >= kRows) return row;
 #pragma unroll
-    for (int n = 0; n < kPieces; ++n)
-      if (lane() < kRows) row.pieces[n] = read<Vector<u32, kPieceWords>>(this->at(lane(), 32 * n));
+    for (int n = 0; n < kPieces; ++n) {
+      const Piece piece = pieces[n][lane()];
+#pragma unroll
+      for (int i = 0; i < kPieceWords; ++i) row.words[kPieceWords * n + i] = piece[i];
+    }
     return row;
   }
+};
 
-  RTC_FN void expand(const Stored& row) {
+// Those scales as fp16. Each is repeated for the four 16-bit elements that hold its group, so that the same operand load
+// gives a lane the values and their scales.
+template <int kRows, int kWidth>
+struct ScaleTile : SharedTile<Dtype::fp16, kRows, kWidth / 4, (kWidth > 128 ? 128 : 64)> {
+  RTC_FN void expand(const typename StoredScales<kRows, kWidth>::Row& row) {
     if (lane() >= kRows) return;
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const u32 four = row.pieces[step / kPieceWords][step % kPieceWords];
+    for (int step = 0; step < kWidth / 64; ++step) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const auto scale = [&](int n) {
-          const u32 pair = group_scale(four, 2 * half + n);
+          const u32 pair = group_scale(row.words[step], 2 * half + n);
           return kNvfp4Unit == 1 ? pair : multiply_fp16x2(pair, fp16x2_power_of_two(7));
         };
         write(this->at(lane(), 32 * step + 16 * half), Vector<u32, 4>{{scale(0), scale(0), scale(1), scale(1)}});

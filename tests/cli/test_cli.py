@@ -101,7 +101,7 @@ def test_a_record_is_read_as_editors_save_it(tmp_path, encoding):
         (MLA_RECORD.replace('"rope_dim": 24', '"rope_dim": 0'), "line 1: \"rope_dtype\" is 'fp16'; it needs int8"),
         (MLA_RECORD.replace('"rope_dtype": "fp16"', '"rope_dtype": "bf16"'), "line 1: \"rope_dtype\" is 'bf16'"),
         (MLA_RECORD.replace('"v_dim": 48', '"v_dim": 32'), 'line 1: "v_dim" is 32'),
-        (MLA_RECORD.replace('"none"', "[]"), 'line 1: "group_scales" is []; it needs none, floats or exponents'),
+        (MLA_RECORD.replace('"none"', "[]"), 'line 1: "group_scales" is []; it needs none, floats, exponents or fine'),
         (MLA_RECORD.replace("exponents", "floats"), "line 2: \"group_scales\" is 'floats', but no packed row"),
         (PROLOG_RECORD.replace("fp8_e4m3", "int8"), 'line 1: "has_exponents" is True; it needs false'),
         (PROLOG_RECORD.replace("64", "0"), 'line 1: "nope_dim" and "rope_dim" are 128 and 0'),

@@ -36,7 +36,10 @@ def tiny(kind, place, implementation):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip("this version of transformers lacks the model")
     torch.manual_seed(0)
-    layers = {"layer_types": ["indexed_attention"], "dense_intermediate_size": 128}
+    layer_type = "indexed_attention"
+    if layer_type not in transformers.configuration_utils.ALLOWED_LAYER_TYPES:  # older versions have one for each model
+        layer_type = "minimax_m3_sparse" if kind == "minimax_m3_vl_text" else "deepseek_sparse_attention"
+    layers = {"layer_types": [layer_type], "dense_intermediate_size": 128}
     config = transformers.AutoConfig.for_model(kind, **SIZES | DENSE_MLPS | layers | MODELS[kind])
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
     return model.to(place, torch.float16 if place == "cuda" else torch.float32).eval()
@@ -67,6 +70,22 @@ def test_training_gives_the_gradients_of_eager_attention(kind, place):
         return model.get_input_embeddings().weight.grad
 
     assert_close(gradient("rtc_attn"), gradient("eager"))
+
+
+def test_deepseek_v4_which_turns_its_choice_into_a_bias_matches_eager_attention(place):
+    sizes = {"vocab_size": SIZES["vocab_size"], "hidden_size": 128, "num_attention_heads": 4, "head_dim": 512}
+    sizes |= {"q_lora_rank": 64, "o_lora_rank": 64, "o_groups": 2, "sliding_window": 8, "index_topk": 2}
+    sizes |= {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "index_n_heads": 16}
+    layers = {"num_hidden_layers": 1, "layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"]}
+
+    def logits(implementation):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model("deepseek_v4", **sizes, **layers)
+        keywords = {"dtype": torch.float16 if place == "cuda" else torch.float32, "experts_implementation": "eager"}
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation, **keywords)
+        return generation_logits(model.to(place).eval(), "none")
+
+    assert_close(logits("rtc_attn"), logits("eager"))
 
 
 def test_blocks_that_are_chosen_across_packed_documents_are_refused(place):

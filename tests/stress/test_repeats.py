@@ -78,7 +78,8 @@ def decode(backend, size, sequences=(4, 48), kv_dtype=BF16, is_planned=False, **
     splits=(["prefill_hopper", "merge_states"], {"num_splits": 3}),
     fp8=(["prefill_hopper"], {"dtype": E4M3}),
     widened=(["prefill_hopper"], {"kv_dtype": E4M3}),
-    wide=(["prefill", "merge_states"], {"head_dim": 512, "num_splits": 2}),
+    wide=(["prefill_hopper", "merge_states"], {"head_dim": 512, "num_splits": 2}),
+    wide_8_bit=(["prefill", "merge_states"], {"head_dim": 512, "kv_dtype": E4M3, "num_splits": 2}),
 )
 def prefill(backend, size, dtype=BF16, kv_dtype=None, head_dim=128, **keywords):
     length, kv_heads = size(270, 3000), size(1, 512 // head_dim)

@@ -32,6 +32,7 @@ class Case:
     q_scales: str | None = None
     q_magnitude: float = 1.0
     v_magnitude: float = 1.0
+    code_step: int = 0  # if set, q and k store a few multiples of it, whose products FP8 tensor cores sum exactly
     padding: tuple | None = None
     arrays: dict = field(default_factory=dict)  # keyword: function of (rng, B, Hq, Sq, Sk)
     options: dict = field(default_factory=dict)
@@ -215,6 +216,8 @@ class Inputs:
     def _draw(self, name, lengths, shape, magnitude, dtype, kind):
         real = [self.rng.normal(size=(n, *shape)) * magnitude for n in lengths]
         stored, scales, shared = _store(self.rng, real, dtype, kind, self.case.heads[1])
+        if (step := self.case.code_step) and name != "v":
+            stored = [(np.round(x.astype(float) / step) * step).astype(dtype) for x in stored]
         self.real[name] = [x.astype(np.float64) * scale for x, scale in zip(stored, scales, strict=True)]
         if kind:
             self.keywords[f"{name}_scale"] = shared

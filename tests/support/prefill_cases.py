@@ -158,7 +158,7 @@ FP8_CASES = [
     fp8(long("fp8, head 64, splits and sinks", arrays={"sinks": sinks(BF16)}, options={"num_splits": 2})),
     fp8(long("fp8, per token and capped", kv_scales="token", options={"softcap": 10.0})),
     fp8(long("fp8, tree and block 7", lengths=(300, 70), block_size=7, arrays={"tree_mask": trees})),
-    fp8(long("fp8, sharp", lengths=(900, 300), dims=(128, 128), options={"scale": 0.3, **ONE_SPLIT})),
+    fp8(long("fp8, sharp", lengths=(900, 300), dims=(128, 128), code_step=64, options={"scale": 0.3, **ONE_SPLIT})),
     fp8(wide("fp8, head 208/80", (208, 80))),
     fp8(wide("fp8, head 256", (256, 256))),
     fp8(

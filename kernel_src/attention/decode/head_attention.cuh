@@ -71,11 +71,11 @@ struct Attention {
   }
 
   template <class Tile>
-  RTC_FN void attend(const Stage& stage, Tile tile) {
+  RTC_FN void attend(const Stage::Operands& operands, const Stage& stage, Tile tile) {
     Mma::C s[kMTiles][kKeyBlocks] = {};
 #pragma unroll
     for (int b = 0; b < kKeyBlocks; ++b)
-      stage.for_each_k(16 * b, [&](int f, const Mma::A& k) {
+      operands.for_each_k(stage, 16 * b, [&](int f, const Mma::A& k) {
 #pragma unroll
         for (int m = 0; m < kMTiles; ++m) Mma::accumulate<kOperandType>(s[m][b], k, q.operand[m][f]);
       });
@@ -88,7 +88,7 @@ struct Attention {
       Mma::B probs[kMTiles];
 #pragma unroll
       for (int m = 0; m < kMTiles; ++m) probs[m] = Mma::to_b<kOperandType>(s[m][b]);
-      stage.for_each_v(16 * b, [&](int f, const Mma::A& v) {
+      operands.for_each_v(stage, 16 * b, [&](int f, const Mma::A& v) {
 #pragma unroll
         for (int m = 0; m < kMTiles; ++m) Mma::accumulate<kOperandType>(acc_o[m][f], v, probs[m]);
       });
@@ -154,21 +154,25 @@ RTC_FN void attend_to_keys(const DecodeParams& p, const BatchParams& batch, cons
   if constexpr (!kAsyncCopy) keys = {int(uniform(keys.begin)), int(uniform(keys.end))};
   Reader<decltype(cursor_over(keys))> reader(p.cache, head_tile.kv_head, cursor_over(keys));
   Attention attention(p, slice, head_tile);
+  WarpTiles& tiles = memory.tiles;
 #pragma unroll 1
-  for (int stage = 0; stage < kStages; ++stage) reader.fetch(memory.stages[stage]);
+  for (int stage = 0; stage < kStages; ++stage) reader.fetch(tiles.stages[stage]);
   const bool is_faulty = slice.faulty || sequences_overlap(batch);  // overlaps the first tiles' loads
   attention.convert_queries();
 
 #pragma unroll 1
   for (int key = keys.begin, stage = 0; key < keys.end; key += kTileKeys) {
-    reader.template wait<kStages>(memory.stages[stage]);
+    reader.template wait<kStages>(tiles.stages[stage]);
+    tiles.prepare(tiles.stages[stage]);
     sync_warp();
-    if (const Tile tile = Tile::of(reader.cursor, key); !tile.is_empty()) attention.attend(memory.stages[stage], tile);
+    if (const Tile tile = Tile::of(reader.cursor, key); !tile.is_empty())
+      attention.attend(tiles, tiles.stages[stage], tile);
     sync_warp();
-    // DRAM is faster when rows as short as these are requested together with their neighbours.
-    if (Stage::K::kRowBytes <= 128 && p.split_k_warps.value == 1)
+    // DRAM is faster when rows as short as these are requested together with their neighbours. NVFP4 is not bound by
+    // DRAM, and loses more by having its warps in step.
+    if (Stage::K::kRowBytes <= 128 && kKvDtype != Dtype::nvfp4 && p.split_k_warps.value == 1)
       sync_for_locality(head_tile.partition_warps.begin, head_tile.partition_warps.size());
-    reader.release(memory.stages[stage]);
+    reader.release(tiles.stages[stage]);
     stage = stage + 1 == kStages ? 0 : stage + 1;
   }
   attention.finish(memory, is_faulty || warp_any(reader.cursor.saw_bad_page));

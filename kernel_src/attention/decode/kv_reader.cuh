@@ -19,37 +19,51 @@ struct PlainKvStage {
   V v;
   float k_scale[kKeys], v_scale[kKeys];  // filled only for per-token scales
 
-  // These call use(fragment, operand) for 16 keys.
-  template <class Use>
-  RTC_FN void for_each_k(int row, Use use) const { for_each_fragment<false>(k, row, use); }
-  template <class Use>
-  RTC_FN void for_each_v(int row, Use use) const { for_each_fragment<true>(v, row, use); }
+  // How a warp turns the stage that it works on into matrix operands. It has one of these for all its stages.
+  struct Operands {
+    RTC_FN void prepare(const PlainKvStage&) {}
+
+    // These call use(fragment, operand) for 16 keys.
+    template <class Use>
+    RTC_FN void for_each_k(const PlainKvStage& of, int row, Use use) const { for_each_fragment<false>(of.k, row, use); }
+    template <class Use>
+    RTC_FN void for_each_v(const PlainKvStage& of, int row, Use use) const { for_each_fragment<true>(of.v, row, use); }
+  };
 };
 
 template <int kKeys, int kHeadDim, int kValueDim>
 struct Nvfp4KvStage : PlainKvStage<Dtype::nvfp4, kKeys, kHeadDim, kValueDim> {
-  template <int kWidth> using Scales = ScaleTile<kKeys, kWidth, (kWidth > 128 ? 128 : 64)>;
   static constexpr float kUnit = kNvfp4Unit;
 
-  Scales<kHeadDim> k_groups;
-  Scales<kValueDim> v_groups;
+  StoredScales<kKeys, kHeadDim> k_groups;
+  StoredScales<kKeys, kValueDim> v_groups;
 
   struct GroupCopies {
-    typename Scales<kHeadDim>::Copies k;
-    typename Scales<kValueDim>::Copies v;
+    typename StoredScales<kKeys, kHeadDim>::Copies k;
+    typename StoredScales<kKeys, kValueDim>::Copies v;
   };
 
-  RTC_FN void expand_groups() {
-    const auto of_k = k_groups.stored();
-    const auto of_v = v_groups.stored();
-    k_groups.expand(of_k);
-    v_groups.expand(of_v);
-  }
+  struct Operands {
+    ScaleTile<kKeys, kHeadDim> k_groups;
+    ScaleTile<kKeys, kValueDim> v_groups;
 
-  template <class Use>
-  RTC_FN void for_each_k(int row, Use use) const { for_each_scaled_fragment<false>(this->k, k_groups, row, use); }
-  template <class Use>
-  RTC_FN void for_each_v(int row, Use use) const { for_each_scaled_fragment<true>(this->v, v_groups, row, use); }
+    // Both reads come first, since neither could move past a write.
+    RTC_FN void prepare(const Nvfp4KvStage& stage) {
+      const auto of_k = stage.k_groups.own_row();
+      const auto of_v = stage.v_groups.own_row();
+      k_groups.expand(of_k);
+      v_groups.expand(of_v);
+    }
+
+    template <class Use>
+    RTC_FN void for_each_k(const Nvfp4KvStage& of, int row, Use use) const {
+      for_each_scaled_fragment<false>(of.k, k_groups, row, use);
+    }
+    template <class Use>
+    RTC_FN void for_each_v(const Nvfp4KvStage& of, int row, Use use) const {
+      for_each_scaled_fragment<true>(of.v, v_groups, row, use);
+    }
+  };
 };
 
 template <Dtype kType, int kKeys, int kHeadDim, int kValueDim>
@@ -118,7 +132,6 @@ struct KvReader {
   RTC_FN void wait(Stage& stage) {
     wait_for_copies<kStages - 1>();
     if constexpr (kLoadsAhead) pending.k.flush(), flush_values_and_scales(pending), fetch(stage);
-    if constexpr (kHasGroups) stage.expand_groups();
   }
 
   // Once the whole warp is done with a stage.

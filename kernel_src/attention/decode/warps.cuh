@@ -9,8 +9,10 @@ namespace rtc {
 
 using Stage = KvStage<kKvDtype, kTileKeys, kHeadDim, kValueDim>;
 
+struct WarpTiles : Stage::Operands { Stage stages[kStages]; };
+
 union WarpMemory {
-  Stage stages[kStages];
+  WarpTiles tiles;
   struct {
     alignas(16) float out[kQueryRows][Stage::V::kFragments * 16 + 4];  // + 4 avoids bank conflicts
     Denominator denominators[kQueryRows];

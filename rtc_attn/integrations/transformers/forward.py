@@ -44,7 +44,7 @@ def attend(
             raise ValueError(f'{name} was given, which rtc_attn cannot serve; it needs attn_implementation="eager"')
     mask, (batch, _, q_len, _), kv_len = attention_mask, query.shape, key.shape[2]
     if block_indices is not None:
-        indices, is_causal = key_lists.keys_of_blocks(module, block_indices, others), False
+        indices, is_causal = key_lists.keys_of_blocks(module, block_indices, mask, others), False
     if mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         window = (sliding_window - 1,) * 2 if isinstance(sliding_window, int) else sliding_window

@@ -26,8 +26,9 @@ def pass_key_counts(layer: Any, args: Any, keywords: Any) -> Any:
     return args, keywords | {KEY_COUNTS: keywords["attention_mask"] if "attention_mask" in keywords else args[2]}
 
 
-def keys_of_blocks(layer: Any, blocks: Any, keywords: dict[str, Any]) -> Any:
-    """From [B, Hk, Sq, n] to a list of keys, less the padding and the keys after the query."""
+def keys_of_blocks(layer: Any, blocks: Any, mask: Any, keywords: dict[str, Any]) -> Any:
+    """From [B, Hk, Sq, n] to a list of keys. If the layer withholds its mask, which it does not in transformers 5.17,
+    the list lacks the padding and the keys after the query."""
     if KEY_COUNTS not in keywords:
         raise ValueError(
             f"{type(layer).__name__} gave block_indices in a form that rtc_attn does not know; "
@@ -35,6 +36,8 @@ def keys_of_blocks(layer: Any, blocks: Any, keywords: dict[str, Any]) -> Any:
         )
     size, counts = layer.indexer.block_size, keywords[KEY_COUNTS]  # [B, S + 1], rising by one at each real token
     keys = (blocks[..., None] * size + torch.arange(size, device=blocks.device)).flatten(-2)
+    if mask is not None:
+        return keys
     columns = (keys.flatten(1) - counts[:, :1]).clamp(0, counts.shape[1] - 2)
     is_real = counts.diff().gather(1, columns).view_as(keys) > 0
     return keys.where(is_real & (keys <= keywords["cache_position"][:, None]), -1)

@@ -143,7 +143,7 @@ OTHER_ERRORS = [
     (append_kv, {"slots": int_zeros(2)}, ValueError, "slots has the shape"),
     (append_kv, {"v_scale": float_ones(3, 2)}, ValueError, "v_scale has the shape"),
     (append_kv, {"k_scale": 0.0}, ValueError, "k_scale is 0"),
-    (append_kv, {"dynamic_scales": True}, TypeError, "needs an 8-bit cache"),
+    (append_kv, {"dynamic_scales": True}, TypeError, "needs an 8-bit or NVFP4 cache"),
     (append_kv, {"dynamic_scales": True, **caches(4, 16, 2, 64, dtype=E4M3)}, TypeError, "k_scale is None"),
     (append_kv, {"k": zeros(3, 2, 64, dtype=E4M3)}, TypeError, "k has the dtype fp8_e4m3"),
     (

@@ -60,6 +60,7 @@ def test_the_prolog_the_selection_and_attention_replay_with_new_lengths():
             assert (
                 scores[chosen].min() >= np.delete(scores, chosen).max(initial=-np.inf) - 2**-10 * np.abs(scores).max()
             )
-            keys, query = cache.flatten(0, 1)[slots[b, chosen], None].double().cpu().numpy(), q[None, b].double().cpu()
+            keys = cache.flatten(0, 1)[slots[b, chosen], None].double().cpu().numpy()
+            query = torch.cat(q, dim=-1)[None, b].double().cpu()
             got = out[None, b].float().cpu().numpy().astype(BF16)
             oracle.assert_attends(got, query.numpy(), keys, keys[..., :512], BF16, scale=SCALE)
