@@ -31,14 +31,18 @@ def _needs_transformers():
     needs_module("transformers")
 
 
+def has_one_layer_type():
+    """Older versions of transformers have one for each of these models."""
+    return "indexed_attention" in transformers.configuration_utils.ALLOWED_LAYER_TYPES
+
+
 def tiny(kind, place, implementation):
     """One layer, so that its indexer gets the same input under both back ends."""
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip("this version of transformers lacks the model")
     torch.manual_seed(0)
-    layer_type = "indexed_attention"
-    if layer_type not in transformers.configuration_utils.ALLOWED_LAYER_TYPES:  # older versions have one for each model
-        layer_type = "minimax_m3_sparse" if kind == "minimax_m3_vl_text" else "deepseek_sparse_attention"
+    own_type = "minimax_m3_sparse" if kind == "minimax_m3_vl_text" else "deepseek_sparse_attention"
+    layer_type = "indexed_attention" if has_one_layer_type() else own_type
     layers = {"layer_types": [layer_type], "dense_intermediate_size": 128}
     config = transformers.AutoConfig.for_model(kind, **SIZES | DENSE_MLPS | layers | MODELS[kind])
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
@@ -52,6 +56,9 @@ def assert_close(ours, eager):
 @pytest.mark.parametrize(("padding", "cache"), [("none", "dynamic"), ("left", "dynamic"), ("left", "static")])
 @pytest.mark.parametrize("kind", MODELS)
 def test_generation_runs_the_sparse_kernels_and_matches_eager_attention(kind, padding, cache, place):
+    if padding == "left" and kind == "minimax_m3_vl_text" and not has_one_layer_type():
+        pytest.skip("in this version of transformers the indexer chooses blocks of left padding, and so leaves no key")
+
     def logits(implementation):
         return generation_logits(
             tiny(kind, place, implementation), padding, cache_implementation=cache, disable_compile=True
