@@ -1,10 +1,10 @@
 // Score modifications and masks, for every attention kernel. Each is one loop over a tile, behind one warp-uniform
 // branch.
 #pragma once
+#include "attention/apply_variant.cuh"
 #include "attention/denominator.cuh"
 #include "attention/softcap.cuh"
 #include "attention/tree.cuh"
-#include "generated/variant.cuh"
 #include "tile/key_offset.cuh"
 
 namespace rtc {
@@ -91,9 +91,15 @@ struct TileScores {
     const auto heads = per_query([](const Query& query) { return query.head; });
     const auto positions = per_query([](const Query& query) { return query.position; });
     const int sequence = slice.sequence;
-    update([&](float x, int c, int row) {
-      return variant::apply(values, x, sequence, heads[c], positions[c], first_key + row - lag(row)).logit();
-    });
+#pragma unroll
+    for (int b = 0; b < kKeys / 16; ++b) {
+      const auto operands_of = [&](int i) {
+        const int c = Layout::lane_col(i), row = 16 * b + Layout::row(i);
+        return variant::Operands{s[b].v[i], heads[c], positions[c], first_key + row - lag(row)};
+      };
+      variant::apply_to_each<Layout::kValues>(values, sequence, operands_of,
+                                              [&](int i, variant::Result result) { s[b].v[i] = result.logit(); });
+    }
   }
 
   RTC_FN void add_bias() const {

@@ -3,11 +3,11 @@
 // The fragments are those of the forward pass transposed: a lane's columns are keys, and tokens run down the rows. P
 // and dS are then operands of the products that give dV and dK, and a mask is a few ranges of rows for each column.
 #pragma once
+#include "attention/apply_variant.cuh"
 #include "attention/backward/key_tile.cuh"
 #include "attention/denominator.cuh"
 #include "attention/dropout.cuh"
 #include "attention/softcap.cuh"
-#include "generated/variant.cuh"
 
 namespace rtc {
 
@@ -71,13 +71,13 @@ struct ScoreGradients {
   RTC_FN void apply_variant(const VariantValues values, WideMma::C& x, WideMma::C& slope, const WideMma::C& lse,
                             int first_position) const {
     const int sequence = tile.slice.sequence, head = step.head;
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) {
-      const int position = first_position + WideMma::row(i);
-      const auto result = variant::apply(values, x.v[i], sequence, head, position, key(WideMma::lane_col(i)));
+    const auto operands_of = [&](int i) {
+      return variant::Operands{x.v[i], head, first_position + WideMma::row(i), key(WideMma::lane_col(i))};
+    };
+    variant::apply_to_each<kValues>(values, sequence, operands_of, [&](int i, variant::Result result) {
       x.v[i] = lse.v[i] == kInf ? -kInf : result.logit();
       slope.v[i] *= result.slope;
-    }
+    });
   }
 
   // The modifications of attention/scores.cuh for one block of tokens. Returns the logits less the LSE, in log2 units,

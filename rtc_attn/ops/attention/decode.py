@@ -38,7 +38,7 @@ from rtc_attn.ops.attention.variant.code import VariantCode, variant_label
 STAGE_BYTES = 8192  # about what a warp asks for at a time
 PREFETCHED_TILES = 3  # about what memory can deliver while a small kernel runs
 MAX_WARPS = 8
-NVFP4_WARPS = 16  # that kernel is bound by its conversion, and needs more warps to hide that latency
+NVFP4_WARPS = 12  # that kernel is bound by its conversion, and needs more warps to hide that latency
 TILE_REGISTERS = 128  # of a lane's 256. Addresses, operands and the softmax take the rest
 SLICE_COST = 2  # in tiles of each warp
 BLOCK_SPLIT_COST = 64  # in 256ths of a tile, where the split-K warps are a whole block

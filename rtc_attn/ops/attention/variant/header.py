@@ -14,6 +14,8 @@ from rtc_attn.ops.attention.variant.expression import OPERATORS, Expression, Tra
 
 _LARGEST_INT32 = 2**31 - 1
 _UNBOUNDED = 2**63
+_SLOW_OPERATION = re.compile(r"[/%]|\b(?:modulo|floor_divide|(?:sin|cos|tanh|exp2?|log2?|log1p|pow|fmod)f)\b")
+_MOST_SLOW_OPERATIONS = 16  # in a variant that is inlined for each score
 
 
 def variant_headers(code: VariantCode | None) -> dict[str, str]:
@@ -25,7 +27,7 @@ def variant_headers(code: VariantCode | None) -> dict[str, str]:
 def _header(code: VariantCode | None) -> str:
     lines = [
         '#pragma once\n#include "attention/variant.cuh"\nnamespace rtc::variant {',
-        declare_constants({"kExists": code is not None}),
+        declare_constants({"kExists": code is not None, "kIsLong": code is not None and _is_long(code)}),
         "RTC_FN Result apply(const VariantValues& _values, const float score, const int batch, const int head,",
         "                    const int q_pos, const int k_pos) {",
     ]
@@ -45,6 +47,12 @@ def _header(code: VariantCode | None) -> str:
         else:
             lines += _definition(kind, name, part, [name for name, _ in code.scalars])
     return "\n".join([*lines, "return {_score, _slope, _keep};", "}", "}\n"])
+
+
+def _is_long(code: VariantCode) -> bool:
+    parts = (code.score or "", code.keep or "")
+    texts = (part if isinstance(part, str) else "".join(_statements(part, code)) for part in parts)
+    return sum(len(_SLOW_OPERATION.findall(text)) for text in texts) > _MOST_SLOW_OPERATIONS
 
 
 def _definition(kind: str, name: str, text: str, scalars: list[str]) -> list[str]:
