@@ -229,7 +229,7 @@ def test_another_major_version_of_dlpack_is_not_read():
 
 def test_every_dtype_that_pytorch_exports_keeps_its_meaning():
     torch = pytest.importorskip("torch")
-    for dtype in set(Dtype) - {Dtype.uint8_offset}:
+    for dtype in set(Dtype) - {Dtype.uint8_offset, Dtype.nvfp4}:  # both come as uint8
         tensor = torch.empty(2, dtype=getattr(torch, dtype.numpy.name))
         assert borrow("x", Foreign(tensor), None).dtype is dtype
 
