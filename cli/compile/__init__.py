@@ -156,7 +156,7 @@ def _build_all(specs: list[Spec], jobs: int | None) -> None:
 )
 @click.option("--tp", type=click.IntRange(1), help="Tensor-parallel ranks that share the model's heads.  [default: 1]")
 @_list_option("--arch", _named_target, "Such as sm_90a or gfx942; no GPU is needed.  [default: this machine's GPU]")
-@_list_option("--dtype", _dtype, "Cache types: fp16, bf16, fp8_e4m3, fp8_e5m2, int8, ...  [default: fp16,bf16]")
+@_list_option("--dtype", _dtype, "Cache types: fp16, bf16, fp8_e4m3, int8, nvfp4, ...  [default: fp16,bf16]")
 @_list_option("--head-dim", _head_dims, "Head sizes; 192/128 gives V its own.  [default: 64,128]")
 @_list_option("--block-size", _block_size, "Tokens a page, or none. Unpaged keys are always covered.  [default: 16]")
 @_list_option("--gqa-ratio", _size, "Query heads a KV head.  [default: 1,4,8]")

@@ -82,8 +82,7 @@ def mla_attention(
             a GPU, `k_scale` may vary by token or by channel, but not by both.
         kv_format: what the bytes of a uint8 cache mean, such as "fp8_e4m3". Or it names the packed rows of a uint8,
             int8 or e4m3 cache: "flashmla_656", "flashmla_584", "flashmla_528", "flashmla_288" or "ascend_656".
-            Packed rows hold their own scales, and a
-            further `k_scale` can only be one value, [Hk] or [B, Hk].
+            Packed rows hold their own scales, and a further `k_scale` can only be one value, [Hk] or [B, Hk].
         out_dtype: q's 16-bit dtype by default, or bf16 if q is all 8-bit.
 
         The other keywords are explained in `help(rtc_attn.paged_attention)`:
