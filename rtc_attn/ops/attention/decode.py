@@ -38,7 +38,7 @@ from rtc_attn.ops.attention.variant.code import VariantCode, variant_label
 STAGE_BYTES = 8192  # about what a warp asks for at a time
 PREFETCHED_TILES = 3  # about what memory can deliver while a small kernel runs
 MAX_WARPS = 8
-NVFP4_WARPS = 12  # that kernel is bound by its conversion, and needs more warps to hide that latency
+NVFP4_WARPS = 12  # to hide the latency of its conversion. So many fit an SM at 168 registers
 TILE_REGISTERS = 128  # of a lane's 256. Addresses, operands and the softmax take the rest
 SLICE_COST = 2  # in tiles of each warp
 BLOCK_SPLIT_COST = 64  # in 256ths of a tile, where the split-K warps are a whole block
@@ -103,15 +103,16 @@ class DecodeSpec(AttentionSpec):
         key_bytes = sum(round_up(size, 128 if size > 64 else 64) for size in s.row_bytes)
         keys = 32 if 32 * key_bytes <= STAGE_BYTES // (2 if is_nvfp4 else 1) else 16
         stage = keys * (key_bytes + 8)  # with two per-token scales
-        scale_tiles = keys * key_bytes if is_nvfp4 else 0
-        if is_nvfp4:
+        scale_tiles = 0
+        if is_nvfp4:  # each stage has the stored group scales, and a warp has one expanded copy of them
+            scale_tiles = keys * key_bytes
             stage = round_up(stage + keys * (s.head_dim + s.v_dim) // nvfp4.GROUP, 128)
         result = round_up(self.query_rows * (round_up(s.v_dim, 32 // itemsize) + 6) * 4, 128)
 
         # A third stage is no faster on an H100. Without asynchronous copies, registers are the second.
         stages = 2 if self.target.async_copy else 1
         per_warp = max(stages * stage + scale_tiles, result)
-        most_warps = NVFP4_WARPS if self._has_many_warps else MAX_WARPS
+        most_warps = NVFP4_WARPS if is_nvfp4 and self._is_small and self.target.pdl else MAX_WARPS
         warps = min(most_warps, self.target.shared_bytes // per_warp)
         words = self.query_rows * (s.head_dim // 2 + s.v_dim) + keys * key_bytes // 4  # of Q, O and a tile in flight
         loads_ahead = not self.target.async_copy and words // self.target.warp_size <= TILE_REGISTERS
@@ -122,14 +123,8 @@ class DecodeSpec(AttentionSpec):
         return self.query_rows == 8 and max(self.shape.head_dim, self.shape.v_dim) <= 128 and not self.has_score_mods
 
     @property
-    def _has_many_warps(self) -> bool:
-        return self._is_small and self.shape.kv_dtype is Dtype.nvfp4 and self.target.pdl
-
-    @property
     def registers(self) -> int:
         """The most that a thread may take. Plain decode leaves room for the small kernels before and after it."""
-        if self._has_many_warps:
-            return 2048 // NVFP4_WARPS // 8 * 8  # an SM's share for a lane
         return 168 if self._is_small else 255
 
     @property
