@@ -25,12 +25,22 @@ class Disjoint(NamedTuple):
     unless_same: tuple[View, View] | None = None
 
 
+class Adjacent(NamedTuple):
+    """Two arrays, by name, of which the second must start at one of `distances` bytes from the first."""
+
+    first: str
+    second: str
+    distances: tuple[int, ...]
+    error: str
+
+
 @dataclass
 class Arguments:
     given: dict[str, View | float]
     chip: Chip | None  # none on the CPU
     results: list[View] = field(default_factory=list)  # to allocate at each call
     disjoint: list[Disjoint] = field(default_factory=list)  # to check at each call
+    adjacent: list[Adjacent] = field(default_factory=list)  # to check at each call
 
     @property
     def floats(self) -> tuple[Dtype, ...]:

@@ -23,13 +23,16 @@ def check_limit(name: str, count: int, what: str, limit: int = MAX_LENGTH) -> No
         raise ValueError(f"{name} has {count} {what}; the limit is {limit}")
 
 
-def _head_dim_multiple(dtype: Dtype) -> int:
-    return 64 if dtype is Dtype.nvfp4 else 16 if dtype.itemsize == 1 else 8
+def head_dim_multiple(dtype: Dtype) -> int:
+    """The kernels read a row 16 bytes at a time, and its NVFP4 scales 4 bytes at a time."""
+    if dtype is Dtype.nvfp4:
+        return 64
+    return 16 if dtype.itemsize == 1 else 8
 
 
 def padded_head_dim(size: int, dtype: Dtype) -> int:
     """The next head size that the kernels take."""
-    return round_up(size, _head_dim_multiple(dtype))
+    return round_up(size, head_dim_multiple(dtype))
 
 
 def check_any_head_dim(name: str, size: int) -> None:
@@ -40,6 +43,6 @@ def check_any_head_dim(name: str, size: int) -> None:
 
 def check_head_dim(name: str, size: int, dtype: Dtype, largest: int = MAX_HEAD_DIM) -> None:
     """For a cache, which the kernels read as it lies."""
-    multiple = _head_dim_multiple(dtype)
+    multiple = head_dim_multiple(dtype)
     if not 0 < size <= largest or size % multiple:
         raise ValueError(f"{name} is {size}; {dtype} needs a multiple of {multiple} up to {largest}")

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.limits import head_dim_multiple
 from rtc_attn.core.numerics import Array, finite_amax, to_real, to_stored
 from rtc_attn.core.views import Address, View
 
@@ -23,6 +24,11 @@ def row_bytes(channels: int) -> int:
     return channels // 2 + channels // GROUP
 
 
+def is_row_width(width: int) -> bool:
+    """Whether a row of some valid head size has this many bytes."""
+    return width % row_bytes(head_dim_multiple(Dtype.nvfp4)) == 0
+
+
 def channels_of(cache: View | Array) -> int:
     """The head size of a cache of any dtype."""
     is_nvfp4 = cache.dtype is Dtype.nvfp4 if isinstance(cache, View) else cache.dtype == Dtype.nvfp4.numpy
@@ -30,9 +36,9 @@ def channels_of(cache: View | Array) -> int:
 
 
 def check_pages(cache: View) -> View:
-    """Of a cache [pages, block_size, Hk, bytes]."""
+    """Checks that a cache [pages, block_size, Hk, bytes] has whole rows and contiguous pages."""
     _, slots, heads, width = cache.shape
-    if width % row_bytes(4 * GROUP):  # so that a row's scales are whole words
+    if not is_row_width(width):
         raise ValueError(f"{cache.name} has rows of {width} bytes; nvfp4 needs 9 * D / 16, with D a multiple of 64")
     dense = _strides(slots, heads, width, _is_hnd(cache))
     if cache.size and any(n > 1 and a != b for n, a, b in zip(cache.shape[1:], cache.strides[1:], dense, strict=True)):

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from rtc_attn.core.arguments import Arguments
+from rtc_attn.core.arguments import Adjacent, Arguments
 from rtc_attn.core.env import is_switched_on
 from rtc_attn.core.symbolic import Lazy, Replays, untraced
 from rtc_attn.core.views import Address, View
@@ -74,6 +74,7 @@ class _Prepared(Generic[P]):
     allocators: list[tuple[str, Allocate]]  # of the results and the scratch
     item_types: list[tuple[str, list[type]]]  # of the options that are tuples, which the key does not show
     extents: list[Extents]  # of the pairs of arrays that must not overlap
+    adjacent: list[Adjacent]
     written: list[tuple[Callable[[list[Any]], None], list[str]]]  # each library's `mark_written`, and its arrays
     launches: _Launches | None = None
 
@@ -184,6 +185,9 @@ class Operation(Generic[P]):
         for pair in prepared.extents:
             if pair.least < pointers[pair.other] - pointers[pair.written] < pair.most:
                 check_overlap(pair, pointers)
+        for first, second, distances, error in prepared.adjacent:
+            if pointers[second] - pointers[first] not in distances:
+                raise ValueError(error)
         for mark_written, names in prepared.written:
             mark_written([*map(arrays.get, names)])
         if launches is None:
@@ -279,6 +283,7 @@ class Operation(Generic[P]):
             allocators,
             _item_types(options),
             extents,
+            arguments.adjacent,
             _to_mark(infos, self.written_by(options)),
         )
         if gpu is None:

@@ -164,9 +164,9 @@ def copy_kv(backend, draw):
     sources = draw.rng.integers(-1, pages.capacity, len(destinations)).astype(draw.index_dtype())
     draw.note(sources=sources, destinations=destinations, **before)
     placed = {name: backend.put(pages.laid(x)) for name, x in before.items()}
-    rtc_attn.copy_kv(
-        **placed, sources=backend.put(sources), destinations=backend.put(destinations), layout=pages.layout
-    )
+    slots = {"sources": backend.put(sources), "destinations": backend.put(destinations)}
+    may_be_nvfp4 = before["k_cache"].shape[-1] % 36 == 0
+    rtc_attn.copy_kv(**placed, **slots, layout=pages.layout, kv_format=pages.kv_format if may_be_nvfp4 else None)
     for name, old in before.items():
         pages.assert_written(backend.get(placed[name]), old, np.where(sources < 0, -1, destinations), _at(old, sources))
 

@@ -1,5 +1,6 @@
 """Reading tokens out of a paged KV cache, and copying them within it."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -7,9 +8,11 @@ import numpy as np
 
 from rtc_attn.core import nvfp4
 from rtc_attn.core.arguments import Arguments, check_dtype, check_shape, check_writable
-from rtc_attn.core.dtypes import INDICES, QUANTIZED_PAGES, Dtype
+from rtc_attn.core.dtypes import BYTE_DTYPES, INDICES, QUANTIZED_PAGES, Dtype
+from rtc_attn.core.limits import MAX_HEAD_DIM, head_dim_multiple
 from rtc_attn.core.numerics import Array, rescale
 from rtc_attn.core.views import A, View
+from rtc_attn.errors import listed
 from rtc_attn.jit.program import Program
 from rtc_attn.jit.spec import HelperKernel
 from rtc_attn.jit.structs import Pointer, Struct, Tensor, tensor
@@ -168,13 +171,15 @@ def copy_kv(
         layout: "NHD", or "HND" for caches of the shape [pages, Hk, block_size, D or Dv].
         k_scale, v_scale: per-token scales, which move with their tokens. They are fp32, of the cache's shape with a
             last axis of 1.
-        kv_format: what the bytes of a uint8 cache mean. Only "nvfp4" has to be given, since its scales lie apart.
+        kv_format: what the bytes of a uint8 cache mean. It is required only if the rows have the width of NVFP4's,
+            9 bytes for every 16 channels, since that format keeps its scales apart from its values.
 
     Returns:
         None.
 
     Raises:
-        TypeError: an argument has the wrong type or dtype.
+        TypeError: an argument has the wrong type or dtype, or a required `kv_format` is missing. For rows of 144 or 288
+            bytes, which are 8-bit head sizes too, that is only a warning, and the cache is taken to be 8-bit.
         ValueError: shapes do not fit together, or a cache is read-only. A slot beyond the cache or a repeated
             destination raises it only on the CPU or with RTC_ATTN_CHECK=1.
         SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
@@ -200,9 +205,12 @@ class CopyKv(Generic[A]):
 
 
 def _check_copy(args: Arguments, layout: object, kv_format: object) -> CopyKv[View]:
-    if kv_format is None and args.array("k_cache", list(Dtype)).dtype is Dtype.uint8:
-        kv_format = Dtype.uint8_offset  # any meaning will do that has a byte per channel
+    lacks_format = kv_format is None and args.array("k_cache", list(Dtype)).dtype is Dtype.uint8
+    if lacks_format:
+        kv_format = Dtype.uint8_offset  # all 8-bit formats are copied alike
     k_cache, v_cache = map(check_writable, check_caches(args, layout, kv_format))
+    if lacks_format:
+        _check_not_nvfp4(k_cache, v_cache)
     sources = args.array("sources", INDICES, "[T]")
     destinations = check_shape(args.array("destinations", INDICES, "[T]"), sources.shape, "to match sources")
 
@@ -215,6 +223,20 @@ def _check_copy(args: Arguments, layout: object, kv_format: object) -> CopyKv[Vi
     if "k_scale" in args.given or "v_scale" in args.given:
         pairs.append((scales("k_scale"), scales("v_scale")))
     return CopyKv(tuple(pairs), sources, destinations)
+
+
+def _check_not_nvfp4(k_cache: View, v_cache: View) -> None:
+    """Refuses uint8 caches that attention could read only as NVFP4, and warns of those that it could read as either."""
+    widths = k_cache.shape[3], v_cache.shape[3]
+    if not all(nvfp4.is_row_width(width) and width <= nvfp4.row_bytes(MAX_HEAD_DIM) for width in widths):
+        return
+    message = (
+        f"{k_cache.name} is uint8 with rows of {widths[0]} bytes, as an NVFP4 cache has, so kv_format needs to say "
+        f"what it holds: {listed([Dtype.nvfp4, *BYTE_DTYPES])}"
+    )
+    if any(width % head_dim_multiple(Dtype.uint8_offset) for width in widths):
+        raise TypeError(message)
+    warnings.warn(f"{message}. It is copied as an 8-bit cache, which corrupts an NVFP4 one", stacklevel=1)
 
 
 def _check_copy_indices(problem: CopyKv[View], host: Host) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from rtc_attn.core import nvfp4
-from rtc_attn.core.arguments import Arguments, Disjoint, check_broadcast, check_shape, check_writable
+from rtc_attn.core.arguments import Adjacent, Arguments, Disjoint, check_broadcast, check_shape, check_writable
 from rtc_attn.core.dtypes import BYTE_DTYPES, Dtype
 from rtc_attn.core.limits import MAX_PAGES, check_limit
 from rtc_attn.core.numerics import Array
@@ -33,7 +35,28 @@ def check_caches(args: Arguments, layout: object, kv_format: object) -> tuple[Vi
     k, v = check_keys_and_values(args, "k_cache", "v_cache", kv_format, form, (*BYTE_DTYPES, Dtype.nvfp4))
     if 0 in k.shape[1:]:
         raise ValueError(f"{k.name} has the shape {list(k.shape)}; it needs {form} with only pages allowed to be 0")
-    return check_page_size(as_nhd(k, layout)), check_page_size(as_nhd(v, layout))
+    k, v = check_page_size(as_nhd(k, layout)), check_page_size(as_nhd(v, layout))
+    if k.dtype is Dtype.nvfp4:
+        _check_whole_pages(args, k, v)
+    return k, v
+
+
+def _check_whole_pages(args: Arguments, k: View, v: View) -> None:
+    """Refuses NVFP4 caches that may be slices of larger pages, whose scales would be looked for in the wrong place.
+
+    Such a slice leaves a gap of at least one row between pages. So does vLLM's layout, with the same strides, but there
+    each page of V directly follows that of K. Only the addresses tell the two apart.
+    """
+    k_bytes, v_bytes = math.prod(k.shape[1:]), math.prod(v.shape[1:])
+    for cache, page_bytes in ((k, k_bytes), (v, v_bytes)):
+        if cache.size and abs(cache.strides[0]) >= page_bytes + cache.shape[3]:
+            error = (
+                f"{cache.name} has gaps between its pages, as a slice of the tokens or heads of a cache has. nvfp4 "
+                "keeps a page's scales after its values, so it needs whole pages: either with no gaps, or with each "
+                f"page of {k.name} directly beside that of {v.name}"
+            )
+            args.adjacent.append(Adjacent(k.address.array, v.address.array, (k_bytes, -v_bytes), error))
+            return
 
 
 def as_nhd(cache: View, layout: object) -> View:

@@ -161,6 +161,81 @@ def test_bad_caches_are_refused(change, message):
         paged_attention(zeros(1, 2, 64), cache, cache, int_zeros(1, 1), int_zeros(1), k_scale=scale, **NVFP4)
 
 
+CALLS = {
+    "paged_attention": lambda k, v: paged_attention(zeros(1, 2, 64), k, v, [[0]], [1], **NVFP4),
+    "sparse_attention": lambda k, v: rtc_attn.sparse_attention(zeros(1, 2, 64), k, v, [[0]], [1], [[0]], **NVFP4),
+    "append_kv": lambda k, v: append_kv(*zeros(2, 1, k.shape[2], 64), k, v, [0], **NVFP4),
+    "copy_kv": lambda k, v: copy_kv(k, v, [0], [1], **NVFP4),
+    "gather_kv": lambda k, v: gather_kv(k, v, [0], **NVFP4),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("part", [np.s_[:, :8], np.s_[:, 8:], np.s_[:1, :15], np.s_[::-1, :8]], ids=str)
+def test_a_slice_of_the_tokens_is_refused(call, part):
+    interleaved = np.zeros((2, 2, 16, 2, 36), UINT8).swapaxes(0, 1)
+    for k, v in (np.stack([PAGES, PAGES]), interleaved):
+        with pytest.raises(ValueError, match="k_cache has gaps between its pages"):
+            CALLS[call](k[part], v[part])
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_slice_of_the_heads_is_refused(call):
+    k, v = np.zeros((2, 2, 2, 16, 36), UINT8).swapaxes(2, 3)
+    with pytest.raises(ValueError, match="v_cache has gaps between its pages"):
+        CALLS[call](k[:, :, :1].copy(), v[:, :, :1])
+
+
+def test_interleaved_pages_are_served_and_a_slice_with_their_strides_is_refused_on_a_warm_call(backend):
+    tokens, slots = backend.put((noise(0, 3, 2, 64), noise(1, 3, 2, 64))), backend.put(np.array([0, 9, 15]))
+
+    def round_trip(k, v):
+        append_kv(*tokens, k, v, slots, **NVFP4)
+        return np.stack([backend.get(x) for x in gather_kv(k, v, slots, **NVFP4)])
+
+    expected = round_trip(*backend.put((PAGES[:, :8].copy(), PAGES[:, :8].copy())))
+    pairs, layers = backend.put((np.zeros((2, 2, 8, 2, 36), UINT8), np.zeros((2, 3, 2, 8, 2, 36), UINT8)))
+    for k, v in ((pairs[:, 0], pairs[:, 1]), (pairs[:, 1], pairs[:, 0]), (layers[:, 1, 0], layers[:, 1, 1])):
+        oracle.assert_same_bits(round_trip(k, v), expected)
+    k, v = (backend.put(PAGES.copy())[:, :8] for _ in "kv")
+    with pytest.raises(ValueError, match="k_cache has gaps between its pages"):
+        round_trip(k, v)
+
+
+def test_pages_may_be_padded_to_their_alignment():
+    k, v = np.zeros((2, 3, 80), UINT8)[..., :72].reshape(2, 3, 1, 2, 36)
+    append_kv(*np.full((2, 1, 2, 64), 6, BF16), k, v, [2], **NVFP4)
+    assert (gather_kv(k, v, [2], **NVFP4)[0] == 6).all()
+
+
+def byte_caches(widths):
+    return [np.arange(8 * width).astype(UINT8).reshape(2, 4, 1, width) for width in widths]
+
+
+@pytest.mark.parametrize("widths", [(36, 36), (72, 72), (144, 72), (108, 288)], ids=str)
+def test_copy_asks_for_the_format_of_rows_that_only_nvfp4_has(widths):
+    with pytest.raises(TypeError, match=f"rows of {widths[0]} bytes, as an NVFP4 cache has, so kv_format needs"):
+        copy_kv(*byte_caches(widths), [0], [5])
+
+
+@pytest.mark.parametrize("width", [144, 288])
+def test_copy_warns_of_rows_that_may_be_nvfp4_or_8_bit(width):
+    k, v = byte_caches((width, width))
+    with pytest.warns(UserWarning, match="kv_format needs to say what it holds"):
+        copy_kv(k, v, [0], [5])
+    np.testing.assert_array_equal(k[1, 1], k[0, 0])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("widths", "kv_format"), [((128, 128), None), ((144, 128), None), ((576, 576), None), ((144, 144), "fp8_e4m3")]
+)
+def test_copy_takes_other_bytes_as_8_bit(widths, kv_format):
+    k, v = byte_caches(widths)
+    copy_kv(k, v, [0], [5], kv_format=kv_format)
+    np.testing.assert_array_equal(k[1, 1], k[0, 0])
+
+
 def test_keys_that_are_not_paged_cannot_be_nvfp4():
     """A slice of their tokens would look like a shorter page."""
     with pytest.raises(ValueError, match="kv_format is 'nvfp4'"):
