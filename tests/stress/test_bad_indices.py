@@ -21,6 +21,7 @@ from tests.support import (
     flash_cases,
     flash_mla_cases,
     mla_cases,
+    nvfp4_cases,
     plain_rope,
     prolog_cases,
     sparse_cases,
@@ -97,10 +98,12 @@ ATTENTION = {
     "decode, padded, in fixed splits": (Inputs, Case("", q_len=2, padding=(3,), options={"batch_invariant": True})),
     "decode, a scale for each token": (Inputs, Case("", kv_dtype=E4M3, kv_scales="token", layout="HND")),
     "decode, packed": (Inputs, Case("", q_len=(1,))),
+    "decode, nvfp4": (nvfp4_cases.Inputs, Case("", dims=(128, 128))),
     "decode, unpaged": (UnpagedInputs, long("", q_len=1, padding=(0, 2))),
     "prefill": (Inputs, long("", q_len=17)),
     "prefill, pages of 3, a bias": (Inputs, long("", q_len=17, block_size=3, arrays={"bias": key_bias})),
     "prefill among decodes, split": (Inputs, ragged("", q_len=MIXED, options={"num_splits": 2})),
+    "prefill, nvfp4": (nvfp4_cases.Inputs, long("", q_len=17, heads=(8, 2), dims=(128, 128), layout="HND")),
     "prefill, unpaged": (UnpagedInputs, long("", q_len=17, options=OPEN)),
     "prefill, unpaged and packed": (UnpagedInputs, ragged("", q_len=MIXED, padding=(5, 0))),
     "mla": (mla_cases.Inputs, mla_cases.Case("", heads=(2, 1), block_size=64)),
@@ -113,6 +116,7 @@ LARGE = {
 SPARSE = {
     "sparse": (sparse_cases.AttentionInputs, sparse_cases.Case("", q_len=(2, 1, 1), index_block=4)),
     "sparse, batched": (sparse_cases.AttentionInputs, sparse_cases.Case("", q_len=2)),
+    "sparse, nvfp4": (nvfp4_cases.SparseInputs, sparse_cases.Case("", index_block=4)),
     "sparse mla": (mla_cases.SparseInputs, mla_cases.Case("", heads=(2, 1), topk=40, topk_lens=(40, 9, 33))),
     "sparse mla, by position": (
         mla_cases.SparseInputs,

@@ -1,4 +1,4 @@
-"""NVFP4 caches, against a layout and a rounding that are spelled out here."""
+"""NVFP4 caches, against a layout and a rounding that share no code with the package."""
 
 import copy
 from dataclasses import replace
@@ -8,55 +8,12 @@ import pytest
 
 import rtc_attn
 from rtc_attn import PagedKVCache, append_kv, copy_kv, gather_kv, paged_attention
-from tests.support import decode_cases, oracle, sparse_cases
+from tests.support import oracle, sparse_cases
 from tests.support.arrays import int_zeros, noise, zeros
 from tests.support.decode_cases import Case, by_name
-from tests.support.oracle import BF16, E2M1, E4M3, FP16, UINT8
+from tests.support.nvfp4_cases import NVFP4, Inputs, SparseInputs, pages_of, real_of
+from tests.support.oracle import BF16, E4M3, FP16, UINT8
 from tests.support.prefill_cases import long, ragged
-
-NVFP4 = {"kv_format": "nvfp4"}
-
-
-def pages_of(codes, scales):
-    """Both are [pages, A, B, ...] in the order of the cache's memory."""
-    pairs = codes[..., ::2] | codes[..., 1::2] << 4
-    flat = np.hstack([part.reshape(len(codes), -1) for part in (pairs, scales.view(UINT8))])
-    return flat.reshape(*codes.shape[:3], -1)
-
-
-def real_of(codes, scales):
-    return E2M1[codes] * scales.astype(float).repeat(16, axis=-1)
-
-
-class Nvfp4Caches:
-    """Random codes, under scales that are NaN in every slot that must not be read."""
-
-    def _make_cache(self, name):
-        case, rng = self.case, self.rng
-        shape = (self.pages, case.block_size, case.heads[1], case.dims[name == "v"])
-        codes, scales = rng.integers(16, size=shape, dtype=UINT8), np.full((*shape[:3], shape[3] // 16), np.nan, E4M3)
-        outer = np.full((*shape[:3], 1), np.nan, np.float32) if case.kv_scales == "token" else 1 / case.v_magnitude
-        self.keywords |= NVFP4 | {f"{name}_scale": outer}
-        self.real[name] = []
-        for b, length in enumerate(case.lengths):
-            keys = self._used_keys(b)
-            entries, offsets = np.divmod(keys + self.padding[b], case.block_size)
-            place, real = (self.table[b, entries], offsets), np.zeros((length, *shape[2:]))
-            scales[place] = rng.uniform(0.1, 0.5, scales[place].shape) * case.v_magnitude
-            if case.kv_scales == "token":
-                outer[place] = rng.uniform(0.5, 2, outer[place].shape)
-            real[keys] = real_of(codes[place], scales[place]) * (outer[place] if case.kv_scales else outer)
-            self.real[name].append(real)
-        return pages_of(*(x.swapaxes(1, 2) if case.layout == "HND" else x for x in (codes, scales)))
-
-
-class Inputs(Nvfp4Caches, decode_cases.Inputs):
-    pass
-
-
-class SparseInputs(Nvfp4Caches, sparse_cases.AttentionInputs):
-    pass
-
 
 CASES = [
     Case("decode", dims=(128, 128)),
