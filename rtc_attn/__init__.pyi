@@ -11,7 +11,7 @@ from rtc_attn.ops.attention.column_mask import ColumnMask as ColumnMask
 from rtc_attn.ops.attention.plan import DecodePlan as DecodePlan
 from rtc_attn.ops.block_attention.api import block_attention as block_attention
 from rtc_attn.ops.kv_cache.append import append_kv as append_kv
-from rtc_attn.ops.kv_cache.gather import copy_kv as copy_kv
+from rtc_attn.ops.kv_cache.copy import copy_kv as copy_kv
 from rtc_attn.ops.kv_cache.gather import gather_kv as gather_kv
 from rtc_attn.ops.kv_cache.slots import cache_slots as cache_slots
 from rtc_attn.ops.merge_states import merge_states as merge_states

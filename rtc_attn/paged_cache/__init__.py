@@ -18,7 +18,7 @@ from rtc_attn.core.limits import check_head_dim
 from rtc_attn.errors import listed
 from rtc_attn.ops.attention.api import paged_attention
 from rtc_attn.ops.kv_cache.append import append_kv
-from rtc_attn.ops.kv_cache.gather import copy_kv
+from rtc_attn.ops.kv_cache.copy import copy_kv
 from rtc_attn.ops.kv_cache.offsets import APPEND_LESS_OFFSETS, AVERAGED_KEYS, FIND_OFFSETS, ScalesAndOffsets
 from rtc_attn.paged_cache.pages import Growth, Holding, Pages, Row
 from rtc_attn.runtime.arrays import view_of
