@@ -6,6 +6,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+LARGEST_E2M1 = 6
+
 
 class Dtype(enum.IntEnum):
     fp16 = enum.auto()
@@ -43,7 +45,7 @@ class Dtype(enum.IntEnum):
     def largest(self) -> float:
         """The magnitude that a dynamic scale maps the largest value to."""
         if self is Dtype.nvfp4:
-            return 6 * Dtype.fp8_e4m3.largest
+            return LARGEST_E2M1 * Dtype.fp8_e4m3.largest
         return 127.0 if self.numpy.kind in "iu" else float(ml_dtypes.finfo(self.numpy).max)
 
 

@@ -10,14 +10,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.dtypes import LARGEST_E2M1, Dtype
 from rtc_attn.core.limits import head_dim_multiple
 from rtc_attn.core.numerics import Array, finite_amax, to_real, to_stored
 from rtc_attn.core.views import Address, View
 
 GROUP = 16  # channels
-LARGEST_E2M1 = 6
-SMALLEST_SCALE = 2.0**-9  # e4m3's least above 0
+SMALLEST_SCALE = 2.0**-9  # e4m3's smallest positive value
 
 
 def row_bytes(channels: int) -> int:
@@ -29,10 +28,13 @@ def is_row_width(width: int) -> bool:
     return width % row_bytes(head_dim_multiple(Dtype.nvfp4)) == 0
 
 
+def is_nvfp4(cache: View | Array) -> bool:
+    return cache.dtype is Dtype.nvfp4 if isinstance(cache, View) else cache.dtype == Dtype.nvfp4.numpy
+
+
 def channels_of(cache: View | Array) -> int:
     """The head size of a cache of any dtype."""
-    is_nvfp4 = cache.dtype is Dtype.nvfp4 if isinstance(cache, View) else cache.dtype == Dtype.nvfp4.numpy
-    return cache.shape[-1] // row_bytes(GROUP) * GROUP if is_nvfp4 else cache.shape[-1]
+    return cache.shape[-1] // row_bytes(GROUP) * GROUP if is_nvfp4(cache) else cache.shape[-1]
 
 
 def check_pages(cache: View) -> View:
@@ -70,8 +72,8 @@ def values_and_scales(cache: View) -> tuple[View, View]:
 
 
 def parts_of(cache: Array) -> list[Array]:
-    """`values_and_scales` for NumPy. A cache of another dtype is its own only part."""
-    if cache.dtype != Dtype.nvfp4.numpy:
+    """`values_and_scales` for NumPy. A cache of another dtype comes back whole, as a list of one."""
+    if not is_nvfp4(cache):
         return [cache]
     order = (0, 2, 1, 3) if _is_hnd(cache) else (0, 1, 2, 3)
     stored, channels = cache.view(np.uint8).transpose(order), channels_of(cache)
@@ -92,6 +94,7 @@ def quantize(real: Array) -> tuple[Array, Array]:
 
 
 def dequantize(pairs: Array, scales: Array) -> Array:
+    """From the bytes of values [..., D / 2] and of scales [..., D / 16] to fp32 rows [..., D]."""
     values = np.stack([pairs & 15, pairs >> 4], axis=-1).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
     groups = values.reshape(*scales.shape, GROUP) * to_real(scales.view(Dtype.fp8_e4m3.numpy), np.float32)[..., None]
     return np.asarray(groups.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1]))
@@ -100,7 +103,7 @@ def dequantize(pairs: Array, scales: Array) -> Array:
 def read_rows(cache: Array, place: tuple[Any, ...]) -> Array:
     """cache[place] for a cache of any dtype. NVFP4 comes as fp32, with its group scales applied."""
     parts = [part[place] for part in parts_of(cache)]
-    return dequantize(*parts) if cache.dtype == Dtype.nvfp4.numpy else np.asarray(parts[0])
+    return dequantize(*parts) if is_nvfp4(cache) else np.asarray(parts[0])
 
 
 def write_rows(cache: Array, place: tuple[Any, ...], real: Array) -> None:

@@ -10,7 +10,8 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 import rtc_attn
 from rtc_attn.core import nvfp4
-from rtc_attn.core.limits import MAX_HEAD_DIM
+from rtc_attn.core.dtypes import Dtype
+from rtc_attn.core.limits import MAX_HEAD_DIM, head_dim_multiple
 from rtc_attn.errors import listed
 from rtc_attn.integrations.vllm.kv_cache import (
     NVFP4,
@@ -66,7 +67,7 @@ class RtcAttentionBackend(BaseBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size % 8 == 0 and head_size <= MAX_HEAD_DIM
+        return head_size % head_dim_multiple(Dtype.fp16) == 0 and head_size <= MAX_HEAD_DIM
 
     @classmethod
     def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
@@ -74,7 +75,7 @@ class RtcAttentionBackend(BaseBackend):
 
     @classmethod
     def supports_combination(cls, head_size: int, dtype: Any, kv_cache_dtype: str | None, *_: Any, **__: Any) -> Any:
-        multiple = 64 if kv_cache_dtype == NVFP4 else 16
+        multiple = head_dim_multiple(Dtype.nvfp4 if kv_cache_dtype == NVFP4 else Dtype.fp8_e4m3)
         if head_size % multiple and kv_cache_dtype not in (None, *UNQUANTIZED):
             return f"the head size is {head_size}; a cache in {kv_cache_dtype} needs a multiple of {multiple}"
         return None

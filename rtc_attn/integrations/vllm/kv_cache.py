@@ -14,7 +14,7 @@ from rtc_attn.core import nvfp4
 
 UNQUANTIZED = ("auto", "float16", "bfloat16")
 PER_LAYER_SCALES = ("fp8", "fp8_e4m3", "fp8_e5m2")
-NVFP4 = "nvfp4"  # which has per-layer scales too
+NVFP4 = "nvfp4"  # vLLM's name for it is our `kv_format` too. Its outer scales are per layer
 PER_TOKEN_SCALES = ("int8_per_token_head", "fp8_per_token_head")
 SCALE_BYTES = 16
 

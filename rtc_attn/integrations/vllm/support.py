@@ -8,6 +8,7 @@ from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from rtc_attn.integrations.vllm import member_of
+from rtc_attn.integrations.vllm.kv_cache import NVFP4
 
 
 class BaseBackend(AttentionBackend):
@@ -34,7 +35,7 @@ def check_engine() -> None:
         )
     if model is not None and getattr(model, "rswa_window", None) is not None:
         raise ValueError("rtc-attn cannot serve R-SWA, a sliding window that keeps the prompt visible")
-    if config.cache_config.cache_dtype == "nvfp4" and config.kv_transfer_config is not None:
+    if config.cache_config.cache_dtype == NVFP4 and config.kv_transfer_config is not None:
         raise ValueError("rtc-attn cannot serve an nvfp4 cache with a KV connector, which may divide a page by heads")
     divides_prompts = config.scheduler_config.enable_chunked_prefill or config.cache_config.enable_prefix_caching
     if envs.VLLM_BATCH_INVARIANT and divides_prompts:

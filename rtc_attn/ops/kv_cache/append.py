@@ -231,7 +231,7 @@ def launch_append(program: Program, problem: AppendKv[View]) -> None:
 
 
 def store_rows(cache: Array, place: tuple[Array, ...], rows: Array, scale: Array | float | None) -> None:
-    if cache.dtype == Dtype.nvfp4.numpy:
+    if nvfp4.is_nvfp4(cache):
         divisor = scale[..., :1] if isinstance(scale, np.ndarray) else scale
         nvfp4.write_rows(cache, place, rescale(rows, np.dtype(np.float32), divisor, divides=True))
     else:

@@ -120,7 +120,7 @@ def _reference_gather(problem: GatherKv[Array]) -> None:
     for side in problem.sides:
         scale = side.scale[place] if isinstance(side.scale, np.ndarray) else side.scale
         side.source[...] = 0
-        if isinstance(scale, np.ndarray) and side.cache.dtype == Dtype.nvfp4.numpy:
+        if isinstance(scale, np.ndarray) and nvfp4.is_nvfp4(side.cache):
             scale = scale[..., :1]
         side.source[kept] = rescale(nvfp4.read_rows(side.cache, place), side.source.dtype, scale, divides=False)
 
