@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -124,6 +125,18 @@ def live_sequences(batch: Batch[Array]) -> Iterator[SequenceKeys]:
         first = length - q_len
         begin = max(0, first - batch.window[0], first // batch.chunk * batch.chunk if batch.chunk else 0)
         yield SequenceKeys(index, rows, q_len, cache_row, first_slot, length, range(begin, length))
+
+
+class QueryToken(NamedTuple):
+    number: int  # among its sequence's queries
+    position: int  # among its keys
+    place: tuple[int, int]  # in [q_rows, q_len]
+
+
+def query_tokens(batch: Batch[Array], sequence: SequenceKeys) -> Iterator[QueryToken]:
+    for number in range(sequence.q_len):
+        row, column = divmod(number, batch.q_len)
+        yield QueryToken(number, sequence.length - sequence.q_len + number, (sequence.q_rows.start + row, column))
 
 
 def check_lengths(batch: Batch[Array], holder: str = "block_table") -> None:

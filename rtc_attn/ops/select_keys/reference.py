@@ -3,7 +3,7 @@
 import numpy as np
 
 from rtc_attn.core.numerics import Array, to_real
-from rtc_attn.ops.attention.batch import live_sequences
+from rtc_attn.ops.attention.batch import live_sequences, query_tokens
 from rtc_attn.ops.attention.reference import Index
 from rtc_attn.ops.select_keys.problem import SelectKeys
 
@@ -16,11 +16,11 @@ def reference_select_keys(problem: SelectKeys[Array]) -> None:
         keys = _real(problem.k, problem.k_scale, (problem.block_table[sequence.cache_row, entries], offsets))
         # BLAS may round a product by where it lies in the matrix, and equal keys must tie.
         distinct, which = np.unique(keys, axis=0, return_inverse=True)
-        for token in range(sequence.q_len):
-            place = sequence.q_rows.start + token // batch.q_len, token % batch.q_len
-            visible = max(sequence.length - sequence.q_len + token + batch.window[1] + 1, 0)
+        for _, position, place in query_tokens(batch, sequence):
+            visible = max(position + batch.window[1] + 1, 0)
             dots = distinct @ _real(problem.q, problem.q_scale, place).T
-            scores = ((dots + np.abs(dots)) @ problem.weights[place])[which[:visible]]  # -inf gives NaN, as on a GPU
+            twice_relu = dots + np.abs(dots)  # as on a GPU, where -inf gives NaN. The factor changes no order
+            scores = (twice_relu @ problem.weights[place])[which[:visible]]
             chosen = np.sort(np.lexsort((-scores, ~np.isnan(scores)))[:topk])
             problem.out[place][: len(chosen)] = chosen
 

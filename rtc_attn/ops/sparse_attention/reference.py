@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rtc_attn.core.numerics import Array
-from rtc_attn.ops.attention.batch import SequenceKeys, live_sequences
+from rtc_attn.ops.attention.batch import SequenceKeys, live_sequences, query_tokens
 from rtc_attn.ops.attention.problem import Batch
 from rtc_attn.ops.attention.reference import RowResults, dequantized, logits_of
 from rtc_attn.ops.sparse_attention.problem import SparseAttention
@@ -23,12 +23,10 @@ class ListedKeys(NamedTuple):
 def listed_keys(batch: Batch[Array], indices: Array, index_block: int) -> Iterator[ListedKeys]:
     (left, right), chunk = batch.window, batch.chunk
     for sequence in live_sequences(batch):
-        for token in range(sequence.q_len):
-            position = sequence.length - sequence.q_len + token
+        for token, position, place in query_tokens(batch, sequence):
             begin, end = max(position - left, 0), min(position + right + 1, sequence.length)
             if chunk:
                 begin, end = max(begin, position - position % chunk), min(end, position - position % chunk + chunk)
-            place = sequence.q_rows.start + token // batch.q_len, token % batch.q_len
             for kv_head, entries in enumerate(indices[place].astype(np.int64)):
                 starts = entries[(entries >= 0) & (entries < end)] * index_block
                 positions = (starts[:, None] + np.arange(min(index_block, end))).ravel()
