@@ -13,7 +13,7 @@ from rtc_attn import attention, attention_backward
 
 from ..timing import microseconds_eager
 from .data import DISTINCT_TOKENS, distance, normal_pool, repeated, to_host
-from .masks import MASK_SHAPES, MaskBenchShape, flex_attention_of
+from .masks import MASK_SHAPES, MaskBenchShape
 from .peers import as_tensor, is_installed, sdpa_of
 from .prefill import CHECKED_TOKENS, PREFILL_SHAPES, PrefillBenchShape
 from .workload import Calls, Peers, Times, Workload
@@ -72,7 +72,7 @@ class BackwardWorkload(Workload[PrefillBenchShape]):
         if not is_installed("torch"):
             return {}
         if isinstance(shape, MaskBenchShape):
-            return {"FlexAttention": lambda: self._autograd(flex_attention_of(shape, as_tensor(self._d_out).device))}
+            return {"FlexAttention": lambda: self._autograd(shape.flex_attention(as_tensor(self._d_out).device))}
         backends = {"cuDNN": "CUDNN_ATTENTION"}
         if shape.head_dim == shape.v_dim:
             backends["PyTorch's FA2"] = "FLASH_ATTENTION"

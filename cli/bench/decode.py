@@ -14,7 +14,7 @@ from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.limits import ceil_div, round_up
 
 from .data import DISTINCT_TOKENS, copies_to_cycle, distance, first_middle_last, repeated, to_device, to_host
-from .peers import as_tensor, int32_tensor, is_installed, workspace
+from .peers import as_tensor, flashinfer_pages, is_installed, workspace, xqa_calls
 from .workload import ALLOWED_8_BIT_ERROR, Calls, Peers, Times, Workload
 
 
@@ -145,15 +145,10 @@ class DecodeWorkload(Workload[DecodeBenchShape]):
         wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
             workspace("fa2"), "NHD", use_tensor_cores=True, backend="fa2"
         )
-        last_page_lengths = [(length - 1) % shape.block_size + 1 for length in shape.lengths]
-        pages = map(int32_tensor, (np.cumsum([0, *self.page_counts]), self.page_order, last_page_lengths))
+        pages = flashinfer_pages(self.page_order, shape.lengths, shape.block_size)
         sizes = (shape.heads, shape.kv_heads, shape.head_dim, shape.block_size)
         wrapper.plan(*pages, *sizes, q_data_type=q.dtype, kv_data_type=caches[0][0].dtype)
         return [partial(wrapper.run, q, pair) for pair in caches]
 
     def _flashinfer_xqa(self) -> Calls:
-        from flashinfer.decode import xqa_batch_decode_with_kv_cache as run
-
-        q, table, seq_lens = map(as_tensor, (self.q, self.table, self.seq_lens))
-        rest = (workspace("xqa"), table, seq_lens, max(self.shape.lengths), self.shape.head_dim**-0.5)
-        return [partial(run, q, tuple(map(as_tensor, pair)), *rest) for pair in self.caches]
+        return xqa_calls(self.q, self.caches, self.table, self.seq_lens, max(self.shape.lengths))

@@ -11,7 +11,7 @@ import numpy as np
 
 from rtc_attn import ColumnMask
 
-from .peers import as_tensor, is_installed
+from .peers import as_tensor, flex_attention_of, is_installed
 from .prefill import CHECKED_TOKENS, PrefillBenchShape, PrefillWorkload
 from .workload import Calls, Peers
 
@@ -41,6 +41,12 @@ class MaskBenchShape(PrefillBenchShape):
         if self.causal:
             return lambda batch, head, i, j: (i >= j) & (document[i] == document[j])
         return lambda batch, head, i, j: document[i] == document[j]
+
+    def flex_attention(self, device: Any) -> Callable[..., Any]:
+        import torch
+
+        mask_mod = self.mask_mod(functools.partial(torch.tensor, device=device))
+        return flex_attention_of(mask_mod, self.length, device, enable_gqa=True)
 
     def __str__(self) -> str:
         pattern = f"{len(self.documents)} docs" if self.documents else f"last {self.window}"
@@ -76,16 +82,5 @@ class MaskWorkload(PrefillWorkload):
     def _flex_attention(self) -> Calls:
         """It gets copies in its own layout."""
         inputs = [[as_tensor(x).transpose(1, 2).contiguous() for x in qkv] for qkv in self.inputs]
-        run = flex_attention_of(self.shape, inputs[0][0].device)
+        run = self.shape.flex_attention(inputs[0][0].device)
         return [functools.partial(run, *qkv) for qkv in inputs]
-
-
-def flex_attention_of(shape: MaskBenchShape, device: Any) -> Callable[..., Any]:
-    """It takes the heads first, and gives the tokens first. Its block mask is made ahead of the timing."""
-    import torch
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    mask_mod = shape.mask_mod(functools.partial(torch.tensor, device=device))
-    block_mask = create_block_mask(mask_mod, None, None, shape.length, shape.length, device=device)
-    compiled = torch.compile(flex_attention, dynamic=False)
-    return lambda *qkv: compiled(*qkv, block_mask=block_mask, enable_gqa=True).transpose(1, 2)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -15,9 +13,9 @@ from rtc_attn import attention
 from rtc_attn.core.dtypes import Dtype
 
 from .data import DISTINCT_TOKENS, distance, normal_pool, repeated, to_device, to_host
-from .peers import as_tensor, is_installed, sdpa_of
-from .prefill import CHECKED_TOKENS, FA3_MODULES, PrefillBenchShape
-from .workload import ALLOWED_8_BIT_ERROR, Calls, Peers, Workload
+from .peers import FA3_MODULES, as_tensor, fa3_calls, flex_attention_of, heads_first_calls, is_installed, sdpa_of
+from .prefill import CHECKED_TOKENS, PrefillBenchShape
+from .workload import Calls, Peers, Workload
 
 MAX_CUDNN_HEAD_DIM = MAX_FA3_HEAD_DIM = 256
 
@@ -79,8 +77,7 @@ class ModelCallWorkload(Workload[ModelCallShape]):
     def __init__(self, shape: ModelCallShape) -> None:
         super().__init__(shape, flops=shape.flops)
         if shape.dtype.itemsize == 1:
-            self.uses_fp8_mma = True
-            self.allowed_error = self.allowed_peer_error = ALLOWED_8_BIT_ERROR
+            self.expect_fp8_products()
         q = normal_pool(0, (DISTINCT_TOKENS, shape.heads, shape.head_dim), Dtype.fp32) * shape.logit_std
         k, v = (normal_pool(seed, (DISTINCT_TOKENS, shape.kv_heads, shape.head_dim), shape.dtype) for seed in (1, 2))
         self._pools = (q.astype(shape.dtype.numpy), shape.length), (k, shape.num_keys), (v, shape.num_keys)
@@ -118,11 +115,8 @@ class ModelCallWorkload(Workload[ModelCallShape]):
             peers[name] = partial(self._sdpa, backend)
         if not shape.rule and shape.head_dim <= MAX_FA3_HEAD_DIM:
             for module in filter(is_installed, FA3_MODULES):
-                peers["FA3"] = partial(self._flash_attention_3, module)
+                peers["FA3"] = partial(fa3_calls, module, self.inputs, **self._options)
         return peers
-
-    def _heads_first(self, run: Callable[..., Any]) -> Calls:
-        return [partial(run, *(as_tensor(x).transpose(1, 2) for x in qkv)) for qkv in self.inputs]
 
     def _sdpa(self, backend: str) -> Calls:
         """It gets a mask as the bias that it would otherwise build at each call."""
@@ -130,21 +124,13 @@ class ModelCallWorkload(Workload[ModelCallShape]):
         if "mask" in self._rule:
             mask = as_tensor(self._rule["mask"])
             bias = as_tensor(self.inputs[0][0]).new_zeros(mask.shape).masked_fill(~mask, -np.inf)
-        return self._heads_first(sdpa_of(backend, self.shape.causal, bias))
-
-    def _flash_attention_3(self, module: str) -> Calls:
-        run = importlib.import_module(module).flash_attn_func
-        return [partial(run, *map(as_tensor, qkv), **self._options) for qkv in self.inputs]
+        return heads_first_calls(sdpa_of(backend, self.shape.causal, bias), self.inputs)
 
     def _flex_attention(self) -> Calls:
-        import torch
-        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-        slopes, length = as_tensor(self._rule["alibi_slopes"]), self.shape.length
-        causal = create_block_mask(lambda batch, head, i, j: i >= j, None, None, length, length, device=slopes.device)
-        compiled = torch.compile(flex_attention, dynamic=False)
+        slopes = as_tensor(self._rule["alibi_slopes"])
 
         def alibi(score: Any, batch: Any, head: Any, i: Any, j: Any) -> Any:
             return score - slopes[head] * (i - j)
 
-        return self._heads_first(lambda *qkv: compiled(*qkv, score_mod=alibi, block_mask=causal).transpose(1, 2))
+        run = flex_attention_of(lambda batch, head, i, j: i >= j, self.shape.length, slopes.device, score_mod=alibi)
+        return heads_first_calls(run, self.inputs)

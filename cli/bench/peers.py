@@ -5,12 +5,17 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from rtc_attn.core.limits import ceil_div
 from rtc_attn.runtime.gpu import current_gpu
+
+from .workload import Calls
+
+FA3_MODULES = ("fa3_fwd_interface", "flash_attn_interface")  # a forward-only build, and upstream's
 
 
 def is_installed(module: str) -> bool:
@@ -47,6 +52,43 @@ def sdpa_of(backend: str, causal: bool, bias: Any = None) -> Callable[..., Any]:
             return scaled_dot_product_attention(*qkv, bias, is_causal=causal, enable_gqa=True).transpose(1, 2)
 
     return run
+
+
+def heads_first_calls(run: Callable[..., Any], inputs: Sequence[Sequence[Any]]) -> Calls:
+    """`run` on each (q, k, v) of `inputs`, transposed from [B, S, H, D] to [B, H, S, D]."""
+    return [functools.partial(run, *(as_tensor(x).transpose(1, 2) for x in qkv)) for qkv in inputs]
+
+
+def flex_attention_of(mask_mod: Callable[..., Any], length: int, device: Any, **keywords: Any) -> Callable[..., Any]:
+    """It takes the heads first, and gives the tokens first. Its block mask is made ahead of the timing."""
+    import torch
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    block_mask = create_block_mask(mask_mod, None, None, length, length, device=device)
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return lambda *qkv: compiled(*qkv, block_mask=block_mask, **keywords).transpose(1, 2)
+
+
+def fa3_calls(module: str, inputs: Sequence[Sequence[Any]], **keywords: Any) -> Calls:
+    """FlashAttention-3 from one of FA3_MODULES, on each (q, k, v) of `inputs`."""
+    run = importlib.import_module(module).flash_attn_func
+    return [functools.partial(run, *map(as_tensor, qkv), **keywords) for qkv in inputs]
+
+
+def flashinfer_pages(pages: Any, lengths: Sequence[int], block_size: int) -> list[Any]:
+    """FlashInfer's (indptr, indices, last_page_len), from the pages of all sequences in order."""
+    starts = np.cumsum([0, *(ceil_div(length, block_size) for length in lengths)])
+    last_page_lengths = [(length - 1) % block_size + 1 for length in lengths]
+    return [int32_tensor(values) for values in (starts, pages, last_page_lengths)]
+
+
+def xqa_calls(q: Any, caches: Sequence[Sequence[Any]], table: Any, seq_lens: Any, max_seqlen_k: int) -> Calls:
+    """FlashInfer's XQA decode, on each (k_cache, v_cache) of `caches`."""
+    from flashinfer.decode import xqa_batch_decode_with_kv_cache as run
+
+    rest = workspace("xqa"), as_tensor(table), as_tensor(seq_lens), max_seqlen_k, q.shape[-1] ** -0.5
+    queries = as_tensor(q)
+    return [functools.partial(run, queries, tuple(map(as_tensor, pair)), *rest) for pair in caches]
 
 
 def _is_hopper() -> bool:

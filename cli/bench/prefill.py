@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,11 +15,21 @@ from rtc_attn.core.dtypes import Dtype
 from rtc_attn.experimental import Variant
 
 from .data import DISTINCT_TOKENS, copies_to_cycle, distance, normal_pool, repeated, to_device, to_host
-from .peers import as_tensor, flashinfer_backend, int32_tensor, is_installed, sdpa_of, workspace
-from .workload import ALLOWED_8_BIT_ERROR, Calls, Peers, Workload
+from .peers import (
+    FA3_MODULES,
+    as_tensor,
+    fa3_calls,
+    flashinfer_backend,
+    flashinfer_pages,
+    heads_first_calls,
+    int32_tensor,
+    is_installed,
+    sdpa_of,
+    workspace,
+)
+from .workload import Calls, Peers, Workload
 
 CHECKED_TOKENS = 8  # at each of three positions
-FA3_MODULES = ("fa3_fwd_interface", "flash_attn_interface")  # a forward-only build, and upstream's
 
 
 @dataclass(frozen=True)
@@ -83,8 +92,7 @@ class PrefillWorkload(Workload[PrefillBenchShape]):
     def __init__(self, shape: PrefillBenchShape) -> None:
         super().__init__(shape, flops=shape.flops)
         if shape.dtype.itemsize == 1:
-            self.uses_fp8_mma = True
-            self.allowed_error = self.allowed_peer_error = ALLOWED_8_BIT_ERROR
+            self.expect_fp8_products()
         tokens = shape.batch * shape.length
         sizes = ((shape.heads, shape.head_dim), (shape.kv_heads, shape.head_dim), (shape.kv_heads, shape.v_dim))
         self._pools = [normal_pool(seed, (DISTINCT_TOKENS, *size), shape.dtype) for seed, size in enumerate(sizes)]
@@ -138,20 +146,15 @@ class PrefillWorkload(Workload[PrefillBenchShape]):
                 peers["FlashInfer"] = self._flashinfer
         elif is_installed("torch"):
             for module in filter(is_installed, FA3_MODULES):
-                peers["FA3"] = partial(self._flash_attention_3, module)
+                peers["FA3"] = partial(fa3_calls, module, self.inputs, causal=shape.causal)
             if is_16_bit:
                 peers["cuDNN"] = partial(self._sdpa, "CUDNN_ATTENTION")
             if is_16_bit and has_one_head_dim:
                 peers["PyTorch's FA2"] = partial(self._sdpa, "FLASH_ATTENTION")
         return peers
 
-    def _flash_attention_3(self, module: str) -> Calls:
-        run = importlib.import_module(module).flash_attn_func
-        return [partial(run, *map(as_tensor, qkv), causal=self.shape.causal) for qkv in self.inputs]
-
     def _sdpa(self, backend: str) -> Calls:
-        run = sdpa_of(backend, self.shape.causal)
-        return [partial(run, *(as_tensor(x).transpose(1, 2) for x in qkv)) for qkv in self.inputs]
+        return heads_first_calls(sdpa_of(backend, self.shape.causal), self.inputs)
 
     def _flashinfer(self) -> Calls:
         import flashinfer
@@ -160,12 +163,10 @@ class PrefillWorkload(Workload[PrefillBenchShape]):
         wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
             workspace("prefill"), "NHD", backend=flashinfer_backend()
         )
-        page_starts = starts * (shape.length // shape.block_size)
-        pages = (page_starts, self.pages[0].get().ravel(), [shape.block_size] * shape.batch)
+        pages = flashinfer_pages(self.pages[0].get().ravel(), [shape.length] * shape.batch, shape.block_size)
         sizes = (shape.heads, shape.kv_heads, shape.head_dim, shape.block_size)
         dtype = as_tensor(self.inputs[0][0]).dtype
-        indices = map(int32_tensor, (starts * shape.length, *pages))
-        wrapper.plan(*indices, *sizes, causal=shape.causal, q_data_type=dtype)
+        wrapper.plan(int32_tensor(starts * shape.length), *pages, *sizes, causal=shape.causal, q_data_type=dtype)
 
         def run(q: Any, *kv: Any) -> Any:
             caches = tuple(x.view(-1, shape.block_size, *x.shape[2:]) for x in kv)

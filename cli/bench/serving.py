@@ -23,7 +23,16 @@ from .data import (
     to_device,
     to_host,
 )
-from .peers import as_tensor, has_vllm_fa3, import_vllm_fa3, int32_tensor, is_installed, workspace
+from .peers import (
+    as_tensor,
+    flashinfer_pages,
+    has_vllm_fa3,
+    import_vllm_fa3,
+    int32_tensor,
+    is_installed,
+    workspace,
+    xqa_calls,
+)
 from .workload import ALLOWED_8_BIT_ERROR, Calls, Peers, Workload
 
 BLOCK_SIZE = 16
@@ -81,7 +90,7 @@ class ServingBenchShape:
             batch = f"{len(self.sequences)} x ({min(self.lengths)} to {max(self.lengths)})"
         else:
             batch = " + ".join(_describe(*run) for run in runs)
-        notes = " tree" * self.is_tree + (f" ({self.shared_prefix} shared)" if self.shared_prefix else "")
+        notes = (" tree" if self.is_tree else "") + (f" ({self.shared_prefix} shared)" if self.shared_prefix else "")
         dtypes = self.kv_dtype if self.q_dtype is Dtype.bf16 else f"{self.kv_dtype}, q too"
         return f"{batch}{notes}, {self.heads}/{self.kv_heads} x {self.head_dim}, {dtypes}"
 
@@ -133,12 +142,12 @@ class ServingWorkload(Workload[ServingBenchShape]):
     def __init__(self, shape: ServingBenchShape) -> None:
         super().__init__(shape, moved_bytes=shape.cache_bytes, flops=shape.flops)
         if shape.q_dtype.itemsize == 1:
-            self.uses_fp8_mma, self.allowed_error = True, ALLOWED_8_BIT_ERROR
+            self.expect_fp8_products()
         if shape.kv_dtype.itemsize == 1:  # FlashAttention-3 and XQA then multiply in FP8
             self.allowed_peer_error = ALLOWED_8_BIT_ERROR
 
-        self._page_counts = np.array([ceil_div(length, BLOCK_SIZE) for length in shape.lengths])
-        self._is_used = np.arange(CONTEXT // BLOCK_SIZE) < self._page_counts[:, None]
+        page_counts = np.array([ceil_div(length, BLOCK_SIZE) for length in shape.lengths])
+        self._is_used = np.arange(CONTEXT // BLOCK_SIZE) < page_counts[:, None]
         shared_pages, is_new = shape.shared_prefix // BLOCK_SIZE, self._is_used.copy()
         is_new[1:, :shared_pages] = False
         pages = int(is_new.sum())
@@ -246,17 +255,11 @@ class ServingWorkload(Workload[ServingBenchShape]):
         if shape.is_tree:
             masks = [self._visible(row, np.arange(q_len)).ravel() for row, q_len in enumerate(shape.q_lens)]
             rule = {"causal": False, "custom_mask": as_tensor(to_device(np.concatenate(masks)))}
-        last_page_lengths = [(length - 1) % BLOCK_SIZE + 1 for length in shape.lengths]
-        pages = (np.cumsum([0, *self._page_counts]), self._table[self._is_used], last_page_lengths)
-        indices = map(int32_tensor, (self._starts, *pages))
+        indices = int32_tensor(self._starts), *flashinfer_pages(self._table[self._is_used], shape.lengths, BLOCK_SIZE)
         sizes = (shape.heads, shape.kv_heads, shape.head_dim, BLOCK_SIZE)
         wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace("fa2"), "NHD", backend="fa2")
         wrapper.plan(*indices, *sizes, q_data_type=q.dtype, kv_data_type=caches[0][0].dtype, **rule)
         return [partial(wrapper.run, q, pair) for pair in caches]
 
     def _flashinfer_xqa(self) -> Calls:
-        from flashinfer.decode import xqa_batch_decode_with_kv_cache as run
-
-        q, table, seq_lens = map(as_tensor, (self.q, self.table, self.seq_lens))
-        rest = (workspace("xqa"), table, seq_lens, self.shape.max_seqlen_k, self.shape.head_dim**-0.5)
-        return [partial(run, q, pair, *rest) for pair in self._cache_tensors()]
+        return xqa_calls(self.q, self.caches, self.table, self.seq_lens, self.shape.max_seqlen_k)

@@ -35,6 +35,11 @@ class Workload(ABC, Generic[BenchShape]):
         """The work per call gives the row its bandwidth, its compute throughput or both."""
         self.shape, self.moved_bytes, self.flops = shape, moved_bytes, flops
 
+    def expect_fp8_products(self) -> None:
+        """For an 8-bit q, which we and the peers may multiply in FP8."""
+        self.uses_fp8_mma = True
+        self.allowed_error = self.allowed_peer_error = ALLOWED_8_BIT_ERROR
+
     @abstractmethod
     def our_calls(self) -> dict[str, Calls]:
         """By the report member that takes the time. The row's own time is "us"."""
