@@ -176,7 +176,7 @@ def test_refusals():
         (TypeError, "model is a LlamaConfig", (model.config, 4)),
         (ValueError, "num_pages is 0", (model, 0)),
         (TypeError, "dtype is", (model, 4, "int32")),
-        (TypeError, r"needs 8 bits, or the model's torch\.float32", (model, 4, torch.float16)),
+        (TypeError, r"needs 8 bits, nvfp4 or the model's torch\.float32", (model, 4, torch.float16)),
         (ValueError, r'call model\.set_attn_implementation\("rtc_attn"\)', (tiny("llama", "cpu", "eager"), 4)),
     ]:
         with pytest.raises(error, match=message):

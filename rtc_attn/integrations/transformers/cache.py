@@ -16,11 +16,10 @@ from rtc_attn.paged_cache import PagedKVCache
 __all__: list[str] = []
 
 _PAGED = ("DynamicLayer", "DynamicSlidingWindowLayer")  # the layers of a DynamicCache that hold only keys and values
-_KEPT = ("LinearAttentionLayer", "DummyLayer")  # and those that hold none
+_KEPT = ("LinearAttentionLayer", "DummyLayer")  # the layers that hold no keys, and stay as they are
 _NAMES = itertools.count()
 
 
-# Public as `PagedCache`, which inside the package is the name of the kernels' struct.
 class PagedCache(cache_utils.Cache):  # type: ignore[misc]
     """A paged KV cache for a model in transformers, which may hold keys and values in 8 or 4 bits.
 
@@ -87,7 +86,7 @@ class PagedLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
     def __init__(self, num_pages: int, dtype: Any, sliding_window: int | None, follows_states: bool) -> None:
         self.num_pages, self.stored_dtype = num_pages, dtype
         self.sliding_window, self.is_sliding = sliding_window, sliding_window is not None
-        self.follows_states = follows_states  # of recurrent layers, which cannot undo a step that fails here
+        self.follows_states = follows_states  # whether a recurrent layer comes first, which cannot undo a failed step
         self.needs_reset = False
         self.store: Any = None
         self.sequences: list[int] = []  # the name in the store of each row of the batch
@@ -143,7 +142,7 @@ class PagedLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
         return self.length
 
     def get_max_length(self) -> int:
-        return -1  # the sequences share their room
+        return -1  # no limit per sequence, since all draw on one pool of pages
 
     get_max_cache_shape = get_max_length  # its name in older versions
 
@@ -202,4 +201,4 @@ def _check_dtype(dtype: Any, model_dtype: Any) -> None:
     try:
         trial.attend([0], token)
     except TypeError:
-        raise TypeError(f"dtype is {dtype}; a PagedCache needs 8 bits, or the model's {model_dtype}") from None
+        raise TypeError(f"dtype is {dtype}; a PagedCache needs 8 bits, nvfp4 or the model's {model_dtype}") from None

@@ -14,7 +14,10 @@ __all__: list[str] = []
 
 
 def redirect(layer: Any, config: Any, asks_for_sdpa: bool) -> None:
-    """Sends the layer's calls to us while the config names us. One that asks its config for "sdpa" gets a yes."""
+    """Sends the layer's SDPA calls to `attend` while the config names this back end.
+
+    With `asks_for_sdpa`, the layer calls SDPA only if its config says "sdpa", so it gets a copy that does.
+    """
     if not hasattr(layer, "rtc_attn_redirected"):
         layer.rtc_attn_redirected = True
         layer.forward = functools.partial(_forward, layer.forward, config)

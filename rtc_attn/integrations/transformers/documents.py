@@ -15,7 +15,7 @@ _SOURCES = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "position_ids")  # the 
 
 
 def with_documents(mask: Any, query: Any, kv_len: int, given: dict[str, Any]) -> Any:
-    """The mask, with each document on its own. Outside a graph a prompt waits once for all layers that share it."""
+    """The mask, with documents hidden from each other. Outside a graph, the layers that share it synchronise once."""
     prompt = prompt_of(mask)
     if prompt is None or is_tracing():
         return _with_documents(mask, prompt, query, kv_len, given)
@@ -53,7 +53,7 @@ def _with_documents(mask: Any, prompt: Prompt | None, query: Any, kv_len: int, g
 
 
 def _document_ids(prompt: Prompt | None, batch: int, q_len: int, device: Any, given: dict[str, Any]) -> tuple[str, Any]:
-    """The keyword that tells, and a number [B, Sq] that rises with each document, or None for one document per row."""
+    """The keyword that marks the documents, and ids [B, Sq] that rise with each, or None for one per row."""
     starts, key_starts, indices, positions = (given.get(name) for name in _SOURCES)
     padding = None if prompt is None else prompt.padding
     if starts is not None or key_starts is not None:

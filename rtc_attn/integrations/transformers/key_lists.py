@@ -27,8 +27,10 @@ def pass_key_counts(layer: Any, args: Any, keywords: Any) -> Any:
 
 
 def keys_of_blocks(layer: Any, blocks: Any, mask: Any, keywords: dict[str, Any]) -> Any:
-    """From [B, Hk, Sq, n] to a list of keys. If the layer withholds its mask, which it does not in transformers 5.17,
-    the list lacks the padding and the keys after the query."""
+    """From lists of blocks [B, Hk, Sq, n] to lists of keys [B, Hk, Sq, n * block size].
+
+    transformers 5.17 passes a mask too. Later versions do not, and then padding and keys after the query become -1.
+    """
     if KEY_COUNTS not in keywords:
         raise ValueError(
             f"{type(layer).__name__} gave block_indices in a form that rtc_attn does not know; "
@@ -51,7 +53,7 @@ def as_bias(lists: Any, query: Any, kv_len: int) -> Any:
 
 
 def suits_sparse_kernels(lists: Any, q: Any, k: Any, v: Any, mask: Any, sinks: Any) -> bool:
-    """Whether they can serve these [B, S, H, D], and should be quicker. They have no gradient."""
+    """Whether `sparse_attention` can take q, k and v [B, S, H, D], and should be quicker. It has no gradient."""
     (q_len, heads), (kv_len, kv_heads) = q.shape[1:3], k.shape[1:3]
     if {lists.shape[1], mask.shape[1]} - {1, kv_heads}:
         return False

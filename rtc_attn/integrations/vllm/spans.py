@@ -58,20 +58,22 @@ class SpanBatch:
             for row, position in zip(span.rows, span.keys[-len(span.rows) :], strict=True):
                 tokens.append(Span(span.request, range(row, row + 1), span.keys))
                 kv_starts.append(max(min(position - window_left, span.keys.start), 0))
-        return SpanBatch._of_sequences(tokens, block_table, window=None, kv_starts=_beside(block_table, kv_starts))
+        return SpanBatch._of_sequences(
+            tokens, block_table, window=None, kv_starts=_on_device_of(block_table, kv_starts)
+        )
 
     @staticmethod
     def _of_sequences(spans: list[Span], block_table: Any, **keywords: Any) -> SpanBatch:
         q_lens = [len(span.rows) for span in spans]
         keywords |= {
-            "block_table": block_table[_beside(block_table, [span.request for span in spans])],
-            "seq_lens": _beside(block_table, [span.keys.stop for span in spans]),
-            "cu_seqlens_q": _beside(block_table, [0, *itertools.accumulate(q_lens)]),
+            "block_table": block_table[_on_device_of(block_table, [span.request for span in spans])],
+            "seq_lens": _on_device_of(block_table, [span.keys.stop for span in spans]),
+            "cu_seqlens_q": _on_device_of(block_table, [0, *itertools.accumulate(q_lens)]),
             "max_seqlen_q": max(q_lens),
             "causal": False,
         }
-        return SpanBatch(_beside(block_table, [row for span in spans for row in span.rows]), keywords)
+        return SpanBatch(_on_device_of(block_table, [row for span in spans for row in span.rows]), keywords)
 
 
-def _beside(tensor: Any, values: list[int]) -> Any:
+def _on_device_of(tensor: Any, values: list[int]) -> Any:
     return torch.tensor(values, device="cpu", pin_memory=tensor.is_cuda).to(tensor.device, non_blocking=True)

@@ -76,7 +76,7 @@ def reference_block_attention(problem: BlockAttention[Array]) -> None:
             flattened(out)[step.rows] = _attend_apart(problem, step, flattened(q)[step.rows], new_kv)
     if not problem.apart:
         lengths = lengths_after(steps, whole.batch.sequences)
-        batch = replace(whole.batch, seq_lens=lengths, seq_lens_q=problem.tokens.counts() * (lengths > 0))
+        batch = replace(whole.batch, seq_lens=lengths, seq_lens_q=np.where(lengths > 0, problem.tokens.counts(), 0))
         reference_attention(replace(whole, batch=batch, q=Scaled(q), out=out))
     whole.out[...] = _finish(stage, out, whole.out.dtype) if stage else out
 

@@ -44,7 +44,7 @@ def quantize_groups(source: Array, dtype: np.dtype[Any], grouping: Grouping[Arra
     amax, most = finite_amax(groups, (-1,)), np.float32(largest_of(dtype))
     if grouping.rule is GroupRule.power_of_two:
         fraction, exponent = np.frexp(np.maximum(amax / most, np.float32(SMALLEST_POWER_SCALE)))
-        scales = np.ldexp(np.float32(1), exponent - (fraction == 0.5))
+        scales = np.ldexp(np.float32(1), np.where(fraction == 0.5, exponent - 1, exponent))
     elif grouping.rule is GroupRule.clipped:
         limit = np.maximum(amax, np.float32(SMALLEST_CLIPPED_AMAX)) * np.asarray(grouping.clip_ratio, np.float32)
         groups, scales = np.clip(groups, -limit, limit), limit / most

@@ -1,7 +1,7 @@
 """Quantised keys whose channels have large constant parts, as a bias of the key projection gives them.
 
-A scale per token would spend their bits on the constants. So a sequence has an offset per KV head, which is the mean
-of some of its first keys, and a key may be stored less a multiple of that:
+With only a scale per token, those constants would use up the range of the stored type. So a sequence has an
+offset per KV head, which is the mean of some of its first keys. A multiple of it may be subtracted from a key:
 
     real key = stored value * scale + multiple * offset
 
@@ -31,7 +31,7 @@ from rtc_attn.runtime.operation import Operation
 
 AVERAGED_KEYS = 64  # the last ones of a sequence's first append. Its very first key is often unlike the others
 LARGEST_OFFSET = 2**30  # a larger value, or a NaN, counts as 0 in the mean
-LEAST_GAIN = 2  # by which a multiple must divide a key's largest value
+LEAST_GAIN = 2  # a multiple is subtracted only if that shrinks a key's largest magnitude by this factor
 
 KERNEL_CONSTANTS = {"kLargestOffset": LARGEST_OFFSET, "kLeastGain": LEAST_GAIN}
 FIND_OFFSETS_KERNEL = HelperKernel("kv_cache/find_offsets.cu")
@@ -46,12 +46,14 @@ class ScalesAndOffsets(NamedTuple):
 
 
 def multiples_in(scales: Array) -> Array:
+    """The multiple of the offset that each fp32 scale holds, or 0."""
     return np.where(scales < 0, (scales.view(np.uint32) << 16).view(np.float32), 0)
 
 
 def _with_multiples(scales: Array, multiples: Array) -> Array:
-    rounded_up = scales.view(np.uint32) + 0xFFFF & 0xFFFF0000
-    return np.asarray(-(rounded_up | multiples.view(np.uint32) >> 16).view(np.float32))
+    """Negative scales whose low 16 bits are the multiples. Each is first rounded up, so that no value saturates."""
+    rounded_up = (scales.view(np.uint32) + 0xFFFF) & 0xFFFF0000
+    return np.asarray(-(rounded_up | (multiples.view(np.uint32) >> 16)).view(np.float32))
 
 
 @dataclass(frozen=True)

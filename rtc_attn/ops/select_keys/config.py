@@ -25,8 +25,8 @@ class IndexerShape:
     heads: int
 
     def specs(self, target: Target) -> list[ScoreKeysSpec]:
-        """Hopper has one for decode, and then one for several tokens of a sequence. An e4m3 q that the chip cannot
-        multiply runs in fp16, which holds any 8-bit value."""
+        """Hopper has two: first that for one token per sequence, and then that for several. The portable kernel
+        converts an e4m3 q to fp16, which is exact."""
         row_bytes = self.head_dim * self.dtype.itemsize
         fits = self.dtype is self.kv_dtype and self.heads <= MAX_QUERY_ROWS and row_bytes <= MAX_HOPPER_ROW_BYTES
         if target.wgmma and fits:
@@ -57,9 +57,9 @@ class ScoreKeysSpec(Spec):
 
     @property
     def query_rows(self) -> int:
-        """The heads of one pass. If all do not fit the registers, the passes get equal shares."""
+        """The heads of one pass. If the registers cannot hold all heads, the passes get equally many."""
         target, columns = self.target, self.target.mma.columns
-        registers = QUERY_REGISTERS if target.async_copy else QUERY_REGISTERS // 2  # copies pass through the others
+        registers = QUERY_REGISTERS if target.async_copy else QUERY_REGISTERS // 2  # the rest stage the copies
         fitting = registers * target.warp_size * 2 // round_up(self.shape.head_dim, 32) // columns * columns
         passes = ceil_div(self.shape.heads, min(max(fitting, columns), MAX_QUERY_ROWS))
         return round_up(ceil_div(self.shape.heads, passes), columns)
@@ -74,8 +74,10 @@ class ScoreKeysSpec(Spec):
 
     @property
     def stages(self) -> int:
-        """Two tiles of short rows are too little in flight to hide the latency of memory."""
-        return 1 if not self.target.async_copy else 3 if self._row_bytes == 128 else 2
+        """With short rows, two stages keep too few bytes in flight to hide the latency of memory."""
+        if not self.target.async_copy:
+            return 1
+        return 3 if self._row_bytes == 128 else 2
 
     @property
     def _warp_bytes(self) -> int:
@@ -107,9 +109,9 @@ class ScoreKeysSpec(Spec):
 
 @dataclass(frozen=True)
 class HopperScoreKeysSpec(ScoreKeysSpec):
-    """One token takes small blocks, several to an SM, so that one's start overlaps the others' loads."""
+    """With one token per block, an SM holds several small blocks, so one's start overlaps the others' loads."""
 
-    tokens: int  # that a block takes
+    tokens: int  # per block
 
     source = "sparse/score_keys_hopper.cu"
     stages = 2

@@ -22,7 +22,7 @@ TOP_KEYS_KERNEL = HelperKernel("sparse/top_keys.cu", warps=16, shared_bytes=8448
 
 
 class ScoreRows(Struct):
-    """The scores of consecutive tokens."""
+    """The scores of consecutive tokens, as unsigned integers of the same order ("ranks")."""
 
     batch: BatchParams
     rows: Tensor  # [token, key]
@@ -33,7 +33,7 @@ class ScoreRows(Struct):
 class ScoreKeysParams(Struct):
     ranks: ScoreRows
     tokens: U32
-    block_tokens: U32  # that a block of the Hopper kernel takes
+    block_tokens: U32  # per block, in the Hopper kernel
     splits: U32  # of a token's keys
     heads: I32
     q: Tensor  # [row, token, head, channel]
@@ -63,7 +63,7 @@ def launch_select_keys(program: Program, problem: SelectKeys[View]) -> None:
 
     step = smaller(tokens, max(MAX_SCORE_BYTES // (4 * row_keys), 1))
     rows, cache = tensor(program.scratch(Dtype.int32, step, row_keys)), _cache_of(problem)
-    group_tokens = group_warps = 1  # these warps take one split of these tokens' keys
+    group_tokens = group_warps = 1  # a group is the warps that score one split of the same tokens' keys
     if isinstance(spec, HopperScoreKeysSpec):
         group_tokens, group_warps = smaller(spec.tokens, ceil_div(tokens, max(batch.sequences, 1))), spec.warps
     for part in range(ceil_div(tokens, step)):

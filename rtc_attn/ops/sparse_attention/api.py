@@ -71,9 +71,9 @@ def sparse_attention(
 
     Raises:
         TypeError: an argument has the wrong type or dtype.
-        ValueError: shapes or options do not fit together, or a cache on a GPU is not aligned to 16 bytes. A length out
-            of range, or a listed key on a page that is, raises it only on the CPU or with RTC_ATTN_CHECK=1, and
-            otherwise gives NaN.
+        ValueError: shapes or options do not fit together, or a cache on a GPU is not aligned to 16 bytes. A length or
+            a listed key's page that is out of range raises it only on the CPU or with RTC_ATTN_CHECK=1, and otherwise
+            gives NaN.
         SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
 
     Example:

@@ -33,7 +33,7 @@ SPLITS_PER_SM = 16  # at most, over all tokens. Each split has scratch for a tok
 
 @dataclass(frozen=True)
 class SparseShape(DecodeShape):
-    """It takes the block size at run time."""
+    """A decode shape without a block size, which the sparse kernel takes at run time."""
 
     @staticmethod
     def of(heads: DecodeShape) -> SparseShape:
