@@ -159,6 +159,16 @@ def test_interleaved_pages_are_served_and_a_slice_with_their_strides_is_refused_
         round_trip(k, v)
 
 
+def test_the_check_of_interleaved_pages_survives_the_replay_for_new_sizes(device):
+    for tokens in range(1, 9):
+        rows, slots = device.put((noise(0, tokens, 2, 64), np.arange(tokens)))
+        pairs = device.put(np.zeros((tokens + 1, 2, 8, 2, 36), UINT8))
+        append_kv(rows, rows, pairs[:, 0], pairs[:, 1], slots, **NVFP4)
+    k, v = (device.put(np.zeros((20, 16, 2, 36), UINT8))[:, :8] for _ in "kv")
+    with pytest.raises(ValueError, match="k_cache has gaps between its pages"):
+        append_kv(rows, rows, k, v, slots, **NVFP4)
+
+
 def test_pages_may_be_padded_to_their_alignment():
     k, v = np.zeros((2, 3, 80), UINT8)[..., :72].reshape(2, 3, 1, 2, 36)
     append_kv(*np.full((2, 1, 2, 64), 6, BF16), k, v, [2], **NVFP4)
