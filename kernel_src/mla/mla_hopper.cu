@@ -83,42 +83,58 @@ struct QkWarpgroup {
     wgmma_commit();
   }
 
-  RTC_FN void exp_scores(Rows& rows, int key) {
+  RTC_FN Factors& rescale() const { return smem.rescales[state.stage][8 * warp + lane_id / 4]; }
+
+  // Returns the tile's invalid keys. Whatever else has a latency comes first, while Q K^T is still running.
+  RTC_FN u32 wait_for_scores(bool has_next_tile) {
+    PipelineState next = state;
+    ++next;
     const u32 invalid_keys = smem.meta[state.stage].invalid_keys(lane_id);
+    if (has_next_tile) smem.loaded[next.stage].wait(next.parity);
+    rescale() = Rows::ones();
     wgmma_wait<1>();
     named_barrier_sync(kQkBarrier, 4);  // until no warp reads the rope part
     wgmma_wait<0>();
     fence_operand(s);
-    WideMma::B probs[kKeyBlocks];
-    const auto rescale =
-        rows.exp_scores(s, key, invalid_keys, [&](int b, const WideMma::B& block) { probs[b] = block; });
-    smem.rescales[state.stage][8 * warp + lane_id / 4] =
-        rescale.is_needed ? Factors{{rescale.factor[0], rescale.factor[1]}} : Factors{{1, 1}};
+    return invalid_keys;
+  }
+
+  RTC_FN void store_probs(const WideMma::B (&probs)[kKeyBlocks]) const {
     const u32 lane_key = lane_id % 8 + lane_id / 16 * 8, lane_byte = 32 * warp + lane_id / 8 % 2 * 16;
 #pragma unroll
     for (int b = 0; b < kKeyBlocks; ++b)
       stmatrix<true>(probs[b].r, smem.tiles[state.stage].in_block(16 * b, kProbsByte, lane_key, lane_byte));
   }
 
+  // These warps are the critical path, and a branch over the code for masks or rescales costs them about 40 clocks. So
+  // the inner loop has only the tiles that need neither.
+  RTC_FN void attend_to_keys(Rows& rows, int key, int end) {
+    WideMma::B probs[kKeyBlocks];
+    const auto keep = [&](int b, const WideMma::B& block) { probs[b] = block; };
+    smem.loaded[state.stage].wait(state.parity);
+    issue_qk([] {});
+    u32 invalid_keys = wait_for_scores(key + kTileKeys < end);
+#pragma unroll 1
+    for (;;) {
+      const auto [is_needed, factor] = rows.exp_scores<true>(s, key, invalid_keys, keep);
+      if (is_needed) rescale() = {{factor[0], factor[1]}};
+#pragma unroll 1
+      do {
+        store_probs(probs);
+        if ((key += kTileKeys) >= end) return;
+        const u32 previous = state.stage;
+        ++state;
+        issue_qk([&] { signal_ready(previous); });
+        invalid_keys = wait_for_scores(key + kTileKeys < end);
+      } while (rows.try_exp_plain_scores(s, key, invalid_keys, keep));
+    }
+  }
+
   RTC_FN void attend(u32 split_index) {
     const Split& split = smem.splits[split_index];
     Rows rows(p, smem.splits.head_tile, split, 16 * warp);
     load_queries();
-    const int end = uniform(split.keys.end);
-    int key = uniform(split.keys.begin);
-    smem.loaded[state.stage].wait(state.parity);
-    issue_qk([] {});
-#pragma unroll 1
-    for (;;) {
-      PipelineState next = state;
-      ++next;
-      if (key + kTileKeys < end) smem.loaded[next.stage].wait(next.parity);
-      exp_scores(rows, key);
-      if ((key += kTileKeys) >= end) break;
-      const u32 previous = state.stage;
-      state = next;
-      issue_qk([&] { signal_ready(previous); });
-    }
+    attend_to_keys(rows, uniform(split.keys.begin), uniform(split.keys.end));
     smem.factors[split_index % 2][8 * warp + lane_id / 4] = rows.finish(true);
     signal_ready(state.stage);
     ++state;

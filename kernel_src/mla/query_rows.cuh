@@ -50,7 +50,8 @@ struct QueryRows {
   int first_row;
   Range unmasked = split.unmasked;  // a copy, so that it stays in registers
   OnlineSoftmax<WideMma, kProbType, 4, Team> softmax;
-  Factors qk_scale, max_logit;  // max_logit is the exact maximum, which sparse attention can return
+  Factors scale;      // from scores to logits, which are in log2 units unless there are score mods
+  Factors max_logit;  // the exact maximum, which sparse attention can return
 
   RTC_FN QueryRows(const MlaParams& p, const HeadTile& head_tile, const Split& split, int first_row, Team team = {})
       : p(p), head_tile(head_tile), split(split), first_row(first_row), softmax(team) {
@@ -58,10 +59,11 @@ struct QueryRows {
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
       const QueryRow query = query_of(c);
-      qk_scale[c] = load_scale(p.k_scale, slice.sequence, head_tile.kv_head);
+      float qk_scale = load_scale(p.k_scale, slice.sequence, head_tile.kv_head);
       if (!p.scales_query_parts)
-        qk_scale[c] *= load_scale(p.q[0].scale, slice.sequence, head_tile.kv_head) *
-                       load_scale(p.q[0].token_scale, slice.q_row, query.token, query.head);
+        qk_scale *= load_scale(p.q[0].scale, slice.sequence, head_tile.kv_head) *
+                    load_scale(p.q[0].token_scale, slice.q_row, query.token, query.head);
+      scale[c] = p.scoring.scale * (kHasScoreMods ? 1 : kLog2E) * qk_scale;
       max_logit[c] = -kInf;
       if (!exists(c)) softmax.ignore(c);
     }
@@ -76,61 +78,78 @@ struct QueryRows {
     return {token, head, split.slice.position + (kHasScoreMods ? tree.depth(token) : token), true};
   }
 
-  // Returns the scale that is still pending: the scores times that are logits in log2 units.
-  RTC_FN Factors apply_mods_and_mask(Scores& s, int first_key) const {
-    Factors pending_scale;
-    const bool is_unmasked = unmasked.covers(first_key, 16 * kBlocks);
-#pragma unroll
-    for (int c = 0; c < kCols; ++c) pending_scale[c] = is_unmasked ? p.scoring.scale * kLog2E * qk_scale[c] : 1;
-    if (is_unmasked) return pending_scale;
+  static RTC_FN Factors ones() { return map<float>(Factors{}, [](float) { return 1.0f; }); }
+  RTC_FN Factors log2_scale() const { return map<float>(scale, [](float x) { return kHasScoreMods ? x * kLog2E : x; }); }
 
+  // Turns scores into logits in log2 units.
+  RTC_FN void apply_mods_and_mask(Scores& s, int first_key) const {
     const SeqSlice& slice = split.slice;
     const ScoreTile scores = {s, p.batch, p.scoring, slice, *this, first_key};
-    update(s, [&](float x, int c, int) { return x * (p.scoring.scale * (kHasScoreMods ? 1 : kLog2E) * qk_scale[c]); });
+    update(s, [&](float x, int c, int) { return x * scale[c]; });
     if (kHasScoreMods && !split.keys.is_empty()) {
       scores.apply_alibi_and_softcap();
       if (p.scoring.bias.data) scores.add_bias();
       scores.to_log2_units();
     }
     scores.mask_invisible(split.keys.is_empty() ? 0 : slice.length);
-    return pending_scale;
   }
 
   // Turns Q K^T into probabilities, and returns the rescale for the accumulators. It calls keep(block, probs), perhaps
   // twice per block, and returns when the whole team has done so.
-  template <class Keep>
+  // kTriedPlain says that `try_exp_plain_scores` has failed, or is known to, as on a split's first tile.
+  template <bool kTriedPlain = false, class Keep>
   RTC_FN Rescale<WideMma> exp_scores(Scores& s, int first_key, u32 invalid_keys, Keep keep) {
-    Factors pending_scale = apply_mods_and_mask(s, first_key);
+    Factors pending_scale = log2_scale();
     const auto apply_pending_scale = [&] {
       update(s, [&](float x, int c, int) { return x * pending_scale[c]; });
-      for (float& one : pending_scale.v) one = 1;
+      pending_scale = ones();
     };
     const auto fold_max = [&](float (&tile_max)[kCols]) {
       update(s, [&](float x, int c, int) { return tile_max[c] = fmaxf(tile_max[c], x), x; });
     };
-    const auto exp_tile = [&] {
-#pragma unroll
-      for (int b = 0; b < kBlocks; ++b) {
-        WideMma::C block[1] = {s[b]};
-        update(block, [&](float x, int c, int) { return softmax.exp_score(x, c, pending_scale[c]); });
-        keep(b, WideMma::to_b<kProbType>(block[0]));
-      }
-    };
+    if (!unmasked.covers(first_key, 16 * kBlocks)) apply_mods_and_mask(s, first_key), pending_scale = ones();
     if (kSparse && (invalid_keys || p.max_logits.data)) {
       apply_pending_scale();
       if (invalid_keys) update(s, [&](float x, int, int row) { return invalid_keys >> row & 1 ? -kInf : x; });
       fold_max(max_logit.v);
     }
-    if (softmax.try_skip_rescale(exp_tile)) return {false};
+    if (!(kTriedPlain && is_plain(first_key, invalid_keys)) && try_skip_rescale(s, pending_scale, keep)) return {false};
 
     apply_pending_scale();
     float tile_max[kCols];
     for (float& lowest : tile_max) lowest = -kInf;
     fold_max(tile_max);
     const Rescale<WideMma> rescale = softmax.update_max(tile_max, 0);
-    exp_tile();
+    exp_tile(s, ones(), keep);
     softmax.team.sync();
     return rescale;
+  }
+
+  // The same for a plain tile that needs no rescale, which is the usual one. It returns false for any other.
+  template <class Keep>
+  RTC_FN bool try_exp_plain_scores(const Scores& s, int first_key, u32 invalid_keys, Keep keep) {
+    return is_plain(first_key, invalid_keys) && try_skip_rescale(s, log2_scale(), keep);
+  }
+
+  // A plain tile has no mask, and its exact maximum is not wanted. The operators are those that do not branch.
+  RTC_FN bool is_plain(int first_key, u32 invalid_keys) const {
+    const bool needs_logits = kSparse && (invalid_keys != 0) | (p.max_logits.data != nullptr);
+    return unmasked.covers(first_key, 16 * kBlocks) & !needs_logits;
+  }
+
+  template <class Keep>
+  RTC_FN bool try_skip_rescale(const Scores& s, const Factors& pending_scale, Keep keep) {
+    return softmax.try_skip_rescale([&] { exp_tile(s, pending_scale, keep); });
+  }
+
+  template <class Keep>
+  RTC_FN void exp_tile(const Scores& s, const Factors& pending_scale, Keep keep) {
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) {
+      WideMma::C block[1] = {s[b]};
+      update(block, [&](float x, int c, int) { return softmax.exp_score(x, c, pending_scale[c]); });
+      keep(b, WideMma::to_b<kProbType>(block[0]));
+    }
   }
 
   // Returns the factors that normalise the accumulators. Of the warps that have these rows, one stores their LSE.

@@ -77,7 +77,7 @@ RTC_FN void open_splits(const MlaParams& p, Splits& splits) {
 enum class TileKind : u32 { nothing, queries, keys };
 
 struct TileIterator {
-  using QueryCopy = RowCopy<kDtype, kLatentDim, kDtype, false>;
+  using QueryCopy = RowCopy<kDtype, kLatentDim, kDtype, kSparse>;
   using KeyCopy = RowCopy<kKeepsBytes ? kDtype : kKvDtype, kLatentElements, kRopeDtype, kReadsOnce>;
   using Nvfp4Copy = Conditional<kMayBeNvfp4, RowCopy<Dtype::nvfp4, kLatentDim, kRopeDtype, kReadsOnce>, KeyCopy>::Type;
 
@@ -97,10 +97,10 @@ struct TileIterator {
   RTC_FN Split& split() const { return splits[split_index]; }
   RTC_FN bool uses_tma() const { return band < tma_bands; }
 
-  // The two rows of a half-warp are four apart, so that their 8-bit data lies in different banks.
+  // With 8-bit data the two rows of a half-warp are four apart, so that they land in different banks.
   RTC_FN RowLane row_lane() const {
     const u32 n = thread / kRowLanes;
-    return {kRowLanes == 8 ? (n & ~5) | n % 2 * 4 | n / 4 % 2 : n, thread % kRowLanes};
+    return {kRowLanes == 8 && size_of(kKvDtype) == 1 ? (n & ~5) | n % 2 * 4 | n / 4 % 2 : n, thread % kRowLanes};
   }
 
   RTC_FN u32 tma_tiles_ahead() const {
