@@ -11,9 +11,11 @@ RTC_FN constexpr u32 fp16x2_power_of_two(int exponent) { return twice((exponent 
 // Word j has the values j and 4 + j of eight, as fp16 and 2^14 times too small. The sign moves to the top of a half,
 // and the other three bits to either side of the end of its exponent, where e2m1's subnormal is fp16's.
 RTC_FN Vector<u32, 4> widen_e2m1(u32 eight) {
-  constexpr u32 kSigns = 0x80808080;
-  const u32 even = select_bits(kSigns, eight << 4, eight << 1), odd = select_bits(kSigns, eight, eight >> 3);
   constexpr u32 kKept = twice(0x8e00);
+  // 2 n + 0x70 moves a low nibble n up by one bit, and carries its sign to the top of the byte. It is computed from
+  // 15 - n, since ptxas would do a multiplication by 2 on the ALU, which the masks keep busy.
+  const u32 even = 0x8e8e8e8e + select_bits(eight, 0, 0x0f0f0f0f) * u32(-2);
+  const u32 odd = select_bits(0x80808080, eight, eight >> 3);
   return {{even << 8 & kKept, odd << 8 & kKept, even & kKept, odd & kKept}};
 }
 
@@ -37,9 +39,9 @@ RTC_FN Vector<u32, 4> widen_nvfp4(u32 eight, u32 scale) {
   return {{pair(x[0], x[1], 0), pair(x[2], x[3], 0), pair(x[0], x[1], 1), pair(x[2], x[3], 1)}};
 }
 
-// Decode's operands are too small by this factor, which saves it a multiplication: a scale can make up for only 2^7.
-// Instinct chips need the true values, since gfx90a flushes subnormal operands.
-constexpr float kNvfp4Unit = kLanes == 32 ? 128 : 1;
+// Decode's operands stay too small by this factor, which saves it a multiplication. They are still exact, since the
+// least one is fp16's least subnormal. Instinct chips need the true values, since gfx90a flushes subnormal operands.
+constexpr float kNvfp4Unit = kLanes == 32 ? 0x1p14f : 1;
 
 // The scales of a tile that stays in NVFP4, as the cache has them. Lane r copies and reads those of row r.
 template <int kRows, int kWidth>
@@ -80,8 +82,8 @@ struct StoredScales {
   }
 };
 
-// Those scales as fp16. Each is repeated for the four 16-bit elements that hold its group, so that the same operand load
-// gives a lane the values and their scales.
+// Those scales as fp16. Each is repeated for the four 16-bit elements that hold its group, so that the same operand
+// load gives a lane the values and their scales.
 template <int kRows, int kWidth>
 struct ScaleTile : SharedTile<Dtype::fp16, kRows, kWidth / 4, (kWidth > 128 ? 128 : 64)> {
   RTC_FN void expand(const typename StoredScales<kRows, kWidth>::Row& row) {
@@ -90,10 +92,7 @@ struct ScaleTile : SharedTile<Dtype::fp16, kRows, kWidth / 4, (kWidth > 128 ? 12
     for (int step = 0; step < kWidth / 64; ++step) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const auto scale = [&](int n) {
-          const u32 pair = group_scale(row.words[step], 2 * half + n);
-          return kNvfp4Unit == 1 ? pair : multiply_fp16x2(pair, fp16x2_power_of_two(7));
-        };
+        const auto scale = [&](int n) { return group_scale(row.words[step], 2 * half + n); };
         write(this->at(lane(), 32 * step + 16 * half), Vector<u32, 4>{{scale(0), scale(0), scale(1), scale(1)}});
       }
     }

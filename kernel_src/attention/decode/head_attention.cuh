@@ -18,7 +18,8 @@ using Reader = KvReader<Stage, Cursor, kHasScoreMods, kLoadsAhead>;
 using Q = Queries<Stage::K, kDtype, kHeadDim, kMTiles>;
 constexpr Dtype kOperandType = Q::kOperandType;
 using Scores = TileScores<Mma, kTileKeys, const Query*, kHasScoreMods>;
-using Softmax = OnlineSoftmax<Mma, kOperandType, 0>;
+constexpr int kRescaleThreshold = kKvDtype == Dtype::nvfp4 ? 4 : 0;  // the other dtypes wait for memory anyway
+using Softmax = OnlineSoftmax<Mma, kOperandType, kRescaleThreshold>;
 
 // One head tile's attention over some of the keys of one slice.
 struct Attention {

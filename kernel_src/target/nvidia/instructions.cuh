@@ -182,8 +182,10 @@ RTC_FN Words load_global(const char* source) {
 template <class Words>
 RTC_FN void store_shared(SharedPointer smem, const Words& words) { write(smem, words); }
 
-// cp.async, with the members of RegisterCopy in target.cuh. 16-byte copies bypass L1, and kReadOnce marks them
-// evict-first in L2. Needs kAsyncCopy.
+// cp.async, with the members of RegisterCopy in target.cuh. Needs kAsyncCopy.
+//
+// 16-byte copies bypass L1, and kReadOnce marks them evict-first in L2. They bring their whole line into L2, which a
+// row of 64 bytes shares with the next head's.
 template <int kBytes, bool kReadOnce>
 struct DirectCopy {
   // A constant `smem_offset`, in bytes, becomes the instruction's immediate offset.
@@ -192,7 +194,7 @@ struct DirectCopy {
     if constexpr (kBytes == 16 && kReadOnce)
       // threadIdx.y is 0. It stops ptxas from keeping part of the address in a uniform register, which
       // together with a cache policy it encodes as an illegal instruction (see test_compile.py).
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
                    :: "r"((shared_address(smem) ^ threadIdx.y) + smem_offset), "l"(source), "r"(bytes),
                       "l"(evict_first())
                    : "memory");
