@@ -1,11 +1,14 @@
-// Sorts the blocks of a dense mask. Attention skips one that is all false, and prefill does not read the mask again in
-// one that is all true.
+// Classifies the blocks of a dense mask. Attention skips one that is all false, and prefill does not read the mask
+// again in one that is all true.
 //
 // A warp takes one block of kMaskBlock tokens and keys, and stops once it has seen both values.
 #include "attention/prefill/block_grid.cuh"
 #include "generated/spec.cuh"
 
 namespace rtc {
+
+// A zero byte is the only one whose top bit is clear and becomes set by subtracting 1, unless a lower byte is zero too.
+RTC_FN bool has_zero_byte(u32 bytes) { return (bytes - 0x01010101 & ~bytes & 0x80808080) != 0; }
 
 struct Seen {
   bool some_true = false, some_false = false;
@@ -14,8 +17,7 @@ struct Seen {
 
   RTC_FN void add(const Vector<u32, 4>& bytes) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      some_true |= bytes[i] != 0, some_false |= (bytes[i] - 0x01010101 & ~bytes[i] & 0x80808080) != 0;
+    for (int i = 0; i < 4; ++i) some_true |= bytes[i] != 0, some_false |= has_zero_byte(bytes[i]);
   }
 };
 

@@ -27,7 +27,7 @@ using KTile = SharedTile<kDtype, kTileKeys, kHeadDim>;
 using VTile = Conditional<kValueQuery || kKvDtype == Dtype::nvfp4, SharedTile<kDtype, kTileKeys, kValueDim>,
                           ValueTile<kDtype, kTileKeys, kValueDim>>::Type;
 using ValueQTile = SharedTile<kDtype, kValueQuery ? kRows : 16, kValueQuery ? kValueDim : 8>;
-using Block = QueryBlock<kKvDtype, kDtype, kTileKeys, kScoreMods, kDropout>;
+using Block = QueryBlock<kDtype>;
 
 struct Shared {
   Conditional<kQInRegisters, WideMma::Scratch[kWarps], QTile>::Type q;  // and then the epilogue's scratch
@@ -169,7 +169,7 @@ RTC_FN void attend(const PrefillParams& p, Shared& smem) {
   const auto start_keys = [&](const KeyRow& row, int key, int parity) {
     k.start(smem.k, keys_of(p.cache), row, work, key);
     if (!kAsyncCopy && key >= work.keys.end) return;
-    if (Block::kHasRunTimeMods && k.exists())
+    if (kHasRunTimeMods && k.exists())
       row.copy_scales(smem.scales[parity], p.cache, work, key, k.first(), k.kCount);
     if (kMasked && warp_in_block() == 0) smem.masks[parity].start_copy(p.column_mask, work, key);
   };

@@ -21,7 +21,7 @@
 
 namespace rtc {
 
-using Block = QueryBlock<kKvDtype, kOperandType, kTileKeys, kScoreMods, kDropout>;
+using Block = QueryBlock<kOperandType>;
 
 // How often FP8 promotes its accumulators and lets its row max fall. On normal data, 768 keys give a relative error of
 // 0.027, and 1536 give 0.029 at 6% more speed.
@@ -97,14 +97,16 @@ struct Consumer {
     return next;
   }
 
+  template <bool kMayScaleValues = true>
   RTC_FN void exp_scores(const Block& block, bool is_summed = true) {
+    const auto probs_of = [&](int b) { return block.exp_scores<kMayScaleValues>(s, b, scales(), is_summed); };
 #pragma unroll
     for (int step = 0; step < kProbSteps; ++step)
       if constexpr (kFp8Probs) {
-        const WideMma::C first = block.exp_scores(s, 2 * step, scales(), is_summed);
-        probs[step] = to_e4m3_operand(first, block.exp_scores(s, 2 * step + 1, scales(), is_summed));
+        const WideMma::C first = probs_of(2 * step);
+        probs[step] = to_e4m3_operand(first, probs_of(2 * step + 1));
       } else {
-        probs[step] = WideMma::to_b<kOperandType>(block.exp_scores(s, step, scales()));
+        probs[step] = WideMma::to_b<kOperandType>(probs_of(step));
       }
     fence_operand(probs);
   }
@@ -162,7 +164,7 @@ struct Consumer {
     wait_for_keys(has_next_tile);  // now, while there is nothing else to do
     wait_pv<0>();
     if constexpr (kSkipsRescale) {
-      if (!block.scales_values() && block.softmax.try_skip_rescale([&] { exp_scores(block); })) return;
+      if (!block.scales_values() && block.softmax.try_skip_rescale([&] { exp_scores<false>(block); })) return;
       rescale = block.update_max(s, block.find_max(s, scales()), 0);  // so that later tiles can skip
     }
     rescale.apply(acc_o);
@@ -188,7 +190,7 @@ struct Consumer {
       block.update_max(s, tile_max, 0).apply(acc_o);
       has_negative_max = block.softmax.has_negative_max();
     }
-    if (updates || needs_exact_sum) exp_scores(block); else exp_scores(block, false);
+    if (updates || needs_exact_sum) exp_scores(block); else exp_scores<false>(block, false);
   }
 
   // One iteration of the main loop: Q K^T and softmax of a tile, with P V of the one before. Returns the first key of

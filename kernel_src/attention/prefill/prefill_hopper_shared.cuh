@@ -13,7 +13,6 @@ constexpr bool kFp8Probs = kDtype == Dtype::fp8_e4m3;
 constexpr bool kWidens = size_of(kKvDtype) < size_of(kDtype);
 // Of both products. A quantised cache becomes fp16 even under a bf16 q, which takes a quarter of the instructions.
 constexpr Dtype kOperandType = kWidens ? Dtype::fp16 : kDtype;
-constexpr bool kHasRunTimeMods = kScoreMods == ScoreMods::computed || kScoreMods == ScoreMods::dense;
 constexpr bool kLoadsBias = kScoreMods == ScoreMods::bias, kLoadsMask = kScoreMods == ScoreMods::mask;
 constexpr bool kAlignedTiles = kMasked || kLoadsBias || kLoadsMask;
 constexpr bool kHasNextQueries = kQInRegisters || kQueryStages > 1;

@@ -90,7 +90,7 @@ struct WideningProducer : Producer {
   }
 
   // An iteration widens K of the tile at `key` and V of the one before, and starts to load K of the next tile and V of
-  // this one. The first iteration is at no tile yet, and the last at none any more.
+  // this one. An extra iteration before the first tile only loads, and one after the last only widens its V.
   RTC_FN void load_work_tile(const WorkTile& whole) {
     const WorkTile work = in_registers(whole);
     const PagedKv& cache = p.common.cache;

@@ -7,6 +7,7 @@
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
 #include "generated/ops/attention/prefill_config.cuh"
+#include "generated/spec.cuh"
 
 namespace rtc {
 
@@ -24,9 +25,8 @@ struct BlockQueries {
   }
 };
 
-template <Dtype kKvType, Dtype kProbType, int kKeys, ScoreMods kScoreMods, bool kDropout>
+template <Dtype kProbType>
 struct QueryBlock {
-  static constexpr bool kHasRunTimeMods = kScoreMods == ScoreMods::computed || kScoreMods == ScoreMods::dense;
   // A variant or a bias may mask a key with the most negative float, which only logit_of converts.
   static constexpr bool kHasHugeScores = variant::kExists || kScoreMods == ScoreMods::bias;
   static constexpr int kCols = WideMma::kLaneCols;
@@ -41,7 +41,7 @@ struct QueryBlock {
   Range unmasked = work.unmasked;  // copies, so that they stay in registers
   float scale = kScoreMods == ScoreMods::bias ? kLog2E : work.scale * q_factor * kLog2E;  // a bias needs it sooner
 
-  using Scores = WideMma::C[kKeys / 16];
+  using Scores = WideMma::C[kTileKeys / 16];
   struct TileMax { float logits[kCols]; };  // the lane's largest in each column
   float pending_scale;  // turns a score of the current tile into a logit in log2 units
   u32 kept[kCols];      // with kDropout: a bit for each of the lane's keys of the current tile
@@ -53,7 +53,7 @@ struct QueryBlock {
       if (TileRow(p.tiling, first_row + WideMma::col(c)).token >= u32(work.slice.tokens)) softmax.ignore(c);
   }
 
-  RTC_FN TileScores<WideMma, kKeys, BlockQueries> scores(Scores& s, int first_key) const {
+  RTC_FN TileScores<WideMma, kTileKeys, BlockQueries> scores(Scores& s, int first_key) const {
     return {s, p.batch, p.scoring, work.slice, {p.tiling, work, first_row}, first_key};
   }
 
@@ -70,16 +70,31 @@ struct QueryBlock {
     pending_scale = p.scoring.softcap * kLog2E;
   }
 
-  // Returns the scale that is still pending on the modified scores.
-  RTC_FN float apply_run_time_mods(Scores& s, int first_key, const TokenScales<kKeys>& scales) const {
+  // Scales the scores, and applies the modifications that come before a variant.
+  RTC_FN void apply_scales_alibi_and_softcap(Scores& s, int first_key, const TokenScales<kTileKeys>& scales) const {
     const auto scores = this->scores(s, first_key);
     const auto scale = scores.per_query([&](const Query& query) {
       return work.scale * q_factor * load_scale(p.q_token_scale, work.slice.q_row, query.token, query.head);
     });
     update(s, [&](float x, int c, int) { return x * scale[c]; });
     if (p.cache.k_token_scale.data) update(s, [&](float x, int, int row) { return x * scales.k[row]; });
-    if constexpr (size_of(kKvType) == 1) scores.add_key_offsets(p.offset_scores, scales.k);
+    if constexpr (size_of(kKvDtype) == 1) scores.add_key_offsets(p.offset_scores, scales.k);
     scores.apply_alibi_and_softcap();
+  }
+
+  // Most variants have none of those, and then take one branch in place of one over each.
+  RTC_FN bool has_plain_scores() const {
+    const auto lacks = [](const Tensor& t) { return t.data == nullptr; };
+    return lacks(p.q_token_scale) & lacks(p.cache.k_token_scale) & lacks(p.offset_scores) & lacks(p.scoring.slopes) &
+           !(p.scoring.softcap > 0);
+  }
+
+  // Returns the scale that is still pending on the modified scores.
+  RTC_FN float apply_run_time_mods(Scores& s, int first_key, const TokenScales<kTileKeys>& scales) const {
+    if (variant::kExists && has_plain_scores())
+      update(s, [&](float x, int, int) { return x * (work.scale * q_factor * p.q_token_scale.value); });
+    else apply_scales_alibi_and_softcap(s, first_key, scales);
+    const auto scores = this->scores(s, first_key);
     if constexpr (variant::kExists) scores.apply_variant(p.variant);
     if constexpr (kScoreMods != ScoreMods::dense) return kLog2E;
     if (p.scoring.bias.data) {
@@ -101,7 +116,7 @@ struct QueryBlock {
       pending_scale = work.valid.is_empty() ? 1.0f : apply_run_time_mods(s, first_key, scales);
     if constexpr (kScoreMods == ScoreMods::alibi) scores(s, first_key).apply_alibi(slopes);
     if constexpr (kScoreMods == ScoreMods::softcap) apply_softcap_alone(s);
-    if (!unmasked.covers(first_key, kKeys)) {
+    if (!unmasked.covers(first_key, kTileKeys)) {
       if (kScoreMods == ScoreMods::none && !(pending_scale > 0)) apply_pending_scale(s);
       const bool sees_to_the_end = unmasked.begin <= first_key && unmasked.end == work.valid.end;
       constexpr bool kTrees = kHasRunTimeMods && !variant::kExists;
@@ -117,7 +132,7 @@ struct QueryBlock {
       const DropoutPattern pattern(p.dropout, work.slice.sequence, query.head);
       kept[c] = 0;
 #pragma unroll
-      for (int n = 0; n < kKeys / 16 * WideMma::kValues; ++n) {
+      for (int n = 0; n < kTileKeys / 16 * WideMma::kValues; ++n) {
         const int block = n / WideMma::kValues, i = n % WideMma::kValues;
         if (WideMma::lane_col(i) == c && pattern.keeps(query.token, first_key + 16 * block + WideMma::row(i)))
           kept[c] |= 1u << row_bit(block, i);
@@ -154,8 +169,8 @@ struct QueryBlock {
     return found;
   }
 
-  // For a warp in which some row's max is negative. The other rows get what find_max_from_zero gives them, so that their
-  // bits do not depend on that row.
+  // For a warp in which some row's max is negative. The other rows get what find_max_from_zero gives them, so that
+  // their bits do not depend on that row.
   template <class Scales>
   RTC_FN TileMax find_max_of_any_sign(Scores& s, const Scales& scales) const {
     TileMax found = find_max(s, scales);
@@ -187,12 +202,14 @@ struct QueryBlock {
     pending_scale = 1;
   }
 
-  // The probabilities of one block of 16 keys of the tile.
-  template <class Scales>
+  // The probabilities of one block of 16 keys of the tile. A caller that has ruled out per-token scales of V says so,
+  // which saves a branch per block.
+  template <bool kMayScaleValues = true, class Scales>
   RTC_FN WideMma::C exp_scores(const Scores& s, int block, const Scales& scales, bool is_summed = true) const {
     WideMma::C probs[1] = {s[block]};
     update(probs, [&](float x, int c, int) { return softmax.exp_score(x, c, pending_scale, is_summed); });
-    if (scales_values()) update(probs, [&](float x, int, int row) { return x * scales.v[16 * block + row]; });
+    if (kMayScaleValues && scales_values())
+      update(probs, [&](float x, int, int row) { return x * scales.v[16 * block + row]; });
     if constexpr (kDropout)
 #pragma unroll
       for (int i = 0; i < WideMma::kValues; ++i)

@@ -154,6 +154,7 @@ class PrefillSpec(AttentionSpec):
         return super().constants() | {
             "kHeadDim": self.shape.head_dim,
             "kScoreMods": self.score_mods,
+            "kHasRunTimeMods": self.score_mods in RUN_TIME_MODS,
             "kValueQuery": self.value_query,
             "kMasked": self.masked,
             "kDropout": self.shape.dropout,
