@@ -1,6 +1,5 @@
 """Copying tokens within a paged KV cache."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -9,7 +8,7 @@ import numpy as np
 from rtc_attn.core import nvfp4
 from rtc_attn.core.arguments import Arguments, check_shape, check_writable
 from rtc_attn.core.dtypes import BYTE_DTYPES, INDICES, Dtype
-from rtc_attn.core.limits import MAX_HEAD_DIM, head_dim_multiple
+from rtc_attn.core.limits import MAX_HEAD_DIM
 from rtc_attn.core.numerics import Array
 from rtc_attn.core.views import A, View
 from rtc_attn.errors import listed
@@ -106,17 +105,13 @@ def _check_copy(args: Arguments, layout: object, kv_format: object) -> CopyKv[Vi
 
 
 def _check_not_nvfp4(k_cache: View, v_cache: View) -> None:
-    """Refuses uint8 caches that attention could read only as NVFP4, and warns of those that it could read as either."""
+    """Bytes that may be NVFP4 need their format named, since a copy as 8-bit rows would part values from scales."""
     widths = k_cache.shape[3], v_cache.shape[3]
-    if not all(nvfp4.is_row_width(width) and width <= nvfp4.row_bytes(MAX_HEAD_DIM) for width in widths):
-        return
-    message = (
-        f"{k_cache.name} is uint8 with rows of {widths[0]} bytes, as an NVFP4 cache has, so kv_format needs to say "
-        f"what it holds: {listed([Dtype.nvfp4, *BYTE_DTYPES])}"
-    )
-    if any(width % head_dim_multiple(Dtype.uint8_offset) for width in widths):
-        raise TypeError(message)
-    warnings.warn(f"{message}. It is copied as an 8-bit cache, which corrupts an NVFP4 one", stacklevel=1)
+    if all(nvfp4.is_row_width(width) and width <= nvfp4.row_bytes(MAX_HEAD_DIM) for width in widths):
+        raise TypeError(
+            f"{k_cache.name} is uint8 with rows of {widths[0]} bytes, as an NVFP4 cache has, so kv_format needs to say "
+            f"what it holds: {listed([Dtype.nvfp4, *BYTE_DTYPES])}"
+        )
 
 
 def _check_copy_indices(problem: CopyKv[View], host: Host) -> None:

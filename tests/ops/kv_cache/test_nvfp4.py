@@ -179,21 +179,12 @@ def byte_caches(widths):
     return [np.arange(8 * width).astype(UINT8).reshape(2, 4, 1, width) for width in widths]
 
 
-@pytest.mark.parametrize("widths", [(36, 36), (72, 72), (144, 72), (108, 288)], ids=str)
-def test_copy_asks_for_the_format_of_rows_that_only_nvfp4_has(widths):
+@pytest.mark.parametrize("widths", [(36, 36), (72, 72), (144, 72), (108, 288), (144, 144), (288, 288)], ids=str)
+def test_copy_asks_for_the_format_of_rows_as_wide_as_nvfp4s(widths):
     with pytest.raises(TypeError, match=f"rows of {widths[0]} bytes, as an NVFP4 cache has, so kv_format needs"):
         copy_kv(*byte_caches(widths), [0], [5])
 
 
-@pytest.mark.parametrize("width", [144, 288])
-def test_copy_warns_of_rows_that_may_be_nvfp4_or_8_bit(width):
-    k, v = byte_caches((width, width))
-    with pytest.warns(UserWarning, match="kv_format needs to say what it holds"):
-        copy_kv(k, v, [0], [5])
-    np.testing.assert_array_equal(k[1, 1], k[0, 0])
-
-
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("widths", "kv_format"), [((128, 128), None), ((144, 128), None), ((576, 576), None), ((144, 144), "fp8_e4m3")]
 )
