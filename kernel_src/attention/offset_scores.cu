@@ -17,15 +17,9 @@ RTC_KERNEL(offset_scores, OffsetScoresParams, kWarps) {
     const u32 kv_head = head / p.gqa_ratio;
     const Row q = row_of(p.q, token.row, token.offset, head, p.width);
     const Row offset = row_of(p.offsets, first_key.page, 0, kv_head, p.width);
-    for (int first = 4 * lane(); first < p.width; first += kWarpValues) {
-      const Float4 x = q.load(first), y = offset.load(first);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) score += x[i] * y[i];
-    }
-    score *= load_scale(p.q_scale, token.sequence, kv_head);
-    score *= load_scale(p.q_token_scale, token.row, token.offset, head);
+    score = warp_dot(q, offset) * load_scale(p.q_scale, token.sequence, kv_head) *
+            load_scale(p.q_token_scale, token.row, token.offset, head) * p.scale;
   }
-  score = warp_sum(score) * p.scale;
   if (lane() == 0) write(at(p.scores, token.row, token.offset, head), score);
 }
 

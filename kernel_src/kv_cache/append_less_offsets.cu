@@ -22,13 +22,7 @@ struct Residual {
 
   // That which leaves the shortest residual, as a bf16. It is 0 unless it is finite.
   RTC_FN float best_multiple() const {
-    float along = 0, norm = 0;
-    for (int first = 4 * lane(); first < key.length; first += kWarpValues) {
-      const Float4 x = key.load(first), y = offset.load(first);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) along += x[i] * y[i], norm += y[i] * y[i];
-    }
-    const float best = half_to_float<Dtype::bf16>(round_to_bf16(warp_sum(along) / warp_sum(norm)));
+    const float best = half_to_float<Dtype::bf16>(round_to_bf16(warp_dot(key, offset) / warp_dot(offset, offset)));
     return fabsf(best) < kInf ? best : 0.0f;
   }
 

@@ -5,14 +5,14 @@
 namespace rtc {
 
 struct Nvfp4Row {
-  static constexpr float kSmallestScale = 0x1p-9f;  // e4m3's least above 0
+  static constexpr float kLargestE2m1 = 6, kSmallestE4m3 = 0x1p-9f;
 
   char *values, *scales;
   int width;
 
   // To nearest-even, saturating. The magnitudes are 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
   static RTC_FN u32 to_e2m1(float x) {
-    const float size = fminf(fabsf(x), 6);
+    const float size = fminf(fabsf(x), kLargestE2m1);
     const float steps = size < 2 ? rintf(2 * size) : size < 4 ? rintf(size) + 2 : rintf(size / 2) + 4;
     return bit_cast<u32>(x) >> 31 << 3 | u32(steps);
   }
@@ -33,7 +33,7 @@ struct Nvfp4Row {
       const bool has_nan = x[0] != x[0] || x[1] != x[1] || x[2] != x[2] || x[3] != x[3];
       const float amax = warp_max(has_nan ? kInf : amax4(x), 3);
       const Fp8 e4m3 = Fp8::of(Dtype::fp8_e4m3);
-      const u32 scale_bits = e4m3.encode(amax < kInf ? fmaxf(amax / 6, kSmallestScale) : kNaN);
+      const u32 scale_bits = e4m3.encode(amax < kInf ? fmaxf(amax / kLargestE2m1, kSmallestE4m3) : kNaN);
       const float scale = e4m3.decode(scale_bits);
       const Bits4 codes = map<u32>(x, [&](float value) { return scale > 0 ? to_e2m1(value / scale) : 0; });
       if (first >= width) continue;

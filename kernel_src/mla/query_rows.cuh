@@ -79,7 +79,9 @@ struct QueryRows {
   }
 
   static RTC_FN Factors ones() { return map<float>(Factors{}, [](float) { return 1.0f; }); }
-  RTC_FN Factors log2_scale() const { return map<float>(scale, [](float x) { return kHasScoreMods ? x * kLog2E : x; }); }
+  RTC_FN Factors log2_scale() const {
+    return map<float>(scale, [](float x) { return kHasScoreMods ? x * kLog2E : x; });
+  }
 
   // Turns scores into logits in log2 units.
   RTC_FN void apply_mods_and_mask(Scores& s, int first_key) const {

@@ -2,7 +2,7 @@
 #pragma once
 #include "attention/decode/kv_reader.cuh"
 #include "generated/spec.cuh"
-#include "sparse/ranks.cuh"
+#include "sparse/score_rows.cuh"
 
 namespace rtc {
 
@@ -23,7 +23,8 @@ using Reader = KvReader<Stage, Cursor, true, false>;
 
 // How many keys each of `parts` warps takes. Starting costs a warp as much as several tiles, so some may get none.
 RTC_FN int keys_per_part(int length, u32 parts) {
-  return max<int>(ceil_div<u32>(length, parts * kTileKeys), 8) * kTileKeys;
+  constexpr int kFewestTiles = 8;
+  return max<int>(ceil_div<u32>(length, parts * kTileKeys), kFewestTiles) * kTileKeys;
 }
 
 // Twice max(0, x), for a dot product that still lacks the sign of its key's scale. It is one instruction.

@@ -54,7 +54,8 @@ struct ListCursor {
 
   RTC_FN void look_up() {
     const u64 position = u64(entry.low) * lists.block.value + u32(keys.begin + lane()) % lists.block;
-    const u32 seen = ballot(entry.is_below(1u << 30) && position >= u64(visible.begin) && position < u64(visible.end));
+    const bool is_listed = entry.is_below(visible.end);  // false for the -1 that pads a list
+    const u32 seen = ballot(is_listed && position >= u64(visible.begin) && position < u64(visible.end));
     next = {count_bits(seen), int(position)};
     if (next.count < kLanes) {
       const int row = min(lane() % kKeys, next.count - 1);

@@ -64,13 +64,13 @@ struct Heads {
   }
 };
 
-// Until the last pass, a row of ranks holds the sums so far. Returns whether a page was out of range.
-RTC_FN bool add_scores(const ScoreKeysParams& p, const SeqSlice& token, Range keys, int first_head, char* ranks) {
+// Until the last pass, a row of scores holds the sums so far. Returns whether a page was out of range.
+RTC_FN bool add_scores(const ScoreKeysParams& p, const SeqSlice& token, Range keys, int first_head, ScoreRow scores) {
   Stage* const stages = reinterpret_cast<Stage*>(shared_memory()) + warp_in_block() * kStages;
   Reader reader(p.cache, 0, {p.cache.table, token, keys});
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) reader.fetch(stages[stage]);
-  const Heads heads(p, {p.ranks.batch, u32(token.q_row)}, first_head);
+  const Heads heads(p, {p.scores.batch, u32(token.q_row)}, first_head);
   const bool is_last_pass = first_head + kQueryRows >= p.heads;
 
 #pragma unroll 1
@@ -81,9 +81,9 @@ RTC_FN bool add_scores(const ScoreKeysParams& p, const SeqSlice& token, Range ke
     for (int first_row = 0; first_row < kTileKeys; first_row += 16)
       heads.score(p.cache, stages[stage], first_row, [&](int row, float score) {
         if (key + row >= keys.end) return;
-        char* const rank = ranks + 4 * i64(key + row);
-        if (first_head > 0) score += read<float>(rank);
-        write(rank, is_last_pass ? rank_of(score) : bit_cast<u32>(score));
+        char* const to = scores.of_key(key + row);
+        if (first_head > 0) score += read<float>(to);
+        write(to, is_last_pass ? to_sortable(score) : bit_cast<u32>(score));
       });
     sync_warp();
     reader.release(stages[stage]);
@@ -96,17 +96,17 @@ RTC_KERNEL(score_keys, ScoreKeysParams, kWarps) {
   const u32 warp = warp_in_grid<kWarps>(), split = warp / p.tokens, index = warp % p.tokens;
   pdl_wait_and_launch_dependents();
   if (split >= p.splits) return;
-  const SeqSlice token = describe_token(p.ranks, index);
+  const SeqSlice token = describe_token(p.scores, index);
   const int length = uniform(token.keys.end);
   const int split_keys = keys_per_part(length, p.splits);
-  if (length <= p.ranks.topk || i64(split) * split_keys >= length) return;
+  if (length <= p.scores.topk || i64(split) * split_keys >= length) return;
   const Range keys = {int(split) * split_keys, min(int(split + 1) * split_keys, length)};
 
-  char* const ranks = row_of_ranks(p.ranks, index);
+  const ScoreRow scores(p.scores, index);
   bool saw_bad_page = false;
 #pragma unroll 1
-  for (int head = 0; head < p.heads; head += kQueryRows) saw_bad_page |= add_scores(p, token, keys, head, ranks);
-  if (saw_bad_page && lane() == 0) write(ranks + 4 * i64(keys.begin), kBadPage);  // the lane that wrote that rank
+  for (int head = 0; head < p.heads; head += kQueryRows) saw_bad_page |= add_scores(p, token, keys, head, scores);
+  if (saw_bad_page && lane() == 0) write(scores.of_key(keys.begin), kBadPage);  // the lane that wrote that score
 }
 
 }  // namespace rtc

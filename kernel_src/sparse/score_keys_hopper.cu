@@ -30,7 +30,7 @@ struct Shared {
 #pragma unroll 4
     for (int n = thread_index(); n < count * kQueryRows * kRowChunks; n += kThreads) {
       const int token = n / kRowChunks / kQueryRows, head = n / kRowChunks % kQueryRows, byte = n % kRowChunks * 16;
-      const TokenPlace place(p.ranks.batch, p.ranks.first_token + first + token);
+      const TokenPlace place(p.scores.batch, p.scores.first_token + first + token);
       const auto of_head = [&](const Tensor& t) { return load_scale(t, place.row, place.index, head); };
       Vector<u32, 4> chunk = {};
       float scale = 0, weight = 0;
@@ -104,8 +104,8 @@ struct TokenRun {
   int first, count, length;
   SeqSlice slice;  // of which only the place of the keys counts
 
-  RTC_FN TokenRun(const ScoreRows& ranks, int first, int end) : first(first) {
-    const SeqSlice own = describe_token(ranks, min(first + lane(), end - 1));
+  RTC_FN TokenRun(const ScoreRows& scores, int first, int end) : first(first) {
+    const SeqSlice own = describe_token(scores, min(first + lane(), end - 1));
     slice.cache_row = uniform(own.cache_row), slice.first_slot = uniform(own.first_slot);
     const bool is_alike = own.cache_row == slice.cache_row && own.first_slot == slice.first_slot;
     count = lowest_bit(~u32(ballot(is_alike && first + lane() < end)));
@@ -121,7 +121,7 @@ RTC_FN void mark_bad_pages(const ScoreKeysParams& p, const TokenRun& run, Range 
 #pragma unroll 1
   for (Cursor cursor(p.cache.table, run.slice, keys); !cursor.slots.is_empty(); cursor.advance())
     for (int token = 0; token < run.count && cursor.is_bad_page(); ++token)
-      write(row_of_ranks(p.ranks, run.first + token) + 4 * i64(cursor.lane_slot() - run.slice.first_slot), kBadPage);
+      write(ScoreRow(p.scores, run.first + token).of_key(cursor.lane_slot() - run.slice.first_slot), kBadPage);
 }
 
 // The warps of a warpgroup multiply together, so all make as many steps as the first, whose part is the longest.
@@ -131,7 +131,7 @@ RTC_FN void score_run(const ScoreKeysParams& p, Shared& smem, const TokenRun& ru
     const i64 begin = i64(split * kWarps + own_warp) * warp_keys;
     return Range{int(min<i64>(begin, run.length)), int(min<i64>(begin + warp_keys, run.length))};
   };
-  if (run.length <= p.ranks.topk || part(0).is_empty()) return;
+  if (run.length <= p.scores.topk || part(0).is_empty()) return;
   const Range keys = part(warp);
   Reader reader(p.cache, 0, {p.cache.table, run.slice, keys});
 #pragma unroll 1
@@ -149,11 +149,11 @@ RTC_FN void score_run(const ScoreKeysParams& p, Shared& smem, const TokenRun& ru
     const Keys tile(p.cache, stage);
     sync_warp();
     reader.release(stage);
-    char* rank = row_of_ranks(p.ranks, run.first) + 4 * i64(key + Keys::own_row());
+    char* to = ScoreRow(p.scores, run.first).of_key(key + Keys::own_row());
 #pragma unroll 1
-    for (int token = 0; token < run.count; ++token, rank += p.ranks.rows.stride[0]) {
+    for (int token = 0; token < run.count; ++token, to += p.scores.rows.stride[0]) {
       const float score = tile.score(smem, token);
-      if (key + Keys::own_row() < keys.end) write(rank, rank_of(score));
+      if (key + Keys::own_row() < keys.end) write(to, to_sortable(score));
     }
   }
   if (warp_any(reader.cursor.saw_bad_page)) mark_bad_pages(p, run, keys);
@@ -165,7 +165,7 @@ RTC_KERNEL_MAXNREG(score_keys_hopper, ScoreKeysParams, kWarps, kRegisters) {
   pdl_wait_and_launch_dependents();
 #pragma unroll 1
   for (int first = begin; first < end;) {
-    const TokenRun run(p.ranks, first, end);
+    const TokenRun run(p.scores, first, end);
     score_run(p, *reinterpret_cast<Shared*>(shared_memory()), run, split);
     first += run.count;
   }

@@ -5,19 +5,24 @@
 
 namespace rtc {
 
-// No score has this rank. Anywhere in a row, it says that one of the token's pages is out of range.
+// No sortable score has this value. Anywhere in a row, it says that one of the token's pages is out of range.
 constexpr u32 kBadPage = 0;
 
-// -0 equals 0, and NaN ranks highest, so that attention to the chosen keys shows it.
-RTC_FN u32 rank_of(float score) {
+// -0 equals 0, and NaN is the highest, so that attention to the chosen keys shows it.
+RTC_FN u32 to_sortable(float score) {
   const u32 bits = bit_cast<u32>(score);
   return score != score ? ~0u : score < 0 ? ~bits : bits | 0x80000000;
 }
 
-RTC_FN char* row_of_ranks(const ScoreRows& ranks, int token) { return at(ranks.rows, token); }
+struct ScoreRow {
+  char* first;
 
-RTC_FN SeqSlice describe_token(const ScoreRows& ranks, int token) {
-  return describe_token(ranks.batch, ranks.first_token + token);
+  RTC_FN ScoreRow(const ScoreRows& scores, int token) : first(at(scores.rows, token)) {}
+  RTC_FN char* of_key(i64 key) const { return first + sizeof(u32) * key; }
+};
+
+RTC_FN SeqSlice describe_token(const ScoreRows& scores, int token) {
+  return describe_token(scores.batch, scores.first_token + token);
 }
 
 }  // namespace rtc

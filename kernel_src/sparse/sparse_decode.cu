@@ -16,7 +16,7 @@ struct ListedTile {
   static RTC_FN ListedTile of(const Cursor& cursor, int first_key) { return {cursor.rows_of(first_key)}; }
   RTC_FN bool is_empty() const { return rows.count == 0; }
 
-  // The rows count as consecutive keys from the query's own on, and each lags by as much as brings it to its position.
+  // `Scores` gives row r the position first_key + r - lag, as for a tree's nodes. This lag makes that the listed one.
   RTC_FN Scores scores(Mma::C (&s)[kKeyBlocks], const Attention& attention, int m) const {
     const int first_key = attention.slice.position, lag = first_key + lane() - rows.position;
     return {s, attention.p.batch, attention.p.scoring, attention.slice, attention.queries[m], first_key, lag};

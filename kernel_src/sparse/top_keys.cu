@@ -1,18 +1,18 @@
-// The exact top-k of each row of ranks, by radix selection. A block takes one token.
+// The exact top-k of each row of sortable scores, by radix selection. A block takes one token.
 //
-// Three passes over the row each find one digit of the k-th highest rank, from a histogram of the ranks that share the
-// digits found so far. A fourth writes, in rising order, the positions of all higher ranks and of the first equal ones.
+// Three passes over the row each find one digit of the k-th highest score, from a histogram of those that share the
+// digits found so far. A fourth writes, in rising order, the positions of all higher scores and the first equal ones.
 // No pass collects candidates, so clustered or equal scores can overflow nothing.
 #include "generated/spec.cuh"
-#include "sparse/ranks.cuh"
+#include "sparse/score_rows.cuh"
 
 namespace rtc {
 
 constexpr int kThreads = kWarps * kLanes;
 constexpr int kDigitBits = 11, kBins = 1 << kDigitBits, kThreadBins = kBins / kThreads;
-using FourRanks = Vector<u32, 4>;
+using FourScores = Vector<u32, 4>;
 
-// The leading digits of the k-th highest rank, and how many of the ranks that start with them are among the top k.
+// The leading digits of the k-th highest score, and how many of the scores that start with them are among the top k.
 struct Threshold { u32 digits, wanted; };
 
 struct Shared {
@@ -24,7 +24,7 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 
 struct Selection {
   Shared& smem;
-  const char* ranks;
+  ScoreRow scores;
   int length;
   int own_warp = warp_in_block();
 
@@ -41,18 +41,18 @@ struct Selection {
   }
 
   // Rows are padded to whole vectors.
-  RTC_FN FourRanks load(int first) const {
-    return first < length ? read<FourRanks>(ranks + 4 * i64(first)) : FourRanks{};
+  RTC_FN FourScores load(int first) const {
+    return first < length ? read<FourScores>(scores.of_key(first)) : FourScores{};
   }
 
-  // Counts the digit of `bits` bits that starts at bit `shift`, among the ranks whose higher bits are `digits`.
+  // Counts the digit of `bits` bits that starts at bit `shift`, among the scores whose higher bits are `digits`.
   RTC_FN void count_digits(u32 digits, int shift, int bits) const {
     constexpr int kAtOnce = 8;
     for (int bin = thread_index(); bin < kBins; bin += kThreads) smem.histogram[bin] = 0;
     sync_block();
 #pragma unroll 1
     for (int first = 4 * thread_index(); first < length; first += kAtOnce * 4 * kThreads) {
-      FourRanks loaded[kAtOnce];
+      FourScores loaded[kAtOnce];
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) loaded[n] = load(first + n * 4 * kThreads);
 #pragma unroll
@@ -65,12 +65,15 @@ struct Selection {
     sync_block();
   }
 
-  // Appends the digit in whose bin the wanted ranks end.
+  // Appends the digit in whose bin the wanted scores end.
   RTC_FN Threshold narrow(Threshold threshold, int bits) const {
     const int first_bin = thread_index() * kThreadBins;
     u32 counts[kThreadBins], sum = 0;
 #pragma unroll
-    for (int n = 0; n < kThreadBins; ++n) sum += counts[n] = smem.histogram[first_bin + n];
+    for (int n = 0; n < kThreadBins; ++n) {
+      counts[n] = smem.histogram[first_bin + n];
+      sum += counts[n];
+    }
     u32 higher = prefix_sum(sum).before;
 #pragma unroll
     for (int n = 0; n < kThreadBins; higher += counts[n++])
@@ -84,7 +87,7 @@ struct Selection {
   template <class Write>
   RTC_FN void collect(Threshold threshold, Write write) const {
     constexpr int kThreadKeys = 32;
-    static_assert(kThreadKeys * kThreads < 1 << 16, "one sum counts the higher ranks and the equal ones");
+    static_assert(kThreadKeys * kThreads < 1 << 16, "one sum counts the higher scores and the equal ones");
     u32 all_higher = 0, all_equal = 0;
 #pragma unroll 1
     for (int start = 0; start < length; start += kThreadKeys * kThreads) {
@@ -92,7 +95,7 @@ struct Selection {
       u32 is_higher = 0, is_equal = 0;  // a bit per key
 #pragma unroll
       for (int vector = 0; vector < kThreadKeys; vector += 4) {
-        const FourRanks loaded = load(first + vector);
+        const FourScores loaded = load(first + vector);
 #pragma unroll
         for (int n = 0; n < 4; ++n) {
           if (loaded[n] > threshold.digits) is_higher |= 1u << (vector + n);
@@ -108,7 +111,7 @@ struct Selection {
         const int key = lowest_bit(left);
         const bool is_tie = is_equal >> key & 1;
         if (!is_tie || equal < threshold.wanted) write(higher + min(equal, threshold.wanted), first + key);
-        is_tie ? ++equal : ++higher;
+        if (is_tie) ++equal; else ++higher;
       }
     }
   }
@@ -116,9 +119,9 @@ struct Selection {
 
 RTC_KERNEL_MAXNREG(top_keys, TopKeysParams, kWarps, 64) {
   pdl_wait_and_launch_dependents();
-  const SeqSlice token = describe_token(p.ranks, block_index());
-  const int length = sequences_overlap(p.ranks.batch) ? 0 : token.keys.end, topk = p.ranks.topk;
-  const TokenPlace place(p.ranks.batch, token.q_row);
+  const SeqSlice token = describe_token(p.scores, block_index());
+  const int length = sequences_overlap(p.scores.batch) ? 0 : token.keys.end, topk = p.scores.topk;
+  const TokenPlace place(p.scores.batch, token.q_row);
   const auto store = [&](int index, int position) { write(at(p.out, place.row, place.index, index), position); };
   const auto store_first_keys = [&](int count) {
     for (int index = thread_index(); index < topk; index += kThreads) store(index, index < count ? index : -1);
@@ -126,7 +129,7 @@ RTC_KERNEL_MAXNREG(top_keys, TopKeysParams, kWarps, 64) {
   if (length <= topk) return store_first_keys(length);
 
   Shared& smem = *reinterpret_cast<Shared*>(shared_memory());
-  const Selection selection = {smem, row_of_ranks(p.ranks, block_index()), length};
+  const Selection selection = {smem, {p.scores, int(block_index())}, length};
   Threshold threshold = {0, u32(topk)};
 #pragma unroll 1
   for (int known = 0; known < 32; known += kDigitBits) {

@@ -72,4 +72,15 @@ RTC_FN float row_amax(const Row& row, i64 begin) {
   return warp_max(amax);
 }
 
+// The dot product of two rows of the same length. The whole warp calls it.
+RTC_FN float warp_dot(const Row& a, const Row& b) {
+  float sum = 0;
+  for (int first = 4 * lane(); first < a.length; first += kWarpValues) {
+    const Float4 x = a.load(first), y = b.load(first);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sum += x[i] * y[i];
+  }
+  return warp_sum(sum);
+}
+
 }  // namespace rtc

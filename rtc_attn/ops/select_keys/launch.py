@@ -22,7 +22,7 @@ TOP_KEYS_KERNEL = HelperKernel("sparse/top_keys.cu", warps=16, shared_bytes=8448
 
 
 class ScoreRows(Struct):
-    """The scores of consecutive tokens, as unsigned integers of the same order ("ranks")."""
+    """The scores of consecutive tokens, as unsigned integers of the same order."""
 
     batch: BatchParams
     rows: Tensor  # [token, key]
@@ -31,7 +31,7 @@ class ScoreRows(Struct):
 
 
 class ScoreKeysParams(Struct):
-    ranks: ScoreRows
+    scores: ScoreRows
     tokens: U32
     block_tokens: U32  # per block, in the Hopper kernel
     splits: U32  # of a token's keys
@@ -43,7 +43,7 @@ class ScoreKeysParams(Struct):
 
 
 class TopKeysParams(Struct):
-    ranks: ScoreRows
+    scores: ScoreRows
     out: Tensor
 
 
@@ -67,12 +67,12 @@ def launch_select_keys(program: Program, problem: SelectKeys[View]) -> None:
     if isinstance(spec, HopperScoreKeysSpec):
         group_tokens, group_warps = smaller(spec.tokens, ceil_div(tokens, max(batch.sequences, 1))), spec.warps
     for part in range(ceil_div(tokens, step)):
-        ranks, count = ScoreRows(batch, rows, part * step, topk), smaller(step, tokens - part * step)
+        scores, count = ScoreRows(batch, rows, part * step, topk), smaller(step, tokens - part * step)
         groups, waves = ceil_div(count, group_tokens), WAVES if group_tokens == 1 else 2 * WAVES
         splits = max(waves * program.chip.num_sms * spec.resident_warps // (groups * group_warps), 1)
-        params = ScoreKeysParams(ranks, count, group_tokens, splits, heads, q, q_scale, weights, cache)
+        params = ScoreKeysParams(scores, count, group_tokens, splits, heads, q, q_scale, weights, cache)
         program.launch(spec, groups * splits * group_warps, params)
-        program.launch_blocks(TOP_KEYS_KERNEL, count, TopKeysParams(ranks, tensor(problem.out)))
+        program.launch_blocks(TOP_KEYS_KERNEL, count, TopKeysParams(scores, tensor(problem.out)))
 
 
 def _cache_of(problem: SelectKeys[View]) -> PagedKv:

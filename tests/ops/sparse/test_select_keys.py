@@ -59,7 +59,7 @@ def test_tokens_take_turns_at_a_bounded_scratch(device, monkeypatch, launches):
     forget_prepared_calls(monkeypatch, "select_keys")
     SelectionInputs(SelectionCase("turns", q_len=3)).run_into_junk_and_check(device)
     scoring = launches.get("score_keys") or launches["score_keys_hopper"]
-    assert (launches["top_keys"].ranks.first_token, scoring.tokens) == (16, 2)
+    assert (launches["top_keys"].scores.first_token, scoring.tokens) == (16, 2)
 
 
 @pytest.mark.parametrize("fault", ["page", "length"])
