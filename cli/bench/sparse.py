@@ -1,4 +1,4 @@
-"""The rows of sparse models: choosing keys, and attending to listed blocks. They have no peers."""
+"""The rows of sparse models: choosing keys, and attending to listed blocks. No other library is timed."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from rtc_attn.core.dtypes import Dtype
 from rtc_attn.core.limits import ceil_div
 
 from .data import DISTINCT_TOKENS, distance, normal_pool, repeated, to_device, to_host
+from .decode import DecodeBenchShape, DecodeWorkload
+from .serving import ServingBenchShape, ServingWorkload
 from .workload import Calls, Workload
 
 CHECKED_TOKENS = 2  # the last ones of the last sequence
@@ -119,6 +121,16 @@ class SparseWorkload(_PagedWorkload):
     def our_calls(self) -> dict[str, Calls]:
         arrays = to_device(self._q), *map(self.cache_of, self._pools), *self.batch, to_device(self._indices)
         return {"us": [partial(self._attend, *arrays)]}
+
+    def comparisons(self) -> dict[str, Workload[Any]]:
+        """For a decode, dense attention to as many keys as are listed. For a prompt, dense attention to all keys."""
+        shape = self.shape
+        heads = shape.heads, shape.kv_heads, shape.head_dim
+        if shape.q_len == 1:
+            lengths = (shape.entries * shape.index_block,) * shape.batch
+            return {"dense decode": DecodeWorkload(DecodeBenchShape(lengths, *heads))}
+        sequences = ((shape.q_len, shape.length),) * shape.batch
+        return {"dense prefill": ServingWorkload(ServingBenchShape(sequences, *heads))}
 
     @functools.cached_property
     def _expected(self) -> Any:

@@ -48,6 +48,10 @@ class Workload(ABC, Generic[BenchShape]):
         """Our other ways to the same result. They are reported as peers, but a failure ends the run."""
         return {}
 
+    def comparisons(self) -> dict[str, Workload[Any]]:
+        """Our calls that do other work, and so have their own check. They are reported like baselines."""
+        return {}
+
     def peers(self) -> Peers:
         """The installed libraries that take this shape, each with the function that sets up its calls."""
         return {}
@@ -76,8 +80,8 @@ def measure(work: Workload[Any], back_to_back: bool = False) -> dict[str, Any]:
     times: Times = {}
     interleaved: dict[str, Calls] = {}
 
-    def add(name: str, calls: Calls, allowed: float) -> None:
-        work.check(calls, allowed)
+    def add(name: str, checked_by: Workload[Any], calls: Calls, allowed: float) -> None:
+        checked_by.check(calls, allowed)
         if work.interleaved:
             interleaved[name] = calls
         else:
@@ -85,10 +89,12 @@ def measure(work: Workload[Any], back_to_back: bool = False) -> dict[str, Any]:
 
     our_calls, failures = work.our_calls(), {}
     for name, calls in (our_calls | work.baselines()).items():
-        add(name, calls, work.allowed_error)
+        add(name, work, calls, work.allowed_error)
+    for name, other in work.comparisons().items():
+        add(name, other, other.our_calls()["us"], other.allowed_error)
     for name, make_calls in work.peers().items():
         try:
-            add(name, make_calls(), work.allowed_peer_error)
+            add(name, work, make_calls(), work.allowed_peer_error)
         except Exception as error:  # a peer's failure must not cost our figures
             failures[name] = brief_reason(error)
     times |= microseconds_interleaved(interleaved, timer)

@@ -29,3 +29,8 @@ def test_a_call_on_other_pages_is_not_timed(name):
     work.batch = work.batch[0][:, ::-1], work.batch[1]
     with pytest.raises(click.ClickException, match="wrong result"):
         measure(work)
+
+
+def test_sparse_attention_is_timed_beside_dense_attention(name):
+    peers = {"X3": ["dense decode"], "X4": ["dense decode"], "X5": ["dense prefill"]}.get(name, [])
+    assert list(measure(shrunk(name))["peers_us"]) == peers
