@@ -13,6 +13,9 @@ namespace rtc {
 // keeps the largest scaled probability near 1, and so within fp16, however small the scales are.
 RTC_FN int value_exponent(float v_scale) { return clamp(exponent_of(v_scale), -60, 60); }
 
+// Whether `apply_alibi_and_softcap` has anything to do. Kernels take a shorter path if not.
+RTC_FN bool has_alibi_or_softcap(const Scoring& scoring) { return scoring.slopes.data || scoring.softcap > 0; }
+
 // The query in one MMA column. A column that does not attend names a query that does, so that loads stay in bounds.
 struct Query {
   int token, head, position;

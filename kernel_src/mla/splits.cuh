@@ -1,6 +1,7 @@
 // The work of one MLA block: one head tile, and the splits in its split-KV partition (attention/split_kv.cuh). A whole
 // slice counts as one split here. One thread describes each split in shared memory, a few ahead of its use.
 #pragma once
+#include "attention/scores.cuh"
 #include "attention/split_kv.cuh"
 #include "generated/ops/mla/params.cuh"
 #include "generated/spec.cuh"
@@ -63,7 +64,7 @@ RTC_FN void fit_to_head_tile(Split& split, const MlaParams& p, const HeadTile& h
   const int end = is_tree ? slice.length : visible_keys(p.batch, slice.position + tokens.end - 1, slice.length).end;
   split.keys.end = max(min(split.keys.end, end), split.keys.begin);
   split.unmasked = unmasked_keys(p.batch, slice, tokens, is_tree);
-  if (split.keys.is_empty() || (kHasScoreMods && (scoring.slopes.data || scoring.bias.data || scoring.softcap > 0)))
+  if (split.keys.is_empty() || (kHasScoreMods && (has_alibi_or_softcap(scoring) || scoring.bias.data)))
     split.unmasked = {};
 }
 

@@ -77,6 +77,7 @@ RTC_FN void open_splits(const MlaParams& p, Splits& splits) {
 enum class TileKind : u32 { nothing, queries, keys };
 
 struct TileIterator {
+  // Sparse keys are read many times at random, so the queries should not push them out of L2.
   using QueryCopy = RowCopy<kDtype, kLatentDim, kDtype, kSparse>;
   using KeyCopy = RowCopy<kKeepsBytes ? kDtype : kKvDtype, kLatentElements, kRopeDtype, kReadsOnce>;
   using Nvfp4Copy = Conditional<kMayBeNvfp4, RowCopy<Dtype::nvfp4, kLatentDim, kRopeDtype, kReadsOnce>, KeyCopy>::Type;

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from rtc_attn.core.dtypes import LARGEST_E2M1, Dtype
-from rtc_attn.core.limits import head_dim_multiple
+from rtc_attn.core.limits import MAX_HEAD_DIM, head_dim_multiple
 from rtc_attn.core.numerics import Array, finite_amax, to_real, to_stored
 from rtc_attn.core.views import Address, View
 
@@ -25,7 +25,7 @@ def row_bytes(channels: int) -> int:
 
 def is_row_width(width: int) -> bool:
     """Whether a row of some valid head size has this many bytes."""
-    return width % row_bytes(head_dim_multiple(Dtype.nvfp4)) == 0
+    return width <= row_bytes(MAX_HEAD_DIM) and width % row_bytes(head_dim_multiple(Dtype.nvfp4)) == 0
 
 
 def is_nvfp4(cache: View | Array) -> bool:
@@ -41,7 +41,10 @@ def check_pages(cache: View) -> View:
     """Checks that a cache [pages, block_size, Hk, bytes] has whole rows and contiguous pages."""
     _, slots, heads, width = cache.shape
     if not is_row_width(width):
-        raise ValueError(f"{cache.name} has rows of {width} bytes; nvfp4 needs 9 * D / 16, with D a multiple of 64")
+        raise ValueError(
+            f"{cache.name} has rows of {width} bytes; nvfp4 needs 9 * D / 16, with D a multiple of 64 up to "
+            f"{MAX_HEAD_DIM}"
+        )
     dense = _strides(slots, heads, width, _is_hnd(cache))
     if cache.size and any(n > 1 and a != b for n, a, b in zip(cache.shape[1:], cache.strides[1:], dense, strict=True)):
         raise ValueError(

@@ -18,7 +18,8 @@ using Reader = KvReader<Stage, Cursor, kHasScoreMods, kLoadsAhead>;
 using Q = Queries<Stage::K, kDtype, kHeadDim, kMTiles>;
 constexpr Dtype kOperandType = Q::kOperandType;
 using Scores = TileScores<Mma, kTileKeys, const Query*, kHasScoreMods>;
-constexpr int kRescaleThreshold = kKvDtype == Dtype::nvfp4 ? 4 : 0;  // the other dtypes wait for memory anyway
+// NVFP4 is bound by instructions and not by memory, so it gains from skipping small rescales.
+constexpr int kRescaleThreshold = kKvDtype == Dtype::nvfp4 ? 4 : 0;
 using Softmax = OnlineSoftmax<Mma, kOperandType, kRescaleThreshold>;
 
 // One head tile's attention over some of the keys of one slice.
@@ -68,7 +69,7 @@ struct Attention {
   RTC_FN bool has_score_mods() const {
     const Scoring& scoring = p.scoring;
     if (!kHasScoreMods) return false;
-    return variant::kExists || scoring.slopes.data || scoring.softcap > 0 || scoring.bias.data || scoring.mask.data;
+    return variant::kExists || has_alibi_or_softcap(scoring) || scoring.bias.data || scoring.mask.data;
   }
 
   template <class Tile>

@@ -85,8 +85,8 @@ struct QueryBlock {
   // Most variants have none of those, and then take one branch in place of one over each.
   RTC_FN bool has_plain_scores() const {
     const auto lacks = [](const Tensor& t) { return t.data == nullptr; };
-    return lacks(p.q_token_scale) & lacks(p.cache.k_token_scale) & lacks(p.offset_scores) & lacks(p.scoring.slopes) &
-           !(p.scoring.softcap > 0);
+    return lacks(p.q_token_scale) & lacks(p.cache.k_token_scale) & lacks(p.offset_scores) &
+           !has_alibi_or_softcap(p.scoring);
   }
 
   // Returns the scale that is still pending on the modified scores.

@@ -15,6 +15,7 @@ struct ColumnLayout {
   static constexpr int kReduceMask = kLanes - 16;
   static constexpr int kValues = 256 / kLanes;
   static constexpr int kAdjacentRows = kValues;
+  static constexpr bool kKeepsSubnormals = false;  // gfx90a flushes them, and the others have not been tried
 
   struct B { u32 r[kValues / 2]; };
   struct C { float v[kValues]; };

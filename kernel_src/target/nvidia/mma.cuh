@@ -19,6 +19,7 @@ struct Mma {
   static constexpr int kReduceMask = 0b11100;  // lanes that differ only in these bits hold the same columns
   static constexpr int kValues = 4;
   static constexpr int kAdjacentRows = 1;      // a lane's rows come in groups of this many consecutive ones
+  static constexpr bool kKeepsSubnormals = true;  // of fp16 operands
 
   struct A { u32 r[4]; };
   struct B { u32 r[2]; };

@@ -8,7 +8,6 @@ import numpy as np
 from rtc_attn.core import nvfp4
 from rtc_attn.core.arguments import Arguments, check_shape, check_writable
 from rtc_attn.core.dtypes import BYTE_DTYPES, INDICES, Dtype
-from rtc_attn.core.limits import MAX_HEAD_DIM
 from rtc_attn.core.numerics import Array
 from rtc_attn.core.views import A, View
 from rtc_attn.errors import listed
@@ -51,14 +50,13 @@ def copy_kv(
         k_scale, v_scale: per-token scales, which move with their tokens. They are fp32, of the cache's shape with a
             last axis of 1.
         kv_format: what the bytes of a uint8 cache mean. It is required only if the rows have the width of NVFP4's,
-            9 bytes for every 16 channels, since that format keeps its scales apart from its values.
+            a multiple of 36 bytes up to 288, since that format keeps its scales apart from its values.
 
     Returns:
         None.
 
     Raises:
-        TypeError: an argument has the wrong type or dtype, or a required `kv_format` is missing. For rows of 144 or 288
-            bytes, which are 8-bit head sizes too, that is only a warning, and the cache is taken to be 8-bit.
+        TypeError: an argument has the wrong type or dtype, or a required `kv_format` is missing.
         ValueError: shapes do not fit together, or a cache is read-only. A slot beyond the cache or a repeated
             destination raises it only on the CPU or with RTC_ATTN_CHECK=1.
         SetupError, CompileError: on a GPU, the driver, CuPy or the compiler is missing, or a kernel cannot be built.
@@ -107,7 +105,7 @@ def _check_copy(args: Arguments, layout: object, kv_format: object) -> CopyKv[Vi
 def _check_not_nvfp4(k_cache: View, v_cache: View) -> None:
     """Bytes that may be NVFP4 need their format named, since a copy as 8-bit rows would part values from scales."""
     widths = k_cache.shape[3], v_cache.shape[3]
-    if all(nvfp4.is_row_width(width) and width <= nvfp4.row_bytes(MAX_HEAD_DIM) for width in widths):
+    if all(map(nvfp4.is_row_width, widths)):
         raise TypeError(
             f"{k_cache.name} is uint8 with rows of {widths[0]} bytes, as an NVFP4 cache has, so kv_format needs to say "
             f"what it holds: {listed([Dtype.nvfp4, *BYTE_DTYPES])}"

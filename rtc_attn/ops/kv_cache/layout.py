@@ -51,9 +51,10 @@ def _check_whole_pages(args: Arguments, k: View, v: View) -> None:
     for cache, page_bytes in ((k, k_bytes), (v, v_bytes)):
         if cache.size and abs(cache.strides[0]) >= page_bytes + cache.shape[3]:
             error = (
-                f"{cache.name} has gaps between its pages, as a slice of the tokens or heads of a cache has. nvfp4 "
-                "keeps a page's scales after its values, so it needs whole pages: either with no gaps, or with each "
-                f"page of {k.name} directly beside that of {v.name}"
+                f"{cache.name} has gaps between its pages, as a slice of the tokens or heads of a cache has: pages of "
+                f"{page_bytes} bytes start {abs(cache.strides[0])} bytes apart. nvfp4 keeps a page's scales after its "
+                f"values, so it needs whole pages: either with no gaps, or with each page of {k.name} directly beside "
+                f"that of {v.name}"
             )
             args.adjacent.append(Adjacent(k.address.array, v.address.array, (k_bytes, -v_bytes), error))
             return

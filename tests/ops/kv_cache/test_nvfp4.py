@@ -194,6 +194,11 @@ def test_copy_takes_other_bytes_as_8_bit(widths, kv_format):
     np.testing.assert_array_equal(k[1, 1], k[0, 0])
 
 
+def test_a_cache_has_no_wider_rows_than_copy_recognises():
+    with pytest.raises(ValueError, match=r"rows of 324 bytes; .* up to 512"):
+        copy_kv(*byte_caches((324, 324)), [0], [5], **NVFP4)
+
+
 def test_keys_that_are_not_paged_cannot_be_nvfp4():
     """A slice of their tokens would look like a shorter page."""
     with pytest.raises(ValueError, match="kv_format is 'nvfp4'"):
