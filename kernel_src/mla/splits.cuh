@@ -81,7 +81,7 @@ struct SplitRing {
   RTC_FN Split& operator[](u32 n) { return ring[n % kSlots]; }
 
   // A whole warp finds the partition, and describes its first `count` splits.
-  RTC_FN void open(const MlaParams& p, int count, bool is_speculative) {
+  RTC_FN void open(const MlaParams& p, int count) {
     const u32 index = block_index() / p.head_tiles, head_tile_id = block_index() % p.head_tiles;
     Partition found = find_partition(p.batch, p.schedule, kBoundaryKeys, index);
     const auto in_tiles = [&](i64 tile) { return p.never_splits ? 0 : ceil_div<i64>(tile * kBoundaryKeys, kTileKeys); };
@@ -93,7 +93,7 @@ struct SplitRing {
       partition = found;
       head_tile = HeadTile::number(p, head_tile_id);
       partition_id = index;
-      records_splits = head_tile_id == 0 && !is_speculative;
+      records_splits = head_tile_id == 0;
       next_slice = found.from.slice;
       described = 0;
       if (records_splits) record_open_slice(p.partials, found, partition_id);

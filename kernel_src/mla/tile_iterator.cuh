@@ -45,33 +45,11 @@ struct TileMeta {
   }
 };
 
-// Prefetches the block's first keys into L2, one per thread.
-RTC_FN void prefetch_first_tiles(const MlaParams& p, Splits& splits) {
-  constexpr u32 kPrefetchKeys = 96;  // about what memory can deliver in the gap between two kernels' loads
-  Split& split = splits[0];
-  if (!split.exists() || thread_index() >= kPrefetchKeys) return;
-  KeyCursor cursor = {p};
-  cursor.open(split, splits.head_tile, split.keys.begin);
-  const CacheLocation location = cursor.locate(thread_index(), cursor.look_up(thread_index()), split.slice);
-  const auto row_of = [&](const Tensor& part) {
-    return at(part, location.page, location.offset, splits.head_tile.kv_head);
-  };
-  if (!location.exists) return;
-  prefetch<bytes_of(kMayBeNvfp4 ? Dtype::nvfp4 : kKvDtype, kLatentDim)>(row_of(cursor.pool().latent));
-  if constexpr (kRopeDim > 0) prefetch<kRopeDim * size_of(kRopeDtype)>(row_of(cursor.pool().rope));
-}
-
 // The whole block calls this first. It includes the PDL wait, and ends with a block barrier.
 RTC_FN void open_splits(const MlaParams& p, Splits& splits) {
-  prefetch_then_pdl_wait(
-      [&](bool is_speculative) {
-        if (warp_in_block() == 0) splits.open(p, kSplitsAhead, is_speculative);
-        sync_block();
-      },
-      [&] {
-        prefetch_first_tiles(p, splits);
-        sync_block();
-      });
+  pdl_wait_and_launch_dependents();
+  if (warp_in_block() == 0) splits.open(p, kSplitsAhead);
+  sync_block();
 }
 
 enum class TileKind : u32 { nothing, queries, keys };

@@ -130,20 +130,6 @@ RTC_FN void pdl_wait_and_launch_dependents() {
   pdl_launch_dependents();
 }
 
-// Uses the time before the PDL wait to prefetch. find_work(true) speculates from inputs that the previous kernel may
-// still be writing, and prefetch_first_tiles() asks L2 for what that work would read. After the wait, find_work(false)
-// finds the real work. A wrong guess costs only bandwidth that was idle.
-template <class FindWork, class Prefetch>
-RTC_FN void prefetch_then_pdl_wait(FindWork find_work, Prefetch prefetch_first_tiles) {
-#pragma unroll 1
-  for (bool is_speculative = kPdl;; is_speculative = false) {
-    find_work(is_speculative);
-    if (!is_speculative) return;
-    prefetch_first_tiles();
-    pdl_wait_and_launch_dependents();
-  }
-}
-
 // A short kernel after a long one spends most of its time on instruction cache misses. So with `warms_icache` it runs
 // body(true), which must store nothing, before the PDL wait. After the wait it runs body(false).
 template <class Body>
