@@ -20,7 +20,8 @@ RTC_FN int partial_slot(int num_partitions, int partition_id, int slice, bool op
 struct Partition {
   Boundary from, to;
 
-  RTC_FN bool has(int slice) const { return slice < to.slice + (to.tile > 0 ? 1 : 0); }  // of those from `from` on
+  // `slice` must not come before from.slice.
+  RTC_FN bool has(int slice) const { return slice < to.slice + (to.tile > 0 ? 1 : 0); }
   RTC_FN bool opens(int slice) const { return slice > from.slice || from.tile <= 0; }
   RTC_FN bool closes(int slice) const { return slice < to.slice; }
 

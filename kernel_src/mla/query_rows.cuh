@@ -98,7 +98,7 @@ struct QueryRows {
 
   // Turns Q K^T into probabilities, and returns the rescale for the accumulators. It calls keep(block, probs), perhaps
   // twice per block, and returns when the whole team has done so.
-  // kTriedPlain says that `try_exp_plain_scores` has failed, or is known to, as on a split's first tile.
+  // With kTriedPlain it does not repeat `try_exp_plain_scores`, which has failed, or would on a split's first tile.
   template <bool kTriedPlain = false, class Keep>
   RTC_FN Rescale<WideMma> exp_scores(Scores& s, int first_key, u32 invalid_keys, Keep keep) {
     Factors pending_scale = log2_scale();
@@ -133,7 +133,7 @@ struct QueryRows {
     return is_plain(first_key, invalid_keys) && try_skip_rescale(s, log2_scale(), keep);
   }
 
-  // A plain tile has no mask, and its exact maximum is not wanted. The operators are those that do not branch.
+  // A plain tile has no mask, and its exact maximum is not wanted. & and | save the branches of && and ||.
   RTC_FN bool is_plain(int first_key, u32 invalid_keys) const {
     const bool needs_logits = kSparse && (invalid_keys != 0) | (p.max_logits.data != nullptr);
     return unmasked.covers(first_key, 16 * kBlocks) & !needs_logits;

@@ -40,7 +40,7 @@ RTC_FN Vector<u32, 4> widen_nvfp4(u32 eight, u32 scale) {
 }
 
 // Decode's operands stay too small by this factor, which saves it a multiplication. They are still exact, since the
-// least one is fp16's least subnormal. Where subnormal operands might be flushed, it takes the true values.
+// least one is fp16's least subnormal. A target that may flush subnormals gets the true values.
 constexpr float kNvfp4Unit = Mma::kKeepsSubnormals ? 0x1p14f : 1;
 
 // The scales of a tile that stays in NVFP4, as the cache has them. Lane r copies and reads those of row r.

@@ -82,7 +82,7 @@ struct QueryBlock {
     scores.apply_alibi_and_softcap();
   }
 
-  // Most variants have none of those, and then take one branch in place of one over each.
+  // Whether that function would only apply one scale, as under most variants. One test then replaces its five.
   RTC_FN bool has_plain_scores() const {
     const auto lacks = [](const Tensor& t) { return t.data == nullptr; };
     return lacks(p.q_token_scale) & lacks(p.cache.k_token_scale) & lacks(p.offset_scores) &

@@ -103,7 +103,7 @@ def _check_copy(args: Arguments, layout: object, kv_format: object) -> CopyKv[Vi
 
 
 def _check_not_nvfp4(k_cache: View, v_cache: View) -> None:
-    """Bytes that may be NVFP4 need their format named, since a copy as 8-bit rows would part values from scales."""
+    """Refuses bytes that may be NVFP4, since a copy as 8-bit rows would separate its values from their scales."""
     widths = k_cache.shape[3], v_cache.shape[3]
     if all(map(nvfp4.is_row_width, widths)):
         raise TypeError(
