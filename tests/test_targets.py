@@ -5,13 +5,12 @@ from dataclasses import replace
 import pytest
 
 import rtc_attn
-from tests.support import backward_cases, decode_cases, mla_cases, prefill_cases, sparse_cases
+from tests.support import backward_cases, decode_cases, mla_cases, nvfp4_cases, prefill_cases, sparse_cases
 from tests.support.arrays import int_zeros, zeros
-from tests.support.backends import Emulated, make_backend
+from tests.support.backends import OTHER_KINDS, Emulated, make_backend
 from tests.support.oracle import BF16, E4M3, FP16
 from tests.support.random_families import QUICK, failure_of
 
-KINDS = ["sm_75", "gfx1100", "gfx1201", "gfx950"]
 # The others need --exhaustive.
 ALWAYS_RUN = {"decode-llama", "prefill-llama", "backward-llama", "mla-plain", "sparse-plain", "select-plain"}
 LISTS = {
@@ -22,12 +21,14 @@ LISTS = {
     "mla": (mla_cases.inputs_of, mla_cases.DENSE + mla_cases.SPARSE),
     "sparse": (sparse_cases.AttentionInputs, sparse_cases.ATTENTION),
     "select": (sparse_cases.SelectionInputs, sparse_cases.SELECTION),
+    "nvfp4": (nvfp4_cases.Inputs, nvfp4_cases.CASES),
+    "sparse-nvfp4": (nvfp4_cases.SparseInputs, [nvfp4_cases.SPARSE_CASE]),
 }
 
 
 def on_each_kind(name, *values):
     marks = [pytest.mark.exhaustive] * (name not in ALWAYS_RUN)
-    runs = [pytest.param(f"emulated-{kind}", *values, id=f"{kind}-{name}", marks=marks) for kind in KINDS]
+    runs = [pytest.param(f"emulated-{kind}", *values, id=f"{kind}-{name}", marks=marks) for kind in OTHER_KINDS]
     return [*runs, pytest.param("cupy", *values, id=f"cupy-{name}", marks=pytest.mark.gpu)]
 
 

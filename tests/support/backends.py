@@ -19,6 +19,7 @@ ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "torch"
 LACKS_BF16 = re.compile(r"has the dtype bf16, which \S+ cannot multiply")
 WITH_KERNELS = ["emulated-sm_90a", "emulated-gfx942", *ON_GPU]
 only_cupy = pytest.mark.parametrize("gpu", ON_GPU[:1], indirect=True)
+OTHER_KINDS = ["sm_75", "gfx1100", "gfx1201", "gfx950"]  # of chip, which the `backend` fixture leaves out
 
 
 def missing(reason):

@@ -3,9 +3,20 @@
 import numpy as np
 
 from tests.support import decode_cases, sparse_cases
-from tests.support.oracle import E2M1, E4M3, UINT8
+from tests.support.decode_cases import Case
+from tests.support.oracle import E2M1, E4M3, FP16, UINT8
+from tests.support.prefill_cases import long, ragged
 
 NVFP4 = {"kv_format": "nvfp4"}
+CASES = [
+    Case("decode", dims=(128, 128)),
+    Case("the largest scales", dims=(128, 128), layout="HND", v_magnitude=2.0**9),
+    Case("subnormal scales", dims=(128, 128), v_magnitude=2.0**-6, padding=(5, 0, 3, 100, 16, 31)),
+    long("prefill", dims=(128, 128), heads=(8, 2), options={"window": (200, 0)}),
+    long("prefill from HND", dims=(128, 128), heads=(8, 2), layout="HND", block_size=24),
+    ragged("prompts and decodes, scaled per token", dims=(192, 64), dtype=FP16, kv_scales="token"),
+]
+SPARSE_CASE = sparse_cases.Case("sparse", index_block=4)
 
 
 def pages_of(codes, scales):

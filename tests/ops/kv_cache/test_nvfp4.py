@@ -8,21 +8,12 @@ import pytest
 
 import rtc_attn
 from rtc_attn import PagedKVCache, append_kv, copy_kv, gather_kv, paged_attention
-from tests.support import oracle, sparse_cases
+from tests.support import oracle
 from tests.support.arrays import int_zeros, noise, zeros
-from tests.support.decode_cases import Case, by_name
-from tests.support.nvfp4_cases import NVFP4, Inputs, SparseInputs, pages_of, real_of
-from tests.support.oracle import BF16, E4M3, FP16, UINT8
-from tests.support.prefill_cases import long, ragged
+from tests.support.decode_cases import by_name
+from tests.support.nvfp4_cases import CASES, NVFP4, SPARSE_CASE, Inputs, SparseInputs, pages_of, real_of
+from tests.support.oracle import BF16, E4M3, UINT8
 
-CASES = [
-    Case("decode", dims=(128, 128)),
-    Case("the largest scales", dims=(128, 128), layout="HND", v_magnitude=2.0**9),
-    Case("subnormal scales", dims=(128, 128), v_magnitude=2.0**-6, padding=(5, 0, 3, 100, 16, 31)),
-    long("prefill", dims=(128, 128), heads=(8, 2), options={"window": (200, 0)}),
-    long("prefill from HND", dims=(128, 128), heads=(8, 2), layout="HND", block_size=24),
-    ragged("prompts and decodes, scaled per token", dims=(192, 64), dtype=FP16, kv_scales="token"),
-]
 # Each of these takes other kernels.
 MORE_CASES = [
     replace(case, name=f"{case.name} with heads of {dims}", dims=dims)
@@ -42,7 +33,7 @@ def test_other_head_sizes(unemulated, case):
 
 
 def test_sparse_attention(backend):
-    SparseInputs(sparse_cases.Case("sparse", index_block=4)).run_into_junk_and_check(backend)
+    SparseInputs(SPARSE_CASE).run_into_junk_and_check(backend)
 
 
 @pytest.mark.parametrize("layout", ["NHD", "HND"])

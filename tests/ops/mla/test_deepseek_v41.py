@@ -6,7 +6,8 @@ import pytest
 from rtc_attn import append_mla_kv, mla_attention, sparse_mla_attention
 from tests.support import oracle
 from tests.support.arrays import noise
-from tests.support.oracle import BF16, E2M1, E4M3, UINT8
+from tests.support.backends import OTHER_KINDS, make_backend
+from tests.support.oracle import BF16, E2M1, E4M3, FP16, UINT8
 
 SCALE = 512**-0.5
 
@@ -38,16 +39,27 @@ def test_append_writes_these_bytes(backend, kv_format):
     np.testing.assert_array_equal(backend.get(cache).reshape(6, -1), stored)
 
 
-def test_a_window_of_528_and_compressed_keys_of_288_share_a_softmax(backend):
+def check_one_softmax(backend, dtype):
     (window, near), (compressed, far), rng = rows_of_528(48), rows_of_288(130), np.random.default_rng(0)
     window[47], compressed[129] = 0xFF, 0xFF  # NaN, in slots that no list has
-    q, indices, extra = noise(0, 3, 16, 512), rng.integers(-5, 47, (3, 40)), rng.integers(-20, 129, (3, 90))
+    q = noise(0, 3, 16, 512, dtype=dtype)
+    indices, extra = rng.integers(-5, 47, (3, 40)), rng.integers(-20, 129, (3, 90))
     second = {"extra_kv_cache": compressed.reshape(10, 13, 288), "extra_indices": extra}
     formats = {"kv_format": "flashmla_528", "extra_kv_format": "flashmla_288"}
     out = backend.call(sparse_mla_attention, q, window.reshape(3, 16, 528), indices, scale=SCALE, **second, **formats)
     for t, (first, other) in enumerate(zip(indices, extra, strict=True)):
         keys = np.vstack([near[first[first >= 0]], far[other[other >= 0]]])[:, None]
-        oracle.assert_attends(out[None, t], q[None, t], keys, keys, BF16, scale=SCALE)
+        oracle.assert_attends(out[None, t], q[None, t], keys, keys, dtype, scale=SCALE)
+
+
+def test_a_window_of_528_and_compressed_keys_of_288_share_a_softmax(backend):
+    check_one_softmax(backend, BF16)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", OTHER_KINDS)
+def test_they_do_on_the_other_kinds_of_chip(kind):
+    check_one_softmax(make_backend(f"emulated-{kind}"), FP16 if kind == "sm_75" else BF16)
 
 
 @pytest.mark.parametrize("kv_format", ROWS)
